@@ -1,0 +1,1 @@
+"""The public face, and operations that span layers."""

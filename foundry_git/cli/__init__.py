@@ -1,0 +1,1 @@
+"""Arguments, printing and exit codes. No rules live here."""

@@ -1,0 +1,1 @@
+"""Driving a plan: step kinds, workspaces and the process supervisor."""

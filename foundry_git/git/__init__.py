@@ -1,0 +1,1 @@
+"""Objects and refs through pygit2; worktrees and transport through the `git` command."""

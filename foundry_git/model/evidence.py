@@ -1,0 +1,73 @@
+"""Records that are named by their digest: test results, requests and revisions."""
+
+from typing import Literal
+
+from foundry_git.model.codec import Record, encode
+from foundry_git.model.ids import Digest, Name, Oid, digest_of
+
+RevisionKind = Literal["artifact", "overlay"]
+
+
+class TestResult(Record, frozen=True):
+    """Stored as a blob. The digest of that blob is the `testResultDigest`."""
+
+    plan_digest: Digest
+    step: Name
+    attempt: int
+    tree: Oid
+    command: str
+    exit_code: int | None  # None when Foundry stopped the command
+    failure: str | None  # why it did not pass
+    log_digest: Digest  # of the whole log, however much of it went into Git
+    log: Oid | None
+    outputs: Oid | None
+
+
+class Request(Record, frozen=True):
+    """Everything that an approval stands for."""
+
+    run: Name
+    origin: Digest  # the run's first event, so that no other run can reuse a signature
+    step: Name
+    attempt: int
+    plan_digest: Digest
+    base: Oid
+    tree: Oid
+    test_result_digests: dict[str, Digest]
+    outputs: dict[str, Oid]
+
+    @property
+    def digest(self) -> Digest:
+        return digest_of(encode(self))
+
+
+class Provenance(Record, frozen=True):
+    """The run that published a revision."""
+
+    run: Name
+    origin: Digest
+    plan_digest: Digest
+    step: Name | None
+    commit: Oid | None
+
+
+class RevisionRecord(Record, frozen=True):
+    """Stored as `revision.json`. The digest of that blob is the revision's."""
+
+    format: int
+    kind: RevisionKind
+    name: Name
+    file_name: str
+    content_digest: Digest
+    size_bytes: int
+    predecessor: Digest | None
+    provenance: Provenance | None
+
+
+class RevisionLink(Record, frozen=True):
+    """How an event names a revision."""
+
+    kind: RevisionKind
+    name: Name
+    digest: Digest
+    oid: Oid

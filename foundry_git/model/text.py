@@ -1,0 +1,67 @@
+"""Text that people type: files, durations and near misses."""
+
+import io
+import re
+from collections.abc import Iterable
+
+from foundry_git.model import limits
+from foundry_git.model.errors import FoundryError, Usage
+
+_UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(ms|[smhdw]) ?"
+DURATION_RULE = 'write a number and a unit (s, m, h, d), such as "90s", "30m" or "2h"'
+
+# C0 and C1 controls and the bidirectional overrides: each can make a terminal lie.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def decode(data: bytes, source: str, error: type[FoundryError] = Usage) -> str:
+    """A text file's content, whatever its byte order mark and line endings."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except UnicodeDecodeError as cause:
+        line = cause.object.count(b"\n", 0, cause.start) + 1
+        raise error(f"{source}, line {line}: not UTF-8 text", "save the file as UTF-8") from None
+
+
+def encode(text: str, what: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise Usage(f"{what} is not valid Unicode text", "pass it as UTF-8") from None
+
+
+def printable(text: str) -> str:
+    """`text` with everything that could steer a terminal spelled out; tabs and newlines stay."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def title_of(story: str) -> str:
+    """The story's first line, fit for a commit subject."""
+    first = story.strip().partition("\n")[0][:1000]
+    title = printable(" ".join(re.sub(r"^#+\s", "", first).split()))
+    return title if len(title) <= 72 else title[:69].rstrip() + "..."
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from "90s", "30m" or "1h30m"."""
+    spelled = text.strip().lower()
+    if not re.fullmatch(f"(?:{_PART}){{1,6}}", spelled):
+        raise Usage(f"{text[:40]!r} is not a duration", DURATION_RULE)
+    total_s = sum(float(number) * _UNITS_S[unit] for number, unit in re.findall(_PART, spelled))
+    if total_s > limits.DURATION_S:
+        raise Usage(f"{text!r} is longer than a year", "choose a shorter duration")
+    return float(total_s)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A suggestion to put before a hint, or nothing."""
+    import difflib
+
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(word.lower()[:200], by_lower, n=1)
+    return f"did you mean {by_lower[near[0]]!r}? " if near else ""

@@ -1,0 +1,1 @@
+"""Profiles and overlays, resolved into a plan."""

@@ -1,0 +1,1 @@
+"""The run store: ledger, journal, leases, effects, revisions and sharing."""

@@ -1,0 +1,111 @@
+"""Real repositories and real `git-foundry` processes, for tests."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+TIMEOUT_S = 120  # only ever reached by a hang
+
+
+def step(name, kind, **keys):
+    """One step of a profile, as a dict for `Project.profile`."""
+    return {"name": name, "kind": kind, **keys}
+
+
+def wait_for(condition, what="the condition"):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + TIMEOUT_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+class Project:
+    def __init__(self, path):
+        self.path = Path(path)
+
+    @classmethod
+    def create(cls, path):
+        project = cls(path)
+        project.path.mkdir(parents=True)
+        project.git("init", "-q")
+        project.commit({"app.txt": "one\n"}, "Start")
+        return project
+
+    def git(self, *args, check=True, input=None):
+        done = subprocess.run(
+            ["git", *map(str, args)],
+            cwd=self.path,
+            input=input,
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+            timeout=TIMEOUT_S,
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def write(self, files):
+        for name, content in files.items():
+            path = self.path / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+    def commit(self, files, message="Change"):
+        self.write(files)
+        self.git("add", "--", *files)
+        self.git("commit", "-q", "-m", message)
+        return self.git("rev-parse", "HEAD")
+
+    def profile(self, *steps, verify=None, **keys):
+        """Commit a default profile made of `step(...)` dicts."""
+        import tomlkit
+
+        document = {"generation": 2, "profiles": {"default": {**keys, "steps": list(steps)}}}
+        if verify is not None:
+            document["verify"] = verify
+        return self.commit({".foundry/profiles.toml": tomlkit.dumps(document)}, "Set the profile")
+
+    def start(self, *args, env=None, cwd=None, **options):
+        """Start `git-foundry` and return the process."""
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            ["git-foundry", *map(str, args)],
+            cwd=cwd or self.path,
+            env={**os.environ, **(env or {})},
+            text=True,
+            errors="replace",
+            **{**pipes, **options},
+        )
+
+    def foundry(self, *args, status=0, **options):
+        """Run `git-foundry` to its end. `status=None` accepts any exit status."""
+        with self.start(*args, **options) as process:
+            try:
+                stdout, stderr = process.communicate(timeout=TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                raise
+        assert "Traceback" not in stderr, stderr
+        assert status in (None, process.returncode), f"exit {process.returncode}\n{stdout}{stderr}"
+        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+
+    def json(self, *args, **options):
+        return json.loads(self.foundry(*args, "--json", **options).stdout)
+
+    def error(self, *args, **options):
+        """The `error` object of a command that must fail."""
+        done = self.foundry(*args, "--json", **{"status": None, **options})
+        assert done.returncode not in (0, 3), done.stdout
+        return json.loads(done.stdout)["error"]
+
+    def events(self, run):
+        lines = self.foundry("events", run, "--json").stdout.split("\n")
+        return [json.loads(line) for line in lines if line]
+
+    def approve(self, run, *flags):
+        request = self.json("status", run)["request"]["digest"]
+        return self.json("approve", run, "--request", request, *flags)
