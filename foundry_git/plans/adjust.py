@@ -16,7 +16,10 @@ from foundry_git.plans.steps import check_steps, fill, place_of
 
 
 def read_overlay(data: bytes, place: Place) -> shapes.Overlay:
-    overlay = read(shapes.Overlay, parse(data, place), place)
+    document = parse(data, place)
+    if not document:  # what a failed redirection leaves; the run would differ without a word
+        raise place.invalid("the overlay is empty", "write the changes into it, or leave it out")
+    overlay = read(shapes.Overlay, document, place)
     pins = {"baselineRef": overlay.baseline_ref, "baselineDigest": overlay.baseline_digest}
     for key, value in pins.items():
         if overlay.generation == 1 and value is None:
@@ -41,7 +44,7 @@ def adjust(steps: Sequence[Step], overlay: shapes.Overlay, place: Place) -> list
             )
         by_name[name] = _change(by_name[name], change, place_of(by_name[name], place))
     adjusted = list(by_name.values())
-    position = _after_last("test", steps) or _after_last("work", steps)
+    position = _place_for_tests(steps)
     adjusted[position:position] = [replace(fill(test), overlaid=True) for test in overlay.tests]
     if len(adjusted) > limits.STEPS:
         raise LimitExceeded(
@@ -50,6 +53,14 @@ def adjust(steps: Sequence[Step], overlay: shapes.Overlay, place: Place) -> list
         )
     check_steps(adjusted, place)
     return adjusted
+
+
+def _place_for_tests(steps: Sequence[Step]) -> int:
+    # Not after a smoke test: an overlay may not add to what approving the finished work sets off.
+    end = after_work = _after_last("work", steps)
+    while end < len(steps) and steps[end].kind == "test":
+        end += 1
+    return _after_last("test", steps[:end]) or after_work
 
 
 def _after_last(kind: str, steps: Sequence[Step]) -> int:

@@ -84,6 +84,8 @@ def _syntax_error(text: str, cause: str, place: Place) -> ConfigInvalid:
     line = lines[number - 1]
     if line.startswith(("<<<<<<<", "=======", ">>>>>>>")):
         hint = "resolve the merge conflict in this file"
+    elif line.lstrip().startswith("```"):
+        hint = "remove the Markdown fence that was copied with the text"
     elif odd := re.search(r"[^\t -~]", mask(line)):
         hint = f"replace {odd[0]!a}: outside strings, TOML takes only plain quotes and spaces"
     elif "\\" in problem or "hex value" in problem:

@@ -29,8 +29,8 @@ def pin(source: Source, overlay: OverlayFile, commit: Oid) -> bytes:
 def upgrade(source: Source, overlay: OverlayFile, commit: Oid) -> bytes:
     """The overlay as generation 2, which must fit the profiles at `commit`."""
     check_overlay(overlay)
-    keys = {"generation": 2, "baselineRef": None, "baselineDigest": None}
-    return _rewrite(source, overlay, commit, dict(keys))
+    keys: dict[str, object] = {"generation": 2, "baselineRef": None, "baselineDigest": None}
+    return _rewrite(source, overlay, commit, keys)
 
 
 def _rewrite(source: Source, overlay: OverlayFile, commit: Oid, keys: dict[str, object]) -> bytes:
@@ -56,7 +56,7 @@ def _set_keys(text: str, keys: dict[str, object]) -> str:
     newline = next((ending for _, ending in lines if ending), "\n")
     found = _top_level_keys([line for line, _ in lines])
     # A new key follows the one before it; the first goes below the file's opening comments.
-    position = next((n for n, (line, _) in enumerate(lines) if not line.startswith("#")), 0)
+    position = next(n for n, (line, _) in enumerate(lines) if not line.startswith("#"))
     added: dict[int, str] = {}
     for key, value in keys.items():
         if key in found:

@@ -101,6 +101,8 @@ def _choice(choices: tuple[Any, ...], raw: Any, place: Place) -> Any:
     hint = f"write {' or '.join(spelled)}"
     if isinstance(raw, str) and isinstance(choices[0], str):
         raise place.invalid(f"{quoted(raw)} is not allowed", did_you_mean(raw, choices) + hint)
+    if isinstance(raw, str):
+        raise place.invalid("expected a whole number, found text", f"{hint}, without quotes")
     raise place.invalid("this value is not allowed", hint)
 
 
