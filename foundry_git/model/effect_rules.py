@@ -43,7 +43,8 @@ def completion_conflict(state: State, key: str, known: Completion) -> EffectComp
 def reserved(state: State, fact: ev.EffectReserved, event: Event) -> None:
     head = state.head
     assert head.lease is not None
-    require(fact.key not in state.completed, "a completed effect is not reserved again")
+    if fact.key in state.completed:
+        raise completion_conflict(state, fact.key, state.completed[fact.key])
     if fact.key in head.reserved:
         raise in_doubt(state, fact.key)
     if len(head.reserved) >= limits.OPEN_EFFECTS:

@@ -71,7 +71,8 @@ class PredecessorSet(Fact, frozen=True):
 
 class RunShared(Fact, frozen=True):
     type = "run.shared"
-    remote: str  # host and path, without scheme, user, port or credential
+    #: Host and path, without scheme, user, port or credential. None withdraws a declined share.
+    remote: str | None
 
 
 class LeaseAcquired(Fact, frozen=True):

@@ -142,7 +142,7 @@ def _predecessor_set(state: State, fact: ev.PredecessorSet, event: Event) -> Non
 
 
 def _shared(state: State, fact: ev.RunShared, event: Event) -> None:
-    require(state.head.remote is None, "one remote decides for a run")
+    require((state.head.remote is None) != (fact.remote is None), "one remote decides for a run")
     state.head.remote = fact.remote
 
 

@@ -1,0 +1,145 @@
+"""Running the `git` command, cut off from whichever repository the caller's hook was in."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from foundry_git.git import failpoints
+from foundry_git.git.files import CHUNK_BYTES, DISK_HINT
+from foundry_git.model.codec import FSCK_HINT
+from foundry_git.model.errors import FoundryError, Integrity, RepoFormat, StoreIo
+
+GIT_FLOOR = (2, 39)
+
+# What `git rev-parse --local-env-vars` lists, in any supported Git.
+_CONFIG_VARIABLES = {"GIT_CONFIG_COUNT", "GIT_CONFIG_PARAMETERS"}
+_OBJECT_VARIABLES = {"GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_OBJECT_DIRECTORY"}
+_LOCAL_VARIABLES = {
+    *_CONFIG_VARIABLES,
+    *_OBJECT_VARIABLES,
+    "GIT_COMMON_DIR",
+    "GIT_CONFIG",
+    "GIT_DIR",
+    "GIT_GRAFT_FILE",
+    "GIT_IMPLICIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_INTERNAL_SUPER_PREFIX",
+    "GIT_NO_REPLACE_OBJECTS",
+    "GIT_PREFIX",
+    "GIT_REPLACE_REF_BASE",
+    "GIT_SHALLOW_FILE",
+    "GIT_WORK_TREE",
+}
+_PATHSPEC_VARIABLES = {f"GIT_{mode}_PATHSPECS" for mode in ("LITERAL", "GLOB", "NOGLOB", "ICASE")}
+_DAMAGE = re.compile(
+    r"is corrupt|object file .* is empty|unable to unpack|inflate:|bad tree object"
+)
+
+
+def outside_environment() -> dict[str, str]:
+    """This process's environment, less everything that ties a child to one repository."""
+    dropped = {*_LOCAL_VARIABLES, "GIT_QUARANTINE_PATH", failpoints.VARIABLE}
+    return {name: value for name, value in os.environ.items() if name not in dropped}
+
+
+def git_environment() -> dict[str, str]:
+    kept = set(_CONFIG_VARIABLES)
+    if "GIT_QUARANTINE_PATH" in os.environ:  # in pre-receive, the pushed objects are only there
+        kept |= {*_OBJECT_VARIABLES, "GIT_QUARANTINE_PATH"}
+    dropped = (_LOCAL_VARIABLES - kept) | _PATHSPEC_VARIABLES | {failpoints.VARIABLE}
+    return {name: value for name, value in os.environ.items() if name not in dropped} | {
+        "GIT_NO_REPLACE_OBJECTS": "1",
+        "GIT_OPTIONAL_LOCKS": "0",
+        "LANGUAGE": "en",  # some of Git's messages are matched
+    }
+
+
+class Git(NamedTuple):
+    """`git`, bound to a folder."""
+
+    cwd: Path
+    options: tuple[str, ...] = ()
+    env: Mapping[str, str] = {}
+    #: Locks that `git` holds too, so that a successor waits for one that outlives this process.
+    pass_fds: tuple[int, ...] = ()
+
+    def argv(self, args: Sequence[str]) -> list[str]:
+        return ["git", "-c", "core.fsync=committed,reference,index", *self.options, *args]
+
+    def attempt(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+        try:
+            return subprocess.run(
+                self.argv(args),
+                cwd=self.cwd,
+                env=git_environment() | dict(self.env),
+                input=stdin,
+                capture_output=True,
+                pass_fds=self.pass_fds,
+            )
+        except FileNotFoundError as cause:
+            raise no_git() if cause.filename == "git" else cause from None
+
+    def output(self, *args: str, stdin: bytes = b"") -> bytes:
+        done = self.attempt(*args, stdin=stdin)
+        if done.returncode:
+            raise failure(args[0], done.stderr)
+        return done.stdout
+
+    def text(self, *args: str, stdin: bytes = b"") -> str:
+        return os.fsdecode(self.output(*args, stdin=stdin)).removesuffix("\n")
+
+    def fields(self, *args: str, stdin: bytes = b"") -> list[str]:
+        """The output of a command that was given `-z`."""
+        return os.fsdecode(self.output(*args, stdin=stdin)).split("\0")[:-1]
+
+    def stream(self, *args: str) -> Iterator[bytes]:
+        with subprocess.Popen(
+            self.argv(args),
+            cwd=self.cwd,
+            env=git_environment() | dict(self.env),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        ) as process:
+            assert process.stdout is not None and process.stderr is not None
+            while chunk := process.stdout.read(CHUNK_BYTES):
+                yield chunk
+            stderr = process.stderr.read()
+        if process.returncode:
+            raise failure(args[0], stderr)
+
+    def with_config(self, *settings: str) -> "Git":
+        words = (word for setting in settings for word in ("-c", setting))
+        return self._replace(options=(*self.options, *words))
+
+    def with_index(self, index: Path) -> "Git":
+        return self._replace(env={**self.env, "GIT_INDEX_FILE": str(index)})
+
+
+def nul_list(items: Sequence[str]) -> bytes:
+    return b"".join(os.fsencode(item) + b"\0" for item in items)
+
+
+def said(stderr: bytes) -> str:
+    """The last of what Git said, without its advice."""
+    lines = [line.strip() for line in stderr.decode(errors="replace").splitlines()]
+    return "\n".join([line for line in lines if line and not line.startswith("hint:")][-20:])
+
+
+def failure(command: str, stderr: bytes) -> FoundryError:
+    message = f"git {command} failed: {said(stderr) or 'it was killed'}"
+    if _DAMAGE.search(message):
+        return Integrity(message, FSCK_HINT)
+    return StoreIo(message, DISK_HINT)
+
+
+def no_git() -> RepoFormat:
+    return RepoFormat("git is not on the PATH", "install Git {}.{} or later".format(*GIT_FLOOR))
+
+
+def git_version() -> tuple[int, ...]:
+    words = Git(Path("/")).text("version").split()
+    return tuple(int(part) for part in re.findall(r"\d+", words[2])[:3])

@@ -1,0 +1,317 @@
+"""The object database: synced writes, and reads that survive damaged loose objects.
+
+Trees and commits are handled as raw bytes. libgit2's own parsers follow ids into objects that may
+be damaged (a truncated one hangs it), and hide the parents of shallow commits.
+"""
+
+import hashlib
+import os
+import re
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeVar
+
+import pygit2
+from pygit2.enums import ObjectType, Option, RepositoryOpenFlag
+
+from foundry_git.git import failpoints, files
+from foundry_git.git.command import Git
+from foundry_git.model import limits
+from foundry_git.model.codec import FSCK_HINT
+from foundry_git.model.errors import FoundryError, Integrity, RepoFormat, StoreIo
+from foundry_git.model.ids import Oid
+
+T = TypeVar("T")
+
+FILE, EXECUTABLE, TREE, GITLINK = 0o100644, 0o100755, 0o40000, 0o160000
+#: Everything that pygit2 raises for trouble with the disk or with the data.
+LIBGIT2_ERRORS = (pygit2.GitError, OSError, ValueError, KeyError)
+
+_SMALL_FILE_BYTES = 8 * limits.MIB
+_ENTRY = re.compile(rb"([0-7]{5,6}) ([^\0/]+)\0(.{20})", re.DOTALL)
+_COMMIT = re.compile(rb"tree ([0-9a-f]{40})\n((?:parent [0-9a-f]{40}\n)*)")
+
+
+class Unreadable(Integrity):
+    """An object is missing or damaged, as opposed to readable and wrong."""
+
+
+class Entry(NamedTuple):
+    mode: int
+    oid: Oid
+
+
+class Commit(NamedTuple):
+    tree: Oid
+    parents: tuple[Oid, ...]
+    message: str
+
+
+class Adopted(NamedTuple):
+    sound: bool  # False: a damaged object has been set aside, so that it can be written again
+    has_new_gitlinks: bool
+
+
+class Objects:
+    def __init__(self, common_dir: Path, git: Git, *, damaged_dir: Path) -> None:
+        self.common_dir, self._git, self.damaged_dir = common_dir, git, damaged_dir
+        self._dir = f"{common_dir}/objects"
+        self.library = _open(common_dir)
+        self._odb = self.library.odb
+        self._dirs = [self._dir]
+        if quarantine := os.environ.get("GIT_QUARANTINE_PATH"):
+            self._odb.add_disk_alternate(os.path.abspath(quarantine))
+            self._dirs.append(os.path.abspath(quarantine))
+
+    # Writing. Every object is on the disk when its method returns.
+
+    def write_blob(self, data: bytes) -> Oid:
+        return self._write(ObjectType.BLOB, data)
+
+    def write_file(self, path: Path) -> Oid:
+        """A blob of the file's exact bytes, in bounded memory."""
+        if path.stat().st_size <= _SMALL_FILE_BYTES:
+            return self.write_blob(path.read_bytes())
+        # libgit2 would hold the interpreter, and so the lease's renewal, for the whole time.
+        flags = ("-w", "--no-filters", "--", str(path.absolute()))
+        oid = Oid(self._streaming_git().text("hash-object", *flags))
+        with suppress(FileNotFoundError):
+            files.sync(f"{self._dir}/pack")
+        # Writing over a damaged loose object reports success and changes nothing.
+        return oid if self._settle(oid) else self.write_file(path)
+
+    def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
+        named = [(os.fsencode(name), entry) for name, entry in entries.items()]
+        named.sort(key=lambda pair: pair[0] + b"/" * (pair[1].mode == TREE))
+        rows = (b"%o %s\0%s" % (mode, name, bytes.fromhex(oid)) for name, (mode, oid) in named)
+        return self._write(ObjectType.TREE, b"".join(rows))
+
+    def write_commit(
+        self, tree: Oid, parents: Sequence[Oid], message: str, *, author: object, when: datetime
+    ) -> Oid:
+        stamp = f"{author} {max(0, int(when.timestamp()))} {when:%z}"
+        head = [f"tree {tree}", *(f"parent {parent}" for parent in parents)]
+        text = "\n".join([*head, f"author {stamp}", f"committer {stamp}", "", message])
+        return self._write(ObjectType.COMMIT, text.encode())
+
+    def adopt(self, tree: Oid, known: Oid) -> Adopted:
+        """Sync what `tree` adds to `known`, since a step's own `git` syncs nothing."""
+        sound, has_new_gitlinks, todo = True, False, [(tree, known)]
+        while todo:
+            new, old = todo.pop()
+            if new == old:
+                continue
+            if not self._settle(new):
+                sound = False
+                continue
+            before = set(_ENTRY.findall(self.read(old, "tree"))) if old else set()
+            after = set(_ENTRY.findall(self.read(new, "tree")))
+            subtrees = {name: raw.hex() for mode, name, raw in before - after if mode == b"40000"}
+            for mode, name, raw in after - before:
+                if mode == b"40000":
+                    todo.append((Oid(raw.hex()), Oid(subtrees.get(name, ""))))
+                elif int(mode, 8) == GITLINK:
+                    has_new_gitlinks = True
+                else:
+                    sound &= self._settle(Oid(raw.hex()))
+        return Adopted(sound, has_new_gitlinks)
+
+    # Reading
+
+    def exists(self, oid: Oid) -> bool:
+        """Whether the object is on the disk now. libgit2's cache would also report pruned ones."""
+        if os.path.exists(self._loose(oid)):
+            return True
+        return any(oid in pygit2.Odb(folder) for folder in self._dirs)
+
+    def header(self, oid: Oid) -> tuple[str, int]:
+        """The object's kind and size."""
+        self._check(oid, whole=False)
+        kind, size_bytes = self._fetching(oid, lambda: self._odb.read_header(oid))
+        return ObjectType(kind).name.lower(), size_bytes
+
+    def read(self, oid: Oid, kind: str = "blob") -> bytes:
+        """A small object's bytes, checked against its id."""
+        self._expect(oid, kind, limits.OBJECT_BYTES)
+        self._check(oid, whole=True)
+        data: bytes = self._fetching(oid, lambda: self._odb.read(oid))[1]
+        return data
+
+    def stream(self, oid: Oid) -> Iterator[bytes]:
+        """A blob of any size. The end is reached only if the bytes match the id."""
+        size_bytes = self._expect(oid, "blob", None)
+        if size_bytes <= files.CHUNK_BYTES:
+            yield self.read(oid)
+            return
+        hasher = hashlib.sha1(b"blob %d\0" % size_bytes, usedforsecurity=False)
+        try:
+            loose = open(self._loose(oid), "rb")  # noqa: SIM115 (closed by _inflate)
+        except FileNotFoundError:
+            chunks = self._streaming_git().stream("cat-file", "blob", oid)
+        else:
+            chunks = _without_header(_inflate(loose))
+        with suppress(zlib.error, EOFError):
+            for chunk in chunks:
+                hasher.update(chunk)
+                yield chunk
+        if hasher.hexdigest() != oid:
+            raise _unreadable(oid, "damaged")
+
+    def commit(self, oid: Oid) -> Commit:
+        data = self.read(oid, "commit")
+        found = _COMMIT.match(data)
+        if not found:
+            raise Integrity(f"object {oid} is not a well-formed commit", FSCK_HINT)
+        parents = tuple(map(Oid, found[2].decode().split()[1::2]))
+        message = data.partition(b"\n\n")[2].decode(errors="replace")
+        return Commit(Oid(found[1].decode()), parents, message)
+
+    def entries(self, tree: Oid) -> dict[str, Entry]:
+        rows = _ENTRY.findall(self.read(tree, "tree"))
+        return {os.fsdecode(name): Entry(int(mode, 8), Oid(raw.hex())) for mode, name, raw in rows}
+
+    def walk(self, tree: Oid) -> Iterator[tuple[str, Entry]]:
+        """The regular files of a tree that Foundry wrote, by path. Any other tree is refused."""
+        todo, seen = [("", tree)], 0
+        while todo:
+            prefix, oid = todo.pop()
+            for name, entry in self.entries(oid).items():
+                seen += 1
+                odd = name in (".", "..") or entry.mode not in (FILE, EXECUTABLE, TREE)
+                if odd or seen > 2 * limits.OUTPUT_FILES:
+                    raise Integrity(f"tree {tree} is not a folder of outputs", FSCK_HINT)
+                if entry.mode == TREE:
+                    todo.append((f"{prefix}{name}/", entry.oid))
+                else:
+                    yield prefix + name, entry
+
+    # Damage
+
+    def damaged_loose(self, since: float = 0) -> Iterator[Oid]:
+        """Empty or truncated loose objects, among those written after `since`."""
+        for folder in Path(self._dir).glob("[0-9a-f][0-9a-f]"):
+            with suppress(FileNotFoundError):  # `git gc` may be packing them
+                for item in list(os.scandir(folder)):
+                    with suppress(FileNotFoundError):
+                        recent = len(item.name) == 38 and item.stat().st_mtime >= since
+                        if recent and not _inflates(item.path, whole=True):
+                            yield Oid(folder.name + item.name)
+
+    def set_aside(self, oid: Oid) -> None:
+        import shutil
+
+        self.damaged_dir.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.move(self._loose(oid), self.damaged_dir / f"{oid}.{time.time_ns()}")
+
+    def _streaming_git(self) -> Git:
+        """Without these settings `git` maps, and so holds, as much as a blob is long."""
+        settings = ("packedGitWindowSize=8m", "packedGitLimit=32m", "bigFileThreshold=1m")
+        return self._git.with_config("pack.compression=1", *(f"core.{s}" for s in settings))
+
+    def _loose(self, oid: Oid) -> str:
+        return f"{self._dir}/{oid[:2]}/{oid[2:]}"
+
+    def _check(self, oid: Oid, *, whole: bool) -> None:
+        with suppress(FileNotFoundError):
+            if not _inflates(self._loose(oid), whole=whole):
+                raise _unreadable(oid, "empty or truncated")
+
+    def _expect(self, oid: Oid, kind: str, limit_bytes: int | None) -> int:
+        found, size_bytes = self.header(oid)
+        if found != kind:
+            raise Integrity(f"object {oid} is a {found}, where a {kind} belongs", FSCK_HINT)
+        if limit_bytes is not None and size_bytes > limit_bytes:
+            raise Integrity(f"{kind} {oid} is larger than any that Foundry writes", FSCK_HINT)
+        return size_bytes
+
+    def _settle(self, oid: Oid) -> bool:
+        """Sync a loose object that may be another writer's; set it aside if it is damaged."""
+        path = self._loose(oid)
+        with suppress(FileNotFoundError):
+            if not _inflates(path, whole=True):
+                self.set_aside(oid)
+                return False
+            files.sync(path)
+            files.sync(os.path.dirname(path))
+        return True
+
+    def _write(self, kind: ObjectType, data: bytes) -> Oid:
+        header = b"%s %d\0" % (kind.name.lower().encode(), len(data))
+        self._settle(Oid(hashlib.sha1(header + data, usedforsecurity=False).hexdigest()))
+        return self._patiently(lambda: self._odb.write(kind, data))
+
+    def _patiently(self, write: Callable[[], pygit2.Oid]) -> Oid:
+        for _ in range(3):  # `git gc` removes empty object folders under a writer's feet
+            try:
+                oid = Oid(str(write()))
+            except LIBGIT2_ERRORS as cause:
+                complaint = str(cause)
+            else:
+                failpoints.reach("object.written")
+                return oid
+        raise StoreIo(f"cannot write a Git object: {complaint}", files.DISK_HINT)
+
+    def _fetching(self, oid: Oid, read: Callable[[], tuple[int, T]]) -> tuple[int, T]:
+        with suppress(*LIBGIT2_ERRORS):
+            return read()
+        # A partial clone fetches it now; a repack that was under way has had time to finish.
+        with suppress(FoundryError):
+            self._git.attempt("cat-file", "-e", oid)
+        try:
+            return read()
+        except LIBGIT2_ERRORS as cause:
+            raise _unreadable(
+                oid, "missing" if isinstance(cause, KeyError) else "damaged"
+            ) from None
+
+
+def _open(common_dir: Path) -> pygit2.Repository:
+    pygit2.settings.enable_fsync_gitdir(True)
+    # `git` has already ruled on ownership, from settings that libgit2 does not all read.
+    validating = pygit2.option(Option.GET_OWNER_VALIDATION)
+    pygit2.option(Option.SET_OWNER_VALIDATION, False)
+    try:
+        return pygit2.Repository(common_dir, RepositoryOpenFlag.NO_SEARCH | RepositoryOpenFlag.BARE)
+    except LIBGIT2_ERRORS as cause:
+        raise RepoFormat(
+            f"libgit2 cannot open this repository: {cause}", "git foundry doctor"
+        ) from None
+    finally:
+        pygit2.option(Option.SET_OWNER_VALIDATION, validating)
+
+
+def _unreadable(oid: Oid, how: str) -> Unreadable:
+    return Unreadable(f"Git object {oid} is {how}", FSCK_HINT)
+
+
+def _inflate(file: BinaryIO) -> Iterator[bytes]:
+    inflater = zlib.decompressobj()
+    with file:
+        while not inflater.eof:
+            data = inflater.unconsumed_tail or file.read(64 * 1024)
+            chunk = inflater.decompress(data, files.CHUNK_BYTES)
+            if not data and not chunk:
+                raise EOFError
+            yield chunk
+
+
+def _without_header(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    yield next(chunks).partition(b"\0")[2]
+    yield from chunks
+
+
+def _inflates(path: str, *, whole: bool) -> bool:
+    """Whether a loose object decompresses: all of it, or else enough to hold its header."""
+    try:
+        with open(path, "rb") as file:
+            for chunk in _inflate(file):
+                if not whole and len(chunk) > 32 * 1024:
+                    break
+    except (zlib.error, EOFError):
+        return False
+    return True

@@ -1,0 +1,187 @@
+"""A repository: where it is, and questions about its source history.
+
+Source history is read through `git`, which knows about shallow and partial clones. pygit2 is
+loaded only when `objects` or `refs` is first used.
+"""
+
+import os
+import re
+import subprocess
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from foundry_git.git.command import GIT_FLOOR, Git, failure, git_version, no_git, said
+from foundry_git.model import limits
+from foundry_git.model.errors import NotFound, RepoFormat, Usage
+from foundry_git.model.ids import Oid, short
+
+if TYPE_CHECKING:
+    from foundry_git.git.objects import Objects
+    from foundry_git.git.refs import Refs
+
+_FORMAT_HINT = (
+    "nothing was written; Foundry needs a SHA-1 repository with file refs, as made by "
+    "git init --object-format=sha1 --ref-format=files (or: git refs migrate --ref-format=files)"
+)
+
+
+class Identity(NamedTuple):
+    name: str
+    email: str
+
+    def __str__(self) -> str:
+        return f"{self.name} <{self.email}>"
+
+
+FOUNDRY_IDENTITY = Identity("git foundry", "foundry@invalid")
+
+
+class Repo:
+    def __init__(self, path: Path | str = ".") -> None:
+        """Find the repository around `path`. Only "." heeds GIT_DIR, as `git` itself would."""
+        start = Path(path)
+        if not start.is_dir():
+            raise NotFound(f"{start} is not a folder", "name a folder inside a Git repository")
+        from_environment = start == Path() and "GIT_DIR" in os.environ
+        common, own, object_format, inside, *up = _discover(start, from_environment)
+        self.common_dir, self.git_dir = Path(common), Path(own)
+        #: The top of the user's checkout; None in a bare repository.
+        self.checkout = (start / up[0]).resolve() if inside == "true" or any(up) else None
+        options = [f"--git-dir={own}"] if from_environment or not self.checkout else []
+        if options and self.checkout:
+            options.append(f"--work-tree={self.checkout}")
+        self.git = Git(self.checkout or self.git_dir, tuple(options))
+
+        wanted = r"^(foundry\.|extensions\.refstorage$|remote\..*\.foundryidentity$)"
+        listed = os.fsdecode(self.git.attempt("config", "-z", "--get-regexp", wanted).stdout)
+        #: `foundry.*` settings, by lower-case name.
+        self.settings = dict(item.partition("\n")[::2] for item in listed.split("\0") if item)
+        ref_format = self.settings.get("extensions.refstorage", "files")
+        if (object_format, ref_format) != ("sha1", "files"):
+            raise RepoFormat(
+                f"this repository has {object_format} objects and {ref_format} refs, "
+                "which libgit2 cannot read",
+                _FORMAT_HINT,
+            )
+        self.home = self.common_dir / os.path.expanduser(
+            self.settings.get("foundry.home") or "foundry"
+        )
+        self.locks_dir = self.home / "locks"
+
+    @cached_property
+    def objects(self) -> "Objects":
+        from foundry_git.git.objects import Objects
+
+        return Objects(self.common_dir, self.git, damaged_dir=self.home / "damaged")
+
+    @cached_property
+    def refs(self) -> "Refs":
+        from foundry_git.git.refs import Refs
+
+        return Refs(self.objects, self.git, self.locks_dir)
+
+    @cached_property
+    def identity(self) -> Identity:
+        """The user as Git knows them, or a stand-in where Git does not."""
+        answer = self.git.attempt("var", "GIT_AUTHOR_IDENT").stdout.decode(errors="replace")
+        found = re.match(r"([^<>\n]+) <([^<>\n]*)>", answer)
+        return Identity(found[1], found[2]) if found else FOUNDRY_IDENTITY
+
+    def check_git_version(self) -> None:
+        if (version := git_version()) < GIT_FLOOR:
+            raise RepoFormat(f"Git {'.'.join(map(str, version))} is too old", no_git().hint)
+
+    def config(self, name: str) -> str | None:
+        done = self.git.attempt("config", "--get", name)
+        return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
+
+    def find(self, revision: str, kind: str = "commit") -> Oid | None:
+        """The object of that kind which `revision` leads to, if it is here."""
+        spec = f"{revision}^{{{kind}}}"
+        done = self.git.attempt("rev-parse", "-q", "--verify", "--end-of-options", spec)
+        return None if done.returncode else Oid(done.stdout.decode().strip())
+
+    def commit(self, revision: str) -> Oid:
+        if oid := self.find(revision):
+            return oid
+        if revision == "HEAD":
+            raise NotFound("this repository has no commit yet", "git add . && git commit")
+        raise NotFound(f"{revision!r} is not a commit here", "check the name, or git fetch")
+
+    def branch_of(self, revision: str) -> str | None:
+        """The branch that `revision` names: `main` for main, origin/main, or HEAD when on it."""
+        args = ("rev-parse", "-q", "--verify", "--symbolic-full-name", "--end-of-options", revision)
+        name = os.fsdecode(self.git.attempt(*args).stdout).strip()
+        found = re.fullmatch(r"refs/(?:heads|remotes/[^/]+)/(.+)", name)
+        return found[1] if found else None
+
+    def list_refs(self, *prefixes: str) -> dict[str, Oid]:
+        listed = self.git.text("for-each-ref", "--format=%(refname) %(objectname)", *prefixes)
+        pairs = (line.split(" ") for line in listed.split("\n") if line)
+        return {name: Oid(oid) for name, oid in pairs}
+
+    def read_file(self, commit: Oid, path: str, limit_bytes: int) -> bytes | None:
+        """The regular file at `path` in `commit`, as it is stored; None if there is none."""
+        done = self.git.attempt("ls-tree", "-lz", "--full-tree", commit, "--", f":(literal){path}")
+        if done.returncode:
+            self.commit(commit)
+            raise failure("ls-tree", done.stderr)
+        facts, _, name = done.stdout.partition(b"\0")[0].partition(b"\t")
+        if not facts.startswith(b"100") or name != os.fsencode(os.path.normpath(path)):
+            return None
+        _, _, oid, size = facts.decode().split()
+        if size.isdigit():
+            what = f"{path} at {short(commit)}"
+            limits.check_size(what, int(size), limit_bytes, "commit a smaller file")
+        return self.git.output("cat-file", "blob", oid)
+
+    def shallow_commits(self) -> set[str]:
+        """The commits at which this clone's history is cut off."""
+        try:
+            return set((self.common_dir / "shallow").read_text().split())
+        except FileNotFoundError:
+            return set()
+
+    def is_ancestor(self, ancestor: Oid, descendant: Oid) -> bool | None:
+        """Whether `descendant` is or follows `ancestor`; None if missing history hides that."""
+        if ancestor == descendant:
+            return True
+        status = self.git.attempt("merge-base", "--is-ancestor", ancestor, descendant).returncode
+        if status == 0:
+            return True
+        walk = self.git.attempt("rev-list", descendant, f"^{ancestor}") if status == 1 else None
+        if walk is None or walk.returncode:
+            return None
+        return False if self.shallow_commits().isdisjoint(walk.stdout.decode().split()) else None
+
+    def changed_paths(self, old: Oid, new: Oid, *pathspecs: str) -> list[str]:
+        flags = ("-r", "-z", "--name-only", "--no-renames", "--ignore-submodules=none")
+        return self.git.fields("diff-tree", *flags, old, new, "--", *pathspecs)
+
+
+def _discover(start: Path, from_environment: bool) -> list[str]:
+    names = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR") if from_environment else ()
+    git = Git(start, env={name: os.environ[name] for name in names if name in os.environ})
+    done: subprocess.CompletedProcess[bytes] = git.attempt(
+        "rev-parse",
+        "--path-format=absolute",
+        "--git-common-dir",
+        "--git-dir",
+        "--show-object-format",
+        "--is-inside-work-tree",
+        "--show-cdup",
+    )
+    complaint = said(done.stderr)
+    if "not a git repository" in complaint:
+        raise Usage(
+            f"{start.resolve()} is not in a Git repository",
+            "cd into one, or make one with git init; to look around first: git foundry demo",
+        )
+    if done.returncode:
+        hint = _FORMAT_HINT if "extension" in complaint else "mend what Git reports, then try again"
+        raise RepoFormat(f"Git cannot use this repository: {complaint}", hint)
+    lines = os.fsdecode(done.stdout).split("\n")[:-1]
+    if lines[0].startswith("--"):  # an old rev-parse echoes options that it does not know
+        raise RepoFormat("this Git is too old", no_git().hint)
+    return lines

@@ -1,0 +1,143 @@
+"""Detached linked worktrees, which Foundry makes and removes without touching the user's own."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from foundry_git.git import failpoints, files, locks, submodules
+from foundry_git.git.command import Git, nul_list
+from foundry_git.git.repo import Repo
+from foundry_git.model.ids import Oid, digest_of, short
+
+_SETTINGS = (
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=false",
+    "core.sparseCheckout=false",  # a test result is for the whole tree
+    "core.splitIndex=false",
+    "core.ignoreStat=false",
+    "submodule.recurse=false",
+)
+
+
+def worktree_list_lock(repo: Repo) -> AbstractContextManager[int]:
+    """Git fails if a worktree goes away while it lists them."""
+    return locks.exclusive(repo.locks_dir / "worktrees", "changing the list of worktrees")
+
+
+class Worktree:
+    def __init__(self, repo: Repo, path: Path, *, lock: int | None = None) -> None:
+        self._repo, self.path = repo, path
+        name = f"foundry-{short(digest_of(os.fsencode(path)))}"
+        self._admin = repo.common_dir / "worktrees" / name
+        self._staging = repo.common_dir / "foundry" / "staging" / name
+        self._settings = tuple(word for setting in _SETTINGS for word in ("-c", setting))
+        # Named outright: a step may have deleted or replaced the `.git` file.
+        where = (f"--git-dir={self._admin}", f"--work-tree={path}")
+        self.git = Git(path, (*self._settings, *where), pass_fds=() if lock is None else (lock,))
+
+    def is_intact(self) -> bool:
+        with suppress(OSError):
+            return self._admin.is_dir() and (self.path / ".git").read_bytes() == self._link()
+        return False
+
+    def create(self, commit: Oid) -> None:
+        """An empty worktree at `commit`.
+
+        A killed `git worktree add` leaves files that break fetch, gc and fsck for the whole
+        repository. So the three files of gitrepository-layout(5) appear here in one rename.
+        """
+        self.remove()
+        self.path.mkdir(parents=True)
+        (self.path / ".git").write_bytes(self._link())
+        self._staging.mkdir(parents=True)
+        for name, text in (
+            ("HEAD", commit),
+            ("commondir", "../.."),
+            ("gitdir", self.path / ".git"),
+        ):
+            (self._staging / name).write_bytes(os.fsencode(text) + b"\n")
+            files.sync(self._staging / name)
+        failpoints.reach("worktree.staged")
+        with worktree_list_lock(self._repo):
+            self._admin.parent.mkdir(exist_ok=True)
+            self._staging.rename(self._admin)
+        failpoints.reach("worktree.created")
+
+    def check_out(self, commit: Oid, *, keep: Sequence[str]) -> None:
+        """Make the folder hold `commit` and nothing else, but for the `keep` paths."""
+        self._forget_operations()
+        self.set_head(commit)
+        self.git.output("read-tree", "--reset", "-u", commit)
+        self.git.output("clean", "-ffdxq", *(f"--exclude=/{path}" for path in keep))
+        submodules.check_out(Git(self.path, self._settings), self._repo.common_dir)
+
+    def unrecordable(self, old: Oid, new: Oid) -> str | None:
+        return submodules.unrecordable(Git(self.path, self._settings), old, new)
+
+    def set_head(self, commit: Oid) -> None:
+        files.write_atomically(self._admin / "HEAD", f"{commit}\n".encode())
+
+    def snapshot(self, *, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
+        """The tree that `git add -A` gives, less untracked paths: `leave_out`, and `keep` ones."""
+        (self._admin / "index.lock").unlink(missing_ok=True)  # the step's processes are all gone
+        if keep:  # the step may have made them, and nothing says that they are ignored
+            leave_out = [*leave_out, *self.untracked(*keep)]
+        if leave_out:
+            from_stdin = ("--pathspec-from-file=-", "--pathspec-file-nul")
+            # `add` refuses to name an ignored path, even to exclude it.
+            asked = self.git.attempt("check-ignore", "-z", "--stdin", stdin=nul_list(leave_out))
+            ignored = os.fsdecode(asked.stdout).split("\0")
+            excluded = [f":(exclude,literal){path}" for path in leave_out if path not in ignored]
+            self.git.output("add", "-A", *from_stdin, stdin=nul_list([".", *excluded]))
+            literal = nul_list([f":(literal){path}" for path in leave_out])
+            self.git.output(
+                "rm", "-rfq", "--cached", "--ignore-unmatch", *from_stdin, stdin=literal
+            )
+        else:
+            self.git.output("add", "-A")
+        return Oid(self.git.text("write-tree"))
+
+    def forget_index(self, commit: Oid) -> None:
+        """Make the next snapshot read every file again."""
+        self.git.output("read-tree", commit)
+
+    def changed_files(self, commit: Oid) -> list[str]:
+        """The files of `commit` that differ in the folder."""
+        flags = ("-z", "--name-only", "--no-renames", "--no-relative", "--diff-filter=a")
+        (self._admin / "index.lock").unlink(missing_ok=True)
+        self.git.attempt("update-index", "-q", "--refresh")
+        return self.git.fields("diff-index", *flags, "--ignore-submodules=untracked", commit, "--")
+
+    def untracked(self, *pathspecs: str) -> list[str]:
+        """Untracked paths that are not ignored; a folder stands for everything in it."""
+        flags = ("--others", "--exclude-standard", "--directory", "--no-empty-directory")
+        return self.git.fields("ls-files", "-z", *flags, "--", *(f":(glob){p}" for p in pathspecs))
+
+    def save_as(self, destination: Path) -> None:
+        """Keep the files, as a plain folder that Git no longer knows."""
+        self._unregister()
+        files.remove_tree(self.path / ".git")
+        self.path.rename(destination)
+
+    def remove(self) -> None:
+        self._unregister()
+        files.remove_tree(self.path)
+
+    def _unregister(self) -> None:
+        files.remove_tree(self._staging)
+        if self._admin.exists():
+            self._staging.parent.mkdir(parents=True, exist_ok=True)
+            with worktree_list_lock(self._repo):
+                self._admin.rename(self._staging)
+            failpoints.reach("worktree.unregistered")
+            files.remove_tree(self._staging)
+
+    def _forget_operations(self) -> None:
+        for name in ("index.lock", "HEAD.lock", "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"):
+            (self._admin / name).unlink(missing_ok=True)
+        for name in ("rebase-merge", "rebase-apply", "config.worktree", "info"):
+            files.remove_tree(self._admin / name)
+
+    def _link(self) -> bytes:
+        return b"gitdir: " + os.fsencode(self._admin) + b"\n"
