@@ -1,0 +1,172 @@
+"""The SQLite file under the ledger: its schema, its settings and its transactions."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from foundry_git.git import failpoints, files, locks
+from foundry_git.model.codec import UPGRADE_HINT
+from foundry_git.model.errors import (
+    FoundryError,
+    Integrity,
+    SchemaTooNew,
+    SqliteFloor,
+    StoreBusy,
+    StoreIo,
+)
+
+LEDGER_NAME = "ledger.sqlite3"
+SCHEMA_VERSION = 1
+SQLITE_FLOOR = (3, 51, 3)  # earlier versions can corrupt a WAL database
+REBUILD_HINT = "git foundry doctor --bundle evidence.tar.gz && git foundry rebuild --from-refs"
+LOCAL_DISK_HINT = "keep the ledger on a local disk: git config foundry.home /local/folder"
+
+_SCHEMA = f"""
+CREATE TABLE events (
+    run TEXT NOT NULL, seq INTEGER NOT NULL, digest TEXT NOT NULL, line TEXT NOT NULL,
+    PRIMARY KEY (run, seq)
+) WITHOUT ROWID;
+
+-- Projections. `head` holds the lease and the open reservations; `effects` the completed ones.
+CREATE TABLE runs (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, head TEXT NOT NULL);
+CREATE TABLE effects (
+    run TEXT NOT NULL, key TEXT NOT NULL,
+    request_digest TEXT NOT NULL, result_digest TEXT NOT NULL, seq INTEGER NOT NULL,
+    PRIMARY KEY (run, key)
+) WITHOUT ROWID;
+
+-- What only this clone knows about a run. Losing a mark makes Foundry check again.
+CREATE TABLE marks (
+    run TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (run, name)
+) WITHOUT ROWID;
+
+PRAGMA user_version = {SCHEMA_VERSION};
+"""
+
+
+def sqlite_version() -> tuple[int, ...]:
+    return tuple(int(part) for part in apsw.sqlite_lib_version().split("."))
+
+
+def check_floor() -> None:
+    if sqlite_version() < SQLITE_FLOOR:
+        floor = ".".join(map(str, SQLITE_FLOOR))
+        raise SqliteFloor(
+            f"SQLite {apsw.sqlite_lib_version()} is older than {floor} and can corrupt the ledger",
+            f"pip install --upgrade 'apsw>={floor}', whose wheels bring their own SQLite",
+        )
+
+
+class Database:
+    """One connection, which threads take turns to use."""
+
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        check_floor()
+        self.path, self._turn = path, threading.RLock()
+        is_new = not path.exists()
+        if is_new and not read_only:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE
+        try:
+            self._connection = apsw.Connection(
+                str(path), flags=apsw.SQLITE_OPEN_READONLY if read_only else flags
+            )
+        except apsw.Error as cause:
+            raise self._translate(cause) from None
+        try:
+            self._connection.set_busy_timeout(int(locks.BUSY_TIMEOUT_S * 1000))
+            self._prepare(read_only)
+            if is_new:
+                files.sync(path.parent.parent)
+        except BaseException:
+            self._connection.close()
+            raise
+
+    def close(self) -> None:
+        with self._turn, suppress(apsw.Error):
+            self._connection.close()
+
+    def rows(self, sql: str, *values: Any) -> list[Any]:
+        with self._turn:
+            try:
+                return self._connection.execute(sql, values).fetchall()
+            except (apsw.Error, UnicodeDecodeError) as cause:
+                raise self._translate(cause) from None
+
+    def value(self, sql: str, *values: Any) -> Any:
+        rows = self.rows(sql, *values)
+        return rows[0][0] if rows else None
+
+    def insert_many(self, sql: str, rows: Iterator[Sequence[Any]]) -> None:
+        try:
+            self._connection.executemany(sql, rows)
+        except apsw.Error as cause:
+            raise self._translate(cause) from None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Everything inside is on the disk when this ends, or none of it is."""
+        with self._turn:
+            try:
+                self.rows("BEGIN IMMEDIATE")
+                yield
+                failpoints.reach("ledger.before")
+                self.rows("COMMIT")
+            finally:
+                if self._connection.in_transaction:
+                    self.rows("ROLLBACK")
+        failpoints.reach("ledger.committed")
+
+    def back_up(self, destination: Path) -> None:
+        """Copy through SQLite: opening the file by other means would drop this process's locks."""
+        try:
+            copy = apsw.Connection(str(destination))
+            with self._turn, copy.backup("main", self._connection, "main") as backup:
+                backup.step()
+            copy.close()
+        except apsw.Error as cause:
+            raise self._translate(cause) from None
+
+    def _prepare(self, read_only: bool) -> None:
+        version = self._version()
+        if read_only:
+            return
+        self.rows("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        self._switch_to_wal()
+        if version == 0:
+            with self.transaction():
+                if self._version() == 0:
+                    self.rows(_SCHEMA)
+
+    def _version(self) -> int:
+        version: int = self._when_free("PRAGMA user_version")
+        if version > SCHEMA_VERSION:
+            raise SchemaTooNew(
+                f"{self.path} has schema {version}; this Foundry reads up to {SCHEMA_VERSION}",
+                UPGRADE_HINT,
+            )
+        return version
+
+    def _switch_to_wal(self) -> None:
+        if self._when_free("PRAGMA journal_mode = WAL") != "wal":
+            raise StoreIo(f"{self.path} is on a file system without shared memory", LOCAL_DISK_HINT)
+
+    def _when_free(self, sql: str) -> Any:
+        """A race for the first switch to WAL fails at once, whatever the busy timeout."""
+        for _ in locks.patience(locks.BUSY_TIMEOUT_S):
+            with suppress(StoreBusy):
+                return self.value(sql)
+        return self.value(sql)
+
+    def _translate(self, cause: Exception) -> FoundryError:
+        if isinstance(cause, apsw.BusyError | apsw.LockedError):
+            return StoreBusy(f"{self.path} stays locked by another process", locks.BUSY_HINT)
+        damage = (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, apsw.ConstraintError)
+        if isinstance(cause, (*damage, UnicodeDecodeError)):
+            return Integrity(f"{self.path} is damaged: {cause}", REBUILD_HINT)
+        hint = f"{files.DISK_HINT}\non a network file system, {LOCAL_DISK_HINT}"
+        return StoreIo(f"{self.path}: {cause}", hint)

@@ -1,0 +1,156 @@
+"""Guarding outside work: never repeated without evidence or a person's word."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from foundry_git.model import effect_rules, limits
+from foundry_git.model import events as ev
+from foundry_git.model.errors import (
+    EffectCompletionConflict,
+    EffectRequestConflict,
+    FoundryError,
+    Integrity,
+    Usage,
+)
+from foundry_git.model.evidence import RevisionLink
+from foundry_git.model.ids import Digest, Oid, digest_of, short
+from foundry_git.model.text import encode
+from foundry_git.store import leases
+from foundry_git.store.ledger import Ledger
+from foundry_git.store.session import Session
+
+
+@dataclass(frozen=True)
+class Found:
+    """A probe's finding that the effect has happened."""
+
+    result: str
+    revision: RevisionLink | None = None
+
+
+#: `Found`; False if the effect has not happened; None if there is no telling.
+Probe = Callable[[], Found | bool | None]
+
+
+def check_key(key: Any) -> None:
+    if not (isinstance(key, str) and 0 < len(key) <= limits.KEY_CHARS and key.isprintable()):
+        raise Usage(
+            f"{str(key)[:80]!r} is not a valid effect key",
+            f"use 1 to {limits.KEY_CHARS} printable characters",
+        )
+
+
+def recorded(ledger: Ledger, run_id: str, key: str, request: Digest | None) -> str | None:
+    """The result of a completed effect; with `request`, only if it was done for that request."""
+    known = ledger.completion(run_id, key)
+    if known is None:
+        return None
+    _check_request(run_id, key, known.request_digest, request)
+    fact = ledger.event(run_id, known.seq).fact
+    if not isinstance(fact, ev.EffectCompleted) or fact.key != key:
+        raise Integrity(f"run {run_id}: effect {key!r} and its event differ", "git foundry rebuild")
+    return fact.result
+
+
+def begin(
+    session: Session,
+    key: str,
+    request: Digest,
+    *,
+    probe: Probe | None = None,
+    idempotent: bool = False,
+    prepare: Callable[[], None] | None = None,
+) -> str | None:
+    """The effect's result if it has happened. None means: it is reserved, so do it now.
+
+    `prepare` runs after the probe and before anything is reserved.
+    """
+    ledger, run_id = session.runs.ledger, session.run_id
+    if (result := recorded(ledger, run_id, key, request)) is not None:
+        return result
+    reservation = session.head.reserved.get(key)
+    if reservation:
+        _check_request(run_id, key, reservation.request_digest, request)
+    # Ask before probing: a process that ends during the probe may have acted after it looked.
+    gone = bool(probe and reservation and is_gone(session, key))
+    finding = probe() if probe else None
+    reserve = ev.EffectReserved(key, request)
+    if isinstance(finding, Found):
+        done = completion(key, finding.result, by="probe", revision=finding.revision)
+        session.append(*([] if reservation else [reserve]), done)
+        return finding.result
+    facts: list[ev.Fact]
+    if reservation is None:
+        facts = [reserve]
+    elif finding is False and gone:
+        facts = [ev.EffectAbandoned(key, "its probe found it not done", "probe"), reserve]
+    elif idempotent:
+        facts = [ev.EffectRetried(key)]
+    else:
+        raise effect_rules.in_doubt(session.state, key, _why_unsettled(probe, finding))
+    if prepare:
+        prepare()
+    try:
+        session.append(*facts)
+    except EffectCompletionConflict:  # another process with this token has just completed it
+        return recorded(ledger, run_id, key, request)
+    try:
+        session.confirm()
+    except BaseException:
+        if facts[-1] is reserve:
+            with suppress(FoundryError, OSError):
+                abandon(session, key, "it was not started, as its reservation was not confirmed")
+        raise
+    return None
+
+
+def completion(
+    key: str,
+    result: str,
+    *,
+    by: str,
+    log: Oid | None = None,
+    outputs: Oid | None = None,
+    revision: RevisionLink | None = None,
+) -> ev.EffectCompleted:
+    digest = digest_of(encode(result, f"the result of {key!r}"))
+    return ev.EffectCompleted(key, result, digest, by, log, outputs, revision)
+
+
+def complete(session: Session, fact: ev.EffectCompleted) -> None:
+    """Record the result. Doing so again with the same result does nothing."""
+    try:
+        session.append(fact)
+    except EffectCompletionConflict:
+        if recorded(session.runs.ledger, session.run_id, fact.key, None) != fact.result:
+            raise
+
+
+def abandon(session: Session, key: str, reason: str) -> None:
+    """Free the key of an effect that this controller knows did not happen."""
+    session.append(ev.EffectAbandoned(key, reason, "controller"))
+
+
+def is_gone(session: Session, key: str) -> bool:
+    """Whether the process that last started the effect is known to have ended."""
+    reservation, repo = session.head.reserved[key], session.repo
+    if reservation.exit_reason is not None:
+        return True
+    return leases.is_dead(repo, reservation.nonce) and leases.commands_ended(repo, session.run_id)
+
+
+def _why_unsettled(probe: Probe | None, finding: bool | None) -> str:
+    if finding is False:
+        return "; its probe says not done, but the process that started it may still be running"
+    return "; its probe could not tell" if probe else ""
+
+
+def _check_request(run_id: str, key: str, stored: Digest, request: Digest | None) -> None:
+    if request not in (None, stored):
+        raise EffectRequestConflict(
+            f"effect {key!r} of run {run_id} was reserved for request {short(stored)}, "
+            f"not {short(request)}; nothing was done",
+            "use a new key for a different request",
+        )

@@ -1,0 +1,152 @@
+"""The journal format: a run's events as a chain of commits. Reading it needs no ledger.
+
+Each commit holds one batch in `events.jsonl`, beside the objects that those events name. Its first
+parent is the batch before; further parents keep bases and candidates. The first commit has no
+parent and one event, and is the plan snapshot.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from foundry_git.git.objects import FILE, TREE, Entry, Objects, Unreadable
+from foundry_git.git.repo import FOUNDRY_IDENTITY
+from foundry_git.model import rules
+from foundry_git.model.codec import FSCK_HINT, UPGRADE_HINT
+from foundry_git.model.errors import Integrity, SchemaTooNew
+from foundry_git.model.events import FORMAT, Event
+from foundry_git.model.ids import Digest, Oid, short
+from foundry_git.model.state import Head, State
+
+EVENTS_FILE = "events.jsonl"
+#: A trailer on a flush's last commit: "<base> <candidate> <tree>". It only helps to find a run.
+CANDIDATE_TRAILER = "Foundry-Candidate"
+
+_FORMAT = re.compile(r"^Foundry-Format: ([0-9]{1,9})$", re.MULTILINE)
+_POSITION = re.compile(
+    r"^Foundry-Batch: ([1-9][0-9]{0,11})\nFoundry-Seq: ([1-9][0-9]{0,11})\n"
+    r"Foundry-Head: (blake3:[0-9a-f]{64})$",
+    re.MULTILINE,
+)
+
+
+class Batch(NamedTuple):
+    oid: Oid
+    number: int  # from 1
+    seq: int  # of its last event
+    digest: Digest  # of its last event
+    tree: Oid
+    parents: tuple[Oid, ...]
+
+
+def read_batch(objects: Objects, run_id: str, oid: Oid) -> Batch:
+    commit = objects.commit(oid)
+    version, position = _FORMAT.search(commit.message), _POSITION.search(commit.message)
+    if version and int(version[1]) > FORMAT:
+        raise SchemaTooNew(
+            f"run {run_id} is in journal format {version[1]}; this Foundry reads up to {FORMAT}",
+            UPGRADE_HINT,
+        )
+    if not version or not position or (position[1] == "1") == bool(commit.parents):
+        raise _invalid(run_id, oid, "is not part of a journal")
+    number, seq, digest = int(position[1]), int(position[2]), Digest(position[3])
+    return Batch(oid, number, seq, digest, commit.tree, commit.parents)
+
+
+def write_batch(
+    objects: Objects, run_id: str, events: Sequence[Event], after: Batch | None, head: Head
+) -> Batch:
+    lines = b"".join(event.line + b"\n" for event in events)
+    entries = {name: entry for event in events for name, entry in _entries(event).items()}
+    kept = list(dict.fromkeys(oid for event in events for oid in event.fact.commits()))
+    for oid in (*kept, *(entry.oid for entry in entries.values())):
+        if not objects.exists(oid):
+            raise Unreadable(f"run {run_id} names Git object {oid}, which is missing", FSCK_HINT)
+    tree = objects.write_tree({EVENTS_FILE: Entry(FILE, objects.write_blob(lines)), **entries})
+    last, number = events[-1], after.number + 1 if after else 1
+    message = (
+        f"{run_id}: events {events[0].seq}-{last.seq}\n\nFoundry-Format: {FORMAT}\n"
+        f"Foundry-Batch: {number}\nFoundry-Seq: {last.seq}\nFoundry-Head: {last.digest}\n"
+    )
+    if last.seq == head.seq and head.candidate != head.base:
+        message += f"{CANDIDATE_TRAILER}: {head.base} {head.candidate} {head.tree}\n"
+    parents = (after.oid, *kept) if after else ()
+    oid = objects.write_commit(tree, parents, message, author=FOUNDRY_IDENTITY, when=last.time)
+    return Batch(oid, number, last.seq, last.digest, tree, parents)
+
+
+class Journal:
+    """The journal that ends at `tip`."""
+
+    def __init__(self, objects: Objects, run_id: str, tip: Oid) -> None:
+        self._objects, self.run_id = objects, run_id
+        self.tip = read_batch(objects, run_id, tip)
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        return self.since(0)
+
+    def since(self, seq: int) -> list[Batch]:
+        """The batches that hold events after `seq`, oldest first."""
+        chain = [self.tip]
+        while chain[-1].number > 1 and chain[-1].seq > seq:
+            earlier = read_batch(self._objects, self.run_id, chain[-1].parents[0])
+            if earlier.number != chain[-1].number - 1 or earlier.seq >= chain[-1].seq:
+                raise _invalid(self.run_id, chain[-1].oid, "does not follow its parent")
+            chain.append(earlier)
+        return [batch for batch in reversed(chain) if batch.seq > seq]
+
+    def contains(self, oid: Oid) -> bool:
+        return any(batch.oid == oid for batch in self.batches)
+
+    def lines(self, *, after: int = 0) -> Iterator[bytes]:
+        """The stored events, unchecked; `history` checks them."""
+        seq = 0
+        for batch in self.batches:
+            if batch.seq > after:
+                yield from self._read(batch, seq)[max(0, after - seq) :]
+            seq = batch.seq
+
+    def history(self) -> Iterator[tuple[Event, State]]:
+        """Each event with the state after it, checked by the rules and against its commit."""
+        batches, entries = iter(self.batches), dict[str, Entry]()
+        batch = None
+        for event, state in rules.history(self.run_id, self.lines()):
+            if batch is None or event.seq > batch.seq:
+                batch, entries = next(batches), {}
+            if named := _entries(event):
+                entries = entries or self._objects.entries(batch.tree)
+            if any(entries.get(name) != entry for name, entry in named.items()) or any(
+                oid not in batch.parents for oid in event.fact.commits()
+            ):
+                raise _invalid(self.run_id, batch.oid, f"lacks what event {event.seq} names")
+            if event.seq == batch.seq and event.digest != batch.digest:
+                raise _invalid(self.run_id, batch.oid, f"has a changed event {event.seq}")
+            yield event, state
+
+    def replay(self) -> State:
+        state = None
+        for _, state in self.history():  # noqa: B007
+            pass
+        assert state is not None
+        return state
+
+    def _read(self, batch: Batch, after: int) -> list[bytes]:
+        entry = self._objects.entries(batch.tree).get(EVENTS_FILE)
+        *lines, rest = self._objects.read(entry.oid).split(b"\n") if entry else [b""]
+        if rest or after + len(lines) != batch.seq:
+            raise _invalid(self.run_id, batch.oid, f"does not hold events {after + 1}-{batch.seq}")
+        return lines
+
+
+def _entries(event: Event) -> dict[str, Entry]:
+    prefix = "" if event.seq == 1 else f"{event.seq}."
+    return {
+        prefix + name: Entry(TREE if name == "outputs" else FILE, oid)
+        for name, oid in event.fact.attachments().items()
+    }
+
+
+def _invalid(run_id: str, oid: Oid, why: str) -> Integrity:
+    return Integrity(f"run {run_id}: journal commit {short(oid)} {why}", FSCK_HINT)

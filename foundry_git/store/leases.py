@@ -1,0 +1,86 @@
+"""Who holds a run, and whether they are alive. File locks answer that; pids never do.
+
+A controller holds `<nonce>.lease` for as long as it lives. A successor fences the commands of a
+suspended one by writing to that file. Every process of a run's commands holds `<run>.steps`.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from foundry_git.git import files, locks
+from foundry_git.git.repo import Repo
+from foundry_git.model import limits
+from foundry_git.model.errors import LeaseHeld, Usage
+from foundry_git.model.state import Head, Lease
+from foundry_git.store.ledger import now
+
+LOCAL_TTL_S = 60.0
+SHARED_TTL_S = 600.0  # forges limit pushes, and every renewal is one
+_SHORTEST_TTL_S = 0.05
+CLEANUP_WAIT_S = 10.0  # for a supervisor that is still ending its processes
+
+
+def check_ttl(ttl_s: float | None) -> None:
+    if ttl_s is not None and not _SHORTEST_TTL_S <= ttl_s <= limits.DURATION_S:
+        hint = f"choose between {_SHORTEST_TTL_S:g} s and a year"
+        raise Usage(f"a lease cannot last {ttl_s:g} s", hint)
+
+
+def lease_file(repo: Repo, nonce: str) -> Path:
+    return repo.locks_dir / f"{nonce}.lease"
+
+
+def steps_file(repo: Repo, run_id: str) -> Path:
+    return repo.locks_dir / f"{run_id}.steps"
+
+
+def holder_name(repo: Repo) -> str:
+    return f"{repo.identity.name} on {os.uname().nodename} (pid {os.getpid()})"
+
+
+def take_lock(repo: Repo, nonce: str) -> int:
+    descriptor = locks.wait_for_lock(lease_file(repo, nonce), "starting")
+    # After a power cut, this file's being there and free is what proves the holder dead.
+    files.sync(repo.locks_dir)
+    return descriptor
+
+
+def is_dead(repo: Repo, nonce: str) -> bool:
+    """True only on proof: the lease was taken on this machine, and its lock is free."""
+    return locks.is_held(lease_file(repo, nonce)) is False
+
+
+def is_live(repo: Repo, lease: Lease | None) -> bool:
+    return lease is not None and lease.expires_at > now() and not is_dead(repo, lease.nonce)
+
+
+def check_free(repo: Repo, head: Head) -> None:
+    if head.lease and is_live(repo, head.lease):
+        raise held(head.id, head.lease)
+
+
+def held(run_id: str, lease: Lease) -> LeaseHeld:
+    return LeaseHeld(
+        f"run {run_id} is held by {lease.holder} with token {lease.token}, "
+        f"until {lease.expires_at:%Y-%m-%d %H:%M:%S} UTC unless renewed",
+        "wait for it (resume --wait 10m); if that controller is gone for good, add --takeover",
+    )
+
+
+def fence(repo: Repo, nonce: str) -> None:
+    """Tell the supervisors of an overtaken lease to end their commands."""
+    with suppress(FileNotFoundError), lease_file(repo, nonce).open("r+b") as file:
+        file.write(b"fenced\n")
+
+
+def commands_ended(repo: Repo, run_id: str) -> bool:
+    """Whether no process of the run's commands is left here, waiting briefly for that."""
+    path = steps_file(repo, run_id)
+    return any(not locks.is_held(path, by_sharers=True) for _ in locks.patience(CLEANUP_WAIT_S))
+
+
+def forget(repo: Repo, head: Head, nonce: str) -> None:
+    """Remove a lease's file, unless an effect in doubt still needs it as proof."""
+    if not any(r.nonce == nonce and r.exit_reason is None for r in head.reserved.values()):
+        lease_file(repo, nonce).unlink(missing_ok=True)

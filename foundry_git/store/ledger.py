@@ -1,0 +1,226 @@
+"""The ledger: events and their projections, changed together in one transaction."""
+
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+
+import msgspec
+
+from foundry_git.model import codec, rules
+from foundry_git.model import events as ev
+from foundry_git.model.errors import Integrity, NotFound
+from foundry_git.model.events import Event, Fact
+from foundry_git.model.ids import Digest, digest_of
+from foundry_git.model.plan import Plan
+from foundry_git.model.state import Completion, Head, State
+from foundry_git.store.database import REBUILD_HINT, Database
+
+_PAGE = 256
+_HEAD = msgspec.json.Decoder(Head)
+_INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, CAST(? AS TEXT))"
+_INSERT_EFFECT = "INSERT INTO effects VALUES (?, ?, ?, ?, ?)"
+_COMPLETION = "request_digest, result_digest, seq"
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Ledger:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._plan: tuple[Digest, Plan] | None = None  # that of the run last used
+
+    # Reading
+
+    def find(self, run_id: str) -> Head | None:
+        data = self.database.value("SELECT CAST(head AS BLOB) FROM runs WHERE id = ?", run_id)
+        return None if data is None else _decode_head(run_id, data)
+
+    def head(self, run_id: str) -> Head:
+        if head := self.find(run_id):
+            return head
+        raise NotFound(f"there is no run {run_id}", "git foundry list")
+
+    def heads(self) -> Iterator[Head]:
+        """Every run, the latest first."""
+        sql = "SELECT number, id, CAST(head AS BLOB) FROM runs WHERE number < ? "
+        below = 2**62
+        while page := self.database.rows(sql + f"ORDER BY number DESC LIMIT {_PAGE}", below):
+            below = page[-1][0]
+            yield from (_decode_head(run_id, data) for _, run_id, data in page)
+
+    def ids(self) -> list[str]:
+        """Every run with events or a projection, the earliest first."""
+        listed = self.database.rows("SELECT id FROM runs ORDER BY number")
+        listed += self.database.rows("SELECT DISTINCT run FROM events")
+        return list(dict.fromkeys(run_id for (run_id,) in listed))
+
+    def state(self, run_id: str) -> State:
+        return self.state_of(self.head(run_id))
+
+    def state_of(self, head: Head) -> State:
+        cached = self._plan
+        if cached is None or cached[0] != head.plan_digest:
+            cached = self._plan = head.plan_digest, rules.plan_of(self.sealing(head.id))
+        return State(cached[1], head)
+
+    def sealing(self, run_id: str) -> ev.RunSealed:
+        fact = self.event(run_id, 1).fact
+        if not isinstance(fact, ev.RunSealed):
+            raise _changed(run_id, 1)
+        return fact
+
+    def event(self, run_id: str, seq: int) -> Event:
+        sql = "SELECT digest, CAST(line AS BLOB) FROM events WHERE run = ? AND seq = ?"
+        rows = self.database.rows(sql, run_id, seq)
+        if not rows or digest_of(rows[0][1]) != rows[0][0]:
+            raise _changed(run_id, seq)
+        return ev.parse_event(rows[0][1], f"run {run_id}: event {seq}")
+
+    def lines(self, run_id: str, *, after: int = 0, until: int = 2**62) -> Iterator[bytes]:
+        """Stored events in order, each checked against the digest stored beside it."""
+        sql = (
+            "SELECT seq, digest, CAST(line AS BLOB) FROM events "
+            "WHERE run = ? AND seq > ? AND seq <= ? ORDER BY seq LIMIT 32"
+        )
+        while page := self.database.rows(sql, run_id, after, until):
+            for seq, digest, line in page:
+                after += 1
+                if seq != after or digest_of(line) != digest:
+                    raise _changed(run_id, after)
+                yield line
+
+    def completion(self, run_id: str, key: str) -> Completion | None:
+        sql = f"SELECT {_COMPLETION} FROM effects WHERE run = ? AND key = ?"
+        rows = self.database.rows(sql, run_id, key)
+        return Completion(*rows[0]) if rows else None
+
+    def completions(self, run_id: str, *, until: int = 2**62) -> dict[str, Completion]:
+        sql = f"SELECT key, {_COMPLETION} FROM effects WHERE run = ? AND seq <= ? ORDER BY seq"
+        return {key: Completion(*rest) for key, *rest in self.database.rows(sql, run_id, until)}
+
+    def verify(self, run_id: str) -> State:
+        """Replay the run's events, and require that the projections say the same."""
+        sql = "SELECT CAST(head AS BLOB), (SELECT max(seq) FROM events WHERE run = id) FROM runs "
+        for data, last_seq in self.database.rows(sql + "WHERE id = ?", run_id):
+            state = rules.replay(run_id, self.lines(run_id, until=last_seq or 0))
+            stored = _decode_head(run_id, data), self.completions(run_id, until=last_seq)
+            if stored[0].seq > last_seq:
+                raise _changed(run_id, last_seq + 1)
+            if stored == (state.head, state.completed):
+                return State(state.plan, state.head)
+        raise Integrity(
+            f"run {run_id}: its projection and its events differ", "git foundry rebuild"
+        )
+
+    # Writing
+
+    def create(self, facts: Sequence[Fact], *, marks: dict[str, str]) -> State | None:
+        """Begin a run with its first events; None if its id is taken."""
+        first = facts[0]
+        assert isinstance(first, ev.RunSealed)
+        with self.database.transaction():
+            if self.find(first.id):
+                return None
+            for name, value in marks.items():
+                self._set_mark(first.id, name, value)
+            return self._extend(first.id, None, 0, facts)
+
+    def append(
+        self, run_id: str, facts: Sequence[Fact], *, token: int, guard: Callable[[Head], None]
+    ) -> State:
+        """Add events under `token`, if it is current and `guard` lets them. Durable on return."""
+        with self.database.transaction():
+            state = self.state(run_id)
+            guard(state.head)
+            return self._extend(run_id, state, token, facts)
+
+    def adopt(
+        self,
+        state: State,
+        lines: Sequence[bytes],
+        *,
+        expected: Digest | None,
+        marks: dict[str, str],
+    ) -> bool:
+        """Make `lines` the run's last events and `state` its projection, in one transaction.
+
+        Returns False, having changed nothing, unless the stored last event is `expected`.
+        """
+        run_id, kept = state.head.id, state.head.seq - len(lines)
+        with self.database.transaction():
+            if self.last_digest(run_id) != expected:
+                return False
+            self.database.rows("DELETE FROM events WHERE run = ? AND seq > ?", run_id, kept)
+            rows = (
+                (run_id, seq, digest_of(line), line) for seq, line in enumerate(lines, kept + 1)
+            )
+            self.database.insert_many(_INSERT_EVENT, rows)
+            self.database.rows("DELETE FROM effects WHERE run = ?", run_id)
+            effects = (_effect_row(run_id, *item) for item in state.completed.items())
+            self.database.insert_many(_INSERT_EFFECT, effects)
+            self._save_head(state.head)
+            for name, value in marks.items():
+                self._set_mark(run_id, name, value)
+        return True
+
+    def last_digest(self, run_id: str) -> Digest | None:
+        sql = "SELECT digest FROM events WHERE run = ? ORDER BY seq DESC LIMIT 1"
+        digest: Digest | None = self.database.value(sql, run_id)
+        return digest
+
+    def mark(self, run_id: str, name: str) -> str:
+        sql = "SELECT value FROM marks WHERE run = ? AND name = ?"
+        return str(self.database.value(sql, run_id, name) or "")
+
+    def set_mark(self, run_id: str, name: str, value: str) -> None:
+        if self.mark(run_id, name) != value:
+            with self.database.transaction():
+                self._set_mark(run_id, name, value)
+
+    def _set_mark(self, run_id: str, name: str, value: str) -> None:
+        self.database.rows("INSERT OR REPLACE INTO marks VALUES (?, ?, ?)", run_id, name, value)
+
+    def _extend(self, run_id: str, state: State | None, token: int, facts: Sequence[Fact]) -> State:
+        time = now()
+        for fact in facts:
+            key = getattr(fact, "key", None)
+            if state and key is not None and (known := self.completion(run_id, key)):
+                state.completed[key] = known
+            seq, prev = (state.head.seq + 1, state.head.digest) if state else (1, None)
+            event = ev.make_event(seq, time, token, prev, fact)
+            state = rules.apply(state, event)
+            self.database.rows(_INSERT_EVENT, run_id, seq, event.digest, event.line)
+            if isinstance(fact, ev.EffectCompleted):
+                row = _effect_row(run_id, fact.key, state.completed[fact.key])
+                self.database.rows(_INSERT_EFFECT, *row)
+        assert state is not None
+        self._save_head(state.head)
+        return state
+
+    def _save_head(self, head: Head) -> None:
+        self.database.rows(
+            "INSERT INTO runs (id, head) VALUES (?, CAST(? AS TEXT)) "
+            "ON CONFLICT (id) DO UPDATE SET head = excluded.head",
+            head.id,
+            msgspec.json.encode(head),
+        )
+
+
+def _effect_row(run_id: str, key: str, done: Completion) -> tuple[str, str, str, str, int]:
+    return run_id, key, done.request_digest, done.result_digest, done.seq
+
+
+def _decode_head(run_id: str, data: bytes) -> Head:
+    try:
+        return _HEAD.decode(data)
+    except (ValueError, msgspec.MsgspecError) as cause:
+        message = f"run {run_id}: its projection is damaged: {cause}"
+        raise Integrity(message, "git foundry rebuild") from None
+
+
+def _changed(run_id: str, seq: int) -> Integrity:
+    return Integrity(
+        f"run {run_id}: event {seq} in the ledger is missing, or does not match its digest",
+        f"{codec.FSCK_HINT}\nto restore it from the journal: {REBUILD_HINT}",
+    )

@@ -1,0 +1,17 @@
+"""The names of marks: what this clone knows about a run, apart from its events."""
+
+from foundry_git.model.ids import Digest, Oid
+
+#: "<seq> <oid>" of the last journal commit that the deciding remote is known to have.
+ACCEPTED = "accepted"
+#: The holder of a batching lease inside which an import ended, so that effects may be missing.
+SUSPECT = "suspect"
+#: Set for the plan that was sealed here, or that the user named with --trust-plan.
+TRUSTED_PLAN = "trusted-plan"
+#: On the run "": every journal in the repository has been offered to this ledger.
+IMPORTED = "imported"
+
+
+def trusted_base(plan_digest: Digest, base: Oid) -> str:
+    """Set once this clone has chosen that base itself, or has found it on a trusted branch."""
+    return f"trusted-base {plan_digest} {base}"

@@ -1,0 +1,186 @@
+"""Keeping the journal a copy of a prefix of the ledger, in both directions."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from foundry_git.git.objects import Unreadable
+from foundry_git.git.refs import RefMoved
+from foundry_git.git.repo import Repo
+from foundry_git.model import limits
+from foundry_git.model.codec import FSCK_HINT
+from foundry_git.model.errors import Integrity, StoreBusy
+from foundry_git.model.events import Event, parse_event
+from foundry_git.model.ids import Digest, Oid
+from foundry_git.store import names
+from foundry_git.store.database import REBUILD_HINT
+from foundry_git.store.journal import Batch, Journal, read_batch, write_batch
+from foundry_git.store.ledger import Ledger
+from foundry_git.store.marks import SUSPECT
+
+_BATCH_EVENTS = 1000
+_BATCH_BYTES = 4 * limits.MIB
+_TRIES = 20
+
+
+def keep(repo: Repo, run_id: str, write: Callable[[], Oid]) -> Oid:
+    """Write an object and pin it, so that the ledger may name it. The next flush unpins it.
+
+    `write` is called again if `git gc --prune=now` came between the two.
+    """
+    for _ in range(3):
+        with suppress(Unreadable):
+            oid = write()
+            if _is_whole(repo, oid):
+                with suppress(RefMoved):  # pinned already
+                    repo.refs.move(names.pin_ref(run_id, oid), expected=None, new=oid)
+                if _is_whole(repo, oid):
+                    return oid
+                repo.refs.drop_loose(names.pin_ref(run_id, oid))
+    raise Unreadable("new Git objects keep going missing or are damaged", FSCK_HINT)
+
+
+def _is_whole(repo: Repo, oid: Oid) -> bool:
+    objects = repo.objects
+    if not objects.exists(oid):
+        return False
+    kind, _ = objects.header(oid)
+    if kind == "commit":  # a workspace's index keeps what is below its tree
+        return objects.exists(objects.commit(oid).tree)
+    return kind == "blob" or all(objects.exists(entry.oid) for _, entry in objects.walk(oid))
+
+
+def local_journal(repo: Repo, run_id: str) -> Journal | None:
+    tip = repo.refs.read(names.RUNS + run_id)
+    return Journal(repo.objects, run_id, tip) if tip else None
+
+
+def flush(repo: Repo, ledger: Ledger, run_id: str, *, replacing: Oid | None = None) -> Batch:
+    """Write the events that the journal lacks, and return its tip. Anyone may, at any time.
+
+    If the journal is at `replacing`, it is written afresh from the ledger.
+    """
+    ref = names.RUNS + run_id
+    for _ in range(_TRIES):
+        tip = repo.refs.read(ref)
+        batch = (
+            read_batch(repo.objects, run_id, tip) if tip not in (None, replacing) and tip else None
+        )
+        head = ledger.head(run_id)
+        if batch and (
+            batch.seq > head.seq or ledger.event(run_id, batch.seq).digest != batch.digest
+        ):
+            raise diverged(run_id, min(batch.seq, head.seq + 1))
+        if batch and batch.seq == head.seq:
+            return batch
+        named: set[Oid] = set()
+        lines = ledger.lines(run_id, after=batch.seq if batch else 0, until=head.seq)
+        for events in _batched(run_id, lines):
+            batch = write_batch(repo.objects, run_id, events, batch, head)
+            for event in events:
+                named.update(event.fact.commits(), event.fact.attachments().values())
+        if batch is None or batch.digest != head.digest:
+            raise diverged(run_id, head.seq)
+        # `git gc --prune=now` may have taken the new objects; the pins still hold the rest.
+        with suppress(RefMoved, Unreadable):
+            if _is_written(repo, batch):
+                repo.refs.move(ref, expected=tip, new=batch.oid)
+                for oid in named:
+                    repo.refs.drop_loose(names.pin_ref(run_id, oid))
+                return batch
+    raise StoreBusy(f"the journal of run {run_id} keeps moving", "run the command again")
+
+
+def _is_written(repo: Repo, batch: Batch) -> bool:
+    objects = repo.objects
+    parts = (*batch.parents[:1], *(entry.oid for entry in objects.entries(batch.tree).values()))
+    return all(map(objects.exists, parts))
+
+
+def _batched(run_id: str, lines: Iterable[bytes]) -> Iterator[list[Event]]:
+    batch: list[Event] = []
+    size_bytes = 0
+    for line in lines:
+        batch.append(parse_event(line, f"an event of run {run_id}"))
+        size_bytes += len(line)
+        if batch[-1].seq == 1 or len(batch) == _BATCH_EVENTS or size_bytes > _BATCH_BYTES:
+            yield batch
+            batch, size_bytes = [], 0
+    if batch:
+        yield batch
+
+
+def shared_prefix(ledger: Ledger, journal: Journal) -> int:
+    """How many events, from the first, the ledger and the journal have in common."""
+    count = 0
+    for ours, theirs in zip(ledger.lines(journal.run_id), journal.lines(), strict=False):
+        if ours != theirs:
+            break
+        count += 1
+    return count
+
+
+def import_journal(
+    ledger: Ledger, journal: Journal, *, after: int, expected: Digest | None
+) -> bool:
+    """Put the journal's later events in the ledger, unless the ledger has moved from `expected`."""
+    state = journal.replay()
+    lease = state.head.lease
+    marks = {SUSPECT: lease.holder} if lease and lease.batching else {}
+    return ledger.adopt(state, list(journal.lines(after=after)), expected=expected, marks=marks)
+
+
+def reconcile(repo: Repo, ledger: Ledger, run_id: str) -> None:
+    """Import a journal that is ahead, rewrite one that is damaged, and refuse one that differs."""
+    for _ in range(_TRIES):
+        last = ledger.last_digest(run_id)
+        journal = None
+        try:
+            if (journal := local_journal(repo, run_id)) is None:
+                return
+            common = shared_prefix(ledger, journal)
+        except Unreadable:
+            if last is None or (journal and journal.tip.seq > ledger.head(run_id).seq):
+                raise  # the ledger cannot make up for it
+            _rewrite(repo, ledger, run_id)
+            return
+        if common == journal.tip.seq:
+            return
+        if ledger.last_digest(run_id) != last:
+            continue
+        if last is None or common == ledger.head(run_id).seq:
+            if import_journal(ledger, journal, after=common, expected=last):
+                return
+        elif repo.refs.read(names.orphan_ref(run_id, journal.tip.oid)):
+            # A crash came between importing a remote's history and moving the run's ref.
+            flush(repo, ledger, run_id, replacing=journal.tip.oid)
+            return
+        else:
+            raise diverged(run_id, common + 1)
+    raise StoreBusy(f"run {run_id} keeps changing", "run the command again")
+
+
+def _rewrite(repo: Repo, ledger: Ledger, run_id: str) -> None:
+    state = ledger.verify(run_id)
+    set_aside_damage(repo, since=state.head.created_at.timestamp())
+    # The plan is in the first event too, so that much of the snapshot can always be written again.
+    repo.objects.write_blob(bytes(ledger.sealing(run_id).plan))
+    try:
+        tip = repo.refs.read(names.RUNS + run_id)
+    except Unreadable:
+        repo.refs.set_aside(names.RUNS + run_id)
+        tip = None
+    flush(repo, ledger, run_id, replacing=tip)
+
+
+def set_aside_damage(repo: Repo, *, since: float) -> None:
+    """Move away the loose objects that a power cut emptied, so that they can be written again."""
+    a_day_s = 86400  # clocks go back
+    for oid in list(repo.objects.damaged_loose(since - a_day_s)):
+        repo.objects.set_aside(oid)
+
+
+def diverged(run_id: str, seq: int) -> Integrity:
+    return Integrity(
+        f"run {run_id}: the ledger and the journal differ at event {seq}; nothing was written",
+        f"{FSCK_HINT}\nto side with the journal, keeping a copy of the ledger: {REBUILD_HINT}",
+    )

@@ -1,0 +1,101 @@
+"""A run's publications and ref updates: effects whose probe is built in."""
+
+from collections.abc import Callable
+
+from foundry_git.git import landing
+from foundry_git.git.refs import FOUNDRY_REFS, RefMoved, check_ref_name
+from foundry_git.model import codec, effect_rules
+from foundry_git.model.errors import (
+    ArtifactConflict,
+    CheckoutDirty,
+    RefConflict,
+    RemoteDeclined,
+    Usage,
+)
+from foundry_git.model.evidence import Provenance, RevisionRecord
+from foundry_git.model.ids import Digest, Oid, digest_of, short
+from foundry_git.model.state import State
+from foundry_git.store import effects
+from foundry_git.store.revisions import Shelf
+from foundry_git.store.session import Session
+
+
+def provenance_of(state: State, step: str | None) -> Provenance:
+    head = state.head
+    return Provenance(head.id, head.origin, head.plan_digest, step, head.candidate)
+
+
+def result_of(record: RevisionRecord) -> str:
+    digest = digest_of(codec.encode(record))
+    return codec.encode({"artifact": record.name, "revision": digest}).decode()
+
+
+def publish(
+    session: Session,
+    shelf: Shelf,
+    record: RevisionRecord,
+    content: Callable[[], Oid],
+    key: str,
+    request: Digest,
+) -> Digest:
+    """Publish `record` under a reservation, unless this run has done so. Returns its digest."""
+    digest = digest_of(codec.encode(record))
+    result = result_of(record)
+
+    def probe() -> effects.Found | bool:
+        found = shelf.find(record)
+        return effects.Found(result, found.link) if found else False
+
+    if effects.begin(session, key, request, probe=probe, idempotent=True) is None:
+        try:
+            revision = shelf.publish(record, content)
+        except (ArtifactConflict, RemoteDeclined) as error:
+            # An earlier controller of this run may have got there since the probe.
+            if isinstance(error, RemoteDeclined) or not (found := shelf.find(record)):
+                effects.abandon(session, key, f"nothing was published ({error.code})")
+                raise
+            revision = found
+        done = effects.completion(key, result, by="controller", revision=revision.link)
+        effects.complete(session, done)
+    return digest
+
+
+def ref_update_key(ref: str, expected: Oid | None, new: Oid) -> tuple[str, Digest]:
+    check_ref_name(ref)
+    if ref.startswith(FOUNDRY_REFS):
+        raise Usage(f"{ref} is one of Foundry's own refs", "name a ref outside refs/foundry/")
+    request = digest_of(codec.encode([ref, expected, new]))
+    return f"ref {ref[:200]} {short(request)}", request
+
+
+def update_ref(session: Session, ref: str, *, expected: Oid | None, new: Oid) -> None:
+    """Compare-and-set a ref under a reservation, unless this run has done so."""
+    repo, remote = session.repo, session.remote
+    key, request = ref_update_key(ref, expected, new)
+    result = codec.encode({"ref": ref, "oid": new}).decode()
+    retrying = key in session.head.reserved
+
+    def probe() -> effects.Found | bool:
+        if not remote:
+            landing.finish_move(repo, ref, old=expected, new=new)
+        tip = remote.fetch(ref) if remote else repo.refs.read(ref)
+        held = tip is not None and tip != expected and repo.is_ancestor(new, tip)
+        if held is None:
+            raise effect_rules.in_doubt(session.state, key, f"; the history of {ref} is missing")
+        return effects.Found(result) if held else False
+
+    # Only an earlier try of our own can have done it; anyone else's move is a conflict.
+    asked = probe if retrying else None
+    if effects.begin(session, key, request, probe=asked, idempotent=True) is not None:
+        return
+    try:
+        if remote is None:
+            why = f"update by {session.run_id}"
+            landing.move_branch(repo, ref, expected=expected, new=new, why=why, retrying=retrying)
+        elif (actual := remote.push(ref, expected=expected, new=new, hooks=True)) != new:
+            raise RefMoved(ref, expected, actual)
+    except (RefConflict, CheckoutDirty, RemoteDeclined) as error:
+        if not isinstance(error, CheckoutDirty) or repo.refs.read(ref) != new:
+            effects.abandon(session, key, f"the ref was not moved ({error.code})")
+        raise
+    effects.complete(session, effects.completion(key, result, by="controller"))

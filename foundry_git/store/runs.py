@@ -1,0 +1,139 @@
+"""The runs of one repository: finding them, and sealing new ones.
+
+Git's object layer is imported only by the methods that need it, so reading a status stays quick.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+
+import msgspec
+
+from foundry_git.git.repo import Repo
+from foundry_git.model import codec
+from foundry_git.model import events as ev
+from foundry_git.model.errors import Integrity, NotFound
+from foundry_git.model.evidence import RevisionLink
+from foundry_git.model.ids import Digest, Oid, check_name, digest_of
+from foundry_git.model.plan import Plan
+from foundry_git.model.state import Head, State
+from foundry_git.model.text import did_you_mean
+from foundry_git.store import marks, names
+from foundry_git.store.database import LEDGER_NAME, Database
+from foundry_git.store.ledger import Ledger
+
+
+def new_nonce() -> str:
+    return os.urandom(16).hex()
+
+
+class Runs:
+    def __init__(self, repo: Repo) -> None:
+        self.repo = repo
+        self.ledger_path = repo.home / LEDGER_NAME
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        """Made on first use, so that a command which is refused leaves nothing behind."""
+        return Ledger(Database(self.ledger_path))
+
+    def close(self) -> None:
+        if ledger := self.__dict__.pop("ledger", None):
+            ledger.database.close()
+
+    def find(self, run_id: str) -> State | None:
+        """The run's stored projection. A run that only its journal knows is imported first."""
+        check_name("run id", run_id)
+        if self.ledger_path.exists() and (head := self.ledger.find(run_id)):
+            return self.ledger.state_of(head)
+        if not self.repo.refs.read(names.RUNS + run_id):
+            return None
+        from foundry_git.store import mirror
+
+        mirror.reconcile(self.repo, self.ledger, run_id)
+        return self.ledger.state(run_id)
+
+    def get(self, run_id: str | None) -> State:
+        """That run, or the latest."""
+        if run_id is None:
+            for head in self.heads():
+                return self.ledger.state_of(head)
+            raise NotFound("this repository has no runs yet", 'git foundry run "what to do"')
+        if state := self.find(run_id):
+            return state
+        raise self.not_found(run_id)
+
+    def not_found(self, run_id: str) -> NotFound:
+        near = did_you_mean(run_id, self.ledger.ids() if self.ledger_path.exists() else ())
+        hint = f"{near}see git foundry list; for a shared run: git foundry fetch {run_id}"
+        return NotFound(f"there is no run {run_id}", hint)
+
+    def heads(self) -> Iterator[Head]:
+        """Every run, the latest first."""
+        if not self.ledger_path.exists() and not self.journals():
+            return iter(())
+        if not self.ledger.mark("", marks.IMPORTED):
+            self._import_all()
+        return self.ledger.heads()
+
+    def journals(self) -> dict[str, Oid]:
+        listed = self.repo.list_refs(names.RUNS)
+        return {ref.removeprefix(names.RUNS): tip for ref, tip in listed.items()}
+
+    def verified(self, run_id: str) -> State:
+        """The run, after comparing its projections, its events and its journal."""
+        from foundry_git.store import mirror
+
+        self.get(run_id)
+        mirror.reconcile(self.repo, self.ledger, run_id)
+        return self.ledger.verify(run_id)
+
+    def seal(
+        self,
+        run_id: str,
+        plan: Plan,
+        *,
+        title: str,
+        files: Mapping[ev.SnapshotFile, bytes],
+        predecessors: Mapping[str, Digest | None],
+        overlay_revision: RevisionLink | None,
+    ) -> State | None:
+        """Record a new run, in the ledger and the journal. None if the id was taken meanwhile."""
+        from foundry_git.store import mirror
+
+        repo, ledger = self.repo, self.ledger
+        plan_json = codec.encode(plan)
+        everything: dict[ev.SnapshotFile, bytes] = {"plan.json": plan_json, **files}
+        blobs = {
+            name: mirror.keep(repo, run_id, partial(repo.objects.write_blob, data))
+            for name, data in everything.items()
+        }
+        base = mirror.keep(repo, run_id, lambda: plan.sealed_base)
+        digest, raw = digest_of(plan_json), msgspec.Raw(plan_json)
+        facts = [
+            ev.RunSealed(
+                ev.FORMAT, run_id, new_nonce(), title, raw, digest, blobs, overlay_revision
+            ),
+            ev.BaseSet(base, repo.objects.commit(base).tree),
+            *(ev.PredecessorSet(*item) for item in predecessors.items()),
+        ]
+        trust = {marks.TRUSTED_PLAN: digest, marks.trusted_base(digest, base): "sealed"}
+        if not ledger.mark("", marks.IMPORTED):
+            self._import_all()  # so that this run stays the latest
+        state = ledger.create(facts, marks=trust)
+        mirror.flush(repo, ledger, run_id)
+        return state
+
+    def _import_all(self) -> None:
+        """Offer every journal to a new ledger, oldest first."""
+        known = set(self.ledger.ids())
+        if unknown := {run_id for run_id in self.journals() if run_id not in known}:
+            listed = self.repo.git.attempt(
+                "for-each-ref", "--sort=committerdate", "--format=%(refname:lstrip=3)", names.RUNS
+            )
+            in_order = [name for name in os.fsdecode(listed.stdout).split() if name in unknown]
+            for run_id in in_order or sorted(unknown):
+                with suppress(Integrity):  # it hides no other run; `fsck` names it
+                    self.find(run_id)
+        self.ledger.set_mark("", marks.IMPORTED, "yes")

@@ -1,0 +1,272 @@
+"""Writing to a run under its lease."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime, timedelta
+from types import TracebackType
+from typing import Self
+
+from foundry_git.git.remote import Remote
+from foundry_git.model import events as ev
+from foundry_git.model import rules
+from foundry_git.model.errors import (
+    Fenced,
+    FoundryError,
+    Integrity,
+    LeaseHeld,
+    RemoteDeclined,
+    RemoteUnavailable,
+)
+from foundry_git.model.ids import Oid
+from foundry_git.model.state import Head, State
+from foundry_git.store import leases, marks, mirror, sharing
+from foundry_git.store.ledger import now
+from foundry_git.store.runs import Runs, new_nonce
+
+BATCH_EVENTS = 100
+_URGENT = (ev.EffectCompleted, ev.EffectAbandoned)
+
+
+class Session:
+    """The holder of a fencing token. As a context manager, it releases the lease at the end."""
+
+    def __init__(self, runs: Runs, state: State, remote: Remote | None, token: int) -> None:
+        """Write with a token that is held already. `acquire` gets a new one."""
+        rules.check_token(state.head, token)
+        assert state.head.lease is not None
+        self.runs, self.repo, self.remote = runs, runs.repo, remote
+        self.state, self.run_id, self.token = state, state.head.id, token
+        self.lease = state.head.lease
+        #: The lease before this one ended in a crash or a takeover.
+        self.recovering = False
+        self._lock: int | None = None
+        self._confirmed_seq = 0
+        self._ever_confirmed = True
+        self._urgent_seq = state.head.seq
+        self._released = threading.Event()
+        self._renewer: threading.Thread | None = None
+        self._writing = threading.RLock()
+
+    @classmethod
+    def acquire(
+        cls,
+        runs: Runs,
+        state: State,
+        remote: Remote | None,
+        *,
+        takeover: bool,
+        ttl_s: float | None = None,
+        locked: bool = True,
+        batching: bool = False,
+    ) -> Self:
+        """Take the lease of a run that `Runs.verified` has just checked.
+
+        A `locked` lease lasts as long as this process and renews itself. On a shared run it counts
+        only after `confirm`, so that it can travel with the events that follow it.
+        """
+        repo, head = runs.repo, state.head
+        if not takeover:
+            leases.check_free(repo, head)
+            _check_not_suspect(runs, head.id)
+        earlier, nonce = head.lease, new_nonce()
+
+        def unchanged(current: Head) -> None:
+            if current.token != head.token or (current.lease is None) != (earlier is None):
+                raise _Raced
+            if not takeover:
+                leases.check_free(repo, current)
+
+        ttl_s = ttl_s or (leases.SHARED_TTL_S if remote else leases.LOCAL_TTL_S)
+        holder, batching = leases.holder_name(repo), batching and remote is None
+        fact = ev.LeaseAcquired(holder, nonce, ttl_s, _in(ttl_s), locked, batching)
+        lock = leases.take_lock(repo, nonce) if locked else None
+        try:
+            state = runs.ledger.append(head.id, [fact], token=head.token + 1, guard=unchanged)
+        except BaseException as cause:
+            if lock is not None:
+                os.close(lock)
+            if not isinstance(cause, _Raced | LeaseHeld):
+                raise  # the lease may be recorded, and its file is what proves it dead
+            leases.lease_file(repo, nonce).unlink(missing_ok=True)
+            if isinstance(cause, LeaseHeld):
+                raise
+            options = {"takeover": takeover, "locked": locked, "batching": batching}
+            return cls.acquire(runs, runs.ledger.state(head.id), remote, ttl_s=ttl_s, **options)
+        session = cls(runs, state, remote, head.token + 1)
+        session._lock, session._ever_confirmed = lock, remote is None
+        try:
+            session._begin(earlier.nonce if earlier else None)
+        except BaseException:
+            session._let_go()
+            raise
+        return session
+
+    def _begin(self, overtaken: str | None) -> None:
+        if overtaken:
+            self.recovering = True
+            leases.fence(self.repo, overtaken)
+            if leases.is_dead(self.repo, overtaken):
+                leases.forget(self.repo, self.head, overtaken)
+        self.runs.ledger.set_mark(self.run_id, marks.SUSPECT, "")
+        mirror.flush(self.repo, self.runs.ledger, self.run_id)
+        if self._lock is not None:
+            self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+            self._renewer.start()
+
+    @property
+    def head(self) -> Head:
+        return self.state.head
+
+    def append(self, *facts: ev.Fact) -> State:
+        """Record `facts` together. They are in the ledger, on the disk, on return."""
+        with self._writing:
+            self.state = self.runs.ledger.append(
+                self.run_id, facts, token=self.token, guard=self._check_fence
+            )
+            if self.remote and any(isinstance(fact, _URGENT) for fact in facts):
+                self._urgent_seq = self.head.seq
+            return self.state
+
+    def keep(self, write: Callable[[], Oid]) -> Oid:
+        return mirror.keep(self.repo, self.run_id, write)
+
+    def confirm(self) -> None:
+        """Call before outside work: the journal, and the deciding remote, then hold every event."""
+        if self.lease.batching and self.head.seq - self._confirmed_seq < BATCH_EVENTS:
+            return
+        head = self.head
+        self._publish()
+        if self.remote:
+            self.check()
+            self._ever_confirmed, self._confirmed_seq = True, head.seq
+            if head.lease and self._lock is not None:  # a supervisor reads the deadline from here
+                os.utime(self._lock, (head.lease.expires_at.timestamp(),) * 2)
+
+    def confirm_urgent(self) -> None:
+        """Call before any command: the remote then holds the lease and every settled effect."""
+        if self.remote and self._confirmed_seq < self._urgent_seq:
+            self.confirm()
+
+    @contextmanager
+    def confirming(self) -> Iterator[Self]:
+        """For one command under a token that outlives it: confirm whatever it writes."""
+        try:
+            yield self
+        except (Fenced, RemoteDeclined, RemoteUnavailable):
+            raise
+        except FoundryError:
+            with suppress(FoundryError):  # a refusal may have abandoned a reservation
+                self.confirm()
+            raise
+        self.confirm()
+
+    def check(self) -> None:
+        """Raise `Fenced` if the lease has passed on."""
+        self._check_fence(self.runs.ledger.head(self.run_id))
+
+    def renew(self, ttl_s: float | None = None) -> datetime:
+        expires_at = _in(ttl_s or self.lease.ttl_s)
+        self.append(ev.LeaseRenewed(expires_at))
+        if self.remote:
+            self.confirm()
+        return expires_at
+
+    def lapsed(self) -> FoundryError:
+        """The error for a command that its supervisor stopped on the lease's account."""
+        try:
+            self.renew()
+        except FoundryError as cause:
+            return cause
+        return RemoteUnavailable(
+            f"the lease of run {self.run_id} was not renewed in time, so its step was stopped",
+            f"git foundry resume {self.run_id}",
+        )
+
+    def release(self, *facts: ev.Fact) -> None:
+        """Record `facts`, give up the lease, and put all of it in the journal and on the remote."""
+        if self._released.is_set():
+            return
+        with self._writing:
+            self.append(*facts, ev.LeaseReleased())
+            self._released.set()
+        try:
+            leases.forget(self.repo, self.head, self.lease.nonce)
+            self._publish()
+        finally:
+            self._let_go()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            # A second failure must not hide the first. The lock is freed below either way.
+            with suppress(*((FoundryError, OSError) if error else ())):
+                self.release()
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._released.set()
+        if self._renewer and self._renewer is not threading.current_thread():
+            self._renewer.join()
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _check_fence(self, head: Head) -> None:
+        # Two clones can each count up to the same token; the nonce tells them apart.
+        same = head.lease is None or head.lease.nonce == self.lease.nonce
+        if not same and head.lease and head.lease.token == self.token:
+            raise self._overtaken()
+        rules.check_token(head, self.token)
+
+    def _publish(self) -> None:
+        if self.remote is None:
+            self._confirmed_seq = mirror.flush(self.repo, self.runs.ledger, self.run_id).seq
+        elif not sharing.push(self.runs, self.remote, self.head):
+            raise self._overtaken()
+
+    def _overtaken(self) -> FoundryError:
+        if self._lock is not None:
+            leases.fence(self.repo, self.lease.nonce)
+        lease = self.runs.ledger.head(self.run_id).lease
+        who = lease.holder if lease else "another controller"
+        if not self._ever_confirmed:
+            message = f"{who} reached run {self.run_id} first; nothing was done here"
+            return LeaseHeld(message, f"git foundry status {self.run_id}")
+        return sharing.overtaken(self.run_id, who)
+
+    def _keep_renewing(self) -> None:
+        pause_s = self.lease.ttl_s / 3
+        while not self._released.wait(pause_s):
+            try:
+                self.renew()
+                pause_s = self.lease.ttl_s / 3
+            except (Fenced, LeaseHeld):
+                leases.fence(self.repo, self.lease.nonce)
+                return
+            except (FoundryError, OSError):  # the next write reports it, if it lasts
+                pause_s = self.lease.ttl_s / 12
+
+
+class _Raced(Exception):
+    """The lease changed hands between looking at it and taking it."""
+
+
+def _in(seconds: float) -> datetime:
+    return now() + timedelta(seconds=seconds)
+
+
+def _check_not_suspect(runs: Runs, run_id: str) -> None:
+    if holder := runs.ledger.mark(run_id, marks.SUSPECT):
+        raise Integrity(
+            f"run {run_id} was restored from a journal that ends while {holder} was batching its "
+            f"writes, so up to {BATCH_EVENTS} events, effects among them, may be missing",
+            f"check what that program did after the last of: git foundry events {run_id}\n"
+            "then take the lease with --takeover (in Python, takeover=True)",
+        )
