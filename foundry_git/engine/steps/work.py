@@ -1,0 +1,102 @@
+"""Work steps change the tree. Foundry snapshots it, whether or not the command committed."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from foundry_git.engine.attempt import Attempt, check_secrets
+from foundry_git.engine.candidates import make_candidate
+from foundry_git.engine.context import Context
+from foundry_git.engine.workspaces import Workspace
+from foundry_git.git import files
+from foundry_git.model import events as ev
+from foundry_git.model import limits
+from foundry_git.model.errors import Integrity, LimitExceeded, NoChange, StepFailed, StoreIo
+from foundry_git.model.ids import Oid, short
+from foundry_git.model.plan import Step
+from foundry_git.model.text import decode
+from foundry_git.store import mirror
+
+
+def run(context: Context, step: Step) -> None:
+    check_secrets(step)
+    workspace, number = context.workspaces.get("work"), context.next_attempt(step)
+    _save_unfinished(context, workspace)
+    context.session.append(ev.StepStarted(step.name, number))
+    context.reporter.step_started(step.name, number)
+    with Attempt(context, step, number, workspace) as attempt:
+        try:
+            fact = _work(context, attempt)
+        except (StepFailed, NoChange, LimitExceeded) as error:
+            context.fail(step, error, attempt.store_log())
+            if not isinstance(error, NoChange):
+                _save_unfinished(context, workspace)
+            return
+    context.session.append(fact)
+    workspace.end_attempt(fact.candidate)
+    context.reporter.step_ended(step.name, ok=True, detail=f"candidate {short(fact.candidate)}")
+
+
+def _work(context: Context, attempt: Attempt) -> ev.WorkFinished:
+    step, workspace, head = attempt.step, attempt.workspace, context.head
+    if workspace.ready_at != head.candidate:
+        attempt.check_out()
+    stdin = _write_stdin(context, attempt)
+    workspace.begin_attempt(f"{step.name}-{attempt.number}")
+    if failure := attempt.run(step.run, stdin=stdin).failure:
+        raise StepFailed(failure)
+    tree, outputs = _snapshot(context, workspace), attempt.store_outputs()
+    if tree == head.tree and outputs is None and not step.allow_empty:
+        workspace.end_attempt(head.candidate)
+        raise NoChange("it changed nothing and wrote no output (allowEmpty = true permits that)")
+    same = tree == head.tree
+    candidate = head.candidate if same else make_candidate(context.session, tree, head.base)
+    return ev.WorkFinished(step.name, attempt.number, candidate, tree, attempt.store_log(), outputs)
+
+
+def _write_stdin(context: Context, attempt: Attempt) -> Path:
+    """Prompt, story and feedback, in a file: no shell sees them, and no pipe can fill."""
+    attempt.lay_out_files()
+    parts, prompt = [context.story], attempt.step.prompt
+    if prompt:
+        text = context.repo.read_file(context.plan.sealed_base, prompt, limits.STORY_BYTES)
+        parts.insert(0, decode(text or b"", prompt).encode())
+    if size_bytes := attempt.feedback_file.stat().st_size:
+        heading = b"Your earlier change is in place, and needs more work. Feedback on it"
+        if size_bytes > limits.LOG_TAIL_BYTES:
+            heading += b" (the end of %s)" % bytes(attempt.feedback_file)
+        parts += [heading + b":", files.tail_of(attempt.feedback_file, limits.LOG_TAIL_BYTES)]
+    path = attempt.workspace.scratch / "stdin"
+    path.write_bytes(b"\n".join(part.rstrip(b"\n") + b"\n" for part in parts))
+    return path
+
+
+def _snapshot(context: Context, workspace: Workspace) -> Oid:
+    repo, worktree, known = context.repo, workspace.worktree, context.head.tree
+    assert known is not None
+    if not workspace.path.is_dir():
+        raise StepFailed("it removed its own workspace")
+    for _ in range(2):
+        with suppress(Integrity):
+            try:
+                tree = worktree.snapshot(leave_out=workspace.left_out, keep=context.plan.keep)
+            except StoreIo as error:
+                if "does not have a commit checked out" in error.message:
+                    raise StepFailed(f"it left a Git repository inside: {error.message}") from None
+                raise
+            sound, has_new_gitlinks = repo.objects.adopt(tree, known)
+            if sound:
+                break
+        # Git takes an emptied loose object for written, so clear those away and hash again.
+        mirror.set_aside_damage(repo, since=0)
+        worktree.forget_index(context.head.candidate)
+    else:
+        raise Integrity("the workspace's files cannot be stored intact", "git foundry fsck")
+    nested = has_new_gitlinks or (workspace.path / ".gitmodules").exists()
+    if nested and (why := worktree.unrecordable(known, tree)):
+        raise StepFailed(why)
+    return tree
+
+
+def _save_unfinished(context: Context, workspace: Workspace) -> None:
+    if saved := workspace.save_unfinished():
+        context.reporter.note(f"the unfinished attempt is saved for inspection in {saved}")

@@ -1,0 +1,35 @@
+"""A branch as a run sees it: on its remote if the run is shared, and in this repository if not."""
+
+from typing import NamedTuple
+
+from foundry_git.git.refs import check_ref_name
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
+from foundry_git.model.ids import Oid
+
+
+class Branch(NamedTuple):
+    repo: Repo
+    remote: Remote | None
+    name: str
+
+    @property
+    def ref(self) -> str:
+        check_ref_name(f"refs/heads/{self.name}")
+        return f"refs/heads/{self.name}"
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.remote.name}" if self.remote else self.name
+
+    def tip(self) -> Oid | None:
+        """Where it is now, which for a remote means fetching it."""
+        ref = self.ref
+        return self.remote.fetch_branch(self.name) if self.remote else self.repo.refs.read(ref)
+
+    def holds(self, commit: Oid, tip: Oid | None) -> bool | None:
+        """Whether `commit` is on the branch at `tip`; None if missing history hides that."""
+        if tip is None:
+            return False
+        if self.remote:
+            return self.remote.holds(self.name, tip, commit)
+        return self.repo.is_ancestor(commit, tip)

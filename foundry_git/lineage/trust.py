@@ -1,0 +1,109 @@
+"""Whether this clone may run a shared run's commands. Anyone who can push can write its refs."""
+
+import shlex
+from functools import cached_property
+
+from foundry_git.git.remote import Remote
+from foundry_git.lineage.branches import Branch
+from foundry_git.lineage.snapshot import recomputes
+from foundry_git.model.errors import BaselineMismatch, ConfigInvalid, NotFound, UntrustedPlan, Usage
+from foundry_git.model.ids import Oid, abbreviates, short
+from foundry_git.model.plan import Step
+from foundry_git.model.state import State
+from foundry_git.store import marks
+from foundry_git.store.runs import Runs
+
+
+class Trust:
+    def __init__(
+        self,
+        runs: Runs,
+        remote: Remote | None,
+        *,
+        branches: tuple[str, ...] = (),
+        plan_digest: str | None = None,
+    ) -> None:
+        self._ledger, self._repo, self._remote = runs.ledger, runs.repo, remote
+        self._named, self._plan_digest = branches, plan_digest
+
+    def check(self, state: State, steps: tuple[Step, ...]) -> None:
+        """Refuse unless the plan, its bases and the commands of `steps` may run here."""
+        head = state.head
+        if self._remote is None:
+            return
+        if self._plan_digest and abbreviates(self._plan_digest, head.plan_digest):
+            self._ledger.set_mark(head.id, marks.TRUSTED_PLAN, head.plan_digest)
+        for base in dict.fromkeys((state.plan.sealed_base, head.base)):
+            mark = marks.trusted_base(head.plan_digest, base)
+            if not self._ledger.mark(head.id, mark):
+                self._check_base(state, base)
+                if base == state.plan.sealed_base:
+                    self._check_plan(state)
+                self._ledger.set_mark(head.id, mark, "checked")
+        for step in steps:
+            if step.overlaid and not self.is_own(state) and not self._overlay_is_committed(state):
+                raise UntrustedPlan(
+                    f"step {step.name!r} of run {head.id} comes from an overlay that is not "
+                    "committed at its base; it was not run",
+                    f"read git foundry plan {head.id}; if you accept it: "
+                    f"git foundry resume {head.id} --trust-plan {head.plan_digest}",
+                )
+
+    def is_own(self, state: State) -> bool:
+        return self._ledger.mark(state.head.id, marks.TRUSTED_PLAN) == state.head.plan_digest
+
+    def chose_base(self, state: State, base: Oid) -> None:
+        """Trust a base that this clone took from the target branch of a plan that it trusts.
+
+        Whoever sealed a fetched plan chose its target branch, so that one gets the usual check.
+        """
+        if self.is_own(state):
+            mark = marks.trusted_base(state.head.plan_digest, base)
+            self._ledger.set_mark(state.head.id, mark, "chosen")
+
+    def signers_commit(self, state: State) -> Oid | None:
+        """The tip of the branch whose `allowed_signers` counts."""
+        names = [branch.name for branch in self._branches]
+        if not names and self._remote is None:
+            names = [self._repo.branch_of("origin/HEAD") or "main", "main", "master"]
+            names.append(state.plan.target_branch or "main")
+        tips = (Branch(self._repo, self._remote, name).tip() for name in names)
+        return next(filter(None, tips), None)
+
+    @cached_property
+    def _branches(self) -> list[Branch]:
+        names = self._named
+        if not names and self._remote:
+            default = self._remote.default_branch()
+            names = (default,) if default else ("main", "master")
+        return [Branch(self._repo, self._remote, name) for name in names]
+
+    def _check_base(self, state: State, base: Oid) -> None:
+        if not any(branch.holds(base, branch.tip()) for branch in self._branches):
+            head, trusted = state.head, " or ".join(map(str, self._branches))
+            suggested = shlex.quote(state.plan.target_branch or "BRANCH")
+            raise UntrustedPlan(
+                f"run {head.id} sits on {short(base)}, which is not on {trusted}; nothing was run",
+                "push that commit there, or name a branch that you trust: "
+                f"git foundry resume {head.id} --trust {suggested}",
+            )
+
+    def _check_plan(self, state: State) -> None:
+        why = "they give another plan"
+        if baseline := state.plan.baseline_ref:  # a shallow clone needs the history back to it
+            self._check_base(state, baseline)
+        try:
+            if recomputes(self._repo, state):
+                return
+        except (BaselineMismatch, ConfigInvalid, NotFound, Usage) as cause:
+            why = cause.message
+        raise UntrustedPlan(
+            f"the plan of run {state.head.id} does not follow from the committed profile and its "
+            f"overlay ({why}); nothing was run",
+            f"git foundry plan {state.head.id}, and find out who pushed it",
+        )
+
+    def _overlay_is_committed(self, state: State) -> bool:
+        listed = self._repo.git.fields("ls-tree", "-r", "-z", "--full-tree", state.plan.sealed_base)
+        wanted = f" blob {state.head.files.get('overlay.toml')}"
+        return any(row.partition("\t")[0].endswith(wanted) for row in listed)
