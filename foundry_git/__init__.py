@@ -1,0 +1,30 @@
+"""A Git-native run store and runner. `__all__` is the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from foundry_git.api.controller import Controller, Done, NotDone
+    from foundry_git.api.store import Store
+    from foundry_git.api.values import Revision, Run
+    from foundry_git.model.errors import FoundryError
+
+__all__ = ["Controller", "Done", "FoundryError", "NotDone", "Revision", "Run", "Store"]
+
+# Loaded on first use: the command line imports this package too, and `status` must start fast.
+_MODULES = {
+    "Controller": "api.controller",
+    "Done": "api.controller",
+    "FoundryError": "model.errors",
+    "NotDone": "api.controller",
+    "Revision": "api.values",
+    "Run": "api.values",
+    "Store": "api.store",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,3 @@
+from foundry_git.cli.main import main
+
+main()

@@ -1,0 +1,198 @@
+"""`Store`: the runs and artifacts of one repository, for Python programs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec, Self, TypeVar
+
+from foundry_git.api import exchange, histories, sealing, shelves, summaries
+from foundry_git.api.controller import Controller, control
+from foundry_git.api.opening import open_run
+from foundry_git.api.values import Revision, Run
+from foundry_git.engine.reporter import Reporter
+from foundry_git.git import files
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
+from foundry_git.model import codec
+from foundry_git.model.plan import DEFAULT_RUNNER
+from foundry_git.model.state import State
+from foundry_git.store import leases
+from foundry_git.store.runs import Runs
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _own_errors(method: Callable[P, T]) -> Callable[P, T]:
+    """Trouble with the disk reaches the caller as a `FoundryError`, like everything else."""
+
+    @wraps(method)
+    def translated(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(*args, **kwargs)
+        except OSError as cause:
+            raise files.disk_error(cause) from cause
+
+    return translated
+
+
+class Store:
+    """Make one with `Store.open`. Wherever `remote` appears, it is the name of a Git remote."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs, self._repo = runs, runs.repo
+
+    @classmethod
+    def open(cls, path: Path | str = ".") -> Self:
+        """The store of the repository around `path`."""
+        return cls(Runs(Repo(path)))
+
+    def close(self) -> None:
+        self._runs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # Runs that your program drives
+
+    @_own_errors
+    def create_run(
+        self, story: str, *, run_id: str | None = None, plan: Any = None, remote: str | None = None
+    ) -> Run:
+        """A new run, or the one that has this id, story and plan."""
+        state = sealing.create(self._runs, story, run_id=run_id, plan=plan, remote_name=remote)
+        return self._summary(state)
+
+    @_own_errors
+    def control(
+        self,
+        run_id: str,
+        *,
+        remote: str | None = None,
+        takeover: bool = False,
+        ttl_s: float | None = None,
+        batch: bool = True,
+    ) -> AbstractContextManager[Controller]:
+        """Hold and renew the run's lease for the length of a `with` block.
+
+        Every write is synced to the ledger. With `batch=False`, an unshared run's journal is
+        also brought up to date before each effect, and not only every 100 events.
+        """
+        leases.check_ttl(ttl_s)
+        opened = open_run(self._runs, run_id, remote)
+        return control(opened, takeover=takeover, ttl_s=ttl_s, batch=batch)
+
+    # Runs that follow a committed profile
+
+    @_own_errors
+    def seal(
+        self,
+        story: str,
+        *,
+        run_id: str | None = None,
+        profile: str | None = None,
+        overlay: Path | str | None = None,
+        base: str | None = None,
+        remote: str | None = None,
+    ) -> Run:
+        state = sealing.seal(
+            self._runs,
+            story,
+            run_id=run_id,
+            profile=profile,
+            overlay=overlay,
+            base=base,
+            remote_name=remote,
+            reporter=Reporter(),
+        )
+        return self._summary(state)
+
+    @_own_errors
+    def resume(
+        self,
+        run_id: str,
+        *,
+        remote: str | None = None,
+        runners: Sequence[str] = (DEFAULT_RUNNER,),
+        rebase: bool = False,
+        takeover: bool = False,
+        trust: Sequence[str] = (),
+        trust_plan: str | None = None,
+    ) -> Run:
+        """Carry the run on until it has succeeded or is waiting. Any other end is raised."""
+        from foundry_git.api import driving
+
+        how = driving.Drive(
+            remote=remote,
+            runners=_names(runners),
+            rebase=rebase,
+            takeover=takeover,
+            trust_branches=_names(trust),
+            trust_plan=trust_plan,
+        )
+        return self._summary(driving.resume(self._runs, run_id, how, Reporter()))
+
+    # Reading and sharing
+
+    @_own_errors
+    def get_run(self, run_id: str) -> Run:
+        return self._summary(self._runs.get(run_id))
+
+    @_own_errors
+    def list_runs(self, *, remote: str | None = None) -> list[Run]:
+        """The latest first."""
+        if remote is None:
+            return [self._summary(state) for state in summaries.local_states(self._runs)]
+        states = exchange.remote_states(Remote(self._repo, remote), Reporter())
+        return [self._summary(state) for state in states]
+
+    def events(self, run_id: str) -> Iterator[dict[str, Any]]:
+        """The run's events, as `git foundry events --json` prints them."""
+        for event in histories.events(self._runs, self._runs.get(run_id)):
+            yield codec.decode(histories.event_json(event), dict[str, Any], "an event")
+
+    @_own_errors
+    def share(self, run_id: str, *, remote: str | None = None) -> Run:
+        return self._summary(exchange.share(self._runs, run_id, remote))
+
+    @_own_errors
+    def fetch(self, run_id: str | None = None, *, remote: str | None = None) -> list[Run]:
+        """Bring one run, or all of them, from a remote."""
+        return [self._summary(s) for s in exchange.fetch(self._runs, run_id, remote, Reporter())]
+
+    # Artifacts
+
+    @_own_errors
+    def publish_artifact(
+        self, name: str, path: Path | str, *, expected: str | None, remote: str | None = None
+    ) -> Revision:
+        """Publish a file, outside any run, as the revision that follows `expected`."""
+        shelf = shelves.shelf_of(self._repo, "artifact", name, remote)
+        return shelves.publish(shelf, Path(path), expected, Reporter())
+
+    @_own_errors
+    def artifact_history(self, name: str, *, remote: str | None = None) -> list[Revision]:
+        """Newest first; empty if nothing has been published."""
+        shelf = shelves.shelf_of(self._repo, "artifact", name, remote)
+        return [shelves.as_value(stored) for stored in shelf.history()]
+
+    @_own_errors
+    def get_artifact(
+        self, name: str, path: Path | str, *, revision: str | None = None, remote: str | None = None
+    ) -> Revision:
+        """Write the latest revision, or the given one, to `path`."""
+        shelf = shelves.shelf_of(self._repo, "artifact", name, remote)
+        found, chunks = shelves.content(shelf, revision, Reporter())
+        shelves.write_out(Path(path), chunks)
+        return found
+
+    def _summary(self, state: State) -> Run:
+        return summaries.summarise(self._repo, state)
+
+
+def _names(given: Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

@@ -1,0 +1,85 @@
+"""What callers get back. `--json` prints these same values, with camelCase keys."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+Status = Literal[
+    "sealed",
+    "running",
+    "interrupted",
+    "waiting",
+    "blocked",
+    "failed",
+    "succeeded",
+    "rejected",
+    "cancelled",
+]
+
+
+class _Value(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class StepSummary(_Value, frozen=True):
+    name: str
+    kind: str
+    status: str
+    attempts: int
+    runner: str
+    test_result_digest: str | None
+
+
+class RequestSummary(_Value, frozen=True):
+    digest: str
+    step: str
+
+
+class LeaseSummary(_Value, frozen=True):
+    holder: str
+    token: int
+    expires_at: datetime
+
+
+class ProblemSummary(_Value, frozen=True):
+    code: str
+    message: str
+    hint: str
+
+
+class Run(_Value, frozen=True):
+    """A run at one moment."""
+
+    id: str
+    title: str
+    status: Status
+    profile: str | None
+    plan_digest: str
+    sealed_base: str
+    base: str
+    candidate: str
+    tree: str | None
+    steps: tuple[StepSummary, ...]
+    request: RequestSummary | None
+    in_doubt: tuple[str, ...]
+    lease: LeaseSummary | None
+    problem: ProblemSummary | None  # why it is failed or blocked
+    shared_through: str | None
+    created_at: datetime
+    updated_at: datetime
+    next: str | None
+
+
+class Revision(_Value, frozen=True):
+    """One version of an artifact or a saved overlay."""
+
+    name: str
+    digest: str
+    content_digest: str
+    predecessor: str | None
+    oid: str
+    run: str | None
+    commit: str | None  # the run's candidate
+    file_name: str
+    size_bytes: int

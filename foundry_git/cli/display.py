@@ -1,0 +1,67 @@
+"""Runs, as text for people."""
+
+from collections.abc import Sequence
+
+from foundry_git.api.values import Run
+from foundry_git.model.ids import short
+from foundry_git.model.progress import next_action
+from foundry_git.model.state import State
+from foundry_git.model.text import one_line
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    padded = ("  ".join(map(str.ljust, row, widths)) for row in rows)
+    return "\n".join(indent + line.rstrip() for line in padded)
+
+
+def run_text(run: Run, state: State) -> str:
+    lines = [f"{run.id}: {run.status}{_why(run, state)}"]
+    if run.request:
+        lines += [f"look: git foundry review {run.id}"]
+    if run.next:
+        lines += [f"next: {run.next}"]
+    return "\n".join(lines)
+
+
+def status_text(run: Run, state: State, effects: int, orphans: Sequence[str]) -> str:
+    facts = [("story", one_line(run.title)), ("plan", short(run.plan_digest))]
+    facts += [("base", short(run.base))]
+    if run.candidate != run.base:
+        facts += [("candidate", f"{short(run.candidate)} (tree {short(run.tree)})")]
+    if run.shared_through:
+        facts += [("shared", one_line(run.shared_through))]
+    if run.lease:
+        facts += [("lease", f"{one_line(run.lease.holder)}, token {run.lease.token}")]
+    if effects and not run.steps:
+        facts += [("effects", str(effects))]
+    facts += [("in doubt", key) for key in run.in_doubt]
+    facts += [("set aside", ref) for ref in orphans]
+    steps = [
+        (step.name, step.kind, step.status, f"{step.attempts} attempts" * (step.attempts > 1))
+        for step in run.steps
+    ]
+    headline, *after = run_text(run, state).split("\n")
+    problem = [f"{run.problem.code}: {run.problem.message}"] if run.problem else []
+    blocks = [f"{headline}\n{table(facts, '  ')}", table(steps, "  "), "\n".join(problem + after)]
+    return "\n\n".join(filter(None, blocks))
+
+
+def list_text(runs: Sequence[Run]) -> str:
+    rows = [
+        (run.id, run.status, f"{run.updated_at.astimezone():%Y-%m-%d %H:%M}", one_line(run.title))
+        for run in runs
+    ]
+    return table(rows)
+
+
+def _why(run: Run, state: State) -> str:
+    verb, steps = next_action(state.plan, state.head)
+    if run.status != "waiting" or not steps:
+        return ""
+    step = steps[0]
+    if verb == "await-approval":
+        return f" for approval at {step.name}" + f": {one_line(step.message)}" * bool(step.message)
+    if verb == "await-merge":
+        return f" for {step.branch_for(run.id)} to be merged into {step.merged_into}"
+    return f" for a controller of runner {step.runner} to do {step.name}"

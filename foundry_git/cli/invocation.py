@@ -1,0 +1,161 @@
+"""What every command shares: `--json`, an example in its help, the store, and how it prints."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from foundry_git.git.repo import Repo
+from foundry_git.model.errors import FoundryError
+from foundry_git.model.state import State
+from foundry_git.model.text import parse_duration, printable
+
+if TYPE_CHECKING:
+    from foundry_git.cli.progress import Progress
+    from foundry_git.store.runs import Runs
+
+
+class Invocation:
+    def __init__(self, *, json: bool) -> None:
+        self.json = json
+        #: The run that the command is about, so that an error can show its fields too.
+        self.run_id: str | None = None
+        #: More JSON fields to go beside an error.
+        self.fields: dict[str, Any] = {}
+
+    @cached_property
+    def repo(self) -> Repo:
+        return Repo()
+
+    @cached_property
+    def runs(self) -> "Runs":
+        from foundry_git.store.runs import Runs
+
+        return Runs(self.repo)
+
+    @cached_property
+    def reporter(self) -> "Progress":
+        from foundry_git.cli.progress import make_progress
+
+        return make_progress()
+
+    def result(self, data: object, text: str) -> None:
+        """The command's result on stdout: `data` as JSON, or else `text` made safe to show."""
+        self._end_progress()
+        if self.json:
+            write(to_json(data) + b"\n")
+        elif text:
+            say(text)
+
+    def show_run(self, state: State, lead: str = "") -> None:
+        from foundry_git.api.summaries import summarise
+        from foundry_git.cli.display import run_text
+
+        run = summarise(self.repo, state)
+        self.result(run, "\n".join(filter(None, (lead, run_text(run, state)))))
+
+    def fail(self, error: FoundryError) -> None:
+        self._end_progress()
+        with suppress(OSError):
+            sys.stdout.flush()
+            say(error_text(error), to=sys.stderr)
+        if self.json:
+            self.result(self.run_fields(self.run_id) | self.fields | error_fields(error), "")
+
+    def run_fields(self, run_id: str | None) -> dict[str, Any]:
+        from foundry_git.api.summaries import summarise
+
+        fields: dict[str, Any] = {}
+        with suppress(FoundryError, OSError):  # the store may be what has failed
+            if run_id and self.runs.ledger_path.exists():
+                fields = msgspec.to_builtins(summarise(self.repo, self.runs.ledger.state(run_id)))
+        return fields
+
+    def close(self) -> None:
+        self._end_progress()
+        if "runs" in self.__dict__:
+            self.runs.close()
+
+    def _end_progress(self) -> None:
+        if "reporter" in self.__dict__:
+            self.reporter.close()
+
+
+def error_fields(error: FoundryError) -> dict[str, Any]:
+    return {"error": {"code": error.code, "message": error.message, "hint": error.hint}}
+
+
+def error_text(error: FoundryError) -> str:
+    lines = [f"error[{error.code}]: " + error.message.replace("\n", "\n  ")]
+    return "\n".join(lines + [f"hint: {line}" for line in error.hint.splitlines()])
+
+
+def to_json(data: object) -> bytes:
+    try:
+        return msgspec.json.encode(data)
+    except UnicodeEncodeError:  # a file name that is not UTF-8
+        import json
+
+        return json.dumps(msgspec.to_builtins(data)).encode()
+
+
+def write(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+
+
+def say(text: str, *, to: Any = None) -> None:
+    """Print text that may hold anything a user or a step wrote."""
+    stream = (to or sys.stdout).buffer
+    stream.write(printable(text).encode() + b"\n")
+    if to:
+        stream.flush()
+
+
+def command(
+    name: str, *, example: str, group: click.Group | None = None
+) -> Callable[[Callable[..., int | None]], click.Command]:
+    """A command with `--json`. Its function takes the `Invocation`; it may return a status."""
+
+    def decorate(function: Callable[..., int | None]) -> click.Command:
+        @wraps(function)
+        def run(*, json: bool, **arguments: Any) -> int | None:
+            call: Invocation = click.get_current_context().obj
+            call.json = json
+            return function(call, **arguments)
+
+        made = click.command(name, epilog=_epilog(example))(run)
+        made.params.append(click.Option(["--json"], is_flag=True, help="Print JSON on stdout."))
+        if group:
+            group.add_command(made)
+        return made
+
+    return decorate
+
+
+def command_group(name: str, help: str, *, example: str) -> click.Group:
+    return click.Group(name, help=help, epilog=_epilog(example), no_args_is_help=False)
+
+
+def _epilog(example: str) -> str:
+    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in example.splitlines())
+
+
+def seconds(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    """The callback of an option that takes a duration."""
+    return None if text is None else parse_duration(text)
+
+
+def none_or(text: str) -> str | None:
+    return None if text.lower() == "none" else text
+
+
+run_argument = click.argument("run")
+optional_run_argument = click.argument("run", required=False)
+remote_option = click.option("--remote", metavar="R", help="Look on this Git remote.")
+token_option = click.option(
+    "--token", type=int, required=True, metavar="N", help="The token from `lease acquire`."
+)

@@ -1,0 +1,152 @@
+"""The `git-foundry` executable: the table of commands, and the one place that handles errors."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from foundry_git.cli.invocation import Invocation
+from foundry_git.git.files import disk_error
+from foundry_git.model.errors import FoundryError, Interrupted, Usage
+from foundry_git.model.text import did_you_mean
+
+#: Section, then command, then the module that has it. Only the one that is called gets imported.
+SECTIONS = {
+    "Everyday": {
+        "demo": "demo",
+        "init": "init",
+        "run": "driving",
+        "status": "reading",
+        "review": "review",
+        "approve": "deciding",
+        "reject": "deciding",
+        "resume": "driving",
+        "list": "reading",
+        "logs": "reading",
+        "report": "review",
+    },
+    "When a run is stuck": {
+        "rebase": "deciding",
+        "resolve": "deciding",
+        "cancel": "deciding",
+        "doctor": "maintenance",
+        "fsck": "maintenance",
+        "rebuild": "maintenance",
+        "prune": "maintenance",
+    },
+    "Other machines, and lineage": {
+        "seal": "driving",
+        "share": "sharing",
+        "fetch": "sharing",
+        "verify": "lineage",
+        "attest": "lineage",
+        "hooks": "lineage",
+    },
+    "The store": {
+        "events": "reading",
+        "plan": "reading",
+        "gate": "deciding",
+        "artifact": "shelves",
+        "overlay": "shelves",
+        "completion": "completion",
+    },
+    "Plumbing, for your own controllers": dict.fromkeys(
+        ("create", "lease", "effect", "record", "ref", "finish"), "plumbing"
+    ),
+}
+_MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
+_CLOSED_PIPE = 128 + signal.SIGPIPE
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            hint = f"{did_you_mean(cmd_name, _MODULES)}see git foundry -h"
+            raise Usage(f"{cmd_name!r} is not a git foundry command", hint)
+        module = import_module(f"foundry_git.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in SECTIONS.items():
+            commands = {name: self.get_command(ctx, name) for name in section}
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(n, c.get_short_help_str(66)) for n, c in commands.items() if c]
+                )
+
+
+@click.group(
+    "git foundry",
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog='\b\nExample:\n  git foundry init\n  git foundry run "Fix the overflow in the parser"',
+)
+@click.version_option(package_name="foundry-git", message="git foundry %(version)s")
+def foundry() -> None:
+    """Run multi-step work on a repository: through crashes, across machines, with proof."""
+
+
+def main() -> NoReturn:
+    args = sys.argv[1:] or ["-h"]
+    # Known before parsing, so that a wrong call is reported as JSON too.
+    call = Invocation(json="--json" in args)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        status = _dispatch(call, args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        status = _CLOSED_PIPE
+    except (Exception, KeyboardInterrupt) as raised:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        error = _as_foundry_error(raised, call)
+        status = error.exit_status
+        with suppress(OSError):
+            call.fail(error)
+            sys.stdout.flush()
+    call.close()
+    # Skip the interpreter's teardown: it takes longer than `status`, and complains of closed pipes.
+    os._exit(status)
+
+
+def _dispatch(call: Invocation, args: list[str]) -> int:
+    try:
+        with foundry.make_context("git foundry", args, obj=call) as context:
+            return foundry.invoke(context) or 0
+    except click.exceptions.Exit as done:
+        return done.exit_code
+
+
+def _as_foundry_error(raised: BaseException, call: Invocation) -> FoundryError:
+    if isinstance(raised, FoundryError):
+        return raised
+    if isinstance(raised, KeyboardInterrupt | click.Abort):
+        hint = f"git foundry status {call.run_id}" if call.run_id else "run the command again"
+        return Interrupted("interrupted; what was recorded is kept", hint)
+    if isinstance(raised, click.UsageError):
+        path = raised.ctx.command_path if raised.ctx else "git foundry"
+        return Usage(raised.format_message(), f"see {path} -h")
+    if isinstance(raised, OSError):
+        return disk_error(raised)
+    import traceback
+
+    if os.environ.get("GIT_FOUNDRY_DEBUG"):
+        traceback.print_exception(raised)
+    place = traceback.extract_tb(raised.__traceback__)[-1]
+    return FoundryError(
+        f"a bug in Foundry: {raised!r} at {os.path.basename(place.filename)}:{place.lineno}",
+        "what was recorded is kept; please report this, with GIT_FOUNDRY_DEBUG=1 and "
+        "git foundry doctor --bundle evidence.tar.gz",
+    )

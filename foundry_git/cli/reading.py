@@ -1,0 +1,171 @@
+"""Commands that only read. `status` and `list` load neither libgit2 nor the TOML reader."""
+
+import sys
+from itertools import groupby, islice
+from typing import get_args
+
+import click
+import msgspec
+
+from foundry_git.api import histories, summaries
+from foundry_git.api.values import Status
+from foundry_git.cli import display
+from foundry_git.cli.invocation import (
+    Invocation,
+    command,
+    optional_run_argument,
+    remote_option,
+    say,
+    write,
+)
+from foundry_git.model import codec
+from foundry_git.model.ids import short
+from foundry_git.model.plan import Step
+from foundry_git.model.text import one_line
+
+
+@command("status", example="git foundry status fix-overflow")
+@optional_run_argument
+@remote_option
+def status_command(call: Invocation, run: str | None, remote: str | None) -> None:
+    """Show where a run stands, and what to do next. RUN defaults to the latest."""
+    state = histories.read_run(call.runs, run, remote)
+    summary, more = summaries.summarise(call.repo, state), summaries.details(call.runs, state)
+    text = display.status_text(summary, state, len(more["effects"]), more["orphans"])
+    call.result(msgspec.to_builtins(summary) | more, text)
+
+
+@command(
+    "list",
+    example="git foundry list\ngit foundry list --remote origin --runner ci --json",
+)
+@click.option(
+    "--status",
+    "statuses",
+    type=click.Choice(get_args(Status)),
+    metavar="S",
+    multiple=True,
+    help="Only runs with this status.",
+)
+@click.option("--remote", metavar="R", help="List the runs on this Git remote.")
+@click.option(
+    "--runner",
+    "runners",
+    metavar="R",
+    multiple=True,
+    help="Only runs that are ready for this runner.",
+)
+@click.option(
+    "--limit",
+    type=click.IntRange(0, 2**31),
+    default=100,
+    metavar="N",
+    help="At most this many (default 100); 0 for all.",
+)
+def list_command(
+    call: Invocation,
+    statuses: tuple[str, ...],
+    remote: str | None,
+    runners: tuple[str, ...],
+    limit: int,
+) -> None:
+    """List runs, the latest first."""
+    if remote is None:
+        states = summaries.local_states(call.runs)
+    else:
+        from foundry_git.api.exchange import remote_states
+        from foundry_git.git.remote import Remote
+
+        states = iter(remote_states(Remote(call.repo, remote), call.reporter))
+    found = summaries.matching(call.repo, states, statuses, runners)
+    page = list(islice(found, limit or None))
+    call.result(page, display.list_text(page))
+    if next(found, None):
+        say(f"these are the latest {limit}; for all of them, add --limit 0", to=sys.stderr)
+    elif not page and not call.json:
+        say("no runs", to=sys.stderr)
+
+
+@command("events", example="git foundry events fix-overflow --json")
+@optional_run_argument
+@remote_option
+def events_command(call: Invocation, run: str | None, remote: str | None) -> None:
+    """Print a run's events, checking their chain. With --json, one on each line."""
+    for event in histories.events(call.runs, histories.read_run(call.runs, run, remote)):
+        if call.json:
+            write(histories.event_json(event) + b"\n")
+            continue
+        data = msgspec.json.decode(event.line)["data"]
+        items = data.items() if isinstance(data, dict) else [("data", data)]
+        brief = " ".join(f"{name}={_brief(value)}" for name, value in items if value is not None)
+        when = f"{event.time.astimezone():%Y-%m-%d %H:%M:%S}"
+        say(one_line(f"{event.seq:>4}  {when}  {event.type:<20}  {brief}").rstrip())
+
+
+@command("plan", example="git foundry plan fix-overflow")
+@optional_run_argument
+@remote_option
+def plan_command(call: Invocation, run: str | None, remote: str | None) -> None:
+    """Show a run's sealed plan: its story, and every command that it may run."""
+    state = histories.read_run(call.runs, run, remote)
+    plan, shown = state.plan, histories.plan_json(call.runs, state)
+    facts = {
+        "plan": state.head.plan_digest,
+        "sealed base": plan.sealed_base,
+        "profile": plan.profile,
+        "pinned to": plan.baseline_ref,
+        "overlay": plan.overlay_digest,
+        "setup": plan.setup,
+        "keep": ", ".join(plan.keep),
+        "protect": ", ".join(plan.protect),
+        "custom": None if plan.custom is None else codec.encode(plan.custom).decode(),
+    }
+    blocks = [display.table([(name, one_line(value)) for name, value in facts.items() if value])]
+    blocks += ["\n".join(f"> {line}" for line in shown["story"].splitlines())]
+    call.result(shown, "\n\n".join(blocks + [_step_text(step) for step in plan.steps]))
+
+
+@command("logs", example="git foundry logs fix-overflow --step test")
+@optional_run_argument
+@click.option("--step", metavar="S", help="Only this step's attempts.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing while the run is running.")
+@remote_option
+def logs_command(
+    call: Invocation, run: str | None, step: str | None, follow: bool, remote: str | None
+) -> None:
+    """Print the output of a run's commands. In a pipe, stdout has the exact bytes."""
+    import codecs
+
+    from foundry_git.cli.progress import log_text
+
+    state = histories.read_run(call.runs, run, remote)
+    chunks = histories.logs(call.runs, state, step, follow=follow)
+    opening = b"["
+    for (name, attempt), parts in groupby(chunks, key=lambda chunk: chunk[:2]):
+        data = (part.data for part in parts)
+        texts = codecs.iterdecode(data, "utf-8", "replace")
+        if call.json:  # written piece by piece: a log can be larger than memory
+            write(opening + b'{"step":"%s","attempt":%d,"text":"' % (name.encode(), attempt))
+            sys.stdout.buffer.writelines(msgspec.json.encode(text)[1:-1] for text in texts)
+            write(b'"}')
+            opening = b","
+            continue
+        say(f"--- {name}, attempt {attempt}", to=sys.stderr)
+        for piece in (log_text(text).encode() for text in texts) if sys.stdout.isatty() else data:
+            write(piece)
+            sys.stdout.flush()
+    if call.json:
+        write(b"]\n" if opening == b"," else b"[]\n")
+
+
+def _step_text(step: Step) -> str:
+    keys = msgspec.to_builtins(step)
+    rows = [(name, _brief(value, most=None)) for name, value in keys.items()][2:]
+    return "\n".join(filter(None, (f"{step.name} ({step.kind})", display.table(rows, "  "))))
+
+
+def _brief(value: object, most: int | None = 60) -> str:
+    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    if most and len(text) in (32, 40, 71) and " " not in text and short(text).isalnum():
+        return short(text)
+    return one_line(text if most is None or len(text) <= most else text[: most - 3] + "...")

@@ -1,0 +1,195 @@
+"""`artifact` and `overlay`."""
+
+import sys
+from pathlib import Path
+from typing import Literal
+
+import click
+import msgspec
+
+from foundry_git.api import external, shelves
+from foundry_git.api.opening import with_token
+from foundry_git.api.values import Revision
+from foundry_git.cli import display
+from foundry_git.cli.invocation import Invocation, command, command_group, none_or
+from foundry_git.git.files import read_input
+from foundry_git.model import limits
+from foundry_git.model.errors import Usage
+from foundry_git.model.evidence import RevisionKind
+from foundry_git.model.ids import short
+from foundry_git.model.text import decode
+from foundry_git.store import sharing
+
+artifact_command = command_group(
+    "artifact",
+    "Publish and read revisions of a named file.",
+    example="git foundry artifact history wheel",
+)
+overlay_command = command_group(
+    "overlay", "Save, read, pin and upgrade overlays.", example="git foundry overlay show codex"
+)
+
+_name = click.argument("name")
+_file = click.argument("file", type=click.Path(path_type=Path))
+_remote = click.option("--remote", metavar="R", help="Use the revisions on this Git remote.")
+_revision = click.option("--revision", metavar="DIGEST", help="This revision, not the latest.")
+_expect = click.option(
+    "--expect", required=True, metavar="DIGEST|none", help="The revision that must be the latest."
+)
+
+
+@command(
+    "publish",
+    group=artifact_command,
+    example="git foundry artifact publish report report.csv --expect none",
+)
+@_name
+@_file
+@_expect
+@click.option("--run", metavar="RUN", help="Publish as this run, which you control.")
+@click.option("--token", type=int, metavar="N", help="With --run: its lease's token.")
+@_remote
+def _publish(
+    call: Invocation,
+    name: str,
+    file: Path,
+    expect: str,
+    run: str | None,
+    token: int | None,
+    remote: str | None,
+) -> None:
+    """Publish a file as the next revision."""
+    if run is None and token is None:
+        shelf = shelves.shelf_of(call.repo, "artifact", name, remote)
+        _show(call, shelves.publish(shelf, file, none_or(expect), call.reporter))
+        return
+    if run is None or token is None:
+        raise Usage("--run and --token go together", "git foundry lease acquire RUN")
+    call.run_id = run
+    session = with_token(call.runs, run, token)
+    external.check_external(session.state)
+    if remote and not session.remote:
+        raise Usage(f"run {run} is not shared, so it publishes here", f"git foundry share {run}")
+    if remote:
+        sharing.deciding_remote(call.repo, session.head, remote)
+    with session.confirming():
+        revision = external.publish(
+            call.runs, session.state, session.remote, session, name, file, none_or(expect)
+        )
+    _show(call, revision)
+
+
+@command("history", group=artifact_command, example="git foundry artifact history report")
+@_name
+@_remote
+def _artifact_history(call: Invocation, name: str, remote: str | None) -> None:
+    """List the revisions, newest first."""
+    _history(call, "artifact", name, remote)
+
+
+@command("get", group=artifact_command, example="git foundry artifact get report -o report.csv")
+@_name
+@_revision
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="F",
+    help="Write it here, not to stdout.",
+)
+@_remote
+def _get(
+    call: Invocation, name: str, revision: str | None, output: Path | None, remote: str | None
+) -> None:
+    """Write out a revision's content, checked against its digest."""
+    shelf = shelves.shelf_of(call.repo, "artifact", name, remote)
+    found, chunks = shelves.content(shelf, revision, call.reporter)
+    if output:
+        shelves.write_out(output, chunks)
+        call.result(found, f"{output}: revision {short(found.digest)} of {name}")
+    elif call.json:
+        call.result(found, "")
+    elif sys.stdout.isatty():
+        raise Usage("an artifact is not printed on a terminal", "add -o FILE, or use a pipe")
+    else:
+        sys.stdout.buffer.writelines(chunks)
+
+
+@command(
+    "save", group=overlay_command, example="git foundry overlay save codex codex.toml --expect none"
+)
+@_name
+@_file
+@_expect
+@_remote
+def _save(call: Invocation, name: str, file: Path, expect: str, remote: str | None) -> None:
+    """Save an overlay file as the next revision."""
+    shelf = shelves.shelf_of(call.repo, "overlay", name, remote)
+    _show(call, shelves.save_overlay(shelf, file, none_or(expect)))
+
+
+@command("show", group=overlay_command, example="git foundry overlay show codex")
+@_name
+@_revision
+@_remote
+def _show_overlay(call: Invocation, name: str, revision: str | None, remote: str | None) -> None:
+    """Print a saved overlay."""
+    shelf = shelves.shelf_of(call.repo, "overlay", name, remote)
+    found, chunks = shelves.content(shelf, revision, call.reporter)
+    limits.check_size(name, found.size_bytes, limits.CONFIG_BYTES, "save a smaller overlay")
+    data = b"".join(chunks)
+    if call.json or sys.stdout.isatty():
+        text = decode(data, name)
+        call.result(msgspec.to_builtins(found) | {"text": text}, text.removesuffix("\n"))
+    else:
+        sys.stdout.buffer.write(data)
+
+
+@command("history", group=overlay_command, example="git foundry overlay history codex")
+@_name
+@_remote
+def _overlay_history(call: Invocation, name: str, remote: str | None) -> None:
+    """List the revisions, newest first."""
+    _history(call, "overlay", name, remote)
+
+
+@command("pin", group=overlay_command, example="git foundry overlay pin codex.toml")
+@_file
+def _pin(call: Invocation, file: Path) -> None:
+    """Rewrite an overlay as generation 1, pinned to the profiles at HEAD."""
+    _rewrite(call, file, 1)
+
+
+@command("upgrade", group=overlay_command, example="git foundry overlay upgrade codex.toml")
+@_file
+def _upgrade(call: Invocation, file: Path) -> None:
+    """Rewrite an overlay as generation 2, which follows the committed profiles."""
+    _rewrite(call, file, 2)
+
+
+def _rewrite(call: Invocation, file: Path, generation: Literal[1, 2]) -> None:
+    from foundry_git.plans import overlays
+    from foundry_git.plans.resolve import OverlayFile
+
+    before, head = read_input(file, limits.CONFIG_BYTES), call.repo.commit("HEAD")
+    change = overlays.pin if generation == 1 else overlays.upgrade
+    if (after := change(call.repo, OverlayFile(str(file), before), head)) != before:
+        shelves.write_out(file, after)
+    pinned = head if generation == 1 else None
+    call.result(
+        {"file": str(file), "generation": generation, "baselineRef": pinned},
+        f"{file}: generation {generation}" + f", pinned to {short(head)}" * bool(pinned),
+    )
+
+
+def _show(call: Invocation, revision: Revision) -> None:
+    call.result(revision, f"{revision.name}: revision {revision.digest}")
+
+
+def _history(call: Invocation, kind: RevisionKind, name: str, remote: str | None) -> None:
+    found = shelves.history(shelves.shelf_of(call.repo, kind, name, remote))
+    rows = [
+        (item.digest, limits.size_text(item.size_bytes), item.run or "-", item.file_name)
+        for item in found
+    ]
+    call.result(found, display.table(rows))
