@@ -1,0 +1,108 @@
+"""Effects, steps and replay, beside the peers at equal durability."""
+
+import json
+import shutil
+
+from tests.bench.harness import at_most, faster, row
+
+EFFECTS, STEPS, FILES = 1000, 50, 20_000
+CRASHED = 9
+
+
+def effects(bench):
+    def loop(name):
+        command = bench.program(name, "effects", EFFECTS)
+        return lambda: float(bench.run(bench.repository(), *command).stdout)
+
+    names = ("with_foundry", "with_dbos", "with_langgraph", "with_sqlite")
+    took = bench.medians({name: loop(name) for name in names})
+    work, ours = f"{EFFECTS:,} no-op effects", took["with_foundry"]
+    faster(work, ours, "DBOS", took["with_dbos"], 1.5)
+    faster(work, ours, "LangGraph", took["with_langgraph"], 1.5)
+    faster(work, ours, "two bare SQLite transactions each", took["with_sqlite"])
+    if shutil.which("strace"):
+        counts = [_syncs_per_effect(bench, name) for name in names]
+        beside = "DBOS {:.2f}, LangGraph {:.2f}, bare SQLite {:.2f}".format(*counts[1:])
+        row("Syncs per effect", f"{counts[0]:.2f}", beside)
+
+
+def _syncs_per_effect(bench, name):
+    def count(effects):
+        trace = bench.folder() / "trace"
+        command = bench.program(name, "effects", effects)
+        bench.run(bench.repository(), "strace", "-fo", trace, "-etrace=fsync,fdatasync", *command)
+        return trace.read_text().count("sync(")
+
+    return (count(EFFECTS + 1) - count(1)) / EFFECTS
+
+
+def _work_steps(count):
+    return [{"name": f"s{n}", "kind": "work", "run": f"echo {n} > f{n}"} for n in range(count)]
+
+
+def steps(bench):
+    def foundry():
+        return bench.run(bench.repository(_work_steps(STEPS)), "git", "foundry", "run", "x").seconds
+
+    def dvc():
+        path = bench.repository()
+        bench.run(path, "dvc", "init", "-q")
+        for key in ("core.analytics", "core.check_update"):
+            bench.run(path, "dvc", "config", key, "false")
+        stages = {
+            f"s{n}": {"cmd": f"echo {n} > f{n}", "outs": [f"f{n}"], "deps": [f"f{n - 1}"] * (n > 0)}
+            for n in range(STEPS)
+        }
+        (path / "dvc.yaml").write_text(json.dumps({"stages": stages}))
+        return bench.run(path, "dvc", "repro").seconds
+
+    def dbos():
+        return bench.run(bench.folder(), *bench.program("with_dbos", "shell", STEPS)).seconds
+
+    took = bench.medians({"foundry": foundry, "dvc": dvc, "dbos": dbos})
+    work = f"{STEPS} work steps, whole process"
+    faster(work, took["foundry"], "`dvc repro`", took["dvc"], 4)
+    faster(work, took["foundry"], "DBOS calling the shell, with no snapshots", took["dbos"])
+
+
+def replay(bench):
+    def restart(name):
+        def measure():
+            path = bench.repository()
+            bench.run(path, *bench.program(name, "crash", EFFECTS), status=CRASHED)
+            return bench.run(path, *bench.program(name, "recover", EFFECTS)).seconds
+
+        return measure
+
+    took = bench.medians({name: restart(name) for name in ("with_foundry", "with_dbos")})
+    work = f"Restart and replay {EFFECTS:,} effects, whole process"
+    faster(work, took["with_foundry"], "DBOS's recovery", took["with_dbos"], 4)
+
+
+def wide(bench):
+    """The time between the starts of two steps, late in a run, is what one more step costs."""
+    path, stamps = bench.folder(), bench.folder() / "stamps"
+    for number in range(FILES):
+        folder = path / f"d{number // 100}"
+        folder.mkdir(exist_ok=True)
+        (folder / f"f{number}").write_text(f"{number}\n")
+    # Git rereads files that are as new as its index, so the first step lets that second pass.
+    stamp = f"date +%s%N >> {stamps}"
+    later = [step | {"run": f"{stamp}; {step['run']}"} for step in _work_steps(22)]
+    bench.repository([{"name": "wait", "kind": "work", "run": "sleep 1; echo > f"}, *later], path)
+
+    def foundry():
+        stamps.unlink(missing_ok=True)
+        bench.run(path, "git", "foundry", "run", "x")
+        times = [int(line) for line in stamps.read_text().split()]
+        return (times[-1] - times[1]) / 1e9 / 20
+
+    def git():
+        script = "for n in $(seq 20); do date +%s%N > g$n; git add -A && git write-tree; done"
+        seconds = bench.run(path, "sh", "-ec", script).seconds
+        bench.run(path, "git", "reset", "-q", "--hard")
+        return seconds / 20
+
+    took = bench.medians({"foundry": foundry, "git": git})
+    work = f"One more work step among {FILES:,} files"
+    at_most(work, took["foundry"], "`git add -A && git write-tree`", took["git"], 2)
