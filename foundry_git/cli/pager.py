@@ -1,0 +1,53 @@
+"""Long output, shown as Git would show it: through its pager, and in colour only where it fits."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import chain
+
+from foundry_git.git.repo import Repo
+
+_NOT_RUNNABLE = (126, 127)  # as the shell reports it
+
+
+def wants_colour(repo: Repo) -> bool:
+    if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return False
+    answer = repo.git.attempt("config", "--get-colorbool", "color.diff", "true")
+    return answer.stdout.strip() != b"false"
+
+
+def show(repo: Repo, make_lines: Callable[[], Iterable[str]], *, pager: bool) -> None:
+    """Print lines that are already safe to show. They are made again if the pager cannot start."""
+    sys.stdout.flush()
+    if pager and sys.stdout.isatty():
+        command = os.fsdecode(repo.git.attempt("var", "GIT_PAGER").stdout).strip()
+        if command not in ("", "cat") and _page(command, make_lines()) not in _NOT_RUNNABLE:
+            return
+    sys.stdout.buffer.writelines(f"{line}\n".encode() for line in make_lines())
+    sys.stdout.flush()
+
+
+def _page(command: str, lines: Iterable[str]) -> int:
+    rest = (f"{line}\n".encode() for line in lines)
+    first = next(rest, b"")  # an error before the first line needs no pager
+    env = {"LESS": "FRX", "LV": "-c", **os.environ}
+    # Ctrl-C belongs to the pager, which must not be left behind on the terminal. A handler,
+    # unlike an ignored signal, is not inherited.
+    before = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        process = subprocess.Popen(["sh", "-c", command], stdin=subprocess.PIPE, env=env)
+        assert process.stdin is not None
+        try:
+            with suppress(BrokenPipeError):  # the reader has seen enough
+                process.stdin.writelines(chain([first], rest))
+        finally:
+            with suppress(BrokenPipeError):
+                process.stdin.close()
+            process.wait()
+        return process.returncode
+    finally:
+        signal.signal(signal.SIGINT, before)

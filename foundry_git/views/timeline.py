@@ -1,0 +1,179 @@
+"""A run's events as people tell them: attempts with an outcome, and what happened in between."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from foundry_git.model import events as ev
+from foundry_git.model import rules
+from foundry_git.model.evidence import Request
+from foundry_git.model.ids import Oid, short
+from foundry_git.model.state import State
+
+# Each command is a new process; a hand-over is to another person or machine.
+_PROCESS = re.compile(r" \(pid \d+\)$")
+_TONES = {
+    "good": ("done", "passed", "approved", "succeeded"),
+    "bad": ("failed", "rejected", "in doubt", "blocked", "not done", "cancelled"),
+    "open": ("running", "waiting", "interrupted"),
+}
+
+
+def tone_of(outcome: str) -> str:
+    return next((tone for tone, outcomes in _TONES.items() if outcome in outcomes), "plain")
+
+
+class Entry(Struct, rename="camel"):
+    """An attempt of a step or an effect; with no `step`, something that happened to the run."""
+
+    step: str | None
+    attempt: int | None
+    outcome: str
+    detail: str
+    holder: str | None  # of the lease under which it started
+    started_at: datetime
+    ended_at: datetime | None = None
+    tree: Oid | None = None
+    log: Oid | None = None
+
+    @property
+    def elapsed_s(self) -> float | None:
+        if self.step is None or self.ended_at is None:
+            return None
+        return max(0.0, (self.ended_at - self.started_at).total_seconds())  # clocks can differ
+
+    @property
+    def tone(self) -> str:
+        return tone_of(self.outcome)
+
+
+class Asked(NamedTuple):
+    request: Request
+    candidate: Oid
+    entry: Entry
+
+
+class Timeline:
+    def __init__(self, lines: Iterable[bytes], state: State, *, running: bool) -> None:
+        """The events up to `state`, each checked against the chain and the rules."""
+        self.entries: list[Entry] = []
+        self.requests: list[Asked] = []
+        self._open: dict[str, Entry] = {}
+        self._holder: str | None = None
+        self._released = True
+        for event, replayed in islice(rules.history(state.head.id, lines), state.head.seq):
+            #: What the events add up to, which is what a view must show.
+            self.state = replayed
+            self._read(event)
+        for name, entry in self._open.items():
+            if entry.outcome == "running" and not running:
+                entry.outcome = "in doubt" if name in self.state.head.reserved else "interrupted"
+            elif entry.outcome == "waiting" and self.state.head.outcome:
+                entry.outcome = "withdrawn"
+
+    def _read(self, event: ev.Event) -> None:
+        fact, head = event.fact, self.state.head
+        match fact:
+            case ev.RunSealed():
+                self._note(event, "sealed", f"plan {short(head.plan_digest)} on {short(head.base)}")
+            case ev.LeaseAcquired():
+                self._acquired(event, _PROCESS.sub("", fact.holder))
+            case ev.LeaseReleased():
+                self._released = True
+            case ev.StepStarted():
+                self._start(event, fact.step, "running")
+            case ev.StepInterrupted():
+                self._end(event, fact.step, "interrupted").ended_at = None  # nobody saw it end
+            case ev.StepFailed():
+                self._end(event, fact.step, "failed", fact.problem.message)
+            case ev.WorkFinished():
+                self._end(event, fact.step, "done", f"tree {short(fact.tree)}").tree = fact.tree
+            case ev.TestFinished(failure=None):
+                self._end(event, fact.step, "passed", f"on tree {short(fact.tree)}")
+            case ev.TestFinished():
+                self._end(event, fact.step, "failed", f"{fact.failure} on tree {short(fact.tree)}")
+            case ev.CheckpointRequested():
+                entry = self._start(event, fact.request.step, "waiting")
+                entry.detail = f"request {short(fact.digest)}"
+                self.requests.append(Asked(fact.request, head.candidate, entry))
+            case ev.CheckpointApproved():
+                detail = f"by {fact.by}" + ", with a signature" * bool(fact.signature)
+                self._end(event, self.requests[-1].request.step, "approved", detail)
+            case ev.CheckpointRejected():
+                detail = f"by {fact.by}: {fact.message}"
+                self._end(event, self.requests[-1].request.step, "rejected", detail)
+            case ev.EffectReserved() | ev.EffectRetried():
+                self._start(event, fact.key, "running")
+            case ev.EffectExited():
+                self._open[fact.key] = self._end(event, fact.key, "in doubt", fact.reason)
+            case ev.EffectCompleted():
+                self._end(event, fact.key, "done", self._completion(fact))
+            case ev.EffectAbandoned():
+                self._end(event, fact.key, "not done", fact.reason + _by(fact.by))
+            case ev.RunRebased():
+                conflict = ", with a conflict" * (fact.conflict is not None)
+                self._note(event, "rebased", f"onto {short(fact.base)}{conflict}")
+            case ev.RunMerged():
+                self._note(event, "merged", f"as {short(fact.candidate)}")
+            case ev.RunShared():
+                self._note(event, "shared" if fact.remote else "unshared", "")
+            case ev.RunStopped(problem=ev.Problem() as problem):
+                self._note(event, fact.status, problem.message)
+            case ev.RunReopened():
+                self._note(event, "reopened", "")
+            case ev.RunFinished():
+                self._note(event, fact.status, f"by {fact.by}" if fact.by else "")
+            case ev.Custom():
+                self._note(event, "recorded", fact.name)
+        if self.requests and head.request is None and self.requests[-1].entry.outcome == "waiting":
+            self._end(event, self.requests[-1].request.step, "withdrawn", "before it was answered")
+
+    def _acquired(self, event: ev.Event, holder: str) -> None:
+        before, self._holder = self._holder, holder
+        if not self._released:
+            who = "an earlier controller" if before == holder else before
+            self._note(event, "taken over", f"by {holder}, from {who}, which had not let go")
+        elif before not in (None, holder):
+            self._note(event, "handed over", f"from {before} to {holder}")
+        self._released = False
+
+    def _note(self, event: ev.Event, outcome: str, detail: str) -> None:
+        self.entries.append(Entry(None, None, outcome, detail, self._holder, event.time))
+
+    def _start(self, event: ev.Event, name: str, outcome: str) -> Entry:
+        head, earlier = self.state.head, self._open.get(name)
+        if earlier and earlier.outcome == "running":
+            earlier.outcome = "interrupted"
+        number = head.steps[name].attempts or None if name in head.steps else None
+        entry = Entry(name, number, outcome, "", self._holder, event.time, tree=head.tree)
+        self.entries.append(entry)
+        self._open[name] = entry
+        return entry
+
+    def _end(self, event: ev.Event, name: str, outcome: str, detail: str = "") -> Entry:
+        if name not in self._open:  # it failed before it could start
+            self._start(event, name, outcome).attempt = None
+        entry = self._open.pop(name)
+        if entry.outcome == "in doubt":
+            detail = f"{entry.detail}; {detail}"
+        entry.outcome, entry.detail = outcome, detail
+        entry.ended_at = entry.ended_at or event.time
+        entry.log = getattr(event.fact, "log", None) or entry.log
+        return entry
+
+    def _completion(self, fact: ev.EffectCompleted) -> str:
+        head, step = self.state.head, self.state.plan.step(fact.key)
+        what = ""
+        if fact.revision:
+            what = f"{fact.revision.name} {short(fact.revision.digest)}"
+        elif step and step.kind == "land":
+            what = f"{short(head.candidate)} is on {step.branch_for(head.id)}"
+        return (what + _by(fact.by)).strip()
+
+
+def _by(who: str) -> str:
+    return {"controller": "", "probe": " (says its probe)"}.get(who, f" (says {who})")
