@@ -1,11 +1,13 @@
 """`run`, `seal` and `resume`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import click
 
 from foundry_git.api import driving, sealing
+from foundry_git.cli import asking
 from foundry_git.cli.invocation import (
     Invocation,
     command,
@@ -48,7 +50,7 @@ _sealing_options = _options(
 _driving_options = _options(
     click.option("--runner", "runners", metavar="R", multiple=True, help="Do this runner's steps."),
     click.option("--rebase", is_flag=True, help="Rebase when the target branch has moved."),
-    click.option("--waiting-ok", is_flag=True, help="Exit 0, not 3, when the run is waiting."),
+    click.option("--waiting-ok", is_flag=True, help="Ask nothing, and exit 0 if the run waits."),
     click.option(
         "--ttl", "ttl_s", metavar="DURATION", callback=seconds, help="The lease's length."
     ),
@@ -66,7 +68,11 @@ def run_command(
     ttl_s: float | None,
     **sealing_options: Any,
 ) -> int:
-    """Seal a plan for a story, and drive it until it ends or must wait."""
+    """Take a story through the steps of a profile.
+
+    The run starts from the last commit, in a workspace of its own. At a checkpoint on a terminal,
+    it shows the review and asks; elsewhere it exits with status 3.
+    """
     how = _how(runners, ttl_s, rebase=rebase, remote=sealing_options["remote"])
     head = _seal(call, **sealing_options).head
     call.reporter.note(f"run {head.id}: plan {short(head.plan_digest)} on {short(head.base)}")
@@ -122,6 +128,10 @@ def resume_command(
 def drive(call: Invocation, run_id: str, how: driving.Drive, *, waiting_ok: bool) -> int:
     call.run_id = run_id
     state = driving.resume(call.runs, run_id, how, call.reporter)
+    while state.head.request and not waiting_ok and asking.can_ask(call):
+        if not asking.decide(call, state):
+            break
+        state = driving.resume(call.runs, run_id, replace(how, takeover=False), call.reporter)
     call.show_run(state)
     return 0 if waiting_ok or state.head.outcome else WAITING
 

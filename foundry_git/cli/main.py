@@ -52,8 +52,8 @@ SECTIONS = {
         "gate": "deciding",
         "artifact": "shelves",
         "overlay": "shelves",
-        "completion": "completion",
     },
+    "Shells and editors": {"completion": "completion", "schema": "init"},
     "Plumbing, for your own controllers": dict.fromkeys(
         ("create", "lease", "effect", "record", "ref", "finish"), "plumbing"
     ),

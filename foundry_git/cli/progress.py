@@ -1,9 +1,11 @@
 """Progress and step output on stderr, as plain lines."""
 
 import codecs
+import os
 import re
 import sys
 import threading
+import time
 from contextlib import suppress
 
 from foundry_git.engine.reporter import Reporter
@@ -12,13 +14,16 @@ from foundry_git.model.text import one_line, printable
 
 _SHOWN_BYTES = 4 * limits.MIB  # of one attempt's output; the log has the rest
 _LONGEST_LINE = 64 * limits.KIB
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+_REPORT_EVERY_S = 5.0
+# Colours, and the cursor movements of progress bars.
+_COLOUR = re.compile(r"\x1b\[(?:[0-9;]*[mKGA]|\?25[hl])")
 
 
 class Progress(Reporter):
     def __init__(self) -> None:
         self._turn = threading.Lock()
         self._streams: dict[str, _Stream] = {}
+        self._reported_at: dict[str, float] = {}
 
     def step_started(self, step: str, attempt: int) -> None:
         self._streams[step] = _Stream()
@@ -30,6 +35,14 @@ class Progress(Reporter):
     def step_ended(self, step: str, *, ok: bool, detail: str) -> None:
         self._output(step, self._streams.pop(step, _Stream()).rest())
         self._line(f"{step}: {'ok' if ok else 'failed'}, {one_line(detail)}")
+
+    def progress(self, what: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if done >= total:
+            self._reported_at.pop(what, None)
+        elif now - self._reported_at.setdefault(what, now) >= _REPORT_EVERY_S:
+            self._reported_at[what] = now
+            self._line(f"{one_line(what)}: {done / total:.0%}")
 
     def note(self, text: str) -> None:
         self._line(one_line(text))
@@ -83,5 +96,18 @@ def log_text(text: str) -> str:
     return printable(plain)
 
 
+def in_foreground() -> bool:
+    """Whether the terminal is ours, and not the shell's as it is after `&`."""
+    try:
+        return os.tcgetpgrp(2) == os.getpgrp()
+    except OSError:
+        return False
+
+
 def make_progress() -> Progress:
+    capable = os.environ.get("TERM", "dumb").lower() not in ("", "dumb", "unknown")
+    if capable and os.isatty(2) and not os.environ.get("CI"):
+        from foundry_git.cli.live import LiveProgress
+
+        return LiveProgress()
     return Progress()

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import tomlkit
 
 from foundry_git.model.errors import Usage
-from foundry_git.model.plan import PROFILES_PATH
+from foundry_git.model.plan import PROFILES_PATH, Step
 from foundry_git.model.text import did_you_mean, encode, printable
-from foundry_git.plans import values
-from foundry_git.plans.document import Place, quoted
+from foundry_git.plans import shapes, values
+from foundry_git.plans.document import Place, parse, quoted
 from foundry_git.plans.projects import Project, recognise
+from foundry_git.plans.reader import read
+from foundry_git.plans.steps import fill
 
 # aider has no setting that moves its cache. If Git has no identity, it writes a made-up one into
 # the repository's config. It takes a message that starts with "!" for a shell command, so a fixed
@@ -79,6 +81,13 @@ def starter_profile(root: Path, *, agent: str | None, test: str | None) -> Start
     text += 'repair = "implement"\n'
     text += _step("land", "land", "Moves the branch that the run started from.")
     return Starter(text, project.name, tuple(notes))
+
+
+def all_steps(data: bytes) -> list[Step]:
+    """The steps of every profile in a file that need not be committed yet."""
+    place = Place(PROFILES_PATH)
+    profiles = read(shapes.Profiles, parse(data, place), place).profiles
+    return [fill(shape) for profile in profiles.values() for shape in profile.steps]
 
 
 def _header(project: Project) -> str:
