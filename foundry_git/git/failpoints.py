@@ -1,7 +1,8 @@
 """Named points, before and after each durable write, at which tests stop the process.
 
 `GIT_FOUNDRY_FAILPOINT=PATTERN:N:ACTION` fires at the Nth point whose name matches the shell-style
-pattern. The actions are `kill`, `stop` (SIGSTOP), `term` (SIGTERM) and `enospc`.
+pattern. The actions are `kill`, `stop` (SIGSTOP), `term` (SIGTERM) and `enospc`. The action
+`list` fires nowhere, and prints every matching point that is passed.
 """
 
 import errno
@@ -25,7 +26,9 @@ def reach(name: str) -> None:
     if not fnmatchcase(name, pattern):
         return
     _passed += 1
-    if str(_passed) == count:
+    if action == "list":
+        os.write(2, f"failpoint {name} passed\n".encode())
+    elif str(_passed) == count:
         os.write(2, f"failpoint {name} fired\n".encode())
         if action not in _SIGNALS:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

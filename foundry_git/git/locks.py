@@ -49,6 +49,16 @@ def is_held(path: Path, *, by_sharers: bool = False) -> bool | None:
         os.close(descriptor)
 
 
+def remove_if_free(path: Path) -> bool:
+    if (descriptor := try_lock(path)) is None:
+        return False
+    try:
+        path.unlink()
+    finally:
+        os.close(descriptor)
+    return True
+
+
 def wait_for_lock(
     path: Path, what: str, *, shared: bool = False, timeout_s: float = BUSY_TIMEOUT_S
 ) -> int:

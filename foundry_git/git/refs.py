@@ -50,6 +50,24 @@ class Refs:
             raise Usage(f"{name} is a symbolic ref", f"name {target} instead")
         return Oid(str(target))
 
+    def names(self, prefix: str) -> list[str]:
+        """Every ref under `prefix`, even the broken ones that `git for-each-ref` passes over."""
+        found = set()
+        for folder, _, loose in os.walk(self._dir / prefix):  # first: packing removes these last
+            above = os.path.relpath(folder, self._dir)
+            found |= {f"{above}/{name}" for name in loose if not name.endswith(".lock")}
+        with suppress(FileNotFoundError), (self._dir / "packed-refs").open("rb") as file:
+            packed = (os.fsdecode(line).rstrip("\n").partition(" ")[2] for line in file)
+            found |= {name for name in packed if name.startswith(prefix)}
+        return sorted(found)
+
+    def age_s(self, name: str) -> float:
+        """At least how long the ref has been where it is."""
+        for path in (self._dir / name, self._dir / "packed-refs"):
+            with suppress(FileNotFoundError):
+                return time.time() - path.stat().st_mtime
+        return 0.0
+
     def move(
         self, name: str, *, expected: Oid | None, new: Oid, why: str = "", retrying: bool = False
     ) -> None:

@@ -141,7 +141,7 @@ def reconcile(repo: Repo, ledger: Ledger, run_id: str) -> None:
         except Unreadable:
             if last is None or (journal and journal.tip.seq > ledger.head(run_id).seq):
                 raise  # the ledger cannot make up for it
-            _rewrite(repo, ledger, run_id)
+            rewrite(repo, ledger, run_id)
             return
         if common == journal.tip.seq:
             return
@@ -159,16 +159,21 @@ def reconcile(repo: Repo, ledger: Ledger, run_id: str) -> None:
     raise StoreBusy(f"run {run_id} keeps changing", "run the command again")
 
 
-def _rewrite(repo: Repo, ledger: Ledger, run_id: str) -> None:
-    state = ledger.verify(run_id)
+def rewrite(repo: Repo, ledger: Ledger, run_id: str) -> None:
+    """Write the journal afresh from the ledger, keeping what there is of the old one."""
+    state, ref = ledger.verify(run_id), names.RUNS + run_id
     set_aside_damage(repo, since=state.head.created_at.timestamp())
     # The plan is in the first event too, so that much of the snapshot can always be written again.
     repo.objects.write_blob(bytes(ledger.sealing(run_id).plan))
     try:
-        tip = repo.refs.read(names.RUNS + run_id)
+        tip = repo.refs.read(ref)
     except Unreadable:
-        repo.refs.set_aside(names.RUNS + run_id)
+        repo.refs.set_aside(ref)
         tip = None
+    # A ref to a chain with a hole in it would stop `git gc`, so only a whole one gets a name.
+    if tip and not repo.git.attempt("rev-list", "--objects", "--quiet", tip).returncode:
+        with suppress(RefMoved):
+            repo.refs.move(names.orphan_ref(run_id, tip), expected=None, new=tip)
     flush(repo, ledger, run_id, replacing=tip)
 
 
