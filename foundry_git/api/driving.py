@@ -14,7 +14,14 @@ from foundry_git.git.remote import Remote
 from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.snapshot import read_snapshot
 from foundry_git.lineage.trust import Trust
-from foundry_git.model.errors import Fenced, FoundryError, Interrupted, LeaseHeld, Usage
+from foundry_git.model.errors import (
+    Fenced,
+    FoundryError,
+    Interrupted,
+    LeaseHeld,
+    RemoteUnavailable,
+    Usage,
+)
 from foundry_git.model.plan import DEFAULT_RUNNER
 from foundry_git.model.progress import next_action
 from foundry_git.model.state import State
@@ -90,6 +97,8 @@ def resume_all(
             raise
         except FoundryError as error:
             yield run_id, error
+            if isinstance(error, RemoteUnavailable) and how.remote:
+                return  # each of the others would wait out the same retries
 
 
 def _carry_on(opened: Opened, how: Drive, reporter: Reporter) -> State:

@@ -46,7 +46,7 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
             return opened.settle()
         with opened.hold() as session:
             session.release(ev.RunShared(remote.identity))
-    except RemoteDeclined:
+    except (RemoteDeclined, RunExists):
         if not sharing.was_accepted(runs, run_id):
             _withdraw(runs, run_id)
         raise
@@ -106,6 +106,7 @@ def remote_states(remote: Remote, reporter: Reporter) -> list[State]:
         try:
             if journal := sharing.fetch_journal(remote, run_id, tip=tip):
                 replayed = journal.replay()
+                sharing.check_shared(remote, replayed.head)
                 states.append(State(replayed.plan, replayed.head))
         except _ONE_RUNS_FAULT as fault:
             reporter.warning(f"{fault.message}; it is left out")

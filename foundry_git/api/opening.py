@@ -48,7 +48,7 @@ def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
 
 def with_token(runs: Runs, run_id: str, token: int) -> Session:
     """Write with a token from `lease acquire`, which has already checked the run's history."""
-    state = runs.get(run_id)
+    state = runs.caught_up(run_id)
     remote = sharing.deciding_remote(runs.repo, state.head, None) if state.head.remote else None
     if remote:
         sharing.sync(runs, remote, run_id)

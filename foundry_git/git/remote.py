@@ -2,10 +2,13 @@
 
 import os
 import re
+import shlex
 import signal
 import subprocess
+import tempfile
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -13,23 +16,32 @@ from urllib.parse import unquote, urlsplit
 from foundry_git.git import failpoints, locks
 from foundry_git.git.command import git_environment, said
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import NotFound, RemoteDeclined, RemoteUnavailable, Usage
+from foundry_git.model.errors import (
+    ConfigInvalid,
+    NotFound,
+    RemoteDeclined,
+    RemoteUnavailable,
+    Usage,
+)
 from foundry_git.model.ids import Oid
 from foundry_git.model.text import did_you_mean, parse_duration
 
 _PAUSES_S = (0.0, 0.5, 2.0)  # before each try
-_DEEPEN_BY = (64, 1024, 2**31 - 1)
+_DEEPENINGS = ("--deepen=8", "--deepen=64", "--deepen=1024", "--unshallow")
+_NO_ANSWER = b"fatal: no answer within"
 _LOST_RACE = re.compile(
     r"stale info|incorrect old value|cannot lock ref|failed to (update|lock)|already exists"
 )
 _REFUSED = re.compile(
     r"\[remote rejected\]|error: 403|Authentication failed|[Pp]ermission.*denied|not allowed"
+    r"|could not read (Username|Password)"
 )
-_CREDENTIAL = re.compile(r"(?<=://)[^/\s]*@")
+_CREDENTIAL = re.compile(r"(?<=://)\S*@")
 
 
 def identity_of(url: str, relative_to: Path) -> str:
     """One spelling for the SSH and HTTPS addresses of a repository, with no credential in it."""
+    url = re.sub(r"^[\w+.-]+::", "", url)  # the name of a remote helper
     if "://" in url:
         parts = urlsplit(url)
         host, path = parts.hostname or "", unquote(parts.path)
@@ -60,9 +72,23 @@ class Remote:
                 f"remote {name} pushes to {len(urls)} addresses, and only one can decide for a run",
                 "add a remote with one address: git remote add NAME URL",
             )
-        stated = repo.settings.get(f"remote.{name}.foundryidentity")
+        stated = repo.settings.get(f"remote.{name}.foundryidentity", "")
+        if "://" in stated or "@" in stated:
+            stated = identity_of(stated, repo.git.cwd)  # an address may hold a credential
         self.identity = stated or identity_of(urls[0], repo.git.cwd)
-        self._timeout_s = parse_duration(repo.settings.get("foundry.remotetimeout", "10m"))
+        if not stated:
+            self._check_one_repository()
+        self.timeout_s = _timeout_s(repo)
+
+    def _check_one_repository(self) -> None:
+        source = identity_of(self.repo.git.text("remote", "get-url", self.name), self.repo.git.cwd)
+        if source != self.identity:
+            raise Usage(
+                f"remote {self.name} fetches from {source} and pushes to {self.identity}, "
+                "and only one can decide for a run",
+                "use a remote with one address; if these two are the same repository: git config "
+                + shlex.join([f"remote.{self.name}.foundryIdentity", self.identity]),
+            )
 
     def tracking(self, ref: str) -> str:
         """Where a fetched copy of `ref` is kept: out of reach of the user's `fetch --prune`."""
@@ -101,14 +127,17 @@ class Remote:
 
     def holds(self, branch: str, tip: Oid, commit: Oid) -> bool | None:
         """Whether `commit` is on the fetched `branch`, deepening a shallow clone until it shows."""
-        answer = self.repo.is_ancestor(commit, tip)
-        for more in _DEEPEN_BY:
-            if answer is not None or not self.repo.shallow_commits():
-                break
-            flag = "--unshallow" if more == _DEEPEN_BY[-1] else f"--deepen={more}"
+        answers = (self.repo.is_ancestor(commit, tip) for _ in self.deepening(branch))
+        return next((answer for answer in answers if answer is not None), None)
+
+    def deepening(self, branch: str) -> Iterator[None]:
+        """Yield at once, then each time that a shallow clone has more of `branch`."""
+        yield
+        for flag in _DEEPENINGS:
+            if not self.repo.shallow_commits():
+                return
             self._fetch([f"refs/heads/{branch}"], [flag])
-            answer = self.repo.is_ancestor(commit, tip)
-        return answer
+            yield
 
     def push(self, ref: str, *, expected: Oid | None, new: Oid, hooks: bool) -> Oid | None:
         """Compare-and-set `ref` there. Returns where it is: `new`, or another writer's value.
@@ -116,7 +145,9 @@ class Remote:
         Another's value may be built on ours, if our push landed unseen. The user's pre-push hook
         (Git LFS, a secret scanner) runs if `hooks` is set.
         """
-        args = ["push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no"]
+        # Git takes a tip that it has not fetched for no common history, and sends all of ours.
+        args = ["-c", "push.negotiate=true"] if hooks and expected is None else []
+        args += ["push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no"]
         args += [] if hooks else ["--no-verify"]
         args += [f"--force-with-lease={ref}:{expected or ''}", self.name, f"{new}:{ref}"]
         for pause_s in _PAUSES_S:
@@ -126,7 +157,9 @@ class Remote:
             failpoints.reach("push.after")
             if done.returncode == 0:
                 return new
-            complaint = _CREDENTIAL.sub("", said(done.stderr + b"\n" + done.stdout))
+            # What came before this warning is about the negotiation, which is optional.
+            stderr = done.stderr.rpartition(b"proceeding anyway with push")[2]
+            complaint = _CREDENTIAL.sub("", said(stderr + b"\n" + done.stdout))
             unsettled = RemoteUnavailable(
                 f"pushing {ref} to {self.name} failed, and may still take effect: {complaint}",
                 f"check the connection (git ls-remote {self.name}), then run the command again",
@@ -137,16 +170,16 @@ class Remote:
                 raise unsettled from None
             if actual != expected:
                 return actual
+            if stderr.startswith(_NO_ANSWER):
+                break
             # With status 1 and no verdict on the ref, it was the local pre-push hook.
-            local_hook = hooks and done.returncode == 1 and ref.encode() not in done.stdout
-            local_hook = local_hook and not re.search("fatal:|disconnect|hung up", complaint)
-            if local_hook or (_REFUSED.search(complaint) and not _LOST_RACE.search(complaint)):
-                who = "the pre-push hook" if local_hook else self.name
-                raise RemoteDeclined(
-                    f"{who} declined the push of {ref}; it was not moved: {complaint}",
-                    "mend what it reports, or get the right to push there; then run this again",
-                )
-        raise unsettled
+            no_verdict = done.returncode == 1 and f":{ref}\t".encode() not in done.stdout
+            if hooks and no_verdict and not re.search("fatal:|disconnect|hung up", complaint):
+                raise _declined("the pre-push hook", ref, complaint)
+            if _REFUSED.search(complaint) and not _LOST_RACE.search(complaint):
+                raise _declined(self.name, ref, complaint)
+        # A lock error that outlasts the retries is no race: say, `a/b` beside a branch `a`.
+        raise _declined(self.name, ref, complaint) if _REFUSED.search(complaint) else unsettled
 
     def _fetch(self, refs: Sequence[str], flags: list[str]) -> bool:
         flags = [*flags, "--quiet", "--no-tags", "--no-prune", "--refmap=", "--no-write-fetch-head"]
@@ -154,7 +187,7 @@ class Remote:
         if refs[0].startswith("refs/foundry/"):
             flags.append("--no-filter")  # or a partial clone would fetch events one at a time
         specs = "".join(f"+{ref}:{self.tracking(ref)}\n" for ref in refs).encode()
-        with locks.exclusive(self.repo.locks_dir / "fetch", "fetching", timeout_s=self._timeout_s):
+        with locks.exclusive(self.repo.locks_dir / "fetch", "fetching", timeout_s=self.timeout_s):
             self.repo.refs.clear_stale_locks(f"refs/foundry/remotes/{self.name}/")
             failpoints.reach("fetch.before")
             done = self._insist("fetch", *flags, "--stdin", self.name, stdin=specs)
@@ -167,6 +200,8 @@ class Remote:
             done = self._run(args, stdin)
             if done.returncode == 0 or b"couldn't find remote ref" in done.stderr:
                 return done
+            if done.stderr.startswith(_NO_ANSWER):
+                break
         raise RemoteUnavailable(
             f"cannot read from {self.name}: {_CREDENTIAL.sub('', said(done.stderr))}",
             f"check the connection (git ls-remote {self.name}), then run the command again",
@@ -177,21 +212,59 @@ class Remote:
         unattended = bool(os.environ.get("CI")) or not (os.isatty(0) and os.isatty(2))
         quiet = {"GIT_TERMINAL_PROMPT": "0", "GCM_INTERACTIVE": "never"} if unattended else {}
         settings = ["-c", f"remote.{self.name}.mirror=false"]
-        with subprocess.Popen(
-            self.repo.git.argv([*settings, *args]),
-            cwd=self.repo.git.cwd,
-            env=git_environment() | quiet,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=unattended,
-        ) as process:
-            try:
-                stdout, stderr = process.communicate(stdin, timeout=self._timeout_s)
-            except subprocess.TimeoutExpired:
-                stdout, stderr = b"", f"fatal: no answer within {self._timeout_s:g} s".encode()
-            finally:
-                if process.poll() is None:  # SIGTERM lets Git remove its lock files
-                    with suppress(ProcessLookupError):
-                        (os.killpg if unattended else os.kill)(process.pid, signal.SIGTERM)
-        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+        # Files, not pipes: an SSH master or a credential daemon may keep them open after Git ends.
+        with (
+            tempfile.TemporaryFile() as source,
+            tempfile.TemporaryFile() as out,
+            tempfile.TemporaryFile() as err,
+        ):
+            source.write(stdin)
+            source.seek(0)
+            process = subprocess.Popen(
+                self.repo.git.argv([*settings, *args]),
+                cwd=self.repo.git.cwd,
+                env=git_environment() | quiet,
+                stdin=source,
+                stdout=out,
+                stderr=err,
+                start_new_session=unattended,
+            )
+            if not _ends_in_time(process, self.timeout_s, whole_group=unattended):
+                why = f" {self.timeout_s:g} s (foundry.remoteTimeout)".encode()
+                return subprocess.CompletedProcess(args, 128, b"", _NO_ANSWER + why)
+            out.seek(0)
+            err.seek(0)
+            return subprocess.CompletedProcess(args, process.returncode, out.read(), err.read())
+
+
+def _ends_in_time(process: subprocess.Popen[bytes], timeout_s: float, *, whole_group: bool) -> bool:
+    """Wait for Git to end by itself. It has been ended either way on return."""
+    # `wait(timeout)` polls, which would add up to 50 ms to every transfer.
+    waiter = threading.Thread(target=process.wait, daemon=True)
+    waiter.start()
+    try:
+        waiter.join(timeout_s)
+        return process.returncode is not None
+    finally:
+        for number in (signal.SIGTERM, signal.SIGKILL):  # the first lets Git remove its lock files
+            if process.returncode is None:
+                with suppress(ProcessLookupError, PermissionError):
+                    (os.killpg if whole_group else os.kill)(process.pid, number)
+                waiter.join(5)
+
+
+def _timeout_s(repo: Repo) -> float:
+    try:
+        if timeout_s := parse_duration(repo.settings.get("foundry.remotetimeout", "10m")):
+            return timeout_s
+        why = "it must be above zero"
+    except Usage as cause:
+        why = cause.message
+    raise ConfigInvalid(f"foundry.remoteTimeout: {why}", "git config foundry.remoteTimeout 10m")
+
+
+def _declined(who: str, ref: str, complaint: str) -> RemoteDeclined:
+    return RemoteDeclined(
+        f"{who} declined the push of {ref}; it was not moved: {complaint}",
+        "mend what it reports, or get the right to push there; then run this again",
+    )

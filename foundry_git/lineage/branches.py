@@ -33,3 +33,13 @@ class Branch(NamedTuple):
         if self.remote:
             return self.remote.holds(self.name, tip, commit)
         return self.repo.is_ancestor(commit, tip)
+
+    def line_since(self, base: Oid, tip: Oid) -> list[Oid]:
+        """The branch's own commits after `base`, oldest first, deepening a shallow clone to it."""
+        line: list[Oid] = []
+        for _ in self.remote.deepening(self.name) if self.remote else [None]:
+            listed = self.repo.git.text("rev-list", "--first-parent", "--reverse", f"{base}..{tip}")
+            line = [Oid(oid) for oid in listed.split()]
+            if self.repo.shallow_commits().isdisjoint(line[:1]):
+                break
+        return line

@@ -77,7 +77,7 @@ def sync(
 
     With `yield_to_twin`, an unstarted local run gives way to one there with the same plan.
     """
-    with _one_at_a_time(runs.repo, run_id):
+    with _one_at_a_time(remote, run_id):
         accepted = _accepted(runs, run_id)
         if tip and accepted and tip == accepted[1]:
             return True
@@ -92,7 +92,7 @@ def push(runs: Runs, remote: Remote, ours: Head) -> bool:
     In that case our tail is under `refs/foundry/orphans/`, and their history is in the ledger.
     """
     repo, ledger, run_id = runs.repo, runs.ledger, ours.id
-    with _one_at_a_time(repo, run_id):
+    with _one_at_a_time(remote, run_id):
         for _ in range(_TRIES):
             tip = mirror.flush(repo, ledger, run_id)
             if tip.seq < ours.seq or ledger.event(run_id, ours.seq).digest != ours.digest:
@@ -115,6 +115,15 @@ def push(runs: Runs, remote: Remote, ours: Head) -> bool:
                 message = f"{cause.message}\nthe push of run {run_id} may still take effect"
                 raise RemoteUnavailable(message, cause.hint) from None
     raise StoreBusy(f"run {run_id} keeps moving on {remote.name}", "run the command again")
+
+
+def check_shared(remote: Remote, head: Head) -> None:
+    """Refuse a journal that reached the remote by a plain `git push`."""
+    if head.remote is None:
+        raise NotFound(
+            f"run {head.id} was copied to {remote.name} but never shared; no remote decides for it",
+            f"where it was sealed: git foundry share {head.id}",
+        )
 
 
 def overtaken(run_id: str, who: str) -> Fenced:
@@ -145,11 +154,7 @@ def _take(
     if accepted and theirs.tip.oid == accepted[1]:
         return True
     their_head = theirs.replay().head
-    if their_head.remote is None:
-        raise NotFound(
-            f"run {run_id} was copied to {remote.name} but never shared, so nothing decides for it",
-            f"where it was sealed: git foundry share {run_id}",
-        )
+    check_shared(remote, their_head)
     for _ in range(_TRIES):
         if _try_to_take(runs, remote, theirs, their_head, yield_to_twin):
             if their_head.remote == remote.identity:
@@ -179,7 +184,7 @@ def _try_to_take(
             raise _lost(remote, run_id, f"has been rewound to before event {accepted_seq}")
         if ours.contains(theirs.tip.oid):
             return True
-        if not theirs.contains(ours.tip.oid):
+        if common < ours.tip.seq:
             with suppress(RefMoved):
                 orphan = names.orphan_ref(run_id, ours.tip.oid)
                 repo.refs.move(orphan, expected=None, new=ours.tip.oid)
@@ -216,5 +221,7 @@ def _note_accepted(runs: Runs, run_id: str, tip: Batch) -> None:
     runs.ledger.set_mark(run_id, marks.ACCEPTED, f"{tip.seq} {tip.oid}")
 
 
-def _one_at_a_time(repo: Repo, run_id: str) -> AbstractContextManager[int]:
-    return locks.exclusive(repo.locks_dir / f"{run_id}.share", f"exchanging run {run_id}")
+def _one_at_a_time(remote: Remote, run_id: str) -> AbstractContextManager[int]:
+    path = remote.repo.locks_dir / f"{run_id}.share"
+    timeout_s = remote.timeout_s + locks.BUSY_TIMEOUT_S  # the holder may be in a slow transfer
+    return locks.exclusive(path, f"exchanging run {run_id}", timeout_s=timeout_s)

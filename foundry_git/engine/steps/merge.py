@@ -34,16 +34,18 @@ def find(branch: Branch, head: Head) -> Oid | None:
         return None
     if head.candidate == head.base:
         return head.candidate
-    line = ("rev-list", "--first-parent", "--reverse", f"{head.base}..{tip}")
+    # The base may show through a merged side branch while the line itself is still cut short.
+    line = branch.line_since(head.base, tip)
     if repo.is_ancestor(head.candidate, tip):
         later = repo.git.text("rev-list", "--ancestry-path", f"{head.candidate}..{tip}").split()
         holders = {head.candidate, *later}
-        return next(Oid(oid) for oid in repo.git.text(*line).split() if oid in holders)
+        return next(oid for oid in line if oid in holders)
     # A squash or a rebase made a new commit, which must touch what the candidate touches.
     paths = [f":(literal){path}" for path in repo.changed_paths(head.base, head.candidate)[:100]]
     wanted = patch_id(repo, head.base, head.candidate)
     trailers = {f"{RUN_TRAILER}: {head.id}", f"{PLAN_TRAILER}: {head.plan_digest}"}
-    for oid in map(Oid, repo.git.text(*line, "--", *paths).split()):
+    touching = repo.git.text("rev-list", "--first-parent", f"{head.base}..{tip}", "--", *paths)
+    for oid in filter(set(touching.split()).__contains__, line):
         commit = repo.objects.commit(oid)
         if commit.parents and (
             commit.tree == head.tree

@@ -1,0 +1,102 @@
+"""A remote that has changed, is the wrong one, or says no, each gets its own error."""
+
+import pytest
+
+from foundry_git.model import errors
+from tests.remote.support import CI, RELEASE, RUN_REF, STORY, script
+
+
+@pytest.mark.parametrize(
+    ("change", "said"), [((RUN_REF, f"{RUN_REF}^"), "rewound"), (("-d", RUN_REF), "deleted")]
+)
+def test_a_remote_that_lost_what_it_accepted_stops_the_run_until_it_is_restored(
+    world, change, said
+):
+    world.approved()
+    world.server.git("update-ref", *change)
+    changed = world.tip()
+    error = world.laptop.error("resume", "fix", *CI)
+    assert error["code"] == "INTEGRITY" and said in error["message"]
+    assert (world.tip(), world.effects()) == (changed, [])
+    assert "share fix --restore" in error["hint"]
+    world.laptop.foundry("share", "fix", "--restore")
+    assert world.ci().resume_ci().status == "succeeded"
+
+
+def test_a_ref_deleted_under_a_working_controller_starts_no_effect(world, network):
+    world.shared(RELEASE)
+    with (
+        network.before_push(1, f"git -C {world.server.path} update-ref -d {RUN_REF}"),
+        pytest.raises(errors.Integrity, match="deleted"),
+    ):
+        world.ci().resume_ci()
+    assert (world.tip(), world.effects()) == ("", [])
+
+
+def test_a_copy_on_a_second_remote_can_be_read_but_not_resumed(world):
+    world.approved()
+    mirror = world.path / "mirror.git"
+    world.laptop.git("clone", "-q", "--mirror", world.url, mirror)
+    world.laptop.git("remote", "add", "mirror", mirror)
+    assert world.laptop.error("share", "fix", "--remote", "mirror")["code"] == "REMOTE_MISMATCH"
+    ci = world.ci()
+    ci.git("remote", "set-url", "origin", mirror)
+    assert ci.call("fetch", "fix")[0].status == "waiting"
+    with pytest.raises(errors.RemoteMismatch, match="can be read, but not continued"):
+        ci.resume_ci()
+    assert world.effects() == []
+
+
+def test_a_repository_that_has_moved_is_named_by_its_old_identity(world):
+    identity = world.shared(RELEASE).shared_through
+    ci = world.ci()
+    ci.git("remote", "set-url", "origin", world.server.path.rename(world.path / "moved.git"))
+    with pytest.raises(errors.RemoteMismatch) as raised:
+        ci.resume_ci()
+    assert f"foundryIdentity {identity}" in raised.value.hint
+    ci.git("config", "remote.origin.foundryIdentity", identity)
+    assert ci.resume_ci().status == "succeeded"
+
+
+def test_another_run_with_the_same_id_is_refused_and_ours_goes_on_unshared(world, network):
+    world.profile(RELEASE)
+    world.laptop.call("seal", "Ours", run_id="fix")
+    rival = f"cd {world.ci().path} && git-foundry seal Theirs --id fix --remote origin"
+    with network.before_push(1, rival), pytest.raises(errors.RunExists):
+        world.laptop.call("share", "fix")
+    with pytest.raises(errors.RunExists):
+        world.laptop.call("share", "fix")
+    assert world.laptop.call("resume", "fix", runners=["ci"]).shared_through is None
+
+
+@pytest.mark.parametrize("side", ["server", "laptop"])
+def test_a_declined_share_quotes_the_hook_and_leaves_the_run_local(world, side):
+    world.profile(RELEASE)
+    world.laptop.call("seal", "Fix it", run_id="fix")
+    hooks = {"server": "server.git/hooks/pre-receive", "laptop": "laptop/.git/hooks/pre-push"}
+    script(world.path / hooks[side], "echo 'not on Fridays' >&2; exit 1")
+    error = world.laptop.error("share", "fix", status=6)
+    assert error["code"] == "REMOTE_DECLINED" and "not on Fridays" in error["message"]
+    assert error["message"].startswith("origin" if side == "server" else "the pre-push hook")
+    assert world.laptop.call("resume", "fix", runners=["ci"]).status == "succeeded"
+
+
+@pytest.mark.parametrize("ref", [RUN_REF, "refs/heads/main"])
+def test_a_declined_push_does_nothing_and_the_run_goes_on_once_it_is_allowed(world, ref):
+    base = world.approved(*STORY).base
+    hook = world.hook("update", f'[ "$1" != {ref} ] || {{ echo protected; exit 1; }}')
+    ci = world.ci()
+    with pytest.raises(errors.RemoteDeclined, match="protected"):
+        ci.resume_ci()
+    assert (world.tip("main"), world.effects()) == (base, [])
+    hook.unlink()
+    assert (ci if ref == RUN_REF else world.ci()).resume_ci().status == "succeeded"
+
+
+def test_a_missing_run_or_remote_is_named(world):
+    world.profile(RELEASE)
+    with pytest.raises(errors.NotFound, match="no run fix here or on origin"):
+        world.laptop.resume_ci()
+    with pytest.raises(errors.NotFound) as raised:
+        world.laptop.call("fetch", remote="orign")
+    assert "did you mean 'origin'" in raised.value.hint
