@@ -1,7 +1,10 @@
 """What a person decides about a run. Each takes the lease briefly and records; none runs a step."""
 
+from contextlib import suppress
+
 from foundry_git.api.opening import Opened, open_run, with_token
 from foundry_git.engine import candidates
+from foundry_git.engine.context import cancelling
 from foundry_git.engine.gating import check_gate
 from foundry_git.engine.reporter import Reporter
 from foundry_git.lineage import signatures
@@ -12,6 +15,7 @@ from foundry_git.model.errors import (
     ArtifactConflict,
     CheckpointMismatch,
     GateFailed,
+    LeaseHeld,
     NotFound,
     Usage,
 )
@@ -23,6 +27,8 @@ from foundry_git.model.text import did_you_mean, encode
 from foundry_git.store import effects, leases
 from foundry_git.store.revisions import Shelf
 from foundry_git.store.runs import Runs
+
+_CANCEL_TRIES = 5
 
 
 def approve(runs: Runs, run_id: str, request: str, *, sign: bool, remote: str | None) -> State:
@@ -91,13 +97,20 @@ def rebase(runs: Runs, run_id: str, *, remote: str | None, reporter: Reporter) -
 
 
 def cancel(runs: Runs, run_id: str, *, remote: str | None) -> State:
+    for _ in range(_CANCEL_TRIES - 1):
+        with suppress(LeaseHeld):  # the holder's own push reached the remote before ours
+            return _cancel(runs, run_id, remote)
+    return _cancel(runs, run_id, remote)
+
+
+def _cancel(runs: Runs, run_id: str, remote: str | None) -> State:
     opened = open_run(runs, run_id, remote)
     head = opened.state.head
     if head.outcome == "cancelled":
         return opened.settle()
     if head.outcome not in (None, "failed"):
         raise rules.ended(head)
-    with opened.hold(takeover=True) as session:
+    with cancelling(runs.repo, run_id), opened.hold(takeover=True) as session:
         session.release(ev.RunFinished("cancelled", str(runs.repo.identity)))
     leases.commands_ended(runs.repo, run_id)
     return session.state

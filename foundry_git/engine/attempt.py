@@ -1,6 +1,7 @@
 """One attempt of a step's command: its checkout, its files, its environment and its log."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,8 @@ from foundry_git.model.ids import Oid, short
 from foundry_git.model.plan import Step
 from foundry_git.model.state import Feedback
 from foundry_git.store.names import log_path
+
+_PLAIN_EXIT = re.compile(r"Test \S+ failed: exit code \d+")
 
 
 def check_secrets(step: Step) -> None:
@@ -46,23 +49,26 @@ class Attempt:
     def __exit__(self, *_: object) -> None:
         self.log.close()
 
-    def check_out(self) -> None:
-        """A clean checkout of the candidate, set up. Raises `StepFailed` if `setup` fails."""
+    def check_out(self, *, set_up: bool = True) -> None:
+        """A clean checkout of the candidate. Raises `StepFailed` if `setup` fails."""
         context, workspace = self._context, self.workspace
-        plan, candidate = context.plan, context.head.candidate
+        plan = context.plan
         context.supervisors.warm_up()
-        workspace.check_out(candidate, keep=plan.keep)
-        has_extras = context.workspaces.copy_included(workspace) or plan.setup or plan.keep
-        if plan.setup:
+        workspace.check_out(context.head.candidate, keep=plan.keep)
+        workspace.left_out = context.workspaces.copy_included(workspace)
+        if plan.setup and set_up:
             if failure := self.run(plan.setup, with_secrets=False).failure:
                 raise StepFailed(f"the profile's setup failed: {failure}")
-            if changed := workspace.worktree.changed_files(candidate):
-                raise StepFailed(
-                    f"the profile's setup changed tracked files ({', '.join(changed[:5])}); "
-                    "it must leave them as they are committed"
-                )
-        if self.step.kind == "work":
-            workspace.left_out = workspace.worktree.untracked() if has_extras else []
+            self.check_unchanged("the profile's setup")
+            if self.step.kind == "work":
+                workspace.left_out += workspace.worktree.extras()
+
+    def check_unchanged(self, who: str) -> None:
+        if not self.workspace.path.is_dir():
+            raise StepFailed(f"{who} removed its own workspace")
+        if changed := self.workspace.worktree.changed_files(self._context.head.candidate):
+            listed = ", ".join(changed[:5]) + (", ..." if changed[5:] else "")
+            raise StepFailed(f"{who} changed tracked files ({listed})")
 
     def lay_out_files(self) -> None:
         """Fresh story, feedback, input and output files, whatever was done to the last ones."""
@@ -75,7 +81,10 @@ class Attempt:
             if tree := context.head.steps[earlier.name].outputs:
                 outputs.extract(context.repo.objects, tree, scratch / "in" / earlier.name)
         with self.feedback_file.open("wb") as file:
-            for feedback in context.head.steps[self.step.name].feedback:
+            given = context.head.steps[self.step.name].feedback
+            for feedback in given:
+                if feedback.step and given[1:]:
+                    file.write(f"\n==> {feedback.step} <==\n".encode())
                 file.writelines(self._feedback_chunks(feedback))
 
     def run(self, command: str, *, stdin: Path | None = None, with_secrets: bool = True) -> Ending:
@@ -135,5 +144,5 @@ class Attempt:
             size_bytes += len(chunk)
             yield chunk
         # The output of a command that exited by itself says why; any other failure needs words.
-        if not size_bytes or ": exit code " not in feedback.text:
+        if not size_bytes or not _PLAIN_EXIT.fullmatch(feedback.text):
             yield b"\n" * bool(size_bytes) + feedback.text.encode().rstrip(b"\n") + b"\n"

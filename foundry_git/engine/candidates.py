@@ -10,10 +10,9 @@ from foundry_git.model import effect_rules, rules
 from foundry_git.model import events as ev
 from foundry_git.model.errors import RefConflict, Usage
 from foundry_git.model.ids import Oid, short
+from foundry_git.model.plan import PLAN_TRAILER, RUN_TRAILER
 from foundry_git.model.state import State
 from foundry_git.store.session import Session
-
-RUN_TRAILER, PLAN_TRAILER = "Foundry-Run", "Foundry-Plan"
 
 
 def make_candidate(session: Session, tree: Oid, base: Oid) -> Oid:

@@ -1,10 +1,13 @@
 """What every step needs while one controller drives one run."""
 
+from contextlib import AbstractContextManager
 from functools import cached_property
 
 from foundry_git.engine.processes import Supervisors
 from foundry_git.engine.reporter import Reporter
 from foundry_git.engine.workspaces import Workspaces
+from foundry_git.git import locks
+from foundry_git.git.repo import Repo
 from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.snapshot import read_snapshot
 from foundry_git.lineage.trust import Trust
@@ -51,6 +54,11 @@ class Context:
     def close(self) -> None:
         self.supervisors.close()
         self.workspaces.close()
+
+
+def cancelling(repo: Repo, run_id: str) -> AbstractContextManager[int]:
+    """Held from the moment that a cancel takes the lease until it has recorded the run's end."""
+    return locks.exclusive(repo.locks_dir / f"{run_id}.cancel", "cancelling the run")
 
 
 def storable(text: str) -> str:

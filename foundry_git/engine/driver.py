@@ -7,13 +7,13 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from foundry_git.engine import candidates
-from foundry_git.engine.context import Context, storable
+from foundry_git.engine.context import Context, cancelling, storable
 from foundry_git.engine.editable import editable_warning
 from foundry_git.engine.gating import check_gate
 from foundry_git.engine.processes import NotStarted
 from foundry_git.engine.reporter import Reporter
 from foundry_git.engine.steps import checkpoint, effect, land, merge, publish, test, work
-from foundry_git.lineage.gate import SignatureRefused
+from foundry_git.lineage.gate import SignatureRefused, protected_changes
 from foundry_git.lineage.trust import Trust
 from foundry_git.model import errors
 from foundry_git.model import events as ev
@@ -24,7 +24,7 @@ from foundry_git.model.progress import next_action
 from foundry_git.store import leases, mirror
 from foundry_git.store.session import Session
 
-MOST_REBASES = 10
+MOST_REBASES = 20
 
 _RUNNERS: dict[Kind, Callable[[Context, Step], None]] = {
     "work": work.run,
@@ -57,17 +57,25 @@ def drive(
             assert error is not None
             context.supervisors.stop()
             with suppress(FoundryError, OSError):
+                if isinstance(error, errors.Fenced):
+                    with cancelling(session.repo, session.run_id):
+                        pass  # a cancel that took the lease has now said so
                 _record_stop(context, error)
             raise error from None
         session.release(last)
         if context.head.outcome == "succeeded":
-            context.workspaces.remove(saved_too=False)
+            try:
+                context.workspaces.remove(saved_too=False)
+            except (FoundryError, OSError) as error:  # the run has succeeded all the same
+                reporter.warning(f"{context.workspaces.root} could not be removed: {error}")
 
 
 def _recover(context: Context) -> None:
     session, head = context.session, context.head
-    # An effect's own doubt is reported when its turn comes, and says more.
-    if not leases.commands_ended(context.repo, head.id) and not head.reserved:
+    plan = context.plan
+    # An effect that is not simply run again reports its own doubt, which says more.
+    in_doubt = any(step.name in head.reserved and not step.idempotent for step in plan.steps)
+    if not in_doubt and not leases.commands_ended(context.repo, head.id):
         raise errors.LeaseHeld(
             f"a command from an earlier attempt of run {head.id} is still running",
             f"wake or end it (it holds {leases.steps_file(context.repo, head.id)}), "
@@ -77,11 +85,8 @@ def _recover(context: Context) -> None:
         mirror.set_aside_damage(context.repo, since=head.updated_at.timestamp())
     if facts := [*([ev.RunReopened()] if head.outcome else []), *_interruptions(context)]:
         session.append(*facts)
-    plan = context.plan
-    untested = any(
-        s.kind == "test" and head.steps[s.name].status != "succeeded" for s in plan.steps
-    )
-    if untested and not plan.setup and (warning := editable_warning(context.repo.checkout)):
+    tests = [s for s in plan.steps if s.kind == "test" and head.steps[s.name].status != "succeeded"]
+    if tests and (warning := editable_warning(context.repo, plan)):
         context.reporter.warning(warning)
 
 
@@ -120,6 +125,8 @@ def _run(context: Context, steps: tuple[Step, ...]) -> None:
     step = steps[0]
     if step.kind not in ("work", "test"):
         _gate(context, step.name)
+    elif any(other.secrets for other in steps):
+        _check_protected(context)
     try:
         if steps[1:]:
             test.run_together(context, steps)
@@ -138,8 +145,19 @@ def _gate(context: Context, before: str | None) -> None:
         raise
 
 
+def _check_protected(context: Context) -> None:
+    """The gate comes too late to keep a secret from a protected script that was changed."""
+    if touched := protected_changes(context.repo, context.session.state):
+        raise errors.GateFailed(
+            f"the candidate changes protected paths ({', '.join(touched[:5])}), "
+            "so no step that has secrets runs on it",
+            f"git foundry cancel {context.run_id}, and start a run that leaves them alone",
+        )
+
+
 def _can_rebase(context: Context) -> bool:
-    return bool(context.plan.land_step) and not (context.head.landed or context.head.reserved)
+    plan, head = context.plan, context.head
+    return bool(plan.land_step and plan.target_branch) and not (head.landed or head.reserved)
 
 
 def _rebase(context: Context) -> bool:

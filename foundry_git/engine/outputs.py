@@ -1,6 +1,7 @@
 """What a command writes to `$GIT_FOUNDRY_OUT`: into Git, and back out for later commands."""
 
 import os
+import re
 import stat
 from pathlib import Path
 
@@ -11,7 +12,12 @@ from foundry_git.model.ids import Oid
 from foundry_git.store.session import Session
 
 # `git fsck`, and so a server, refuses trees in which these hold arbitrary data.
-_RESERVED_NAMES = (".git", "git~1", ".gitmodules")
+_RESERVED_NAME = re.compile(
+    r"(?:^|\\)(?:\.git(?:modules|attributes)?|(?:git|gitmod|gitatt|gi7eba|gi7d29)~\d)"
+    r"[. ]*(?:$|[:\\])",
+    re.IGNORECASE,
+)
+_INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # to macOS
 
 
 def store_outputs(session: Session, folder: Path) -> Oid | None:
@@ -47,7 +53,7 @@ def _check(folder: Path) -> bool:
             is_file = stat.S_ISREG(found.st_mode)
             if not (is_file or stat.S_ISDIR(found.st_mode)):
                 raise StepFailed(f"its output {shown} is not a regular file; copy it instead")
-            if path.name.lower().rstrip(". ") in _RESERVED_NAMES:
+            if _RESERVED_NAME.search(_INVISIBLE.sub("", path.name)):
                 raise StepFailed(f"its output {shown} has a name that Git reserves; archive it")
             count, has_file = count + 1, has_file or is_file
             size_bytes += found.st_size if is_file else 0

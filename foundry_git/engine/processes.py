@@ -3,6 +3,7 @@
 import marshal
 import os
 import selectors
+import signal
 import socket
 import subprocess
 import sys
@@ -12,12 +13,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from foundry_git.engine import supervisor
 from foundry_git.git import locks
 from foundry_git.model.errors import Interrupted, StoreIo
 from foundry_git.store import leases
 from foundry_git.store.session import Session
-
-_SUPERVISOR = Path(__file__).with_name("supervisor.py")
 
 
 class Ending(NamedTuple):
@@ -36,7 +36,7 @@ class Supervisors:
 
     def __init__(self, session: Session) -> None:
         self._session, self._guard = session, threading.Lock()
-        self._all: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
+        self._all: dict[socket.socket, subprocess.Popen[bytes]] = {}
         self._idle: list[socket.socket] = []
         self._stopped = False
 
@@ -77,21 +77,23 @@ class Supervisors:
         how, code = marshal.loads(reply) if reply else ("lost", 0)
         if how in ("exited", "timeout", "unstartable"):
             self._idle.append(channel)
+        elif how == "lost":
+            _end_session(self._all[channel].pid)
         return self._ending(how, code, timeout_s)
 
     def stop(self) -> None:
         """End every command, and wait until its processes are gone."""
         with self._guard:
             self._stopped = True
-        for _, channel in self._all:
+        for channel in self._all:
             with suppress(OSError):
                 channel.shutdown(socket.SHUT_WR)
-        for process, _ in self._all:
+        for process in self._all.values():
             process.wait()
 
     def close(self) -> None:
         self.stop()
-        for _, channel in self._all:
+        for channel in self._all:
             channel.close()
 
     def _ending(self, how: str, code: int, timeout_s: float) -> Ending:
@@ -109,9 +111,10 @@ class Supervisors:
             raise NotStarted from self._session.lapsed()
         if how == "fenced":
             raise self._session.lapsed()
+        if how == "lost":
+            raise Interrupted("the step was stopped, because its supervisor was killed", resume)
         raise StoreIo(
-            "the step's processes could not be ended, or their supervisor was killed",
-            f"end them, then: {resume}",
+            "some of the step's processes could not be ended", f"end them, then: {resume}"
         )
 
     def _send(self, channel: socket.socket, body: bytes, stdin: Path | None, writer: int) -> None:
@@ -122,8 +125,9 @@ class Supervisors:
             steps_lock = locks.wait_for_lock(path, "checking for commands", shared=True)
             ours.callback(os.close, steps_lock)
             header = len(body).to_bytes(8, "big")
-            socket.send_fds(channel, [header], [source.fileno(), writer, steps_lock])
-            channel.sendall(body)
+            with suppress(ConnectionError):  # it has been killed, which the missing reply shows
+                socket.send_fds(channel, [header], [source.fileno(), writer, steps_lock])
+                channel.sendall(body)
 
     def _take(self) -> socket.socket:
         with self._guard:
@@ -134,14 +138,14 @@ class Supervisors:
             ours, theirs = socket.socketpair()
             with theirs:
                 process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", _SUPERVISOR, str(theirs.fileno())],
+                    [sys.executable, "-I", "-S", supervisor.__file__, str(theirs.fileno())],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )
-            self._all.append((process, ours))
+            self._all[ours] = process
             return ours
 
 
@@ -163,6 +167,17 @@ def _relay(channel: socket.socket, reader: int, output: Callable[[bytes], None])
         while reply and (chunk := os.read(reader, 256 * 1024)):
             output(chunk)
     return reply
+
+
+def _end_session(leader: int) -> None:
+    """End what a killed supervisor left. It is not yet reaped, so no stranger has its session."""
+    for _ in locks.patience(leases.CLEANUP_WAIT_S):
+        members = [p.pid for p in supervisor.processes() if p.session == leader and not p.dead]
+        if not members:
+            return
+        for pid in members:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
 
 
 def _stop(channel: socket.socket) -> None:

@@ -122,7 +122,7 @@ def _end_tree(group: int) -> bool:
             if sys.platform != "linux":  # with no subreaper, the group is all that we can reach
                 _signal(-group, signal.SIGKILL)
             return True
-        children = _children()
+        children = {p.pid: p.group for p in processes() if p.parent == os.getpid()}
         in_use = sys.platform != "linux" or group in children.values()
         for target in [*([-group] if in_use else []), *children]:
             if waited_s > _GRACE_S:
@@ -141,17 +141,22 @@ def _signal(target: int, number: int) -> None:
         pass
 
 
-def _children() -> dict[int, int]:
-    """The process group of each child, by pid."""
-    found = {}
+class Process:
+    def __init__(self, pid: int, stat: bytes) -> None:
+        state, *numbers = stat.rpartition(b")")[2].split()[:4]
+        self.pid, self.dead = pid, state == b"Z"
+        self.parent, self.group, self.session = map(int, numbers)
+
+
+def processes() -> list[Process]:
+    """Every process on Linux; elsewhere, none."""
+    found = []
     for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else []):
         try:
             with open(f"/proc/{name}/stat", "rb") as file:
-                _, parent, group = file.read().rpartition(b")")[2].split()[:3]
+                found.append(Process(int(name), file.read()))
         except (OSError, ValueError):
             continue
-        if int(parent) == os.getpid():
-            found[int(name)] = int(group)
     return found
 
 

@@ -1,6 +1,7 @@
 """Where a run's commands run: detached worktrees in the user's cache directory."""
 
 import os
+import re
 import shutil
 import threading
 from contextlib import suppress
@@ -9,10 +10,9 @@ from itertools import count
 from pathlib import Path
 
 from foundry_git.git import files, locks
-from foundry_git.git.command import nul_list
 from foundry_git.git.repo import Repo
-from foundry_git.git.worktree import Worktree
-from foundry_git.model.errors import Integrity, StoreIo
+from foundry_git.git.worktree import Worktree, ignored_among
+from foundry_git.model.errors import Integrity, RemoteUnavailable, StoreIo
 from foundry_git.model.ids import Oid, digest_of, short
 
 INCLUDE_FILE = ".worktreeinclude"
@@ -23,6 +23,8 @@ def workspaces_dir(repo: Repo) -> Path:
     from platformdirs import user_cache_path
 
     name = (repo.common_dir.parent if repo.common_dir.name == ".git" else repo.common_dir).name
+    # Spaces, colons and quotes in a path break shebangs, PATH and many a script.
+    name = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
     key = short(digest_of(os.fsencode(repo.common_dir)))
     return user_cache_path("git-foundry").resolve() / f"{name[:40]}-{key}"
 
@@ -43,7 +45,7 @@ class Workspace:
     def check_out(self, commit: Oid, *, keep: tuple[str, ...]) -> None:
         self.ready_at = None
         if self.worktree.is_intact():
-            with suppress(StoreIo, Integrity):  # a half-made workspace is made again
+            with suppress(StoreIo, Integrity, RemoteUnavailable, OSError):  # it is made again
                 self.worktree.check_out(commit, keep=keep)
                 return
         self.worktree.create(commit)
@@ -90,22 +92,30 @@ class Workspaces:
                 if name in self._open:
                     break
                 path = self.root / (name if number == 1 else f"{name}+{number}")
-                if (lock := locks.try_lock(path.with_suffix(".lock"))) is not None:
+                try:
+                    lock = locks.try_lock(path.with_suffix(".lock"))
+                except OSError as cause:
+                    raise StoreIo(
+                        f"cannot make a workspace in {self.root}: {cause.strerror}",
+                        "set XDG_CACHE_HOME to a folder that you can write, then: "
+                        f"git foundry resume {self._run_id}",
+                    ) from None
+                if lock is not None:
                     self._open[name] = Workspace(self._repo, path, lock)
             return self._open[name]
 
-    def copy_included(self, workspace: Workspace) -> bool:
-        """Copy in the ignored files that `.worktreeinclude` lists. False if there are none."""
+    def copy_included(self, workspace: Workspace) -> list[str]:
+        """Copy in the ignored files that `.worktreeinclude` lists, and return their paths."""
+        copied = []
         for name in self._included:
             source, target = self._repo.git.cwd / name, workspace.path / name
             # The candidate may have put a link, or a file of its own, in the way.
-            if target.parent.resolve().is_relative_to(workspace.path) and not os.path.lexists(
-                target
-            ):
+            if workspace.worktree.is_direct(name) and not os.path.lexists(target):
                 with suppress(FileNotFoundError, FileExistsError, NotADirectoryError):
                     target.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(source, target, follow_symlinks=False)
-        return bool(self._included)
+                    copied.append(name)
+        return copied
 
     def close(self) -> None:
         while self._open:
@@ -137,5 +147,4 @@ class Workspaces:
         if checkout is None or not (checkout / INCLUDE_FILE).is_file():
             return []
         listed = git.fields("ls-files", "-z", "--others", "-i", f"--exclude-from={INCLUDE_FILE}")
-        ignored = git.attempt("check-ignore", "-z", "--stdin", stdin=nul_list(listed)).stdout
-        return [name for name in os.fsdecode(ignored).split("\0") if name and name[-1] != "/"]
+        return sorted(name for name in ignored_among(git, listed) if not name.endswith("/"))

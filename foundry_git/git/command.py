@@ -133,6 +133,8 @@ def failure(command: str, stderr: bytes) -> FoundryError:
     message = f"git {command} failed: {said(stderr) or 'it was killed'}"
     if _DAMAGE.search(message):
         return Integrity(message, FSCK_HINT)
+    if re.search(r"filter .*failed", message):
+        return StoreIo(message, "install or mend that filter's program, then run the command again")
     return StoreIo(message, DISK_HINT)
 
 

@@ -1,6 +1,7 @@
 """Carrying a candidate's change onto another commit, with no checkout."""
 
 import os
+import re
 import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
@@ -30,15 +31,15 @@ def replay(repo: Repo, *, base: Oid, candidate: Oid, onto: Oid) -> Replayed:
         raise failure("merge-tree", done.stderr)
     tree, *conflicts = [field for field in os.fsdecode(done.stdout).split("\0") if field]
     if conflicts:
-        return Replayed(_restore(repo, Oid(tree), onto_tree, set(conflicts)), conflicts)
+        # Where a file met a folder, Git moved the file to `<path>~<commit>`.
+        paths = {re.sub(rf"~(?:{stand_in}|{candidate})\Z", "", path) for path in conflicts}
+        return Replayed(_restore(repo, Oid(tree), onto_tree, {*paths, *conflicts}), sorted(paths))
     return Replayed(Oid(tree), [])
 
 
 def _restore(repo: Repo, tree: Oid, source: Oid, paths: set[str]) -> Oid:
     """`tree`, with `paths` as they are in `source`."""
-    # Where a file met a folder, Git moved the file to `<path>~<commit>`.
-    paths |= {path.rpartition("~")[0] for path in paths}
-    removals = [f"0 {'0' * len(tree)}\t{path}" for path in paths if path]
+    removals = [f"0 {'0' * len(tree)}\t{path}" for path in paths]
     listed = repo.git.fields("ls-tree", "-r", "-z", "--full-tree", source)
     originals = [row for row in listed if row.partition("\t")[2] in paths]
     with tempfile.TemporaryDirectory() as folder:

@@ -184,4 +184,6 @@ def _discover(start: Path, from_environment: bool) -> list[str]:
     lines = os.fsdecode(done.stdout).split("\n")[:-1]
     if lines[0].startswith("--"):  # an old rev-parse echoes options that it does not know
         raise RepoFormat("this Git is too old", no_git().hint)
+    if lines[3] not in ("true", "false"):
+        raise RepoFormat("the path of this repository holds a line break", "rename that folder")
     return lines

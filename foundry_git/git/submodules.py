@@ -1,9 +1,11 @@
 """Submodules in a workspace: the pinned content, without a change to the repository's config."""
 
 import os
+import shlex
 from pathlib import Path
 
-from foundry_git.git.command import Git
+from foundry_git.git.command import Git, failure, said
+from foundry_git.model.errors import RemoteUnavailable
 from foundry_git.model.ids import Oid
 
 
@@ -11,40 +13,79 @@ def declared(git: Git) -> dict[str, str]:
     """The name of each submodule in `.gitmodules`, by path."""
     if not (git.cwd / ".gitmodules").is_file():
         return {}
-    done = git.attempt(
-        "config", "-f", ".gitmodules", "-z", "--get-regexp", r"^submodule\..*\.path$"
-    )
-    rows = (row.partition("\n") for row in os.fsdecode(done.stdout).split("\0") if row)
-    return {path: key.removeprefix("submodule.").removesuffix(".path") for key, _, path in rows}
+    paths = _settings(git, "-f", ".gitmodules")
+    return {path: key.removesuffix(".path") for key, path in paths.items() if key.endswith(".path")}
 
 
-def check_out(git: Git, source_git_dir: Path) -> None:
+def check_out(git: Git, user_git_dirs: list[Path], user_checkout: Path | None) -> None:
     """Fill and clean every submodule, from the user's own clone of it where that has the commit."""
-    for path, name in declared(git).items():
-        staged = git.fields("ls-files", "-z", "--stage", "--", f":(literal){path}")
-        if not staged or not staged[0].startswith("160000") or ".." in Path(name).parts:
+    known = declared(git)
+    wishes = _settings(git, "-f", ".gitmodules") | _settings(git) if known else {}
+    for path, name in known.items():
+        staged = git.attempt("ls-files", "-z", "--stage", "--", f":(literal){path}").stdout
+        facts, _, found = os.fsdecode(staged).partition("\0")[0].partition("\t")
+        if found != path or not facts.startswith("160000") or ".." in Path(name).parts:
             continue
-        commit, local = staged[0].split()[1], source_git_dir / "modules" / name
-        settings = {f"submodule.{name}.active": "true"}
-        # A module's config names its checkout, which may be gone.
-        where = (f"--git-dir={local}", f"--work-tree={git.cwd}")
-        if local.is_dir() and not Git(local, where).attempt("cat-file", "-e", commit).returncode:
-            settings |= {f"submodule.{name}.url": str(local), "protocol.file.allow": "always"}
-        overrides = [f"--config-env={key}=FOUNDRY_{n}" for n, key in enumerate(settings)]
-        values = {f"FOUNDRY_{n}": value for n, value in enumerate(settings.values())}
-        update = Git(git.cwd, (*git.options, *overrides), {"GIT_TERMINAL_PROMPT": "0", **values})
-        flags = ("--init", "--checkout", "--force")
-        update.output("submodule", "--quiet", "update", *flags, "--", f":(literal){path}")
+        theirs = user_checkout / path if user_checkout else None
+        clones = [folder / "modules" / name for folder in user_git_dirs]
+        clones += [theirs / ".git"] if theirs else []
+        source = next((clone for clone in clones if _holds(clone, facts.split()[1])), None)
+        unwanted = wishes.get(f"{name}.update") == "none" or wishes.get(f"{name}.active") == "false"
+        if source is None and unwanted:
+            continue
+        _update(git, path, name, source)
         inner = git._replace(cwd=git.cwd / path)
+        if source and (url := _in(source).attempt("config", "remote.origin.url").stdout.strip()):
+            # A step may fetch there, and a nested submodule's address may be relative to it.
+            inner.output("config", "--", "remote.origin.url", os.fsdecode(url))
         inner.output("clean", "-ffdxq")
-        check_out(inner, local)
+        check_out(inner, clones, theirs)
 
 
-def unrecordable(git: Git, old: Oid, new: Oid) -> str | None:
+def _update(git: Git, path: str, name: str, source: Path | None) -> None:
+    # In place of `--init`, which would write to the config that all worktrees share.
+    settings = {f"submodule.{name}.active": "true"}
+    if source:
+        settings |= {f"submodule.{name}.url": str(source), "protocol.file.allow": "always"}
+    overrides = [f"--config-env={key}=GIT_FOUNDRY_{n}" for n, key in enumerate(settings)]
+    values = {f"GIT_FOUNDRY_{n}": value for n, value in enumerate(settings.values())}
+    update = git._replace(
+        options=(*git.options, *overrides), env={"GIT_TERMINAL_PROMPT": "0", **values}
+    )
+    flags = ("--checkout", "--force")
+    done = update.attempt("submodule", "--quiet", "update", *flags, "--", f":(literal){path}")
+    if done.returncode and source:
+        raise failure("submodule", done.stderr)
+    if done.returncode:
+        key = shlex.quote(f"submodule.{name}.update")
+        raise RemoteUnavailable(
+            f"the submodule {path} is not here, and cannot be fetched: {said(done.stderr)}",
+            "git submodule update --init --recursive, then resume\n"
+            f"to leave it empty: git config --global {key} none",
+        )
+
+
+def _settings(git: Git, *where: str) -> dict[str, str]:
+    """The `submodule.*` settings, without that prefix."""
+    listed = git.attempt("config", *where, "-z", "--get-regexp", r"^submodule\.").stdout
+    rows = (row.partition("\n") for row in os.fsdecode(listed).split("\0") if row)
+    return {key.removeprefix("submodule."): value for key, _, value in rows}
+
+
+def _in(clone: Path) -> Git:
+    # A module's config names its checkout, which may be gone.
+    return Git(clone, (f"--git-dir={clone}", f"--work-tree={clone}"))
+
+
+def _holds(clone: Path, commit: str) -> bool:
+    return clone.is_dir() and not _in(clone).attempt("cat-file", "-e", commit).returncode
+
+
+def unrecordable(git: Git, unbound: Git, old: Oid, new: Oid) -> str | None:
     """Why the snapshot `new` would lose work that was done in a repository inside this one."""
     known = declared(git)
     for path in known:
-        inner = git._replace(cwd=git.cwd / path)
+        inner = unbound._replace(cwd=git.cwd / path)
         if (inner.cwd / ".git").exists() and inner.output("status", "--porcelain"):
             return f"it edited files in the submodule {path}, which a commit here cannot hold"
     changes = git.fields(
@@ -56,7 +97,7 @@ def unrecordable(git: Git, old: Oid, new: Oid) -> str | None:
             continue
         if path not in known:
             return f"it left a Git repository at {path}, which a commit here cannot hold"
-        inner = git._replace(cwd=git.cwd / path)
+        inner = unbound._replace(cwd=git.cwd / path)
         published = ("for-each-ref", "--count=1", "--contains", commit, "refs/remotes", "refs/tags")
         if not inner.attempt(*published).stdout:
             return f"it moved the submodule {path} to a commit that exists nowhere else"

@@ -18,11 +18,19 @@ _SETTINGS = (
     "core.ignoreStat=false",
     "submodule.recurse=false",
 )
+_PLAIN_INDEX = b"DIRC\0\0\0\2"  # version 2 has no room for the skip-worktree flag
+_PATHS_AT_ONCE = 100
 
 
 def worktree_list_lock(repo: Repo) -> AbstractContextManager[int]:
     """Git fails if a worktree goes away while it lists them."""
     return locks.exclusive(repo.locks_dir / "worktrees", "changing the list of worktrees")
+
+
+def ignored_among(git: Git, paths: Sequence[str]) -> set[str]:
+    # "./" keeps a name that starts with a colon from being read as a pathspec.
+    asked = git.attempt("check-ignore", "-z", "--stdin", stdin=nul_list([f"./{p}" for p in paths]))
+    return {path.removeprefix("./") for path in os.fsdecode(asked.stdout).split("\0") if path}
 
 
 class Worktree:
@@ -68,12 +76,15 @@ class Worktree:
         """Make the folder hold `commit` and nothing else, but for the `keep` paths."""
         self._forget_operations()
         self.set_head(commit)
+        if self._has_skipped_files():  # a reset would leave them as some command made them
+            self.forget_index(commit)
         self.git.output("read-tree", "--reset", "-u", commit)
         self.git.output("clean", "-ffdxq", *(f"--exclude=/{path}" for path in keep))
-        submodules.check_out(Git(self.path, self._settings), self._repo.common_dir)
+        repo = self._repo
+        submodules.check_out(self._unbound(), [repo.git_dir, repo.common_dir], repo.checkout)
 
     def unrecordable(self, old: Oid, new: Oid) -> str | None:
-        return submodules.unrecordable(Git(self.path, self._settings), old, new)
+        return submodules.unrecordable(self.git, self._unbound(), old, new)
 
     def set_head(self, commit: Oid) -> None:
         files.write_atomically(self._admin / "HEAD", f"{commit}\n".encode())
@@ -83,20 +94,27 @@ class Worktree:
         (self._admin / "index.lock").unlink(missing_ok=True)  # the step's processes are all gone
         if keep:  # the step may have made them, and nothing says that they are ignored
             leave_out = [*leave_out, *self.untracked(*keep)]
+        # `add` refuses to name a path that is ignored or behind a link, even to exclude it.
+        leave_out = [path for path in leave_out if self.is_direct(path)]
+        if leave_out:
+            leave_out = sorted(set(leave_out) - ignored_among(self.git, leave_out))
         if leave_out:
             from_stdin = ("--pathspec-from-file=-", "--pathspec-file-nul")
-            # `add` refuses to name an ignored path, even to exclude it.
-            asked = self.git.attempt("check-ignore", "-z", "--stdin", stdin=nul_list(leave_out))
-            ignored = os.fsdecode(asked.stdout).split("\0")
-            excluded = [f":(exclude,literal){path}" for path in leave_out if path not in ignored]
-            self.git.output("add", "-A", *from_stdin, stdin=nul_list([".", *excluded]))
             literal = nul_list([f":(literal){path}" for path in leave_out])
             self.git.output(
                 "rm", "-rfq", "--cached", "--ignore-unmatch", *from_stdin, stdin=literal
             )
+            ignored = ignored_among(self.git, leave_out)  # those that the step added by force
+            excluded = [f":(exclude,literal){path}" for path in leave_out if path not in ignored]
+            self.git.output("add", "-A", *from_stdin, stdin=nul_list([".", *excluded]))
         else:
             self.git.output("add", "-A")
         return Oid(self.git.text("write-tree"))
+
+    def is_direct(self, path: str) -> bool:
+        """Whether no symbolic link lies on the way to `path`."""
+        folder = self.path / os.path.dirname(path)
+        return os.path.realpath(folder) == str(folder)
 
     def forget_index(self, commit: Oid) -> None:
         """Make the next snapshot read every file again."""
@@ -104,10 +122,26 @@ class Worktree:
 
     def changed_files(self, commit: Oid) -> list[str]:
         """The files of `commit` that differ in the folder."""
-        flags = ("-z", "--name-only", "--no-renames", "--no-relative", "--diff-filter=a")
+        flags = ("-z", "--no-renames", "--diff-filter=a", "--ignore-submodules=untracked")
         (self._admin / "index.lock").unlink(missing_ok=True)
         self.git.attempt("update-index", "-q", "--refresh")
-        return self.git.fields("diff-index", *flags, "--ignore-submodules=untracked", commit, "--")
+        rows = self.git.fields("diff-index", *flags, commit, "--")
+        changes = {path: row[1:].split() for row, path in zip(rows[::2], rows[1::2], strict=True)}
+        # Git calls an untouched file modified if it was committed against its own attributes.
+        doubtful = [p for p, (old, new, *_) in changes.items() if old == new and old[:3] == "100"]
+        for start in range(0, len(doubtful), _PATHS_AT_ONCE):
+            paths = doubtful[start : start + _PATHS_AT_ONCE]
+            hashed = self.git.attempt("hash-object", "--no-filters", "--", *paths).stdout
+            for path, oid in zip(paths, hashed.decode().split(), strict=False):
+                if oid == changes[path][2]:
+                    del changes[path]
+        return list(changes)
+
+    def extras(self) -> list[str]:
+        """Untracked paths, ignored or not; a folder stands for everything in it."""
+        flags = ("--untracked-files=normal", "--ignored=matching", "--ignore-submodules")
+        rows = self.git.fields("status", "--porcelain", "-z", "--no-renames", *flags)
+        return [row[3:] for row in rows if row.startswith(("?? ", "!! "))]
 
     def untracked(self, *pathspecs: str) -> list[str]:
         """Untracked paths that are not ignored; a folder stands for everything in it."""
@@ -138,6 +172,16 @@ class Worktree:
             (self._admin / name).unlink(missing_ok=True)
         for name in ("rebase-merge", "rebase-apply", "config.worktree", "info"):
             files.remove_tree(self._admin / name)
+
+    def _has_skipped_files(self) -> bool:
+        with suppress(FileNotFoundError), (self._admin / "index").open("rb") as index:
+            if index.read(8) != _PLAIN_INDEX:
+                return any(row[0] == "S" for row in self.git.fields("ls-files", "-z", "-t"))
+        return False
+
+    def _unbound(self) -> Git:
+        """For submodules, where Git must find the repository from the folder."""
+        return self.git._replace(options=self._settings)
 
     def _link(self) -> bytes:
         return b"gitdir: " + os.fsencode(self._admin) + b"\n"

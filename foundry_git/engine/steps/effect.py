@@ -22,13 +22,24 @@ def run(context: Context, step: Step) -> None:
         raise effect_rules.in_doubt(session.state, key)
     check_secrets(step)
     number = context.next_attempt(step)
-    context.reporter.step_started(key, number)
+    asking_first = bool(step.probe) and key in context.head.reserved
+    if asking_first:  # "started" would read as if the effect were happening again
+        context.reporter.note(f"{key}: in doubt; asking its probe")
+    else:
+        context.reporter.step_started(key, number)
     with Attempt(context, step, number, context.workspaces.get("check-1")) as attempt:
 
         def probe() -> effects.Found | bool | None:
             assert step.probe is not None
-            attempt.check_out()
-            exit_code = attempt.run(step.probe).exit_code
+            try:
+                attempt.check_out()
+                exit_code = attempt.run(step.probe).exit_code
+            except (StepFailed, LimitExceeded) as error:
+                if key not in context.head.reserved:
+                    raise
+                # A failed run would hide that the effect may have happened.
+                context.reporter.warning(f"the probe of {key!r} gave no answer: {error.message}")
+                return None
             if exit_code == 0:
                 return effects.Found(_RESULT)
             return False if exit_code == NOT_DONE_EXIT_CODE else None
@@ -43,7 +54,10 @@ def run(context: Context, step: Step) -> None:
         )
         if found is not None:
             context.reporter.step_ended(key, ok=True, detail="its probe found it done")
-        elif failure := _act(context, attempt).failure:
+            return
+        if asking_first:
+            context.reporter.step_started(key, number)
+        if failure := _act(context, attempt).failure:
             session.append(ev.EffectExited(key, failure, attempt.store_log()))
             _settle(context, step, failure, probe() if step.probe else None)
         else:

@@ -9,7 +9,7 @@ from foundry_git.model.evidence import TestResult
 from foundry_git.model.ids import digest_of, short
 from foundry_git.model.plan import Step
 
-_MOST_AT_ONCE = 16
+MOST_AT_ONCE = 16
 
 
 def run_together(context: Context, steps: tuple[Step, ...]) -> None:
@@ -22,9 +22,18 @@ def run_together(context: Context, steps: tuple[Step, ...]) -> None:
             context.fail(step, error)
             return
     context.session.confirm_urgent()
-    with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
+    free_slots = list(range(MOST_AT_ONCE, 0, -1))
+
+    def run_in_a_slot(step: Step) -> None:
+        slot = free_slots.pop()
         try:
-            started = [pool.submit(run, context, step, slot) for slot, step in enumerate(steps, 1)]
+            run(context, step, slot)
+        finally:
+            free_slots.append(slot)
+
+    with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
+        try:
+            started = [pool.submit(run_in_a_slot, step) for step in steps]
             for future in as_completed(started):
                 future.result()
         except BaseException:
@@ -47,8 +56,7 @@ def run(context: Context, step: Step, slot: int = 1) -> None:
             exit_code, failure = attempt.run(step.run)
             if failure:
                 raise StepFailed(failure)
-            if changed := workspace.worktree.changed_files(head.candidate):
-                raise StepFailed(f"it changed tracked files ({', '.join(changed[:5])})")
+            attempt.check_unchanged("it")
             outputs = attempt.store_outputs()
         except StepFailed as error:
             failure = storable(error.message)

@@ -16,6 +16,16 @@ from foundry_git.model.plan import Step
 from foundry_git.model.text import decode
 from foundry_git.store import mirror
 
+# What `git add` says when the files are at fault, and not the disk.
+_GIT_REFUSALS = (
+    "does not have a commit checked out",
+    "invalid path",
+    "can only add regular files",
+    "unsupported file type",
+    "would be replaced by",
+    '"): Permission denied',
+)
+
 
 def run(context: Context, step: Step) -> None:
     check_secrets(step)
@@ -39,7 +49,7 @@ def run(context: Context, step: Step) -> None:
 def _work(context: Context, attempt: Attempt) -> ev.WorkFinished:
     step, workspace, head = attempt.step, attempt.workspace, context.head
     if workspace.ready_at != head.candidate:
-        attempt.check_out()
+        _check_out(context, attempt)
     stdin = _write_stdin(context, attempt)
     workspace.begin_attempt(f"{step.name}-{attempt.number}")
     if failure := attempt.run(step.run, stdin=stdin).failure:
@@ -51,6 +61,17 @@ def _work(context: Context, attempt: Attempt) -> ev.WorkFinished:
     same = tree == head.tree
     candidate = head.candidate if same else make_candidate(context.session, tree, head.base)
     return ev.WorkFinished(step.name, attempt.number, candidate, tree, attempt.store_log(), outputs)
+
+
+def _check_out(context: Context, attempt: Attempt) -> None:
+    try:
+        attempt.check_out()
+    except StepFailed as error:
+        if context.head.candidate == context.head.base:
+            raise
+        # Earlier work may be what broke it, and only more work can mend that.
+        context.reporter.warning(f"{error.message}; {attempt.step.name!r} goes on without it")
+        attempt.check_out(set_up=False)
 
 
 def _write_stdin(context: Context, attempt: Attempt) -> Path:
@@ -80,8 +101,10 @@ def _snapshot(context: Context, workspace: Workspace) -> Oid:
             try:
                 tree = worktree.snapshot(leave_out=workspace.left_out, keep=context.plan.keep)
             except StoreIo as error:
-                if "does not have a commit checked out" in error.message:
-                    raise StepFailed(f"it left a Git repository inside: {error.message}") from None
+                if any(words in error.message for words in _GIT_REFUSALS):
+                    raise StepFailed(
+                        f"it left what a commit cannot hold: {error.message}"
+                    ) from None
                 raise
             sound, has_new_gitlinks = repo.objects.adopt(tree, known)
             if sound:
