@@ -1,18 +1,20 @@
 """The Python controller: a program's own steps, made durable."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from inspect import iscoroutinefunction
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from foundry_git.api import external
+from foundry_git.api.guards import Turns, own_errors
 from foundry_git.api.opening import Opened
 from foundry_git.api.values import Revision
-from foundry_git.model import codec, rules
+from foundry_git.model import codec, effect_rules, rules
 from foundry_git.model import events as ev
 from foundry_git.model.errors import EffectInDoubt, FoundryError, Usage
 from foundry_git.model.ids import Digest
@@ -41,6 +43,7 @@ class Controller:
     def __init__(self, opened: Opened, session: Session | None) -> None:
         self._opened, self._session = opened, session
         self._runs, self._run_id = opened.runs, opened.state.head.id
+        self._turns = Turns()
 
     def effect(
         self,
@@ -52,50 +55,69 @@ class Controller:
         idempotent: bool = False,
     ) -> Any:
         """Reserve `key`, call `function`, and record its JSON result; on replay, return that."""
-        if done := self._begin(key, request, probe, idempotent):
-            return done.result
-        session = self._writer()
-        try:
-            result = _text(key, function())
-        except BaseException as error:
-            with suppress(FoundryError):  # only its type: the message may hold a secret
-                session.append(ev.EffectExited(key, f"it raised {type(error).__name__}"))
-            raise
-        effects.complete(session, effects.completion(key, result, by="controller"))
-        session.confirm_urgent()
+        effects.check_key(key)
+        _check_callable(function, f"the function of {key!r}")
+        if probe is not None:
+            _check_callable(probe, f"the probe of {key!r}")
+        with self._turns.take(key), ExitStack() as stack:
+            if session := self._session:
+                with own_errors():
+                    stack.enter_context(session.acting())
+            if done := self._begin(key, request, probe, idempotent):
+                return done.result
+            assert session is not None
+            result = _call(session, key, function)
+            with own_errors():
+                effects.complete(session, effects.completion(key, result, by="controller"))
+                session.confirm_urgent()
         return _value(result)
 
     def reserve(self, key: str, *, request: Any = None) -> Done | None:
         """None means: act now, then call `complete`. `Done` holds an earlier result."""
+        effects.check_key(key)
         return self._begin(key, request, None, False)
 
+    @own_errors()
     def complete(self, key: str, result: Any = None) -> None:
+        """Record a reserved effect's JSON result. Repeating it with that result does nothing."""
         effects.check_key(key)
         text = _text(key, result)
-        if self._session is None and text == self._recorded(key, None):
-            return
+        if self._session is None and (known := self._runs.ledger.completion(self._run_id, key)):
+            if text == self._recorded(key, None):
+                return
+            raise effect_rules.completion_conflict(self._opened.state, key, known)
         effects.complete(self._writer(), effects.completion(key, text, by="controller"))
         self._writer().confirm_urgent()
 
+    @own_errors()
     def record(self, type: str, data: Any = None) -> None:
         """Add an event of your own. Its type starts with "x."."""
         fact = external.custom_event(type, data)
         if self._session or external.fingerprint(fact) not in self._recorded_events:
-            self._writer().append(fact)
+            session = self._writer()
+            session.append(fact)
+            if session.batching:
+                session.confirm()
 
+    @own_errors()
     def publish(self, name: str, path: Path | str, *, expected: str | None) -> Revision:
         """Publish a file as the revision of artifact `name` that follows `expected`."""
         runs, state, remote = self._opened
-        return external.publish(runs, state, remote, self._session, name, Path(path), expected)
+        with self._turns.take(f"artifact {name}"):
+            return external.publish(runs, state, remote, self._session, name, Path(path), expected)
 
+    @own_errors()
     def update_ref(self, ref: str, new: str, *, expected: str | None) -> None:
         """Move `ref` to `new` only if it is at `expected`; None means it must not exist."""
         repo = self._runs.repo
         target = external.object_id(repo, new, must_exist=True)
         old = None if expected is None else external.object_id(repo, expected, must_exist=False)
-        if self._recorded(*publishing.ref_update_key(ref, old, target)) is None:
-            publishing.update_ref(self._writer(), ref, expected=old, new=target)
+        key, request = publishing.ref_update_key(ref, old, target)
+        with self._turns.take(key):
+            if self._recorded(key, request) is None:
+                publishing.update_ref(self._writer(), ref, expected=old, new=target)
 
+    @own_errors()
     def finish(self, *, failed: bool = False) -> None:
         """End the run. From here on, this controller only replays."""
         external.finish(self._runs, self._run_id, self._session, failed=failed)
@@ -108,19 +130,22 @@ class Controller:
         probe: Callable[[], Done | NotDone | None] | None,
         idempotent: bool,
     ) -> Done | None:
-        effects.check_key(key)
         digest = external.request_digest(request)
         result = None if self._session else self._recorded(key, digest)
         if result is None:
-            asked = (lambda: _finding(key, probe())) if probe else None
-            result = effects.begin(self._writer(), key, digest, probe=asked, idempotent=idempotent)
+            session, asked = self._writer(), partial(_ask, key, probe) if probe else None
+            try:
+                with own_errors():
+                    result = effects.begin(session, key, digest, probe=asked, idempotent=idempotent)
+            except _ProbeFailed as failed:
+                raise failed.args[0] from None
         return None if result is None else Done(_value(result))
 
     def _recorded(self, key: str, request: Digest | None) -> str | None:
         return effects.recorded(self._runs.ledger, self._run_id, key, request)
 
     @cached_property
-    def _recorded_events(self) -> set[Digest]:
+    def _recorded_events(self) -> dict[Digest, int]:
         return external.recorded_events(self._runs, self._run_id)
 
     def _writer(self) -> Session:
@@ -133,24 +158,60 @@ class Controller:
 def control(
     opened: Opened, *, takeover: bool, ttl_s: float | None, batch: bool
 ) -> Iterator[Controller]:
-    runs, state, remote = opened
-    external.check_external(state)
-    if state.head.outcome:
-        opened.settle()
+    external.check_external(opened.state)
+    with own_errors():
+        session = _hold(opened, takeover=takeover, ttl_s=ttl_s, batch=batch)
+    if session is None:
         yield Controller(opened, None)
         return
-    session = Session.acquire(runs, state, remote, takeover=takeover, ttl_s=ttl_s, batching=batch)
-    with session:
-        try:
+    try:
+        with own_errors():
             session.confirm_urgent()
-            yield Controller(opened, session)
-        except BaseException as error:
-            stop = ev.RunStopped("interrupted")
-            if isinstance(error, EffectInDoubt):
-                stop = ev.RunStopped("blocked", ev.Problem(error.code, error.message, error.hint))
-            with suppress(FoundryError, OSError):
-                session.release(stop)
-            raise
+        yield Controller(opened, session)
+    except BaseException as error:
+        stop = ev.RunStopped("interrupted")
+        if isinstance(error, EffectInDoubt):
+            stop = ev.RunStopped("blocked", ev.Problem(error.code, error.message, error.hint))
+        with suppress(FoundryError, OSError), session:
+            session.release(stop)
+        raise
+    with own_errors(), session:
+        session.release()
+
+
+def _hold(opened: Opened, *, takeover: bool, ttl_s: float | None, batch: bool) -> Session | None:
+    """The lease; None if the run has ended, perhaps while we were taking it."""
+    if opened.state.head.outcome:
+        opened.settle()
+        return None
+    session = Session.acquire(*opened, takeover=takeover, ttl_s=ttl_s, batching=batch)
+    if not session.head.outcome:
+        return session
+    with session:
+        return None
+
+
+def _check_callable(function: object, what: str) -> None:
+    """Found after the reservation, these slips would leave an effect in doubt for nothing."""
+    if not callable(function) or iscoroutinefunction(function):
+        raise Usage(
+            f"{what} is not a plain function; nothing was reserved",
+            "pass the function, not its result; wrap a coroutine in lambda: asyncio.run(...)",
+        )
+
+
+def _call(session: Session, key: str, function: Callable[[], Any]) -> str:
+    returned = False
+    try:
+        value = function()
+        returned = True
+        return _text(key, value)
+    except BaseException as error:
+        # Only the error's type: its message may hold a secret.
+        why = "its result could not be stored" if returned else f"it raised {type(error).__name__}"
+        with suppress(FoundryError, OSError):
+            session.append(ev.EffectExited(key, why))
+        raise
 
 
 def _text(key: str, result: Any) -> str:
@@ -165,7 +226,15 @@ def _value(text: str) -> Any:
         return text
 
 
-def _finding(key: str, answer: object) -> effects.Found | bool | None:
+class _ProbeFailed(Exception):
+    """Carries a probe's own `OSError` past `own_errors`."""
+
+
+def _ask(key: str, probe: Callable[[], object]) -> effects.Found | bool | None:
+    try:
+        answer = probe()
+    except OSError as error:
+        raise _ProbeFailed(error) from None
     if isinstance(answer, Done):
         return effects.Found(_text(key, answer.result))
     if answer is None or isinstance(answer, NotDone):

@@ -35,20 +35,25 @@ def request_digest(request: Any) -> Digest:
 
 
 def custom_event(name: str, data: Any) -> ev.Custom:
-    if not re.fullmatch(r"x\.[\w.:/-]{1,100}", name):
+    if not (isinstance(name, str) and re.match(ev.CUSTOM_PATTERN, name)):
         raise Usage(
-            f"{name[:120]!r} is not a type for your own events",
-            "start it with 'x.', then up to 100 letters, digits and . _ - : /",
+            f"{str(name)[:120]!r} is not a type for your own events",
+            "start it with 'x.', then up to 100 ASCII letters, digits and . _ - : /",
         )
     return ev.Custom(name, msgspec.Raw(codec.encode_user_json(data, "the event's data")))
 
 
-def recorded_events(runs: Runs, run_id: str) -> set[Digest]:
-    """A fingerprint of each event of the caller's own, for replaying a run that has ended."""
-    facts = (
-        ev.parse_event(line, f"an event of {run_id}").fact for line in runs.ledger.lines(run_id)
-    )
-    return {fingerprint(fact) for fact in facts if isinstance(fact, ev.Custom)}
+def recorded_events(runs: Runs, run_id: str) -> dict[Digest, int]:
+    """The number of each of the caller's own events, by fingerprint, for replaying an ended run."""
+    events = (ev.parse_event(line, f"an event of {run_id}") for line in runs.ledger.lines(run_id))
+    return {fingerprint(e.fact): e.seq for e in events if isinstance(e.fact, ev.Custom)}
+
+
+def record(session: Session, fact: ev.Custom) -> ev.Event:
+    """Add the event. If the run has ended, find it instead."""
+    runs, run_id = session.runs, session.run_id
+    seq = recorded_events(runs, run_id).get(fingerprint(fact)) if session.head.outcome else None
+    return runs.ledger.event(run_id, seq or session.append(fact).head.seq)
 
 
 def fingerprint(fact: ev.Custom) -> Digest:
@@ -102,6 +107,8 @@ def _settle_other_content(session: Session, shelf: Shelf, key: str, digest: Dige
 
 def object_id(repo: Repo, revision: str, *, must_exist: bool) -> Oid:
     """A full id as it stands, even if only the remote has it; anything else as Git resolves it."""
+    if "\0" in revision:
+        raise Usage(f"{revision[:120]!r} is not the name of an object", "give an id or a ref")
     if not must_exist and re.match(OID_PATTERN, revision):
         return Oid(revision)
     if oid := repo.find(revision, "object"):

@@ -1,5 +1,6 @@
 """Artifacts and saved overlays, from the caller's side: files in, files out."""
 
+import os
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -92,6 +93,8 @@ def content(
 
 def write_out(path: Path, chunks: Iterator[bytes] | bytes) -> None:
     """Write a file that the user named; it appears only when it is whole."""
+    if "\0" in str(path):
+        raise Usage(f"{str(path)!r} is not a file name", "name a file to write")
     if path.is_dir() or not path.parent.is_dir():
         why = "is a folder" if path.is_dir() else "is in a folder that does not exist"
         raise Usage(f"{path} {why}", "name a file to write")
@@ -109,4 +112,6 @@ def _identify(path: Path) -> tuple[int, int, int]:
     found = path.stat()
     if not stat.S_ISREG(found.st_mode):
         raise Usage(f"{path} is not a regular file", "put it in a file or an archive first")
+    if not os.access(path, os.R_OK):
+        raise Usage(f"{path}: permission denied", "name a file that you can read")
     return found.st_size, found.st_mtime_ns, found.st_ino

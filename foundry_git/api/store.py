@@ -1,17 +1,16 @@
 """`Store`: the runs and artifacts of one repository, for Python programs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 from foundry_git.api import exchange, histories, sealing, shelves, summaries
 from foundry_git.api.controller import Controller, control
+from foundry_git.api.guards import own_errors
 from foundry_git.api.opening import open_run
 from foundry_git.api.values import Revision, Run
 from foundry_git.engine.reporter import Reporter
-from foundry_git.git import files
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.model import codec
@@ -19,22 +18,6 @@ from foundry_git.model.plan import DEFAULT_RUNNER
 from foundry_git.model.state import State
 from foundry_git.store import leases
 from foundry_git.store.runs import Runs
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def _own_errors(method: Callable[P, T]) -> Callable[P, T]:
-    """Trouble with the disk reaches the caller as a `FoundryError`, like everything else."""
-
-    @wraps(method)
-    def translated(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return method(*args, **kwargs)
-        except OSError as cause:
-            raise files.disk_error(cause) from cause
-
-    return translated
 
 
 class Store:
@@ -44,11 +27,13 @@ class Store:
         self._runs, self._repo = runs, runs.repo
 
     @classmethod
+    @own_errors()
     def open(cls, path: Path | str = ".") -> Self:
         """The store of the repository around `path`."""
         return cls(Runs(Repo(path)))
 
     def close(self) -> None:
+        """Close the ledger. Everything is on the disk already."""
         self._runs.close()
 
     def __enter__(self) -> Self:
@@ -59,7 +44,7 @@ class Store:
 
     # Runs that your program drives
 
-    @_own_errors
+    @own_errors()
     def create_run(
         self, story: str, *, run_id: str | None = None, plan: Any = None, remote: str | None = None
     ) -> Run:
@@ -67,7 +52,7 @@ class Store:
         state = sealing.create(self._runs, story, run_id=run_id, plan=plan, remote_name=remote)
         return self._summary(state)
 
-    @_own_errors
+    @own_errors()
     def control(
         self,
         run_id: str,
@@ -88,7 +73,7 @@ class Store:
 
     # Runs that follow a committed profile
 
-    @_own_errors
+    @own_errors()
     def seal(
         self,
         story: str,
@@ -99,6 +84,7 @@ class Store:
         base: str | None = None,
         remote: str | None = None,
     ) -> Run:
+        """A new run of a committed profile, or the one that was sealed so under this id."""
         state = sealing.seal(
             self._runs,
             story,
@@ -111,7 +97,7 @@ class Store:
         )
         return self._summary(state)
 
-    @_own_errors
+    @own_errors()
     def resume(
         self,
         run_id: str,
@@ -138,11 +124,12 @@ class Store:
 
     # Reading and sharing
 
-    @_own_errors
+    @own_errors()
     def get_run(self, run_id: str) -> Run:
+        """The run as it stands in this clone."""
         return self._summary(self._runs.get(run_id))
 
-    @_own_errors
+    @own_errors()
     def list_runs(self, *, remote: str | None = None) -> list[Run]:
         """The latest first."""
         if remote is None:
@@ -150,23 +137,25 @@ class Store:
         states = exchange.remote_states(Remote(self._repo, remote), Reporter())
         return [self._summary(state) for state in states]
 
+    @own_errors()
     def events(self, run_id: str) -> Iterator[dict[str, Any]]:
         """The run's events, as `git foundry events --json` prints them."""
-        for event in histories.events(self._runs, self._runs.get(run_id)):
-            yield codec.decode(histories.event_json(event), dict[str, Any], "an event")
+        events = histories.events(self._runs, self._runs.get(run_id))
+        return (codec.decode(histories.event_json(e), dict[str, Any], "an event") for e in events)
 
-    @_own_errors
+    @own_errors()
     def share(self, run_id: str, *, remote: str | None = None) -> Run:
+        """Let a remote decide for the run from now on."""
         return self._summary(exchange.share(self._runs, run_id, remote))
 
-    @_own_errors
+    @own_errors()
     def fetch(self, run_id: str | None = None, *, remote: str | None = None) -> list[Run]:
         """Bring one run, or all of them, from a remote."""
         return [self._summary(s) for s in exchange.fetch(self._runs, run_id, remote, Reporter())]
 
     # Artifacts
 
-    @_own_errors
+    @own_errors()
     def publish_artifact(
         self, name: str, path: Path | str, *, expected: str | None, remote: str | None = None
     ) -> Revision:
@@ -174,13 +163,13 @@ class Store:
         shelf = shelves.shelf_of(self._repo, "artifact", name, remote)
         return shelves.publish(shelf, Path(path), expected, Reporter())
 
-    @_own_errors
+    @own_errors()
     def artifact_history(self, name: str, *, remote: str | None = None) -> list[Revision]:
         """Newest first; empty if nothing has been published."""
         shelf = shelves.shelf_of(self._repo, "artifact", name, remote)
         return [shelves.as_value(stored) for stored in shelf.history()]
 
-    @_own_errors
+    @own_errors()
     def get_artifact(
         self, name: str, path: Path | str, *, revision: str | None = None, remote: str | None = None
     ) -> Revision:

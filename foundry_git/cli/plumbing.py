@@ -142,11 +142,8 @@ def record_command(call: Invocation, run: str, type: str, token: int, data: str)
     """Add an event of your own. TYPE starts with "x."."""
     fact = external.custom_event(type, codec.parse_user_json(data, "--data"))
     with _session(call, run, token).confirming() as session:
-        ended = session.head.outcome is not None
-        if not (ended and external.fingerprint(fact) in external.recorded_events(call.runs, run)):
-            session.append(fact)
-    head = session.head
-    call.result({"seq": head.seq, "type": type, "digest": head.digest}, f"event {head.seq}")
+        event = external.record(session, fact)
+    call.result({"seq": event.seq, "type": type, "digest": event.digest}, f"event {event.seq}")
 
 
 @command(

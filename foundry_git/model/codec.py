@@ -12,6 +12,7 @@ T = TypeVar("T")
 FSCK_HINT = "git foundry fsck"
 UPGRADE_HINT = "upgrade git foundry; nothing was written"
 _SMALLER_HINT = "keep large data in an artifact, and record its digest"
+_PLAIN_HINT = "use None, bool, int, float, str, list, and dict with str keys"
 
 # Fields keep their declared order and dict keys are sorted, so equal values give equal bytes.
 encode = msgspec.json.Encoder(order="deterministic").encode
@@ -26,15 +27,24 @@ def decode(data: bytes | msgspec.Raw, kind: type[T], what: str) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, msgspec.MsgspecError, RecursionError) as cause:
-        raise Integrity(f"{what} is damaged: {cause}", FSCK_HINT) from None
+        raise Integrity(f"{what} is damaged: {str(cause)[:200]}", FSCK_HINT) from None
 
 
 def parse_user_json(text: str, what: str) -> Any:
     import json  # its errors name the line and column
 
     limits.check_size(what, len(text), limits.DATA_BYTES, _SMALLER_HINT)
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, item in pairs:
+            if key in found:
+                raise Usage(f"{what} has the key {key[:80]!r} twice", "keep one of them")
+            found[key] = item
+        return found
+
     try:
-        value = json.loads(text.removeprefix("\ufeff"))
+        value = json.loads(text.removeprefix("\ufeff"), object_pairs_hook=unambiguous)
     except RecursionError:
         raise _too_deep(what) from None
     except ValueError as cause:
@@ -46,34 +56,43 @@ def parse_user_json(text: str, what: str) -> Any:
 
 
 def encode_user_json(value: object, what: str) -> bytes:
-    """The canonical bytes of a caller's value, which must come back from them unchanged."""
-    if isinstance(value, dict | list | tuple | float):
-        _check_shape(value, what)
+    """The canonical bytes of a caller's value, which must be plain JSON."""
+    check_plain(value, what)
     try:
         data = encode(value)
-    except RecursionError:
-        raise _too_deep(what) from None
     except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as cause:
-        raise Usage(f"{what} cannot be stored as JSON: {cause}", "use plain JSON values") from None
+        raise Usage(f"{what} cannot be stored as JSON: {cause}", _PLAIN_HINT) from None
     limits.check_size(what, len(data), limits.DATA_BYTES, _SMALLER_HINT)
     return data
 
 
-def _check_shape(value: object, what: str) -> None:
+def check_plain(value: object, what: str) -> None:
+    """Refuse what is not JSON, or is too deep or too large, before any memory is spent on it."""
     level, seen = [value], 0
-    for _ in range(limits.NESTING + 1):
+    for depth in range(limits.NESTING + 1):
         below: list[object] = []
         for item in level:
-            if isinstance(item, dict | list | tuple):
+            if isinstance(item, str | dict | list | tuple):
                 seen += len(item)
                 limits.check_size(what, seen, limits.DATA_BYTES, _SMALLER_HINT)
-                below.extend(item.values() if isinstance(item, dict) else item)
-            elif isinstance(item, float) and item - item != 0:
-                raise Usage(f"{what} holds {item}, which JSON cannot store", "use null or text")
-        if not below:
+                if not isinstance(item, str):
+                    if depth == limits.NESTING:
+                        raise _too_deep(what)
+                    below.extend(item)
+                if isinstance(item, dict):
+                    if not all(isinstance(key, str) for key in item):
+                        raise Usage(f"{what} has a key that is not text", _PLAIN_HINT)
+                    below.extend(item.values())
+            elif isinstance(item, float):
+                if item - item != 0:
+                    raise Usage(f"{what} holds {item}, which JSON cannot store", "use null or text")
+            elif isinstance(item, int):
+                seen += item.bit_length() // 4
+                limits.check_size(what, seen, limits.DATA_BYTES, _SMALLER_HINT)
+            elif item is not None:
+                raise Usage(f"{what} holds a {type(item).__name__}, which is not JSON", _PLAIN_HINT)
+        if not (level := below):
             return
-        level = below
-    raise _too_deep(what)
 
 
 def _too_deep(what: str) -> LimitExceeded:

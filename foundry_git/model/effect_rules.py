@@ -97,6 +97,9 @@ def completed(state: State, fact: ev.EffectCompleted, event: Event) -> None:
     )
     if not state.plan.is_external:
         step, done = find(state, fact.key)
+        link = fact.revision
+        named = link is None or (link.kind, link.name) == ("artifact", step.artifact)
+        require(named, "the step does not publish that artifact")
         done.status = "waiting" if step.merged_into else "succeeded"
         done.tree, done.outputs, done.revision = state.head.tree, fact.outputs, fact.revision
         state.head.landed |= step.kind == "land"

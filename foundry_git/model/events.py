@@ -1,15 +1,16 @@
 """Events: one JSON line each, chained by the digest of the line before."""
 
+import re
 from datetime import datetime
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
-from foundry_git.model import codec
+from foundry_git.model import codec, limits
 from foundry_git.model.codec import Record
-from foundry_git.model.errors import Integrity
+from foundry_git.model.errors import Integrity, LimitExceeded, SchemaTooNew
 from foundry_git.model.evidence import Request, RevisionLink
-from foundry_git.model.ids import Digest, Name, Nonce, Oid, digest_of
+from foundry_git.model.ids import Digest, Key, Name, Nonce, Oid, Title, digest_of
 
 #: The version of the journal and revision formats.
 FORMAT = 1
@@ -47,7 +48,7 @@ class RunSealed(Fact, frozen=True):
     format: int
     id: Name
     nonce: Nonce
-    title: str
+    title: Title
     plan: msgspec.Raw
     plan_digest: Digest
     files: dict[SnapshotFile, Oid]
@@ -79,7 +80,7 @@ class LeaseAcquired(Fact, frozen=True):
     type = "lease.acquired"
     holder: str
     nonce: Nonce
-    ttl_s: float
+    ttl_s: Annotated[float, msgspec.Meta(gt=0, le=limits.DURATION_S)]
     expires_at: Time
     locked: bool  # backed by a file lock on the holder's machine
     batching: bool  # effects may start before their reservation is in the journal
@@ -157,7 +158,7 @@ class CheckpointRejected(Fact, frozen=True):
 
 class EffectReserved(Fact, frozen=True):
     type = "effect.reserved"
-    key: str
+    key: Key
     request_digest: Digest
 
 
@@ -218,12 +219,13 @@ class RunReopened(Fact, frozen=True):
 
 class RunFinished(Fact, frozen=True):
     type = "run.finished"
-    status: Outcome
+    status: Literal["succeeded", "failed", "cancelled"]
     by: str | None = None
 
 
 FACT_TYPES: dict[str, type[Fact]] = {kind.type: kind for kind in Fact.__subclasses__()}
 CUSTOM_PREFIX = "x."
+CUSTOM_PATTERN = r"^x\.[A-Za-z0-9_.:/-]{1,100}\Z"
 
 
 class Custom(Fact, frozen=True):
@@ -263,14 +265,39 @@ def make_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: 
 
 
 def parse_event(line: bytes, what: str) -> Event:
+    if len(line) > limits.EVENT_BYTES:
+        raise Integrity(f"{what} is larger than any that Foundry writes", codec.FSCK_HINT)
     outer = codec.decode(line, Envelope, what)
     fact: Fact
-    if outer.type.startswith(CUSTOM_PREFIX):
-        fact = Custom(outer.type, outer.data)
-    elif outer.type in FACT_TYPES:
+    if outer.type in FACT_TYPES:
+        if outer.type == RunSealed.type:
+            check_format(outer.data, what)
         fact = codec.decode(outer.data, FACT_TYPES[outer.type], what)
+    elif re.match(CUSTOM_PATTERN, outer.type):
+        fact = Custom(outer.type, outer.data)
+        _check_custom(outer.data, what)
     else:
         raise Integrity(f"{what} has the unknown type {outer.type[:80]!r}", codec.FSCK_HINT)
     return Event(
         outer.seq, outer.type, outer.time, outer.token, outer.prev, fact, digest_of(line), line
     )
+
+
+class _Versioned(msgspec.Struct):
+    format: Annotated[int, msgspec.Meta(ge=1)]
+
+
+def check_format(data: bytes | msgspec.Raw, what: str) -> None:
+    """Read a record's version alone: a newer one may have fields that would pass for damage."""
+    if (version := codec.decode(data, _Versioned, what).format) > FORMAT:
+        message = f"{what} is in format {version}; this Foundry reads up to {FORMAT}"
+        raise SchemaTooNew(message, codec.UPGRADE_HINT)
+
+
+def _check_custom(data: msgspec.Raw, what: str) -> None:
+    """Raw JSON is skipped, not read, so it could hold what no reader can decode."""
+    try:
+        limits.check_size("its data", len(data), limits.DATA_BYTES, "")
+        codec.check_plain(codec.decode(data, Any, what), "its data")
+    except LimitExceeded as cause:
+        raise Integrity(f"{what} is invalid: {cause.message}", codec.FSCK_HINT) from None

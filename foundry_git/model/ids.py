@@ -13,6 +13,9 @@ from foundry_git.model.errors import Usage
 OID_PATTERN = r"^(?:[0-9a-f]{40}|[0-9a-f]{64})\Z"
 DIGEST_PATTERN = r"^blake3:[0-9a-f]{64}\Z"
 NAME_PATTERN = rf"^(?!.*\.\.)(?!.*\.(?:lock)?\Z)[a-z0-9][a-z0-9._-]{{0,{limits.NAME_CHARS - 1}}}\Z"
+# Spelled as ranges: what `isprintable` accepts changes from one Python to the next.
+_PLAIN = r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]"
+KEY_PATTERN = rf"^{_PLAIN}{{1,{limits.KEY_CHARS}}}\Z"
 NAME_RULE = (
     f"use up to {limits.NAME_CHARS} lower-case letters, digits, '.', '_' and '-'; start with a "
     "letter or digit; avoid '..' and a final '.' or '.lock'"
@@ -21,6 +24,8 @@ NAME_RULE = (
 Oid = NewType("Oid", Annotated[str, Meta(pattern=OID_PATTERN)])
 Digest = NewType("Digest", Annotated[str, Meta(pattern=DIGEST_PATTERN)])
 Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
+Key = Annotated[str, Meta(pattern=KEY_PATTERN)]
+Title = Annotated[str, Meta(pattern=rf"^{_PLAIN}{{0,200}}\Z")]  # becomes a commit's subject
 Nonce = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 
 
@@ -45,8 +50,8 @@ def is_name(text: str) -> bool:
 
 
 def check_name(what: str, text: str) -> str:
-    if not is_name(text):
-        raise Usage(f"{text[:120]!r} is not a valid {what}", NAME_RULE)
+    if not (isinstance(text, str) and is_name(text)):
+        raise Usage(f"{str(text)[:120]!r} is not a valid {what}", NAME_RULE)
     return text
 
 

@@ -10,6 +10,7 @@ CONFIG_BYTES = 256 * KIB
 STORY_BYTES = 1 * MIB
 MESSAGE_BYTES = 64 * KIB
 DATA_BYTES = 1 * MIB  # event data, an effect's result, a caller's plan
+EVENT_BYTES = 8 * MIB  # one stored line; escaping can make a result six times as long
 NESTING = 64
 STEPS = 500
 NAME_CHARS = 100

@@ -11,6 +11,7 @@ LogMode = Literal["none", "tail", "full"]
 PROFILES_PATH = ".foundry/profiles.toml"
 SIGNERS_PATH = ".foundry/allowed_signers"
 DEFAULT_RUNNER = "default"
+RUN_TRAILER, PLAN_TRAILER = "Foundry-Run", "Foundry-Plan"
 
 #: Steps that act outside the store. Each is guarded by a reservation under its own name.
 OUTSIDE_KINDS: tuple[Kind, ...] = ("land", "publish", "effect")

@@ -4,11 +4,12 @@ What these rules accept is part of the journal format: a later release may accep
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from typing import Any
 
 from foundry_git.model import codec, effect_rules, step_rules
 from foundry_git.model import events as ev
-from foundry_git.model.errors import Fenced, FoundryError, Integrity, SchemaTooNew, Usage
+from foundry_git.model.errors import Fenced, FoundryError, Integrity, Usage
 from foundry_git.model.events import Event
 from foundry_git.model.ids import digest_of
 from foundry_git.model.plan import Plan
@@ -33,6 +34,7 @@ def apply(state: State | None, event: Event) -> State:
     `state` is updated in place, so that a replay is linear. Discard it after an error.
     """
     fact = event.fact
+    _check_time(event.time)
     if state is None:
         return _seal(event)
     head = state.head
@@ -77,8 +79,6 @@ def history(run_id: str, lines: Iterable[bytes]) -> Iterator[tuple[Event, State]
         try:
             state = apply(state, event)
             require(state.head.id == run_id, f"it belongs to run {state.head.id}")
-        except SchemaTooNew:
-            raise
         except FoundryError as cause:
             message = f"{what} ({event.type}) is invalid: {cause.message}"
             raise Integrity(message, codec.FSCK_HINT) from None
@@ -96,10 +96,13 @@ def replay(run_id: str, lines: Iterable[bytes]) -> State:
 
 
 def plan_of(fact: ev.RunSealed) -> Plan:
-    if fact.format > ev.FORMAT:
-        raise SchemaTooNew(f"run {fact.id} is in journal format {fact.format}", codec.UPGRADE_HINT)
     require(digest_of(bytes(fact.plan)) == fact.plan_digest, "its plan does not match its digest")
     return codec.decode(fact.plan, Plan, f"the plan of run {fact.id}")
+
+
+def _check_time(time: datetime) -> None:
+    """Beyond these years, some time zone or Git itself cannot express it."""
+    require(not time.utcoffset() and 1970 <= time.year < 9999, "a time is UTC, from 1970 on")
 
 
 def _seal(event: Event) -> State:
@@ -137,7 +140,9 @@ def _base_set(state: State, fact: ev.BaseSet, event: Event) -> None:
 
 
 def _predecessor_set(state: State, fact: ev.PredecessorSet, event: Event) -> None:
-    require(any(step.artifact == fact.artifact for step in state.plan.steps), "no such artifact")
+    publishers = [step.name for step in state.plan.steps if step.artifact == fact.artifact]
+    require(publishers, "the plan has no such artifact")
+    require(state.head.reserved.keys().isdisjoint(publishers), "its publication is in doubt")
     state.head.predecessors[fact.artifact] = fact.predecessor
 
 
@@ -149,6 +154,7 @@ def _shared(state: State, fact: ev.RunShared, event: Event) -> None:
 def _acquired(state: State, fact: ev.LeaseAcquired, event: Event) -> None:
     head = state.head
     require(event.token == head.token + 1, "tokens rise by one")
+    _check_time(fact.expires_at)
     if head.lease and head.started and not head.outcome:
         head.stop = head.stop or ev.RunStopped("interrupted")
     head.token = event.token
@@ -165,6 +171,7 @@ def _acquired(state: State, fact: ev.LeaseAcquired, event: Event) -> None:
 
 def _renewed(state: State, fact: ev.LeaseRenewed, event: Event) -> None:
     assert state.head.lease is not None
+    _check_time(fact.expires_at)
     state.head.lease.expires_at = fact.expires_at
 
 
@@ -178,6 +185,7 @@ def _stopped(state: State, fact: ev.RunStopped, event: Event) -> None:
 
 def _reopened(state: State, fact: ev.RunReopened, event: Event) -> None:
     head = state.head
+    require(not state.plan.is_external, "a run without a profile ends for good")
     require(head.outcome == "failed", "only a failed run reopens")
     head.outcome = head.problem = None
     step_rules.forgive_failures(head)
@@ -191,9 +199,13 @@ def _finished(state: State, fact: ev.RunFinished, event: Event) -> None:
         if head.reserved:
             raise effect_rules.in_doubt(state, next(iter(head.reserved)))
         require_gate(state, None)
+    if fact.status == "failed":
+        require(head.problem or state.plan.is_external, "no step has failed")
     head.outcome, head.request = fact.status, None
-    for done in head.steps.values():
-        if done.status in ("running", "waiting"):
+    for step in state.plan.steps:
+        done = head.steps[step.name]
+        # A landing that awaits its merge has happened, and must not look as if it could run again.
+        if done.status == "running" or (done.status, step.kind) == ("waiting", "checkpoint"):
             done.status = "interrupted"
 
 

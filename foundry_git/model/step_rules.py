@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from foundry_git.model import events as ev
 from foundry_git.model import limits
-from foundry_git.model.codec import FSCK_HINT
+from foundry_git.model.codec import FSCK_HINT, check_plain
 from foundry_git.model.errors import CheckpointMismatch, GateFailed, Integrity, StepFailed
 from foundry_git.model.events import Event
 from foundry_git.model.evidence import Request
 from foundry_git.model.ids import Digest, short
-from foundry_git.model.plan import Kind, Plan, Step
-from foundry_git.model.progress import gate_gap, request_for
+from foundry_git.model.plan import OUTSIDE_KINDS, Kind, Plan, Step
+from foundry_git.model.progress import gate_gap, next_action, request_for
 from foundry_git.model.state import Approval, Feedback, Head, State, StepState
 
 
@@ -28,12 +28,23 @@ def check_plan(plan: Plan) -> None:
     """What the other rules take for granted. `plans` checks much more, with better words."""
     require(len(plan.steps) <= limits.STEPS, "its plan has too many steps")
     require(not (plan.is_external and plan.steps), "a plan without a profile has no steps")
+    check_plain(plan.custom, "its plan")
     kinds: dict[str, Kind] = {}
+    repairable: set[str] = set()
     for step in plan.steps:
         require(step.name not in kinds, "two steps have one name")
-        require(not step.repair or kinds.get(step.repair) == "work", "a repair has no work step")
+        require(not step.repair or step.repair in repairable, "a repair has no work step in reach")
         require(step.kind == "test" or not step.parallel, "only tests are parallel")
+        require(step.kind == "checkpoint" or not step.signed, "only checkpoints are signed")
+        require(step.kind == "land" or not step.merged_into, "only a landing awaits a merge")
+        require((step.kind == "publish") == bool(step.artifact), "a publish step has an artifact")
+        if step.kind in ("work", "land"):
+            require("land" not in kinds.values(), "no work or landing follows a landing")
         kinds[step.name] = step.kind
+        if step.kind == "work":
+            repairable.add(step.name)
+        elif step.kind in OUTSIDE_KINDS:
+            repairable.clear()
 
 
 def find(state: State, name: str, *kinds: Kind) -> tuple[Step, StepState]:
@@ -52,7 +63,17 @@ def started(state: State, fact: ev.StepStarted, event: Event) -> None:
     step, done = find(state, fact.step, "work", "test")
     require(fact.attempt == done.attempts + 1, "attempts rise by one")
     require(done.status != "succeeded", "a step that has succeeded does not start again")
-    require(step.kind != "work" or not state.head.landed, "no work follows a landing")
+    head = state.head
+    if step.kind == "work":
+        require(next_action(state.plan, head).steps == (step,), "it is not this step's turn")
+    else:
+        # A parallel test may start after its neighbour has failed and sent the run back to work.
+        for other in state.plan.before(step.name):
+            earlier = head.steps[other.name]
+            sent_back = other.kind == "work" and earlier.status == "pending" and earlier.attempts
+            alongside = other.parallel and step.parallel
+            in_order = earlier.status == "succeeded" or alongside or (sent_back and step.parallel)
+            require(in_order, "it is not this step's turn")
     done.status, done.attempts = "running", fact.attempt
 
 
@@ -68,7 +89,7 @@ def interrupted(state: State, fact: ev.StepInterrupted, event: Event) -> None:
 
 def failed(state: State, fact: ev.StepFailed, event: Event) -> None:
     _, done = find(state, fact.step)
-    require(done.status != "succeeded", "a step that has succeeded cannot fail")
+    require(done.status not in ("succeeded", "waiting"), "that step has done its part")
     done.status = "failed"
     state.head.problem = state.head.problem or fact.problem
 
@@ -76,7 +97,7 @@ def failed(state: State, fact: ev.StepFailed, event: Event) -> None:
 def work_finished(state: State, fact: ev.WorkFinished, event: Event) -> None:
     step, done = _running(state, fact.step, fact.attempt, "work")
     head = state.head
-    require(not head.reserved and not head.landed, "the candidate is fixed by now")
+    require(not _is_fixed(head), "the candidate is fixed by now")
     changed = (fact.candidate, fact.tree) != (head.candidate, head.tree)
     _make_stale(head, state.plan.steps if changed else state.plan.after(step.name))
     head.candidate, head.tree = fact.candidate, fact.tree
@@ -94,7 +115,7 @@ def test_finished(state: State, fact: ev.TestFinished, event: Event) -> None:
         return
     done.status = "failed"
     done.failures += 1
-    if done.failures >= step.attempts or (step.repair and head.landed):
+    if done.failures >= step.attempts or (step.repair and _is_fixed(head)):
         head.problem = head.problem or ev.Problem(
             StepFailed.code,
             f"test {step.name!r} failed on attempt {fact.attempt}: {fact.failure}",
@@ -137,7 +158,7 @@ def rejected(state: State, fact: ev.CheckpointRejected, event: Event) -> None:
     head = state.head
     step, done = find(state, _close_request(head, fact.request).step)
     done.status = "failed"
-    if step.repair and not head.landed:
+    if step.repair and not _is_fixed(head):
         forgive_failures(head)
         _go_back(state, step.repair, step, Feedback(fact.message))
     else:
@@ -146,7 +167,9 @@ def rejected(state: State, fact: ev.CheckpointRejected, event: Event) -> None:
 
 def rebased(state: State, fact: ev.RunRebased, event: Event) -> None:
     head = state.head
-    require(not head.reserved and not head.landed, "the base is fixed by now")
+    require(not _is_fixed(head) and not state.plan.is_external, "the base is fixed by now")
+    # Otherwise a pushed event could put any code under a profile that only tests and releases.
+    require(head.candidate != head.base or fact.candidate == fact.base, "only work makes a change")
     head.base, head.candidate, head.tree = fact.base, fact.candidate, fact.tree
     _make_stale(head, state.plan.steps)
     forgive_failures(head)
@@ -166,6 +189,11 @@ def merged(state: State, fact: ev.RunMerged, event: Event) -> None:
         forgive_failures(head)
     head.base, head.candidate, head.tree = fact.base, fact.candidate, fact.tree
     head.steps[land.name].status = "succeeded"
+
+
+def _is_fixed(head: Head) -> bool:
+    """Whether the candidate has gone out into the world, or may have."""
+    return head.landed or bool(head.reserved)
 
 
 def _make_stale(head: Head, steps: Iterable[Step]) -> None:

@@ -1,5 +1,6 @@
 """The SQLite file under the ledger: its schema, its settings and its transactions."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -70,14 +71,16 @@ class Database:
         is_new = not path.exists()
         if is_new and not read_only:
             path.parent.mkdir(parents=True, exist_ok=True)
-        flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE
+        flags = apsw.SQLITE_OPEN_READWRITE | (0 if read_only else apsw.SQLITE_OPEN_CREATE)
+        # A read-only connection leaves a crashed WAL as it is, but cannot remove one that it made.
+        if read_only and Path(f"{path}-wal").exists():
+            flags = apsw.SQLITE_OPEN_READONLY
         try:
-            self._connection = apsw.Connection(
-                str(path), flags=apsw.SQLITE_OPEN_READONLY if read_only else flags
-            )
+            self._connection = apsw.Connection(str(path), flags=flags)
         except apsw.Error as cause:
             raise self._translate(cause) from None
         try:
+            self._inode = self._inode_now()
             self._connection.set_busy_timeout(int(locks.BUSY_TIMEOUT_S * 1000))
             self._prepare(read_only)
             if is_new:
@@ -113,12 +116,14 @@ class Database:
         with self._turn:
             try:
                 self.rows("BEGIN IMMEDIATE")
+                self._check_still_ours()
                 yield
                 failpoints.reach("ledger.before")
                 self.rows("COMMIT")
             finally:
-                if self._connection.in_transaction:
-                    self.rows("ROLLBACK")
+                with suppress(apsw.ConnectionClosedError):
+                    if self._connection.in_transaction:
+                        self.rows("ROLLBACK")
         failpoints.reach("ledger.committed")
 
     def back_up(self, destination: Path) -> None:
@@ -131,9 +136,25 @@ class Database:
         except apsw.Error as cause:
             raise self._translate(cause) from None
 
+    def _check_still_ours(self) -> None:
+        """SQLite would go on committing to a deleted file, and past a newer Foundry's upgrade."""
+        if self._inode_now() != self._inode:
+            raise Integrity(
+                f"{self.path} was removed or replaced while in use; nothing was written",
+                "run the command again",
+            )
+        self._check_version(self.value("PRAGMA user_version"))
+
+    def _inode_now(self) -> int | None:
+        try:
+            return os.stat(self.path).st_ino
+        except FileNotFoundError:
+            return None
+
     def _prepare(self, read_only: bool) -> None:
         version = self._version()
         if read_only:
+            self.rows("PRAGMA query_only = ON")
             return
         self.rows("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         self._switch_to_wal()
@@ -143,7 +164,9 @@ class Database:
                     self.rows(_SCHEMA)
 
     def _version(self) -> int:
-        version: int = self._when_free("PRAGMA user_version")
+        return self._check_version(self._when_free("PRAGMA user_version"))
+
+    def _check_version(self, version: int) -> int:
         if version > SCHEMA_VERSION:
             raise SchemaTooNew(
                 f"{self.path} has schema {version}; this Foundry reads up to {SCHEMA_VERSION}",

@@ -1,5 +1,6 @@
 """Guarding outside work: never repeated without evidence or a person's word."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from foundry_git.model.errors import (
     Usage,
 )
 from foundry_git.model.evidence import RevisionLink
-from foundry_git.model.ids import Digest, Oid, digest_of, short
+from foundry_git.model.ids import KEY_PATTERN, Digest, Oid, digest_of, short
 from foundry_git.model.text import encode
 from foundry_git.store import leases
 from foundry_git.store.ledger import Ledger
@@ -35,10 +36,10 @@ Probe = Callable[[], Found | bool | None]
 
 
 def check_key(key: Any) -> None:
-    if not (isinstance(key, str) and 0 < len(key) <= limits.KEY_CHARS and key.isprintable()):
+    if not (isinstance(key, str) and re.match(KEY_PATTERN, key)):
         raise Usage(
             f"{str(key)[:80]!r} is not a valid effect key",
-            f"use 1 to {limits.KEY_CHARS} printable characters",
+            f"use 1 to {limits.KEY_CHARS} characters, with no line break or other control",
         )
 
 
@@ -79,8 +80,9 @@ def begin(
     reserve = ev.EffectReserved(key, request)
     if isinstance(finding, Found):
         done = completion(key, finding.result, by="probe", revision=finding.revision)
-        session.append(*([] if reservation else [reserve]), done)
-        return finding.result
+        with suppress(EffectCompletionConflict):  # another process with this token was first
+            session.append(*([] if reservation else [reserve]), done)
+        return recorded(ledger, run_id, key, request)
     facts: list[ev.Fact]
     if reservation is None:
         facts = [reserve]

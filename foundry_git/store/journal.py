@@ -5,9 +5,11 @@ parent is the batch before; further parents keep bases and candidates. The first
 parent and one event, and is the plan snapshot.
 """
 
+import io
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from foundry_git.git.objects import FILE, TREE, Entry, Objects, Unreadable
@@ -23,7 +25,7 @@ EVENTS_FILE = "events.jsonl"
 #: A trailer on a flush's last commit: "<base> <candidate> <tree>". It only helps to find a run.
 CANDIDATE_TRAILER = "Foundry-Candidate"
 
-_FORMAT = re.compile(r"^Foundry-Format: ([0-9]{1,9})$", re.MULTILINE)
+_FORMAT = re.compile(r"^Foundry-Format: ([1-9][0-9]{0,8})$", re.MULTILINE)
 _POSITION = re.compile(
     r"^Foundry-Batch: ([1-9][0-9]{0,11})\nFoundry-Seq: ([1-9][0-9]{0,11})\n"
     r"Foundry-Head: (blake3:[0-9a-f]{64})$",
@@ -105,24 +107,19 @@ class Journal:
         seq = 0
         for batch in self.batches:
             if batch.seq > after:
-                yield from self._read(batch, seq)[max(0, after - seq) :]
+                yield from islice(self._read(batch, seq), max(0, after - seq), None)
             seq = batch.seq
 
     def history(self) -> Iterator[tuple[Event, State]]:
         """Each event with the state after it, checked by the rules and against its commit."""
-        batches, entries = iter(self.batches), dict[str, Entry]()
-        batch = None
+        ending = {batch.seq: batch for batch in self.batches}
+        entries, kept = dict[str, Entry](), set[Oid]()
         for event, state in rules.history(self.run_id, self.lines()):
-            if batch is None or event.seq > batch.seq:
-                batch, entries = next(batches), {}
-            if named := _entries(event):
-                entries = entries or self._objects.entries(batch.tree)
-            if any(entries.get(name) != entry for name, entry in named.items()) or any(
-                oid not in batch.parents for oid in event.fact.commits()
-            ):
-                raise _invalid(self.run_id, batch.oid, f"lacks what event {event.seq} names")
-            if event.seq == batch.seq and event.digest != batch.digest:
-                raise _invalid(self.run_id, batch.oid, f"has a changed event {event.seq}")
+            entries |= _entries(event)
+            kept.update(event.fact.commits())
+            if batch := ending.get(event.seq):
+                self._check(batch, event, entries, kept)
+                entries, kept = {}, set()
             yield event, state
 
     def replay(self) -> State:
@@ -132,12 +129,21 @@ class Journal:
         assert state is not None
         return state
 
-    def _read(self, batch: Batch, after: int) -> list[bytes]:
+    def _check(self, batch: Batch, last: Event, named: dict[str, Entry], kept: set[Oid]) -> None:
+        """A commit holds what its events name and nothing else, so nothing can ride along."""
+        if last.digest != batch.digest:
+            raise _invalid(self.run_id, batch.oid, f"has a changed event {last.seq}")
+        entries = self._objects.entries(batch.tree)
+        del entries[EVENTS_FILE]
+        if entries != named or set(batch.parents[1:]) != kept:
+            raise _invalid(self.run_id, batch.oid, "does not hold just what its events name")
+
+    def _read(self, batch: Batch, after: int) -> Iterator[bytes]:
         entry = self._objects.entries(batch.tree).get(EVENTS_FILE)
-        *lines, rest = self._objects.read(entry.oid).split(b"\n") if entry else [b""]
-        if rest or after + len(lines) != batch.seq:
+        data = self._objects.read(entry.oid) if entry and entry.mode == FILE else b""
+        if not data.endswith(b"\n") or after + data.count(b"\n") != batch.seq:
             raise _invalid(self.run_id, batch.oid, f"does not hold events {after + 1}-{batch.seq}")
-        return lines
+        return (line[:-1] for line in io.BytesIO(data))
 
 
 def _entries(event: Event) -> dict[str, Entry]:

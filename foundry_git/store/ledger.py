@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from foundry_git.model import codec, rules
+from foundry_git.model import codec, limits, rules
 from foundry_git.model import events as ev
-from foundry_git.model.errors import Integrity, NotFound
+from foundry_git.model.errors import Integrity, NotFound, Usage
 from foundry_git.model.events import Event, Fact
 from foundry_git.model.ids import Digest, digest_of
 from foundry_git.model.plan import Plan
@@ -188,7 +188,7 @@ class Ledger:
             if state and key is not None and (known := self.completion(run_id, key)):
                 state.completed[key] = known
             seq, prev = (state.head.seq + 1, state.head.digest) if state else (1, None)
-            event = ev.make_event(seq, time, token, prev, fact)
+            event = _readable_event(seq, time, token, prev, fact)
             state = rules.apply(state, event)
             self.database.rows(_INSERT_EVENT, run_id, seq, event.digest, event.line)
             if isinstance(fact, ev.EffectCompleted):
@@ -205,6 +205,16 @@ class Ledger:
             head.id,
             msgspec.json.encode(head),
         )
+
+
+def _readable_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact) -> Event:
+    """The event as a reader will see it: one that could not be read back would end its run."""
+    try:
+        line = ev.make_event(seq, time, token, prev, fact).line
+    except UnicodeEncodeError:
+        raise Usage("the event holds text that is not valid Unicode", "pass it as UTF-8") from None
+    limits.check_size("the event", len(line), limits.EVENT_BYTES, "nothing was written")
+    return ev.parse_event(line, "the new event")
 
 
 def _effect_row(run_id: str, key: str, done: Completion) -> tuple[str, str, str, str, int]:

@@ -15,6 +15,7 @@ from foundry_git.model.errors import (
 from foundry_git.model.evidence import Provenance, RevisionRecord
 from foundry_git.model.ids import Digest, Oid, digest_of, short
 from foundry_git.model.state import State
+from foundry_git.model.text import encode, printable
 from foundry_git.store import effects
 from foundry_git.store.revisions import Shelf
 from foundry_git.store.session import Session
@@ -49,7 +50,7 @@ def publish(
     if effects.begin(session, key, request, probe=probe, idempotent=True) is None:
         try:
             revision = shelf.publish(record, content)
-        except (ArtifactConflict, RemoteDeclined) as error:
+        except (ArtifactConflict, RemoteDeclined, Usage) as error:
             # An earlier controller of this run may have got there since the probe.
             if isinstance(error, RemoteDeclined) or not (found := shelf.find(record)):
                 effects.abandon(session, key, f"nothing was published ({error.code})")
@@ -61,11 +62,12 @@ def publish(
 
 
 def ref_update_key(ref: str, expected: Oid | None, new: Oid) -> tuple[str, Digest]:
+    encode(ref, "the ref's name")
     check_ref_name(ref)
-    if ref.startswith(FOUNDRY_REFS):
+    if f"{ref.lower()}/".startswith(FOUNDRY_REFS):  # file names may ignore case
         raise Usage(f"{ref} is one of Foundry's own refs", "name a ref outside refs/foundry/")
     request = digest_of(codec.encode([ref, expected, new]))
-    return f"ref {ref[:200]} {short(request)}", request
+    return f"ref {printable(ref)[:200]} {short(request)}", request
 
 
 def update_ref(session: Session, ref: str, *, expected: Oid | None, new: Oid) -> None:
@@ -74,12 +76,20 @@ def update_ref(session: Session, ref: str, *, expected: Oid | None, new: Oid) ->
     key, request = ref_update_key(ref, expected, new)
     result = codec.encode({"ref": ref, "oid": new}).decode()
     retrying = key in session.head.reserved
+    if not remote:
+        repo.refs.read(ref)  # a symbolic ref is refused here, before anything is reserved
+    if ref.startswith("refs/heads/") and (kind := repo.objects.header(new)[0]) != "commit":
+        raise Usage(
+            f"a branch cannot point at a {kind}", f"name a commit, such as {new}^{{commit}}"
+        )
 
     def probe() -> effects.Found | bool:
         if not remote:
             landing.finish_move(repo, ref, old=expected, new=new)
         tip = remote.fetch(ref) if remote else repo.refs.read(ref)
         held = tip is not None and tip != expected and repo.is_ancestor(new, tip)
+        if held and tip and expected and tip != new and repo.is_ancestor(new, expected):
+            held = repo.is_ancestor(expected, tip) is False  # going back: old history has it too
         if held is None:
             raise effect_rules.in_doubt(session.state, key, f"; the history of {ref} is missing")
         return effects.Found(result) if held else False

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
-import msgspec
 from blake3 import blake3
 
 from foundry_git.git.objects import FILE, Entry, Objects, Unreadable
@@ -18,9 +19,8 @@ from foundry_git.model.errors import (
     Integrity,
     NotFound,
     OverlayConflict,
-    SchemaTooNew,
 )
-from foundry_git.model.events import FORMAT
+from foundry_git.model.events import FORMAT, check_format
 from foundry_git.model.evidence import Provenance, RevisionKind, RevisionLink, RevisionRecord
 from foundry_git.model.ids import Digest, Oid, abbreviates, check_name, digest_of, short
 from foundry_git.store import names
@@ -42,17 +42,12 @@ class StoredRevision(NamedTuple):
         return RevisionLink(self.record.kind, self.record.name, self.digest, self.oid)
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 def read_revision(objects: Objects, kind: RevisionKind, name: str, oid: Oid) -> StoredRevision:
     what = f"{kind} {name}: revision commit {short(oid)}"
     commit = objects.commit(oid)
     entries = objects.entries(commit.tree)
     data = objects.read(entries[RECORD_FILE].oid) if RECORD_FILE in entries else b""
-    if (version := codec.decode(data, _Versioned, what).format) > FORMAT:
-        raise SchemaTooNew(f"{what} is in format {version}", codec.UPGRADE_HINT)
+    check_format(data, what)
     record, digest = codec.decode(data, RevisionRecord, what), digest_of(data)
     sound = (
         (record.kind, record.name) == (kind, name)
@@ -69,10 +64,12 @@ def read_revision(objects: Objects, kind: RevisionKind, name: str, oid: Oid) -> 
 def content_of(objects: Objects, revision: StoredRevision) -> Iterator[bytes]:
     """The revision's bytes. The end is reached only if they match its record."""
     hasher, record = blake3(), revision.record
-    for chunk in objects.stream(revision.content):
+    # Callers budget by the recorded size, so it is checked before a byte is handed on.
+    sized = objects.header(revision.content)[1] == record.size_bytes
+    for chunk in objects.stream(revision.content) if sized else ():
         hasher.update(chunk)
         yield chunk
-    if f"blake3:{hasher.hexdigest()}" != record.content_digest:
+    if not sized or f"blake3:{hasher.hexdigest()}" != record.content_digest:
         raise Integrity(
             f"{record.kind} {record.name}: the content of revision {short(revision.digest)} "
             "does not match its digest",
@@ -152,7 +149,8 @@ class Shelf:
         if (current.digest if current else None) != record.predecessor:
             raise self._conflict(record, current)
         expected = current.oid if current else None
-        revision = self._write(record, content, expected)
+        write = partial(self._write, record, content, expected, new_nonce(), now())
+        revision = write()
         if self.remote:
             there = self.remote.push(self.ref, expected=expected, new=revision.oid, hooks=False)
             if there == revision.oid or any(r.oid == revision.oid for r in self.history()):
@@ -161,7 +159,8 @@ class Shelf:
         else:
             with suppress(RefMoved):
                 self.repo.refs.move(self.ref, expected=expected, new=revision.oid)
-                return revision
+                # Until the ref moved, `git gc --prune=now` could take these objects.
+                return revision if self._is_whole(revision) else write()
         raise self._conflict(record, self.latest())
 
     def follow_locally(self, tip: Oid) -> None:
@@ -190,23 +189,35 @@ class Shelf:
         )
 
     def _write(
-        self, record: RevisionRecord, content: Callable[[], Oid], parent: Oid | None
+        self,
+        record: RevisionRecord,
+        content: Callable[[], Oid],
+        parent: Oid | None,
+        nonce: str,
+        when: datetime,
     ) -> StoredRevision:
         objects, data = self.repo.objects, codec.encode(record)
         digest = digest_of(data)
         # The nonce keeps two publishers of the same bytes from both believing that they won.
         message = f"{self.name}: {short(digest)}\n\nFoundry-Revision: {digest}\n"
-        message += f"Foundry-Nonce: {new_nonce()}\n"
+        message += f"Foundry-Nonce: {nonce}\n"
         for _ in range(3):  # `git gc --prune=now` may come between two of these writes
             blobs = {CONTENT_FILE: content(), RECORD_FILE: objects.write_blob(data)}
             tree = objects.write_tree({name: Entry(FILE, oid) for name, oid in blobs.items()})
             parents = [parent] if parent else []
-            oid = objects.write_commit(
-                tree, parents, message, author=self.repo.identity, when=now()
-            )
-            if all(map(objects.exists, (*blobs.values(), tree, oid))):
-                return StoredRevision(record, digest, oid, blobs[CONTENT_FILE], parent)
+            oid = objects.write_commit(tree, parents, message, author=self.repo.identity, when=when)
+            revision = StoredRevision(record, digest, oid, blobs[CONTENT_FILE], parent)
+            if self._is_whole(revision):
+                return revision
         raise Unreadable("new Git objects keep going missing", codec.FSCK_HINT)
+
+    def _is_whole(self, revision: StoredRevision) -> bool:
+        objects = self.repo.objects
+        with suppress(Unreadable):
+            tree = objects.commit(revision.oid).tree
+            blobs = (entry.oid for entry in objects.entries(tree).values())
+            return all(map(objects.exists, (revision.oid, tree, *blobs)))
+        return False
 
     def _tip(self, depth: int) -> Oid | None:
         ours = self.repo.refs.read(self.ref)

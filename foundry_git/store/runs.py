@@ -13,7 +13,7 @@ import msgspec
 from foundry_git.git.repo import Repo
 from foundry_git.model import codec
 from foundry_git.model import events as ev
-from foundry_git.model.errors import Integrity, NotFound
+from foundry_git.model.errors import Integrity, NotFound, Usage
 from foundry_git.model.evidence import RevisionLink
 from foundry_git.model.ids import Digest, Oid, check_name, digest_of
 from foundry_git.model.plan import Plan
@@ -89,6 +89,28 @@ class Runs:
         mirror.reconcile(self.repo, self.ledger, run_id)
         return self.ledger.verify(run_id)
 
+    def caught_up(self, run_id: str) -> State:
+        """The run, for a write under an earlier token: the ledger may have been restored since."""
+        from foundry_git.store import mirror
+
+        state, journal = self.get(run_id), None
+        with suppress(Integrity):  # a damaged journal is mended below
+            journal = mirror.local_journal(self.repo, run_id)
+        if journal is None or journal.tip.digest != state.head.digest:
+            mirror.reconcile(self.repo, self.ledger, run_id)
+            state = self.ledger.state(run_id)
+        self.check_not_suspect(run_id)
+        return state
+
+    def check_not_suspect(self, run_id: str) -> None:
+        if holder := self.ledger.mark(run_id, marks.SUSPECT):
+            raise Integrity(
+                f"run {run_id} was restored from a journal that ends while {holder} was batching "
+                "its writes, so its last events, effects among them, may be missing",
+                f"check what that program did after the last of: git foundry events {run_id}\n"
+                "then take the lease with --takeover (in Python, takeover=True)",
+            )
+
     def seal(
         self,
         run_id: str,
@@ -103,6 +125,8 @@ class Runs:
         from foundry_git.store import mirror
 
         repo, ledger = self.repo, self.ledger
+        if not ledger.mark("", marks.IMPORTED):
+            self._import_all()  # so that this run stays the latest
         plan_json = codec.encode(plan)
         everything: dict[ev.SnapshotFile, bytes] = {"plan.json": plan_json, **files}
         blobs = {
@@ -119,8 +143,6 @@ class Runs:
             *(ev.PredecessorSet(*item) for item in predecessors.items()),
         ]
         trust = {marks.TRUSTED_PLAN: digest, marks.trusted_base(digest, base): "sealed"}
-        if not ledger.mark("", marks.IMPORTED):
-            self._import_all()  # so that this run stays the latest
         state = ledger.create(facts, marks=trust)
         mirror.flush(repo, ledger, run_id)
         return state
@@ -134,6 +156,6 @@ class Runs:
             )
             in_order = [name for name in os.fsdecode(listed.stdout).split() if name in unknown]
             for run_id in in_order or sorted(unknown):
-                with suppress(Integrity):  # it hides no other run; `fsck` names it
+                with suppress(Integrity, Usage):  # it hides no other run; `fsck` names it
                     self.find(run_id)
         self.ledger.set_mark("", marks.IMPORTED, "yes")

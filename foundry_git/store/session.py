@@ -14,7 +14,6 @@ from foundry_git.model import rules
 from foundry_git.model.errors import (
     Fenced,
     FoundryError,
-    Integrity,
     LeaseHeld,
     RemoteDeclined,
     RemoteUnavailable,
@@ -69,7 +68,7 @@ class Session:
         repo, head = runs.repo, state.head
         if not takeover:
             leases.check_free(repo, head)
-            _check_not_suspect(runs, head.id)
+            runs.check_not_suspect(head.id)
         earlier, nonce = head.lease, new_nonce()
 
         def unchanged(current: Head) -> None:
@@ -119,6 +118,22 @@ class Session:
     def head(self) -> Head:
         return self.state.head
 
+    @property
+    def batching(self) -> bool:
+        """Only the process that took the lease will be there to flush it later."""
+        return self.lease.batching and self._lock is not None
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """Around outside work in this process: it is not taken for gone, even after a release."""
+        with self._writing:
+            copy = None if self._lock is None else os.dup(self._lock)
+        try:
+            yield
+        finally:
+            if copy is not None:
+                os.close(copy)
+
     def append(self, *facts: ev.Fact) -> State:
         """Record `facts` together. They are in the ledger, on the disk, on return."""
         with self._writing:
@@ -134,7 +149,7 @@ class Session:
 
     def confirm(self) -> None:
         """Call before outside work: the journal, and the deciding remote, then hold every event."""
-        if self.lease.batching and self.head.seq - self._confirmed_seq < BATCH_EVENTS:
+        if self.batching and self.head.seq - self._confirmed_seq < BATCH_EVENTS:
             return
         head = self.head
         self._publish()
@@ -214,9 +229,10 @@ class Session:
         self._released.set()
         if self._renewer and self._renewer is not threading.current_thread():
             self._renewer.join()
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        with self._writing:
+            if self._lock is not None:
+                os.close(self._lock)
+                self._lock = None
 
     def _check_fence(self, head: Head) -> None:
         # Two clones can each count up to the same token; the nonce tells them apart.
@@ -260,13 +276,3 @@ class _Raced(Exception):
 
 def _in(seconds: float) -> datetime:
     return now() + timedelta(seconds=seconds)
-
-
-def _check_not_suspect(runs: Runs, run_id: str) -> None:
-    if holder := runs.ledger.mark(run_id, marks.SUSPECT):
-        raise Integrity(
-            f"run {run_id} was restored from a journal that ends while {holder} was batching its "
-            f"writes, so up to {BATCH_EVENTS} events, effects among them, may be missing",
-            f"check what that program did after the last of: git foundry events {run_id}\n"
-            "then take the lease with --takeover (in Python, takeover=True)",
-        )
