@@ -65,7 +65,10 @@ def report_command(
     is_markdown = path is not None and path.suffix.lower() in (".md", ".markdown")
     form = form or ("markdown" if is_markdown else "html")
     review = _gather(call, histories.read_run(call.runs, run, remote), fetch=remote is not None)
-    from foundry_git.views.markdown import render
+    if form == "html":
+        from foundry_git.views.page import render
+    else:
+        from foundry_git.views.markdown import render
 
     content = render(review)
     if output is None and form == "html" and sys.stdout.isatty() and not call.json:

@@ -14,6 +14,7 @@ from foundry_git.model.plan import Plan
 from foundry_git.model.state import State
 from foundry_git.views.diffs import LINK, SUBMODULE, File
 from foundry_git.views.scripts import Scripts
+from foundry_git.views.text import HIDDEN
 from foundry_git.views.timeline import Timeline
 
 _UNRESOLVED = (BaselineMismatch, ConfigInvalid, NotFound, Usage)
@@ -61,7 +62,7 @@ def about_files(repo: Repo, state: State, files: list[File]) -> Iterator[Concern
 
     tests = [file for file in files if file.change != "added" and _is_test(file.paths[0])]
     # A test that is renamed may no longer be collected, so that counts as a change.
-    gone = [file.name for file in tests if file.change == "deleted" or not _is_test(file.path)]
+    gone = {file.name for file in tests if file.change == "deleted" or not _is_test(file.path)}
     changed = [
         f"{file.name} (+{file.added} -{file.removed})" for file in tests if file.name not in gone
     ]
@@ -71,9 +72,9 @@ def about_files(repo: Repo, state: State, files: list[File]) -> Iterator[Concern
         (
             "hidden-characters",
             "Invisible or control characters added (spelled out in the diff)",
-            [file.name for file in files if file.hidden_characters],
+            [file.name for file in files if file.hidden_characters or HIDDEN.search(file.path)],
         ),
-        ("tests-deleted", "Tests deleted", gone),
+        ("tests-deleted", "Tests deleted", sorted(gone)),
         ("tests-changed", "Tests changed", changed),
         ("effect-scripts", "Files that later steps run changed", runs_outside),
         ("test-scripts", "Files that the tests run changed", runs_in_tests),

@@ -1,7 +1,7 @@
 """The difference between two trees, read so that neither tree has a say in what is shown.
 
-Attributes and diff drivers are overruled: Git gives every file as text, and its bytes alone decide
-whether it is binary. A patch is never held whole: it is read to be counted, and again for show.
+Attributes and diff drivers are overruled: Git gives every file as text, and what is binary is
+decided here. A patch is never held whole: it is read once to be counted, and again to be shown.
 """
 
 import os
@@ -35,6 +35,11 @@ _PATCH = (
 )
 _HUNK = re.compile(rb"@@ -(\d+)(?:,\d+)? \+(\d+)")
 _JUNK = re.compile("[\x00-\x08\x0e-\x1f\udc80-\udcff]")
+_SUFFIXES = (
+    "sh bash zsh ps1 py rb pl php lua js mjs cjs jsx ts tsx go rs c h cc cpp hpp cs java kt swift "
+    "sql html css json toml yml yaml xml ini cfg mk md txt"
+)
+_SOURCE = ("makefile", "dockerfile", *(f".{suffix}" for suffix in _SUFFIXES.split()))
 _MOST_LEFT_OUT = 500  # pathspecs on one command line
 
 
@@ -189,22 +194,24 @@ def _lines(rows: Iterable[bytes]) -> Iterator[Line]:
 
 def _measure(file: File, lines: Iterable[Line]) -> None:
     size = junk = 0
-    has_nul = False
+    nul_signs, signs = set[str](), set[str]()
+    is_source = file.path.lower().endswith(_SOURCE)
     for sign, text, _, number in lines:
-        if sign not in "+-":
+        if sign in "@\\":
             continue
         size += len(text)
-        if sign == "+":
-            file.added += 1
-        else:
-            file.removed += 1
+        signs.add(sign)
+        file.added += sign == "+"
+        file.removed += sign == "-"
+        is_source = is_source or (number == 1 and text.startswith("#!"))
         if text.isascii() and text.isprintable():
             continue
         junk += _JUNK.subn("", text)[1]
-        has_nul = has_nul or "\0" in text
+        nul_signs.update(sign * ("\0" in text))
         if sign == "+" and not file.hidden_characters:
             usual = text.removeprefix("\ufeff" if number == 1 else "").removesuffix("\r")
             file.hidden_characters = bool(HIDDEN.search(usual.strip("\f")))
     # One NUL makes a file binary for Git, while a shell or an interpreter still runs it.
-    if has_nul and junk * 10 > size > 32:
+    was_text = signs - {"+"} and not nul_signs - {"+"}
+    if nul_signs and junk * 10 > size and not (is_source or was_text):
         file.omitted, file.added, file.removed, file.hidden_characters = "binary", 0, 0, False

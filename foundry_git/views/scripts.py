@@ -71,7 +71,9 @@ class Scripts:
             words = set(_words(text))
             read = {name for w in words for name in _CONVENTIONS.get(posixpath.basename(w), ())}
             found.update(path for name in read for path in self._matching(name))
-            found.update(p for word in words for p in self._matching(word) if self._is_script(p))
+            # A pattern with no folder, as in `find -name '*.py'`, says too little.
+            named = (word for word in words if not word.startswith("*"))
+            found.update(p for word in named for p in self._matching(word) if self._is_script(p))
             near = {posixpath.join(start, w) for w in words | read for start in ("", folder)}
             for path in sorted({*map(posixpath.normpath, near)} & self._followed.keys() - seen):
                 if len(seen) < _MOST_SCRIPTS:
@@ -81,7 +83,7 @@ class Scripts:
 
     def _matching(self, word: str) -> list[str]:
         """Changed paths that end in `word`, since a command may first change its folder."""
-        if "*" in word.strip("*/") or (word.startswith("*.") and len(word) > 2):
+        if "*" in word:
             return [path for path in self._changed if fnmatchcase(f"/{path}", f"*/{word}")]
         named = self._by_name.get(posixpath.basename(word), ())
         return [path for path in named if f"/{path}".endswith(f"/{word}")]

@@ -75,11 +75,11 @@ class Screen:
                 yield f"      {warning.hint}"
 
     def _story(self) -> Iterator[str]:
-        story, bar = self._review.story, self._paint("  | ", "dim")
+        story, bar = self._review.story, self._paint("  |", "dim")
         rows = visible(story[:8000]).split("\n")
         lines = [part for row in rows for part in wrap(row, self._width - 4)]
         yield self._paint("Story", "bold")
-        yield from ((bar + line).rstrip() for line in lines[:_STORY_LINES])
+        yield from (f"{bar} {line}".rstrip() for line in lines[:_STORY_LINES])
         if lines[_STORY_LINES:] or story[8000:]:
             yield self._paint(f"  the rest: git foundry plan {self._review.head.id}", "dim")
 

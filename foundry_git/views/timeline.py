@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from foundry_git.model import events as ev
 from foundry_git.model import rules
-from foundry_git.model.evidence import Request
+from foundry_git.model.evidence import Request, RevisionLink
 from foundry_git.model.ids import Oid, short
 from foundry_git.model.state import State
 
@@ -50,6 +50,10 @@ class Entry(Struct, rename="camel"):
     def tone(self) -> str:
         return tone_of(self.outcome)
 
+    @property
+    def is_hand_over(self) -> bool:
+        return self.outcome in ("handed over", "taken over")
+
 
 class Asked(NamedTuple):
     request: Request
@@ -62,6 +66,7 @@ class Timeline:
         """The events up to `state`, each checked against the chain and the rules."""
         self.entries: list[Entry] = []
         self.requests: list[Asked] = []
+        self.published: list[RevisionLink] = []
         self._open: dict[str, Entry] = {}
         self._holder: str | None = None
         self._released = True
@@ -91,14 +96,16 @@ class Timeline:
             case ev.StepFailed():
                 self._end(event, fact.step, "failed", fact.problem.message)
             case ev.WorkFinished():
-                self._end(event, fact.step, "done", f"tree {short(fact.tree)}").tree = fact.tree
+                self._end(
+                    event, fact.step, "done", f"with tree {short(fact.tree)}"
+                ).tree = fact.tree
             case ev.TestFinished(failure=None):
                 self._end(event, fact.step, "passed", f"on tree {short(fact.tree)}")
             case ev.TestFinished():
-                self._end(event, fact.step, "failed", f"{fact.failure} on tree {short(fact.tree)}")
+                self._end(event, fact.step, "failed", f"on tree {short(fact.tree)}: {fact.failure}")
             case ev.CheckpointRequested():
                 entry = self._start(event, fact.request.step, "waiting")
-                entry.detail = f"request {short(fact.digest)}"
+                entry.detail = f"on request {short(fact.digest)}"
                 self.requests.append(Asked(fact.request, head.candidate, entry))
             case ev.CheckpointApproved():
                 detail = f"by {fact.by}" + ", with a signature" * bool(fact.signature)
@@ -112,6 +119,7 @@ class Timeline:
                 self._open[fact.key] = self._end(event, fact.key, "in doubt", fact.reason)
             case ev.EffectCompleted():
                 self._end(event, fact.key, "done", self._completion(fact))
+                self.published += [fact.revision] if fact.revision else []
             case ev.EffectAbandoned():
                 self._end(event, fact.key, "not done", fact.reason + _by(fact.by))
             case ev.RunRebased():
