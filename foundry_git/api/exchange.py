@@ -77,7 +77,7 @@ def take(
             if _take(runs, remote, name, tip):
                 taken.append(name)
         except _ONE_RUNS_FAULT as fault:
-            faults.append(fault)
+            faults.append(_naming(name, fault))
     for other in faults[1:]:
         reporter.warning(other.message)
     if faults:
@@ -109,8 +109,14 @@ def remote_states(remote: Remote, reporter: Reporter) -> list[State]:
                 sharing.check_shared(remote, replayed.head)
                 states.append(State(replayed.plan, replayed.head))
         except _ONE_RUNS_FAULT as fault:
-            reporter.warning(f"{fault.message}; it is left out")
+            reporter.warning(f"{_naming(run_id, fault).message}; it is left out")
     return sorted(states, key=lambda state: state.head.created_at, reverse=True)
+
+
+def _naming(run_id: str, fault: FoundryError) -> FoundryError:
+    if f"run {run_id}" not in fault.message:
+        fault.message = f"run {run_id}: {fault.message}"
+    return fault
 
 
 def _take(runs: Runs, remote: Remote, run_id: str, tip: Oid | None) -> bool:

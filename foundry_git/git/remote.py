@@ -9,13 +9,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from foundry_git.git import failpoints, locks
 from foundry_git.git.command import git_environment, said
 from foundry_git.git.repo import Repo
+from foundry_git.git.shallow import history_kept
 from foundry_git.model.errors import (
     ConfigInvalid,
     NotFound,
@@ -121,7 +122,7 @@ class Remote:
 
     def fetch_branch(self, branch: str) -> Oid | None:
         ref = f"refs/heads/{branch}"
-        # A depth would cut history that the clone already has.
+        # With an earlier copy to build on, a plain fetch brings only what is new.
         known = (self.tracking(ref), f"refs/remotes/{self.name}/{branch}")
         return self.fetch(ref, depth=None if self.repo.list_refs(*known) else 16)
 
@@ -182,6 +183,7 @@ class Remote:
         raise _declined(self.name, ref, complaint) if _REFUSED.search(complaint) else unsettled
 
     def _fetch(self, refs: Sequence[str], flags: list[str]) -> bool:
+        may_cut = any(flag.startswith("--depth=") for flag in flags)
         flags = [*flags, "--quiet", "--no-tags", "--no-prune", "--refmap=", "--no-write-fetch-head"]
         flags += ["--no-recurse-submodules", "--no-auto-maintenance", "--no-write-commit-graph"]
         if refs[0].startswith("refs/foundry/"):
@@ -190,7 +192,8 @@ class Remote:
         with locks.exclusive(self.repo.locks_dir / "fetch", "fetching", timeout_s=self.timeout_s):
             self.repo.refs.clear_stale_locks(f"refs/foundry/remotes/{self.name}/")
             failpoints.reach("fetch.before")
-            done = self._insist("fetch", *flags, "--stdin", self.name, stdin=specs)
+            with history_kept(self.repo) if may_cut else nullcontext():
+                done = self._insist("fetch", *flags, "--stdin", self.name, stdin=specs)
             failpoints.reach("fetch.after")
         return done.returncode == 0
 

@@ -26,6 +26,8 @@ from foundry_git.store.runs import Runs
 
 FIRST_DEPTH = 16
 _TRIES = 5
+#: A mark: the remote that supplied events of the run, though another one decides for it.
+_COPIED_FROM = "copied-from"
 
 
 def default_remote(repo: Repo, name: str | None) -> Remote:
@@ -137,6 +139,7 @@ def overtaken(run_id: str, who: str) -> Fenced:
 def forget_accepted(runs: Runs, run_id: str) -> None:
     """Take the remote as it is now, though it has lost what it once accepted."""
     runs.ledger.set_mark(run_id, marks.ACCEPTED, "")
+    runs.ledger.set_mark(run_id, _COPIED_FROM, "")
 
 
 def was_accepted(runs: Runs, run_id: str) -> bool:
@@ -150,6 +153,7 @@ def _take(
     if theirs is None:
         if accepted:
             raise _lost(remote, run_id, "has been deleted")
+        _check_not_a_copy(runs, remote, run_id)
         return False
     if accepted and theirs.tip.oid == accepted[1]:
         return True
@@ -158,6 +162,8 @@ def _take(
     for _ in range(_TRIES):
         if _try_to_take(runs, remote, theirs, their_head, yield_to_twin):
             if their_head.remote == remote.identity:
+                if _mark(runs, run_id, _COPIED_FROM):
+                    runs.ledger.set_mark(run_id, _COPIED_FROM, "")
                 _note_accepted(runs, run_id, theirs.tip)
             return True
     raise StoreBusy(f"run {run_id} keeps changing here", "run the command again")
@@ -167,7 +173,9 @@ def _try_to_take(
     runs: Runs, remote: Remote, theirs: Journal, their_head: Head, yield_to_twin: bool
 ) -> bool:
     repo, run_id = runs.repo, theirs.run_id
-    ours, common = None, 0
+    ours, common, decides = None, 0, their_head.remote == remote.identity
+    # Pushing what another remote supplied would let its writers act with this clone's rights.
+    unvouched = decides and bool(_mark(runs, run_id, _COPIED_FROM))
     if state := runs.find(run_id):
         mirror.reconcile(repo, runs.ledger, run_id)
         ours = Journal(repo.objects, run_id, mirror.flush(repo, runs.ledger, run_id).oid)
@@ -182,14 +190,16 @@ def _try_to_take(
             )
         if common < accepted_seq:
             raise _lost(remote, run_id, f"has been rewound to before event {accepted_seq}")
-        if ours.contains(theirs.tip.oid):
+        if ours.contains(theirs.tip.oid) and not unvouched:
             return True
         if common < ours.tip.seq:
             with suppress(RefMoved):
                 orphan = names.orphan_ref(run_id, ours.tip.oid)
                 repo.refs.move(orphan, expected=None, new=ours.tip.oid)
     last = ours.tip.digest if ours else None
-    if common < theirs.tip.seq and not mirror.import_journal(
+    if not decides:
+        runs.ledger.set_mark(run_id, _COPIED_FROM, remote.name)
+    if (unvouched or common < theirs.tip.seq) and not mirror.import_journal(
         runs.ledger, theirs, after=common, expected=last
     ):
         return False
@@ -203,6 +213,16 @@ def _try_to_take(
     return True
 
 
+def _check_not_a_copy(runs: Runs, remote: Remote, run_id: str) -> None:
+    source = _mark(runs, run_id, _COPIED_FROM)
+    if source and (state := runs.find(run_id)) and state.head.remote == remote.identity:
+        raise RemoteMismatch(
+            f"run {run_id} was fetched from {source}, and {remote.name}, which decides for it, "
+            "does not have it; a copy can be read, but not continued",
+            f"if you vouch for that copy: git foundry share {run_id} --restore",
+        )
+
+
 def _lost(remote: Remote, run_id: str, how: str) -> Integrity:
     return Integrity(
         f"run {run_id} on {remote.name} {how} since it was accepted there; nothing was run",
@@ -212,9 +232,12 @@ def _lost(remote: Remote, run_id: str, how: str) -> Integrity:
 
 
 def _accepted(runs: Runs, run_id: str) -> tuple[int, Oid] | None:
-    mark = runs.ledger.mark(run_id, marks.ACCEPTED) if runs.ledger_path.exists() else ""
-    seq, _, oid = mark.partition(" ")
+    seq, _, oid = _mark(runs, run_id, marks.ACCEPTED).partition(" ")
     return (int(seq), Oid(oid)) if oid else None
+
+
+def _mark(runs: Runs, run_id: str, name: str) -> str:
+    return runs.ledger.mark(run_id, name) if runs.ledger_path.exists() else ""
 
 
 def _note_accepted(runs: Runs, run_id: str, tip: Batch) -> None:

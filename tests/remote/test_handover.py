@@ -119,6 +119,25 @@ def test_a_base_far_behind_a_shallow_tip_is_found_by_deepening(world):
     assert world.ci().resume_ci().status == "succeeded"
 
 
+def test_fetching_a_run_does_not_shorten_a_shallow_clones_history(world):
+    for number in range(30):
+        world.laptop.git("commit", "-q", "--allow-empty", "-m", f"History {number}")
+    world.shared(RELEASE)
+    ci = world.clone("--depth=25")
+    ci.resume_ci()
+    assert ci.git("rev-list", "--count", "HEAD") == "25"
+    ci.git("fsck", "--no-dangling")
+
+
+def test_a_run_that_failed_in_ci_is_ready_for_it_again_once_someone_resumes_it(world):
+    world.shared(step("check", "test", run='[ -s "$EFFECTS" ]', runner="ci"))
+    with pytest.raises(errors.StepFailed):
+        world.ci().resume_ci()
+    assert world.laptop.json("list", *CI) == []
+    world.laptop.call("resume", "fix")
+    assert [run["id"] for run in world.laptop.json("list", *CI)] == ["fix"]
+
+
 def test_a_moved_target_is_rebased_onto_tested_and_landed_from_ci(world):
     world.shared(WORK, TEST | {"runner": "ci"}, LAND, RELEASE)
     moved = world.push_to_main({"other.txt": "x\n"})

@@ -47,6 +47,27 @@ def test_a_copy_on_a_second_remote_can_be_read_but_not_resumed(world):
     assert world.effects() == []
 
 
+@pytest.mark.parametrize("on_origin", [True, False])
+def test_what_was_added_on_a_fork_is_never_passed_on_to_the_deciding_remote(world, on_origin):
+    run, fork = world.shared(*STORY), world.path / "fork.git"
+    world.laptop.git("clone", "-q", "--mirror", world.url, fork)
+    stranger = world.ci()
+    stranger.git("remote", "set-url", "origin", fork)
+    stranger.git("config", "remote.origin.foundryIdentity", run.shared_through)
+    stranger.accept()
+    reader = world.ci()
+    reader.git("remote", "add", "fork", fork)
+    assert reader.call("fetch", "fix", remote="fork")[0].request is None
+    if on_origin:
+        assert reader.resume_ci().request == run.request
+        assert len(reader.orphans()) == 1
+    else:
+        world.server.git("update-ref", "-d", RUN_REF)
+        with pytest.raises(errors.RemoteMismatch, match="was fetched from fork"):
+            reader.resume_ci()
+    assert (world.tip("main"), world.effects()) == (run.base, [])
+
+
 def test_a_repository_that_has_moved_is_named_by_its_old_identity(world):
     identity = world.shared(RELEASE).shared_through
     ci = world.ci()

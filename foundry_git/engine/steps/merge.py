@@ -1,12 +1,11 @@
 """Waiting for a pull request: finding the commit by which another branch took a landed change."""
 
-from foundry_git.engine.candidates import PLAN_TRAILER, RUN_TRAILER
 from foundry_git.engine.context import Context
 from foundry_git.git.replay import patch_id, replay
 from foundry_git.lineage.branches import Branch
 from foundry_git.model import events as ev
 from foundry_git.model.ids import Oid, short
-from foundry_git.model.plan import Step
+from foundry_git.model.plan import PLAN_TRAILER, RUN_TRAILER, Step
 from foundry_git.model.state import Head
 
 
