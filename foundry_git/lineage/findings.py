@@ -1,0 +1,54 @@
+"""What verification says about a commit. These fields are the JSON of `verify`."""
+
+from typing import Literal
+
+from foundry_git.model.codec import Record
+from foundry_git.model.ids import Digest, Oid
+
+Verdict = Literal["verified", "untested-merge", "broken", "unknown", "unclaimed"]
+
+
+class Tested(Record, frozen=True):
+    step: str
+    test_result_digest: Digest | None
+
+
+class Approved(Record, frozen=True):
+    step: str
+    request: Digest
+    by: str  # as the approver gave it
+    signer: str | None  # the listed principal, at a `signed` checkpoint
+
+
+class Published(Record, frozen=True):
+    name: str
+    digest: Digest
+
+
+class Chain(Record, frozen=True):
+    """From a commit back to what stands behind it."""
+
+    title: str
+    plan_digest: Digest
+    profile: str | None
+    sealed_base: Oid
+    base: Oid
+    tree: Oid | None
+    tests: list[Tested]
+    approvals: list[Approved]
+    artifacts: list[Published]
+
+
+class Finding(Record, frozen=True):
+    oid: Oid
+    subject: str
+    verdict: Verdict
+    run: str | None
+    reason: str
+    chain: Chain | None = None
+    #: Whether the policy demands `verified` of this commit.
+    required: bool = False
+
+    @property
+    def refused(self) -> bool:
+        return self.required and self.verdict != "verified"

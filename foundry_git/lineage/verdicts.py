@@ -1,0 +1,280 @@
+"""One commit, one verdict. Every claim in a journal is checked again against Git's objects."""
+
+from collections.abc import Iterable, Iterator
+
+from foundry_git.git.objects import Unreadable
+from foundry_git.git.repo import Repo
+from foundry_git.lineage import gate
+from foundry_git.lineage.archive import Archive, Passage, Recorded
+from foundry_git.lineage.commits import Commit, patch_ids
+from foundry_git.lineage.findings import Approved, Chain, Finding, Published, Tested, Verdict
+from foundry_git.lineage.protection import profile_changes
+from foundry_git.lineage.snapshot import recomputes
+from foundry_git.model import errors, limits
+from foundry_git.model.errors import LineageBroken
+from foundry_git.model.ids import Oid, is_name, short
+from foundry_git.model.plan import SIGNERS_PATH, Plan
+from foundry_git.model.progress import gate_gap
+from foundry_git.model.state import State
+from foundry_git.plans.policy import Policy, same_profile
+
+_BEST_FIRST: tuple[Verdict, ...] = ("verified", "untested-merge", "unknown", "broken", "unclaimed")
+
+
+class MissingHistory(LineageBroken):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"history is missing, so {what}", "git fetch --unshallow")
+
+
+_CANNOT_TELL = (MissingHistory, Unreadable, errors.SchemaTooNew)
+# What a run's own data can cause. Trouble with the disk or the network is not a verdict.
+_UNSOUND = (
+    LineageBroken,
+    errors.BaselineMismatch,
+    errors.ConfigInvalid,
+    errors.GateFailed,
+    errors.Integrity,
+    errors.LimitExceeded,
+    errors.NotFound,
+    errors.Usage,
+)
+
+
+def check_passage(repo: Repo, passage: Passage, trusted: Oid | None) -> dict[str, str]:
+    """Run the gate again as it stood, and recompute the plan. Returns the signers, by step."""
+    state, before = passage
+    plan, head = state.plan, state.head
+    if plan.baseline_ref and repo.is_ancestor(plan.baseline_ref, plan.sealed_base) is None:
+        raise MissingHistory("the profile that its overlay pins cannot be found")
+    if not recomputes(repo, state):
+        raise LineageBroken("its plan does not follow from the committed profile and its overlay")
+    gate.check_evidence(repo, state, before)
+    for step in plan.before(before):
+        # A merge may move the base and keep the approval, which was of a change, not only a tree.
+        approval = head.steps[step.name].approval
+        if approval and _tree(repo, approval.request.base) != _tree(repo, head.base):
+            raise LineageBroken(
+                f"{step.name!r} approved this tree on {short(approval.request.base)}, "
+                f"not on {short(head.base)}"
+            )
+    return gate.check_signatures(repo, state, before, trusted)
+
+
+class Judge:
+    def __init__(self, repo: Repo, archive: Archive) -> None:
+        self._repo, self._archive = repo, archive
+
+    def judge(self, commit: Commit, trusted: Oid | None, policy: Policy) -> Finding:
+        """`trusted` is the protected branch as it was before the commit came to it."""
+        if commit.cut:
+            why = "history is missing: this clone is cut off at that commit"
+            return _finding(commit, "unknown", next(iter(commit.runs), None), why)
+        case = _Case(self._repo, self._archive, commit, trusted, policy)
+        if not commit.runs:
+            return case.search()
+        # Each run that a commit names must support it, whatever other runs might.
+        for run_id in commit.runs:
+            if (finding := case.named(run_id)).verdict != "verified":
+                break
+        return finding
+
+
+class _Case:
+    def __init__(
+        self, repo: Repo, archive: Archive, commit: Commit, trusted: Oid | None, policy: Policy
+    ) -> None:
+        self.repo, self.archive, self.commit = repo, archive, commit
+        self.trusted, self.policy = trusted, policy
+
+    def named(self, run_id: str) -> Finding:
+        commit = self.commit
+        if not is_name(run_id):
+            return _finding(commit, "broken", None, f"{run_id[:120]!r} is not a run id")
+        if not commit.parents:
+            return _finding(commit, "broken", run_id, "it has no parent, as every candidate has")
+        try:
+            found = _best(self._against(run_id, tip) for tip in self.archive.tips(run_id))
+        except (errors.Integrity, errors.SchemaTooNew) as cause:  # from fetching or finding it
+            return self._failure(run_id, cause)
+        return found or _finding(commit, "unknown", run_id, f"run {run_id} is not here")
+
+    def search(self) -> Finding:
+        commit = self.commit
+        found = _best(self._leads()) if commit.parents else None
+        if found is None:
+            return _finding(commit, "unclaimed", None, "it matches no run")
+        if found.verdict == "broken":  # it made no claim, so it has broken none
+            why = f"it resembles run {found.run}, which does not support it: {found.reason}"
+            return _finding(commit, "unclaimed", None, why)
+        return found
+
+    def _leads(self) -> Iterator[Finding]:
+        commit, archive = self.commit, self.archive
+        for lead in archive.with_tree(commit.tree):
+            yield self._against(lead.run_id, lead.tip)
+        if archive.leads:
+            patch = patch_ids(self.repo, [(commit.parents[0], commit.oid)]).get(commit.oid)
+            for lead in archive.with_patch(patch):
+                yield self._against(lead.run_id, lead.tip)
+
+    def _against(self, run_id: str, tip: Oid) -> Finding:
+        try:
+            run = self.archive.read(run_id, tip)
+            head, commit = run.state.head, self.commit
+            if run.state.plan.is_external:
+                raise LineageBroken(f"run {run_id} has no profile, and so verifies nothing")
+            if commit.runs and commit.plans and head.plan_digest not in commit.plans:
+                raise LineageBroken(f"it names another plan than that of run {run_id}")
+            if found := _best(self._supported(run, *match) for match in self._matches(run)):
+                return found
+            raise LineageBroken(self._mismatch(run))
+        except (*_CANNOT_TELL, *_UNSOUND) as cause:
+            return self._failure(run_id, cause)
+
+    def _matches(self, run: Recorded) -> Iterator[tuple[Passage, bool]]:
+        """The passages of this change, and whether each was on exactly these trees."""
+        repo, commit = self.repo, self.commit
+        parent_tree, elsewhere = _tree(repo, commit.parents[0]), []
+        for passage in reversed(run.passages):
+            if _tree(repo, passage.state.head.base) != parent_tree:
+                elsewhere.append(passage)
+            elif passage.state.head.tree == commit.tree:
+                yield passage, True
+        for passage in elsewhere:
+            head = passage.state.head
+            ids = patch_ids(repo, [(commit.parents[0], commit.oid), (head.base, head.candidate)])
+            if commit.oid != head.candidate and ids.get(commit.oid, "") == ids.get(head.candidate):
+                yield passage, False
+
+    def _supported(self, run: Recorded, passage: Passage, exact: bool) -> Finding:
+        head = passage.state.head
+        try:
+            self._check_profile(passage.state.plan)
+            signers = check_passage(self.repo, passage, self.trusted)
+        except (*_CANNOT_TELL, *_UNSOUND) as cause:
+            return self._failure(head.id, cause)
+        chain = _chain(run.state, passage, signers)
+        if exact:
+            why = f"this tree passed the gate of run {head.id}"
+            return _finding(self.commit, "verified", head.id, why, chain)
+        why = (
+            f"it makes the change of run {head.id}, but that was tested on {short(head.base)} "
+            f"and this is on {short(self.commit.parents[0])}"
+        )
+        return _finding(self.commit, "untested-merge", head.id, why, chain)
+
+    def _check_profile(self, plan: Plan) -> None:
+        repo, name, parent = self.repo, plan.profile, self.commit.parents[0]
+        assert name is not None
+        if self.policy.profiles is not None and name not in self.policy.profiles:
+            raise LineageBroken(f"its run used profile {name!r}, which the policy does not list")
+        # Of the parent: through a second parent, any commit can be made an ancestor.
+        descends = repo.is_ancestor(plan.sealed_base, parent)
+        if descends is None:
+            raise MissingHistory(f"its run's sealed base {short(plan.sealed_base)} is not in sight")
+        if not descends:
+            raise LineageBroken(
+                f"its run was sealed at {short(plan.sealed_base)}, on a side branch that this "
+                "commit does not follow"
+            )
+        source = plan.baseline_ref or plan.sealed_base
+        if plan.baseline_ref and self.policy.pinned_overlays:
+            earlier = profile_changes(repo, self.trusted or parent)
+            if any(same_profile(repo, name, source, commit) for commit in earlier):
+                return
+            if repo.shallow_commits():
+                raise MissingHistory("the profile that its overlay pins is not in sight")
+        if not same_profile(repo, name, source, parent):
+            raise _outdated(name, source, parent)
+        if self.trusted and not same_profile(repo, name, source, self.trusted):
+            self._check_new_profile(name, source, self.trusted)
+
+    def _check_new_profile(self, name: str, source: Oid, trusted: Oid) -> None:
+        """A profile that the protected branch lacks must be the push's own update of it."""
+        repo = self.repo
+        found = repo.git.attempt("merge-base", trusted, self.commit.parents[0]).stdout
+        fork = Oid(found.decode().strip())
+        if not fork and repo.shallow_commits():
+            raise MissingHistory("the commit from which it forks is not in sight")
+        ever = any(same_profile(repo, name, at, at) for at in (fork, trusted) if at)
+        if ever and not (fork and same_profile(repo, name, fork, trusted)):
+            raise _outdated(name, source, trusted)
+        # Or dropping `signed` from the profile would do what editing the signers cannot.
+        if repo.read_file(trusted, SIGNERS_PATH, limits.CONFIG_BYTES) is not None:
+            raise LineageBroken(
+                f"its run used a profile {name!r} that arrives with it; on a branch that lists "
+                "signers, a change of profile must be pushed first"
+            )
+
+    def _mismatch(self, run: Recorded) -> str:
+        commit, state, land = self.commit, run.state, run.state.plan.land_step
+        heads = [passage.state.head for passage in run.passages]
+        if same := next((head for head in heads if head.tree == commit.tree), None):
+            return (
+                f"its tree passed the gate on {short(same.base)}, but its parent is "
+                f"{short(commit.parents[0])}, so it undoes or adds other work"
+            )
+        if heads and state.head.tree != commit.tree:
+            return (
+                f"its tree {short(commit.tree)} is not the tree {short(heads[-1].tree)} that "
+                f"passed the gate of run {state.head.id}: it was amended, or the trailer was copied"
+            )
+        waiting = f"it has not {'come to its land step' if land else 'succeeded'}"
+        gap = gate_gap(state, land.name if land else None) or waiting
+        return f"run {state.head.id} has not passed the gate for this tree: {gap}"
+
+    def _failure(self, run_id: str, cause: errors.FoundryError) -> Finding:
+        verdict: Verdict = "unknown" if isinstance(cause, _CANNOT_TELL) else "broken"
+        return _finding(self.commit, verdict, run_id, cause.message)
+
+
+def _outdated(name: str, source: Oid, current: Oid) -> LineageBroken:
+    return LineageBroken(
+        f"its run used profile {name!r} as it was at {short(source)}, "
+        f"which is not how it is at {short(current)}"
+    )
+
+
+def _chain(final: State, passage: Passage, signers: dict[str, str]) -> Chain:
+    plan, head = passage.state.plan, passage.state.head
+    steps = [(step, head.steps[step.name]) for step in plan.before(passage.before)]
+    links = (done.revision for done in final.head.steps.values())
+    return Chain(
+        title=head.title,
+        plan_digest=head.plan_digest,
+        profile=plan.profile,
+        sealed_base=plan.sealed_base,
+        base=head.base,
+        tree=head.tree,
+        tests=[Tested(s.name, done.test_result_digest) for s, done in steps if s.kind == "test"],
+        approvals=[
+            Approved(s.name, done.approval.request.digest, done.approval.by, signers.get(s.name))
+            for s, done in steps
+            if done.approval
+        ],
+        artifacts=[Published(link.name, link.digest) for link in links if link],
+    )
+
+
+def _best(findings: Iterable[Finding]) -> Finding | None:
+    """The best of them; none after a `verified` one is worked out."""
+    seen = []
+    for finding in findings:
+        if finding.verdict == "verified":
+            return finding
+        seen.append(finding)
+    return min(seen, key=_rank, default=None)
+
+
+def _rank(finding: Finding) -> int:
+    return _BEST_FIRST.index(finding.verdict)
+
+
+def _tree(repo: Repo, commit: Oid) -> Oid:
+    return repo.objects.commit(commit).tree
+
+
+def _finding(
+    commit: Commit, verdict: Verdict, run: str | None, reason: str, chain: Chain | None = None
+) -> Finding:
+    return Finding(commit.oid, commit.subject, verdict, run, reason, chain)

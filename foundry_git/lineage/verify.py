@@ -1,0 +1,112 @@
+"""`verify`: the verdicts on a commit or a range, in any clone."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
+from foundry_git.lineage import commits, protection
+from foundry_git.lineage.archive import Archive
+from foundry_git.lineage.branches import Branch
+from foundry_git.lineage.findings import Finding
+from foundry_git.lineage.protection import USUAL_BRANCHES, Policies, Warn
+from foundry_git.lineage.pushes import rewrites
+from foundry_git.lineage.verdicts import Judge
+from foundry_git.model.errors import ConfigInvalid, NotFound, Usage
+from foundry_git.model.ids import Oid
+from foundry_git.plans.values import is_branch
+
+Require = Literal["foundry", "all"]
+
+
+class Report(NamedTuple):
+    findings: list[Finding]
+    objection: str | None  # to the range as a whole
+
+
+class Verifier:
+    def __init__(self, repo: Repo, remote: Remote | None, warn: Warn) -> None:
+        self._repo, self._remote, self._warn = repo, remote, warn
+
+    def verify(self, revisions: str, require: Require | None) -> Report:
+        """Judge REV or A..B. With a remote, a shallow clone is deepened until it can tell."""
+        if "..." in revisions:
+            raise Usage(f"{revisions!r} has three dots", "give one commit, or a range A..B")
+        deeper = self._deepening()
+        while True:
+            try:
+                report = self._attempt(revisions, require)
+            except (NotFound, ConfigInvalid):
+                if next(deeper, False):
+                    continue
+                raise
+            unsure = any(finding.verdict == "unknown" for finding in report.findings)
+            if not (unsure or report.objection) or not next(deeper, False):
+                return report
+
+    def trusted_for(self, commit: commits.Commit) -> Oid | None:
+        if self._remote is None:
+            return protection.trusted_for(self._repo, commit, self._local_tips)
+        if self._default is None:
+            return protection.trusted_for(self._repo, commit, [])
+        branch, tip = self._default
+        branch.holds(commit.oid, tip)  # deepens a shallow clone until that shows
+        return protection.trusted_for(self._repo, commit, [tip])
+
+    def _attempt(self, revisions: str, require: Require | None) -> Report:
+        repo = self._repo
+        start, dots, end = revisions.partition("..")
+        old = self._commit(start or "HEAD") if dots else None
+        new = self._commit((end if dots else start) or "HEAD")
+        if old:
+            trusted: Oid | None = old
+            judged = commits.between(repo, old, new)
+        else:
+            trusted = self.trusted_for(commits.one(repo, new))
+            judged = [commits.one(repo, new)]
+        policy = Policies(repo, self._warn).at(None if not old and judged[0].cut else trusted)
+        line, objection = [], None
+        if (require or policy.require) == "all":
+            line = commits.first_parent_line(repo, old, new) if old else judged
+            # A merge that has A as its second parent could put back any older tree.
+            if old and line and line[-1].parents[:1] != (old,) and repo.is_ancestor(old, new):
+                objection = rewrites(old)
+        judge, on_line = Judge(repo, Archive(repo, remote=self._remote)), {c.oid for c in line}
+        findings = [
+            replace(
+                judge.judge(commit, trusted, policy),
+                required=bool(commit.runs or commit.cut or commit.oid in on_line),
+            )
+            for commit in judged
+        ]
+        return Report(findings, objection)
+
+    def _commit(self, revision: str) -> Oid:
+        repo, remote = self._repo, self._remote
+        if found := repo.find(revision):
+            return found
+        # A CI checkout has no copy of the branch that a pull request is for.
+        name = revision.removeprefix(f"{remote.name}/") if remote else ""
+        fetched = Branch(repo, remote, name).tip() if name and is_branch(name) else None
+        return fetched or repo.commit(revision)
+
+    def _deepening(self) -> Iterator[bool]:
+        if self._remote and self._repo.shallow_commits() and self._default:
+            for _ in self._remote.deepening(self._default[0].name):
+                yield True
+
+    @cached_property
+    def _local_tips(self) -> list[Oid]:
+        return protection.known_default_tips(self._repo)
+
+    @cached_property
+    def _default(self) -> tuple[Branch, Oid] | None:
+        assert self._remote is not None
+        for name in dict.fromkeys(filter(None, (self._remote.default_branch(), *USUAL_BRANCHES))):
+            branch = Branch(self._repo, self._remote, name)
+            if tip := branch.tip():
+                return branch, tip
+        return None

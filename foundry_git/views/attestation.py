@@ -1,0 +1,147 @@
+"""A run's results as an in-toto Statement with SLSA provenance v1."""
+
+import hashlib
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
+from foundry_git.lineage import commits
+from foundry_git.lineage.archive import Archive, Passage, Recorded
+from foundry_git.lineage.protection import Warn
+from foundry_git.lineage.verdicts import check_passage
+from foundry_git.lineage.verify import Verifier
+from foundry_git.model.codec import FSCK_HINT
+from foundry_git.model.errors import GateFailed, Integrity, NotFound
+from foundry_git.model.evidence import RevisionLink
+from foundry_git.model.ids import Digest, Oid, check_name, short
+from foundry_git.model.state import State
+from foundry_git.store.revisions import Shelf, content_of, read_revision
+
+Json = dict[str, Any]
+
+BUILD_TYPE = "urn:git-foundry:run:v1"
+BUILDER = "urn:git-foundry:controller"
+
+
+def statement(repo: Repo, run_id: str, remote: Remote | None, warn: Warn) -> Json:
+    """The statement for a run that has landed or succeeded, once its gate has been run again."""
+    run = _find(Archive(repo, remote=remote), check_name("run id", run_id))
+    passage = _last_passage(run)
+    plan, head = run.state.plan, run.state.head
+    trusted = Verifier(repo, remote, warn).trusted_for(commits.one(repo, head.candidate))
+    signers = check_passage(repo, passage, trusted)
+    links = [done.revision for done in head.steps.values() if done.revision]
+    commit = {"name": "commit", "digest": {"gitCommit": head.candidate}}
+    metadata = {"invocationId": head.origin, "startedOn": _time(head.created_at)}
+    if head.outcome:
+        metadata["finishedOn"] = _time(head.updated_at)
+    return {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [
+            commit | {"annotations": {"gitTree": head.tree}},
+            *(_artifact(repo, remote, run_id, link) for link in links),
+        ],
+        "predicateType": "https://slsa.dev/provenance/v1",
+        "predicate": {
+            "buildDefinition": {
+                "buildType": BUILD_TYPE,
+                "externalParameters": {
+                    "run": head.id,
+                    "title": head.title,
+                    "profile": plan.profile,
+                    "planDigest": head.plan_digest,
+                },
+                "resolvedDependencies": [
+                    {"name": "sealedBase", "digest": {"gitCommit": plan.sealed_base}},
+                    {"name": "base", "digest": {"gitCommit": head.base}},
+                    *(_blob(repo, name, oid) for name, oid in sorted(head.files.items())),
+                ],
+            },
+            "runDetails": {
+                "builder": {"id": BUILDER, "version": {"foundry-git": version("foundry-git")}},
+                "metadata": metadata,
+                "byproducts": _evidence(repo, passage, signers),
+            },
+        },
+    }
+
+
+def _find(archive: Archive, run_id: str) -> Recorded:
+    copies = [archive.read(run_id, tip) for tip in archive.tips(run_id)]
+    if not copies:
+        hint = f"git foundry list; if it is shared: git foundry attest {run_id} --remote origin"
+        raise NotFound(f"there is no run {run_id} here", hint)
+    same = (run for run in copies if run.state.head.origin == copies[0].state.head.origin)
+    return max(same, key=lambda run: run.state.head.seq)
+
+
+def _last_passage(run: Recorded) -> Passage:
+    head = run.state.head
+    if run.state.plan.is_external:
+        message = f"run {head.id} has no profile, and so no gate to attest to"
+        raise GateFailed(message, "attest a run that was made with git foundry run")
+    if run.passages and (head.landed or head.outcome == "succeeded"):
+        passage = run.passages[-1]
+        if passage.state.head.candidate == head.candidate:
+            return passage
+    raise GateFailed(
+        f"run {head.id} has not yet landed or succeeded with {short(head.candidate)}",
+        f"git foundry status {head.id}",
+    )
+
+
+def _artifact(repo: Repo, remote: Remote | None, run_id: str, link: RevisionLink) -> Json:
+    if remote and not repo.objects.exists(link.oid):
+        Shelf(repo, link.kind, link.name, remote).get(link.digest)
+    if not repo.objects.exists(link.oid):
+        raise NotFound(
+            f"revision {short(link.digest)} of artifact {link.name} is not here",
+            f"git foundry attest {run_id} --remote origin",
+        )
+    revision = read_revision(repo.objects, link.kind, link.name, link.oid)
+    if revision.digest != link.digest:
+        raise Integrity(f"artifact {link.name} is not what run {run_id} published", FSCK_HINT)
+    digests = {"sha256": _sha256(content_of(repo.objects, revision)), "gitBlob": revision.content}
+    notes = {"artifact": link.name, "revision": link.digest}
+    return {"name": revision.record.file_name, "digest": digests, "annotations": notes}
+
+
+def _evidence(repo: Repo, passage: Passage, signers: dict[str, str]) -> list[Json]:
+    state: State = passage.state
+    found = []
+    for step in state.plan.before(passage.before):
+        done = state.head.steps[step.name]
+        if done.test_result:
+            notes = {"testResultDigest": done.test_result_digest}
+            found.append(
+                _blob(repo, f"test/{step.name}", done.test_result) | {"annotations": notes}
+            )
+        elif approval := done.approval:
+            who = {"by": approval.by, "time": _time(approval.time)}
+            who |= {"signer": signers[step.name]} if step.signed else {}
+            digests = _digest_set(approval.request.digest)
+            found.append({"name": f"approval/{step.name}", "digest": digests, "annotations": who})
+    return found
+
+
+def _blob(repo: Repo, name: str, oid: Oid) -> Json:
+    return {"name": name, "digest": {"sha256": _sha256(repo.objects.stream(oid)), "gitBlob": oid}}
+
+
+def _digest_set(digest: Digest) -> dict[str, str]:
+    algorithm, _, digits = digest.partition(":")
+    return {algorithm: digits}
+
+
+def _sha256(chunks: Iterable[bytes]) -> str:
+    hasher = hashlib.sha256()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def _time(when: datetime) -> str:
+    return f"{when.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
