@@ -205,7 +205,9 @@ class Review:
             action = f"moves {ref} from {short(head.base)} to {to}"
             if step.owns_branch:
                 action = f"creates {ref} at {to}"
-            if step.merged_into:
+            if head.landed:
+                action = f"waits until {ref} is merged into {step.merged_into}"
+            elif step.merged_into:
                 action += f", then waits until it is merged into {step.merged_into}"
         elif step.kind == "publish":
             action = f"publishes {step.source} as artifact {step.artifact}{there}"

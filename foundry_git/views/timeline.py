@@ -74,11 +74,8 @@ class Timeline:
             #: What the events add up to, which is what a view must show.
             self.state = replayed
             self._read(event)
-        for name, entry in self._open.items():
-            if entry.outcome == "running" and not running:
-                entry.outcome = "in doubt" if name in self.state.head.reserved else "interrupted"
-            elif entry.outcome == "waiting" and self.state.head.outcome:
-                entry.outcome = "withdrawn"
+        if not running:
+            self._close_unfinished()
 
     def _read(self, event: ev.Event) -> None:
         fact, head = event.fact, self.state.head
@@ -91,8 +88,8 @@ class Timeline:
                 self._released = True
             case ev.StepStarted():
                 self._start(event, fact.step, "running")
-            case ev.StepInterrupted():
-                self._end(event, fact.step, "interrupted").ended_at = None  # nobody saw it end
+            case ev.StepInterrupted() if fact.step in self._open:
+                self._end(event, fact.step, "interrupted")
             case ev.StepFailed():
                 self._end(event, fact.step, "failed", fact.problem.message)
             case ev.WorkFinished():
@@ -121,7 +118,9 @@ class Timeline:
                 self._end(event, fact.key, "done", self._completion(fact))
                 self.published += [fact.revision] if fact.revision else []
             case ev.EffectAbandoned():
-                self._end(event, fact.key, "not done", fact.reason + _by(fact.by))
+                self._end(
+                    event, fact.key, "not done", fact.reason + _by(fact.by) * (fact.by != "probe")
+                )
             case ev.RunRebased():
                 conflict = ", with a conflict" * (fact.conflict is not None)
                 self._note(event, "rebased", f"onto {short(fact.base)}{conflict}")
@@ -144,10 +143,18 @@ class Timeline:
         before, self._holder = self._holder, holder
         if not self._released:
             who = "an earlier controller" if before == holder else before
-            self._note(event, "taken over", f"by {holder}, from {who}, which had not let go")
+            self._note(event, "taken over", f"by {holder} from {who}")
         elif before not in (None, holder):
             self._note(event, "handed over", f"from {before} to {holder}")
         self._released = False
+        self._close_unfinished()
+
+    def _close_unfinished(self) -> None:
+        """Nobody saw these attempts end. What settles one later gets a line of its own."""
+        for name, entry in list(self._open.items()):
+            if entry.outcome != "waiting":
+                entry.outcome = "in doubt" if name in self.state.head.reserved else "interrupted"
+                del self._open[name]
 
     def _note(self, event: ev.Event, outcome: str, detail: str) -> None:
         self.entries.append(Entry(None, None, outcome, detail, self._holder, event.time))
@@ -163,13 +170,14 @@ class Timeline:
         return entry
 
     def _end(self, event: ev.Event, name: str, outcome: str, detail: str = "") -> Entry:
-        if name not in self._open:  # it failed before it could start
+        if name in self._open:
+            self._open[name].ended_at = self._open[name].ended_at or event.time
+        else:  # it could not start, or is settled after the fact
             self._start(event, name, outcome).attempt = None
         entry = self._open.pop(name)
-        if entry.outcome == "in doubt":
+        if entry.outcome == "in doubt" and entry.detail:
             detail = f"{entry.detail}; {detail}"
         entry.outcome, entry.detail = outcome, detail
-        entry.ended_at = entry.ended_at or event.time
         entry.log = getattr(event.fact, "log", None) or entry.log
         return entry
 
@@ -177,11 +185,11 @@ class Timeline:
         head, step = self.state.head, self.state.plan.step(fact.key)
         what = ""
         if fact.revision:
-            what = f"{fact.revision.name} {short(fact.revision.digest)}"
+            what = f"with {fact.revision.name} at revision {short(fact.revision.digest)}"
         elif step and step.kind == "land":
-            what = f"{short(head.candidate)} is on {step.branch_for(head.id)}"
+            what = f"with {short(head.candidate)} on {step.branch_for(head.id)}"
         return (what + _by(fact.by)).strip()
 
 
 def _by(who: str) -> str:
-    return {"controller": "", "probe": " (says its probe)"}.get(who, f" (says {who})")
+    return {"controller": "", "probe": " according to its probe"}.get(who, f" according to {who}")

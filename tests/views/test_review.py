@@ -226,6 +226,7 @@ def test_a_run_can_be_read_at_every_stop_of_its_life(project, tmp_path):
         ("review", "approved"),
         ("land", "done"),
         ("package", "done"),
+        ("release", "in doubt"),
         ("release", "done"),
     ]
     assert f"revision {done.timeline.published[0].digest[7:19]}" in every_form(done)[2]
@@ -301,3 +302,34 @@ def test_only_logs_that_are_in_git_are_shown(project, mode):
     forms = every_form(review_of(project))
     assert ["private-words" in form for form in forms] == [mode == "tail"] * 3
     assert ("is kept out of Git" in forms[2]) == (mode == "none")
+
+
+def test_after_a_conflict_the_files_that_clashed_are_compared_with_the_new_base(waiting):
+    waiting.commit({"app.txt": "theirs\n", "other.txt": "theirs\n"})
+    waiting.foundry("rebase", "it")
+    assert all(every_form(review_of(waiting)))
+    propose(waiting, {"app.txt": "both\n"})
+    waiting.foundry("resume", "it", status=3)
+    review = review_of(waiting)
+    assert changed_since(review) == [("app.txt", "-theirs"), ("app.txt", "+both")]
+    assert "Files that conflicted" in review.since.note
+
+
+def test_a_pull_request_flow_says_that_it_creates_a_branch_and_waits(project):
+    land = step("land", "land", branch="foundry/{run}", mergedInto="main")
+    project.profile(WORK, TEST, CHECKPOINT, land, step("sign", "checkpoint", signed=True))
+    run = start(project, {"app.txt": "two\n"})
+    assert [item.action for item in review_of(project).upcoming] == [
+        f"creates refs/heads/foundry/it at {run['candidate'][:12]}, "
+        "then waits until it is merged into main",
+        "stops for a signed approval",
+    ]
+    project.approve("it")
+    project.foundry("resume", "it", status=3)
+    pushed = review_of(project)
+    assert pushed.upcoming[0].action == ("waits until refs/heads/foundry/it is merged into main")
+    assert "waiting for the merge" in every_form(pushed)[2]
+
+    project.git("merge", "-q", "--ff-only", "foundry/it")
+    project.foundry("resume", "it", status=3)
+    assert review_of(project).commands["approve"].endswith(" --sign --resume")
