@@ -36,7 +36,7 @@ def decide(call: Invocation, state: State) -> bool:
         answer = "view"
         while answer == "view":
             _show_review(call, state)
-            answer = _choose(f"{verb}, [r]eject, [v]iew again, or [l]eave it for later? [l] ")
+            answer = _choose(f"{verb}, [r]eject, [v]iew again or [l]eave? [l] ")
         feedback = _feedback(step.repair) if answer == "reject" else ""
     except (KeyboardInterrupt, EOFError):
         say("", to=sys.stdout)

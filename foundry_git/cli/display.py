@@ -6,13 +6,30 @@ from foundry_git.api.values import Run
 from foundry_git.model.ids import short
 from foundry_git.model.progress import next_action
 from foundry_git.model.state import State
-from foundry_git.model.text import one_line
+from foundry_git.model.text import one_line, printable
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     padded = ("  ".join(map(str.ljust, row, widths)) for row in rows)
     return "\n".join(indent + line.rstrip() for line in padded)
+
+
+def facts_text(facts: Sequence[tuple[str, str]], indent: str = "") -> str:
+    """Names and values. A value's later lines stay in its column, so none can pass for a name."""
+    rows = [
+        (name * (number == 0), line)
+        for name, value in facts
+        for number, line in enumerate(printable(value).rstrip("\n").split("\n"))
+    ]
+    return table(rows, indent)
+
+
+def duration_text(seconds: float) -> str:
+    for unit, size_s in (("h", 3600), ("m", 60)):
+        if seconds >= size_s and seconds % size_s == 0:
+            return f"{seconds / size_s:.0f}{unit}"
+    return f"{seconds:.10g}s"
 
 
 def run_text(run: Run, state: State) -> str:
@@ -42,7 +59,11 @@ def status_text(run: Run, state: State, effects: int, orphans: Sequence[str]) ->
         for step in run.steps
     ]
     headline, *after = run_text(run, state).split("\n")
-    problem = [f"{run.problem.code}: {run.problem.message}"] if run.problem else []
+    problem = []
+    if run.problem:
+        problem = [f"{run.problem.code}: " + run.problem.message.replace("\n", "\n  ")]
+        hints = run.problem.hint.replace("; to try", "\nto try").splitlines()
+        problem += [f"hint: {hint}" for hint in hints if hint.split(": ")[-1] != run.next]
     blocks = [f"{headline}\n{table(facts, '  ')}", table(steps, "  "), "\n".join(problem + after)]
     return "\n\n".join(filter(None, blocks))
 

@@ -18,9 +18,9 @@ from foundry_git.cli.invocation import (
 )
 from foundry_git.git.files import read_input
 from foundry_git.model import limits
-from foundry_git.model.errors import Usage
+from foundry_git.model.errors import NoChange, StepFailed, Usage
 from foundry_git.model.ids import short
-from foundry_git.model.plan import DEFAULT_RUNNER
+from foundry_git.model.plan import DEFAULT_RUNNER, PROFILES_PATH
 from foundry_git.model.state import State
 from foundry_git.model.text import decode
 from foundry_git.store import leases
@@ -127,13 +127,28 @@ def resume_command(
 
 def drive(call: Invocation, run_id: str, how: driving.Drive, *, waiting_ok: bool) -> int:
     call.run_id = run_id
-    state = driving.resume(call.runs, run_id, how, call.reporter)
+    state = _resume(call, run_id, how)
     while state.head.request and not waiting_ok and asking.can_ask(call):
         if not asking.decide(call, state):
             break
-        state = driving.resume(call.runs, run_id, replace(how, takeover=False), call.reporter)
+        state = _resume(call, run_id, replace(how, takeover=False))
     call.show_run(state)
     return 0 if waiting_ok or state.head.outcome else WAITING
+
+
+def _resume(call: Invocation, run_id: str, how: driving.Drive) -> State:
+    try:
+        return driving.resume(call.runs, run_id, how, call.reporter)
+    except (StepFailed, NoChange) as error:
+        # The natural answer to a wrong command is to mend the profile and resume.
+        state = call.runs.get(run_id)
+        found = call.repo.git.attempt("rev-parse", "-q", "--verify", f"HEAD:{PROFILES_PATH}")
+        now = found.stdout.decode().strip()
+        if now and now != state.head.files.get("profiles.toml") and not state.plan.baseline_ref:
+            error.hint += (
+                "\na run keeps the profile that it started with; for yours, start a new run"
+            )
+        raise
 
 
 def _drive_all(call: Invocation, how: driving.Drive, *, waiting_ok: bool) -> int:

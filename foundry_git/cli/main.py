@@ -1,6 +1,7 @@
 """The `git-foundry` executable: the table of commands, and the one place that handles errors."""
 
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -93,10 +94,14 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="foundry-git", message="git foundry %(version)s")
 def foundry() -> None:
-    """Run multi-step work on a repository: through crashes, across machines, with proof."""
+    """Run multi-step work on a repository: through crashes, across machines, with proof.
+
+    Every command takes -h, for its options and an example, and --json.
+    """
 
 
 def main() -> NoReturn:
+    _fill_closed_streams()
     args = sys.argv[1:] or ["-h"]
     # Known before parsing, so that a wrong call is reported as JSON too.
     call = Invocation(json="--json" in args)
@@ -121,12 +126,39 @@ def main() -> NoReturn:
     os._exit(status)
 
 
+def _fill_closed_streams() -> None:
+    """After `>&-`, the next file opened, perhaps the ledger, would take the stream's number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
 def _dispatch(call: Invocation, args: list[str]) -> int:
     try:
         with foundry.make_context("git foundry", args, obj=call) as context:
             return foundry.invoke(context) or 0
     except click.exceptions.Exit as done:
         return done.exit_code
+
+
+def _wrong_call(error: click.UsageError) -> Usage:
+    """Click's complaint, in the form of our own."""
+    context, message, near = error.ctx, error.format_message(), ""
+    typed = re.search("'([^']*)'", error.message)
+    if isinstance(error, click.NoSuchOption):
+        message = f"there is no option {error.option_name!r}"
+        near = did_you_mean(error.option_name, error.possibilities or ())
+    elif isinstance(error, click.BadParameter):
+        if typed and error.param and isinstance(error.param.type, click.Choice):
+            near = did_you_mean(typed[1], map(str, error.param.type.choices))
+    elif context and isinstance(context.command, click.Group) and context.command.commands:
+        names = list(context.command.commands)
+        message = f"{context.command_path} needs one of these commands: {', '.join(names)}"
+        near = did_you_mean(typed[1], names) if typed else ""
+    elif context and "extra argument" in message and "story" in context.params:
+        near = "put the story in quotes; "
+    path = context.command_path if context else "git foundry"
+    return Usage(message[:1].lower() + message[1:].removesuffix("."), f"{near}see {path} -h")
 
 
 def _as_foundry_error(raised: BaseException, call: Invocation) -> FoundryError:
@@ -136,8 +168,7 @@ def _as_foundry_error(raised: BaseException, call: Invocation) -> FoundryError:
         hint = f"git foundry status {call.run_id}" if call.run_id else "run the command again"
         return Interrupted("interrupted; what was recorded is kept", hint)
     if isinstance(raised, click.UsageError):
-        path = raised.ctx.command_path if raised.ctx else "git foundry"
-        return Usage(raised.format_message(), f"see {path} -h")
+        return _wrong_call(raised)
     if isinstance(raised, OSError):
         return disk_error(raised)
     import traceback

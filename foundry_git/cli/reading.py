@@ -1,5 +1,6 @@
 """Commands that only read. `status` and `list` load neither libgit2 nor the TOML reader."""
 
+import re
 import sys
 from itertools import groupby, islice
 from typing import get_args
@@ -19,9 +20,12 @@ from foundry_git.cli.invocation import (
     write,
 )
 from foundry_git.model import codec
+from foundry_git.model.events import CUSTOM_PREFIX
 from foundry_git.model.ids import short
 from foundry_git.model.plan import Step
 from foundry_git.model.text import one_line
+
+_ONLY_IN_JSON = {"files", "format", "log", "nonce", "outputs", "plan", "signature", "testResult"}
 
 
 @command("status", example="git foundry status fix-overflow")
@@ -83,7 +87,8 @@ def list_command(
     if next(found, None):
         say(f"these are the latest {limit}; for all of them, add --limit 0", to=sys.stderr)
     elif not page and not call.json:
-        say("no runs", to=sys.stderr)
+        first = 'no runs yet; start one with: git foundry run "what to do"'
+        say("no such runs" if statuses or runners or remote else first, to=sys.stderr)
 
 
 @command("events", example="git foundry events fix-overflow --json")
@@ -97,7 +102,9 @@ def events_command(call: Invocation, run: str | None, remote: str | None) -> Non
             continue
         data = msgspec.json.decode(event.line)["data"]
         items = data.items() if isinstance(data, dict) else [("data", data)]
-        brief = " ".join(f"{name}={_brief(value)}" for name, value in items if value is not None)
+        hidden = () if event.type.startswith(CUSTOM_PREFIX) else _ONLY_IN_JSON
+        shown = ((name, value) for name, value in items if value is not None and name not in hidden)
+        brief = " ".join(f"{name}={_brief(value)}" for name, value in shown)
         when = f"{event.time.astimezone():%Y-%m-%d %H:%M:%S}"
         say(one_line(f"{event.seq:>4}  {when}  {event.type:<20}  {brief}").rstrip())
 
@@ -120,8 +127,8 @@ def plan_command(call: Invocation, run: str | None, remote: str | None) -> None:
         "protect": ", ".join(plan.protect),
         "custom": None if plan.custom is None else codec.encode(plan.custom).decode(),
     }
-    blocks = [display.table([(name, one_line(value)) for name, value in facts.items() if value])]
-    blocks += ["\n".join(f"> {line}" for line in shown["story"].splitlines())]
+    blocks = [display.facts_text([(name, value) for name, value in facts.items() if value])]
+    blocks += ["\n".join(f"> {line}".rstrip() for line in shown["story"].splitlines())]
     call.result(shown, "\n\n".join(blocks + [_step_text(step) for step in plan.steps]))
 
 
@@ -140,7 +147,7 @@ def logs_command(
 
     state = histories.read_run(call.runs, run, remote)
     chunks = histories.logs(call.runs, state, step, follow=follow)
-    opening = b"["
+    opening, unfinished, is_empty = b"[", "", True
     for (name, attempt), parts in groupby(chunks, key=lambda chunk: chunk[:2]):
         data = (part.data for part in parts)
         texts = codecs.iterdecode(data, "utf-8", "replace")
@@ -150,22 +157,38 @@ def logs_command(
             write(b'"}')
             opening = b","
             continue
-        say(f"--- {name}, attempt {attempt}", to=sys.stderr)
+        say(f"{unfinished}--- {name}, attempt {attempt}", to=sys.stderr)
         for piece in (log_text(text).encode() for text in texts) if sys.stdout.isatty() else data:
             write(piece)
             sys.stdout.flush()
+            unfinished, is_empty = "" if piece.endswith(b"\n") else "\n", False
     if call.json:
         write(b"]\n" if opening == b"," else b"[]\n")
+    elif is_empty:
+        say(f"no output is stored here for {step or state.head.id}", to=sys.stderr)
+    elif unfinished and sys.stdout.isatty():
+        write(b"\n")
 
 
 def _step_text(step: Step) -> str:
-    keys = msgspec.to_builtins(step)
-    rows = [(name, _brief(value, most=None)) for name, value in keys.items()][2:]
-    return "\n".join(filter(None, (f"{step.name} ({step.kind})", display.table(rows, "  "))))
+    facts = []
+    for name, value in list(msgspec.to_builtins(step).items())[2:]:
+        if name == "timeoutS":
+            facts.append(("timeout", display.duration_text(value)))
+        else:  # by the names that a profile uses
+            facts.append(("from" if name == "source" else name, _text(value)))
+    return "\n".join(filter(None, (f"{step.name} ({step.kind})", display.facts_text(facts, "  "))))
 
 
-def _brief(value: object, most: int | None = 60) -> str:
-    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-    if most and len(text) in (32, 40, 71) and " " not in text and short(text).isalnum():
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, dict) and {"origin", "step"} <= value.keys():  # a request
+        value = value["step"]
+    text = _text(value)
+    if re.fullmatch("[0-9a-f]{40}|blake3:[0-9a-f]{64}", text):
         return short(text)
-    return one_line(text if most is None or len(text) <= most else text[: most - 3] + "...")
+    text = text if len(text) <= 60 else text[:57] + "..."
+    return _text([text])[1:-1] if isinstance(value, str) and " " in text else text

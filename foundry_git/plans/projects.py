@@ -118,7 +118,11 @@ def _python(root: Path, files: dict[str, str]) -> Project:
         return _uv(pyproject, extra, group)._replace(notes=tuple(notes))
     if "poetry" in tools:
         notes.append("setup uses pip, which does not install Poetry's dependency groups")
-    return _pip(files, pyproject, extra, group)._replace(notes=tuple(notes))
+    project = _pip(files, pyproject, extra, group)._replace(notes=tuple(notes))
+    if _has(root, "PKG-INFO"):  # a source release, whose egg-info an install rewrites
+        restore = "git checkout -q -- '*.egg-info/*' 2>/dev/null || true"
+        return project._replace(setup=f"{project.setup}\n{restore}")
+    return project
 
 
 def _uv(pyproject: Table, extra: str | None, group: str | None) -> Project:
