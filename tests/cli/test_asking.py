@@ -1,0 +1,125 @@
+"""The question at a checkpoint, through a real pseudo-terminal."""
+
+import subprocess
+
+import pytest
+
+from tests.cli.support import LAND, REVIEW, WORK, Terminal, needs
+from tests.helpers import step
+
+QUESTION = "[l]eave? [l]"
+RUN = ["git-foundry", "run", "Add a line", "--id", "r"]
+
+
+@pytest.fixture
+def gated(project):
+    project.profile(WORK, REVIEW, LAND)
+    return project
+
+
+def types(project):
+    return [event["type"] for event in project.events("r")]
+
+
+def test_the_review_comes_before_the_question_and_approval_lands(gated):
+    with Terminal(RUN, gated.path) as terminal:
+        terminal.expect(QUESTION)
+        assert "+Add a line" in terminal.text
+        terminal.type("always\n")
+        terminal.expect(QUESTION, times=2)
+        terminal.type("v\n")
+        terminal.expect(QUESTION, times=3)
+        assert terminal.text.count("+Add a line") == 2
+        terminal.type("a\n")
+        assert terminal.wait() == 0
+        assert terminal.text.endswith("r: succeeded")
+    assert "Add a line" in gated.git("show", "main:app.txt")
+
+
+def test_a_rejection_reaches_the_agent_whole_and_the_new_tree_is_asked_about(gated):
+    with Terminal(RUN, gated.path) as terminal:
+        terminal.expect(QUESTION)
+        terminal.type("r\n")
+        terminal.expect("leaves it waiting.\n>")
+        terminal.type("Use $(tabs)\n\nand a second paragraph\n\n")  # as if pasted
+        terminal.expect(QUESTION, times=2)
+        terminal.type("\n")
+        assert terminal.wait() == 3
+    candidate = gated.json("status", "r")["candidate"]
+    assert "Use $(tabs)\n\nand a second paragraph" in gated.git("show", f"{candidate}:app.txt")
+
+
+def test_type_ahead_does_not_approve(project, tmp_path):
+    held = step("implement", "work", run=f"cat >> app.txt; echo ready; cat {tmp_path}/go")
+    project.profile(held, REVIEW, LAND)
+    subprocess.run(["mkfifo", tmp_path / "go"], check=True)
+    with Terminal(RUN, project.path) as terminal:
+        terminal.expect("ready")
+        terminal.type("a\ny\napprove")
+        terminal.expect("approve")  # echoed, so the terminal holds it
+        (tmp_path / "go").write_text("")
+        terminal.expect(QUESTION)
+        terminal.type("\n")
+        assert terminal.wait() == 3
+    assert "checkpoint.approved" not in types(project)
+
+
+def test_interrupting_or_closing_the_terminal_leaves_the_run_waiting(gated):
+    for keys in (["\x03"], ["\x04"], ["r\n", "\x03"], ["r\n", "\n"]):
+        with Terminal(RUN, gated.path) as terminal:
+            terminal.expect(QUESTION)
+            terminal.type(keys[0])
+            if keys[1:]:
+                terminal.expect("leaves it waiting.\n>")
+                terminal.type(keys[1])
+            assert terminal.wait() == 3, terminal.text
+            assert "\nnext: git foundry approve r --request" in terminal.text
+    with Terminal(RUN, gated.path) as terminal:
+        terminal.expect(QUESTION)
+        terminal.hang_up()
+        terminal.process.wait()
+    assert gated.json("status", "r")["status"] == "waiting"
+    assert [name for name in types(gated) if "checkpoint" in name] == ["checkpoint.requested"]
+
+
+def test_an_answer_counts_only_for_the_request_that_was_shown(gated):
+    with Terminal(RUN, gated.path) as terminal:
+        terminal.expect(QUESTION)
+        request = gated.json("status", "r")["request"]["digest"]
+        gated.foundry("reject", "r", "--request", request, "-m", "Something else")
+        gated.foundry("resume", "r", status=3)
+        terminal.type("a\n")
+        assert terminal.wait() == 4
+        assert "CHECKPOINT_MISMATCH" in terminal.text
+    assert "checkpoint.approved" not in types(gated)
+
+
+def test_programs_are_never_asked(gated):
+    for argv, env, status in [
+        ([*RUN, "--json"], {}, 3),
+        (RUN, {"CI": "true"}, 3),
+        ([*RUN, "--waiting-ok"], {}, 0),
+        (["sh", "-c", "echo a | git-foundry resume r"], {}, 3),
+        (["bash", "-mc", "git-foundry resume r & wait $!"], {}, 3),
+    ]:
+        with Terminal(argv, gated.path, env=env) as terminal:
+            assert terminal.wait() == status
+            assert QUESTION not in terminal.text
+
+
+@needs("ssh-keygen")
+def test_a_signed_checkpoint_is_signed_with_the_passphrase_asked_in_view(project, tmp_path):
+    key = tmp_path / "key"
+    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-a1", "-N", "sesame", "-f", key], check=True)
+    signers = "test@example.com " + key.with_suffix(".pub").read_text()
+    project.commit({".foundry/allowed_signers": signers})
+    project.git("config", "user.signingkey", key)
+    project.profile(WORK, REVIEW | {"signed": True}, LAND)
+    with Terminal(RUN, project.path) as terminal:
+        terminal.expect("[a]pprove and sign")
+        terminal.type("a\n")
+        terminal.expect("passphrase")
+        terminal.type("sesame\n")
+        assert terminal.wait() == 0, terminal.text
+    (approval,) = (e for e in project.events("r") if e["type"] == "checkpoint.approved")
+    assert "BEGIN SSH SIGNATURE" in approval["data"]["signature"]

@@ -1,0 +1,59 @@
+"""The task pages are run as they are written, in order, and must print what they show."""
+
+import re
+import subprocess
+import tarfile
+
+from tests.cli.manual import DOCS
+from tests.cli.support import masked, needs, script
+
+pytestmark = needs("make")
+
+
+def follow(page, project):
+    """A `toml` block is added to the profile; each command of a `console` block is typed."""
+    actual = {}  # each request on the page, and the one that stands for it in this run
+    for language, block in re.findall(r"(?s)```(\w+)\n(.*?)```", (DOCS / page).read_text()):
+        if language == "toml":
+            path = project.path / ".foundry/profiles.toml"
+            project.commit({str(path): (path.read_text() if path.exists() else "") + "\n" + block})
+        for typed, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", block):
+            typed = re.sub(r"(?<=--request )\w+", lambda found: actual[found[0]], typed)
+            done = subprocess.run(
+                typed,
+                shell=True,
+                cwd=project.path,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            pattern = re.escape(masked(shown)).replace(re.escape(": ...\n"), ": .*\n")
+            pattern = pattern.replace(re.escape("...\n"), "(?:.*\n)*")
+            assert re.fullmatch(pattern, masked(done.stdout)), f"$ {typed}\n{done.stdout}"
+            assert done.returncode in (0, 3) or re.search("error|failed", shown), done.stdout
+            requests = (re.findall(r"next: .* --request (\w+)", t) for t in (shown, done.stdout))
+            actual.update(zip(*requests, strict=False))
+
+
+def test_run_a_story(project, tmp_path, monkeypatch):
+    stand_in = script(tmp_path / "bin/claude", 'cat >> "$GIT_FOUNDRY_RUN.txt"')
+    monkeypatch.setenv("PATH", str(stand_in.parent), prepend=":")
+    deploy = f"deploy:\n\t@echo sent >> {tmp_path}/deployed; exit 1\n"
+    project.commit({"Makefile": f"test:\n\t@true\n{deploy}"})
+    follow("run-a-story.md", project)
+    assert "Add a test for it" in (project.path / "overflow.txt").read_text()
+    assert (tmp_path / "deployed").read_text() == "sent\n"
+
+
+def test_release_pipeline(project, tmp_path):
+    project.git("init", "-q", "--bare", tmp_path / "origin.git")
+    project.git("remote", "add", "origin", tmp_path / "origin.git")
+    script(project.path / "scripts/upload.sh", f'cat "$1" >> {tmp_path}/uploaded')
+    project.git("add", "scripts")
+    project.commit({"Makefile": "test:\n\t@true\n", "VERSION": "2.1\n"})
+    follow("release-pipeline.md", project)
+    assert project.git("ls-remote", "origin", "v2.1").startswith(project.git("rev-parse", "main"))
+    assert (tmp_path / "uploaded").read_bytes() == (project.path / "source.tar.gz").read_bytes()
+    with tarfile.open(tmp_path / "uploaded") as archive:
+        assert "VERSION" in archive.getnames()

@@ -1,0 +1,87 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.cli.support import script
+from tests.helpers import Project, step
+
+PROFILE, WORKFLOW = ".foundry/profiles.toml", ".github/workflows/foundry.yml"
+
+
+@pytest.fixture(autouse=True)
+def stand_in(tmp_path, monkeypatch):
+    """A script by the name of an agent, ahead of any real one."""
+    path = script(tmp_path / "bin/claude", "cat > story.txt")
+    monkeypatch.setenv("PATH", str(path.parent), prepend=":")
+
+
+def test_the_printed_commands_lead_from_a_subfolder_to_a_landing(project):
+    project.commit({"Makefile": "test:\n\ttest -f story.txt\n", "a b/c": "", ".gitignore": ".f*\n"})
+    project.write({"app.txt": "staged\n"})
+    project.git("add", "app.txt")
+    inner = project.path / "a b"
+    wrote, commit, then = project.foundry("init", "--test", "true", cwd=inner).stdout.splitlines()
+    assert (wrote, then) == (f"wrote {PROFILE} (make)", 'then: git foundry run "what to do"')
+    subprocess.run(commit.removeprefix("next: "), shell=True, cwd=inner, check=True)
+    assert project.git("show", "--name-only", "--format=") == PROFILE
+    done = project.foundry("run", "Write it", "--id", "r", cwd=inner, status=3)
+    assert "uncommitted changes are left out of this run: app.txt" in done.stderr
+    assert project.approve("r", "--resume")["status"] == "succeeded"
+    assert "Write it" in (project.path / "story.txt").read_text()
+
+
+def test_nothing_is_ever_overwritten(project):
+    project.write({WORKFLOW: "mine"})
+    assert WORKFLOW in project.error("init", "--ci", "github")["message"]
+    assert not (project.path / PROFILE).exists()
+    project.write({PROFILE: "mine"})
+    for flags in ([], ["--ci", "github"], ["--agent", "codex", "--ci", "github"]):
+        assert "exists already" in project.error("init", *flags)["message"]
+    assert {(project.path / name).read_text() for name in (PROFILE, WORKFLOW)} == {"mine"}
+
+
+def test_a_dangling_link_is_not_written_through(project, tmp_path):
+    (project.path / ".foundry").mkdir()
+    (project.path / PROFILE).symlink_to(tmp_path / "elsewhere")
+    assert project.error("init")["code"] == "USAGE"
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_a_failure_to_write_one_file_leaves_neither(project):
+    project.write({".github": "a file"})
+    assert project.error("init", "--ci", "github")["code"] == "STORE_IO"
+    assert not (project.path / PROFILE).exists()
+
+
+def test_beside_a_profile_the_workflow_gets_only_the_secrets_of_ci_steps(project):
+    project.git("branch", "-m", "trunk")
+    project.profile(
+        step("implement", "work", run="true", secrets=["MODEL_KEY"]),
+        step("release", "effect", run="true", secrets=["NPM_TOKEN"], runner="ci"),
+    )
+    assert project.json("init", "--ci", "github")["files"] == [WORKFLOW]
+    text = (project.path / WORKFLOW).read_text()
+    assert "secrets.NPM_TOKEN" in text and "MODEL_KEY" not in text
+    assert yaml.safe_load(text)[True]["push"]["branches"] == ["trunk"]  # YAML 1.1 reads `on` so
+
+
+def test_a_repository_with_no_commit_is_told_to_commit_everything(project, tmp_path):
+    project.git("init", "-q", tmp_path / "new")
+    result = Project(tmp_path / "new").json("init")
+    assert result["next"].startswith("git add -A && ")
+    assert any("the command for your tests" in note for note in result["notes"])
+
+
+def test_bad_input_writes_nothing(project):
+    assert "did you mean 'claude'?" in project.error("init", "--agent", "cluade")["hint"]
+    assert "no checkout" in project.error("init", cwd=project.path / ".git")["message"]
+    assert project.git("status", "--porcelain") == ""
+
+
+def test_the_schema_is_printed_outside_any_repository(project, tmp_path):
+    committed = Path(__file__).parents[2] / "docs/schema/profiles.json"
+    printed = project.foundry("schema", cwd=tmp_path).stdout
+    assert json.loads(printed) == json.loads(committed.read_text())

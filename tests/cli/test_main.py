@@ -1,0 +1,87 @@
+"""Help, the generated manual, and wrong calls."""
+
+import shlex
+import subprocess
+from importlib.metadata import version
+
+import click
+import pytest
+
+from foundry_git.cli import main
+from foundry_git.cli.invocation import Invocation
+from foundry_git.model.errors import error_types
+from tests.cli import manual
+from tests.cli.support import needs
+
+
+def test_every_command_answers_h_with_an_example(capsys):
+    for context in manual.contexts():
+        assert (
+            main._dispatch(Invocation(json=False), [*context.command_path.split()[2:], "-h"]) == 0
+        )
+        _, _, example = capsys.readouterr().out.partition("Example:")
+        assert context.command_path in example, context.command_path
+        options = (p for p in context.command.params if isinstance(p, click.Option))
+        assert all(option.help or option.hidden for option in options), context.command_path
+
+
+def test_everyday_commands_come_before_plumbing(project):
+    text = project.foundry().stdout
+    assert text.index("  run ") < text.index("  verify ") < text.index("  lease ")
+
+
+@pytest.mark.parametrize("page", manual.PAGES)
+def test_the_generated_pages_are_current(page):
+    is_current = (manual.DOCS / page).read_text() == manual.PAGES[page]()
+    assert is_current, f"docs/{page} is stale; regenerate it with: {manual.REGENERATE}"
+
+
+def test_the_manual_has_every_exit_status():
+    assert {str(kind.exit_status) for kind in error_types().values()} < set(manual.EXIT_STATUSES)
+
+
+@needs("groff")
+def test_the_man_page_formats_without_a_warning():
+    groff = ["groff", "-man", "-ww", "-Tascii", "-P-cbou", manual.DOCS / "git-foundry.1"]
+    done = subprocess.run(groff, capture_output=True, text=True)
+    assert done.stderr == "" and "--story-file F" in done.stdout
+
+
+def test_the_version_is_the_package_s(project):
+    assert project.git("foundry", "--version") == f"git foundry {version('foundry-git')}"
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        ("staus", "did you mean 'status'? see git foundry -h"),
+        ("artifact pubish", "did you mean 'publish'? see git foundry artifact -h"),
+        ("artifact", "see git foundry artifact -h"),
+        ("run --stroy-file x", "did you mean '--story-file'? see git foundry run -h"),
+        ("list --status wating", "did you mean 'waiting'? see git foundry list -h"),
+        ("run fix the parser", "put the story in quotes; see git foundry run -h"),
+        ("completion bsh", "did you mean 'bash'? choose bash or zsh"),
+    ],
+)
+def test_a_near_miss_gets_a_suggestion(typed, hint):
+    call = Invocation(json=False)
+    with pytest.raises(Exception) as raised:
+        main._dispatch(call, shlex.split(typed))
+    error = main._as_foundry_error(raised.value, call)
+    assert (error.code, error.hint) == ("USAGE", hint)
+
+
+def test_a_wrong_call_is_reported_as_json_too(project):
+    assert project.error("status", "--nope") == {
+        "code": "USAGE",
+        "message": "there is no option '--nope'",
+        "hint": "see git foundry status -h",
+    }
+
+
+def test_closed_streams_are_harmless(project):
+    project.profile({"name": "test", "kind": "test", "run": "echo hello"})
+    subprocess.run(
+        "git-foundry run x --id r <&- >&- 2>&-", shell=True, cwd=project.path, check=True
+    )
+    assert project.json("status", "r")["status"] == "succeeded"
