@@ -17,6 +17,17 @@ _git-foundry() {
     fi
 }
 
+# The completion that comes with Git, as Homebrew installs it, calls this instead: under ksh's
+# options, and with all the words. It does not look in $fpath.
+_git_foundry() {
+    emulate -L zsh
+    setopt $_comp_options
+    local skipped=$(( ${words[(i)foundry]} - 1 ))
+    shift $skipped words
+    (( CURRENT -= skipped ))
+    _git-foundry && _ret=0
+}
+
 if [[ $funcstack[1] == _git-foundry ]]; then
     _git-foundry "$@"
 else

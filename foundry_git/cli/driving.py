@@ -126,7 +126,7 @@ def resume_command(
 
 
 def drive(call: Invocation, run_id: str, how: driving.Drive, *, waiting_ok: bool) -> int:
-    call.run_id = run_id
+    call.run_id = call.reporter.run_id = run_id
     state = _resume(call, run_id, how)
     while state.head.request and not waiting_ok and asking.can_ask(call):
         if not asking.decide(call, state):

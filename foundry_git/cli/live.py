@@ -37,10 +37,10 @@ class _Running:
     tail: bytes = b""
     is_cut: bool = False
 
-    def lines(self) -> list[str]:
+    def lines(self, most: int) -> list[str]:
         text = self.tail.decode(errors="replace").replace("\r\n", "\n").rstrip("\r\n")
         # A progress bar rewrites its line; only the last version counts.
-        kept = (line.rpartition("\r")[2] for line in text.split("\n"))
+        kept = (line.rpartition("\r")[2] for line in text.rsplit("\n", most)[-most:])
         return [log_text(line).expandtabs() for line in kept] if text else []
 
     def facts(self) -> str:
@@ -70,6 +70,7 @@ class LiveProgress(Progress):
             running = self._running.setdefault(step, _Running())
             running.is_cut |= len(running.tail) + len(data) > _KEPT_BYTES
             running.tail = (running.tail + data)[-_KEPT_BYTES:]
+            self._keep_ticking()
 
     def step_ended(self, step: str, *, ok: bool, detail: str) -> None:
         with self._turn:
@@ -103,9 +104,12 @@ class LiveProgress(Progress):
             self._paint(Text(text))
 
     def _last_words(self, step: str, running: _Running) -> list[Text]:
-        lines = running.lines()
+        lines = running.lines(_FAILURE_LINES + 1)
         if running.is_cut or len(lines) > _FAILURE_LINES:
-            lines = [f"(the start is in git foundry logs --step {step})", *lines[-_FAILURE_LINES:]]
+            lines = [
+                f"(the start is in git foundry logs {self.run_id} --step {step})",
+                *lines[-_FAILURE_LINES:],
+            ]
         return [Text.assemble((f"  {self._margin} ", "dim"), line) for line in lines]
 
     def _keep_ticking(self) -> None:
@@ -163,7 +167,7 @@ class LiveProgress(Progress):
             assert isinstance(spinner, Text)
             facts = (f" ({running.facts()})", "dim")
             parts.append(Text.assemble(spinner, " ", (step, "bold"), facts))
-            tail = running.lines()[-most:] if most > 0 else []
+            tail = running.lines(most) if most > 0 else []
             parts += [Text(f"  {self._margin} {line[:1000]}", "dim") for line in tail]
         for part in parts:
             part.no_wrap, part.overflow = True, "crop"

@@ -21,6 +21,7 @@ _COLOUR = re.compile(r"\x1b\[(?:[0-9;]*[mKGA]|\?25[hl])")
 
 class Progress(Reporter):
     def __init__(self) -> None:
+        self.run_id = "RUN"  # for commands that are suggested
         self._turn = threading.Lock()
         self._streams: dict[str, _Stream] = {}
         self._reported_at: dict[str, float] = {}

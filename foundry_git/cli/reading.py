@@ -113,7 +113,7 @@ def events_command(call: Invocation, run: str | None, remote: str | None) -> Non
 @optional_run_argument
 @remote_option
 def plan_command(call: Invocation, run: str | None, remote: str | None) -> None:
-    """Show a run's sealed plan: its story, and every command that it may run."""
+    """Show a run's story, and every command that it may run."""
     state = histories.read_run(call.runs, run, remote)
     plan, shown = state.plan, histories.plan_json(call.runs, state)
     facts = {

@@ -63,6 +63,17 @@ def test_zsh_completes_both_spellings_from_the_saved_file(sealed, isolated):
     assert not (sealed.path / "ran").exists()
 
 
+@needs("zsh")
+def test_zsh_completes_when_called_as_git_s_own_wrapper_calls_it(sealed, isolated):
+    (isolated / ".zshrc").write_text(
+        "autoload -U compinit; compinit -uD; bindkey -e; PS1='ready> '\n"
+        'eval "$(git foundry completion zsh)"\n'
+        "wrapper() { local _ret=1; emulate -L ksh; _git_foundry; }; compdef wrapper git"
+    )
+    with Terminal(["zsh", "-d"], sealed.path, env={"ZDOTDIR": str(isolated)}) as terminal:
+        check_typing(terminal, TYPED)
+
+
 def test_bash_needs_nothing_else_for_the_direct_spelling(sealed):
     program = (
         'eval "$(git foundry completion bash)"; COMP_WORDS=(git-foundry artifact h); COMP_CWORD=2\n'

@@ -46,6 +46,20 @@ def test_the_tail_is_shown_live_and_only_a_failure_s_output_stays(project, go):
         assert b"\x1b[32m" in terminal.raw
 
 
+def test_parallel_tests_share_the_screen_and_a_long_failure_says_where_its_start_is(project, go):
+    project.profile(
+        step("slow", "test", run=f"echo waiting; cat {go}", parallel=True),
+        step("loud", "test", run="seq 100000; exit 1", parallel=True),
+    )
+    with Terminal(RUN, project.path) as terminal:
+        terminal.expect("│ 100000")
+        terminal.expect("│ waiting")
+        go.write_text("")
+        assert terminal.wait() == 1
+        assert "│ (the start is in git foundry logs r --step loud)\n  │ 99961\n" in terminal.text
+        assert "✓ slow" in terminal.text and "waiting" not in terminal.text
+
+
 def test_a_narrow_terminal_without_colour_keeps_no_leftovers(project, go):
     wide = "printf '\\033]0;title\\007\\033[2J%0300d 日本語\\nhalf\\rwhole\\n' 0"
     project.profile(step("test", "test", run=f"{wide}; cat {go}"))

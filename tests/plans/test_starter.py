@@ -78,6 +78,17 @@ def test_a_project_is_recognised(tmp_path, files, name, words):
     assert plan.step("test").repair == plan.step("review").repair == "implement"
 
 
+def test_setup_leaves_the_egg_info_of_a_committed_source_release_as_it_was(project):
+    listing = "src/app.egg-info/SOURCES.txt"
+    project.commit({"pyproject.toml": PYPROJECT, "PKG-INFO": "", listing: "as released"})
+    _, plan = start(project.path)
+    (project.path / ".venv/bin").mkdir(parents=True)
+    for name in ("pip", "python"):
+        stand_in(project.path / ".venv/bin", name, f"echo rewritten > {listing}")
+    assert shell(plan.setup, project.path).returncode == 0
+    assert project.git("status", "--porcelain") == ""
+
+
 def test_a_name_from_the_project_stays_one_word_in_the_shell(tmp_path):
     pyproject = PYPROJECT + "[dependency-groups]\n'a; touch b' = ['pytest']\n"
     _, plan = start(tmp_path, {"pyproject.toml": pyproject, "uv.lock": ""})
