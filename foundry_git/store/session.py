@@ -109,7 +109,9 @@ class Session:
             if leases.is_dead(self.repo, overtaken):
                 leases.forget(self.repo, self.head, overtaken)
         self.runs.ledger.set_mark(self.run_id, marks.SUSPECT, "")
-        mirror.flush(self.repo, self.runs.ledger, self.run_id)
+        tip = mirror.flush(self.repo, self.runs.ledger, self.run_id)
+        if self.remote is None:
+            self._confirmed_seq = tip.seq
         if self._lock is not None:
             self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
             self._renewer.start()

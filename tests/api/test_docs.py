@@ -1,0 +1,76 @@
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+import foundry_git
+from foundry_git.cli import plumbing, shelves
+from foundry_git.model.events import FACT_TYPES
+
+DOCS = Path(__file__).parents[2] / "docs"
+CONTROLLERS = (DOCS / "controllers.md").read_text()
+RUN_STORE = (DOCS / "run-store.md").read_text()
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+
+
+def row(page, name):
+    (found,) = re.findall(rf"^\| `{re.escape(name)}` \|(.*?)\|", page, re.MULTILINE)
+    return re.findall("`(.*?)`", found)
+
+
+def output(project, *command):
+    return subprocess.check_output(command, cwd=project.path, text=True)
+
+
+@pytest.mark.parametrize(
+    ("language", "number", "work"),
+    [("python", 0, "charging"), ("python", 1, "sending"), ("sh", 0, "uploading")],
+)
+def test_an_example_that_is_run_twice_does_its_work_once(project, language, number, work):
+    program = (sys.executable, "-c") if language == "python" else ("sh", "-ec")
+    code = blocks(CONTROLLERS, language)[number]
+    assert [output(project, *program, code).count(work) for _ in range(2)] == [1, 0]
+    assert project.json("status")["status"] == "succeeded"
+
+
+def test_git_shows_what_the_page_shows(project):
+    def steady(text):
+        return re.sub(r'blake3:[0-9a-f]{64}|"time":"[^"]*"', "", text).strip()
+
+    output(project, "sh", "-ec", *blocks(RUN_STORE, "sh"))
+    shown = re.split(r"^\$ ", "".join(blocks(RUN_STORE, "console")), flags=re.MULTILINE)[1:]
+    assert shown
+    for command, _, expected in (part.partition("\n") for part in shown):
+        assert steady(output(project, "sh", "-c", command)) == steady(expected)
+
+
+def test_every_event_is_documented_with_its_data():
+    for name, kind in FACT_TYPES.items():
+        assert row(RUN_STORE, name) == [f.encode_name for f in msgspec.structs.fields(kind)]
+
+
+def test_every_public_name_is_documented():
+    for name in foundry_git.__all__:
+        assert f"`{name}`" in CONTROLLERS
+    for kind in (foundry_git.Run, foundry_git.Revision):
+        assert row(CONTROLLERS, kind.__name__) == list(kind.__struct_fields__)
+    for kind in (foundry_git.Store, foundry_git.Controller):
+        for name in (name for name in vars(kind) if not name.startswith("_")):
+            parameters = inspect.signature(getattr(kind, name)).parameters.values()
+            plain = [p.replace(default=p.empty, annotation=p.empty) for p in parameters]
+            call = inspect.Signature([p for p in plain if p.name != "self"])
+            assert f"| `{name}{call}` |" in CONTROLLERS
+
+
+def test_every_plumbing_command_is_documented():
+    for name, command in (vars(plumbing) | vars(shelves)).items():
+        if name.endswith("_command"):
+            for below in getattr(command, "commands", [""]):
+                assert f"`{f'{command.name} {below}'.strip()}`" in CONTROLLERS
