@@ -126,7 +126,8 @@ class _Checkout:
         if done.returncode:
             raise self._refusal(done.stderr, "the branch has moved, so move that file aside")
         failpoints.reach("checkout.written")
-        for path in self._changed(old, new):
+        moved = set(map(Path, self._git.fields("diff-tree", "-r", "-z", "--name-only", old, new)))
+        for path in moved.union(*(path.parents for path in moved)):  # deletions must last too
             with suppress(FileNotFoundError, NotADirectoryError):
                 if not (self.path / path).is_symlink():
                     files.sync(self.path / path)

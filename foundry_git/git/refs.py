@@ -103,13 +103,16 @@ class Refs:
         """
         (self._dir / name).unlink(missing_ok=True)
 
-    def set_aside(self, name: str) -> None:
+    def set_aside_if_broken(self, name: str) -> None:
         """Take away a ref file that cannot be read, and keep it."""
+        if not self._is_broken(name):
+            return
         with self._guard(name), suppress(FileNotFoundError):
-            self._objects.damaged_dir.mkdir(parents=True, exist_ok=True)
-            kept = self._objects.damaged_dir / f"{name.replace('/', '-')}.{time.time_ns()}"
-            kept.write_bytes((self._dir / name).read_bytes())
-            (self._dir / name).unlink()
+            if self._is_broken(name):  # another process may have mended it meanwhile
+                self._objects.damaged_dir.mkdir(parents=True, exist_ok=True)
+                kept = self._objects.damaged_dir / f"{name.replace('/', '-')}.{time.time_ns()}"
+                kept.write_bytes((self._dir / name).read_bytes())
+                (self._dir / name).unlink()
 
     def clear_stale_locks(self, prefix: str) -> None:
         """Remove the lock files that killed processes left on Foundry's refs under `prefix`."""
@@ -148,6 +151,13 @@ class Refs:
             if actual != expected:
                 raise RefMoved(name, expected, actual)
         return complaint
+
+    def _is_broken(self, name: str) -> bool:
+        try:
+            self.read(name)
+        except Unreadable:
+            return True
+        return False
 
     def _lock_file(self, name: str) -> Path:
         return self._dir / f"{name}.lock"

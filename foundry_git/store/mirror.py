@@ -11,9 +11,10 @@ from foundry_git.model.codec import FSCK_HINT
 from foundry_git.model.errors import Integrity, StoreBusy
 from foundry_git.model.events import Event, parse_event
 from foundry_git.model.ids import Digest, Oid
+from foundry_git.model.state import Head
 from foundry_git.store import names
 from foundry_git.store.database import REBUILD_HINT
-from foundry_git.store.journal import Batch, Journal, read_batch, write_batch
+from foundry_git.store.journal import EVENTS_FILE, Batch, Journal, read_batch, write_batch
 from foundry_git.store.ledger import Ledger
 from foundry_git.store.marks import SUSPECT
 
@@ -31,6 +32,7 @@ def keep(repo: Repo, run_id: str, write: Callable[[], Oid]) -> Oid:
         with suppress(Unreadable):
             oid = write()
             if _is_whole(repo, oid):
+                repo.refs.set_aside_if_broken(names.pin_ref(run_id, oid))
                 with suppress(RefMoved):  # pinned already
                     repo.refs.move(names.pin_ref(run_id, oid), expected=None, new=oid)
                 if _is_whole(repo, oid):
@@ -72,28 +74,48 @@ def flush(repo: Repo, ledger: Ledger, run_id: str, *, replacing: Oid | None = No
             raise diverged(run_id, min(batch.seq, head.seq + 1))
         if batch and batch.seq == head.seq:
             return batch
-        named: set[Oid] = set()
-        lines = ledger.lines(run_id, after=batch.seq if batch else 0, until=head.seq)
-        for events in _batched(run_id, lines):
-            batch = write_batch(repo.objects, run_id, events, batch, head)
-            for event in events:
-                named.update(event.fact.commits(), event.fact.attachments().values())
-        if batch is None or batch.digest != head.digest:
-            raise diverged(run_id, head.seq)
-        # `git gc --prune=now` may have taken the new objects; the pins still hold the rest.
-        with suppress(RefMoved, Unreadable):
-            if _is_written(repo, batch):
-                repo.refs.move(ref, expected=tip, new=batch.oid)
-                for oid in named:
-                    repo.refs.drop_loose(names.pin_ref(run_id, oid))
-                return batch
+        batches, named = _write(repo, ledger, head, batch)
+        try:
+            repo.refs.move(ref, expected=tip, new=batches[-1].oid)
+        except (RefMoved, Unreadable):
+            continue
+        # Until the ref moved, `git gc --prune=now` could take the batches. They come out the same.
+        if not _are_written(repo, batches):
+            _write(repo, ledger, head, batch)
+        for oid in named:
+            repo.refs.drop_loose(names.pin_ref(run_id, oid))
+        return batches[-1]
     raise StoreBusy(f"the journal of run {run_id} keeps moving", "run the command again")
 
 
-def _is_written(repo: Repo, batch: Batch) -> bool:
+def _write(
+    repo: Repo, ledger: Ledger, head: Head, after: Batch | None
+) -> tuple[list[Batch], set[Oid]]:
+    """The batches that take the journal from `after` to `head`, and the objects that they name."""
+    for _ in range(3):
+        batches: list[Batch] = []
+        named: set[Oid] = set()
+        lines = ledger.lines(head.id, after=after.seq if after else 0, until=head.seq)
+        for events in _batched(head.id, lines):
+            earlier = batches[-1] if batches else after
+            batches.append(write_batch(repo.objects, head.id, events, earlier, head))
+            for event in events:
+                named.update(event.fact.commits(), event.fact.attachments().values())
+        if not batches or batches[-1].digest != head.digest:
+            raise diverged(head.id, head.seq)
+        if _are_written(repo, batches):
+            return batches, named
+    raise Unreadable("new Git objects keep going missing or are damaged", FSCK_HINT)
+
+
+def _are_written(repo: Repo, batches: list[Batch]) -> bool:
     objects = repo.objects
-    parts = (*batch.parents[:1], *(entry.oid for entry in objects.entries(batch.tree).values()))
-    return all(map(objects.exists, parts))
+    return all(
+        objects.exists(batch.oid)
+        and objects.exists(batch.tree)
+        and objects.exists(objects.entries(batch.tree)[EVENTS_FILE].oid)
+        for batch in batches
+    )
 
 
 def _batched(run_id: str, lines: Iterable[bytes]) -> Iterator[list[Event]]:
@@ -165,11 +187,8 @@ def rewrite(repo: Repo, ledger: Ledger, run_id: str) -> None:
     set_aside_damage(repo, since=state.head.created_at.timestamp())
     # The plan is in the first event too, so that much of the snapshot can always be written again.
     repo.objects.write_blob(bytes(ledger.sealing(run_id).plan))
-    try:
-        tip = repo.refs.read(ref)
-    except Unreadable:
-        repo.refs.set_aside(ref)
-        tip = None
+    repo.refs.set_aside_if_broken(ref)
+    tip = repo.refs.read(ref)
     # A ref to a chain with a hole in it would stop `git gc`, so only a whole one gets a name.
     if tip and not repo.git.attempt("rev-list", "--objects", "--quiet", tip).returncode:
         with suppress(RefMoved):

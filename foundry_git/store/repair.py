@@ -82,6 +82,8 @@ def rebuild(repo: Repo, *, from_refs: bool, progress: Callable[[int, int], None]
             files.sync(done.kept.parent)
         mirror.set_aside_damage(repo, since=0)
         repo.refs.clear_stale_locks(FOUNDRY_REFS)
+        for pin in repo.refs.names(names.PINS):
+            repo.refs.set_aside_if_broken(pin)
         # A broken file is replaced only once everything that it still gave up is in the journals.
         target = path if is_sound else path.with_suffix(".new")
         with ExitStack() as stack:
