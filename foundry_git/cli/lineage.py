@@ -143,14 +143,14 @@ def _run(call: Invocation, hook: str, remote: str, url: str | None, from_pre_com
     ]
     hints = []
     if missing := next((f for f in refused if f.verdict == "unknown"), None):
-        hints = [
-            f"to see what is missing: git foundry verify {short(missing.oid)} --remote {remote}"
-        ]
+        name = "origin" if ":" in remote else remote  # a URL may hold a credential
+        hints = [f"to see what is missing: git foundry verify {short(missing.oid)} --remote {name}"]
         if server and missing.run:
             hints = [f"send the run first: git foundry share {missing.run}"]
     hints += _hints(refused)
-    if len(refused) < len(refusals):
-        hints.append("leave out the refs named above; runs are sent with: git foundry share RUN")
+    if any(ref.startswith("refs/foundry") for ref, _, _ in refusals):
+        hints.append("leave refs/foundry/ out of the push; to send a run: git foundry share RUN")
+    hints = hints or ["git fetch, and put your work on top of the branch as it is"]
     raise LineageBroken("this push is refused\n" + "\n".join(lines), "\n".join(hints))
 
 

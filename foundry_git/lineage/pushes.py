@@ -163,5 +163,5 @@ class Push:
 def rewrites(old: Oid) -> str:
     return (
         f'under require = "all", the branch may only grow, and {short(old)} is not among the first '
-        "parents of its new tip; fetch, and put your work on top"
+        "parents of its new tip"
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -66,7 +67,7 @@ class Verifier:
             judged = commits.between(repo, old, new)
         else:
             trusted = self.trusted_for(commits.one(repo, new))
-            judged = [commits.one(repo, new)]
+            judged = [commits.one(repo, new)]  # read again, since that may have fetched its parent
         policy = Policies(repo, self._warn).at(None if not old and judged[0].cut else trusted)
         line, objection = [], None
         if (require or policy.require) == "all":
@@ -95,7 +96,7 @@ class Verifier:
 
     def _deepening(self) -> Iterator[bool]:
         if self._remote and self._repo.shallow_commits() and self._default:
-            for _ in self._remote.deepening(self._default[0].name):
+            for _ in islice(self._remote.deepening(self._default[0].name), 1, None):
                 yield True
 
     @cached_property

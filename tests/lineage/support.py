@@ -58,7 +58,7 @@ class World(Project):
 
     def accepted(self, *args):
         done = self.push(*args)
-        assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+        assert (done.returncode, done.stdout, done.stderr) == (0, "", ""), done.stderr
 
     def refused(self, *args, saying, sides=("client", "server")):
         """The client's hook refuses the push; and when it is skipped, the server's does."""

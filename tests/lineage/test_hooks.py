@@ -81,7 +81,7 @@ def test_installing_repeats_and_uninstalling_puts_back_what_was_there(each_git, 
     hooks.install(repo, "pre-push")
     assert listing(world.path) == once
     assert hooks.installed(repo) == {"pre-push": True, "pre-receive": False}
-    world.accepted("main:refs/tags/v1")
+    must(world.push("main:refs/tags/v1"))
     assert Path(os.environ["HOME"], "seen").exists() == (earlier in ("file", "link"))
     assert len(hooks.uninstall(repo)) == 1 and hooks.uninstall(repo) == []
     assert listing(world.path) == before
@@ -104,7 +104,7 @@ def test_a_server_hook_that_looks_at_its_own_name_still_finds_its_parts(world):
 def test_a_kill_during_installation_leaves_the_earlier_hook_in_force(world):
     hook, repo = world.server.path / "hooks/pre-receive", Repo(world.server.path)
     script(hook)
-    env = {failpoints.VARIABLE: "hooks.kept"}
+    env = {failpoints.VARIABLE: "hooks.kept:1:kill"}
     world.server.foundry("hooks", "install", "--server", env=env, status=-signal.SIGKILL)
     assert hook.read_text() == RECORDER
     assert hooks.install(repo, "pre-receive").warnings == []

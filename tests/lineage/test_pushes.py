@@ -38,6 +38,15 @@ def test_a_run_and_its_commit_pass_in_one_push_and_the_server_keeps_nothing(each
     assert sorted(os.listdir(world.server.path)) == before
 
 
+def test_a_repository_with_a_checkout_can_be_the_server(world):
+    server = world.clone("with-checkout")
+    server.git("switch", "-q", "--detach")
+    server.foundry("hooks", "install", "--server")
+    world.git("remote", "set-url", "origin", server.path)
+    assert "run fix is not here" in world.push("main").stderr
+    world.accepted("main", RUNS)
+
+
 def test_a_bad_commit_is_refused_however_it_is_pushed(each_git, world):
     world.accepted(RUNS, "main:refs/heads/a-gone")
     bad = amended(world)
@@ -115,8 +124,9 @@ def test_all_refuses_ordinary_commits_and_deletion(world):
 
 
 def test_a_sender_cannot_supply_the_policy_for_a_deletion(world):
-    require_all(world)
-    line = f"{world.oid('base')} {'0' * 40} refs/heads/main\n"
+    world.profile(*STEPS, verify={"branches": ["stable"], "require": "all"})
+    world.administer("main", "stable")
+    line = f"{world.oid('base')} {'0' * 40} refs/heads/stable\n"
     done = world.execute("hooks/pre-receive", input=line, cwd=world.server.path)
     assert done.returncode and "may not be deleted" in done.stderr
 

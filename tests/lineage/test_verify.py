@@ -1,8 +1,15 @@
 import re
+from pathlib import Path
 
 import pytest
+import yaml
 
-from tests.lineage.support import RUNS, STEPS
+from tests.lineage.support import RUNS, STEPS, World, needs
+
+
+def documented_workflow():
+    page = (Path(__file__).parents[2] / "docs/lineage.md").read_text()
+    return page.partition("```yaml\n")[2].partition("```")[0]
 
 
 @pytest.fixture
@@ -58,8 +65,16 @@ def test_a_pull_requests_merge_is_checked_from_a_depth_one_checkout(each_git, wo
     ci = world.clone("ci", "--depth=1", "--no-tags")
     ci.git("fetch", "-q", "--depth=1", "origin", "refs/pull/1/merge")
     ci.git("switch", "-q", "--detach", "FETCH_HEAD")
-    found = ci.json("verify", "HEAD^1..HEAD", "--remote", "origin", "--require", "all")["commits"]
-    assert [commit["verdict"] for commit in found] == ["verified", "verified"]
+    command = yaml.safe_load(documented_workflow())["jobs"]["verify"]["steps"][-1]["run"]
+    done = ci.execute("sh", "-c", f"{command} --require all")
+    assert (done.returncode, done.stdout.count(" verified ")) == (0, 2), done.stderr
+
+
+@needs("actionlint")
+def test_the_documented_workflow_is_valid(project):
+    project.write({"lineage.yml": documented_workflow()})
+    done = World(project.path).execute("actionlint", "lineage.yml")
+    assert done.returncode == 0, done.stdout
 
 
 def test_a_ranges_policy_is_that_of_its_start(world):
