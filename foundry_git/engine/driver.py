@@ -184,4 +184,16 @@ def _record_stop(context: Context, error: BaseException) -> None:
     if isinstance(error, _BLOCKING) and context.head.request is None:
         problem = ev.Problem(error.code, storable(error.message), storable(error.hint))
         stop = ev.RunStopped("blocked", problem)
-    session.release(*_interruptions(context), stop)
+    session.release(*_interruptions(context), *_stopped_effects(context), stop)
+
+
+def _stopped_effects(context: Context) -> list[ev.Fact]:
+    """Only this machine can see that their processes are gone, and another may have to probe."""
+    return [
+        ev.EffectExited(step.name, "it was stopped")
+        for step in context.plan.steps
+        if step.kind == "effect"
+        and (held := context.head.reserved.get(step.name))
+        and (held.nonce, held.exit_reason) == (context.session.lease.nonce, None)
+        and leases.commands_ended(context.repo, context.run_id)
+    ]

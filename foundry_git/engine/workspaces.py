@@ -26,7 +26,9 @@ def workspaces_dir(repo: Repo) -> Path:
     # Spaces, colons and quotes in a path break shebangs, PATH and many a script.
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
     key = short(digest_of(os.fsencode(repo.common_dir)))
-    return user_cache_path("git-foundry").resolve() / f"{name[:40]}-{key}"
+    chosen = Path(os.environ.get("XDG_CACHE_HOME", ""))  # on macOS too
+    cache = chosen if chosen.is_absolute() else user_cache_path()
+    return (cache / "git-foundry").resolve() / f"{name[:40]}-{key}"
 
 
 class Workspace:

@@ -143,10 +143,12 @@ class Worktree:
         rows = self.git.fields("status", "--porcelain", "-z", "--no-renames", *flags)
         return [row[3:] for row in rows if row.startswith(("?? ", "!! "))]
 
-    def untracked(self, *pathspecs: str) -> list[str]:
-        """Untracked paths that are not ignored; a folder stands for everything in it."""
+    def untracked(self, *globs: str) -> list[str]:
+        """Untracked paths that match and are not ignored; a folder stands for everything in it."""
         flags = ("--others", "--exclude-standard", "--directory", "--no-empty-directory")
-        return self.git.fields("ls-files", "-z", *flags, "--", *(f":(glob){p}" for p in pathspecs))
+        # Without the second form, Git does not look for a match inside an untracked folder.
+        pathspecs = (f":(glob){glob.rstrip('/')}{end}" for glob in globs for end in ("", "/**"))
+        return self.git.fields("ls-files", "-z", *flags, "--", *pathspecs)
 
     def save_as(self, destination: Path) -> None:
         """Keep the files, as a plain folder that Git no longer knows."""

@@ -61,8 +61,8 @@ def test_only_kept_paths_survive_between_checkouts(driver, world):
 
 
 def test_kept_paths_that_work_makes_stay_out_of_the_candidate(driver):
-    make = "mkdir -p deps pkg/a/mods; touch deps/x pkg/a/mods/x pkg/a/source"
-    driver.run(work(make), keep=["deps", "pkg/*/mods"])
+    make = "mkdir -p deps pkg/a/mods; touch deps/x pkg/a/mods/x pkg/a/source pkg/a/x.db"
+    driver.run(work(make), keep=["deps/", "pkg/*/mods", "pkg/a/*.db"])
     assert driver.changes() == ["pkg/a/source"]
 
 
@@ -122,7 +122,7 @@ def test_later_work_makes_earlier_tests_and_approvals_stale(driver):
 def test_a_change_to_a_protected_path_goes_no_further(project, driver, world, command):
     project.commit({"scripts/release.sh": "true\n"})
     steps = work(command), effect('touch "$WORLD/released"'), LAND
-    error = driver.stops("GATE_FAILED", *steps, protect=["scripts/", ":!.foundry"])
+    error = driver.stops("GATE_FAILED", *steps, protect=["scripts/", ":!*.toml"])
 
     assert "protected" in error.message
     assert (driver.status().status, lines(world / "released")) == ("blocked", [])

@@ -245,6 +245,17 @@ def test_an_effect_killed_midway_is_repeated_only_on_evidence(
     wait_for(lambda: not lingering.alive)
 
 
+def test_the_end_of_an_effect_that_a_signal_stopped_is_recorded(driver, start, lingering):
+    driver.project.profile(effect(lingering.command()))
+    controller = start("run", "Do it", "--id", "r")
+    lingering.wait()
+    controller.terminate()
+
+    assert (end_of(controller)[0], lingering.alive) == (130, False)
+    assert [event["data"]["key"] for event in driver.events("effect.exited")] == ["release"]
+    driver.refused("EFFECT_IN_DOUBT", driver.resume)
+
+
 def test_of_eight_resumes_after_a_crash_one_executes(driver, start, world):
     hold = """echo $GIT_FOUNDRY_ATTEMPT >> "$WORLD/attempts"; touch x
         until test -e "$WORLD/go"; do sleep 0.1; done"""
