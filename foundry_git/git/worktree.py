@@ -68,8 +68,11 @@ class Worktree:
             files.sync(self._staging / name)
         failpoints.reach("worktree.staged")
         with worktree_list_lock(self._repo):
-            self._admin.parent.mkdir(exist_ok=True)
-            self._staging.rename(self._admin)
+            for tries_left in reversed(range(5)):  # `git gc` removes this folder while it is empty
+                with suppress(*((FileNotFoundError, FileExistsError) if tries_left else ())):
+                    self._admin.parent.mkdir(exist_ok=True)
+                    self._staging.rename(self._admin)
+                    break
         failpoints.reach("worktree.created")
 
     def check_out(self, commit: Oid, *, keep: Sequence[str]) -> None:
