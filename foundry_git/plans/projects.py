@@ -115,14 +115,22 @@ def _python(root: Path, files: dict[str, str]) -> Project:
     group = _for_tests(_table(pyproject, "dependency-groups"))
     tools = _table(pyproject, "tool")
     if _has(root, "uv.lock") or ("uv" in tools and "project" in pyproject):
-        return _uv(pyproject, extra, group)._replace(notes=tuple(notes))
-    if "poetry" in tools:
-        notes.append("setup uses pip, which does not install Poetry's dependency groups")
-    project = _pip(files, pyproject, extra, group)._replace(notes=tuple(notes))
-    if _has(root, "PKG-INFO"):  # a source release, whose egg-info an install rewrites
+        project = _uv(pyproject, extra, group)
+    else:
+        project = _pip(files, pyproject, extra, group)
+        if "poetry" in tools:
+            notes.append("setup uses pip, which does not install Poetry's dependency groups")
+    if _may_track_egg_info(root):
+        setup = str(project.setup).removeprefix("set -e\n")
         restore = "git checkout -q -- '*.egg-info/*' 2>/dev/null || true"
-        return project._replace(setup=f"{project.setup}\n{restore}")
-    return project
+        project = project._replace(setup=f"set -e\n{setup}\n{restore}")
+    return project._replace(notes=tuple(notes))
+
+
+def _may_track_egg_info(root: Path) -> bool:
+    """An install rewrites it. A committed source release has one."""
+    found = [*root.glob("*.egg-info"), *root.glob("src/*.egg-info")]
+    return bool(found) and ".egg" not in (_read(root / ".gitignore") or "")
 
 
 def _uv(pyproject: Table, extra: str | None, group: str | None) -> Project:

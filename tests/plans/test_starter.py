@@ -80,7 +80,7 @@ def test_a_project_is_recognised(tmp_path, files, name, words):
 
 def test_setup_leaves_the_egg_info_of_a_committed_source_release_as_it_was(project):
     listing = "src/app.egg-info/SOURCES.txt"
-    project.commit({"pyproject.toml": PYPROJECT, "PKG-INFO": "", listing: "as released"})
+    project.commit({"pyproject.toml": PYPROJECT, listing: "as released"})
     _, plan = start(project.path)
     (project.path / ".venv/bin").mkdir(parents=True)
     for name in ("pip", "python"):
