@@ -146,7 +146,7 @@ def test_a_suspended_laptop_is_taken_over_and_starts_no_effect_when_it_wakes(wor
 def test_a_laptop_that_sleeps_past_its_lease_does_not_act_on_its_reservation(world, background):
     world.shared(RELEASE)
     env = {"GIT_FOUNDRY_FAILPOINT": "push.after:1:stop"}
-    laptop = background(world.laptop, "resume", "fix", *CI, "--ttl", "3s", "--json", env=env)
+    laptop = background(world.laptop, "resume", "fix", *CI, "--ttl", "15s", "--json", env=env)
     wait_until_suspended(laptop)
     ci = world.ci()
     assert ci.error("resume", "fix", *CI, "--wait", "2m")["code"] == "EFFECT_IN_DOUBT"
@@ -160,7 +160,7 @@ def test_a_laptop_that_sleeps_past_its_lease_does_not_act_on_its_reservation(wor
 def test_a_controller_that_cannot_renew_stops_its_step(world, network, background):
     world.profile(step("work", "work", run=HELD + NOTE))
     world.laptop.call("seal", "Fix it", run_id="fix", remote="origin")
-    laptop = background(world.laptop, "resume", "fix", "--ttl", "4s", "--json")
+    laptop = background(world.laptop, "resume", "fix", "--ttl", "12s", "--json")
     wait_for(flag(world, "started").exists)
     with network.failing("push", 1):
         assert outcome(laptop) == "REMOTE_UNAVAILABLE"

@@ -185,6 +185,12 @@ def test_a_partial_clone_resumes(world, flags):
     assert world.server.git("show", "main:app.txt") == "zero\none\ntwo"
 
 
+def test_a_bare_clone_resumes(world):
+    run = world.approved()
+    assert world.clone("--bare").resume_ci().status == "succeeded"
+    assert world.effects() == [f"fix {run.candidate}"]
+
+
 @pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed")
 def test_lfs_content_in_a_candidate_travels_with_the_run(world):
     laptop = world.laptop

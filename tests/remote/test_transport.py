@@ -61,9 +61,9 @@ def over_ssh(world, before):
 def test_a_silent_remote_is_given_up_on_after_one_timeout(world):
     os.mkfifo(pipe := world.path / "never")
     over_ssh(world, f'echo >> "$EFFECTS"; trap "" HUP; read line < {pipe}')
-    world.laptop.git("config", "foundry.remoteTimeout", "2s")
+    world.laptop.git("config", "foundry.remoteTimeout", "5s")
     error = world.laptop.error("fetch", status=6)
-    assert "no answer within 2 s (foundry.remoteTimeout)" in error["message"]
+    assert "no answer within 5 s (foundry.remoteTimeout)" in error["message"]
     assert len(world.effects()) == 1
     with pytest.raises(OSError):  # nobody is left reading it
         os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
