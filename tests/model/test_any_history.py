@@ -38,6 +38,7 @@ PLANS = {
 
 def any_fact(script, chance):
     head, step = script.head, chance.choice(script.state.plan.steps)
+    review = script.state.plan.step("review")
     name, attempt = step.name, head.steps[step.name].attempts
     request = head.request.digest if head.request else head.digest
     base, candidate, tree = (
@@ -55,6 +56,7 @@ def any_fact(script, chance):
             ev.WorkFinished(name, attempt, candidate, tree, None, None),
             script.result(name, attempt, chance.choice([None, "exit 1"])),
             script.request(step),
+            script.request(review),
             ev.CheckpointApproved(request, "someone", None),
             ev.CheckpointRejected(request, "someone", "no"),
             script.reservation(step),
@@ -73,10 +75,11 @@ def any_fact(script, chance):
 
 def walk(steps, seed):
     chance, script = random.Random(seed), Script(*steps)
-    for _ in range(chance.randrange(10, 150)):
+    honest = chance.randrange(12)  # so that the later steps get their share of mischief
+    for number in range(chance.randrange(10, 150)):
         if script.head.outcome not in (None, "failed"):
             break
-        if chance.random() < 0.15:
+        if number < honest or chance.random() < 0.02:
             facts = script.honest_facts()
             script.add(*facts[: chance.randint(1, len(facts))])
         else:

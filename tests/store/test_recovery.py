@@ -1,5 +1,7 @@
 """The ledger and the journal, when one of them is not as the other left it."""
 
+import os
+
 import pytest
 
 from foundry_git.api.external import custom_event
@@ -113,6 +115,14 @@ def test_an_import_that_ends_in_a_batching_lease_needs_a_takeover(store, runs, s
         acquire(runs, takeover=True).release()
     with store.control(RUN):
         assert store.get_run(RUN).in_doubt == (() if batch else ("charge",))
+
+
+def test_a_ref_lock_that_a_kill_left_behind_blocks_nothing(runs):
+    lock = runs.repo.common_dir / f"{JOURNAL}.lock"
+    lock.touch()
+    os.utime(lock, (0, 0))
+    acquire(runs).release()
+    assert journal_lines(runs) == ledger_lines(runs)
 
 
 def test_a_journal_with_a_bad_name_hides_no_other_run(store, runs, project):
