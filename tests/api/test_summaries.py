@@ -7,7 +7,7 @@ from tests.model.test_any_history import PLANS, walk
 def test_every_run_that_has_stopped_short_names_a_next_command(project):
     repo, statuses = Repo(project.path), set()
     for steps in PLANS.values():
-        for seed in range(20):
+        for seed in range(50):
             script = walk(steps, seed)
             if script.head.lease:
                 script.add(ev.LeaseReleased())
