@@ -187,6 +187,8 @@ def _mend(repo: Repo, old: Ledger | None, new: Ledger, run_id: str, from_refs: b
         suspect = {marks.SUSPECT: batching.holder} if batching and not history.whole else {}
         if not new.adopt(history.state, history.lines, expected=last, marks=suspect):
             raise LeaseHeld(f"run {run_id} is being written to", "run the command again")
+    if last and not history.whole:
+        what += "; the ledger's own version is in the copy"
     if rewrite:
         mirror.rewrite(repo, new, run_id)
     elif from_refs:
@@ -216,8 +218,6 @@ def _choose(repo: Repo, old: Ledger | None, run_id: str) -> tuple[_History, str,
     what = f"{journal.tip.seq} events were taken from its journal"
     if unflushed := history.state.head.seq - journal.tip.seq:
         what += f", and {unflushed} more kept from the ledger"
-    if old and not history.whole:
-        what += "; what the ledger had instead is in the copy"
     return history, what, False
 
 

@@ -122,8 +122,9 @@ def test_gc_between_any_two_writes_loses_nothing(story, command):
                     process.send_signal(signal.SIGCONT)
                 _, stderr = process.communicate(timeout=TIMEOUT_S)
             assert process.returncode == (3 if command == "run" else 0), stderr
+            acknowledged = story.check_crashed([])  # before a resume can mend anything
             story.finish()
-            story.check()
+            story.check(acknowledged)
 
 
 def test_an_effect_that_happened_unrecorded_stops_resume_with_the_commands_that_settle_it(story):
@@ -147,6 +148,8 @@ def test_the_system_call_sweep_finds_its_points_and_fires_its_faults(tmp_path):
             pytest.skip("tracing processes is not allowed here")
         points = syscalls.find_points(story)
         assert len(points) >= 300
-        for point in syscalls.spread(points, 5):
+        # The first removal ends the ledger's switch to WAL, which a reader must get past.
+        first_removal = next(point for point in points if point[1].startswith("unlink"))
+        for point in (*syscalls.spread(points, 4), first_removal):
             with naming(*point):
                 assert syscalls.try_point(story, *point)
