@@ -124,8 +124,8 @@ class _Checker:
                     if ref.startswith(prefix):
                         self._check_shelf(Shelf(self.repo, kind, ref.removeprefix(prefix), None))
             self.reporter.progress("checking revisions", number, len(refs))
-        for lock in (self.repo.common_dir / FOUNDRY_REFS).rglob("*.lock"):
-            self.note(f"{lock} is in use or stale; the next write to that ref clears a stale one")
+        for ref in self.repo.refs.locked(FOUNDRY_REFS):
+            self.note(f"{ref} is locked; the next write to it clears a lock that is stale")
 
     def _check_shelf(self, shelf: Shelf) -> None:
         cut = self.repo.shallow_commits()

@@ -5,6 +5,7 @@ can commit the reversal that lies between. The lock file says which move it is f
 later landing tell it from Git's own, and finish the job after a crash.
 """
 
+import glob
 import os
 import re
 import shutil
@@ -68,9 +69,11 @@ def _checkouts(repo: Repo, ref: str, lock: int) -> list["_Checkout"]:
             found.append(_Checkout(path, lock))
     # A branch that is being rebased shows as detached, and would be overwritten at the end.
     for pattern in ("rebase-*/head-name", "worktrees/*/rebase-*/head-name"):
-        for name in repo.common_dir.glob(pattern):
-            if name.read_bytes().strip() == os.fsencode(ref):
-                raise CheckoutDirty(f"{ref} is being rebased", "finish or abort that rebase")
+        # Unlike `Path.glob`, this passes over a workspace that another run removes meanwhile.
+        for name in glob.glob(pattern, root_dir=repo.common_dir):
+            with suppress(FileNotFoundError):
+                if (repo.common_dir / name).read_bytes().strip() == os.fsencode(ref):
+                    raise CheckoutDirty(f"{ref} is being rebased", "finish or abort that rebase")
     return found
 
 

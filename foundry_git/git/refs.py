@@ -1,5 +1,6 @@
 """Refs. Every move is a compare-and-set, and there is one function that does it."""
 
+import glob
 import os
 import time
 from collections.abc import Iterator
@@ -61,6 +62,11 @@ class Refs:
             found |= {name for name in packed if name.startswith(prefix)}
         return sorted(found)
 
+    def locked(self, prefix: str) -> list[str]:
+        """The refs under `prefix` that have a lock file."""
+        found = glob.glob(f"{prefix}**/*.lock", root_dir=self._dir, recursive=True)
+        return [name.removesuffix(".lock") for name in found]
+
     def age_s(self, name: str) -> float:
         """At least how long the ref has been where it is."""
         for path in (self._dir / name, self._dir / "packed-refs"):
@@ -117,8 +123,7 @@ class Refs:
     def clear_stale_locks(self, prefix: str) -> None:
         """Remove the lock files that killed processes left on Foundry's refs under `prefix`."""
         assert prefix.startswith(FOUNDRY_REFS)
-        for path in list((self._dir / prefix).rglob("*.lock")):
-            name = str(path.relative_to(self._dir)).removesuffix(".lock")
+        for name in self.locked(prefix):
             with self._guard(name):
                 self._clear_lock(name, None)
 

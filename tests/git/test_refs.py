@@ -84,3 +84,9 @@ def test_names_lists_packed_loose_and_broken_refs(project):
     project.git("update-ref", f"{OURS}2", "@")
     project.write({f".git/{OURS}3": "", f".git/{OURS}4.lock": ""})
     assert Repo(project.path).refs.names("refs/foundry/") == [f"{OURS}{n}" for n in (1, 2, 3)]
+
+
+def test_clearing_stale_locks_stays_under_its_prefix(project):
+    ours, theirs = leave_lock(project, "refs/foundry/orphans/a/b"), leave_lock(project, THEIRS)
+    Repo(project.path).refs.clear_stale_locks("refs/foundry/")
+    assert (ours.exists(), theirs.exists()) == (False, True)
