@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
@@ -35,12 +36,18 @@ class Fact(Record, frozen=True):
 
     def attachments(self) -> dict[str, Oid]:
         """The blobs and trees that the journal keeps for this event, by file name."""
-        named = ((name, getattr(self, name, None)) for name in ("log", "outputs", "test_result"))
-        return {name.replace("_", "-"): oid for name, oid in named if oid}
+        named = _fields_among(self.__struct_fields__, ("log", "outputs", "test_result"))
+        return {name.replace("_", "-"): oid for name in named if (oid := getattr(self, name))}
 
     def commits(self) -> tuple[Oid, ...]:
         """The commits that the journal keeps for this event, as extra parents."""
-        return tuple(oid for name in ("base", "candidate") if (oid := getattr(self, name, None)))
+        named = _fields_among(self.__struct_fields__, ("base", "candidate"))
+        return tuple([getattr(self, name) for name in named])
+
+
+@cache
+def _fields_among(fields: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in wanted if name in fields)
 
 
 class RunSealed(Fact, frozen=True):
