@@ -39,7 +39,8 @@ def _page(command: str, lines: Iterable[str]) -> int:
     # unlike an ignored signal, is not inherited.
     before = signal.signal(signal.SIGINT, lambda *_: None)
     try:
-        process = subprocess.Popen(["sh", "-c", command], stdin=subprocess.PIPE, env=env)
+        argv = ["sh", "-c", f"trap : INT; {command}"]
+        process = subprocess.Popen(argv, stdin=subprocess.PIPE, env=env)
         assert process.stdin is not None
         try:
             with suppress(BrokenPipeError):  # the reader has seen enough

@@ -5,6 +5,7 @@ Prose is wrapped; commands and the diff are not, so that they can be copied.
 """
 
 from collections.abc import Iterator
+from itertools import cycle
 
 from foundry_git.model.ids import short
 from foundry_git.views.diffs import Diff, File
@@ -159,11 +160,11 @@ class Screen:
             if file.omitted:
                 yield self._paint(f"  not shown; see {diff.command}", "dim")
             for line in lines:
-                style, parts = _SIGNS[line.sign], pieces(line.sign + line.text)
-                yield "".join(
-                    self._paint(part, f"inverse {style}" if index % 2 else style)
-                    for index, part in enumerate(parts)
-                )
+                parts = pieces(line.sign + line.text)
+                if self._colour:
+                    styles = cycle((_SIGNS[line.sign], f"inverse {_SIGNS[line.sign]}"))
+                    parts = list(map(self._paint, parts, styles))
+                yield "".join(parts)
 
     @property
     def _indent(self) -> str:

@@ -20,6 +20,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;:?]*[A-Za-z]")
 
 def pieces(text: str) -> list[str]:
     """`text` in turns: a plain piece, then a run of hidden characters spelled out, and so on."""
+    if text.isascii() and text.isprintable():  # most lines of most diffs
+        return [text]
     parts = _SPELLED.split(text)
     parts[1::2] = (ascii(part)[1:-1].replace("\\udc", "\\x") for part in parts[1::2])
     return parts

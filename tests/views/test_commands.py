@@ -100,3 +100,8 @@ def test_only_a_page_loads_the_template_library():
     modules = "foundry_git.cli.review, foundry_git.views.terminal, foundry_git.views.markdown"
     code = f"import sys, {modules}; sys.exit('jinja2' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_ctrl_c_in_the_pager_is_left_to_the_pager(waiting):
+    pager = "head -1; kill -INT $$ $PPID; echo still paging"
+    assert on_terminal(waiting, "review", GIT_PAGER=pager).endswith("still paging\n")
