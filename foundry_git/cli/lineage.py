@@ -53,8 +53,12 @@ def verify_command(
     lines = [*filter(None, [objection]), *map(_refusal_text, refused[:20])]
     missing = next((finding for finding in refused if finding.verdict == "unknown"), None)
     hints = []
-    if missing and not remote:
-        hints.append(f"to fetch it: git foundry verify {shlex.quote(revisions)} --remote origin")
+    # A squash without trailers is unclaimed until its run has been fetched.
+    if not remote and any(finding.verdict in ("unknown", "unclaimed") for finding in refused):
+        again = f"git foundry verify {shlex.quote(revisions)} --remote origin"
+        hints.append(
+            f"to fetch runs and history: {again}" + f" --require {require}" * bool(require)
+        )
     if missing and missing.run:
         hints.append(f"if the run was never shared: git foundry share {missing.run}")
     if objection:
@@ -126,7 +130,9 @@ def _run(call: Invocation, hook: str, remote: str, url: str | None, from_pre_com
     repo, server = History(), hook == "pre-receive"
     if from_pre_commit:
         remote = os.environ.get("PRE_COMMIT_REMOTE_NAME", remote)
-        updates = [pushes.pre_commit_update(repo, os.environ)]
+        updates = list(filter(None, [pushes.pre_commit_update(repo, os.environ)]))
+        if not updates:
+            _warn("nothing is being pushed; to check by hand: git foundry verify A..B")
     elif sys.stdin.isatty():
         raise Usage("this reads what Git gives a hook", "to check by hand: git foundry verify A..B")
     else:
@@ -143,10 +149,9 @@ def _run(call: Invocation, hook: str, remote: str, url: str | None, from_pre_com
     ]
     hints = []
     if missing := next((f for f in refused if f.verdict == "unknown"), None):
-        name = "origin" if ":" in remote else remote  # a URL may hold a credential
-        hints = [f"to see what is missing: git foundry verify {short(missing.oid)} --remote {name}"]
-        if server and missing.run:
-            hints = [f"send the run first: git foundry share {missing.run}"]
+        hints = [_sending_hint(refused)] if server else _fetching_hints(repo, missing)
+    if not server and any(finding.verdict == "untested-merge" for finding in refused):
+        hints.append("if git pull rebased it, undo that and merge instead: git pull --no-rebase")
     hints += _hints(refused)
     if any(ref.startswith("refs/foundry") for ref, _, _ in refusals):
         hints.append("leave refs/foundry/ out of the push; to send a run: git foundry share RUN")
@@ -162,6 +167,20 @@ def _remote(repo: Repo, name: str | None) -> "Remote | None":
 
 def _warn(text: str) -> None:
     say(f"warning: {text}", to=sys.stderr)
+
+
+def _sending_hint(refused: list[Finding]) -> str:
+    runs = dict.fromkeys(f.run for f in refused if f.run and f.verdict == "unknown")
+    commands = " && ".join(f"git foundry share {run}" for run in runs)
+    return f"send what is missing first: {commands or 'git fetch --unshallow'}"
+
+
+def _fetching_hints(repo: Repo, missing: Finding) -> list[str]:
+    # A commit that is on its way to a fork has its run where the commit came from.
+    query = ("--count=1", "--format=%(refname:lstrip=2)", "--contains", missing.oid, "refs/remotes")
+    source = repo.git.text("for-each-ref", *query).partition("/")[0] or "origin"
+    hints = [f"to fetch the runs: git foundry fetch --remote {shlex.quote(source)}"]
+    return hints + ["to fetch the history: git fetch --unshallow"] * bool(repo.shallow_commits())
 
 
 def _hints(refused: list[Finding]) -> list[str]:

@@ -12,6 +12,7 @@ from foundry_git.plans.policy import Policy, read_policy
 Warn = Callable[[str], None]
 
 USUAL_BRANCHES = ("main", "master")
+_COPIES = ("refs/remotes/origin/", "refs/heads/")
 
 
 class Policies:
@@ -65,21 +66,31 @@ def default_tip(repo: Repo, prefix: str, *, head: str | None) -> Oid | None:
 
 def known_default_tips(repo: Repo) -> list[Oid]:
     """The default branch as this clone knows it: origin's copy, then its own."""
-    origin = "refs/remotes/origin/"
     name = repo.branch_of("origin/HEAD") or (None if repo.checkout else repo.branch_of("HEAD"))
-    tips = (default_tip(repo, at, head=name and at + name) for at in (origin, "refs/heads/"))
+    tips = (default_tip(repo, at, head=name and at + name) for at in _COPIES)
     return [tip for tip in tips if tip]
 
 
-def trusted_for(repo: Repo, commit: Commit, tips: list[Oid]) -> Oid | None:
-    """The branch just before `commit` joined it, or else the branch as it is now."""
-    parent = commit.parents[0] if commit.parents else None
-    for tip in tips:
-        if not repo.is_ancestor(commit.oid, tip):
-            continue
-        span = f"{commit.oid}..{tip}"
-        later = set(repo.git.text("rev-list", "--ancestry-path", span).split())
-        rows = repo.git.text("rev-list", "--first-parent", "--parents", span).splitlines()
-        before = [row.split()[1] for row in rows if row.split()[0] in later]
-        return parent if not before or before[-1] == commit.oid else Oid(before[-1])
-    return tips[0] if tips else parent
+def known_tips(repo: Repo, name: str) -> list[Oid]:
+    """A branch as this clone knows it: origin's copy, then its own."""
+    refs = [at + name for at in _COPIES]
+    return list(filter(None, map(repo.list_refs(*refs).get, refs)))
+
+
+def before_joining(repo: Repo, commit: Commit, tip: Oid) -> Oid | None:
+    """The branch at `tip` as it was just before `commit` joined it; None if it never did."""
+    if not repo.is_ancestor(commit.oid, tip):
+        return None
+    parent, span = commit.parents[0], f"{commit.oid}..{tip}"
+    later = set(repo.git.text("rev-list", "--ancestry-path", span).split())
+    rows = repo.git.text("rev-list", "--first-parent", "--parents", span).splitlines()
+    holders = [row.split()[:2] for row in rows if row.split()[0] in later]
+    if not holders or holders[-1][1] == commit.oid:
+        return parent
+    merge, before = holders[-1]
+    # `git pull` makes the branch's own history a second parent, and the merge keeps its settings.
+    theirs, kept = (
+        repo.git.attempt("ls-tree", "--full-tree", at, "--", ".foundry").stdout
+        for at in (parent, merge)
+    )
+    return parent if theirs == kept else Oid(before)

@@ -57,15 +57,12 @@ def parse_updates(text: str, *, server: bool) -> list[Update]:
     return updates
 
 
-def pre_commit_update(repo: Repo, environ: Mapping[str, str]) -> Update:
-    """The one ref that the pre-commit framework shows to its hooks."""
+def pre_commit_update(repo: Repo, environ: Mapping[str, str]) -> Update | None:
+    """The one ref that the pre-commit framework shows to its hooks; None outside a push."""
     ref, remote = environ.get("PRE_COMMIT_REMOTE_BRANCH"), environ.get("PRE_COMMIT_REMOTE_NAME")
     new = environ.get("PRE_COMMIT_TO_REF") or environ.get("PRE_COMMIT_LOCAL_BRANCH")
     if not ref or not new:
-        raise Usage(
-            "the pre-commit framework has named no pushed ref",
-            "this hook runs during git push; to check by hand: git foundry verify A..B",
-        )
+        return None
     # Its FROM_REF may be any commit that the remote has, so it cannot supply the policy.
     old = repo.find(f"refs/remotes/{remote}/{ref.removeprefix(_HEADS)}")
     return Update(ref, old, repo.find(new, "object") or repo.commit(new))
@@ -74,7 +71,8 @@ def pre_commit_update(repo: Repo, environ: Mapping[str, str]) -> Update:
 class Push:
     def __init__(self, repo: Repo, updates: list[Update], remote: str | None, warn: Warn) -> None:
         """`remote` is where the push goes; None means that this repository receives it."""
-        self._repo, self._updates, self._remote = repo, updates, remote
+        self._repo, self._remote = repo, remote
+        self._updates = updates if remote else _through_aliases(repo, updates)
         self._policies = Policies(repo, warn)
         self._branches = _HEADS if remote is None else f"refs/remotes/{remote}/"
         self._arriving: dict[str, Oid] = {}
@@ -158,6 +156,16 @@ class Push:
         from foundry_git.lineage.verdicts import Judge
 
         return Judge(self._repo, Archive(self._repo, arriving=self._arriving))
+
+
+def _through_aliases(repo: Repo, updates: list[Update]) -> list[Update]:
+    """A push to a symbolic ref moves the ref that it points to, so that is the one to judge."""
+    targets: dict[str, str] = {}
+    for start in range(0, len(updates), 200):  # a mirror's refs would not fit in one command
+        refs = (update.ref for update in updates[start : start + 200])
+        rows = repo.git.text("for-each-ref", "--format=%(refname) %(symref)", "--", *refs)
+        targets |= (row.partition(" ")[::2] for row in rows.split("\n"))
+    return [update._replace(ref=targets.get(update.ref) or update.ref) for update in updates]
 
 
 def rewrites(old: Oid) -> str:

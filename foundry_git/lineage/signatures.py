@@ -18,6 +18,10 @@ NAMESPACE = "git-foundry-approval"
 _KEY_HINT = "git config user.signingkey ~/.ssh/id_ed25519.pub"
 
 
+class ProgramMissing(Usage):
+    """A fault of this machine, and so never a verdict on a signature."""
+
+
 def sign(repo: Repo, request: Digest) -> str:
     """Sign with the key that Git's `user.signingkey` names: a file, or a key held by an agent."""
     key = repo.config("user.signingkey")
@@ -64,4 +68,4 @@ def _run(command: list[str], stdin: bytes | None) -> subprocess.CompletedProcess
         return subprocess.run(command, input=stdin, capture_output=True)
     except FileNotFoundError:
         message = f"signed approvals need {command[0]}, which is not on the PATH"
-        raise Usage(message, "install OpenSSH 8.2 or later") from None
+        raise ProgramMissing(message, "install OpenSSH 8.2 or later") from None

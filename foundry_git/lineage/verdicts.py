@@ -9,6 +9,7 @@ from foundry_git.lineage.archive import Archive, Passage, Recorded
 from foundry_git.lineage.commits import Commit, patch_ids
 from foundry_git.lineage.findings import Approved, Chain, Finding, Published, Tested, Verdict
 from foundry_git.lineage.protection import profile_changes
+from foundry_git.lineage.signatures import ProgramMissing
 from foundry_git.lineage.snapshot import recomputes
 from foundry_git.model import errors, limits
 from foundry_git.model.errors import LineageBroken
@@ -17,6 +18,7 @@ from foundry_git.model.plan import SIGNERS_PATH, Plan
 from foundry_git.model.progress import gate_gap
 from foundry_git.model.state import State
 from foundry_git.plans.policy import Policy, same_profile
+from foundry_git.plans.resolve import resolve
 
 _BEST_FIRST: tuple[Verdict, ...] = ("verified", "untested-merge", "unknown", "broken", "unclaimed")
 
@@ -149,7 +151,7 @@ class _Case:
     def _supported(self, run: Recorded, passage: Passage, exact: bool) -> Finding:
         head = passage.state.head
         try:
-            self._check_profile(passage.state.plan)
+            self._check_profile(passage)
             signers = check_passage(self.repo, passage, self.trusted)
         except (*_CANNOT_TELL, *_UNSOUND) as cause:
             return self._failure(head.id, cause)
@@ -163,7 +165,8 @@ class _Case:
         )
         return _finding(self.commit, "untested-merge", head.id, why, chain)
 
-    def _check_profile(self, plan: Plan) -> None:
+    def _check_profile(self, passage: Passage) -> None:
+        plan = passage.state.plan
         repo, name, parent = self.repo, plan.profile, self.commit.parents[0]
         assert name is not None
         if self.policy.profiles is not None and name not in self.policy.profiles:
@@ -188,6 +191,13 @@ class _Case:
             raise _outdated(name, source, parent)
         if self.trusted and not same_profile(repo, name, source, self.trusted):
             self._check_new_profile(name, source, self.trusted)
+            # Or dropping `signed` from the profile would do what editing the signers cannot.
+            signed = any(step.signed for step in plan.before(passage.before))
+            if not signed and _wants_signature(repo, plan, self.trusted):
+                raise LineageBroken(
+                    f"its profile {name!r} arrives with it and has no signed checkpoint, though "
+                    "the branch lists signers; that profile must be pushed first"
+                )
 
     def _check_new_profile(self, name: str, source: Oid, trusted: Oid) -> None:
         """A profile that the protected branch lacks must be the push's own update of it."""
@@ -199,12 +209,6 @@ class _Case:
         ever = any(same_profile(repo, name, at, at) for at in (fork, trusted) if at)
         if ever and not (fork and same_profile(repo, name, fork, trusted)):
             raise _outdated(name, source, trusted)
-        # Or dropping `signed` from the profile would do what editing the signers cannot.
-        if repo.read_file(trusted, SIGNERS_PATH, limits.CONFIG_BYTES) is not None:
-            raise LineageBroken(
-                f"its run used a profile {name!r} that arrives with it; on a branch that lists "
-                "signers, a change of profile must be pushed first"
-            )
 
     def _mismatch(self, run: Recorded) -> str:
         commit, state, land = self.commit, run.state, run.state.plan.land_step
@@ -224,8 +228,28 @@ class _Case:
         return f"run {state.head.id} has not passed the gate for this tree: {gap}"
 
     def _failure(self, run_id: str, cause: errors.FoundryError) -> Finding:
+        if isinstance(cause, ProgramMissing):
+            raise cause
         verdict: Verdict = "unknown" if isinstance(cause, _CANNOT_TELL) else "broken"
         return _finding(self.commit, verdict, run_id, cause.message)
+
+
+def _wants_signature(repo: Repo, plan: Plan, trusted: Oid) -> bool:
+    """Whether the branch lists signers, and has no unsigned version of the plan's profile."""
+    if repo.read_file(trusted, SIGNERS_PATH, limits.CONFIG_BYTES) is None:
+        return False
+    try:
+        there = resolve(
+            repo,
+            story_digest=plan.story_digest,
+            base=trusted,
+            start_branch=plan.start_branch,
+            profile=plan.profile,
+            overlay=None,
+        )
+    except _UNSOUND:
+        return True
+    return any(step.signed for step in there.plan.steps)
 
 
 def _outdated(name: str, source: Oid, current: Oid) -> LineageBroken:

@@ -49,13 +49,35 @@ class Verifier:
                 return report
 
     def trusted_for(self, commit: commits.Commit) -> Oid | None:
-        if self._remote is None:
-            return protection.trusted_for(self._repo, commit, self._local_tips)
-        if self._default is None:
-            return protection.trusted_for(self._repo, commit, [])
-        branch, tip = self._default
-        branch.holds(commit.oid, tip)  # deepens a shallow clone until that shows
-        return protection.trusted_for(self._repo, commit, [tip])
+        """A protected branch just before `commit` joined it, or else the default branch's tip."""
+        if not commit.parents:
+            return None
+        first = None
+        for tip in self._protected_tips(commit.oid):
+            first = first or tip
+            if before := protection.before_joining(self._repo, commit, tip):
+                return before
+        return first or commit.parents[0]
+
+    def _protected_tips(self, wanted: Oid) -> Iterator[Oid]:
+        """The default branch and those that its policy names, each deep enough to show `wanted`."""
+        repo, remote = self._repo, self._remote
+        if remote is None:
+            defaults = protection.known_default_tips(repo)
+        elif self._default:
+            defaults = [self._default[1]]
+            self._default[0].holds(wanted, defaults[0])
+        else:
+            return
+        yield from defaults
+        listed = Policies(repo, self._warn).at(next(iter(defaults), None), quietly=True).branches
+        # Both usual names are listed unasked, and on a forge anyone may create the unused one.
+        for name in (name for name in listed if name not in USUAL_BRANCHES):
+            if remote is None:
+                yield from protection.known_tips(repo, name)
+            elif tip := (branch := Branch(repo, remote, name)).tip():
+                branch.holds(wanted, tip)
+                yield tip
 
     def _attempt(self, revisions: str, require: Require | None) -> Report:
         repo = self._repo
@@ -98,10 +120,6 @@ class Verifier:
         if self._remote and self._repo.shallow_commits() and self._default:
             for _ in islice(self._remote.deepening(self._default[0].name), 1, None):
                 yield True
-
-    @cached_property
-    def _local_tips(self) -> list[Oid]:
-        return protection.known_default_tips(self._repo)
 
     @cached_property
     def _default(self) -> tuple[Branch, Oid] | None:

@@ -31,7 +31,9 @@ def statement(repo: Repo, run_id: str, remote: Remote | None, warn: Warn) -> Jso
     run = _find(Archive(repo, remote=remote), check_name("run id", run_id))
     passage = _last_passage(run)
     plan, head = run.state.plan, run.state.head
-    trusted = Verifier(repo, remote, warn).trusted_for(commits.one(repo, head.candidate))
+    # From the base, not the parent: with no work step they differ, and it may list the signer.
+    candidate = commits.one(repo, head.candidate)._replace(parents=(head.base,))
+    trusted = Verifier(repo, remote, warn).trusted_for(candidate)
     signers = check_passage(repo, passage, trusted)
     links = [done.revision for done in head.steps.values() if done.revision]
     commit = {"name": "commit", "digest": {"gitCommit": head.candidate}}

@@ -9,7 +9,7 @@ from in_toto_attestation.v1.statement import Statement
 from msgspec.structs import replace
 
 from foundry_git.model import events as ev
-from tests.lineage.support import RUNS
+from tests.lineage.support import RUNS, SIGNED
 
 
 def test_in_totos_own_bindings_accept_the_statement(world):
@@ -52,3 +52,12 @@ def test_the_signer_is_attested_and_a_forgery_is_not(signed):
     assert approval["annotations"]["signer"] == "listed@example.com"
     signed.alter("fix", ev.CheckpointApproved, lambda fact: replace(fact, signature="junk"))
     assert signed.error("attest", "fix")["code"] == "GATE_FAILED"
+
+
+def test_a_run_with_no_work_takes_the_signers_of_its_own_commit(signed):
+    signed.profile(SIGNED)
+    signed.commit({".foundry/allowed_signers": signed.signer_line("stranger")})
+    signed.administer()
+    signed.git("config", "user.signingkey", "../stranger")
+    signed.land("release", approving=["--sign"])
+    assert "stranger@example.com" in signed.foundry("attest", "release").stdout

@@ -239,3 +239,4 @@ def test_the_hook_offered_to_pre_commit_checks_the_ref_that_it_is_shown(world):
     done = world.push(f"{world.craft('weak', 'main', message=world.message('fixed'))}:main")
     assert done.returncode and "LINEAGE_BROKEN" in done.stdout
     must(world.push("main"))
+    must(world.execute("pre-commit", "run", "--hook-stage=pre-push", "--all-files"))

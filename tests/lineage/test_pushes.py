@@ -150,6 +150,36 @@ def test_a_missing_run_is_refused(world):
     world.refused("main", saying="is unknown: run fix is not here")
 
 
+def test_the_hint_for_a_push_to_a_fork_fetches_the_runs_from_upstream(world):
+    world.json("share", "fix")
+    world.accepted("main")
+    clone = world.clone("contributor", "--origin=upstream")
+    clone.git("init", "-q", "--bare", "../fork.git")
+    clone.git("remote", "add", "origin", "../fork.git")
+    clone.foundry("hooks", "install")
+    assert "git foundry fetch --remote upstream" in clone.push("main").stderr
+    clone.foundry("fetch", "--remote", "upstream")
+    clone.accepted("main")
+
+
+def test_a_pull_may_merge_a_verified_commit_but_not_rebase_it(world):
+    other = world.clone("other")
+    other.commit({"theirs.txt": "x"})
+    other.accepted("main")
+    world.git("pull", "-q", "--rebase", "origin", "main")
+    assert "git pull --no-rebase" in world.push("main", RUNS).stderr
+    world.git("reset", "-q", "--hard", "fixed")
+    world.git("pull", "-q", "--no-rebase", "--no-edit", "origin", "main")
+    world.accepted("main", RUNS)
+
+
+def test_a_symbolic_ref_on_the_server_is_no_way_round(world):
+    world.server.git("symbolic-ref", "refs/heads/trunk", "refs/heads/main")
+    amended(world)
+    world.refused("main:trunk", RUNS, saying="amended", sides=["server"])
+    world.accepted("fixed:trunk", RUNS)
+
+
 def test_a_push_cannot_weaken_its_own_policy(world):
     require_all(world)
     world.profile(*STEPS, verify={"require": "foundry", "branches": ["elsewhere"]})

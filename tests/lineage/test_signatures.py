@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import tempfile
 
@@ -10,7 +11,7 @@ from foundry_git.model import events as ev
 from foundry_git.model.errors import Usage
 from foundry_git.model.ids import digest_of
 from tests.helpers import wait_for
-from tests.lineage.support import LAND, RUNS, TEST, WORK, needs
+from tests.lineage.support import LAND, RUNS, SIGNED, TEST, WORK, needs
 
 REQUEST = digest_of(b"a request")
 UNSIGNED = "is not signed by anyone in the trusted branch's"
@@ -58,6 +59,41 @@ def test_a_push_cannot_drop_the_signed_checkpoint_for_itself(signed):
     signed.profile(WORK, TEST, LAND)
     signed.json("run", "Mine")
     signed.guard().refused("main", RUNS, saying="must be pushed first")
+
+
+def test_a_changed_profile_may_arrive_with_a_run_that_a_listed_key_approved(signed):
+    signed.profile(WORK, TEST | {"timeout": "5m"}, SIGNED, LAND)
+    signed.land("next", approving=["--sign"])
+    signed.guard().accepted("main", RUNS)
+
+
+def test_a_profile_that_was_never_signed_may_arrive_changed_but_not_renamed(signed):
+    before = signed.profile(WORK, LAND)
+    text = signed.git("show", "HEAD:.foundry/profiles.toml")
+    signed.commit({".foundry/profiles.toml": f"{text}\n[profiles.default]\nkeep = ['x']\n"})
+    signed.json("run", "Changed")
+    assert signed.verdict(f"{before}..").verdict == "verified"
+    signed.commit({".foundry/profiles.toml": text.replace("default", "mine")})
+    signed.json("run", "Renamed", "--profile", "mine")
+    assert "must be pushed first" in signed.verdict(f"{before}..").reason
+
+
+def test_a_later_pull_does_not_undo_a_new_signers_approval(signed):
+    stale = signed.craft("base", "base")
+    signed.commit({".foundry/allowed_signers": signed.signer_line("stranger")})
+    signed.git("config", "user.signingkey", "../stranger")
+    landed = signed.land("next", approving=["--sign"])["candidate"]
+    signed.administer(signed.craft(landed, stale, landed))
+    assert signed.verdict(landed).verdict == "verified"
+    signed.administer(signed.craft("base", stale, landed))  # this branch never listed that key
+    assert UNSIGNED in signed.verdict(landed).reason
+
+
+def test_a_machine_without_ssh_keygen_gives_no_verdict(signed, monkeypatch, tmp_path):
+    (tmp_path / "git").symlink_to(shutil.which("git"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Usage, match="need ssh-keygen"):
+        signed.verdict("fixed")
 
 
 def test_approve_and_the_gate_take_only_a_signer_who_is_listed_now(signed):

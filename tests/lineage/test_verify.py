@@ -9,7 +9,7 @@ from tests.lineage.support import RUNS, STEPS, World, needs
 
 def documented_workflow():
     page = (Path(__file__).parents[2] / "docs/lineage.md").read_text()
-    return page.partition("```yaml\n")[2].partition("```")[0]
+    return page.rpartition("```yaml\n")[2].partition("```")[0]
 
 
 @pytest.fixture
@@ -97,6 +97,26 @@ def test_a_commit_stays_verified_when_the_profile_changes_later(world):
     world.profile(*STEPS[:-1])
     world.administer()
     assert [world.verdict(commit).verdict for commit in ("fixed", "main^")] == ["verified"] * 2
+
+
+@pytest.mark.parametrize(
+    ("branch", "verdict"), [("release", "verified"), ("wip", "broken"), ("master", "broken")]
+)
+def test_a_commit_answers_to_the_protected_branch_that_holds_it(world, branch, verdict):
+    world.git("reset", "-q", "--hard", "base")
+    world.profile(*STEPS[:-1], verify={"branches": ["main", "master", "release"]})
+    world.accepted("main", f"fixed:refs/heads/{branch}", RUNS)
+    assert world.verdict("fixed").verdict == verdict
+    clone = world.clone("ci", "--depth=1", f"--branch={branch}")
+    assert (
+        clone.json("verify", "--remote", "origin", status=None)["commits"][0]["verdict"] == verdict
+    )
+
+
+def test_a_squash_whose_run_is_not_fetched_is_told_to_fetch_it(world):
+    world.accepted(f"{world.craft('fixed', 'base')}:main", RUNS)
+    hint = world.clone("fresh").error("verify", "--require", "all")["hint"]
+    assert "git foundry verify HEAD --remote origin --require all" in hint
 
 
 def test_a_subject_cannot_steer_the_terminal(world):
