@@ -165,3 +165,30 @@ def test_work_that_broke_the_setup_can_still_be_repaired_after_a_resume(driver, 
     assert (run.status, driver.changes()) == ("succeeded", ["fine"])
     assert "setup failed: exit code 1" in (world / "feedback").read_text()
     assert "goes on without it" in driver.heard.warnings[0]
+
+
+def test_a_work_step_that_a_repair_only_passes_through_need_not_change_anything(driver):
+    stamp = work("echo fixed > stamp", "stamp")
+    run = driver.run(work(), stamp, check("test $GIT_FOUNDRY_ATTEMPT = 2", repair="work"))
+
+    assert (run.status, statuses(run)["stamp"]) == ("succeeded", ("succeeded", 2))
+
+
+@pytest.mark.parametrize("by_chance", [True, False])
+def test_resuming_a_repair_that_changes_nothing_lets_the_test_decide(driver, by_chance):
+    test = check("test $GIT_FOUNDRY_ATTEMPT = 2" if by_chance else "false", repair="work")
+    driver.stops("NO_CHANGE", work("echo right > app.txt"), test)
+
+    if by_chance:
+        assert driver.resume().status == "succeeded"
+    else:
+        driver.refused("NO_CHANGE", driver.resume)
+    assert statuses(driver.status())["test"][1] == 2
+
+
+def test_a_rejection_is_never_met_by_changing_nothing(driver):
+    driver.run(work("echo right > app.txt"), {**REVIEW, "repair": "work"})
+    driver.reject("No")
+
+    driver.refused("NO_CHANGE", driver.resume)
+    driver.refused("NO_CHANGE", driver.resume)

@@ -30,12 +30,13 @@ _GIT_REFUSALS = (
 def run(context: Context, step: Step) -> None:
     check_secrets(step)
     workspace, number = context.workspaces.get("work"), context.next_attempt(step)
+    may_idle = step.allow_empty or _has_done_its_part(context, step)
     _save_unfinished(context, workspace)
     context.session.append(ev.StepStarted(step.name, number))
     context.reporter.step_started(step.name, number)
     with Attempt(context, step, number, workspace) as attempt:
         try:
-            fact = _work(context, attempt)
+            fact = _work(context, attempt, may_idle)
         except (StepFailed, NoChange, LimitExceeded) as error:
             context.fail(step, error, attempt.store_log())
             if not isinstance(error, NoChange):
@@ -46,7 +47,17 @@ def run(context: Context, step: Step) -> None:
     context.reporter.step_ended(step.name, ok=True, detail=f"candidate {short(fact.candidate)}")
 
 
-def _work(context: Context, attempt: Attempt) -> ev.WorkFinished:
+def _has_done_its_part(context: Context, step: Step) -> bool:
+    """Whether its earlier change may be all that is needed, so that it cannot be made to differ."""
+    steps = context.head.steps
+    if feedback := steps[step.name].feedback:
+        # A person has resumed a failed repair. The tests may have failed by chance: let them say.
+        return steps[step.name].status == "failed" and all(one.step for one in feedback)
+    # It runs again only because a step before it did.
+    return any(steps[later.name].attempts for later in context.plan.after(step.name))
+
+
+def _work(context: Context, attempt: Attempt, may_idle: bool) -> ev.WorkFinished:
     step, workspace, head = attempt.step, attempt.workspace, context.head
     if workspace.ready_at != head.candidate:
         _check_out(context, attempt)
@@ -55,7 +66,7 @@ def _work(context: Context, attempt: Attempt) -> ev.WorkFinished:
     if failure := attempt.run(step.run, stdin=stdin).failure:
         raise StepFailed(failure)
     tree, outputs = _snapshot(context, workspace), attempt.store_outputs()
-    if tree == head.tree and outputs is None and not step.allow_empty:
+    if tree == head.tree and outputs is None and not may_idle:
         workspace.end_attempt(head.candidate)
         raise NoChange("it changed nothing and wrote no output (allowEmpty = true permits that)")
     same = tree == head.tree
