@@ -7,7 +7,9 @@ from foundry_git.engine import candidates
 from foundry_git.engine.context import cancelling
 from foundry_git.engine.gating import check_gate
 from foundry_git.engine.reporter import Reporter
+from foundry_git.git import landing
 from foundry_git.lineage import signatures
+from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.trust import Trust
 from foundry_git.model import effect_rules, limits, rules
 from foundry_git.model import events as ev
@@ -22,11 +24,13 @@ from foundry_git.model.errors import (
 from foundry_git.model.evidence import Request
 from foundry_git.model.ids import Digest, abbreviates, short
 from foundry_git.model.plan import SIGNERS_PATH
+from foundry_git.model.progress import next_action
 from foundry_git.model.state import State
 from foundry_git.model.text import did_you_mean, encode
 from foundry_git.store import effects, leases
 from foundry_git.store.revisions import Shelf
 from foundry_git.store.runs import Runs
+from foundry_git.store.session import Session
 
 _CANCEL_TRIES = 5
 
@@ -77,9 +81,13 @@ def resolve(
     if not facts:
         return opened.settle()
     if session is None:
-        return _record(opened, *facts)
-    session.append(*facts)
-    session.confirm()
+        with opened.hold() as session:
+            _finish_landing(session, key)
+            session.release(*facts)
+    else:
+        _finish_landing(session, key)
+        session.append(*facts)
+        session.confirm()
     return session.state
 
 
@@ -144,6 +152,15 @@ def _record(opened: Opened, *facts: ev.Fact) -> State:
     return session.state
 
 
+def _finish_landing(session: Session, key: str) -> None:
+    """Once a landing is settled, nothing else would bring along a checkout that it left behind."""
+    repo, head, land = session.repo, session.head, session.state.plan.land_step
+    if land and land.name == key and session.remote is None:
+        ref = Branch(repo, None, land.branch_for(head.id)).ref
+        old = None if land.owns_branch else head.base
+        landing.finish_move(repo, ref, old=old, new=head.candidate)
+
+
 def _open_request(state: State, typed: str) -> Request:
     head = state.head
     abbreviates(typed, head.digest)  # a malformed digest is a wrong call, whatever is open
@@ -173,13 +190,9 @@ def _resolution(opened: Opened, key: str, result: str | None) -> list[ev.Fact]:
             return [effects.completion(key, result, by=who)]
         return [ev.EffectAbandoned(key, "a person said that it did not happen", who)]
     problem = head.stop.problem if head.stop else None
-    if (
-        result is None
-        and step
-        and step.artifact
-        and problem
-        and problem.code == ArtifactConflict.code
-    ):
+    conflict = problem and problem.code == ArtifactConflict.code
+    its_turn = step in next_action(state.plan, head).steps
+    if result is None and conflict and its_turn and step and step.artifact:
         latest = Shelf(runs.repo, "artifact", step.artifact, remote).latest()
         return [ev.PredecessorSet(step.artifact, latest.digest if latest else None)]
     raise NotFound(

@@ -41,8 +41,8 @@ def seal(
     from foundry_git.plans.resolve import OverlayFile, resolve
 
     repo, text = runs.repo, _story_bytes(story)
-    remote = Remote(repo, remote_name) if remote_name else None
-    revision = base or "HEAD"
+    remote = None if remote_name is None else Remote(repo, remote_name)
+    revision = "HEAD" if base is None else base
     commit = repo.commit(revision)
     data, link = (None, None) if overlay is None else _read_overlay(repo, overlay, remote)
     plan, profiles = resolve(
@@ -72,7 +72,7 @@ def create(
     """A run whose plan is the caller's own JSON, or the run with this id, story and plan."""
     text = _story_bytes(story)
     custom = msgspec.json.decode(codec.encode_user_json(plan, "the plan"))
-    remote = Remote(runs.repo, remote_name) if remote_name else None
+    remote = None if remote_name is None else Remote(runs.repo, remote_name)
     sealed = Plan(digest_of(text), runs.repo.commit("HEAD"), custom=custom)
 
     def inputs(of: Plan) -> dict[str, object]:

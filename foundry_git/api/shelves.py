@@ -18,7 +18,7 @@ from foundry_git.store.revisions import Shelf, StoredRevision, content_of
 
 
 def shelf_of(repo: Repo, kind: RevisionKind, name: str, remote: str | None) -> Shelf:
-    return Shelf(repo, kind, name, Remote(repo, remote) if remote else None)
+    return Shelf(repo, kind, name, None if remote is None else Remote(repo, remote))
 
 
 def as_value(stored: StoredRevision) -> Revision:

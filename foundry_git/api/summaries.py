@@ -22,7 +22,7 @@ def status_of(repo: Repo, head: Head) -> Status:
         return head.outcome
     if leases.is_live(repo, head.lease):
         return "running"
-    if head.stop and head.lease is None:
+    if head.stop and head.lease is None and not (head.reserved and head.stop.status == "waiting"):
         return head.stop.status
     if head.reserved:
         return "blocked"
@@ -154,6 +154,8 @@ def _next_command(state: State, status: Status, in_doubt: tuple[str, ...]) -> st
         signed = any(step.signed and step.name == head.request.step for step in plan.steps)
         request = short(head.request.digest)
         return f"git foundry approve {head.id} --request {request}" + " --sign" * signed
+    if problem and (cancel := f"git foundry cancel {head.id}") in problem.hint:
+        return cancel  # a protected path has changed, which no later step can undo
     verb, steps = next_action(plan, head)
     if head.outcome == "failed":
         steps = tuple(step for step in plan.steps if head.steps[step.name].status == "failed")

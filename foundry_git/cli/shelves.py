@@ -68,9 +68,10 @@ def _publish(
     call.run_id = run
     session = with_token(call.runs, run, token)
     external.check_external(session.state)
-    if remote and not session.remote:
-        raise Usage(f"run {run} is not shared, so it publishes here", f"git foundry share {run}")
-    if remote:
+    if remote is not None:
+        if not session.remote:
+            hint = f"git foundry share {run}"
+            raise Usage(f"run {run} is not shared, so it publishes here", hint)
         sharing.deciding_remote(call.repo, session.head, remote)
     with session.confirming():
         revision = external.publish(

@@ -49,6 +49,8 @@ def drive(
 ) -> None:
     """Carry the run on until it ends or must wait, then release its lease."""
     with session, closing(Context(session, trust, reporter)) as context:
+        if session.head.outcome not in (None, "failed"):  # it ended while we took the lease
+            return
         try:
             _recover(context)
             last = _loop(context, runners, MOST_REBASES if rebase else 0)
@@ -180,8 +182,10 @@ def _record_stop(context: Context, error: BaseException) -> None:
     session = context.session
     # A signal may have come between a commit and our hearing of it.
     session.state = session.runs.ledger.state(session.run_id)
-    stop = ev.RunStopped("waiting" if isinstance(error, errors.UntrustedPlan) else "interrupted")
-    if isinstance(error, _BLOCKING) and context.head.request is None:
+    stop = ev.RunStopped("interrupted")
+    if context.head.request or isinstance(error, errors.UntrustedPlan):
+        stop = ev.RunStopped("waiting")
+    elif isinstance(error, _BLOCKING):
         problem = ev.Problem(error.code, storable(error.message), storable(error.hint))
         stop = ev.RunStopped("blocked", problem)
     session.release(*_interruptions(context), *_stopped_effects(context), stop)

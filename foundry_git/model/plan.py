@@ -83,11 +83,11 @@ class Plan(Record, frozen=True):
 
     @property
     def target_branch(self) -> str | None:
-        """The branch that the change is meant for, and that a rebase follows."""
+        """The branch that a rebase follows: the one that must be at the base, if any must."""
         land = self.land_step
         if land is None:
             return self.start_branch
-        return land.merged_into or (self.start_branch if land.owns_branch else land.branch)
+        return (land.merged_into or self.start_branch) if land.owns_branch else land.branch
 
     def step(self, name: str) -> Step | None:
         return next((step for step in self.steps if step.name == name), None)
