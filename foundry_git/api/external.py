@@ -122,4 +122,6 @@ def finish(runs: Runs, run_id: str, session: Session | None, *, failed: bool) ->
     if head.outcome not in (None, status.status):
         raise rules.ended(head)
     if session:
+        if not head.outcome:
+            session.check()  # releasing a second time does nothing, which must not pass for an end
         session.release(*([] if head.outcome else [status]))

@@ -18,17 +18,17 @@ from foundry_git.model.state import Completion, Reservation, State
 from foundry_git.model.step_rules import find, require, require_gate
 
 
-def resolve_commands(run_id: str, key: str) -> str:
-    command = f"git foundry resolve {run_id} {shlex.quote(key)}"
-    return f"if it happened: {command} --done\nif it did not: {command} --retry"
-
-
 def in_doubt(state: State, key: str, detail: str = "") -> EffectInDoubt:
-    reason = state.head.reserved[key].exit_reason or "its end was not recorded"
+    head = state.head
+    reason = head.reserved[key].exit_reason or "its end was not recorded"
+    resolve = f"git foundry resolve {head.id} {shlex.quote(key)}"
+    # A lease from `lease acquire` outlives the command that is refused, and would refuse this one.
+    token = f" --token {head.lease.token}" if head.lease and not head.lease.locked else ""
     return EffectInDoubt(
-        f"effect {key!r} of run {state.head.id} may or may not have happened "
+        f"effect {key!r} of run {head.id} may or may not have happened "
         f"({reason}{detail}); it was not run again",
-        "check the outside system, then\n" + resolve_commands(state.head.id, key),
+        "check the outside system, then\n"
+        f"if it happened: {resolve} --done{token}\nif it did not: {resolve} --retry{token}",
     )
 
 

@@ -56,6 +56,7 @@ def check_name(what: str, text: str) -> str:
 
 
 def parse_digest(what: str, text: str) -> Digest:
+    text = str(text)  # a Python caller may have passed the revision for its digest
     digest = "blake3:" + text.strip().lower().removeprefix("blake3:")
     if not re.match(DIGEST_PATTERN, digest):
         raise Usage(f"{what} {text[:120]!r} is not a digest", "give blake3: and all 64 hex digits")

@@ -130,3 +130,12 @@ def test_overlay(project):
     assert head in (project.path / "o.toml").read_text()
     assert project.json("overlay", "upgrade", "o.toml")["generation"] == 2
     assert (project.path / "o.toml").read_text() == OVERLAY
+
+
+def test_the_resolve_command_in_a_hint_works_while_the_lease_is_held(project, runs):
+    token = "--token", project.json("lease", "acquire", RUN, "--ttl", "1h")["token"]
+    reserve = "effect", "reserve", RUN, "charge", *token
+    project.foundry(*reserve)
+    retry = project.error(*reserve)["hint"].rpartition("git foundry ")[2]
+
+    assert project.json(*retry.split())["inDoubt"] == []

@@ -250,3 +250,11 @@ def test_a_full_disk_at_any_write_is_a_foundry_error(store, project, monkeypatch
         with refused("STORE_IO", "No space"):
             program(f"run-{count}")
         program(f"run-{count}")
+
+
+def test_finishing_after_the_block_is_refused_and_not_ignored(project, runs):
+    with Store.open(project.path) as store:
+        with store.control(RUN) as controller:
+            pass
+        with refused("FENCED"):
+            controller.finish()
