@@ -1,7 +1,6 @@
 """Object ids, digests and names, with the checks that make them safe in a ref, path or command."""
 
 import re
-from collections.abc import Iterable
 from typing import Annotated, NewType
 
 from blake3 import blake3
@@ -31,13 +30,6 @@ Nonce = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 
 def digest_of(data: bytes) -> Digest:
     return Digest("blake3:" + blake3(data).hexdigest())
-
-
-def digest_of_chunks(chunks: Iterable[bytes]) -> Digest:
-    hasher = blake3()
-    for chunk in chunks:
-        hasher.update(chunk)
-    return Digest("blake3:" + hasher.hexdigest())
 
 
 def short(value: str | None) -> str:
