@@ -29,6 +29,7 @@ class Found:
 
     result: str
     revision: RevisionLink | None = None
+    outputs: Oid | None = None
 
 
 #: `Found`; False if the effect has not happened; None if there is no telling.
@@ -79,7 +80,9 @@ def begin(
     finding = probe() if probe else None
     reserve = ev.EffectReserved(key, request)
     if isinstance(finding, Found):
-        done = completion(key, finding.result, by="probe", revision=finding.revision)
+        done = completion(
+            key, finding.result, by="probe", outputs=finding.outputs, revision=finding.revision
+        )
         with suppress(EffectCompletionConflict):  # another process with this token was first
             session.append(*([] if reservation else [reserve]), done)
         return recorded(ledger, run_id, key, request)
