@@ -1,11 +1,12 @@
 """Handing runs to a remote, and taking them from one."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
 from foundry_git.api.opening import Opened
 from foundry_git.engine.reporter import Reporter
-from foundry_git.git.remote import Remote
+from foundry_git.git.remote import Remote, remote_names
 from foundry_git.model import events as ev
 from foundry_git.model.errors import (
     FoundryError,
@@ -47,7 +48,8 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
         with opened.hold() as session:
             session.release(ev.RunShared(remote.identity))
     except (RemoteDeclined, RunExists):
-        if not sharing.was_accepted(runs, run_id):
+        # Other clones may hold a run that is being restored, so it cannot become this one's alone.
+        if not restore and not sharing.was_accepted(runs, run_id):
             _withdraw(runs, run_id)
         raise
     return runs.get(run_id)
@@ -83,7 +85,11 @@ def take(
     if faults:
         raise faults[0]
     if run_id is not None and not taken:
-        hint = f"git foundry list --remote {remote.name}"
+        others = [name for name in remote_names(runs.repo) if name != remote.name]
+        hint = f"git foundry list --remote {remote.name}" + "".join(
+            f"\nor look there: git foundry fetch {run_id} --remote {shlex.quote(name)}"
+            for name in (others if remote_name is None else ())
+        )
         raise NotFound(f"there is no run {run_id} on {remote.name}", hint)
     return remote, taken
 

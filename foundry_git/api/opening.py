@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from foundry_git.git.remote import Remote
+from foundry_git.model import events as ev
 from foundry_git.model.errors import NotFound, RemoteUnavailable, Usage
 from foundry_git.model.state import State
 from foundry_git.store import mirror, sharing
@@ -17,6 +18,12 @@ class Opened(NamedTuple):
 
     def hold(self, *, takeover: bool = False, ttl_s: float | None = None) -> Session:
         return Session.acquire(self.runs, self.state, self.remote, takeover=takeover, ttl_s=ttl_s)
+
+    def last_fact(self) -> ev.Fact:
+        """What happened last, leases apart: a decision whose push failed is asked for again."""
+        head, leasing = self.state.head, (ev.LeaseAcquired, ev.LeaseRenewed, ev.LeaseReleased)
+        facts = (self.runs.ledger.event(head.id, seq).fact for seq in range(head.seq, 0, -1))
+        return next(fact for fact in facts if not isinstance(fact, leasing))
 
     def settle(self) -> State:
         """For a command with nothing to write: pass on what an earlier one left unflushed."""
@@ -41,7 +48,7 @@ def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
     if state.head.remote is None:
         return Opened(runs, state, None)
     remote = sharing.deciding_remote(runs.repo, state.head, remote_name)
-    if not fetched:
+    if not (fetched and sharing.was_accepted(runs, run_id)):  # what came may be a fork's copy
         sharing.sync(runs, remote, run_id)
     return Opened(runs, runs.ledger.state(run_id), remote)
 

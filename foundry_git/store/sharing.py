@@ -26,8 +26,9 @@ from foundry_git.store.runs import Runs
 
 FIRST_DEPTH = 16
 _TRIES = 5
-#: A mark: the remote that supplied events of the run, though another one decides for it.
-_COPIED_FROM = "copied-from"
+#: A ref for each run whose events came from a remote that does not decide for it. It is no ledger
+#: mark, since the copied journal outlives a lost ledger. No remote's name starts with "-".
+_COPIED = names.REMOTES + "-copied/"
 
 
 def default_remote(repo: Repo, name: str | None) -> Remote:
@@ -139,7 +140,7 @@ def overtaken(run_id: str, who: str) -> Fenced:
 def forget_accepted(runs: Runs, run_id: str) -> None:
     """Take the remote as it is now, though it has lost what it once accepted."""
     runs.ledger.set_mark(run_id, marks.ACCEPTED, "")
-    runs.ledger.set_mark(run_id, _COPIED_FROM, "")
+    _forget_copied(runs.repo, run_id)
 
 
 def was_accepted(runs: Runs, run_id: str) -> bool:
@@ -162,8 +163,7 @@ def _take(
     for _ in range(_TRIES):
         if _try_to_take(runs, remote, theirs, their_head, yield_to_twin):
             if their_head.remote == remote.identity:
-                if _mark(runs, run_id, _COPIED_FROM):
-                    runs.ledger.set_mark(run_id, _COPIED_FROM, "")
+                _forget_copied(runs.repo, run_id)
                 _note_accepted(runs, run_id, theirs.tip)
             return True
     raise StoreBusy(f"run {run_id} keeps changing here", "run the command again")
@@ -175,7 +175,7 @@ def _try_to_take(
     repo, run_id = runs.repo, theirs.run_id
     ours, common, decides = None, 0, their_head.remote == remote.identity
     # Pushing what another remote supplied would let its writers act with this clone's rights.
-    unvouched = decides and bool(_mark(runs, run_id, _COPIED_FROM))
+    unvouched = decides and _is_copied(repo, run_id)
     if state := runs.find(run_id):
         mirror.reconcile(repo, runs.ledger, run_id)
         ours = Journal(repo.objects, run_id, mirror.flush(repo, runs.ledger, run_id).oid)
@@ -198,7 +198,8 @@ def _try_to_take(
                 repo.refs.move(orphan, expected=None, new=ours.tip.oid)
     last = ours.tip.digest if ours else None
     if not decides:
-        runs.ledger.set_mark(run_id, _COPIED_FROM, remote.name)
+        with suppress(RefMoved):
+            repo.refs.move(_COPIED + run_id, expected=None, new=theirs.tip.oid)
     if (unvouched or common < theirs.tip.seq) and not mirror.import_journal(
         runs.ledger, theirs, after=common, expected=last
     ):
@@ -213,12 +214,22 @@ def _try_to_take(
     return True
 
 
+def _is_copied(repo: Repo, run_id: str) -> bool:
+    return repo.refs.read(_COPIED + run_id) is not None
+
+
+def _forget_copied(repo: Repo, run_id: str) -> None:
+    if _is_copied(repo, run_id):
+        repo.refs.clear_stale_locks(_COPIED)
+        repo.git.text("update-ref", "-d", _COPIED + run_id)
+
+
 def _check_not_a_copy(runs: Runs, remote: Remote, run_id: str) -> None:
-    source = _mark(runs, run_id, _COPIED_FROM)
-    if source and (state := runs.find(run_id)) and state.head.remote == remote.identity:
+    state = runs.find(run_id) if _is_copied(runs.repo, run_id) else None
+    if state and state.head.remote == remote.identity:
         raise RemoteMismatch(
-            f"run {run_id} was fetched from {source}, and {remote.name}, which decides for it, "
-            "does not have it; a copy can be read, but not continued",
+            f"run {run_id} was fetched from another remote, and {remote.name}, which decides for "
+            "it, does not have it; a copy can be read, but not continued",
             f"if you vouch for that copy: git foundry share {run_id} --restore",
         )
 
@@ -232,12 +243,9 @@ def _lost(remote: Remote, run_id: str, how: str) -> Integrity:
 
 
 def _accepted(runs: Runs, run_id: str) -> tuple[int, Oid] | None:
-    seq, _, oid = _mark(runs, run_id, marks.ACCEPTED).partition(" ")
+    mark = runs.ledger.mark(run_id, marks.ACCEPTED) if runs.ledger_path.exists() else ""
+    seq, _, oid = mark.partition(" ")
     return (int(seq), Oid(oid)) if oid else None
-
-
-def _mark(runs: Runs, run_id: str, name: str) -> str:
-    return runs.ledger.mark(run_id, name) if runs.ledger_path.exists() else ""
 
 
 def _note_accepted(runs: Runs, run_id: str, tip: Batch) -> None:

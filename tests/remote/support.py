@@ -54,6 +54,10 @@ class Clone(Project):
         with self.runs() as runs:
             decisions.approve(runs, run, request, sign=False, remote=None)
 
+    def follow(self, hint, **options):
+        """Run the last command that a hint names, as it is printed."""
+        return self.json(*shlex.split(hint.rpartition("git foundry ")[2]), **options)
+
     def orphans(self):
         return self.git("for-each-ref", "--format=%(refname)", "refs/foundry/orphans").split()
 

@@ -1,5 +1,7 @@
 """A remote that has changed, is the wrong one, or says no, each gets its own error."""
 
+import shutil
+
 import pytest
 
 from foundry_git.model import errors
@@ -58,14 +60,49 @@ def test_what_was_added_on_a_fork_is_never_passed_on_to_the_deciding_remote(worl
     reader = world.ci()
     reader.git("remote", "add", "fork", fork)
     assert reader.call("fetch", "fix", remote="fork")[0].request is None
+    reader.git("pack-refs", "--all")
+    shutil.rmtree(reader.path / ".git/foundry")  # the copied journal outlives the ledger
     if on_origin:
         assert reader.resume_ci().request == run.request
         assert len(reader.orphans()) == 1
+        assert "copied" not in reader.git("for-each-ref")
     else:
         world.server.git("update-ref", "-d", RUN_REF)
-        with pytest.raises(errors.RemoteMismatch, match="was fetched from fork"):
+        with pytest.raises(errors.RemoteMismatch, match="was fetched from another remote"):
             reader.resume_ci()
     assert (world.tip("main"), world.effects()) == (run.base, [])
+
+
+def test_a_copy_that_resume_itself_found_on_a_fork_is_not_passed_on_either(world):
+    world.shared(RELEASE)
+    world.laptop.git("clone", "-q", "--mirror", world.url, fork := world.path / "fork.git")
+    world.server.git("update-ref", "-d", RUN_REF)
+    reader = world.ci("--origin=upstream")
+    reader.git("remote", "add", "origin", fork)
+    with pytest.raises(errors.RemoteMismatch, match="was fetched from another remote") as raised:
+        reader.call("resume", "fix", runners=["ci"])
+    assert (world.tip(), world.effects()) == ("", [])
+    reader.follow(raised.value.hint)
+    assert reader.call("resume", "fix", runners=["ci"]).status == "succeeded"
+
+
+def test_a_declined_restore_does_not_make_the_run_local(world):
+    world.shared(RELEASE)
+    world.server.git("update-ref", "-d", RUN_REF)
+    world.hook("pre-receive", "exit 1")
+    error = world.laptop.error("share", "fix", "--restore")
+    assert error["code"] == "REMOTE_DECLINED"
+    assert world.laptop.call("get_run", "fix").shared_through
+
+
+def test_a_run_on_another_remote_is_found_by_following_the_hint(world):
+    world.shared(RELEASE)
+    world.laptop.git("init", "-q", "--bare", fork := world.path / "fork.git")
+    reader = world.ci("--origin=upstream")
+    reader.git("remote", "add", "origin", fork)
+    with pytest.raises(errors.NotFound) as raised:
+        reader.call("fetch", "fix")
+    assert reader.follow(raised.value.hint)["id"] == "fix"
 
 
 def test_a_repository_that_has_moved_is_named_by_its_old_identity(world):
