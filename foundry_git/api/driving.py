@@ -17,8 +17,10 @@ from foundry_git.lineage.trust import Trust
 from foundry_git.model.errors import (
     Fenced,
     FoundryError,
+    GateFailed,
     Interrupted,
     LeaseHeld,
+    RefConflict,
     RemoteUnavailable,
     Usage,
 )
@@ -138,4 +140,7 @@ def _needs_a_controller(opened: Opened, how: Drive) -> bool:
         return bool(merge.find(Branch(opened.runs.repo, opened.remote, steps[0].merged_into), head))
     if verb == "await-approval":
         return how.rebase
-    return steps[0].runner in how.runners
+    # Only a controller's stop lifts a block, and the runner's own jobs pass over a blocked run.
+    problem = head.stop.problem if head.stop else None
+    mendable = problem is not None and problem.code in (GateFailed.code, RefConflict.code)
+    return steps[0].runner in how.runners or (mendable and not head.reserved)

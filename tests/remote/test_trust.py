@@ -67,7 +67,17 @@ def test_a_profile_from_an_unmerged_branch_runs_only_if_that_branch_is_trusted(w
     error = ci.error("resume", "fix", *CI, status=4)
     assert error["code"] == "UNTRUSTED_PLAN" and "not on main on origin" in error["message"]
     assert error["hint"].endswith("--trust side") and world.effects() == []
-    assert ci.json("resume", "fix", *CI, "--trust", "side")["status"] == "succeeded"
+    assert ci.follow(error["hint"])["status"] == "succeeded"
+
+
+def test_a_base_that_was_not_pushed_is_not_blamed_on_the_choice_of_branch(world):
+    world.laptop.profile(RELEASE)
+    world.laptop.git("push", "-q", "origin", "main^:refs/heads/main")
+    world.shared()
+    ci = world.ci()
+    hint = refused(world, ci, "not on main").hint
+    world.laptop.git("push", "-q", "origin", "main")
+    assert "--trust" not in hint and ci.follow(hint)["status"] == "succeeded"
 
 
 def test_even_the_sealer_does_not_follow_a_forged_rebase(world):
@@ -120,10 +130,10 @@ def test_an_uncommitted_overlays_command_runs_only_when_its_plan_is_named(world)
     (world.path / "extra.toml").write_text(OVERLAY)
     run = world.shared(overlay=world.path / "extra.toml")
     ci = world.ci()
-    assert run.plan_digest in refused(world, ci, "comes from an overlay").hint
+    hint = refused(world, ci, "comes from an overlay").hint
     with pytest.raises(errors.UntrustedPlan):
         ci.resume_ci(trust_plan="0" * 64)
-    assert ci.json("resume", "fix", *CI, "--trust-plan", run.plan_digest)["status"] == "succeeded"
+    assert run.plan_digest in hint and ci.follow(hint)["status"] == "succeeded"
     assert len(world.effects()) == 1
 
 
