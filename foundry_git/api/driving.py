@@ -57,7 +57,7 @@ def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
                 f"run {run_id} is driven by the program that created it, not by resume",
                 "run that program again",
             )
-        if how.remote and not opened.remote:
+        if how.remote is not None and not opened.remote:
             state = exchange.share(runs, run_id, how.remote)
             opened = Opened(runs, state, Remote(runs.repo, how.remote))
         try:
@@ -76,7 +76,7 @@ def resume_all(
 ) -> Iterator[tuple[str, FoundryError | None]]:
     """Each run that was ready and that this controller took, with the error that stopped it."""
     repo = runs.repo
-    if how.remote:
+    if how.remote is not None:
         states = exchange.remote_states(Remote(repo, how.remote), reporter)
     else:
         states = list(summaries.local_states(runs))
@@ -99,7 +99,7 @@ def resume_all(
             raise
         except FoundryError as error:
             yield run_id, error
-            if isinstance(error, RemoteUnavailable) and how.remote:
+            if isinstance(error, RemoteUnavailable) and how.remote is not None:
                 return  # each of the others would wait out the same retries
 
 

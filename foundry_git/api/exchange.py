@@ -79,7 +79,10 @@ def take(
             if _take(runs, remote, name, tip):
                 taken.append(name)
         except _ONE_RUNS_FAULT as fault:
-            faults.append(_naming(name, fault))
+            if run_id is None and isinstance(fault, NotFound):  # never shared, which is no fault
+                reporter.warning(f"{fault.message}; it is kept only as evidence for verify")
+            else:
+                faults.append(_naming(name, fault))
     for other in faults[1:]:
         reporter.warning(other.message)
     if faults:

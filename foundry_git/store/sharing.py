@@ -41,11 +41,16 @@ def default_remote(repo: Repo, name: str | None) -> Remote:
 
 def deciding_remote(repo: Repo, head: Head, name: str | None) -> Remote:
     """The remote of this clone that decides for a shared run."""
-    for candidate in [name] if name else sorted(remote_names(repo), key="origin".__ne__):
-        with suppress(*(() if name else (Usage,))):
-            if (remote := Remote(repo, candidate)).identity == head.remote:
-                return remote
-    which = f"{name} is {Remote(repo, name).identity}" if name else "this clone has no such remote"
+    if name is None:
+        for candidate in sorted(remote_names(repo), key="origin".__ne__):
+            with suppress(Usage):
+                if (remote := Remote(repo, candidate)).identity == head.remote:
+                    return remote
+        which = "this clone has no such remote"
+    elif (remote := Remote(repo, name)).identity == head.remote:
+        return remote
+    else:
+        which = f"{name} is {remote.identity}"
     raise RemoteMismatch(
         f"run {head.id} is shared through {head.remote}, and {which}; "
         "a copy from anywhere else can be read, but not continued",

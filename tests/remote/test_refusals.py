@@ -151,6 +151,21 @@ def test_a_declined_push_does_nothing_and_the_run_goes_on_once_it_is_allowed(wor
     assert (ci if ref == RUN_REF else world.ci()).resume_ci().status == "succeeded"
 
 
+def test_a_journal_that_came_by_plain_git_does_not_fail_a_fetch_of_all_runs(world):
+    world.shared(RELEASE)
+    world.laptop.call("seal", "Never shared", run_id="plain")
+    world.laptop.git("push", "-q", "origin", "refs/foundry/runs/plain")
+    done = world.ci().foundry("fetch")
+    assert "run plain was copied" in done.stderr and done.stdout.startswith("fix ")
+
+
+def test_an_empty_remote_name_does_not_mean_local(world):
+    world.shared(RELEASE)
+    for which in ("fix", "--all"):
+        error = world.laptop.error("resume", which, "--remote", "", "--runner", "ci")
+        assert "no remote named ''" in error["message"]
+
+
 def test_a_missing_run_or_remote_is_named(world):
     world.profile(RELEASE)
     with pytest.raises(errors.NotFound, match="no run fix here or on origin"):
