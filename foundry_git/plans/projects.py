@@ -154,7 +154,7 @@ def _uv(pyproject: Table, extra: str | None, group: str | None) -> Project:
 def _pip(files: dict[str, str], pyproject: Table, extra: str | None, group: str | None) -> Project:
     installs = []
     # On their own, since pip cannot mix requirements that have hashes with others.
-    if requirements := [word for name in _REQUIREMENTS if name in files for word in ("-r", name)]:
+    if requirements := [word for name in _requirements(files) for word in ("-r", name)]:
         installs.append(requirements)
     wanted = ["pytest"]
     if "setup.py" in files or "project" in pyproject or "build-system" in pyproject:
@@ -170,6 +170,13 @@ def _pip(files: dict[str, str], pyproject: Table, extra: str | None, group: str 
     ]
     setup = "\n".join(("set -e", *commands))
     return Project("pytest with pip", ".venv/bin/python -m pytest", setup, (".venv",))
+
+
+def _requirements(files: dict[str, str]) -> list[str]:
+    """Those that the tests need. A `dev` file adds linters and documentation tools, and minutes."""
+    found = [name for name in _REQUIREMENTS if name in files]
+    for_tests = [name for name in found if "dev" not in name]
+    return for_tests if any("pytest" in files[n] for n in for_tests if "test" in n) else found
 
 
 def _setuptools_extra(text: str) -> str | None:

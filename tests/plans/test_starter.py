@@ -14,6 +14,7 @@ from tests.plans.sources import plan_of
 PYPROJECT = "[project]\nname = 'app'\nversion = '1'\n"
 EXTRAS = PYPROJECT + "[project.optional-dependencies]\ndev = ['ruff']\nci = ['pytest']\n"
 GROUPS = PYPROJECT + "[dependency-groups]\ntest = ['pytest']\n"
+TEST_AND_DEV = {"requirements/tests.txt": "pytest", "requirements/dev.txt": "pytest\nsphinx"}
 PACKAGE = '{"scripts": {"test": "node test.js"}, "dependencies": {"dep": "file:dep"}}'
 CARGO = "[package]\nname = 'app'\nversion = '0.1.0'\nedition = '2021'\n"
 
@@ -56,6 +57,8 @@ def stand_in(folder, name, script):
         ({"pyproject.toml": "[tool.pytest]"}, "pytest with pip", "install -q pytest\n"),
         ({"pyproject.toml": "project = 1\ntool = 2"}, "pytest with pip", "-m pytest"),
         ({"requirements/test.txt": "pytest"}, "pytest with pip", "-r requirements/test.txt"),
+        (TEST_AND_DEV, "pytest with pip", "-q -r requirements/tests.txt\n"),
+        (TEST_AND_DEV | {"requirements/tests.txt": "mock"}, "pytest with pip", "dev.txt"),
         ({"requirements.txt": "six".encode("utf-16")}, "pytest with pip", "-r requirements.txt"),
         ({"setup.py": "setup(extras_require={'tests': []})"}, "pytest with pip", "'.[tests]'"),
         ({"pyproject.toml": GROUPS, "uv.lock": ""}, "pytest with uv", "--frozen --group test"),
