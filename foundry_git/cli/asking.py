@@ -55,7 +55,7 @@ def _show_review(call: Invocation, state: State) -> None:
     from foundry_git.cli.review import show_review
 
     say("", to=sys.stdout)
-    show_review(call, state, pager=True)
+    show_review(call, state)
     say("", to=sys.stdout)
 
 

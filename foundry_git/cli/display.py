@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from foundry_git.api.values import Run
 from foundry_git.model.ids import short
+from foundry_git.model.plan import DEFAULT_RUNNER
 from foundry_git.model.progress import next_action
 from foundry_git.model.state import State
 from foundry_git.model.text import one_line, printable
@@ -23,13 +24,6 @@ def facts_text(facts: Sequence[tuple[str, str]], indent: str = "") -> str:
         for number, line in enumerate(printable(value).rstrip("\n").split("\n"))
     ]
     return table(rows, indent)
-
-
-def duration_text(seconds: float) -> str:
-    for unit, size_s in (("h", 3600), ("m", 60)):
-        if seconds >= size_s and seconds % size_s == 0:
-            return f"{seconds / size_s:.0f}{unit}"
-    return f"{seconds:.10g}s"
 
 
 def run_text(run: Run, state: State) -> str:
@@ -85,4 +79,6 @@ def _why(run: Run, state: State) -> str:
         return f" for approval at {step.name}" + f": {one_line(step.message)}" * bool(step.message)
     if verb == "await-merge":
         return f" for {step.branch_for(run.id)} to be merged into {step.merged_into}"
+    if step.runner == DEFAULT_RUNNER:
+        return f" to be resumed at {step.name}"
     return f" for a controller of runner {step.runner} to do {step.name}"

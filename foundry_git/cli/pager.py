@@ -20,10 +20,10 @@ def wants_colour(repo: Repo) -> bool:
     return answer.stdout.strip() != b"false"
 
 
-def show(repo: Repo, make_lines: Callable[[], Iterable[str]], *, pager: bool) -> None:
+def show(repo: Repo, make_lines: Callable[[], Iterable[str]]) -> None:
     """Print lines that are already safe to show. They are made again if the pager cannot start."""
     sys.stdout.flush()
-    if pager and sys.stdout.isatty():
+    if sys.stdout.isatty():
         command = os.fsdecode(repo.git.attempt("var", "GIT_PAGER").stdout).strip()
         if command not in ("", "cat") and _page(command, make_lines()) not in _NOT_RUNNABLE:
             return

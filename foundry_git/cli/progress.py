@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import re
 import sys
 import threading
 import time
@@ -11,12 +10,11 @@ from contextlib import suppress
 from foundry_git.engine.reporter import Reporter
 from foundry_git.model import limits
 from foundry_git.model.text import one_line, printable
+from foundry_git.views.logs import without_colours
 
 _SHOWN_BYTES = 4 * limits.MIB  # of one attempt's output; the log has the rest
 _LONGEST_LINE = 64 * limits.KIB
 _REPORT_EVERY_S = 5.0
-# Colours, and the cursor movements of progress bars.
-_COLOUR = re.compile(r"\x1b\[(?:[0-9;]*[mKGA]|\?25[hl])")
 
 
 class Progress(Reporter):
@@ -93,8 +91,7 @@ class _Stream:
 
 def log_text(text: str) -> str:
     """A command's output without its colours, and with nothing left that steers a terminal."""
-    plain = _COLOUR.sub("", text).replace("\r\n", "\n").removesuffix("\r").replace("\r", "\n")
-    return printable(plain)
+    return printable(without_colours(text))
 
 
 def in_foreground() -> bool:

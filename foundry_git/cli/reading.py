@@ -24,6 +24,7 @@ from foundry_git.model.events import CUSTOM_PREFIX
 from foundry_git.model.ids import short
 from foundry_git.model.plan import Step
 from foundry_git.model.text import one_line
+from foundry_git.views.keys import keys_set
 
 _ONLY_IN_JSON = {"files", "format", "log", "nonce", "outputs", "plan", "signature", "testResult"}
 
@@ -171,12 +172,7 @@ def logs_command(
 
 
 def _step_text(step: Step) -> str:
-    facts = []
-    for name, value in list(msgspec.to_builtins(step).items())[2:]:
-        if name == "timeoutS":
-            facts.append(("timeout", display.duration_text(value)))
-        else:  # by the names that a profile uses
-            facts.append(("from" if name == "source" else name, _text(value)))
+    facts = [(key, _text(value)) for key, value in keys_set(step).items()]
     return "\n".join(filter(None, (f"{step.name} ({step.kind})", display.facts_text(facts, "  "))))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+import msgspec
 
 from foundry_git.api import histories, summaries
 from foundry_git.cli.invocation import (
@@ -27,20 +28,18 @@ if TYPE_CHECKING:
 @remote_option
 def review_command(call: Invocation, run: str | None, remote: str | None) -> None:
     """Show a run's change, its tests, and what approval sets off."""
-    import msgspec
-
     state = histories.read_run(call.runs, run, remote)
     review = _gather(call, state, fetch=remote is not None)
     if call.json:
         summary = summaries.summarise(call.repo, review.state)
         call.result(msgspec.to_builtins(summary) | review.fields(), "")
     else:
-        _show(call, review, pager=True)
+        _show(call, review, asking=False)
 
 
-def show_review(call: Invocation, state: State, *, pager: bool) -> None:
-    """Print the review of the run as it stands in `state`, on stdout. Nothing is fetched."""
-    _show(call, _gather(call, state, fetch=False), pager=pager)
+def show_review(call: Invocation, state: State) -> None:
+    """The review of the run as it stands in `state`, before a question. Nothing is fetched."""
+    _show(call, _gather(call, state, fetch=False), asking=True)
 
 
 @command(
@@ -94,10 +93,10 @@ def _gather(call: Invocation, state: State, *, fetch: bool) -> "Review":
     return Review(call.runs, state, status=run.status, next_command=run.next, fetch=fetch)
 
 
-def _show(call: Invocation, review: "Review", *, pager: bool) -> None:
+def _show(call: Invocation, review: "Review", *, asking: bool) -> None:
     from foundry_git.cli.pager import show, wants_colour
     from foundry_git.views.terminal import Screen
 
     width = shutil.get_terminal_size().columns
-    screen = Screen(review, width=width, colour=wants_colour(call.repo))
-    show(call.repo, screen.lines, pager=pager)
+    screen = Screen(review, width=width, colour=wants_colour(call.repo), asking=asking)
+    show(call.repo, screen.lines)

@@ -1,7 +1,7 @@
 """What a reviewer should know before reading the diff, the gravest first."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +13,7 @@ from foundry_git.model.ids import short
 from foundry_git.model.plan import Plan
 from foundry_git.model.state import State
 from foundry_git.views.diffs import LINK, SUBMODULE, File
+from foundry_git.views.keys import profile_keys
 from foundry_git.views.scripts import Scripts
 from foundry_git.views.text import HIDDEN
 from foundry_git.views.timeline import Timeline
@@ -152,20 +153,25 @@ def about_plan(repo: Repo, state: State) -> Iterator[Concern]:
 
 
 def _differences(plain: Plan, plan: Plan) -> Iterator[str]:
-    def compare(prefix: str, old: object, new: object, names: Iterable[str]) -> Iterator[str]:
-        for name in names:
-            if getattr(old, name) != getattr(new, name):
-                before, now = (msgspec.json.encode(getattr(x, name)).decode() for x in (old, new))
-                yield f"{prefix}{name.removesuffix('_s')} = {now} (was {before})"
-
-    yield from compare("", plain, plan, ("setup", "keep", "protect"))
+    for key in ("setup", "keep", "protect"):
+        yield from _changed(key, getattr(plain, key), getattr(plan, key))
     for step in plan.steps:
         if before := plain.step(step.name):
-            fields = (name for name in step.__struct_fields__ if name != "overlaid")
-            yield from compare(f"{step.name}: ", before, step, fields)
+            old, new = profile_keys(before), profile_keys(step)
+            for key in (key for key in new if key != "overlaid"):
+                yield from _changed(f"{step.name}: {key}", old[key], new[key])
         else:
             yield f"{step.name}: {step.kind} step added" + f", runs {step.run}" * bool(step.run)
     yield from (f"{step.name}: step left out" for step in plain.steps if not plan.step(step.name))
+    # A pinned profile may land before the checkpoint that now comes first.
+    order = [step.name for step in plan.steps if plain.step(step.name)]
+    yield from _changed("order", [step.name for step in plain.steps if step.name in order], order)
+
+
+def _changed(key: str, old: object, new: object) -> Iterator[str]:
+    if old != new:
+        before, now = (msgspec.json.encode(value).decode() for value in (old, new))
+        yield f"{key} = {now} (was {before})"
 
 
 def about_attempts(timeline: Timeline) -> Iterator[Concern]:

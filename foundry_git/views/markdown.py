@@ -31,6 +31,8 @@ def render(review: Review) -> str:
     if head.candidate != head.base:
         facts += f", candidate `{short(head.candidate)}`, tree `{short(head.tree)}`"
     text = f"## Run {code(head.id)}: {words(review.headline)}\n\n{facts.capitalize()}.\n\n"
+    if review.checkpoint and review.checkpoint.message.strip():
+        text += f"The checkpoint says: {words(review.checkpoint.message, 500)}\n\n"
     for title, blocks, command in sections:
         if body := _fit(blocks, _SECTION_BYTES, command):
             text += f"### {title}\n\n{body}"
@@ -95,7 +97,8 @@ def _warnings(review: Review) -> Iterator[str]:
     # Every warning gets its line; only the lists under them are shortened.
     share_bytes = _SECTION_BYTES // max(len(review.warnings), 1) - 40
     for warning in review.warnings:
-        block = f"- \u26a0\ufe0f **{words(warning.message, 160)}**\n"
+        block = f"- \u26a0\ufe0f **{words(warning.message, 160)}**"
+        block += f": {code(warning.hint)}\n" if warning.hint else "\n"
         for number, item in enumerate(warning.items):
             line = f"  - {code(item)}\n"
             if number == 10 or len((block + line).encode()) > share_bytes:

@@ -4,6 +4,7 @@ Other people's text is always indented or marked, so it cannot pass for one of F
 Prose is wrapped; commands and the diff are not, so that they can be copied.
 """
 
+import re
 from collections.abc import Iterator
 from itertools import cycle
 
@@ -18,11 +19,15 @@ _SIGNS = {"+": "good", "-": "bad", "@": "hunk", "\\": "dim", " ": "plain"}
 # The summary is meant to fit on a screen. Nothing that approval sets off is ever cut.
 _STORY_LINES, _ITEMS, _ATTEMPTS = 12, 5, 8
 _SHORT_DIFF_LINES = 20
+# Test runners pad their summary with these, which would push its counts off the screen.
+_RULE = re.compile(r"([=_-])\1{3,}")
 _ROUTINE = ("sealed", "shared", "waiting", "recorded", "handed over", "succeeded")
 
 
 class Screen:
-    def __init__(self, review: Review, *, width: int, colour: bool) -> None:
+    def __init__(self, review: Review, *, width: int, colour: bool, asking: bool = False) -> None:
+        """With `asking`, a question follows, and takes the place of the commands."""
+        self._asking = asking
         self._review, self._width, self._colour = review, min(width, 100), colour
         names = [step.name for step in review.plan.steps] + ["setup"] * bool(review.plan.setup)
         self._name_width = min(max(map(len, names), default=12), 20)
@@ -92,7 +97,8 @@ class Screen:
             yield from self._row(test.step, test.outcome, where)
             yield from self._literal("run", test.command)
             for line in test.last_lines:
-                text = inline(line.expandtabs(4), max(self._width - len(self._indent) - 2, 8))
+                room = max(self._width - len(self._indent) - 2, 8)
+                text = inline(_RULE.sub(r"\1\1\1", line).expandtabs(4), room)
                 yield self._paint(f"{self._indent}| {text}", "dim")
 
     def _attempts(self) -> Iterator[str]:
@@ -118,7 +124,7 @@ class Screen:
                 yield from self._literal(label, text)
 
     def _commands(self) -> Iterator[str]:
-        for label, command in self._review.commands.items():
+        for label, command in () if self._asking else self._review.commands.items():
             pad = " " * (label == "reject")
             yield f"{self._paint(f'{label}:', 'bold')} {pad}{inline(command)}"
 

@@ -4,6 +4,8 @@ import re
 import textwrap
 import unicodedata
 
+from foundry_git.views.logs import without_colours
+
 # Joiners and variation selectors are ordinary after a letter of another script, or in an emoji.
 _JOINERS = "\u200c\u200d\ufe00-\ufe0f\U000e0100-\U000e01ef"
 _NEVER = (
@@ -15,7 +17,6 @@ HIDDEN = re.compile(
     f"[{_NEVER}]|(?:(?<![^\x00-\x7f])[{_JOINERS}]|[{_JOINERS}](?=[{_JOINERS}]{{2}}))[{_JOINERS}]*"
 )
 _SPELLED = re.compile(f"((?:{HIDDEN.pattern}|[\ud800-\udfff])+)")
-_COLOUR = re.compile(r"\x1b\[[0-9;:?]*[A-Za-z]")
 
 
 def pieces(text: str) -> list[str]:
@@ -39,9 +40,7 @@ def inline(text: str, most: int | None = None) -> str:
 
 
 def log_text(data: bytes) -> str:
-    """A command's output without its colours."""
-    plain = _COLOUR.sub("", data.decode(errors="replace"))
-    return visible(plain.replace("\r\n", "\n").replace("\r", "\n")).rstrip()
+    return visible(without_colours(data.decode(errors="replace"))).rstrip()
 
 
 def wrap(text: str, width: int) -> list[str]:

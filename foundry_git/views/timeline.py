@@ -27,7 +27,7 @@ def tone_of(outcome: str) -> str:
     return next((tone for tone, outcomes in _TONES.items() if outcome in outcomes), "plain")
 
 
-class Entry(Struct, rename="camel"):
+class Entry(Struct):
     """An attempt of a step or an effect; with no `step`, something that happened to the run."""
 
     step: str | None

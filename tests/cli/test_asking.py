@@ -24,7 +24,9 @@ def types(project):
 def test_the_review_comes_before_the_question_and_approval_lands(gated):
     with Terminal(RUN, gated.path) as terminal:
         terminal.expect(QUESTION)
-        assert "+Add a line" in terminal.text
+        assert terminal.text.endswith(
+            f"+Add a line\n\n[a]pprove, [r]eject, [v]iew again or {QUESTION}"
+        )
         terminal.type("always\n")
         terminal.expect(QUESTION, times=2)
         terminal.type("v\n")

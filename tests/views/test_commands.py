@@ -2,11 +2,13 @@
 
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
 import termios
 from contextlib import suppress
+from pathlib import Path
 
 from tests.views.support import CHECKPOINT, WORK, start
 
@@ -37,6 +39,11 @@ def test_the_command_that_a_review_prints_approves_the_run(waiting):
 def test_a_review_as_json(waiting):
     run, review = waiting.json("status"), waiting.json("review")
     assert review["request"] == run["request"]
+    page = (Path(__file__).parents[2] / "docs/review.md").read_text()
+    rows = dict(re.findall(r"(?m)^\| `(\w+)` \| (.*) \|$", page.partition("### JSON")[2]))
+    assert review.keys() - run.keys() == rows.keys()
+    for name in ("tests", "upcoming", "files"):
+        assert list(review[name][0]) == re.findall(r"`(\w+)`", rows[name].partition("(")[0])
     assert (review["story"], review["warnings"]) == ("Change it", [])
     assert review["files"] == [
         {
@@ -48,7 +55,6 @@ def test_a_review_as_json(waiting):
             "added": 1,
             "removed": 1,
             "omitted": None,
-            "hiddenCharacters": False,
         }
     ]
     assert review["tests"][0]["tree"] == run["tree"]

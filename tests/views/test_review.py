@@ -1,7 +1,5 @@
 """What a review says, whatever its form."""
 
-from pathlib import Path
-
 import pytest
 
 from foundry_git import Store
@@ -29,89 +27,6 @@ def changed_since(review):
     return [
         (f.path, line.sign + line.text) for f, ls in patches for line in ls if line.sign in "+-"
     ]
-
-
-def test_an_ordinary_change_with_a_new_test_has_no_warnings(project):
-    project.profile(WORK, TEST, CHECKPOINT, LAND)
-    start(project, {"app.txt": "two\n", "tests/test_new.py": "x\n", "latest.py": "y\n"})
-    assert review_of(project).warnings == []
-
-
-def test_files_that_deserve_a_closer_look_are_named(project):
-    project.commit(
-        {
-            "tests/test_a.py": "a\n",
-            "src/b.test.ts": "b\n",
-            "c_test.go": "c\n",
-            "tests/test_moved.py": "moved\n",
-        }
-    )
-    project.profile(
-        WORK,
-        step("test", "test", run="sh check.sh"),
-        CHECKPOINT,
-        step("release", "effect", run="sh release.sh", probe="sh probe.sh"),
-        setup="sh setup.sh || true",
-    )
-    scripts = {f"{name}.sh": f"# {name}\n" for name in ("check", "release", "probe", "setup")}
-    files = {
-        "tests/test_a.py": None,
-        "tests/test_moved.py": None,
-        "attic/moved.py": "moved\n",
-        "src/b.test.ts": "skip\n",
-        "c_test.go": "c\nmore\n",
-        ".github/workflows/ci.yml": "on: push\n",
-        "web/package-lock.json": "{}\n",
-        "uv.lock": "v\n",
-        ".gitattributes": "*.sh -diff\n",
-        "link": Path("/etc"),
-        "logo.png": b"\0\1\2\xff" * 50,
-        "app.txt": "one \u202e\n",
-    }
-    start(project, scripts | files)
-    assert warnings_of(review_of(project)) == {
-        "hidden-characters": ["app.txt"],
-        "tests-deleted": ["tests/test_a.py", "tests/test_moved.py -> attic/moved.py"],
-        "tests-changed": ["c_test.go (+1 -0)", "src/b.test.ts (+1 -1)"],
-        "effect-scripts": ["setup.sh (setup)", "probe.sh (release)", "release.sh (release)"],
-        "test-scripts": ["check.sh (test)"],
-        "ci-files": [".github/workflows/ci.yml"],
-        "lock-files": ["uv.lock", "web/package-lock.json"],
-        "tool-settings": [".gitattributes"],
-        "links": ["link"],
-        "not-shown": ["logo.png"],
-    }
-
-
-def test_a_protected_path_is_named_with_the_gate_that_it_fails(project):
-    project.profile(WORK, TEST, CHECKPOINT, protect=["app.txt"])
-    start(project, {"app.txt": "two\n"}, status=None)
-    warnings = warnings_of(review_of(project))
-    assert warnings["protected-paths"] == ["app.txt"]
-    assert "protected paths" in warnings["gate"][0]
-
-
-def test_a_lost_test_result_shows_as_a_gate_that_would_fail(waiting):
-    oid = review_of(waiting).head.steps["test"].test_result
-    (waiting.path / ".git/objects" / oid[:2] / oid[2:]).unlink()
-    assert "is not intact" in warnings_of(review_of(waiting))["gate"][0]
-
-
-def test_an_overlay_is_shown_as_what_it_changed(project, tmp_path):
-    project.profile({**WORK, "run": "false"}, TEST, CHECKPOINT)
-    overlay = tmp_path / "overlay.toml"
-    overlay.write_text(
-        f'generation = 2\nprofile = "default"\n[steps.implement]\nrun = "{WORK["run"]}"\n'
-        '[steps.test]\ntimeout = "90s"\n[[tests]]\nname = "types"\nrun = "true"\n'
-    )
-    start(project, {"app.txt": "two\n"}, "--overlay", overlay)
-    assert warnings_of(review_of(project)) == {
-        "overlay": [
-            f'implement: run = "{WORK["run"]}" (was "false")',
-            "test: timeout = 90.0 (was 3600.0)",
-            "types: test step added, runs true",
-        ]
-    }
 
 
 def test_approval_sets_off_the_sealed_commands_up_to_the_next_checkpoint(project, monkeypatch):

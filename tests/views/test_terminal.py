@@ -1,5 +1,6 @@
 import re
 
+from tests.helpers import step
 from tests.views.support import STEERING, review_of, screen
 
 
@@ -53,3 +54,10 @@ def test_other_peoples_text_neither_steers_the_terminal_nor_passes_for_ours(mark
     starts = [line for line in shown.split("\n") if line.startswith(("approve:", "#", "`", "<"))]
     assert set(starts) == {f"approve: {marked_up.commands['approve']}"}
     assert re.sub(r"\x1b\[[\d;]*m", "", screen(marked_up, colour=True)) == shown
+
+
+def test_a_padded_summary_keeps_its_counts_on_a_narrow_screen(project):
+    summary = " 297 passed, 12 skipped, 3 warnings in 1.93s "
+    project.profile(step("test", "test", run=f"echo '{summary.center(120, '=')}'"))
+    project.foundry("run", "Check it", "--id", "it")
+    assert f"| ==={summary}===\n" in screen(review_of(project), width=70)

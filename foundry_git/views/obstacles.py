@@ -1,0 +1,76 @@
+"""Warnings of what has stopped a run, or would stop it if it went on now."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
+from foundry_git.lineage import gate
+from foundry_git.lineage.branches import Branch
+from foundry_git.lineage.trust import Trust
+from foundry_git.model.errors import GateFailed, Integrity, RemoteMismatch
+from foundry_git.model.ids import short
+from foundry_git.model.state import State
+from foundry_git.store import sharing
+from foundry_git.store.runs import Runs
+from foundry_git.views.concerns import Concern
+from foundry_git.views.upcoming import has_work_left
+
+
+def about_stop(state: State, status: str) -> Iterator[Concern]:
+    head = state.head
+    problem = head.stop.problem if head.stop and status == "blocked" else None
+    if problem := head.problem if status == "failed" else problem:
+        yield Concern("stopped", f"The run stopped with {problem.code}", (problem.message,))
+
+
+def about_gate(runs: Runs, state: State, *, fetch: bool) -> Iterator[Concern]:
+    repo, head, plan = runs.repo, state.head, state.plan
+    if plan.is_external or (has_work_left(state) and head.candidate == head.base):
+        return
+    gated = (step.name for step in plan.steps if step.kind not in ("work", "test"))
+    before = next((name for name in gated if head.steps[name].status != "succeeded"), None)
+    try:
+        gate.check_evidence(repo, state, before)
+        if not head.outcome and any(step.signed for step in plan.before(before)):
+            remote = _remote(repo, state)
+            if not head.remote or (fetch and remote):  # a shared run's signers are on its remote
+                trusted = Trust(runs, remote).signers_commit(state)
+                gate.check_signatures(repo, state, before, trusted)
+    except (GateFailed, Integrity) as cause:
+        yield Concern("gate", "The gate would refuse this candidate", (cause.message,))
+
+
+def about_target(repo: Repo, state: State, *, fetch: bool) -> Iterator[Concern]:
+    head, name = state.head, state.plan.target_branch
+    if head.landed or head.outcome not in (None, "failed") or not state.plan.land_step:
+        return
+    remote = _remote(repo, state)
+    if name is None or (head.remote and remote is None):
+        return
+    branch, hint = Branch(repo, remote, name), f"git foundry rebase {head.id}"
+    if remote is None or fetch:
+        tip = branch.tip()
+        if tip is None:
+            yield Concern("target-moved", f"The target, {branch}, does not exist")
+            return
+        tips, when = [tip], ""
+    else:
+        refs = (remote.tracking(branch.ref), f"refs/remotes/{remote.name}/{name}")
+        known = filter(None, map(repo.refs.read, refs))
+        # A copy that is merely out of date has not moved.
+        tips = [tip for tip in known if not repo.is_ancestor(tip, head.base)]
+        when = " (as last fetched)"
+    if tip := next((tip for tip in tips if tip not in (head.base, head.candidate)), None):
+        message = f"The target, {branch}, has moved from {short(head.base)} to {short(tip)}{when}"
+        if repo.is_ancestor(head.base, tip) is False:
+            yield Concern("target-moved", f"{message}, which lacks the base")
+        else:
+            hint += f" && git foundry resume {head.id}"
+            yield Concern("target-moved", message, hint=hint)
+
+
+def _remote(repo: Repo, state: State) -> Remote | None:
+    with suppress(RemoteMismatch):
+        return sharing.deciding_remote(repo, state.head, None) if state.head.remote else None
+    return None
