@@ -148,6 +148,11 @@ def _wrong_call(error: click.UsageError) -> Usage:
     if isinstance(error, click.NoSuchOption):
         message = f"there is no option {error.option_name!r}"
         near = did_you_mean(error.option_name, error.possibilities or ())
+    elif isinstance(error, click.MissingParameter) and context and error.param:
+        if error.param.name == "request":
+            near = f"git foundry review {context.params.get('run') or 'RUN'} shows the request; "
+        elif error.param.name == "run":
+            near = "git foundry list shows the runs; "
     elif isinstance(error, click.BadParameter):
         if typed and error.param and isinstance(error.param.type, click.Choice):
             near = did_you_mean(typed[1], map(str, error.param.type.choices))

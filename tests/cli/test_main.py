@@ -60,6 +60,8 @@ def test_the_version_is_the_package_s(project):
         ("run --stroy-file x", "did you mean '--story-file'? see git foundry run -h"),
         ("list --status wating", "did you mean 'waiting'? see git foundry list -h"),
         ("run fix the parser", "put the story in quotes; see git foundry run -h"),
+        ("approve fix", "git foundry review fix shows the request; see git foundry approve -h"),
+        ("cancel", "git foundry list shows the runs; see git foundry cancel -h"),
         ("completion bsh", "did you mean 'bash'? choose bash or zsh"),
     ],
 )
