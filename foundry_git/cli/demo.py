@@ -48,7 +48,7 @@ def demo_command(call: Invocation, folder: str | None) -> None:
         run = demo.status()
     releases = len((root / _RELEASES).read_text().splitlines())
     call.result(
-        run | {"dir": str(root), "releases": releases},
+        run | {"dir": str(root)},
         f"\n# Uploads in {_RELEASES}: {releases}. Look around, then try your own repository.\n"
         f"look: cd {shlex.quote(str(root))} && git foundry events\n"
         "next: git foundry init",

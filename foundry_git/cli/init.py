@@ -57,7 +57,7 @@ def init_command(call: Invocation, agent: str | None, test: str | None, ci: str 
     kind = {PROFILES_PATH: f" ({project})"} if project != "unknown" else {}
     lines = [f"wrote {name}{kind.get(name, '')}" for name in texts] + [f"next: {then}"]
     lines += ['then: git foundry run "what to do"'] if project else []
-    data = {"files": list(texts), "project": project, "notes": notes, "next": then}
+    data = {"files": list(texts), "notes": notes, "next": then}
     call.result(data, "\n".join(lines))
 
 

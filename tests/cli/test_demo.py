@@ -1,12 +1,13 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
-from tests.cli.support import script
+from tests.cli.support import masked, script
 from tests.helpers import Project
 
 ROOT = Path(__file__).parents[2]
@@ -30,20 +31,11 @@ def test_the_demo_tells_its_story_whatever_the_user_s_git_settings(project, isol
     done = project.foundry("demo", "--dir", folder, env=env)
     assert sorted(isolated.rglob("*")) == before and done.stderr == ""
 
-    lines = iter(done.stdout.splitlines())
-    for part in [
-        "A script stands in for the coding agent",
-        "test: failed",
-        "test: ok",
-        "$ git foundry review",
-        "+    return sorted(set(pages))",
-        "land: ok",
-        "(killed with SIGKILL)",
-        "its probe found it done",
-        "verified",
-        "Uploads in releases.log: 1.",
-    ]:
-        assert any(part in line for line in lines), f"{part}\n{done.stdout}"
+    quoted = re.search(r"(?s)```text\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    pattern = "(?:.*\n)+".join(map(re.escape, re.split(r"(?m)^\.\.\.\n", masked(quoted))))
+    assert re.match(pattern, masked(done.stdout)), f"README.md does not quote:\n{done.stdout}"
+    assert "+    return sorted(set(pages))" in done.stdout
+    assert "Uploads in releases.log: 1." in done.stdout
     (isolated / ".gitconfig").unlink()
     made = Project(folder)
     (release,) = (folder / "releases.log").read_text().splitlines()
@@ -87,7 +79,7 @@ def test_the_demo_and_the_hooks_work_from_a_wheel_that_is_not_on_the_path(tmp_pa
     foundry = (python, "-m", "foundry_git")
 
     result = json.loads(run(*foundry, "demo", "--json", "--dir", "demo"))
-    assert (result["status"], result["releases"]) == ("succeeded", 1)
+    assert result["status"] == "succeeded"
     assert "_git_foundry" in run(*foundry, "completion", "bash")
 
     demo = Project(result["dir"])
