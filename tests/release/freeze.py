@@ -1,0 +1,125 @@
+"""Freeze a store made by this version: `python -m tests.release.freeze`.
+
+Run it once for each new format version. It refuses to replace a frozen store.
+"""
+
+import json
+import os
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from foundry_git import Store
+from foundry_git.model.events import FORMAT
+from foundry_git.store.database import SCHEMA_VERSION
+from tests.helpers import Project, step
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+OVERLAY = 'generation = 2\n\n[[tests]]\nname = "extra"\nrun = "test -f app.txt"\n'
+STEPS = (
+    step("implement", "work", run='echo "$GIT_FOUNDRY_ATTEMPT" > "$GIT_FOUNDRY_RUN.txt"'),
+    step(
+        "test",
+        "test",
+        run='cat "$GIT_FOUNDRY_RUN.txt" | tee "$GIT_FOUNDRY_OUT/build" | grep -v 1',
+        repair="implement",
+    ),
+    step("review", "checkpoint", repair="implement"),
+    step("land", "land"),
+    step("publish", "publish", artifact="build", **{"from": "test/build"}),
+    step(
+        "release",
+        "effect",
+        run='echo "$GIT_FOUNDRY_RUN" >> "$RELEASES"; test -z "$RELEASE_FAILS"',
+    ),
+)
+
+
+def populate(project):
+    project.profile(*STEPS)
+    (project.path.parent / "extra.toml").write_text(OVERLAY)
+    project.foundry("overlay", "pin", "../extra.toml")
+    project.foundry("overlay", "save", "extra", "../extra.toml", "--expect", "none")
+
+    project.foundry("run", "A finished run", "--id", "finished", "--overlay", "extra", status=3)
+    request = project.json("status", "finished")["request"]["digest"]
+    project.foundry("reject", "finished", "--request", request, "-m", "Once more, s'il vous plaît")
+    project.commit({"app.txt": "two\n"})
+    project.foundry("rebase", "finished")
+    project.foundry("resume", "finished", status=3)
+    project.approve("finished", "--resume")
+
+    project.foundry("run", "A run in doubt", "--id", "in-doubt", status=3)
+    project.approve("in-doubt")
+    project.foundry("resume", "in-doubt", env={"RELEASE_FAILS": "yes"}, status=4)
+
+    project.foundry("run", "A waiting run", "--id", "waiting", status=3)
+
+    with Store.open(project.path) as store:
+        store.create_run("A program's run", run_id="program", plan={"rows": [1, 2]})
+        with store.control("program") as controller:
+            controller.effect("charge", lambda: {"receipt": 7}, request={"cents": 100})
+            controller.record("x.note", {"text": "héllo"})
+            controller.publish("report", project.path / "app.txt", expected=None)
+
+    project.git("init", "-q", "--bare", "../origin.git")
+    project.git("remote", "add", "origin", "../origin.git")
+    project.git("config", "remote.origin.foundryIdentity", "example.com/team/project")
+    project.git("push", "-q", "origin", "main")
+    project.foundry("run", "A shared run", "--id", "shared", "--remote", "origin", status=3)
+
+
+def describe(project):
+    """What every later release must still read from the store."""
+    runs = project.json("list")
+    shelves = (("artifact", "build"), ("artifact", "report"), ("overlay", "extra"))
+    return {
+        "runs": {run["id"]: {key: run[key] for key in run if key != "next"} for run in runs},
+        "events": {run["id"]: [e["digest"] for e in project.events(run["id"])] for run in runs},
+        "revisions": {name: project.json(kind, "history", name) for kind, name in shelves},
+    }
+
+
+def pack(root, archive):
+    def anonymous(member):
+        member.uid = member.gid = member.mtime = 0
+        member.uname = member.gname = ""
+        return member
+
+    with tarfile.open(archive, "w:gz") as tar:
+        for name in ("project", "origin.git"):
+            tar.add(root / name, name, filter=anonymous)
+
+
+def thaw(fixture, root):
+    with tarfile.open(fixture / "store.tar.gz") as tar:
+        tar.extractall(root, filter="data")
+    return Project(root / "project")
+
+
+def main():
+    target = FIXTURES / f"format-{FORMAT}-schema-{SCHEMA_VERSION}"
+    if target.exists():
+        sys.exit(f"{target} is frozen already")
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        (root / ".gitconfig").write_text(
+            "[user]\nname = Test User\nemail = test@example.com\n"
+            "[init]\ndefaultBranch = main\ntemplateDir =\n"
+        )
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        os.environ.clear()
+        os.environ.update(HOME=folder, PATH=path, RELEASES=str(root / "releases"))
+        project = Project.create(root / "project")
+        populate(project)
+        expected = describe(project)
+        # Workspaces are a cache, and their records hold paths of the machine.
+        project.git("-c", "alias.drop=!rm -rf .git/worktrees", "drop")
+        target.mkdir(parents=True)
+        (target / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+        pack(root, target / "store.tar.gz")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""What users stored with any release opens, whole, and carries on."""
+
+import json
+
+import pytest
+
+from foundry_git import Store
+from foundry_git.model.events import FORMAT
+from foundry_git.store.database import SCHEMA_VERSION
+from tests.helpers import Project
+from tests.release.freeze import FIXTURES, describe, thaw
+
+
+@pytest.fixture(params=sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
+def frozen(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("RELEASES", str(tmp_path / "releases"))
+    return thaw(request.param, tmp_path), json.loads((request.param / "expected.json").read_text())
+
+
+def cut_to(found, expected):
+    """`found`, less the keys that later releases have added."""
+    if isinstance(expected, dict):
+        return {key: cut_to(found[key], value) for key, value in expected.items()}
+    if isinstance(expected, list):
+        return [cut_to(*pair) for pair in zip(found, expected, strict=True)]
+    return found
+
+
+def test_the_current_format_has_a_frozen_store():
+    assert (FIXTURES / f"format-{FORMAT}-schema-{SCHEMA_VERSION}" / "store.tar.gz").is_file()
+
+
+@pytest.mark.parametrize("ledger", ["kept", "lost"])
+def test_a_frozen_store_reads_the_same_and_is_sound(frozen, ledger):
+    project, expected = frozen
+    if ledger == "lost":
+        for path in (project.path / ".git/foundry").glob("ledger.sqlite3*"):
+            path.unlink()
+    assert cut_to(describe(project), expected) == expected
+    project.foundry("fsck")
+    project.git("fsck", "--strict")
+    assert project.foundry("artifact", "get", "report").stdout == "two\n"
+    verdicts = project.json("verify", "main~2..main")["commits"]
+    assert {commit["run"]: commit["verdict"] for commit in verdicts} == {
+        "finished": "verified",
+        "in-doubt": "verified",
+    }
+
+
+def test_its_local_runs_carry_on_and_repeat_nothing(frozen, tmp_path):
+    project, _ = frozen
+    assert project.json("resume", "finished")["status"] == "succeeded"
+    assert project.error("resume", "in-doubt")["code"] == "EFFECT_IN_DOUBT"
+    project.foundry("resolve", "in-doubt", "release", "--done")
+    assert project.json("resume", "in-doubt")["status"] == "succeeded"
+    assert project.approve("waiting", "--resume")["status"] == "succeeded"
+    assert (project.path / "waiting.txt").read_text() == "2\n"
+    assert (tmp_path / "releases").read_text() == "waiting\n"
+    with Store.open(project.path) as store, store.control("program") as controller:
+        assert controller.effect("charge", pytest.fail, request={"cents": 100}) == {"receipt": 7}
+        controller.finish()
+    project.foundry("fsck")
+
+
+def test_its_shared_run_carries_on_in_a_fresh_clone(frozen, tmp_path):
+    project, _ = frozen
+    project.git("clone", "-q", "../origin.git", "../clone")
+    clone = Project(tmp_path / "clone")
+    clone.git("config", "remote.origin.foundryIdentity", "example.com/team/project")
+    clone.foundry("fetch", "shared")
+    assert clone.approve("shared", "--resume")["status"] == "succeeded"
+    assert (tmp_path / "releases").read_text() == "shared\n"
