@@ -30,7 +30,6 @@ from foundry_git.model.text import did_you_mean, encode
 from foundry_git.store import effects, leases
 from foundry_git.store.revisions import Shelf
 from foundry_git.store.runs import Runs
-from foundry_git.store.session import Session
 
 _CANCEL_TRIES = 5
 
@@ -82,10 +81,10 @@ def resolve(
         return opened.settle()
     if session is None:
         with opened.hold() as session:
-            _finish_landing(session, key)
+            _finish_landing(runs, session.state)
             session.release(*facts)
     else:
-        _finish_landing(session, key)
+        _finish_landing(runs, session.state)
         session.append(*facts)
         session.confirm()
     return session.state
@@ -115,13 +114,16 @@ def _cancel(runs: Runs, run_id: str, remote: str | None) -> State:
     opened = open_run(runs, run_id, remote)
     head = opened.state.head
     if head.outcome == "cancelled":
-        return opened.settle()
-    if head.outcome not in (None, "failed"):
+        state = opened.settle()
+    elif head.outcome in (None, "failed"):
+        with cancelling(runs.repo, run_id), opened.hold(takeover=True) as session:
+            session.release(ev.RunFinished("cancelled", str(runs.repo.identity)))
+        leases.commands_ended(runs.repo, run_id)
+        state = session.state
+    else:
         raise rules.ended(head)
-    with cancelling(runs.repo, run_id), opened.hold(takeover=True) as session:
-        session.release(ev.RunFinished("cancelled", str(runs.repo.identity)))
-    leases.commands_ended(runs.repo, run_id)
-    return session.state
+    _finish_landing(runs, state)
+    return state
 
 
 def gate(runs: Runs, run_id: str, test_result_digest: str | None, *, remote: str | None) -> State:
@@ -152,13 +154,13 @@ def _record(opened: Opened, *facts: ev.Fact) -> State:
     return session.state
 
 
-def _finish_landing(session: Session, key: str) -> None:
-    """Once a landing is settled, nothing else would bring along a checkout that it left behind."""
-    repo, head, land = session.repo, session.head, session.state.plan.land_step
-    if land and land.name == key and session.remote is None:
-        ref = Branch(repo, None, land.branch_for(head.id)).ref
-        old = None if land.owns_branch else head.base
-        landing.finish_move(repo, ref, old=old, new=head.candidate)
+def _finish_landing(runs: Runs, state: State) -> None:
+    """Bring along a checkout that a half-done landing left behind, since no resume will."""
+    head, land = state.head, state.plan.land_step
+    if land and land.name in head.reserved:
+        ref = Branch(runs.repo, None, land.branch_for(head.id)).ref
+        old = None if land.owns_branch or head.remote else head.base
+        landing.finish_move(runs.repo, ref, old=old, new=head.candidate)
 
 
 def _open_request(state: State, typed: str) -> Request:

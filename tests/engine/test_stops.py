@@ -56,14 +56,13 @@ def test_a_controller_that_finds_the_run_ended_under_its_new_lease_leaves(projec
     assert (driver.status().status, driver.status().lease) == (outcome, None)
 
 
-@pytest.mark.parametrize("answer", ["--done", "--retry"])
-def test_resolving_a_landing_brings_along_the_checkout_that_it_left(project, driver, answer):
+@pytest.mark.parametrize("answer", ["cancel", "--done", "--retry"])
+def test_settling_a_half_done_landing_brings_the_checkout_along(project, driver, answer):
     project.profile(work(), LAND)
     killed = {"GIT_FOUNDRY_FAILPOINT": "checkout.written:1:kill"}
     project.foundry("run", "Do it", "--id", "r", env=killed, status=-9)
-    driver.cancel()
     assert (project.path / ".git/index.lock").exists()
-    driver.resolve("land", done=answer == "--done")
+    driver.cancel() if answer == "cancel" else driver.resolve("land", done=answer == "--done")
 
     assert not (project.path / ".git/index.lock").exists()
     assert project.git("status", "--porcelain") == ""
