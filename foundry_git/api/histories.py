@@ -56,6 +56,8 @@ def plan_json(runs: Runs, state: State) -> dict[str, Any]:
         {field.encode_name: getattr(step, field.name) for field in msgspec.structs.fields(step)}
         for step in plan.steps
     ]
+    for keys in steps:
+        keys["from"] = keys.pop("source")  # as a profile spells it
     shown: dict[str, Any] = {"id": state.head.id, "planDigest": state.head.plan_digest}
     shown |= msgspec.to_builtins(plan)
     return shown | {"story": read_story(runs.repo, state), "steps": steps}

@@ -123,6 +123,22 @@ def test_a_publication_expects_the_revision_seen_at_sealing(project, driver):
     assert (newest["run"], newest["predecessor"], oldest["run"]) == ("r", oldest["digest"], "rival")
 
 
+def test_plan_spells_a_publish_step_as_the_profile_does(project, driver):
+    project.profile(BUILD, PUBLISH)
+    driver.seal()
+
+    assert project.json("plan")["steps"][1].items() >= PUBLISH.items()
+
+
 def test_publishing_a_file_that_was_not_written_names_those_that_were(driver):
     error = driver.stops("STEP_FAILED", BUILD, {**PUBLISH, "from": "build/other"})
     assert "wrote no other" in error.message and "it wrote: file" in error.message
+
+
+@pytest.mark.parametrize("probe", ["true", PROBE])
+def test_what_a_probe_writes_stands_for_the_output_of_an_effect_that_it_finds_done(
+    driver, world, probe
+):
+    release = effect(ACT_THEN_FAIL_ONCE, probe=f'{probe}; echo 7 > "$GIT_FOUNDRY_OUT/receipt"')
+
+    assert driver.run(release, {**PUBLISH, "from": "release/receipt"}).status == "succeeded"

@@ -8,6 +8,7 @@ from foundry_git.engine.processes import Ending, NotStarted
 from foundry_git.model import effect_rules
 from foundry_git.model import events as ev
 from foundry_git.model.errors import FoundryError, LimitExceeded, StepFailed
+from foundry_git.model.ids import Oid
 from foundry_git.model.plan import Step
 from foundry_git.model.progress import step_request_digest
 from foundry_git.store import effects
@@ -41,7 +42,7 @@ def run(context: Context, step: Step) -> None:
                 context.reporter.warning(f"the probe of {key!r} gave no answer: {error.message}")
                 return None
             if exit_code == 0:
-                return effects.Found(_RESULT)
+                return effects.Found(_RESULT, outputs=_outputs(context, attempt))
             return False if exit_code == NOT_DONE_EXIT_CODE else None
 
         found = effects.begin(
@@ -77,12 +78,17 @@ def _act(context: Context, attempt: Attempt) -> Ending:
         raise
 
 
-def _complete(context: Context, attempt: Attempt) -> None:
-    key, outputs = attempt.step.name, None
+def _outputs(context: Context, attempt: Attempt) -> Oid | None:
     try:
-        outputs = attempt.store_outputs()
+        return attempt.store_outputs()
     except (StepFailed, LimitExceeded) as error:  # it has happened, and that must be recorded
+        key = attempt.step.name
         context.reporter.warning(f"the outputs of {key!r} were not recorded: {error.message}")
+        return None
+
+
+def _complete(context: Context, attempt: Attempt) -> None:
+    key, outputs = attempt.step.name, _outputs(context, attempt)
     done = effects.completion(
         key, _RESULT, by="controller", log=attempt.store_log(), outputs=outputs
     )
@@ -96,7 +102,8 @@ def _settle(
     """A command that failed may still have done its work."""
     session, key = context.session, step.name
     if isinstance(finding, effects.Found):
-        effects.complete(session, effects.completion(key, finding.result, by="probe"))
+        done = effects.completion(key, finding.result, by="probe", outputs=finding.outputs)
+        effects.complete(session, done)
         context.reporter.step_ended(key, ok=True, detail=f"{failure}, but its probe found it done")
     elif finding is False:
         session.append(ev.EffectAbandoned(key, "its probe found it not done", "probe"))

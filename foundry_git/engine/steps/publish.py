@@ -20,7 +20,8 @@ def run(context: Context, step: Step) -> None:
         raise StepFailed(
             f"step {source!r} wrote no {path} to $GIT_FOUNDRY_OUT "
             f"(it wrote: {', '.join(sorted(written)[:10]) or 'nothing'})",
-            "correct `from` in the profile, commit it, and start a new run",
+            "correct `from` or that step (an effect's probe must write the file too), commit the "
+            "profile, and start a new run",
         )
     context.reporter.step_started(step.name, context.next_attempt(step))
     blob, shelf = written[path].oid, Shelf(context.repo, "artifact", step.artifact, session.remote)
