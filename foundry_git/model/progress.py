@@ -38,6 +38,12 @@ def _succeeded(head: Head, step: Step) -> bool:
     return head.steps[step.name].status == "succeeded"
 
 
+def next_gated(state: State) -> str | None:
+    """The first step still to come that the gate guards; None stands for the run's end."""
+    gated = (step for step in state.plan.steps if step.kind not in ("work", "test"))
+    return next((step.name for step in gated if not _succeeded(state.head, step)), None)
+
+
 def gate_gap(state: State, before: str | None) -> str | None:
     """What the events lack for the gate before a step (None: the run's end), if anything.
 

@@ -10,6 +10,7 @@ from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.trust import Trust
 from foundry_git.model.errors import GateFailed, Integrity, RemoteMismatch
 from foundry_git.model.ids import short
+from foundry_git.model.progress import next_gated
 from foundry_git.model.state import State
 from foundry_git.store import sharing
 from foundry_git.store.runs import Runs
@@ -28,8 +29,7 @@ def about_gate(runs: Runs, state: State, *, fetch: bool) -> Iterator[Concern]:
     repo, head, plan = runs.repo, state.head, state.plan
     if plan.is_external or (has_work_left(state) and head.candidate == head.base):
         return
-    gated = (step.name for step in plan.steps if step.kind not in ("work", "test"))
-    before = next((name for name in gated if head.steps[name].status != "succeeded"), None)
+    before = next_gated(state)
     try:
         gate.check_evidence(repo, state, before)
         if not head.outcome and any(step.signed for step in plan.before(before)):
