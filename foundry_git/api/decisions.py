@@ -24,7 +24,7 @@ from foundry_git.model.errors import (
 from foundry_git.model.evidence import Request
 from foundry_git.model.ids import Digest, abbreviates, short
 from foundry_git.model.plan import SIGNERS_PATH
-from foundry_git.model.progress import next_action
+from foundry_git.model.progress import next_action, next_gated
 from foundry_git.model.state import State
 from foundry_git.model.text import did_you_mean, encode
 from foundry_git.store import effects, leases
@@ -63,6 +63,10 @@ def reject(runs: Runs, run_id: str, request: str, message: str, *, remote: str |
     if not message.strip():
         raise Usage("the message is empty", "say with -m what should change")
     opened = open_run(runs, run_id, remote)
+    match opened.last_fact():
+        case ev.CheckpointRejected() as last if abbreviates(request, last.request):
+            if last.message == message:
+                return opened.settle()  # said before, perhaps with a push that failed
     digest = _open_request(opened.state, request).digest
     return _record(opened, ev.CheckpointRejected(digest, str(runs.repo.identity), message))
 
@@ -132,8 +136,7 @@ def gate(runs: Runs, run_id: str, test_result_digest: str | None, *, remote: str
     head, plan = state.head, state.plan
     if plan.is_external:
         raise GateFailed(f"run {run_id} has no profile, and so no tests", "seal a run to gate it")
-    gated = (step.name for step in plan.steps if step.kind not in ("work", "test"))
-    before = next((name for name in gated if head.steps[name].status != "succeeded"), None)
+    before = next_gated(state)
     check_gate(runs.repo, deciding, Trust(runs, deciding), state, before)
     tests = [step.name for step in plan.before(before) if step.kind == "test"]
     digests = [head.steps[name].test_result_digest or Digest("") for name in tests]
@@ -197,6 +200,12 @@ def _resolution(opened: Opened, key: str, result: str | None) -> list[ev.Fact]:
     if result is None and conflict and its_turn and step and step.artifact:
         latest = Shelf(runs.repo, "artifact", step.artifact, remote).latest()
         return [ev.PredecessorSet(step.artifact, latest.digest if latest else None)]
+    if result is None and remote:  # said before, perhaps with a push that failed
+        match opened.last_fact():
+            case ev.EffectAbandoned() as last if last.key == key:
+                return []
+            case ev.PredecessorSet(artifact) if step and step.artifact == artifact:
+                return []
     raise NotFound(
         f"run {head.id} has no effect {key!r} in doubt",
         f"{did_you_mean(key, head.reserved)}see git foundry status {head.id}",

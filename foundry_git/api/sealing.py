@@ -45,11 +45,17 @@ def seal(
     revision = "HEAD" if base is None else base
     commit = repo.commit(revision)
     data, link = (None, None) if overlay is None else _read_overlay(repo, overlay, remote)
+    branch, vouched = repo.branch_of(revision) or repo.branch_of("HEAD"), True
+    if branch is None and run_id is not None and (known := _find(runs, run_id, remote)):
+        # A detached clone carries on from the run's own branch. Whoever sealed the run chose that
+        # one, so only the remote's default branch counts as this clone's choice too.
+        branch = known.plan.start_branch
+        vouched = branch is None or (remote is not None and branch == remote.default_branch())
     plan, profiles = resolve(
         repo,
         story_digest=digest_of(text),
         base=commit,
-        start_branch=repo.branch_of(revision) or repo.branch_of("HEAD"),
+        start_branch=branch,
         profile=profile,
         overlay=None if data is None else OverlayFile(str(overlay), data),
     )
@@ -63,7 +69,12 @@ def seal(
         named = {"story": of.story_digest, "profile": of.profile, "overlay": of.overlay_digest}
         return named | {"base": of.sealed_base}
 
-    return _start(runs, run_id, plan, snapshot, link, remote, inputs)
+    state = _start(runs, run_id, plan, snapshot, link, remote, inputs)
+    if vouched and state.plan == plan:  # this clone would have sealed it itself
+        run_id, digest = state.head.id, state.head.plan_digest
+        runs.ledger.set_mark(run_id, marks.TRUSTED_PLAN, digest)
+        runs.ledger.set_mark(run_id, marks.trusted_base(digest, plan.sealed_base), "sealed")
+    return state
 
 
 def create(
@@ -93,12 +104,7 @@ def _start(
     repo, title = runs.repo, title_of(snapshot["story.md"].decode())
     run_id = _new_id(title) if chosen_id is None else check_name("run id", chosen_id)
     repo.check_git_version()
-    state = runs.find(run_id)
-    if remote:
-        if state and state.head.remote:
-            sharing.deciding_remote(repo, state.head, remote.name)
-        sharing.sync(runs, remote, run_id, yield_to_twin=True)
-        state = runs.find(run_id)
+    state = _find(runs, run_id, remote)
     if state is None:
         artifacts = [step.artifact for step in plan.steps if step.artifact]
         latest = {name: Shelf(repo, "artifact", name, remote).latest() for name in artifacts}
@@ -117,11 +123,18 @@ def _start(
         except RunExists:  # another job sealed this same plan, and reached the remote first
             sharing.sync(runs, remote, run_id, yield_to_twin=True)
             state = runs.get(run_id)
-    if state.plan == plan:  # this clone would have sealed it itself
-        digest = state.head.plan_digest
-        runs.ledger.set_mark(run_id, marks.TRUSTED_PLAN, digest)
-        runs.ledger.set_mark(run_id, marks.trusted_base(digest, plan.sealed_base), "sealed")
     return state
+
+
+def _find(runs: Runs, run_id: str, remote: Remote | None) -> State | None:
+    """The run with this id, looked for on the remote first."""
+    state = runs.find(run_id)
+    if remote is None:
+        return state
+    if state and state.head.remote:
+        sharing.deciding_remote(runs.repo, state.head, remote.name)
+    sharing.sync(runs, remote, run_id, yield_to_twin=True)
+    return runs.find(run_id)
 
 
 def _check_same(state: State, plan: Plan, inputs: Callable[[Plan], dict[str, object]]) -> None:

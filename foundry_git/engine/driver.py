@@ -106,7 +106,11 @@ def _loop(context: Context, runners: tuple[str, ...], rebases_left: int) -> ev.F
         if verb == "await-merge" and merge.record(context, step):
             continue
         # Asking a person about a candidate that can no longer land would waste their answer.
-        worth_it = step.kind == "checkpoint" and rebases_left and _can_rebase(context)
+        # Nor is it worth handing to the runner that lands it.
+        hands_over = step.kind == "checkpoint" or (
+            step.kind == "land" and step.runner not in runners
+        )
+        worth_it = hands_over and rebases_left and _can_rebase(context)
         if worth_it and _rebase(context):
             rebases_left -= 1
             continue

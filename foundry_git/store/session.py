@@ -72,6 +72,9 @@ class Session:
         earlier, nonce = head.lease, new_nonce()
 
         def unchanged(current: Head) -> None:
+            if current.remote != head.remote:  # `remote` was chosen for the run as it was
+                message = f"another command has changed where run {head.id} is shared"
+                raise LeaseHeld(f"{message}; nothing was done here", "run the command again")
             if current.token != head.token or (current.lease is None) != (earlier is None):
                 raise _Raced
             if not takeover:
