@@ -20,14 +20,16 @@ PINNED = (Path(__file__).parent / "interface.txt").read_text().splitlines()
 CALLS = """
 status finished | status waiting | status in-doubt | list | events finished | plan finished
 logs finished | review waiting | report finished | gate waiting | verify main | attest finished
-fsck | doctor | rebuild | prune --dry-run | schema | completion bash | hooks install | hooks uninstall
-init --ci github | share shared | fetch shared | fetch
+fsck | doctor | rebuild | prune --dry-run | schema | completion bash
+hooks install | hooks uninstall | init --ci github | share shared | fetch shared | fetch
 artifact history build | artifact get report | artifact publish new app.txt --expect none
 overlay save new ../new.toml --expect none | overlay show extra | overlay history extra
 overlay pin ../new.toml | overlay upgrade ../new.toml
 resolve in-doubt release --done | resume --all --waiting-ok | rebase waiting
-reject waiting --request {waiting} -m No | approve shared --request {shared} | cancel waiting
-seal Story --id new | run Story --id new | resume new | status nothing
+reject waiting --request OPEN -m No | approve shared --request OPEN | cancel waiting
+seal Story --id new --overlay ../new.toml | run Story --id new --overlay ../new.toml
+resume new | reject new --request OPEN -m No | resume new | review new | demo --dir ../demo
+status nothing
 create Story --id own | lease acquire own | status own | lease renew own --token 1
 effect reserve own key --token 1 | effect complete own key --token 1 --result-file app.txt
 record own x.note --token 1 | ref update own refs/tags/v1 HEAD --expect none --token 1
@@ -91,10 +93,11 @@ def keys_of(value, path):
 
 def json_surface(project):
     (project.path.parent / "new.toml").write_text('[steps.implement]\ntimeout = "5m"\n')
-    requests = {run["id"]: (run["request"] or {}).get("digest") for run in project.json("list")}
     run_fields = set(project.json("list")[0])
-    for call in CALLS.format(**requests).strip().replace("\n", " | ").split(" | "):
+    for call in CALLS.strip().replace("\n", " | ").split(" | "):
         words = call.split()
+        if "OPEN" in words:
+            words[words.index("OPEN")] = project.json("status", words[1])["request"]["digest"]
         grouped = words[0] in ("artifact", "effect", "hooks", "lease", "overlay", "ref")
         name = " ".join(words[: 1 + grouped])
         printed = project.foundry(*words, "--json", status=None).stdout
