@@ -8,6 +8,7 @@ from datetime import datetime
 
 import pytest
 
+from foundry_git.api.opening import open_run
 from foundry_git.model import errors
 from tests.helpers import TIMEOUT_S, step, wait_for
 from tests.remote.support import CI, FULL, NOTE, PROBE, RELEASE, RUN_REF
@@ -199,3 +200,14 @@ def test_a_killed_jobs_effect_is_settled_elsewhere_only_by_a_probe_that_finds_it
         world.laptop.foundry("resolve", "fix", "release", "--retry")
     assert again.resume_ci(takeover=True).status == "succeeded"
     assert len(world.effects()) == 1
+
+
+def test_a_run_that_is_shared_while_resume_opens_it_is_not_driven_as_a_local_one(world):
+    world.profile(RELEASE)
+    world.laptop.call("seal", "Fix it", run_id="fix")
+    with world.laptop.runs() as runs:
+        opened = open_run(runs, "fix", None)
+        world.laptop.call("share", "fix")
+        with pytest.raises(errors.LeaseHeld, match="where run fix is shared"):
+            opened.hold()
+    assert world.laptop.resume_ci().status == "succeeded"

@@ -2,8 +2,9 @@
 
 import pytest
 
+from foundry_git.api import decisions
 from foundry_git.model import errors
-from tests.remote.support import NOTE, RELEASE, REVIEW, STORY, TEST, WORK
+from tests.remote.support import CI, LAND, NOTE, RELEASE, REVIEW, STORY, TEST, WORK
 
 
 def test_a_clone_that_has_never_seen_the_run_approves_it(world):
@@ -43,6 +44,37 @@ def test_an_effect_that_failed_in_ci_is_read_and_resolved_elsewhere(world):
     other.foundry("resolve", "fix", "release", "--done")
     assert world.ci().resume_ci().status == "succeeded"
     assert len(world.effects()) == 1
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("event", ["checkpoint.rejected", "effect.abandoned"])
+def test_a_decision_whose_push_failed_is_delivered_by_repeating_it(world, network, event, when):
+    rejecting = event == "checkpoint.rejected"
+    run = world.shared(REVIEW if rejecting else RELEASE | {"run": "false"})
+    if not rejecting:
+        with pytest.raises(errors.EffectInDoubt):
+            world.laptop.resume_ci()
+
+    def decide():
+        with world.laptop.runs() as runs:
+            if rejecting:
+                decisions.reject(runs, "fix", run.request.digest, "No", remote=None)
+            else:
+                decisions.resolve(runs, "fix", "release", None, token=None, remote=None)
+
+    with network.failing("push", 1, when), pytest.raises(errors.RemoteUnavailable):
+        decide()
+    decide()
+    assert [there["type"] for there in world.events()].count(event) == 1
+
+
+def test_a_run_blocked_in_ci_is_ready_for_it_again_after_a_rebasing_resume_elsewhere(world):
+    world.shared(WORK, LAND)
+    tip = world.push_to_main({"other.txt": "other\n"})
+    with pytest.raises(errors.RefConflict):
+        world.ci().resume_ci()
+    assert world.laptop.call("resume", "fix", rebase=True).base == tip
+    assert [run["id"] for run in world.laptop.json("list", *CI)] == ["fix"]
 
 
 def test_cancel_outlasts_a_renewal_that_gets_in_first(world, network):

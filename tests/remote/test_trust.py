@@ -8,7 +8,7 @@ from foundry_git.lineage.snapshot import read_snapshot
 from foundry_git.model import errors
 from foundry_git.model import events as ev
 from foundry_git.store.journal import Journal, write_batch
-from tests.remote.support import CI, NOTE, RELEASE, RUN_REF, TEST, WORK
+from tests.remote.support import CI, LAND, NOTE, RELEASE, RUN_REF, TEST, WORK
 
 CHECK = TEST | {"run": "true", "runner": "ci"}
 OVERLAY = f"generation = 2\n[[tests]]\nname = 'extra'\nrunner = 'ci'\nrun = '{NOTE}'\n"
@@ -146,8 +146,18 @@ def test_a_committed_overlay_needs_no_further_trust(world):
 def test_a_job_that_would_seal_the_same_plan_needs_no_further_trust(world):
     (overlay := world.path / "extra.toml").write_text(OVERLAY)
     world.shared(CHECK, overlay=overlay)
-    done = world.clone("--depth=1").json("run", "Fix it", "--id", "fix", "--overlay", overlay, *CI)
+    done = world.ci().json("run", "Fix it", "--id", "fix", "--overlay", overlay, *CI)
     assert done["status"] == "succeeded"
+
+
+def test_a_detached_job_carries_on_but_does_not_vouch_for_the_sealers_branch(world):
+    (overlay := world.path / "extra.toml").write_text(OVERLAY)
+    world.profile(CHECK, LAND)
+    world.laptop.git("switch", "-qc", "side")
+    run, ci = world.shared(overlay=overlay), world.ci()
+    again = ci.call("seal", "Fix it", run_id="fix", overlay=overlay, remote="origin")
+    assert again.plan_digest == run.plan_digest
+    refused(world, ci, "comes from an overlay")
 
 
 def test_a_pinned_profile_is_recomputed_in_a_shallow_clone(world):
