@@ -1,8 +1,10 @@
 """Resuming one run, or every run that is ready."""
 
 import random
+import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from foundry_git.api import exchange, summaries
@@ -14,6 +16,7 @@ from foundry_git.git.remote import Remote
 from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.snapshot import read_snapshot
 from foundry_git.lineage.trust import Trust
+from foundry_git.model import effect_rules
 from foundry_git.model.errors import (
     Fenced,
     FoundryError,
@@ -25,7 +28,7 @@ from foundry_git.model.errors import (
     Usage,
 )
 from foundry_git.model.plan import DEFAULT_RUNNER
-from foundry_git.model.progress import next_action
+from foundry_git.model.progress import next_action, resume_command
 from foundry_git.model.state import State
 from foundry_git.store import leases
 from foundry_git.store.runs import Runs
@@ -104,6 +107,18 @@ def resume_all(
 
 
 def _carry_on(opened: Opened, how: Drive, reporter: Reporter) -> State:
+    try:
+        return _drive_if_due(opened, how, reporter)
+    except FoundryError as error:
+        # A hint to resume is no use without the runner of the step that stopped.
+        with suppress(FoundryError):
+            state = opened.runs.ledger.state(opened.state.head.id)
+            bare = re.escape(f"git foundry resume {state.head.id}") + r"(?![\w.-]| --runner)"
+            error.hint = re.sub(bare, lambda _: resume_command(state), error.hint)
+        raise
+
+
+def _drive_if_due(opened: Opened, how: Drive, reporter: Reporter) -> State:
     runs, state, remote = opened
     run_id = state.head.id
     if state.head.outcome in (None, "failed") and not how.takeover:
@@ -112,7 +127,7 @@ def _carry_on(opened: Opened, how: Drive, reporter: Reporter) -> State:
     if _needs_a_controller(opened, how):
         trust = Trust(runs, remote, branches=how.trust_branches, plan_digest=how.trust_plan)
         verb, steps = next_action(state.plan, state.head)
-        trust.check(state, steps if verb == "run" else ())
+        trust.check(state, steps if verb == "run" and steps[0].runner in how.runners else ())
         try:
             session = opened.hold(takeover=how.takeover, ttl_s=how.ttl_s)
             drive(session, trust, reporter, runners=how.runners, rebase=how.rebase)
@@ -124,6 +139,9 @@ def _carry_on(opened: Opened, how: Drive, reporter: Reporter) -> State:
         state = opened.settle()
     if error := summaries.outcome_error(state.head):
         raise error
+    for key in state.head.reserved:  # another runner's step, which waiting will not settle
+        if summaries.needs_a_person(state, key):
+            raise effect_rules.in_doubt(state, key)
     return state
 
 
@@ -133,7 +151,7 @@ def _needs_a_controller(opened: Opened, how: Drive) -> bool:
     verb, steps = next_action(plan, head)
     if verb == "nothing":
         return head.outcome == "failed"
-    if head.lease or not steps:
+    if head.lease or not head.started or not steps:
         return True
     if verb == "await-merge":
         assert steps[0].merged_into is not None

@@ -10,8 +10,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.model import errors
 from foundry_git.model.errors import FoundryError
 from foundry_git.model.ids import short
-from foundry_git.model.plan import DEFAULT_RUNNER
-from foundry_git.model.progress import next_action
+from foundry_git.model.progress import next_action, resume_command
 from foundry_git.model.state import Head, State
 from foundry_git.store import leases, names
 from foundry_git.store.runs import Runs
@@ -135,19 +134,22 @@ def outcome_error(head: Head) -> FoundryError | None:
     )
 
 
+def needs_a_person(state: State, key: str) -> bool:
+    """Whether only `resolve` can settle this effect in doubt."""
+    head, step = state.head, state.plan.step(key)
+    if step is None or head.outcome not in (None, "failed"):
+        return True
+    probe_has_failed = head.stop and head.stop.problem
+    return step.kind == "effect" and not (step.idempotent or (step.probe and not probe_has_failed))
+
+
 def _next_command(state: State, status: Status, in_doubt: tuple[str, ...]) -> str | None:
     head, plan = state.head, state.plan
-    resume = f"git foundry resume {head.id}"
     problem = head.stop.problem if head.stop else None
     if status == "running":
         return None if plan.is_external else f"git foundry logs {head.id} --follow"
-    for key in in_doubt:
-        step = plan.step(key)
-        settles_itself = step and (
-            step.kind != "effect" or step.idempotent or (step.probe and not problem)
-        )
-        if not settles_itself or head.outcome not in (None, "failed"):
-            return f"git foundry resolve {head.id} {shlex.quote(key)} (--done | --retry)"
+    if key := next((key for key in in_doubt if needs_a_person(state, key)), None):
+        return f"git foundry resolve {head.id} {shlex.quote(key)} (--done | --retry)"
     if plan.is_external or head.outcome not in (None, "failed"):
         return None
     if head.request:
@@ -156,11 +158,7 @@ def _next_command(state: State, status: Status, in_doubt: tuple[str, ...]) -> st
         return f"git foundry approve {head.id} --request {request}" + " --sign" * signed
     if problem and (cancel := f"git foundry cancel {head.id}") in problem.hint:
         return cancel  # a protected path has changed, which no later step can undo
-    verb, steps = next_action(plan, head)
-    if head.outcome == "failed":
-        steps = tuple(step for step in plan.steps if head.steps[step.name].status == "failed")
-    if steps and verb != "await-merge" and steps[0].runner != DEFAULT_RUNNER:
-        resume += f" --runner {shlex.quote(steps[0].runner)}"
+    resume, steps = resume_command(state), next_action(plan, head).steps
     if problem and problem.code == errors.RefConflict.code and not head.landed:
         return f"{resume} --rebase"
     if problem and problem.code == errors.ArtifactConflict.code and steps:

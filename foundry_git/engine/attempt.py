@@ -57,6 +57,8 @@ class Attempt:
         workspace.check_out(context.head.candidate, keep=plan.keep)
         workspace.left_out = context.workspaces.copy_included(workspace)
         if plan.setup and set_up:
+            # Otherwise a slow install looks like a slow agent.
+            context.reporter.note(f"{self.step.name}: running the profile's setup")
             if failure := self.run(plan.setup, with_secrets=False).failure:
                 raise StepFailed(f"the profile's setup failed: {failure}")
             self.check_unchanged("the profile's setup")

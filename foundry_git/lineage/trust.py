@@ -8,8 +8,8 @@ from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.snapshot import recomputes
 from foundry_git.model.errors import BaselineMismatch, ConfigInvalid, NotFound, UntrustedPlan, Usage
 from foundry_git.model.ids import Oid, abbreviates, short
-from foundry_git.model.plan import DEFAULT_RUNNER, Step
-from foundry_git.model.progress import next_action
+from foundry_git.model.plan import Step
+from foundry_git.model.progress import resume_command
 from foundry_git.model.state import State
 from foundry_git.store import marks
 from foundry_git.store.runs import Runs
@@ -47,7 +47,7 @@ class Trust:
                     f"step {step.name!r} of run {head.id} comes from an overlay that is not "
                     "committed at its base; it was not run",
                     f"read git foundry plan {head.id}; if you accept it: "
-                    f"{_resume_command(state)} --trust-plan {head.plan_digest}",
+                    f"{resume_command(state)} --trust-plan {head.plan_digest}",
                 )
 
     def is_own(self, state: State) -> bool:
@@ -81,7 +81,7 @@ class Trust:
 
     def _check_base(self, state: State, base: Oid) -> None:
         if not any(branch.holds(base, branch.tip()) for branch in self._branches):
-            head, plan, resume = state.head, state.plan, _resume_command(state)
+            head, plan, resume = state.head, state.plan, resume_command(state)
             trusted = " or ".join(map(str, self._branches))
             hint = f"if that commit is yours, push it there, then: {resume}"
             likely = plan.start_branch if base == plan.sealed_base else plan.target_branch
@@ -112,11 +112,3 @@ class Trust:
         listed = self._repo.git.fields("ls-tree", "-r", "-z", "--full-tree", state.plan.sealed_base)
         wanted = f" blob {state.head.files.get('overlay.toml')}"
         return any(row.partition("\t")[0].endswith(wanted) for row in listed)
-
-
-def _resume_command(state: State) -> str:
-    """With the next step's runner: any other controller would stop before it asks for trust."""
-    verb, steps = next_action(state.plan, state.head)
-    runner = steps[0].runner if verb == "run" else DEFAULT_RUNNER
-    flag = "" if runner == DEFAULT_RUNNER else f" --runner {shlex.quote(runner)}"
-    return f"git foundry resume {state.head.id}{flag}"

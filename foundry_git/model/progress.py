@@ -1,11 +1,12 @@
 """What a run may do next, and what must be true before it does."""
 
+import shlex
 from typing import Literal, NamedTuple
 
 from foundry_git.model.codec import encode
 from foundry_git.model.evidence import Request
 from foundry_git.model.ids import Digest, digest_of, short
-from foundry_git.model.plan import Plan, Step
+from foundry_git.model.plan import DEFAULT_RUNNER, Plan, Step
 from foundry_git.model.state import Head, State
 
 
@@ -32,6 +33,17 @@ def next_action(plan: Plan, head: Head) -> Action:
         if not _succeeded(head, later):
             group.append(later)
     return Action("run", tuple(group))
+
+
+def resume_command(state: State) -> str:
+    """The `resume` that would carry the run on, with the runner of the step that is due."""
+    plan, head = state.plan, state.head
+    verb, steps = next_action(plan, head)
+    if head.outcome == "failed":
+        verb, steps = "run", tuple(s for s in plan.steps if head.steps[s.name].status == "failed")
+    runner = steps[0].runner if steps and verb == "run" else DEFAULT_RUNNER
+    flag = "" if runner == DEFAULT_RUNNER else f" --runner {shlex.quote(runner)}"
+    return f"git foundry resume {head.id}{flag}"
 
 
 def _succeeded(head: Head, step: Step) -> bool:

@@ -142,3 +142,16 @@ def test_what_a_probe_writes_stands_for_the_output_of_an_effect_that_it_finds_do
     release = effect(ACT_THEN_FAIL_ONCE, probe=f'{probe}; echo 7 > "$GIT_FOUNDRY_OUT/receipt"')
 
     assert driver.run(release, {**PUBLISH, "from": "release/receipt"}).status == "succeeded"
+
+
+def test_another_runner_hears_of_a_doubt_that_only_a_person_can_settle(driver):
+    assert driver.run(effect("exit 1", runner="ci")).status == "waiting"
+    driver.refused("EFFECT_IN_DOUBT", driver.resume, runners=("ci",))
+    driver.refused("EFFECT_IN_DOUBT", driver.resume)
+    assert len(driver.events("effect.reserved")) == 1
+
+
+def test_a_hint_to_resume_names_the_runner_of_the_step(driver):
+    driver.run(effect("exit 1", probe="exit 10", runner="ci"))
+    error = driver.refused("STEP_FAILED", driver.resume, runners=("ci",))
+    assert error.hint.endswith("git foundry resume r --runner ci")
