@@ -6,12 +6,30 @@ import subprocess
 import time
 from pathlib import Path
 
+from foundry_git.model import events as ev
+from foundry_git.model.ids import digest_of
+
 TIMEOUT_S = 120  # only ever reached by a hang
 
 
 def step(name, kind, **keys):
     """One step of a profile, as a dict for `Project.profile`."""
     return {"name": name, "kind": kind, **keys}
+
+
+def make_event(seq, when, token, prev, fact):
+    """An event that nothing has checked, as a forger would write it."""
+    line = ev.encode_event(seq, when, token, prev, fact)
+    return ev.Event(
+        seq,
+        getattr(fact, "name", None) or fact.type,
+        when,
+        token,
+        prev,
+        fact,
+        digest_of(line),
+        line,
+    )
 
 
 def wait_for(condition, what="the condition"):

@@ -21,6 +21,8 @@ from foundry_git.store.revisions import Shelf
 from foundry_git.store.runs import Runs
 from foundry_git.store.session import Session
 
+_NO_REQUEST = digest_of(b"null")
+
 
 def check_external(state: State) -> None:
     if not state.plan.is_external:
@@ -31,6 +33,8 @@ def check_external(state: State) -> None:
 
 
 def request_digest(request: Any) -> Digest:
+    if request is None:
+        return _NO_REQUEST
     return digest_of(codec.encode_user_json(request, "the request"))
 
 

@@ -262,13 +262,12 @@ class Event(NamedTuple):
     line: bytes  # the stored bytes, without the newline
 
 
-def make_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact) -> Event:
+def encode_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact) -> bytes:
     if isinstance(fact, Custom):
         name, data = fact.name, fact.data
     else:
         name, data = fact.type, msgspec.Raw(codec.encode(fact))
-    line = codec.encode(Envelope(seq, name, time, token, prev, data))
-    return Event(seq, name, time, token, prev, fact, digest_of(line), line)
+    return codec.encode(Envelope(seq, name, time, token, prev, data))
 
 
 def parse_event(line: bytes, what: str) -> Event:

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from foundry_git.model.events import Outcome, Problem, RunStopped, SnapshotFile
 from foundry_git.model.evidence import Request, RevisionLink
@@ -91,6 +92,16 @@ class Head(Struct, omit_defaults=True):
     stop: RunStopped | None = None
     problem: Problem | None = None  # why the run failed, or is about to
     outcome: Outcome | None = None
+
+    def copy(self) -> "Head":
+        """A head that `apply` can change while this one stays as it is."""
+        return replace(
+            self,
+            lease=self.lease and replace(self.lease),
+            steps={name: replace(s, feedback=[*s.feedback]) for name, s in self.steps.items()},
+            predecessors={**self.predecessors},
+            reserved={key: replace(reservation) for key, reservation in self.reserved.items()},
+        )
 
 
 class State(Struct):

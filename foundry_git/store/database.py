@@ -26,6 +26,8 @@ SQLITE_FLOOR = (3, 51, 3)  # earlier versions can corrupt a WAL database
 REBUILD_HINT = "git foundry doctor --bundle evidence.tar.gz && git foundry rebuild --from-refs"
 LOCAL_DISK_HINT = "keep the ledger on a local disk: git config foundry.home /local/folder"
 
+_PAGE_BYTES, _WAL_PAGES = 2048, 500
+
 _SCHEMA = f"""
 CREATE TABLE events (
     run TEXT NOT NULL, seq INTEGER NOT NULL, digest TEXT NOT NULL, line TEXT NOT NULL,
@@ -68,6 +70,7 @@ class Database:
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
         check_floor()
         self.path, self._turn = path, threading.RLock()
+        self._name = str(path)
         is_new = not path.exists()
         if is_new and not read_only:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -76,7 +79,7 @@ class Database:
         if read_only and Path(f"{path}-wal").exists():
             flags = apsw.SQLITE_OPEN_READONLY
         try:
-            self._connection = apsw.Connection(str(path), flags=flags)
+            self._connection = apsw.Connection(self._name, flags=flags)
         except apsw.Error as cause:
             raise self._translate(cause) from None
         try:
@@ -115,15 +118,15 @@ class Database:
         """Everything inside is on the disk when this ends, or none of it is."""
         with self._turn:
             try:
-                self.rows("BEGIN IMMEDIATE")
-                self._check_still_ours()
+                self._check_still_ours(self.value("BEGIN IMMEDIATE; PRAGMA user_version"))
                 yield
                 failpoints.reach("ledger.before")
                 self.rows("COMMIT")
-            finally:
+            except BaseException:
                 with suppress(apsw.ConnectionClosedError):
                     if self._connection.in_transaction:
                         self.rows("ROLLBACK")
+                raise
         failpoints.reach("ledger.committed")
 
     def back_up(self, destination: Path) -> None:
@@ -136,18 +139,18 @@ class Database:
         except apsw.Error as cause:
             raise self._translate(cause) from None
 
-    def _check_still_ours(self) -> None:
+    def _check_still_ours(self, version: int) -> None:
         """SQLite would go on committing to a deleted file, and past a newer Foundry's upgrade."""
         if self._inode_now() != self._inode:
             raise Integrity(
                 f"{self.path} was removed or replaced while in use; nothing was written",
                 "run the command again",
             )
-        self._check_version(self.value("PRAGMA user_version"))
+        self._check_version(version)
 
     def _inode_now(self) -> int | None:
         try:
-            return os.stat(self.path).st_ino
+            return os.stat(self._name).st_ino
         except FileNotFoundError:
             return None
 
@@ -157,6 +160,9 @@ class Database:
             self.rows("PRAGMA query_only = ON")
             return
         self.rows("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        # An append syncs three pages or so, and a WAL that grows syncs more slowly than one that
+        # is written over. So pages are small, and the WAL wraps early.
+        self.rows(f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA wal_autocheckpoint = {_WAL_PAGES}")
         self._switch_to_wal()
         if version == 0:
             with self.transaction():

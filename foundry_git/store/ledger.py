@@ -29,11 +29,17 @@ class Ledger:
     def __init__(self, database: Database) -> None:
         self.database = database
         self._plan: tuple[Digest, Plan] | None = None  # that of the run last used
+        # What was last written, by its stored bytes, so that reading it back needs no decoding.
+        self._saved: tuple[bytes, Head] | None = None
+        self._recent: dict[bytes, Event] = {}
 
     # Reading
 
     def find(self, run_id: str) -> Head | None:
         data = self.database.value("SELECT CAST(head AS BLOB) FROM runs WHERE id = ?", run_id)
+        saved = self._saved
+        if saved and saved[0] == data:
+            return saved[1].copy()
         return None if data is None else _decode_head(run_id, data)
 
     def head(self, run_id: str) -> Head:
@@ -89,6 +95,11 @@ class Ledger:
                 if seq != after or digest_of(line) != digest:
                     raise _changed(run_id, after)
                 yield line
+
+    def events(self, run_id: str, *, after: int, until: int) -> Iterator[Event]:
+        recent, self._recent = self._recent, {}
+        for line in self.lines(run_id, after=after, until=until):
+            yield recent.get(line) or ev.parse_event(line, f"an event of run {run_id}")
 
     def completion(self, run_id: str, key: str) -> Completion | None:
         sql = f"SELECT {_COMPLETION} FROM effects WHERE run = ? AND key = ?"
@@ -184,12 +195,15 @@ class Ledger:
     def _extend(self, run_id: str, state: State | None, token: int, facts: Sequence[Fact]) -> State:
         time = now()
         for fact in facts:
-            key = getattr(fact, "key", None)
-            if state and key is not None and (known := self.completion(run_id, key)):
+            key = getattr(fact, "key", "")
+            is_open = state is not None and key in state.head.reserved
+            if state and key and not is_open and (known := self.completion(run_id, key)):
                 state.completed[key] = known
             seq, prev = (state.head.seq + 1, state.head.digest) if state else (1, None)
             event = _readable_event(seq, time, token, prev, fact)
             state = rules.apply(state, event)
+            if len(self._recent) < _PAGE and len(event.line) < limits.KIB:
+                self._recent[event.line] = event
             self.database.rows(_INSERT_EVENT, run_id, seq, event.digest, event.line)
             if isinstance(fact, ev.EffectCompleted):
                 row = _effect_row(run_id, fact.key, state.completed[fact.key])
@@ -199,18 +213,20 @@ class Ledger:
         return state
 
     def _save_head(self, head: Head) -> None:
+        data = msgspec.json.encode(head)
+        self._saved = data, head
         self.database.rows(
             "INSERT INTO runs (id, head) VALUES (?, CAST(? AS TEXT)) "
             "ON CONFLICT (id) DO UPDATE SET head = excluded.head",
             head.id,
-            msgspec.json.encode(head),
+            data,
         )
 
 
 def _readable_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact) -> Event:
     """The event as a reader will see it: one that could not be read back would end its run."""
     try:
-        line = ev.make_event(seq, time, token, prev, fact).line
+        line = ev.encode_event(seq, time, token, prev, fact)
     except UnicodeEncodeError:
         raise Usage("the event holds text that is not valid Unicode", "pass it as UTF-8") from None
     limits.check_size("the event", len(line), limits.EVENT_BYTES, "nothing was written")

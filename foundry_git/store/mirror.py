@@ -9,7 +9,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.model import limits
 from foundry_git.model.codec import FSCK_HINT
 from foundry_git.model.errors import Integrity, StoreBusy
-from foundry_git.model.events import Event, parse_event
+from foundry_git.model.events import Event
 from foundry_git.model.ids import Digest, Oid
 from foundry_git.model.state import Head
 from foundry_git.store import names
@@ -95,8 +95,8 @@ def _write(
     for _ in range(3):
         batches: list[Batch] = []
         named: set[Oid] = set()
-        lines = ledger.lines(head.id, after=after.seq if after else 0, until=head.seq)
-        for events in _batched(head.id, lines):
+        unflushed = ledger.events(head.id, after=after.seq if after else 0, until=head.seq)
+        for events in _batched(unflushed):
             earlier = batches[-1] if batches else after
             batches.append(write_batch(repo.objects, head.id, events, earlier, head))
             for event in events:
@@ -118,13 +118,13 @@ def _are_written(repo: Repo, batches: list[Batch]) -> bool:
     )
 
 
-def _batched(run_id: str, lines: Iterable[bytes]) -> Iterator[list[Event]]:
+def _batched(events: Iterable[Event]) -> Iterator[list[Event]]:
     batch: list[Event] = []
     size_bytes = 0
-    for line in lines:
-        batch.append(parse_event(line, f"an event of run {run_id}"))
-        size_bytes += len(line)
-        if batch[-1].seq == 1 or len(batch) == _BATCH_EVENTS or size_bytes > _BATCH_BYTES:
+    for event in events:
+        batch.append(event)
+        size_bytes += len(event.line)
+        if event.seq == 1 or len(batch) == _BATCH_EVENTS or size_bytes > _BATCH_BYTES:
             yield batch
             batch, size_bytes = [], 0
     if batch:

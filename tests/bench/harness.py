@@ -67,6 +67,7 @@ class Bench:
     def run(self, cwd, *argv, stdin="", status=0):
         """Run a command to its end; it must exit with `status`."""
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            os.sync()  # or this command's syncs would pay for what the last one left unwritten
             start = time.perf_counter()
             process = subprocess.Popen(
                 argv, cwd=cwd, env=self.env, stdin=subprocess.PIPE, stdout=out, stderr=err

@@ -15,7 +15,7 @@ def effects(bench):
         return lambda: float(bench.run(bench.repository(), *command).stdout)
 
     names = ("with_foundry", "with_dbos", "with_langgraph", "with_sqlite")
-    took = bench.medians({name: loop(name) for name in names})
+    took = bench.medians({name: loop(name) for name in names}, bench.rounds * 3)
     work, ours = f"{EFFECTS:,} no-op effects", took["with_foundry"]
     faster(work, ours, "DBOS", took["with_dbos"], 1.5)
     faster(work, ours, "LangGraph", took["with_langgraph"], 1.5)

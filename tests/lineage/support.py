@@ -11,9 +11,8 @@ from foundry_git.lineage import hooks
 from foundry_git.lineage.commits import History
 from foundry_git.lineage.verify import Verifier
 from foundry_git.model import rules
-from foundry_git.model.events import make_event
 from foundry_git.store.journal import Journal, write_batch
-from tests.helpers import TIMEOUT_S, Project, step
+from tests.helpers import TIMEOUT_S, Project, make_event, step
 
 RUNS = "refs/foundry/runs/*"
 WORK = step("implement", "work", run='echo "$GIT_FOUNDRY_RUN" > change.txt')

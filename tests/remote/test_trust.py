@@ -8,6 +8,7 @@ from foundry_git.lineage.snapshot import read_snapshot
 from foundry_git.model import errors
 from foundry_git.model import events as ev
 from foundry_git.store.journal import Journal, write_batch
+from tests.helpers import make_event
 from tests.remote.support import CI, LAND, NOTE, RELEASE, RUN_REF, TEST, WORK
 
 CHECK = TEST | {"run": "true", "runner": "ci"}
@@ -110,11 +111,11 @@ def test_a_journal_cannot_break_a_rule_or_opt_out_of_the_checks(world, what):
         head, objects = runs.get("fix").head, runs.repo.objects
         time, token = head.updated_at, head.token + 1
         lease = ev.LeaseAcquired("forger", "0" * 32, 1.0, time, False, False)
-        first = ev.make_event(head.seq + 1, time, token, head.digest, lease)
+        first = make_event(head.seq + 1, time, token, head.digest, lease)
         fact = (
             ev.RunShared(None) if what == "unshares" else ev.EffectReserved("release", head.digest)
         )
-        second = ev.make_event(head.seq + 2, time, token, first.digest, fact)
+        second = make_event(head.seq + 2, time, token, first.digest, fact)
         tip = write_batch(
             objects, "fix", [first, second], Journal(objects, "fix", world.tip()).tip, head
         )
