@@ -15,6 +15,7 @@ from foundry_git.model.evidence import RevisionLink
 from foundry_git.model.fact import Event, Fact
 from foundry_git.model.head import Completion, Head, Reservation
 from foundry_git.model.ids import Digest, Key, Oid, digest_of, short
+from foundry_git.model.kinds.effect import Effect
 from foundry_git.model.schedule import require_gate
 from foundry_git.model.state import State
 from foundry_git.model.step import Step
@@ -151,4 +152,6 @@ def _start_attempt(state: State, key: str) -> Step:
     require(not (state.head.landed and state.head.is_held), "an earlier landing has its turn")
     done.status = "running"
     done.attempts += 1
+    if isinstance(step, Effect) and step.retries:
+        done.retries += 1  # as it starts, so that a try which is killed counts too
     return step

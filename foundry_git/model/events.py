@@ -163,9 +163,11 @@ class StepFailed(Fact, frozen=True):
     log: Oid | None = None
 
     def apply(self, state: State, event: Event) -> None:
-        _, done = state.step(self.step, Step)
+        step, done = state.step(self.step, Step)
         require(done.status not in ("succeeded", "waiting"), "that step has done its part")
         done.status = "failed"
+        if step.acts_outside:
+            done.retries = 0
         if not state.head.prediction:  # there it is not yet the run's fault
             state.head.problem = state.head.problem or self.problem
 
@@ -176,7 +178,11 @@ class RunStopped(Fact, frozen=True):
     problem: Problem | None = None
 
     def apply(self, state: State, event: Event) -> None:
-        state.head.stop = Stop(self.status, self.problem)
+        head = state.head
+        head.stop = Stop(self.status, self.problem)
+        if self.status == "blocked":  # only a person resumes it, and that earns the retries anew
+            for name in head.steps.keys() & head.reserved.keys():
+                head.steps[name].retries = 0
 
 
 class RunReopened(Fact, frozen=True):

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from foundry_git.model import keys
+from foundry_git.model.config_place import Place
 from foundry_git.model.head import Head
 from foundry_git.model.keys import CommandKeys, key
+from foundry_git.model.retries import Backoff, Retries, check_backoff
 from foundry_git.model.step import CommandStep, Step
 
 Probe = Annotated[
@@ -19,14 +21,32 @@ class EffectKeys(CommandKeys, frozen=True, kw_only=True, tag="effect"):
     log: keys.Log = "tail"
     probe: Probe | None = None
     idempotent: Annotated[bool, key("Running the command again is harmless.", "true")] = False
+    retries: Annotated[
+        Retries, key("Extra tries after a failure. Needs `probe` or `idempotent`.", "4")
+    ] = 0
+    backoff: Backoff | None = None
 
 
 class Effect(CommandStep, frozen=True):
     probe: str | None = None
     idempotent: bool = False
+    retries: int = 0
+    backoff_s: float = 0.0
 
     keys = EffectKeys
     acts_outside = True
+
+    def check(self, earlier: Sequence[Step], place: Place) -> None:
+        super().check(earlier, place)
+        check_backoff(self.backoff_s, self.retries, place)
+        if self.retries and not (self.probe or self.idempotent):
+            raise place.at("retries").invalid(
+                "a command that failed may have done its work, so a retry could do it twice",
+                "add a probe that says whether it is done; if twice is harmless, idempotent = true",
+            )
+
+    def lowest_format(self) -> int:
+        return 2 if self.retries else 1
 
     def candidate_changed(self, head: Head) -> None:
         """It is not done again. What it did stays with the tree which it was done for."""
@@ -38,7 +58,8 @@ class Effect(CommandStep, frozen=True):
         return self.probe is not None
 
     def action(self, head: Head, earlier: Sequence[Step]) -> str:
-        return "does outside work" + ", and may be repeated" * self.idempotent
+        tries = f", in up to {self.retries + 1} tries" * bool(self.retries)
+        return f"does outside work{tries}" + ", and may be repeated" * self.idempotent
 
     def commands(self) -> dict[str, str]:
         return super().commands() | ({"probe": self.probe} if self.probe else {})
