@@ -24,6 +24,5 @@ def check_backoff(backoff_s: float, retries: int, place: Place) -> None:
 
 def pause_before(retry: int, backoff_s: float) -> float:
     """The seconds to wait before that retry, counted from 1. The first try, 0, does not wait."""
-    return (
-        min(backoff_s * 2.0 ** min(retry - 1, MOST_RETRIES), _LONGEST_BACKOFF_S) if retry else 0.0
-    )
+    doublings = min(retry - 1, MOST_RETRIES)
+    return min(backoff_s * 2.0**doublings, _LONGEST_BACKOFF_S) if retry else 0.0
