@@ -51,6 +51,8 @@ class File(Struct, rename="camel"):
     change: Change
     old_mode: str
     mode: str
+    old_blob: Oid | None  # None where there is no file, or a submodule
+    blob: Oid | None
     added: int = 0
     removed: int = 0
     omitted: Literal["binary", "large"] | None = None
@@ -60,6 +62,10 @@ class File(Struct, rename="camel"):
     @property
     def paths(self) -> tuple[str, ...]:
         return (self.path,) if self.old_path is None else (self.old_path, self.path)
+
+    @property
+    def blobs(self) -> list[Oid]:
+        return [blob for blob in (self.old_blob, self.blob) if blob]
 
     @property
     def name(self) -> str:
@@ -95,12 +101,9 @@ class Diff:
         left_out = (f":(top,exclude,literal){file.path}" for file in self._large)
         self._args = ("-M", "-l1000", old, new, "--", *left_out)
         if len(self._large) > _MOST_LEFT_OUT:
-            self._small, self._large = (
-                [],
-                [file for file, _ in self._list("--no-renames", old, new)],
-            )
+            self._small, self._large = [], list(self._list("--no-renames", old, new))
         else:
-            self._small = [file for file, _ in self._list(*self._args)]
+            self._small = list(self._list(*self._args))
         for file in self._large:
             file.omitted = "large"
         for file, lines in self._sections():
@@ -123,27 +126,30 @@ class Diff:
             yield file, () if file.omitted else lines
         yield from ((file, ()) for file in self._large)
 
-    def _list(self, *args: str) -> Iterator[tuple[File, list[str]]]:
+    def _list(self, *args: str) -> Iterator[File]:
         fields = iter(self._git.fields("diff-tree", "-z", "--raw", *_FLAGS, *args))
         for facts in fields:
             old_mode, mode, old_oid, oid, status = facts[1:].split()
             old_path = next(fields) if status[0] == "R" else None
-            file = File(next(fields), old_path, _CHANGES.get(status[0], "modified"), old_mode, mode)
-            sides = ((old_mode, old_oid), (mode, oid))
-            yield file, [blob for kind, blob in sides if kind not in (ABSENT, SUBMODULE)]
+            old_blob, blob = (
+                None if kind in (ABSENT, SUBMODULE) else Oid(name)
+                for kind, name in ((old_mode, old_oid), (mode, oid))
+            )
+            change = _CHANGES.get(status[0], "modified")
+            yield File(next(fields), old_path, change, old_mode, mode, old_blob, blob)
 
     def _find_large(self) -> list[File]:
         listed = list(self._list("--no-renames", self.old, self.new))
-        asked = "".join(f"{blob}\n" for _, blobs in listed for blob in blobs).encode()
+        asked = "".join(f"{blob}\n" for file in listed for blob in file.blobs).encode()
         answer = self._git.text(
             "cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=asked
         )
         sizes = (row.split() for row in answer.splitlines())
         large = {blob for blob, size in sizes if size.isdigit() and int(size) > FILE_BYTES}
         # A pathspec also matches a folder of that name, which would take its files out of sight.
-        folders = {file.path for file, blobs in listed if large.intersection(blobs)}
+        folders = {file.path for file in listed if large.intersection(file.blobs)}
         under = tuple(f"{path}/" for path in folders)
-        return [file for file, _ in listed if file.path in folders or file.path.startswith(under)]
+        return [file for file in listed if file.path in folders or file.path.startswith(under)]
 
     def _sections(self) -> Iterator[tuple[File, Iterator[Line]]]:
         if not self._small:

@@ -2,27 +2,21 @@
 
 import base64
 import hashlib
-from datetime import UTC, datetime
-from importlib.resources import files
+from datetime import UTC
 from typing import NamedTuple
 
-import jinja2
 from markupsafe import Markup
 
 from foundry_git.model import limits
-from foundry_git.model.ids import short
-from foundry_git.model.kinds.checkpoint import Checkpoint
 from foundry_git.model.step import CommandStep
-from foundry_git.model.text import count
-from foundry_git.views import diagram, text
+from foundry_git.views import diagram, html
 from foundry_git.views.diffs import Diff, File, Line
 from foundry_git.views.review import RunReview
-from foundry_git.views.timeline import Entry, tone_of
+from foundry_git.views.timeline import Entry
 
 # What a browser lays out at once. Past each of these, the page says how to see the rest.
 FILES, FILE_LINES, DIFF_LINES, LINE_CHARS = 500, 2_000, 15_000, 2_000
 DIFF_CHARS = LOGS_BYTES = 2 * limits.MIB
-ENTRIES, ITEMS = 500, 20
 
 
 class Patch(NamedTuple):
@@ -39,50 +33,22 @@ class Log(NamedTuple):
 
 
 def render(review: RunReview) -> str:
-    templates = files("foundry_git.views") / "templates"
-    style = (templates / "report.css").read_text(encoding="utf-8")
-    environment = jinja2.Environment(
-        autoescape=True,
-        finalize=_safe,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        short=short, pieces=text.pieces, inline=text.inline, duration=text.duration, utc=_utc
-    )
-    entries = review.timeline.entries[-ENTRIES:]
-    since = review.since
-    waits = {step.name for step in review.plan.steps_of(Checkpoint)}
-    head = review.head
-    template = environment.from_string((templates / "report.html").read_text(encoding="utf-8"))
+    style = html.stylesheet("sections.css") + html.stylesheet("report.css")
+    head, since, logs = review.head, review.since, _logs(review, review.timeline.latest)
+    template = html.environment(UTC).get_template("report.html")
     return template.render(
         review=review,
         head=head,
         style=Markup(style),
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
         picture=diagram.draw(review),
-        entries=entries,
-        waits=waits,
-        longest_s=max((e.elapsed_s or 0 for e in entries if e.step not in waits), default=0),
         elapsed_s=max(0.0, (head.updated_at - head.created_at).total_seconds()),
         patches=_patches(review.diff),
         since_patches=_patches(since.diff) if since and since.diff else [],
-        logs=_logs(review, entries),
+        logs=logs,
+        log_ids={log.number: f"log-{log.number}" for log in logs},
         private=[s.name for s in review.plan.steps_of(CommandStep) if s.log == "none"],
-        most_items=ITEMS,
-        count=count,
-        tone_of=tone_of,
     )
-
-
-def _safe(value: object) -> object:
-    """Every value passes through here, so no place in the template can forget it."""
-    return text.visible(value) if type(value) is str else value
-
-
-def _utc(time: datetime, pattern: str) -> str:
-    return time.astimezone(UTC).strftime(pattern)
 
 
 def _patches(diff: Diff) -> list[Patch]:

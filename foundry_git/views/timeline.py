@@ -30,6 +30,7 @@ from foundry_git.model.fact import Event
 from foundry_git.model.head import Problem
 from foundry_git.model.ids import Oid, short
 from foundry_git.model.kinds.checkpoint import (
+    Checkpoint,
     CheckpointApproved,
     CheckpointCarried,
     CheckpointRejected,
@@ -50,6 +51,7 @@ _TONES = {
     "bad": ("failed", "rejected", "in doubt", "blocked", "not done", "cancelled"),
     "open": ("asked", "conflict", "running", "waiting", "interrupted"),
 }
+_SHOWN = 500  # entries that a browser lays out at once
 
 
 def tone_of(outcome: str) -> str:
@@ -88,6 +90,7 @@ class Asked(NamedTuple):
     request: Request
     candidate: Oid
     entry: Entry
+    answered_by: list[str]
 
 
 class Rebase(Struct):
@@ -120,9 +123,18 @@ class Timeline:
             self._before, self._was_predicted = (own.base, own.candidate), own is not replayed.head
         if not running:
             self._close_unfinished()
+        self.latest = self.entries[-_SHOWN:]
+        #: The steps whose time is spent waiting for a person.
+        self.waits = {step.name for step in state.plan.steps_of(Checkpoint)}
+
+    @property
+    def longest_s(self) -> float:
+        return max((e.elapsed_s or 0 for e in self.latest if e.step not in self.waits), default=0)
 
     def _read(self, event: Event) -> None:
         fact, head = event.fact, self.state.head
+        if isinstance(fact, CheckpointApproved | CheckpointRejected):
+            self.requests[-1].answered_by.append(fact.by)
         match fact:
             case ev.RunSealed():
                 self._note(event, "sealed", f"plan {short(head.plan_digest)} on {short(head.base)}")
@@ -171,7 +183,7 @@ class Timeline:
             case CheckpointRequested():
                 entry = self._start(event, fact.request.step, "waiting")
                 entry.detail = f"on request {short(fact.digest)}"
-                self.requests.append(Asked(fact.request, head.candidate, entry))
+                self.requests.append(Asked(fact.request, head.candidate, entry, []))
             case CheckpointApproved():
                 detail = f"by {fact.by}" + ", with a signature" * bool(fact.signature)
                 self._end(event, self.requests[-1].request.step, "approved", detail)
