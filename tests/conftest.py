@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import foundry_git
+from tests import repository_kinds
 from tests.helpers import Project
 from tests.runner.support import Driver
 from tests.store.support import runs, spawn, store
@@ -50,6 +51,8 @@ def isolate(monkeypatch, home):
     )
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    if kind := os.environ.get("FOUNDRY_TEST_REPOSITORY"):
+        repository_kinds.use(kind, monkeypatch)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -76,6 +76,7 @@ class Store:
     def close(self) -> None:
         """Close the ledger. Everything is on the disk already."""
         self._runs.close()
+        self._repo.close()
 
     def __enter__(self) -> Self:
         return self

@@ -85,6 +85,8 @@ class Invocation:
         self._end_progress()
         if "runs" in self.__dict__:
             self.runs.close()
+        if "repo" in self.__dict__:
+            self.repo.close()
 
     def _end_progress(self) -> None:
         if "reporter" in self.__dict__:

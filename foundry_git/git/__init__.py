@@ -1,1 +1,1 @@
-"""Objects and refs through pygit2; worktrees and transport through the `git` command."""
+"""Objects and refs through one of two back ends; worktrees and transport through `git`."""

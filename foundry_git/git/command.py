@@ -34,6 +34,11 @@ _LOCAL_VARIABLES = {
     "GIT_WORK_TREE",
 }
 _PATHSPEC_VARIABLES = {f"GIT_{mode}_PATHSPECS" for mode in ("LITERAL", "GLOB", "NOGLOB", "ICASE")}
+_ALWAYS = (
+    *("-c", "core.fsync=committed,reference,index"),
+    *("-c", "core.fsyncMethod=fsync"),  # on macOS, the default leaves data in the drive's cache
+    *("-c", "reftable.lockTimeout=5000"),  # one lock covers all refs, so writers queue for it
+)
 _DAMAGE = re.compile(
     r"is corrupt|object file .* is empty|unable to unpack|inflate:|bad tree object"
 )
@@ -67,7 +72,7 @@ class Git(NamedTuple):
     pass_fds: tuple[int, ...] = ()
 
     def argv(self, args: Sequence[str]) -> list[str]:
-        return ["git", "-c", "core.fsync=committed,reference,index", *self.options, *args]
+        return ["git", *_ALWAYS, *self.options, *args]
 
     def attempt(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
         """Run a command whose every failure the caller tells apart. Its death is raised."""

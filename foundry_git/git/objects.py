@@ -4,7 +4,6 @@ Trees and commits are handled as raw bytes. libgit2's own parsers follow ids int
 be damaged (a truncated one hangs it), and hide the parents of shallow commits.
 """
 
-import hashlib
 import os
 import re
 import time
@@ -15,24 +14,19 @@ from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
-import pygit2
-from pygit2.enums import ObjectType, Option, RepositoryOpenFlag
-
+from foundry_git.git.back_end import BackEnd, Failed
 from foundry_git.git.command import Git
+from foundry_git.git.formats import Formats
 from foundry_git.model import limits
-from foundry_git.model.errors import FSCK_HINT, Hint, Integrity, RepoFormat, StoreIo
+from foundry_git.model.errors import FSCK_HINT, Integrity, StoreIo
 from foundry_git.model.ids import Oid
-from foundry_git.system import failpoints, files
+from foundry_git.system import failpoints, files, permissions
 
 T = TypeVar("T")
 
 FILE, EXECUTABLE, TREE, GITLINK = 0o100644, 0o100755, 0o40000, 0o160000
-#: Everything that pygit2 raises for trouble with the disk or with the data.
-LIBGIT2_ERRORS = (pygit2.GitError, OSError, ValueError, KeyError)
 
 _SMALL_FILE_BYTES = 8 * limits.MIB
-_ENTRY = re.compile(rb"([0-7]{5,6}) ([^\0/]+)\0(.{20})", re.DOTALL)
-_COMMIT = re.compile(rb"tree ([0-9a-f]{40})\n((?:parent [0-9a-f]{40}\n)*)")
 
 
 class Unreadable(Integrity):
@@ -64,20 +58,20 @@ class Synced(NamedTuple):
 
 
 class Objects:
-    def __init__(self, common_dir: Path, git: Git, *, damaged_dir: Path) -> None:
+    def __init__(
+        self, common_dir: Path, git: Git, formats: Formats, back_end: BackEnd, *, damaged_dir: Path
+    ) -> None:
         self.common_dir, self._git, self.damaged_dir = common_dir, git, damaged_dir
         self._dir = f"{common_dir}/objects"
-        self.library = _open(common_dir)
-        self._odb = self.library.odb
-        self._dirs = [self._dir]
-        if quarantine := os.environ.get("GIT_QUARANTINE_PATH"):
-            self._odb.add_disk_alternate(os.path.abspath(quarantine))
-            self._dirs.append(os.path.abspath(quarantine))
+        self.formats, self.back_end = formats, back_end
+        self._entry = re.compile(rb"(?s)([0-7]{5,6}) ([^\0/]+)\0(.{%d})" % formats.oid_bytes)
+        oid = rb"[0-9a-f]{%d}" % len(formats.no_oid)
+        self._commit = re.compile(rb"tree (%s)\n((?:parent %s\n)*)" % (oid, oid))
 
     # Writing. Every object is on the disk when its method returns.
 
     def write_blob(self, data: bytes) -> Oid:
-        return self._write(ObjectType.BLOB, data)
+        return self._write("blob", data)
 
     def write_file(self, path: Path) -> Oid:
         """A blob of the file's exact bytes, in bounded memory."""
@@ -95,7 +89,7 @@ class Objects:
         named = [(os.fsencode(name), entry) for name, entry in entries.items()]
         named.sort(key=lambda pair: pair[0] + b"/" * (pair[1].mode == TREE))
         rows = (b"%o %s\0%s" % (mode, name, bytes.fromhex(oid)) for name, (mode, oid) in named)
-        return self._write(ObjectType.TREE, b"".join(rows))
+        return self._write("tree", b"".join(rows))
 
     def write_commit(
         self, tree: Oid, parents: Sequence[Oid], message: str, *, author: object, when: datetime
@@ -109,7 +103,7 @@ class Objects:
         """`author` and `committer` each hold a name, an address and a time."""
         head = [f"tree {tree}", *(f"parent {parent}" for parent in parents)]
         text = "\n".join([*head, f"author {author}", f"committer {committer}", "", message])
-        return self._write(ObjectType.COMMIT, text.encode())
+        return self._write("commit", text.encode())
 
     def sync_new(self, tree: Oid, known: Oid) -> Synced:
         """Sync what `tree` adds to `known`, since a step's own `git` syncs nothing."""
@@ -121,8 +115,8 @@ class Objects:
             if not self._sync_if_sound(new):
                 sound = False
                 continue
-            before = set(_ENTRY.findall(self.read(old, "tree"))) if old else set()
-            after = set(_ENTRY.findall(self.read(new, "tree")))
+            before = set(self._entry.findall(self.read(old, "tree"))) if old else set()
+            after = set(self._entry.findall(self.read(new, "tree")))
             subtrees = {name: raw.hex() for mode, name, raw in before - after if mode == b"40000"}
             for mode, name, raw in after - before:
                 if mode == b"40000":
@@ -136,23 +130,26 @@ class Objects:
     # Reading
 
     def exists(self, oid: Oid) -> bool:
-        """Whether the object is on the disk now. libgit2's cache would also report pruned ones."""
+        """Whether the object is on the disk now."""
         if os.path.exists(self._loose(oid)):
             return True
-        return any(oid in pygit2.Odb(folder) for folder in self._dirs)
+        try:
+            return self._fits(oid) and self.back_end.has(oid)
+        except Failed as cause:
+            raise StoreIo(f"cannot look for Git object {oid}: {cause}", FSCK_HINT) from None
 
     def header(self, oid: Oid) -> tuple[str, int]:
         """The object's kind and size."""
         self._check(oid, whole=False)
-        kind, size_bytes = self._read_or_fetch(oid, lambda: self._odb.read_header(oid))
-        return ObjectType(kind).name.lower(), size_bytes
+        if not self._fits(oid):
+            raise Missing(oid)
+        return self._read_or_fetch(oid, self.back_end.header)
 
     def read(self, oid: Oid, kind: str = "blob") -> bytes:
         """A small object's bytes, checked against its id."""
         self._expect(oid, kind, limits.OBJECT_BYTES)
         self._check(oid, whole=True)
-        data: bytes = self._read_or_fetch(oid, lambda: self._odb.read(oid))[1]
-        return data
+        return self._read_or_fetch(oid, self.back_end.read)
 
     def stream(self, oid: Oid) -> Iterator[bytes]:
         """A blob of any size. The end is reached only if the bytes match the id."""
@@ -160,7 +157,7 @@ class Objects:
         if size_bytes <= files.CHUNK_BYTES:
             yield self.read(oid)
             return
-        hasher = hashlib.sha1(b"blob %d\0" % size_bytes, usedforsecurity=False)
+        hasher = self.formats.hasher("blob", size_bytes)
         try:
             loose = open(self._loose(oid), "rb")  # noqa: SIM115 (closed by _inflate)
         except FileNotFoundError:
@@ -176,7 +173,7 @@ class Objects:
 
     def commit(self, oid: Oid) -> Commit:
         data = self.read(oid, "commit")
-        found = _COMMIT.match(data)
+        found = self._commit.match(data)
         if not found:
             raise Integrity(f"object {oid} is not a well-formed commit", FSCK_HINT)
         parents = tuple(map(Oid, found[2].decode().split()[1::2]))
@@ -185,7 +182,7 @@ class Objects:
         return Commit(Oid(found[1].decode()), parents, message, author)
 
     def entries(self, tree: Oid) -> dict[str, Entry]:
-        rows = _ENTRY.findall(self.read(tree, "tree"))
+        rows = self._entry.findall(self.read(tree, "tree"))
         return {os.fsdecode(name): Entry(int(mode, 8), Oid(raw.hex())) for mode, name, raw in rows}
 
     def walk(self, tree: Oid) -> Iterator[tuple[str, Entry]]:
@@ -211,14 +208,15 @@ class Objects:
             with suppress(FileNotFoundError):  # `git gc` may be packing them
                 for item in list(os.scandir(folder)):
                     with suppress(FileNotFoundError):
-                        recent = len(item.name) == 38 and item.stat().st_mtime >= since
+                        oid = Oid(folder.name + item.name)
+                        recent = self._fits(oid) and item.stat().st_mtime >= since
                         if recent and not _inflates(item.path, whole=True):
-                            yield Oid(folder.name + item.name)
+                            yield oid
 
     def set_aside(self, oid: Oid) -> None:
         import shutil
 
-        self.damaged_dir.mkdir(parents=True, exist_ok=True)
+        permissions.make_folder(self.damaged_dir)
         with suppress(FileNotFoundError):
             shutil.move(self._loose(oid), self.damaged_dir / f"{oid}.{time.time_ns()}")
 
@@ -226,6 +224,10 @@ class Objects:
         """Without these settings `git` maps, and so holds, as much as a blob is long."""
         settings = ("packedGitWindowSize=8m", "packedGitLimit=32m", "bigFileThreshold=1m")
         return self._git.with_config("pack.compression=1", *(f"core.{s}" for s in settings))
+
+    def _fits(self, oid: Oid) -> bool:
+        """`git` would take a SHA-1 id for the abbreviation of a SHA-256 one."""
+        return len(oid) == 2 * self.formats.oid_bytes
 
     def _loose(self, oid: Oid) -> str:
         return f"{self._dir}/{oid[:2]}/{oid[2:]}"
@@ -254,45 +256,32 @@ class Objects:
             files.sync(os.path.dirname(path))
         return True
 
-    def _write(self, kind: ObjectType, data: bytes) -> Oid:
-        header = b"%s %d\0" % (kind.name.lower().encode(), len(data))
-        self._sync_if_sound(Oid(hashlib.sha1(header + data, usedforsecurity=False).hexdigest()))
+    def _write(self, kind: str, data: bytes) -> Oid:
+        oid = self.formats.oid_of(kind, data)
+        self._sync_if_sound(oid)
         for _ in range(3):  # `git gc` may remove an empty object folder just before the write
             try:
-                oid = Oid(str(self._odb.write(kind, data)))
-            except LIBGIT2_ERRORS as cause:
+                self.back_end.write(kind, data)
+            except Failed as cause:
                 complaint = str(cause)
             else:
                 failpoints.reach("object.written")
                 return oid
         raise StoreIo(f"cannot write a Git object: {complaint}", files.DISK_HINT)
 
-    def _read_or_fetch(self, oid: Oid, read: Callable[[], tuple[int, T]]) -> tuple[int, T]:
-        with suppress(*LIBGIT2_ERRORS):
-            return read()
+    def _read_or_fetch(self, oid: Oid, read: Callable[[Oid], T | None]) -> T:
+        with suppress(Failed):
+            if (found := read(oid)) is not None:
+                return found
         # A partial clone fetches it now; a repack that was under way has had time to finish.
         self._git.attempt("cat-file", "-e", oid)
         try:
-            return read()
-        except LIBGIT2_ERRORS as cause:
-            raise (
-                Missing(oid) if isinstance(cause, KeyError) else _unreadable(oid, "damaged")
-            ) from None
-
-
-def _open(common_dir: Path) -> pygit2.Repository:
-    pygit2.settings.enable_fsync_gitdir(True)
-    # `git` has already ruled on ownership, from settings that libgit2 does not all read.
-    validating = pygit2.option(Option.GET_OWNER_VALIDATION)
-    pygit2.option(Option.SET_OWNER_VALIDATION, False)
-    try:
-        return pygit2.Repository(common_dir, RepositoryOpenFlag.NO_SEARCH | RepositoryOpenFlag.BARE)
-    except LIBGIT2_ERRORS as cause:
-        raise RepoFormat(
-            f"libgit2 cannot open this repository: {cause}", Hint(command="git foundry doctor")
-        ) from None
-    finally:
-        pygit2.option(Option.SET_OWNER_VALIDATION, validating)
+            found = read(oid)
+        except Failed:
+            raise _unreadable(oid, "damaged") from None
+        if found is None:
+            raise Missing(oid)
+        return found
 
 
 def _unreadable(oid: Oid, how: str) -> Unreadable:

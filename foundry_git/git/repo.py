@@ -1,6 +1,6 @@
 """A repository: where it is, and questions about its source history.
 
-Source history is read through `git`, which knows about shallow and partial clones. pygit2 is
+Source history is read through `git`, which knows about shallow and partial clones. A back end is
 loaded only when `objects` or `refs` is first used.
 """
 
@@ -14,17 +14,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from foundry_git.git.command import GIT_FLOOR, Git, failure, git_version, no_git, said
+from foundry_git.git.formats import against_libgit2, read_formats
 from foundry_git.model import limits
 from foundry_git.model.errors import Hint, NotFound, RepoFormat, Usage
 from foundry_git.model.ids import Oid, short
+from foundry_git.system import permissions
 
 if TYPE_CHECKING:
+    from foundry_git.git.back_end import BackEnd
     from foundry_git.git.objects import Objects
     from foundry_git.git.refs import Refs
 
-_FORMAT_HINT = (
-    "nothing was written; Foundry needs a SHA-1 repository with file refs, as made by "
-    "git init --object-format=sha1 --ref-format=files (or: git refs migrate --ref-format=files)"
+#: The words that `core.sharedRepository` takes, with the permissions that each adds.
+_SHARING = dict.fromkeys(("", "1", "true", "yes", "on", "group"), 0o660) | dict.fromkeys(
+    ("2", "all", "world", "everybody"), 0o664
 )
 _GITS_OWN = {"foundry", "hooks", "info", "lfs", "logs", "modules", "objects", "refs", "worktrees"}
 
@@ -56,21 +59,27 @@ class Repo:
             options.append(f"--work-tree={self.checkout}")
         self.git = Git(self.checkout or self.git_dir, tuple(options))
 
-        wanted = r"^(foundry|filter)\.|^(core\.hookspath|extensions\.refstorage)$|foundryidentity$"
+        wanted = (
+            r"^(foundry|filter|extensions)\.|^core\.(hookspath|sharedrepository)$|foundryidentity$"
+        )
         listed = os.fsdecode(self.git.ask("config", "-z", "--get-regexp", wanted) or b"")
         #: `foundry.*` settings and a few of Git's, by lower-case name.
         self.settings = dict(item.partition("\n")[::2] for item in listed.split("\0") if item)
-        ref_format = self.settings.get("extensions.refstorage", "files")
-        if (object_format, ref_format) != ("sha1", "files"):
-            raise RepoFormat(
-                f"this repository has {object_format} objects and {ref_format} refs, "
-                "which libgit2 cannot read",
-                _FORMAT_HINT,
-            )
+        self.formats = read_formats(self.common_dir, object_format, self.settings)
         self.home = self.common_dir / os.path.expanduser(
             self.settings.get("foundry.home") or "foundry"
         )
         self.locks_dir = self.home / "locks"
+        sharing = self.settings.get("core.sharedrepository", "umask").lower()
+        #: The permissions that Git gives to files here; 0 where it leaves that to the umask.
+        self.shared_bits = _SHARING.get(sharing) or _octal(sharing)
+        #: Why `git` serves its objects and refs. Empty where libgit2 does.
+        self.against_libgit2 = against_libgit2(
+            self.formats, self.settings, is_shared=bool(self.shared_bits)
+        )
+        if self.shared_bits:
+            exactly = sharing not in _SHARING
+            permissions.share_folder(self.home, bits=self.shared_bits, exactly=exactly)
         #: Told why Git is keeping the user waiting.
         self.warn: Callable[[str], None] = lambda _: None
         self._idents: dict[str, re.Match[str] | None] = {}
@@ -81,7 +90,31 @@ class Repo:
     def objects(self) -> "Objects":
         from foundry_git.git.objects import Objects
 
-        return Objects(self.common_dir, self.git, damaged_dir=self.home / "damaged")
+        back_end, damaged_dir = self._open_back_end(), self.home / "damaged"
+        return Objects(self.common_dir, self.git, self.formats, back_end, damaged_dir=damaged_dir)
+
+    def _open_back_end(self) -> "BackEnd":
+        from foundry_git.git.back_end import Failed
+
+        if not self.against_libgit2:
+            from foundry_git.git.libgit2_back_end import Libgit2BackEnd
+
+            try:
+                return Libgit2BackEnd(self.common_dir)
+            except Failed as cause:
+                self.against_libgit2.append(str(cause))
+        from foundry_git.git.process_back_end import ProcessBackEnd
+
+        return ProcessBackEnd(self.common_dir, self.formats)
+
+    @cached_property
+    def empty_tree(self) -> Oid:
+        return self.formats.oid_of("tree", b"")
+
+    def close(self) -> None:
+        """End the `git` processes that serve it. Using it again starts new ones."""
+        if "objects" in self.__dict__:
+            self.objects.back_end.close()
 
     @cached_property
     def refs(self) -> "Refs":
@@ -207,7 +240,21 @@ class Repo:
 
     def changed_paths(self, old: Oid, new: Oid, *pathspecs: str) -> list[str]:
         flags = ("-r", "-z", "--name-only", "--no-renames", "--ignore-submodules=none")
-        return self.git.fields("diff-tree", *flags, old, new, "--", *pathspecs)
+        git = self.git.with_index(self.git_dir / "no-index")  # it would read the user's for nothing
+        return git.fields("diff-tree", *flags, old, new, "--", *pathspecs)
+
+
+def _octal(text: str) -> int:
+    return int(text, 8) & 0o666 if re.fullmatch("[0-7]+", text) else 0
+
+
+def _way_in(complaint: str) -> str:
+    if "extension" in complaint or "repo version" in complaint:
+        version = ".".join(map(str, git_version()))
+        return f"a newer Git than this one ({version}) made it; put that Git first on the PATH"
+    if "safe.bareRepository" in complaint:
+        return "name it to Git: git --git-dir=. foundry ..., or set GIT_DIR"
+    return "mend what Git reports, then try again"
 
 
 def _discover(start: Path, from_environment: bool) -> list[str]:
@@ -229,8 +276,7 @@ def _discover(start: Path, from_environment: bool) -> list[str]:
             "cd into one, or make one with git init; to look around first: git foundry demo",
         )
     if done.returncode:
-        hint = _FORMAT_HINT if "extension" in complaint else "mend what Git reports, then try again"
-        raise RepoFormat(f"Git cannot use this repository: {complaint}", hint)
+        raise RepoFormat(f"Git cannot use this repository: {complaint}", _way_in(complaint))
     lines = os.fsdecode(done.stdout).split("\n")[:-1]
     if lines[0].startswith("--"):  # an old rev-parse echoes options that it does not know
         raise RepoFormat("this Git is too old", no_git().hint)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from importlib import metadata
-from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -25,9 +24,20 @@ from foundry_git.store.database import LEDGER_NAME, LOCAL_DISK_HINT, Database, c
 from foundry_git.store.home_owner import check_home
 from foundry_git.store.journal import journal_ids
 from foundry_git.store.ledger import Ledger
-from foundry_git.system import bubblewrap, files
+from foundry_git.system import bubblewrap, files, mounts
 
-_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "ceph", "9p", "lustre", "fuse.sshfs")
+_NETWORK_FILE_SYSTEMS = (
+    "nfs",
+    "cifs",
+    "smb",
+    "afs",
+    "ceph",
+    "9p",
+    "lustre",
+    "fuse.sshfs",
+    "afpfs",
+    "webdav",
+)
 _LOW_SPACE_BYTES = 100 * 1024 * 1024
 
 
@@ -96,38 +106,40 @@ def _sqlite() -> Iterator[Check]:
 
 
 def _repository(repo: Repo) -> Iterator[Check]:
-    repo.refs.names(FOUNDRY_REFS)  # opens it with libgit2
-    shape = ", shallow" * bool(repo.shallow_commits()) + ", bare" * (repo.checkout is None)
-    yield Check("repository", "ok", f"{repo.common_dir} (SHA-1, file refs{shape})")
+    repo.refs.names(FOUNDRY_REFS)  # opens it
+    facts = {
+        "SHA-1" if repo.formats.objects == "sha1" else "SHA-256": True,
+        "file refs" if repo.formats.refs == "files" else "reftable": True,
+        "shallow": repo.shallow_commits(),
+        "bare": repo.checkout is None,
+        "shared": repo.shared_bits,
+    }
+    shape = ", ".join(fact for fact, holds in facts.items() if holds)
+    yield Check("repository", "ok", f"{repo.common_dir} ({shape})")
+    why = f", because of {', '.join(repo.against_libgit2)}" if repo.against_libgit2 else ""
+    yield Check("back end", "ok", repo.objects.back_end.name + why)
+    lock = repo.formats.refs_dir / "reftable" / "tables.list.lock"
+    if lock.exists():
+        hint = f"if this lasts and no Git process is running, remove {lock}"
+        yield Check("refs", "warning", "they are locked, so Git can move none", hint)
 
 
 def _file_system(repo: Repo) -> Iterator[Check]:
     check_home(repo)
     home = repo.home.resolve()
     nearest = next(path for path in (home, *home.parents) if path.exists())
-    kind, space = _file_system_kind(nearest), os.statvfs(nearest)
+    kind, space = mounts.kind_at(nearest), os.statvfs(nearest)
     free_bytes = space.f_bavail * space.f_frsize
     detail = f"{home} ({kind + ', ' if kind else ''}{free_bytes // 2**20:,} MiB free)"
     if kind.startswith(_NETWORK_FILE_SYSTEMS):
         yield Check("file system", "problem", f"{detail} is on a network", LOCAL_DISK_HINT)
     elif not os.access(nearest, os.W_OK):
-        yield Check("file system", "problem", f"{detail} is not writable", files.DISK_HINT)
+        hint = "commands that only read work; for the others, get write permission or clone it"
+        yield Check("file system", "warning", f"{detail} is not writable", hint)
     elif free_bytes < _LOW_SPACE_BYTES:
         yield Check("file system", "warning", f"{detail} is nearly full", "git foundry prune")
     else:
         yield Check("file system", "ok", detail)
-
-
-def _file_system_kind(path: Path) -> str:
-    """Its type, where the system lists its mounts; otherwise nothing."""
-    kind, depth = "", 0
-    with suppress(OSError):
-        for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines():
-            _, where, found, *_ = line.split(" ")
-            mount = Path(where.replace("\\040", " "))
-            if path.is_relative_to(mount) and len(mount.parts) >= depth:
-                kind, depth = found, len(mount.parts)
-    return kind
 
 
 def _sandbox(repo: Repo) -> Iterator[Check]:

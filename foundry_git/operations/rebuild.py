@@ -21,7 +21,7 @@ from foundry_git.store.journal import Journal, journal_ids, local_journal
 from foundry_git.store.ledger import Ledger, now
 from foundry_git.store.reconcile import rewrite_journal, set_aside_damage
 from foundry_git.store.runs import journals_oldest_first
-from foundry_git.system import failpoints, files, locks
+from foundry_git.system import failpoints, files, locks, permissions
 
 _SIDECARS = ("-wal", "-shm")
 
@@ -56,7 +56,7 @@ def rebuild(repo: Repo, *, from_refs: bool, progress: Callable[[int, int], None]
             _check_unused(repo)
         if path.exists():
             done.kept = repo.home / "damaged" / f"ledger-{now():%Y%m%dT%H%M%S.%fZ}"
-            done.kept.mkdir(parents=True)
+            permissions.make_folder(done.kept)
             copy_ledger(path, done.kept)
             files.sync(done.kept.parent)
         set_aside_damage(repo, since=0)

@@ -10,7 +10,7 @@ from foundry_git.model import limits
 from foundry_git.model.ids import Digest, Oid
 from foundry_git.model.keys import LogMode
 from foundry_git.store.session import Session
-from foundry_git.system import files
+from foundry_git.system import files, permissions
 
 _MASK = b"***"
 _SHORTEST_LINE = 8  # of a secret with several lines; shorter ones, such as "}", are not secret
@@ -50,10 +50,11 @@ class Masker:
 
 class Log:
     def __init__(self, path: Path, secrets: Iterable[bytes], show: Callable[[bytes], None]) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        permissions.make_folder(path.parent)
         self.path, self._show, self._masker = path, show, Masker(secrets)
         # Appending keeps what an earlier probe, which used up no attempt, had to say.
         self._file = path.open("ab", buffering=0)
+        permissions.inherit(path)
         self._hasher, self.size_bytes = blake3(), 0
         for chunk in files.chunks_of(path) if self._file.tell() else ():
             self._count(chunk)

@@ -19,7 +19,8 @@ from foundry_git.model.errors import (
     StoreBusy,
     StoreIo,
 )
-from foundry_git.system import failpoints, files, locks
+from foundry_git.store.ledger_copy import LedgerCopy
+from foundry_git.system import failpoints, files, locks, permissions
 
 LEDGER_NAME = "ledger.sqlite3"
 SCHEMA_VERSION = 1
@@ -67,15 +68,24 @@ def check_floor() -> None:
 
 
 class Database:
-    """One connection, which threads take turns to use."""
+    """One connection, which threads take turns to use.
+
+    A user who may not write the file gets a private copy, which follows it. Reading a run may
+    import its journal or store a new projection, and that then goes to the copy.
+    """
 
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
         check_floor()
         self.path, self._turn = path, threading.RLock()
         self._name = str(path)
+        self._copy = None
+        if not (permissions.can_write(path) and permissions.can_write(path.parent)):
+            self._copy = LedgerCopy(path)
+            self._connection = self._fresh_copy(self._copy)
+            return
         is_new = not path.exists()
         if is_new and not read_only:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            permissions.make_folder(path.parent)
         flags = apsw.SQLITE_OPEN_READWRITE | (0 if read_only else apsw.SQLITE_OPEN_CREATE)
         # A read-only connection leaves a crashed WAL as it is, but cannot remove one that it made.
         if read_only and Path(f"{path}-wal").exists():
@@ -86,6 +96,7 @@ class Database:
             raise self._translate(cause) from None
         try:
             self._inode = self._inode_now()
+            permissions.inherit(path)  # SQLite passes its mode on to the files beside it
             self._connection.set_busy_timeout(int(locks.BUSY_TIMEOUT_S * 1000))
             self._prepare(read_only)
             if is_new:
@@ -101,6 +112,8 @@ class Database:
     def rows(self, sql: str, *values: Any) -> list[Any]:
         with self._turn:
             try:
+                if self._copy and not self._connection.in_transaction and self._copy.is_stale():
+                    self._connection = self._fresh_copy(self._copy)
                 return self._connection.execute(sql, values).fetchall()
             except (apsw.Error, UnicodeDecodeError) as cause:
                 raise self._translate(cause) from None
@@ -131,6 +144,15 @@ class Database:
                 raise
         failpoints.reach("ledger.committed")
 
+    def check_writable(self) -> None:
+        """Call this before recording anything that is not known elsewhere."""
+        if self._copy:
+            raise StoreIo(
+                f"you may read {self.path.parent} but not write there; nothing was recorded",
+                "work in a clone of your own, or ask the owner to share it: "
+                "git init --shared=group, and give the group write permission",
+            )
+
     def back_up(self, destination: Path) -> None:
         """Copy through SQLite: opening the file by other means would drop this process's locks."""
         try:
@@ -143,7 +165,7 @@ class Database:
 
     def _check_still_ours(self, version: int) -> None:
         """SQLite would go on committing to a deleted file, and past a newer Foundry's upgrade."""
-        if self._inode_now() != self._inode:
+        if not self._copy and self._inode_now() != self._inode:
             raise Integrity(
                 f"{self.path} was removed or replaced while in use; nothing was written",
                 "run the command again",
@@ -155,6 +177,15 @@ class Database:
             return os.stat(self._name).st_ino
         except FileNotFoundError:
             return None
+
+    def _fresh_copy(self, copy: LedgerCopy) -> apsw.Connection:
+        try:
+            connection = copy.take()
+            if self._check_version(connection.pragma("user_version")) == 0:
+                connection.execute(_SCHEMA).fetchall()
+        except apsw.Error as cause:
+            raise self._translate(cause) from None
+        return connection
 
     def _prepare(self, read_only: bool) -> None:
         version = self._version()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import Hint, NotFound, Usage
-from foundry_git.system import files, locks
+from foundry_git.system import files, locks, permissions
 
 _OWNER_FILE = "repository"
 
@@ -26,6 +26,7 @@ def claim_home(repo: Repo) -> None:
     with suppress(OSError), locks.exclusive(repo.locks_dir / "home", "claiming Foundry Home"):
         check_home(repo)
         files.write_atomically(path, os.fsencode(ours) + b"\n")
+        permissions.inherit(path)
 
 
 def _owner(path: Path) -> Path | None:

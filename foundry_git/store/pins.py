@@ -25,7 +25,7 @@ def pin(repo: Repo, run_id: str, write: Callable[[], Oid]) -> Oid:
                     repo.refs.move(locations.pin_ref(run_id, oid), expected=None, new=oid)
                 if _is_whole(repo, oid):
                     return oid
-                repo.refs.drop_loose(locations.pin_ref(run_id, oid))
+                repo.refs.drop(locations.pin_ref(run_id, oid))
     raise Unreadable("new Git objects keep going missing or are damaged", FSCK_HINT)
 
 

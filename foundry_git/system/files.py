@@ -1,6 +1,7 @@
 """Files that must be on the disk before anything points at them."""
 
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,19 @@ def sync(path: Path | str) -> None:
         os.close(descriptor)
 
 
+def flush_drive(path: Path) -> None:
+    """On macOS a sync stops at the drive's cache. This writes out all that has been synced."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+        except OSError as cause:
+            if cause.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # a network disk
+                raise
+        finally:
+            os.close(descriptor)
+
+
 def write_atomically(path: Path, data: bytes | Iterable[bytes], *, mode: int = 0o666) -> None:
     """Replace `path`. After a crash it has the old content or the new, never a part."""
     temporary = path.with_name(f".foundry-{os.urandom(8).hex()}.tmp")
@@ -40,6 +54,7 @@ def write_atomically(path: Path, data: bytes | Iterable[bytes], *, mode: int = 0
             file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
+        flush_drive(path.parent)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from foundry_git.model.errors import StoreBusy
+from foundry_git.system import permissions
 
 BUSY_TIMEOUT_S = 30.0
 BUSY_HINT = "wake or end the other git foundry process (is it suspended?), then try again"
@@ -27,11 +28,7 @@ def retry_for(timeout_s: float) -> Iterator[None]:
 
 def try_lock(path: Path, *, shared: bool = False) -> int | None:
     """A descriptor that holds the lock until every copy of it is closed, or None if it is taken."""
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    except FileNotFoundError:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    descriptor = _open(path)
     # A holder may unlink the file as it leaves, and a lock on a nameless file excludes nobody.
     if _flock(descriptor, shared=shared) and os.fstat(descriptor).st_nlink:
         return descriptor
@@ -81,6 +78,18 @@ def exclusive(path: Path, what: str, *, timeout_s: float = BUSY_TIMEOUT_S) -> It
             path.unlink(missing_ok=True)
         finally:
             os.close(descriptor)
+
+
+def _open(path: Path) -> int:
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except FileNotFoundError:
+        permissions.make_folder(path.parent)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except PermissionError:  # another user has only just made it
+        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+    permissions.inherit(path)
+    return descriptor
 
 
 def _flock(descriptor: int, *, shared: bool) -> bool:

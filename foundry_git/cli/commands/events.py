@@ -35,7 +35,7 @@ def _brief(value: object) -> str:
     if isinstance(value, dict) and {"origin", "step"} <= value.keys():  # a request
         value = value["step"]
     text = display.value_text(value)
-    if re.fullmatch("[0-9a-f]{40}|blake3:[0-9a-f]{64}", text):
+    if re.fullmatch("[0-9a-f]{40}|(blake3:)?[0-9a-f]{64}", text):
         return short(text)
     text = text if len(text) <= 60 else text[:57] + "..."
     return display.value_text([text])[1:-1] if isinstance(value, str) and " " in text else text

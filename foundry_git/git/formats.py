@@ -1,0 +1,67 @@
+"""How a repository stores its objects and refs, and whether libgit2 can serve it."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from foundry_git.model.errors import RepoFormat
+from foundry_git.model.ids import Oid
+
+_OID_BYTES = {"sha1": 20, "sha256": 32}
+_LIBGIT2_EXTENSIONS = {
+    "noop",
+    "objectformat",
+    "preciousobjects",
+    "relativeworktrees",
+    "worktreeconfig",
+}
+
+
+class Formats(NamedTuple):
+    objects: str  # "sha1" or "sha256"
+    refs: str  # "files" or "reftable"
+    #: The folder that holds `refs/` and `packed-refs`, or `reftable/`.
+    refs_dir: Path
+
+    @property
+    def oid_bytes(self) -> int:
+        return _OID_BYTES[self.objects]
+
+    @property
+    def no_oid(self) -> str:
+        """What Git writes for an object that does not exist."""
+        return "00" * self.oid_bytes
+
+    def hasher(self, kind: str, size_bytes: int) -> Any:
+        """It gives an object's id, once it has been fed the object's bytes."""
+        return hashlib.new(self.objects, f"{kind} {size_bytes}\0".encode(), usedforsecurity=False)
+
+    def oid_of(self, kind: str, data: bytes) -> Oid:
+        hasher = self.hasher(kind, len(data))
+        hasher.update(data)
+        return Oid(hasher.hexdigest())
+
+    def folder_of(self, ref: str) -> Path:
+        """The one in which a file is renamed when that ref moves."""
+        return (
+            self.refs_dir / "reftable" if self.refs == "reftable" else (self.refs_dir / ref).parent
+        )
+
+
+def read_formats(common_dir: Path, object_format: str, settings: Mapping[str, str]) -> Formats:
+    ref_format, _, place = settings.get("extensions.refstorage", "files").partition("://")
+    if object_format not in _OID_BYTES or ref_format not in ("files", "reftable"):
+        raise RepoFormat(
+            f"this repository has {object_format} objects and {ref_format} refs, which this "
+            "release does not know; nothing was written",
+            "upgrade git foundry",
+        )
+    return Formats(object_format, ref_format, common_dir / place)
+
+
+def against_libgit2(formats: Formats, settings: Mapping[str, str], *, is_shared: bool) -> list[str]:
+    """What libgit2 would refuse or mistreat in this repository."""
+    extensions = {key.partition(".")[2] for key in settings if key.startswith("extensions.")}
+    found = [f"extensions.{name}" for name in sorted(extensions - _LIBGIT2_EXTENSIONS)]
+    return ["SHA-256"] * (formats.objects != "sha1") + found + ["core.sharedRepository"] * is_shared

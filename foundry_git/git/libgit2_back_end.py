@@ -1,0 +1,90 @@
+"""The default back end: libgit2, in this process."""
+
+import os
+from pathlib import Path
+
+import pygit2
+from pygit2.enums import ObjectType, Option, RepositoryOpenFlag
+
+from foundry_git.git.back_end import Failed, MoveFailed, Symbolic
+from foundry_git.model.ids import Oid
+
+#: Everything that pygit2 raises for trouble with the disk or with the data.
+_ERRORS = (pygit2.GitError, OSError, ValueError, KeyError)
+
+
+class Libgit2BackEnd:
+    name = "libgit2"
+
+    def __init__(self, common_dir: Path) -> None:
+        self._library = _open(common_dir)
+        self._odb = self._library.odb
+        self._dirs = [f"{common_dir}/objects"]
+        if quarantine := os.environ.get("GIT_QUARANTINE_PATH"):
+            self._odb.add_disk_alternate(os.path.abspath(quarantine))
+            self._dirs.append(os.path.abspath(quarantine))
+
+    def write(self, kind: str, data: bytes) -> None:
+        try:
+            self._odb.write(ObjectType[kind.upper()], data)
+        except _ERRORS as cause:
+            raise Failed(cause) from None
+
+    def has(self, oid: Oid) -> bool:
+        # The cache of an open database would also report pruned objects.
+        return any(oid in pygit2.Odb(folder) for folder in self._dirs)
+
+    def header(self, oid: Oid) -> tuple[str, int] | None:
+        try:
+            kind, size_bytes = self._odb.read_header(oid)
+        except KeyError:
+            return None
+        except _ERRORS as cause:
+            raise Failed(cause) from None
+        return ObjectType(kind).name.lower(), size_bytes
+
+    def read(self, oid: Oid) -> bytes | None:
+        try:
+            data: bytes = self._odb.read(oid)[1]
+        except KeyError:
+            return None
+        except _ERRORS as cause:
+            raise Failed(cause) from None
+        return data
+
+    def read_ref(self, name: str) -> Oid | Symbolic | None:
+        try:
+            target = self._library.lookup_reference(name).target
+        except KeyError:
+            return None
+        except _ERRORS as cause:
+            raise Failed(cause) from None
+        return Symbolic(target) if isinstance(target, str) else Oid(str(target))
+
+    def move_ref(self, name: str, *, expected: Oid | None, new: Oid, message: str | None) -> None:
+        was_ours = False
+        try:
+            with self._library.transaction() as transaction:
+                transaction.lock_ref(name)
+                if self.read_ref(name) != expected:
+                    raise Failed("it has moved")
+                transaction.set_target(name, new, message=message)
+                was_ours = True
+        except (Failed, *_ERRORS) as cause:
+            raise MoveFailed(str(cause), was_ours=was_ours) from None
+
+    def close(self) -> None:
+        pass
+
+
+def _open(common_dir: Path) -> pygit2.Repository:
+    pygit2.settings.enable_fsync_gitdir(True)
+    # `git` has already ruled on ownership, from settings that libgit2 does not all read.
+    validating = pygit2.option(Option.GET_OWNER_VALIDATION)
+    pygit2.option(Option.SET_OWNER_VALIDATION, False)
+    try:
+        return pygit2.Repository(common_dir, RepositoryOpenFlag.NO_SEARCH | RepositoryOpenFlag.BARE)
+    except _ERRORS as cause:
+        raise Failed(cause) from None
+    finally:
+        pygit2.option(Option.SET_OWNER_VALIDATION, validating)

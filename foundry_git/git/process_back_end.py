@@ -1,0 +1,153 @@
+"""The second back end: long-lived `git` processes, for whatever libgit2 cannot serve."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from foundry_git.git.back_end import Failed, MoveFailed, Symbolic
+from foundry_git.git.command import Git, failure, said
+from foundry_git.git.formats import Formats
+from foundry_git.git.long_lived import LongLived, Process
+from foundry_git.model.ids import Oid
+from foundry_git.system import failpoints, files
+
+_SETTINGS = (
+    # libgit2 runs no hook either.
+    f"core.hooksPath={os.devnull}",
+    "hook.reference-transaction.enabled=false",
+    "core.warnAmbiguousRefs=false",
+    "reftable.lockTimeout=100",  # `Refs` does the waiting
+)
+
+
+class ProcessBackEnd:
+    name = "git"
+
+    def __init__(self, common_dir: Path, formats: Formats) -> None:
+        self._objects_dir, self._formats = f"{common_dir}/objects", formats
+        git = Git(common_dir, (f"--git-dir={common_dir}",), {"GIT_NO_LAZY_FETCH": "1"})
+        self._git = git = git.with_config(*_SETTINGS)
+        self._reader = LongLived(git, "cat-file", "--batch-command")
+        self._mover = LongLived(git, "update-ref", "--no-deref", "--stdin")
+        writing = ("hash-object", "-w", "--no-filters", "--literally", "--stdin-paths", "-t")
+        self._writers = {
+            kind: LongLived(git, *writing, kind) for kind in ("blob", "tree", "commit")
+        }
+        self._packs = self._list_packs()
+        #: Where refs were last known to be, for certain.
+        self._seen: dict[str, Oid] = {}
+
+    def write(self, kind: str, data: bytes) -> None:
+        with self._turn(self._writers[kind]) as writer:
+            oid = writer.ask(writer.as_file(data)).decode()
+        with suppress(FileNotFoundError):  # it was in a pack already
+            files.sync(f"{self._objects_dir}/{oid[:2]}")  # `git` syncs the file, but not its name
+
+    def has(self, oid: Oid) -> bool:
+        return self.header(oid) is not None
+
+    def header(self, oid: Oid) -> tuple[str, int] | None:
+        found = self._info(oid)
+        return (found[1], int(found[2])) if found else None
+
+    def read(self, oid: Oid) -> bytes | None:
+        with self._turn(self._reader) as reader:
+            found = reader.ask(b"contents " + oid.encode()).decode().split()
+            if len(found) != 3:
+                return None
+            data = reader.block(int(found[2]))
+        if self._formats.oid_of(found[1], data) != oid:
+            raise Failed("its bytes do not match its id")
+        return data
+
+    def read_ref(self, name: str) -> Oid | Symbolic | None:
+        # The reader takes any revision: it would follow a symbolic ref, and take a tag for a
+        # missing ref of the same name. So it is only asked whether the ref is still where it was.
+        if seen := self._seen.get(name):
+            with suppress(Failed):
+                if (found := self._info(name)) and found[0] == seen:
+                    return seen
+            self._seen.pop(name, None)
+        listed, warnings = self._list(name)
+        if f"ignoring broken ref {name}" in map(_without_label, warnings.splitlines()):
+            raise Failed("it is broken")
+        return listed.get(name)
+
+    def list_refs(self, prefix: str) -> list[str]:
+        return list(self._list(prefix)[0])
+
+    def move_ref(self, name: str, *, expected: Oid | None, new: Oid, message: str | None) -> None:
+        order = f"update {name} {new} {expected or self._formats.no_oid}"
+        if message is None:
+            self._transact(self._mover, [order])
+        else:  # a process has one message for all its reflog entries
+            args = ("update-ref", "--no-deref", "--stdin", "-m", message)
+            with closing(LongLived(self._git, *args)) as mover:
+                self._transact(mover, [order])
+        self._seen[name] = new
+        with suppress(FileNotFoundError):  # `git gc` has packed it since
+            files.sync(self._formats.folder_of(name))  # `git` syncs the file, but not its name
+
+    def delete_refs(self, names: Iterable[str]) -> None:
+        """Not synced: a ref may be back after a power cut."""
+        names = list(names)
+        self._transact(self._mover, [f"delete {name}" for name in names])
+        for name in names:
+            self._seen.pop(name, None)
+
+    def close(self) -> None:
+        for command in (self._reader, self._mover, *self._writers.values()):
+            command.close()
+
+    def _transact(self, command: LongLived, orders: list[str]) -> None:
+        was_ours = False
+        try:
+            with self._turn(command) as mover:
+                mover.ask(b"start")
+                mover.ask(os.fsencode("\n".join([*orders, "prepare"])))
+                was_ours = True
+                failpoints.reach("ref.locked")
+                # Only now, so that a `git` which outlives Foundry cannot move the ref much later.
+                mover.ask(b"commit")
+        except Failed as cause:
+            raise MoveFailed(str(cause), was_ours=was_ours) from None
+
+    def _info(self, revision: str) -> list[str] | None:
+        """The id, kind and size."""
+        with self._turn(self._reader) as reader:
+            found = os.fsdecode(reader.ask(b"info " + os.fsencode(revision))).split(" ")
+        return found if len(found) == 3 else None
+
+    def _list(self, pattern: str) -> tuple[dict[str, Oid | Symbolic], str]:
+        """The refs of that name or below it, and Git's warnings."""
+        fields = "--format=%(refname) %(objectname) %(symref)"
+        done = self._git.attempt("for-each-ref", fields, "--", pattern)
+        if done.returncode:
+            raise failure("for-each-ref", done.stderr)
+        listed: dict[str, Oid | Symbolic] = {}
+        for line in os.fsdecode(done.stdout).split("\n")[:-1]:
+            name, oid, target = line.split(" ")
+            listed[name] = Symbolic(target) if target else Oid(oid)
+            if not target:
+                self._seen[name] = Oid(oid)
+        return listed, said(done.stderr)
+
+    @contextmanager
+    def _turn(self, command: LongLived) -> Iterator[Process]:
+        # A process goes on finding objects in a pack that `git gc` has removed.
+        if (packs := self._list_packs()) != self._packs:
+            self.close()
+            self._packs = packs
+        with command.turn() as process:
+            yield process
+
+    def _list_packs(self) -> set[str]:
+        try:
+            return set(os.listdir(f"{self._objects_dir}/pack"))
+        except FileNotFoundError:
+            return set()
+
+
+def _without_label(warning: str) -> str:
+    return warning.removeprefix("warning: ")

@@ -1,0 +1,110 @@
+"""Refs that are kept in a reftable, where one lock covers them all, the user's branches too.
+
+A stale lock therefore stops every Git command that writes, and removing a live one could lose the
+user's update. So Foundry notes the time of each of its writes, and clears only what one that was
+killed has left.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from foundry_git.git.back_end import Failed, MoveFailed
+from foundry_git.git.process_back_end import ProcessBackEnd
+from foundry_git.git.ref_files import stays_put
+from foundry_git.model.errors import StoreIo
+from foundry_git.model.ids import Oid
+from foundry_git.system import locks
+
+#: A write has taken its last lock by then.
+_WRITE_NS = 2 * 10**9
+
+
+class Reftable:
+    patience_s = 5.0
+
+    def __init__(self, folder: Path, locks_dir: Path, back_end: ProcessBackEnd) -> None:
+        self._dir, self._back_end = folder / "reftable", back_end
+        self._guard, self._note = locks_dir / "ref-table", locks_dir / "reftable.writing"
+
+    def names(self, prefix: str) -> list[str]:
+        return self._back_end.list_refs(prefix)
+
+    def changed_at(self, name: str) -> float:
+        return (self._dir / "tables.list").stat().st_mtime
+
+    def drop(self, names: Sequence[str]) -> None:
+        with suppress(MoveFailed), self.guard(names[0]), self.writing():
+            self._back_end.delete_refs(names)
+
+    def may_be_broken(self, name: str) -> bool:
+        return False
+
+    def set_aside(self, name: str, folder: Path) -> None:
+        raise AssertionError("a reftable has no file for one ref")
+
+    @contextmanager
+    def guard(self, name: str) -> Iterator[None]:
+        """While this is held, no other Foundry process is moving a ref."""
+        with locks.exclusive(self._guard, "moving a ref"):
+            self._clear_up()
+            yield
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """The note stays if this process or its `git` is killed."""
+        self._note.touch()
+        try:
+            yield
+        except Failed:
+            self._note.unlink()
+            raise
+        except StoreIo:  # `git` was killed; the user's commands should not wait for our next one
+            self._clear_up()
+            raise
+        self._note.unlink()
+
+    def lock_file(self, name: str) -> Path:
+        return self._dir / "tables.list.lock"
+
+    def locked(self, prefix: str) -> list[str]:
+        return [prefix] if self.lock_file(prefix).exists() else []
+
+    def clear_lock(self, name: str, only_for: Oid | None) -> bool:
+        return False  # `guard` has cleared all that is ours
+
+    def _clear_up(self) -> None:
+        try:
+            note = self._note.stat()
+        except FileNotFoundError:
+            return
+        # Git also locks the tables that it merges after a write.
+        left = [lock for lock in self._dir.glob("*.lock") if _was_made_by(note, lock)]
+        with suppress(FileNotFoundError):  # its holder was alive after all
+            if all(map(stays_put, left)) and not any(map(_may_be_open, left)):
+                for lock in left:
+                    lock.unlink()
+        self._note.unlink()
+
+
+def _was_made_by(write: os.stat_result, lock: Path) -> bool:
+    try:
+        found = lock.stat()
+    except FileNotFoundError:
+        return False
+    return found.st_uid == write.st_uid and 0 <= found.st_mtime_ns - write.st_mtime_ns < _WRITE_NS
+
+
+def _may_be_open(lock: Path) -> bool:
+    """Git keeps the table list's lock open while it holds it."""
+    if not os.path.isdir("/proc/self/fd") or os.geteuid() not in (0, lock.stat().st_uid):
+        return True  # there is no telling
+    wanted = os.path.realpath(lock)
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):  # it has ended, or is another user's
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    if os.readlink(f"/proc/{pid}/fd/{number}") == wanted:
+                        return True
+    return False
