@@ -109,7 +109,8 @@ class StepState(Struct, omit_defaults=True):
     earlier_approval: Approval | None = None
     #: Its approval was carried, or its test skipped. The gate works that out again.
     is_spared: bool = False
-    retries: int = 0  # of a test, since it last passed or was given up on
+    #: A test's failed tries, or an effect's started ones, since it passed or was given up on.
+    retries: int = 0
 
     def copy(self) -> "StepState":
         return replace(self, feedback=[*self.feedback])

@@ -5,23 +5,22 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from foundry_git.model import errors, key_checks, keys
+from foundry_git.model import errors, keys
 from foundry_git.model.codec import Record
 from foundry_git.model.config_place import Place
 from foundry_git.model.errors import require
 from foundry_git.model.fact import Event, Fact
 from foundry_git.model.head import Feedback, Head, Problem
 from foundry_git.model.ids import Digest, Name, Oid, short
-from foundry_git.model.keys import CommandKeys, checked, key
+from foundry_git.model.keys import CommandKeys, key
 from foundry_git.model.kinds.work import check_repair, send_back
+from foundry_git.model.retries import Backoff, Retries, check_backoff, pause_before
 from foundry_git.model.schedule import resume_command
 from foundry_git.model.state import State
 from foundry_git.model.step import CommandStep, Step
 
 MOST_ATTEMPTS = 1000
 REPAIR_ATTEMPTS = 3
-MOST_RETRIES = 100
-_LONGEST_BACKOFF_S = 3600.0
 
 Attempts = Annotated[
     int,
@@ -43,17 +42,8 @@ class TestKeys(CommandKeys, frozen=True, kw_only=True, tag="test"):
         key("Skip the test if the change touches none of these Git pathspecs.", '["api/"]'),
     ] = ()
     network: keys.Network = True
-    retries: Annotated[
-        int,
-        Meta(ge=0, le=MOST_RETRIES),
-        key("Extra tries on the same tree, before any repair.", "1"),
-    ] = 0
-    backoff: (
-        Annotated[
-            str, checked(key_checks.duration), key("The wait before a retry. It doubles.", '"5s"')
-        ]
-        | None
-    ) = None
+    retries: Annotated[Retries, key("Extra tries on the same tree, before any repair.", "1")] = 0
+    backoff: Backoff | None = None
 
     def sealed(self) -> dict[str, Any]:
         return {"attempts": REPAIR_ATTEMPTS if self.repair else 1} | super().sealed()
@@ -74,8 +64,7 @@ class Test(CommandStep, frozen=True):
     def check(self, earlier: Sequence[Step], place: Place) -> None:
         super().check(earlier, place)
         check_repair(self.repair, earlier, place)
-        if self.backoff_s and not self.retries:
-            raise place.at("backoff").invalid("there are no retries", "add retries, or remove it")
+        check_backoff(self.backoff_s, self.retries, place)
 
     def has_network(self) -> bool:
         return self.network
@@ -85,8 +74,7 @@ class Test(CommandStep, frozen=True):
 
     def pause_s(self, head: Head) -> float:
         """How long to wait before the attempt that is due."""
-        retries = head.steps[self.name].retries
-        return min(self.backoff_s * 2.0 ** (retries - 1), _LONGEST_BACKOFF_S) if retries else 0.0
+        return pause_before(head.steps[self.name].retries, self.backoff_s)
 
     def overlay_keys(self) -> tuple[str, ...]:
         return ("timeout", "attempts") if self.repair else ("timeout",)
