@@ -166,11 +166,15 @@ class RunReview:
         earlier = self.timeline.requests[:-1] if head.request else self.timeline.requests
         if not earlier or not head.can_go_on:
             return None
-        asked, note = earlier[-1], ""
-        old, base = asked.candidate, asked.request.base
+        asked = earlier[-1]
         is_carried = head.steps[asked.request.step].is_spared
         if (asked.request.tree == head.tree or is_carried) and not head.request:
             return None
+        return self.since_request(asked)
+
+    def since_request(self, asked: Asked) -> Since:
+        head, note = self.head, ""
+        old, base = asked.candidate, asked.request.base
         try:
             if base != head.base:
                 old, conflicts, _ = replay(self.repo, base=base, candidate=old, onto=head.base)
