@@ -10,7 +10,7 @@ from foundry_git.git.remote import Remote, named_remote
 from foundry_git.model import codec, limits
 from foundry_git.model.candidate import MessageSet
 from foundry_git.model.errors import Usage
-from foundry_git.model.ids import digest_of
+from foundry_git.model.ids import Oid, digest_of
 from foundry_git.model.plan import Plan
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.schedule import reword_command
@@ -122,14 +122,19 @@ def _seal_at(
 
 
 def create(
-    runs: Runs, story: str, *, run_id: str | None, plan: Any, remote_name: str | None
+    runs: Runs,
+    story: str,
+    *,
+    run_id: str | None,
+    plan: Any,
+    remote_name: str | None,
+    base: Oid | None = None,
 ) -> State:
     """A run whose plan is the caller's own JSON, or the run with this id, story and plan."""
     custom = msgspec.json.decode(codec.encode_user_json(plan, "the plan"))
     remote = named_remote(runs.repo, remote_name)
-    draft = Draft(Plan(digest_of(b""), runs.repo.commit("HEAD"), custom=custom), {}).with_story(
-        story
-    )
+    base = base or runs.repo.commit("HEAD")
+    draft = Draft(Plan(digest_of(b""), base, custom=custom), {}).with_story(story)
     state = find_run(runs, run_id, remote, _PROGRAM_INPUTS) or seal_draft(
         runs, draft.choose_id(run_id), draft, remote
     )
