@@ -7,6 +7,7 @@ import msgspec
 from foundry_git.model import limits
 from foundry_git.model.candidate import for_other_trees
 from foundry_git.model.ids import short
+from foundry_git.model.params import assignments
 from foundry_git.model.schedule import next_action
 from foundry_git.model.stack import awaited_run
 from foundry_git.model.state import State
@@ -45,6 +46,7 @@ def run_text(run: Run, state: State) -> str:
 
 def status_text(run: Run, state: State, effects: int, orphans: Sequence[str]) -> str:
     facts = [("story", one_line(run.title)), ("plan", short(run.plan_digest))]
+    facts += [("param", one_line(text)) for text in assignments(run.params)]
     facts += [("base", short(run.base))]
     if run.candidate != run.base:
         facts += [("candidate", f"{short(run.candidate)} (tree {short(run.tree)})")]

@@ -14,6 +14,9 @@ from foundry_git.model.keys import (
     Log,
     Name,
     OutsidePath,
+    ParamName,
+    ParamValue,
+    ParamValues,
     Path,
     Pathspec,
     Repair,
@@ -30,6 +33,8 @@ from foundry_git.model.kinds import KINDS
 from foundry_git.model.kinds.test import Attempts, Parallel
 from foundry_git.model.kinds.work import Prompt
 
+MOST_PARAMS = 50
+
 
 def _each(noun: str) -> Meta:
     """Errors inside an item say "step 'test'", not where it is in its list or table."""
@@ -40,6 +45,24 @@ if TYPE_CHECKING:
     AnyStepKeys = StepKeys
 else:
     AnyStepKeys = Union[*(kind.keys for kind in KINDS.values())]
+
+
+class Param(Shape, frozen=True, kw_only=True):
+    """A value that a run is started with, and that is sealed in its plan."""
+
+    description: Annotated[
+        str, checked(key_checks.message), key("What the value is for.", '"The version to release"')
+    ] = ""
+    default: Annotated[ParamValue, key("Without one, a value is required.", '"beta"')] | None = None
+    choices: Annotated[ParamValues, key("The values that it may have.", '["beta", "stable"]')] = ()
+    pattern: (
+        Annotated[
+            str,
+            checked(key_checks.pattern),
+            key("A regular expression that the whole value must match.", "'[0-9.]+'"),
+        ]
+        | None
+    ) = None
 
 
 class Profile(Shape, frozen=True, kw_only=True):
@@ -77,6 +100,12 @@ class Profile(Shape, frozen=True, kw_only=True):
     allow_profile_changes: Annotated[
         bool, key("The candidate may change .foundry/. It needs a checkpoint, and no work.", "true")
     ] = False
+    params: Annotated[
+        dict[ParamName, Param],
+        Meta(max_length=MOST_PARAMS),
+        _each("parameter"),
+        key("The values that --param gives, by name."),
+    ] = {}
     steps: Annotated[
         tuple[AnyStepKeys, ...],
         Meta(min_length=1, max_length=limits.STEPS),

@@ -34,7 +34,7 @@ def _for_toml(node: Any) -> Any:
         for key, value in node.items()
         if value is not None and key != "discriminator"
     }
-    if "pattern" in node:
+    if isinstance(node.get("pattern"), str):  # a parameter has a key of that name too
         node["pattern"] = node["pattern"].replace(r"\Z", "$")
     if {"type": "null"} in node.get("anyOf", ()):
         node |= next(option for option in node.pop("anyOf") if option != {"type": "null"})

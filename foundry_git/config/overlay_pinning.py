@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from foundry_git.config.overlay import read_overlay
+from foundry_git.config.params import Given
 from foundry_git.config.resolve import OverlayFile, Source, committed_profiles, resolve
 from foundry_git.config.toml_file import mask
 from foundry_git.model.config_place import Place
@@ -45,6 +46,7 @@ def _rewrite(source: Source, overlay: OverlayFile, commit: Oid, keys: dict[str, 
         start_branch=_ANY_BRANCH,
         profile=None,
         overlay=OverlayFile(overlay.name, data),
+        params=Given(is_trial=True),
     )
     return data
 

@@ -5,7 +5,16 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from foundry_git.config import file_keys
+from foundry_git.config.expansion import (
+    as_written,
+    check_templates,
+    expand,
+    expand_overlay,
+    is_fixed,
+    likely_mistakes,
+)
 from foundry_git.config.overlay import adjust, read_overlay
+from foundry_git.config.params import Given, check_declarations, values_for
 from foundry_git.config.toml_file import parse
 from foundry_git.config.validate import read
 from foundry_git.model import limits
@@ -21,7 +30,6 @@ from foundry_git.model.errors import (
     Usage,
 )
 from foundry_git.model.ids import Digest, Oid, check_name, digest_of, is_name, short
-from foundry_git.model.kinds import KINDS
 from foundry_git.model.kinds.work import Work
 from foundry_git.model.plan import PROFILES_PATH, Plan
 from foundry_git.model.step import CommandStep, Step, check_steps
@@ -50,7 +58,7 @@ class OverlayFile(NamedTuple):
 class Resolved(NamedTuple):
     plan: Plan
     profiles: bytes  # the blob that the plan came from
-    warnings: list[str]  # about the other profiles in it
+    warnings: list[str]
 
 
 def resolve(
@@ -61,6 +69,7 @@ def resolve(
     start_branch: str | None,
     profile: str | None,
     overlay: OverlayFile | None,
+    params: Given | None = None,
 ) -> Resolved:
     """The plan at `base`. Without `profile`, the overlay's is used, or else "default"."""
     overlay_place = Place(overlay.name if overlay else "")
@@ -74,10 +83,12 @@ def resolve(
     file_place = profiles_place(baseline or base)
     chosen, warnings = _choose(data, name, file_place)
     place = file_place.within(f"profile {name!r}")
-    steps = [step.started_from(start_branch, place.of_step(step.name)) for step in steps_of(chosen)]
+    values = values_for(chosen.params, params or Given(), name)
+    steps, left_out, names = expand(chosen, values, place)
+    steps = [step.started_from(start_branch, place.of_step(step.name)) for step in steps]
     check_steps(steps, place)
     if overlay:
-        steps = adjust(steps, changes, overlay_place)
+        steps = adjust(steps, expand_overlay(changes, names, values, overlay_place), overlay_place)
     # By path, so that a prompt which many steps share is read once.
     for path, step in {s.prompt: s for s in steps if isinstance(s, Work) and s.prompt}.items():
         changed = step.name in changes.steps and changes.steps[step.name].prompt
@@ -100,10 +111,12 @@ def resolve(
         writable=chosen.writable or msgspec.UNSET,
         hide=chosen.hide or msgspec.UNSET,
         teardown=chosen.teardown or msgspec.UNSET,
+        params=values or msgspec.UNSET,
+        left_out=tuple(left_out) or msgspec.UNSET,
     )
     check_profile_changes(plan, place)
     _check_guards(plan, place)
-    return Resolved(plan, data, warnings)
+    return Resolved(plan, data, [*warnings, *likely_mistakes(chosen)])
 
 
 def _check_guards(plan: Plan, place: Place) -> None:
@@ -180,7 +193,8 @@ def _pinned_profiles(
 
 
 def steps_of(profile: file_keys.Profile) -> list[Step]:
-    return [KINDS[fields["kind"]](**fields) for fields in (step.sealed() for step in profile.steps)]
+    """As they are written: none is left out, and nothing in them is expanded."""
+    return [as_written(keys) for keys in profile.steps]
 
 
 def read_profiles(data: bytes, place: Place) -> dict[str, file_keys.Profile | FoundryError]:
@@ -192,13 +206,20 @@ def read_profiles(data: bytes, place: Place) -> dict[str, file_keys.Profile | Fo
     for name, table in tables.items():
         try:
             profile = read(file_keys.Profiles, {"profiles": {name: table}}, place).profiles[name]
-            check_steps(steps_of(profile), place.within(f"profile {name!r}"))
+            _check_profile(profile, place.within(f"profile {name!r}"))
             found[name] = profile
         except (ConfigInvalid, LimitExceeded) as error:
             if not (is_name(name) and isinstance(table, dict)):  # it is no profile at all
                 raise
             found[name] = error
     return found
+
+
+def _check_profile(profile: file_keys.Profile, place: Place) -> None:
+    check_declarations(profile.params, place)
+    check_templates(profile, place)
+    if is_fixed(profile):  # any other is checked when a run expands it
+        check_steps(steps_of(profile), place)
 
 
 def _choose(data: bytes, name: str, place: Place) -> tuple[file_keys.Profile, list[str]]:
@@ -234,7 +255,7 @@ def _check_prompt(source: Source, base: Oid, path: str, step_place: Place) -> No
 
 
 def resolve_again(source: Source, plan: Plan, base: Oid, overlay: bytes | None) -> Plan:
-    """What sealing the same story and profile at `base` would give."""
+    """What sealing the same story, profile and parameters at `base` would give."""
     return resolve(
         source,
         story_digest=plan.story_digest,
@@ -242,4 +263,5 @@ def resolve_again(source: Source, plan: Plan, base: Oid, overlay: bytes | None) 
         start_branch=plan.start_branch,
         profile=plan.profile,
         overlay=None if overlay is None else OverlayFile("the sealed overlay", overlay),
+        params=Given(plan.values),
     ).plan

@@ -40,6 +40,7 @@ _HEADERS = {
         file_keys.Profile,
         "steps",
     ): "start each step with [[profiles.NAME.steps]], in double brackets",
+    (file_keys.Profile, "params"): "start each parameter with [profiles.NAME.params.PARAMETER]",
     (file_keys.Overlay, "steps"): "start each change with [steps.NAME], in single brackets",
     (file_keys.Overlay, "tests"): "start each test with [[tests]], in double brackets",
 }
@@ -52,6 +53,11 @@ _SYNONYMS = {
     "id": "name",
     "environment": "env",
     "version": "generation",
+    "parameters": "params",
+    "inputs": "params",
+    "if": "when",
+    "options": "choices",
+    "regex": "pattern",
 }
 
 
@@ -74,6 +80,8 @@ def read(shape: type[S], raw: object, place: Place) -> S:
 
 def _value(info: Any, raw: Any, place: Place, hint: str) -> Any:
     extra: Table = {}
+    if isinstance(info, types.UnionType) and isinstance(info.types[0], types.Metadata):
+        info = info.types[isinstance(raw, list)]  # one value, or a list of them
     if isinstance(info, types.Metadata):
         info, extra = info.type, info.extra or {}
     if isinstance(info, types.LiteralType):
@@ -127,6 +135,10 @@ def _list(info: Any, raw: list[Any], place: Place, hint: str, noun: str | None) 
 
 
 def _mapping(info: Any, raw: Table, place: Place, hint: str, noun: str | None) -> Table:
+    if info.max_length and len(raw) > info.max_length:
+        raise LimitExceeded(
+            f"{place}: more than the limit of {info.max_length} {noun}s", "leave some out"
+        )
     return {
         _value(info.key_type, key, place, hint): _value(
             info.value_type,

@@ -43,6 +43,8 @@ class Chain(Record, frozen=True):
     approvals: list[Approved]
     artifacts: list[Published]
     isolation: list[Isolated]
+    params: dict[str, str]
+    left_out: list[str]  # the steps whose `when` did not match
 
 
 class Finding(Record, frozen=True):

@@ -274,6 +274,8 @@ def _chain(final: State, gate_pass: GatePass, signers: dict[str, str]) -> Chain:
             Published(link.name, link.digest) for link in revisions_for(final.head, head.tree)
         ],
         isolation=isolated_steps(final),
+        params=plan.values,
+        left_out=[step.name for step in plan.left_out or ()],
     )
 
 

@@ -1,15 +1,18 @@
 """Checks of single values. Each returns the value in the form that the plan stores."""
 
 import re
+from collections.abc import Callable
 
 from foundry_git.model import ids, limits
 from foundry_git.model.config_place import Place, quoted
 from foundry_git.model.errors import FoundryError
+from foundry_git.model.params import PARAM_NAME, PLACEHOLDER
 from foundry_git.model.text import DURATION_RULE, did_you_mean, parse_duration
 
 #: Linux refuses one argument or variable of 128 KiB; this leaves room for what wraps a command.
 COMMAND_BYTES = 64 * limits.KIB
 PATH_BYTES = 1024
+VALUE_BYTES = 16 * limits.KIB
 VARIABLE_PATTERN = r"^[A-Za-z_][A-Za-z0-9_]{0,254}\Z"
 GENERATION = 2
 
@@ -23,6 +26,45 @@ _MAGIC = ("top", "literal", "glob", "icase", "exclude")
 def name(text: str, place: Place) -> str:
     if not ids.is_name(text):
         raise place.invalid(f"{quoted(text)} is not a valid name", ids.NAME_RULE)
+    return text
+
+
+def or_template(check: Callable[[str, Place], str]) -> Callable[[str, Place], str]:
+    """Text with a `{NAME}` in it is checked later, once the profile's parameters are known."""
+    return lambda text, place: text if PLACEHOLDER.search(text) else check(text, place)
+
+
+def param_name(text: str, place: Place) -> str:
+    if not re.fullmatch(PARAM_NAME, text):
+        raise place.invalid(
+            f"{quoted(text)} is not a valid name for a parameter",
+            "use up to 64 letters, digits, '_' and '-', and start with a letter",
+        )
+    if text == "run":
+        raise place.invalid("{run} stands for the run's id", "choose another name than 'run'")
+    return text
+
+
+def param_value(text: str, place: Place) -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise place.invalid("is not valid Unicode text", "give it as UTF-8")
+    limits.check_size(str(place), len(text.encode()), VALUE_BYTES, "commit the text as a file")
+    # What "$(cat FILE)" leaves of a file from Windows. Nobody would see it in a version.
+    if text.startswith("\ufeff") or text.endswith("\r"):
+        what = "ends in a carriage return" if text.endswith("\r") else "has a byte order mark"
+        raise place.invalid(f"{quoted(text)} {what}", "remove it")
+    return argument(text, place)
+
+
+def pattern(text: str, place: Place) -> str:
+    limits.check_size(str(place), len(text), PATH_BYTES, "shorten it")
+    hint = "write a Python regular expression in 'single quotes', such as '[0-9]+[.][0-9]+'"
+    if re.search(r"\[:[a-z]+:\]", text):  # Python would read it as a set of those letters
+        raise place.invalid("classes such as [:digit:] are not supported", hint)
+    try:
+        re.compile(text, re.ASCII)
+    except (re.error, OverflowError, RecursionError, ValueError) as cause:
+        raise place.invalid(f"{quoted(text)} is not a pattern: {cause}", hint) from None
     return text
 
 

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from foundry_git.model import ids, key_checks
 from foundry_git.model.config_place import Place
+from foundry_git.model.params import PARAM_NAME
 from foundry_git.model.text import parse_duration
 
 
@@ -25,6 +26,13 @@ LogMode = Literal["none", "tail", "full"]
 Isolation = Literal["none", "private", "sandbox"]
 
 Name = Annotated[str, checked(key_checks.name, pattern=ids.NAME_PATTERN)]
+NameTemplate = Annotated[
+    str,
+    checked(key_checks.or_template(key_checks.name), pattern=rf"{ids.NAME_PATTERN}|\{{.+\}}"),
+]
+ParamName = Annotated[str, checked(key_checks.param_name, pattern=rf"^{PARAM_NAME}\Z")]
+ParamValue = Annotated[str, checked(key_checks.param_value)]
+ParamValues = Annotated[tuple[ParamValue, ...], Meta(min_length=1)]
 Command = Annotated[str, checked(key_checks.command, pattern=r"\S")]
 Variable = Annotated[str, checked(key_checks.variable, pattern=key_checks.VARIABLE_PATTERN)]
 Branch = Annotated[str, checked(key_checks.branch, minLength=1)]
@@ -48,7 +56,9 @@ Log = Annotated[LogMode, key("How much of the command's output goes into Git.", 
 Network = Annotated[
     bool, key("With `false`, a sandboxed command reaches only its own loopback.", "false")
 ]
-Runner = Annotated[Name, key("Only a controller with this `--runner` does the step.", '"ci"')]
+Runner = Annotated[
+    NameTemplate, key("Only a controller with this `--runner` does the step.", '"ci"')
+]
 Repair = Annotated[Name, key("The earlier work step to go back to, with feedback.", '"implement"')]
 
 
@@ -61,10 +71,16 @@ class StepKeys(Shape, frozen=True, kw_only=True, tag_field="kind"):
 
     name: StepName
     runner: Runner = DEFAULT_RUNNER
+    when: Annotated[
+        dict[ParamName, ParamValue | ParamValues],
+        key("Leave the step out unless parameters have these values.", '{ channel = "stable" }'),
+    ] = {}
 
     def sealed(self) -> dict[str, Any]:
         """The fields of the step as a plan stores them."""
-        return sealed_fields(self) | {"kind": self.__struct_config__.tag}
+        fields = sealed_fields(self) | {"kind": self.__struct_config__.tag}
+        del fields["when"]
+        return fields
 
 
 class CommandKeys(StepKeys, frozen=True, kw_only=True):

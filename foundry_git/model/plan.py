@@ -7,7 +7,8 @@ from msgspec import UNSET, UnsetType
 from foundry_git.model.codec import Record
 from foundry_git.model.ids import Digest, Oid
 from foundry_git.model.keys import Isolation
-from foundry_git.model.step import Step
+from foundry_git.model.params import LeftOut, variable_of
+from foundry_git.model.step import CommandStep, Step
 
 PROFILES_PATH = ".foundry/profiles.toml"
 SIGNERS_PATH = ".foundry/allowed_signers"
@@ -36,15 +37,33 @@ class Plan(Record, frozen=True):
     writable: tuple[str, ...] | UnsetType = UNSET
     hide: tuple[str, ...] | UnsetType = UNSET
     teardown: str | UnsetType = UNSET
+    params: dict[str, str] | UnsetType = UNSET
+    left_out: tuple[LeftOut, ...] | UnsetType = UNSET
 
     def lowest_format(self) -> int:
         newer = (self.allow_profile_changes, self.setup_files, self.isolation, self.writable)
-        own = 2 if any((*newer, self.hide, self.teardown)) else 1
+        own = 2 if any((*newer, self.hide, self.teardown, self.params, self.left_out)) else 1
         return max([own, *(step.lowest_format() for step in self.steps)])
 
     @property
     def is_external(self) -> bool:
         return self.profile is None
+
+    @property
+    def values(self) -> dict[str, str]:
+        """Of its parameters, by name."""
+        return dict(self.params or {})
+
+    @property
+    def secrets(self) -> set[str]:
+        """The names of every step's secrets, even of a step that was left out."""
+        declared = [step.secrets for step in self.steps_of(CommandStep)]
+        declared += [step.secrets for step in self.left_out or ()]
+        return {name for names in declared for name in names}
+
+    def variables_for(self, step: CommandStep) -> dict[str, str]:
+        """The parameters and matrix values, as that step's commands get them."""
+        return {variable_of(name): text for name, text in (self.values | step.own_values()).items()}
 
     def isolation_of(self, step: Step) -> Isolation:
         """A step that exists to reach outside is never isolated."""

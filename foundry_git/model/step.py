@@ -127,6 +127,10 @@ class CommandStep(Step, frozen=True):
     def has_network(self) -> bool:
         return True
 
+    def own_values(self) -> dict[str, str]:
+        """What its command is given besides the run's parameters, and in the same way."""
+        return {}
+
     def check(self, earlier: Sequence[Step], place: Place) -> None:
         if both := sorted(self.env.keys() & self.secrets):
             raise place.at("env").invalid(

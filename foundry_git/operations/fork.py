@@ -1,8 +1,10 @@
 """`fork`: carrying a run's work into a new run, under the profile as it is now."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+from foundry_git.config.params import Given
 from foundry_git.git.merge import replay
 from foundry_git.git.remote import named_remote
 from foundry_git.lineage.branches import Branch, default_branch
@@ -15,6 +17,8 @@ from foundry_git.model.fact import Fact
 from foundry_git.model.ids import Oid, short
 from foundry_git.model.kinds.land import target_branch
 from foundry_git.model.kinds.work import Work, WorkSkipped
+from foundry_git.model.params import assignments
+from foundry_git.model.plan import Plan
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.stack import RunStacked, is_on_its_target, stage_of
 from foundry_git.model.state import State
@@ -24,6 +28,7 @@ from foundry_git.operations.fork_effects import check_no_repeat
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.open_run import Opened, open_run
 from foundry_git.operations.sealing import (
+    PARAMS,
     Drafting,
     draft_on,
     draft_plan,
@@ -48,7 +53,7 @@ from foundry_git.store import leases, local_flags
 from foundry_git.store.pins import pin
 from foundry_git.store.runs import Runs
 
-_INPUTS = ("profile", "overlay", "parent")
+_INPUTS = ("profile", "overlay", PARAMS, "parent")
 _PATHS_KEPT = 200
 
 
@@ -64,8 +69,9 @@ def fork(
     repeat_effects: bool,
     remote_name: str | None,
     reporter: Reporter,
+    params: Mapping[str, str] | None = None,
 ) -> State:
-    """The new run inherits the candidate and finished work's outputs, and no evidence."""
+    """The new run inherits the parameters, the candidate and finished work, and no evidence."""
     repo = runs.repo
     refuse_inside_step(repo, "fork a run")
     opened = open_run(runs, parent_id, remote_name)
@@ -77,6 +83,7 @@ def fork(
         repo,
         profile=parent.plan.profile if profile is None else profile,
         overlay=overlay,
+        params=Given.of(params)._replace(inherited=parent.plan.values),
         remote=remote,
         reporter=reporter,
     )
@@ -94,6 +101,7 @@ def fork(
     run_id = draft.choose_id(run_id)
     pin(repo, run_id, lambda: footing.base)
     facts = _inheritance(runs, parent, step, run_id, footing._replace(draft=draft))
+    _warn_of_old_values(parent, draft.plan, facts, reporter)
     if not repeat_effects:
         check_no_repeat(runs, parent, draft.plan, replacing=replace)
     if replace and parent.head.can_go_on:
@@ -173,6 +181,8 @@ def _inheritance(
     again |= {name for name, done in builds if (done.status, done.made_for) != ("succeeded", tree)}
     work = [s.name for s in plan.steps_of(Work) if s.name in head.steps]
     changed = paths_by_work_step(runs, parent.head.id)
+    if _old_values(parent, plan):  # what was built for one version must not go out as another
+        again |= {name for name in work if head.steps[name].outputs and name not in changed}
     for name in (name for name in work if name not in again):
         done = head.steps[name]
         if done.made_for and isinstance(parent.plan.step(name), Work):
@@ -194,6 +204,21 @@ def _inheritance(
     return facts + (
         conflict_facts(repo, plan, changed, head.base, merge) if merge and merge.conflicts else []
     )
+
+
+def _old_values(parent: State, plan: Plan) -> dict[str, str]:
+    return {k: v[:100] for k, v in parent.plan.values.items() if plan.values.get(k, v) != v}
+
+
+def _warn_of_old_values(parent: State, plan: Plan, facts: list[Fact], reporter: Reporter) -> None:
+    """Nothing says whether the work that changed files has used them."""
+    old = _old_values(parent, plan)
+    kept = [fact.step for fact in facts if isinstance(fact, WorkSkipped)]
+    if old and kept:
+        reporter.warning(
+            f"the work of {some_of(kept)} is kept, and was done with {some_of(assignments(old))}; "
+            f"to do it again, fork with --step {kept[0]}"
+        )
 
 
 def _before_work(runs: Runs, parent: State, steps: set[str]) -> State:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from foundry_git.config.params import Given
 from foundry_git.config.resolve import OverlayFile, resolve
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
@@ -21,10 +22,11 @@ from foundry_git.model.head import SnapshotFile
 from foundry_git.model.ids import Digest, Oid, digest_of, is_name, short
 from foundry_git.model.kinds.publish import Publish
 from foundry_git.model.kinds.work import Work
+from foundry_git.model.params import assignments
 from foundry_git.model.plan import PROFILES_PATH, Plan
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
-from foundry_git.model.text import title_of, typed_text
+from foundry_git.model.text import one_line, some_of, title_of, typed_text
 from foundry_git.operations.share import share
 from foundry_git.store import remote_sync
 from foundry_git.store.remote_sync import Inputs
@@ -32,6 +34,8 @@ from foundry_git.store.revisions import RevisionLog, content_of
 from foundry_git.store.runs import Runs
 from foundry_git.system import files, locks
 
+#: The name of that input of a call, as an error gives it.
+PARAMS = "parameter value"
 _SHARING_WAIT_S = 5.0
 
 
@@ -70,6 +74,7 @@ def draft_plan(
     *,
     profile: str | None,
     overlay: str | Path | None,
+    params: Given,
     remote: Remote | None,
     reporter: Reporter,
 ) -> Draft:
@@ -82,6 +87,7 @@ def draft_plan(
         start_branch=branch,
         profile=profile,
         overlay=None if data is None else OverlayFile(str(overlay), data),
+        params=params,
     )
     for warning in warnings:
         reporter.warning(warning)
@@ -140,9 +146,12 @@ def join(runs: Runs, state: State, wanted: dict[str, object], remote: Remote | N
         carry_on = (
             [] if state.plan.is_external else [Hint("or carry on", f"git foundry resume {run_id}")]
         )
+        sealed = f"it was sealed at {short(state.plan.sealed_base)}"
+        if isinstance(values := wanted.get(PARAMS), dict) and PARAMS in differing:
+            others = {k: v[:100] for k, v in state.plan.values.items() if values.get(k) != v}
+            sealed += one_line(f", with {some_of(assignments(others))}") * bool(others)
         raise RunExists(
-            f"run {run_id} exists, with another {' and '.join(differing)} "
-            f"(it was sealed at {short(state.plan.sealed_base)})",
+            f"run {run_id} exists, with another {' and '.join(differing)} ({sealed})",
             "choose another id",
             *carry_on,
         )
@@ -173,6 +182,7 @@ def plan_inputs(plan: Plan, names: tuple[str, ...]) -> dict[str, object]:
         "story": plan.story_digest,
         "profile": plan.profile,
         "overlay": plan.overlay_digest,
+        PARAMS: plan.values,
     }
     every |= {"base": plan.sealed_base, "plan": (plan.profile, codec.encode(plan.custom))}
     return {name: every.get(name) for name in names}

@@ -1,11 +1,13 @@
 """Starting runs: from a committed profile, or for a program that drives its own."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from foundry_git.config.params import Given
 from foundry_git.git.remote import Remote, named_remote
 from foundry_git.model import codec, limits
 from foundry_git.model.candidate import MessageSet
@@ -18,6 +20,7 @@ from foundry_git.model.state import State
 from foundry_git.model.text import typed_text
 from foundry_git.operations.moved_base import accounts_for
 from foundry_git.operations.sealing import (
+    PARAMS,
     Draft,
     Drafting,
     draft_plan,
@@ -33,7 +36,7 @@ from foundry_git.operations.start_from import seal_from
 from foundry_git.store import local_flags
 from foundry_git.store.runs import Runs
 
-_PROFILE_INPUTS = ("story", "profile", "overlay", "base", "source", "parent", "--after")
+_PROFILE_INPUTS = ("story", "profile", "overlay", PARAMS, "base", "source", "parent", "--after")
 #: Not the base: a program's run has no candidate, so any commit may ask for it.
 _PROGRAM_INPUTS = ("story", "plan")
 
@@ -51,6 +54,7 @@ def seal(
     source: str | None = None,
     message: str | None = None,
     after: str | None = None,
+    params: Mapping[str, str] | None = None,
 ) -> State:
     """Seal a plan, or find the run that has this id and was sealed from the same inputs."""
     repo, remote = runs.repo, named_remote(runs.repo, remote_name)
@@ -61,7 +65,13 @@ def seal(
     parent = None if after is None else open_parent(runs, after, remote)
     remote = parent.remote if parent else remote
     drafting = partial(
-        draft_plan, repo, profile=profile, overlay=overlay, remote=remote, reporter=reporter
+        draft_plan,
+        repo,
+        profile=profile,
+        overlay=overlay,
+        params=Given.of(params),
+        remote=remote,
+        reporter=reporter,
     )
     if source is not None:
         state = seal_from(

@@ -15,6 +15,7 @@ from foundry_git.model.stack import RunStacked, is_on_its_target
 from foundry_git.model.state import State
 from foundry_git.operations.open_run import Opened, open_run
 from foundry_git.operations.sealing import (
+    PARAMS,
     Draft,
     Drafting,
     draft_on,
@@ -29,7 +30,7 @@ from foundry_git.runner.stack import stacked_on
 from foundry_git.store.pins import pin
 from foundry_git.store.runs import Runs
 
-_INPUTS = ("story", "profile", "overlay", "source", "parent")
+_INPUTS = ("story", "profile", "overlay", PARAMS, "source", "parent")
 
 
 class Footing(NamedTuple):

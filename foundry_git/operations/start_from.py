@@ -18,6 +18,7 @@ from foundry_git.model.stack import stage_of
 from foundry_git.model.state import State
 from foundry_git.operations.open_run import Opened
 from foundry_git.operations.sealing import (
+    PARAMS,
     Draft,
     Drafting,
     draft_on,
@@ -32,7 +33,7 @@ from foundry_git.runner.conflicts import conflict_facts
 from foundry_git.store.runs import Runs
 
 #: Not the base, which is wherever the target's tip was at the first call.
-_INPUTS = ("profile", "overlay", "source", "parent", "--after")
+_INPUTS = ("profile", "overlay", PARAMS, "source", "parent", "--after")
 
 
 def seal_from(

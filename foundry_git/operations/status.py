@@ -88,6 +88,7 @@ def summarise(repo: Repo, state: State) -> Run:
         parent=head.parent or head.started_after,
         after=head.stacked_on.run if head.stacked_on else head.lands_after,
         question=head.question,
+        params=plan.values,
     )
 
 
@@ -148,6 +149,7 @@ def all_states(
 def _summarise_too_new(run_id: str, error: FormatTooNew) -> Run:
     """Only its id is known, so the other fields are empty."""
     unknown: dict[str, Any] = dict.fromkeys(Run.__struct_fields__) | {"steps": (), "in_doubt": ()}
+    unknown["params"] = {}
     unknown |= dict.fromkeys(("plan_digest", "sealed_base", "base", "candidate"), "")
     unknown |= dict.fromkeys(("created_at", "updated_at"), now())
     unknown |= {"id": run_id, "title": f"{error.code}: {error.message}", "status": "blocked"}

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Status = Literal[
     "sealed",
@@ -79,6 +79,7 @@ class Run(Value, frozen=True):
     question: str | None = None
     #: The run whose change it builds on, until that has landed; then, the one that landed before.
     after: str | None = None
+    params: dict[str, str] = field(default_factory=dict)
 
 
 class Revision(Value, frozen=True):

@@ -9,6 +9,7 @@ from foundry_git.git.command import outside_environment
 from foundry_git.model.errors import FoundryError
 from foundry_git.model.ids import short
 from foundry_git.model.kinds.land import target_branch
+from foundry_git.model.params import PARAM_PREFIX
 from foundry_git.model.step import INSIDE_VARIABLE, CommandStep
 from foundry_git.runner.context import Context
 from foundry_git.runner.editable_installs import python_path_for
@@ -31,7 +32,7 @@ class Shell:
     ) -> None:
         self._context, self._step, self._workspace = context, step, workspace
         self.isolation = context.plan.isolation_of(step)
-        self.secrets = {name for one in context.plan.steps_of(CommandStep) for name in one.secrets}
+        self.secrets = context.plan.secrets
         #: More variables for the command, without their prefix.
         self.variables: dict[str, object] = {"ATTEMPT": number, "COMMIT": context.head.candidate}
 
@@ -140,9 +141,10 @@ class Shell:
         # This controller may itself be a step of some run.
         hidden = {*ours, *self.secrets - set(step.secrets if with_secrets else ())}
         env = {name: value for name, value in outside_environment().items() if name not in hidden}
+        env = {name: value for name, value in env.items() if not name.startswith(PARAM_PREFIX)}
         if inherited := env.get("PYTHONPATH"):
             env["PYTHONPATH"] = python_path_for(repo, workspace.path, inherited)
-        env |= {**step.env, "PWD": str(workspace.path)}
+        env |= {**step.env, **context.plan.variables_for(step), "PWD": str(workspace.path)}
         if not step.acts_outside:
             inside = [os.environ.get(INSIDE_VARIABLE), repo.common_dir]
             inside += [workspace.path / ".git"] * (self.isolation != "none")

@@ -70,6 +70,7 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
                     "title": head.title,
                     "profile": plan.profile,
                     "planDigest": head.plan_digest,
+                    **({"params": plan.values} if plan.params else {}),
                 },
                 "internalParameters": {"isolation": msgspec.to_builtins(isolated_steps(run.state))},
                 "resolvedDependencies": [

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from foundry_git.model.ids import short
+from foundry_git.model.params import assignments
 from foundry_git.model.text import count
 from foundry_git.views.diffs import Diff
 from foundry_git.views.review import RunReview
@@ -25,6 +26,7 @@ def render(review: RunReview) -> str:
     sections = (
         ("Warnings", _warnings(review), f"{rest} --json"),
         ("Story", _story(review), f"git foundry plan {head.id}"),
+        ("Parameters", _params(review), rest),
         (
             "To read",
             (f"{words(title)}\n\n{fence(text.rstrip())}" for title, text in review.texts),
@@ -122,6 +124,11 @@ def _story(review: RunReview) -> Iterator[str]:
     yield fence("\n".join(line for row in rows for line in wrap(row, 100)))
     if story[3000:]:
         yield f"**Cut here.** For the rest: `git foundry plan {review.head.id}`\n"
+
+
+def _params(review: RunReview) -> Iterator[str]:
+    yield from (f"- {code(text, 1000)}\n" for text in assignments(review.params))
+    yield from (f"- Left out: {words(str(step), 1000)}\n" for step in review.left_out)
 
 
 def _tests(review: RunReview) -> Iterator[str]:

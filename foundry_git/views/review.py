@@ -25,7 +25,7 @@ from foundry_git.views.remaining_steps import upcoming_steps
 from foundry_git.views.step_outputs import outputs_to_review
 from foundry_git.views.text import log_text
 from foundry_git.views.timeline import Asked, Entry, Timeline
-from foundry_git.views.values import Output, Review
+from foundry_git.views.values import LeftOutStep, Output, Review
 from foundry_git.views.warnings import (
     ReviewWarning,
     about_attempts,
@@ -76,6 +76,7 @@ class RunReview:
         self.diff = Diff(self.repo, self.head.base, self.head.candidate)
         self.checkpoint = waiting_checkpoint(self.state)
         self.upcoming = upcoming_steps(self.state)
+        self.params, self.left_out = self.plan.values, self.plan.left_out or ()
         self.isolation_text = isolation_text(isolated_steps(self.state))
 
     @property
@@ -213,6 +214,7 @@ class RunReview:
         }
         parts |= {"files": self.diff.files, "sinceLastRequest": since}
         parts |= {"isolation": isolated_steps(self.state)}
+        parts |= {"leftOut": [LeftOutStep(one.name, one.kind, one.when) for one in self.left_out]}
         return msgspec.convert(msgspec.to_builtins(parts), Review)
 
 

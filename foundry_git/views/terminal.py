@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import cycle
 
 from foundry_git.model.ids import short
+from foundry_git.model.params import assignments
 from foundry_git.model.text import count
 from foundry_git.views.diffs import Diff, File
 from foundry_git.views.review import RunReview
@@ -53,6 +54,7 @@ class Screen:
             self._header(),
             self._warnings(),
             self._story(),
+            self._params(),
             *(self._quoted(*text) for text in review.texts),
             self._tests(),
         ]
@@ -111,6 +113,14 @@ class Screen:
         yield from (f"{bar} {line}".rstrip() for line in lines[:_STORY_LINES])
         if lines[_STORY_LINES:] or story[8000:]:
             yield self._paint(f"  the rest: git foundry plan {self._review.head.id}", "dim")
+
+    def _params(self) -> Iterator[str]:
+        review = self._review
+        if review.params:
+            yield self._paint("Parameters", "bold")
+        yield from (f"  {inline(text)}" for text in assignments(review.params))
+        for step in review.left_out:
+            yield from self._prose(inline(f"left out: {step}"), "  ", "    ", "open")
 
     def _quoted(self, title: str, text: str) -> Iterator[str]:
         yield self._paint(inline(title), "bold")

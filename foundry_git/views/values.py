@@ -33,6 +33,12 @@ class Output(Value, frozen=True):
     text: str | None  # None if it is large or is not text
 
 
+class LeftOutStep(Value, frozen=True):
+    step: str
+    kind: str
+    when: dict[str, tuple[str, ...]]
+
+
 class SinceRequest(Value, frozen=True):
     request: str
     tree: str
@@ -50,3 +56,4 @@ class Review(Value, frozen=True):
     outputs: tuple[Output, ...]
     message: str | None  # of the commit, without Foundry's trailers
     isolation: tuple[Isolated, ...]
+    left_out: tuple[LeftOutStep, ...]

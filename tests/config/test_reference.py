@@ -11,6 +11,7 @@ from jsonschema import Draft7Validator
 from foundry_git.config.agents import AGENTS
 from foundry_git.config.json_schema import json_schema
 from foundry_git.config.overlay_pinning import pin
+from foundry_git.config.params import Given
 from foundry_git.config.policy import Policy, read_policy
 from tests.config.sources import PUBLISH, TEST, WORK, History, overlay_file, profiles
 
@@ -50,6 +51,7 @@ def test_every_key_is_documented_where_it_belongs():
     tables = {name: set(table["properties"]) for name, table in file["definitions"].items()}
     assert documented("The file") == set(file["properties"])
     assert documented("A profile") == tables.pop("Profile")
+    assert documented("Parameters") == tables.pop("Param")
     assert documented("Verification policy") == tables.pop("Verify")
     for name, keys in tables.items():
         shared = ["Steps with a command"] if "run" in keys else []
@@ -71,7 +73,8 @@ def test_the_examples_work(text):
         assert accepts("profiles", text) and read_policy(history, history.tip) != Policy()
     elif "profiles" in document:
         (name,) = document["profiles"]
-        assert accepts("profiles", text) and history.resolve(profile=name).plan.steps
+        assert accepts("profiles", text)
+        assert history.resolve(profile=name, params=Given(is_trial=True)).plan.steps
     else:
         history = History(EXAMPLES[0])
         overlay = pin(history, overlay_file(text), history.tip) if "baseline" in text else text

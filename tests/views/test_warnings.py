@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from foundry_git.cli import main
 from foundry_git.cli.invocation import Invocation
-from foundry_git.config import resolve
+from foundry_git.config import expansion
 from tests.cli.support import needs
 from tests.helpers import step
 from tests.views.support import (
@@ -140,12 +140,10 @@ def test_a_pinned_overlay_is_shown_as_all_that_the_older_profile_does_otherwise(
 
 def test_a_plan_that_the_committed_profile_does_not_give_is_called_out(project, monkeypatch):
     project.profile(WORK, TEST, CHECKPOINT, LAND)
-    steps_of, call = resolve.steps_of, Invocation(json=False)
+    as_written, call = expansion.as_written, Invocation(json=False)
     with monkeypatch.context() as altered:  # as an altered copy of Foundry would seal it
         altered.chdir(project.path)
-        altered.setattr(
-            resolve, "steps_of", lambda keys: [replace(s, runner="x") for s in steps_of(keys)]
-        )
+        altered.setattr(expansion, "as_written", lambda keys: replace(as_written(keys), runner="x"))
         main._dispatch(call, ["seal", "Change it", "--id", "it"])
         call.close()
     review = review_of(project)

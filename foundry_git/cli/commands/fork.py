@@ -5,6 +5,7 @@ import click
 from foundry_git.cli import options
 from foundry_git.cli.driving import drive
 from foundry_git.cli.invocation import Invocation, command
+from foundry_git.cli.params_option import params
 from foundry_git.model.ids import short
 from foundry_git.operations.fork import fork
 from foundry_git.operations.resume import Drive
@@ -20,6 +21,7 @@ from foundry_git.operations.resume import Drive
 @click.option("--step", metavar="S", help="Go back to before this step, and do it again.")
 @click.option("--profile", metavar="P", help="The profile to follow (default: that of RUN).")
 @click.option("--overlay", metavar="FILE|NAME", help="An overlay file, or a saved overlay.")
+@params
 @click.option("--replace", is_flag=True, help="Cancel RUN.")
 @click.option("--repeat-effects", is_flag=True, help="Go ahead even if an effect could repeat.")
 @options.remote()

@@ -1,6 +1,7 @@
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
 from foundry_git.model import codec
+from foundry_git.model.params import assignments
 from foundry_git.model.step import Step
 from foundry_git.operations.inspect import plan_json
 from foundry_git.operations.status import read_run
@@ -18,6 +19,8 @@ def plan_command(call: Invocation, run: str | None, remote: str | None) -> None:
         "plan": state.head.plan_digest,
         "sealed base": plan.sealed_base,
         "profile": plan.profile,
+        "params": "\n".join(assignments(plan.values)),
+        "left out": "\n".join(map(str, plan.left_out or ())),
         "pinned to": plan.baseline_ref,
         "overlay": plan.overlay_digest,
         "setup": plan.setup,

@@ -3,10 +3,12 @@ from typing import Any
 from foundry_git.cli import options
 from foundry_git.cli.driving import seal_story
 from foundry_git.cli.invocation import Invocation, command
+from foundry_git.cli.params_option import params
 
 
 @command("seal", example='git foundry seal "Release 2.1" --profile release --remote origin')
 @options.sealing
+@params
 def seal_command(call: Invocation, **sealing_options: Any) -> None:
     """Seal a plan for a story, and run nothing."""
     call.show_run(seal_story(call, **sealing_options))

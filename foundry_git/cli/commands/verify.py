@@ -7,6 +7,7 @@ from foundry_git.cli.invocation import Invocation, command, say, warn
 from foundry_git.model.errors import LineageBroken
 from foundry_git.model.ids import short
 from foundry_git.model.isolation import isolation_text
+from foundry_git.model.params import assignments
 from foundry_git.model.text import one_line
 from foundry_git.operations.verify import Finding, verify
 
@@ -48,6 +49,8 @@ def _finding_text(finding: Finding) -> str:
         rows += [
             ("story", chain.title),
             ("plan", f"{short(chain.plan_digest)}, profile {chain.profile}"),
+            *(("param", text) for text in assignments(chain.params)),
+            *[("left out", ", ".join(chain.left_out))] * bool(chain.left_out),
             ("base", short(chain.base) + sealed),
         ]
         for test in chain.tests:

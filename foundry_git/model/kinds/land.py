@@ -20,7 +20,7 @@ from foundry_git.model.step import Step
 
 BranchTemplate = Annotated[
     str,
-    checked(key_checks.branch_template, minLength=1),
+    checked(key_checks.or_template(key_checks.branch_template), minLength=1),
     key("By default, the branch that the run started from. {run} is its id.", '"main"'),
 ]
 

@@ -20,7 +20,7 @@ from foundry_git.model.text import did_you_mean
 class PublishKeys(StepKeys, frozen=True, kw_only=True, tag="publish", rename={"source": "from"}):
     """Publishes an earlier step's output as a revision of an artifact."""
 
-    artifact: Annotated[keys.Name, key("The artifact's name.", '"wheel"')]
+    artifact: Annotated[keys.NameTemplate, key("The artifact's name.", '"wheel"')]
     source: Annotated[
         str,
         checked(key_checks.output, pattern="/"),

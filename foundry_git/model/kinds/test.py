@@ -37,6 +37,10 @@ class TestKeys(CommandKeys, frozen=True, kw_only=True, tag="test"):
     repair: keys.Repair | None = None
     attempts: Attempts | None = None
     parallel: Parallel = False
+    matrix: Annotated[
+        dict[keys.ParamName, keys.ParamValues],
+        key("One parallel test for each combination.", '{ python = ["3.11", "3.12"] }'),
+    ] = {}  # noqa: RUF012 (msgspec copies it)
     paths: Annotated[
         tuple[keys.Pathspec, ...],
         key("Skip the test if the change touches none of these Git pathspecs.", '["api/"]'),
@@ -46,7 +50,9 @@ class TestKeys(CommandKeys, frozen=True, kw_only=True, tag="test"):
     backoff: Backoff | None = None
 
     def sealed(self) -> dict[str, Any]:
-        return {"attempts": REPAIR_ATTEMPTS if self.repair else 1} | super().sealed()
+        fields = {"attempts": REPAIR_ATTEMPTS if self.repair else 1} | super().sealed()
+        del fields["matrix"]
+        return fields
 
 
 class Test(CommandStep, frozen=True):
@@ -57,6 +63,8 @@ class Test(CommandStep, frozen=True):
     retries: int = 0
     backoff_s: float = 0.0
     network: bool = True
+    #: Its own value for each key of the matrix that it came from.
+    matrix: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
 
     keys = TestKeys
     is_gated = False
@@ -69,8 +77,11 @@ class Test(CommandStep, frozen=True):
     def has_network(self) -> bool:
         return self.network
 
+    def own_values(self) -> dict[str, str]:
+        return self.matrix
+
     def lowest_format(self) -> int:
-        return 2 if self.paths or self.retries or not self.network else 1
+        return 2 if self.paths or self.retries or self.matrix or not self.network else 1
 
     def pause_s(self, head: Head) -> float:
         """How long to wait before the attempt that is due."""
