@@ -235,6 +235,7 @@ class Ledger:
         self.database.rows("INSERT OR REPLACE INTO marks VALUES (?, ?, ?)", run_id, name, value)
 
     def _extend(self, run_id: str, state: State | None, token: int, facts: Sequence[Fact]) -> State:
+        self.database.check_writable()
         time = now()
         for fact in facts:
             key = getattr(fact, "key", "")
