@@ -21,6 +21,12 @@ class Policy(NamedTuple):
     require: Literal["foundry", "all"] = _DEFAULT.require
     profiles: tuple[str, ...] | None = _DEFAULT.profiles  # None: any
     pinned_overlays: bool = _DEFAULT.pinned_overlays
+    names_branches: bool = False
+
+    def protects(self, branch: str | None, *, default: str | None) -> bool:
+        """A policy that names no branches covers the default one, whatever that is called."""
+        is_default = branch is not None and branch == default
+        return branch in self.branches or (is_default and not self.names_branches)
 
 
 def read_policy(source: Source, commit: Oid | None) -> Policy:
@@ -28,7 +34,8 @@ def read_policy(source: Source, commit: Oid | None) -> Policy:
     if commit is None:
         return Policy()
     table = _document(source, commit).get("verify", {})
-    return Policy(**asdict(read(file_keys.Verify, table, profiles_place(commit).at("verify"))))
+    keys = asdict(read(file_keys.Verify, table, profiles_place(commit).at("verify")))
+    return Policy(**keys, names_branches=isinstance(table, dict) and "branches" in table)
 
 
 def same_profile(source: Source, name: str, one: Oid, other: Oid) -> bool:

@@ -2,14 +2,15 @@
 
 import os
 import re
-import shlex
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import cached_property
+from typing import NamedTuple
 
+from foundry_git.git import settings
+from foundry_git.git.addresses import identities_of, identity_of
 from foundry_git.git.bounded import NO_ANSWER, has_terminal, run_bounded
 from foundry_git.git.command import failure, said
 from foundry_git.git.repo import Repo
@@ -23,7 +24,7 @@ from foundry_git.model.errors import (
     Usage,
 )
 from foundry_git.model.ids import Oid
-from foundry_git.model.text import did_you_mean, parse_duration
+from foundry_git.model.text import did_you_mean, parse_duration, some_of
 from foundry_git.system import failpoints, locks
 
 _PAUSES_S = (0.0, 0.5, 2.0)  # before each try
@@ -35,6 +36,7 @@ _REFUSED = re.compile(
     r"\[remote rejected\]|error: 403|Authentication failed|[Pp]ermission.*denied|not allowed"
     r"|could not read (Username|Password)"
 )
+_OTHER_FORMAT = re.compile(r"mismatched algorithms|not support this repository's hash algorithm")
 _RATE_LIMITED = re.compile(
     rb"(?im)(?:returned error:|HTTP) 429|^remote:.*(?:rate limit|too many requests)"
 )
@@ -42,60 +44,78 @@ _BACKOFF_S = (2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
 #: By remote: when it may be asked again, after it has limited the rate. Every thread heeds this.
 _resting_until: dict[str, float] = {}
 _CREDENTIAL = re.compile(r"(?<=://)\S*@")
+#: A stand-in for the address that pushes go to. Git would apply `insteadOf` to that one again.
+_PUSH_ADDRESS = "foundry-push-address:"
+_REFS_AT_ONCE = 100
 
 
-def identity_of(url: str, relative_to: Path) -> str:
-    """One spelling for the SSH and HTTPS addresses of a repository, with no credential in it."""
-    url = re.sub(r"^[\w+.-]+::", "", url)  # the name of a remote helper
-    if "://" in url:
-        parts = urlsplit(url)
-        host, path = parts.hostname or "", unquote(parts.path)
-    elif found := re.fullmatch(r"(?:[^/]*@)?(\[[^]]+\]|[^/:]+):(.*)", url):
-        host, path = found[1].strip("[]").lower(), found[2]
-    else:
-        host, path = "", url
-    path = path.lower() if host else str((relative_to / os.path.expanduser(path)).resolve())
-    return f"{host}/" + path.strip("/").removesuffix(".git").rstrip("/")
+class Move(NamedTuple):
+    """A compare-and-set of one ref."""
+
+    expected: Oid | None
+    new: Oid
 
 
 def named_remote(repo: Repo, name: str | None) -> "Remote | None":
     return None if name is None else Remote(repo, name)
 
 
+def usable_remotes(repo: Repo) -> Iterator["Remote"]:
+    """Those that could decide for a run, origin first."""
+    for name in sorted(repo.remote_names(), key="origin".__ne__):
+        with suppress(Usage):
+            yield Remote(repo, name)
+
+
+def remote_at(repo: Repo, address: str) -> "Remote | None":
+    """The remote of this clone that is at that address, however either is spelled."""
+    wanted = Remote(repo, "", address=address).identities
+    return next((one for one in usable_remotes(repo) if any(map(one.is_at, wanted))), None)
+
+
 class Remote:
-    def __init__(self, repo: Repo, name: str) -> None:
-        self.repo, self.name = repo, name
-        done = repo.git.attempt("remote", "get-url", "--push", "--all", "--", name)
-        if done.returncode not in (0, 2):  # 2: no such remote
-            raise failure("remote", done.stderr)
-        if done.returncode or name.startswith("-"):
-            raise NotFound(
-                f"this repository has no remote named {_CREDENTIAL.sub('', name)!r}",
-                did_you_mean(name, repo.remote_names()) + "add one with: git remote add NAME URL",
-            )
-        urls = os.fsdecode(done.stdout).splitlines()
-        if len(urls) > 1:
+    """The repository that `git push NAME` writes to. It is read there too."""
+
+    def __init__(self, repo: Repo, name: str, *, address: str | None = None) -> None:
+        """With `address`, it need not be one of the clone's remotes, and `name` is only a label."""
+        self.repo, self.name, self._address = repo, name, address
+        if address is None:
+            self._urls = _push_urls(repo, name)
+        else:
+            self._urls = [repo.git.text("ls-remote", "--get-url", "--", address)]
+        if len({identity_of(url, repo.git.cwd) for url in self._urls}) > 1:
             raise Usage(
-                f"remote {name} pushes to {len(urls)} addresses, and only one can decide for a run",
+                f"remote {name} pushes to {len(self._urls)} addresses, "
+                "and only one can decide for a run",
                 Hint("add a remote with one address", "git remote add NAME URL"),
             )
-        stated = repo.settings.get(f"remote.{name}.foundryidentity", "")
-        if "://" in stated or "@" in stated:
-            stated = identity_of(stated, repo.git.cwd)  # an address may hold a credential
-        self.identity = stated or identity_of(urls[0], repo.git.cwd)
-        if not stated:
-            self._check_one_repository()
+        self._stated = repo.settings.get(f"remote.{name}.foundryidentity", "")
         self.timeout_s = _timeout_s(repo)
 
-    def _check_one_repository(self) -> None:
-        source = identity_of(self.repo.git.text("remote", "get-url", self.name), self.repo.git.cwd)
-        if source != self.identity:
-            raise Usage(
-                f"remote {self.name} fetches from {source} and pushes to {self.identity}, "
-                "and only one can decide for a run",
-                "use a remote with one address; if these two are the same repository: git config "
-                + shlex.join([f"remote.{self.name}.foundryIdentity", self.identity]),
-            )
+    @cached_property
+    def identities(self) -> tuple[str, ...]:
+        if "://" in self._stated or "@" in self._stated:  # an address may hold a credential
+            return (identity_of(self._stated, self.repo.git.cwd),)
+        return (self._stated,) if self._stated else identities_of(self.repo, self._urls[0])
+
+    @property
+    def identity(self) -> str:
+        """What a run that is shared here records."""
+        return self.identities[0]
+
+    def is_at(self, identity: str | None) -> bool:
+        return identity in self.identities
+
+    @cached_property
+    def _source(self) -> str:
+        """What to read from. A mirror that lags would hide what has been pushed."""
+        if self._address is not None:
+            return _PUSH_ADDRESS
+        url = self.repo.git.text("remote", "get-url", "--", self.name)
+        is_same = self._stated or url in self._urls
+        if is_same or any(map(self.is_at, identities_of(self.repo, url))):
+            return self.name
+        return _PUSH_ADDRESS
 
     def tracking(self, ref: str) -> str:
         """Where a fetched copy of `ref` is kept: out of reach of the user's `fetch --prune`."""
@@ -103,12 +123,12 @@ class Remote:
         return f"refs/foundry/remotes/{self.name}/{rest}"
 
     def list_refs(self, *patterns: str) -> dict[str, Oid]:
-        listed = self._insist("ls-remote", "--refs", self.name, *patterns).stdout
+        listed = self._insist("ls-remote", "--refs", self._source, *patterns).stdout
         rows = (line.split("\t") for line in os.fsdecode(listed).split("\n") if line)
         return {name: Oid(oid) for oid, name in rows}
 
     def default_branch(self) -> str | None:
-        listed = os.fsdecode(self._insist("ls-remote", "--symref", self.name, "HEAD").stdout)
+        listed = os.fsdecode(self._insist("ls-remote", "--symref", self._source, "HEAD").stdout)
         found = re.search(r"^ref: refs/heads/(.+)\tHEAD$", listed, re.MULTILINE)
         return found[1] if found else None
 
@@ -150,43 +170,98 @@ class Remote:
         """Compare-and-set `ref` there. Returns where it is: `new`, or another writer's value.
 
         Another's value may be built on ours, if our push landed unseen. The user's pre-push hook
-        (Git LFS, a secret scanner) runs if `hooks` is set.
+        (Git LFS, a secret scanner) runs first if `hooks` is set.
         """
+        if hooks and (objection := self.ask_hook(ref, Move(expected, new))):
+            # A hook that talks to the remote also fails when that is away, or has moved on.
+            if (actual := self.list_refs(ref).get(ref)) != expected:
+                return actual
+            raise objection
         # Git takes a tip that it has not fetched for no common history, and sends all of ours.
-        args = ["-c", "push.negotiate=true"] if hooks and expected is None else []
-        args += ["push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no"]
-        args += [] if hooks else ["--no-verify"]
-        args += [f"--force-with-lease={ref}:{expected or ''}", self.name, f"{new}:{ref}"]
+        return self._push({ref: Move(expected, new)}, negotiate=hooks and expected is None)[ref]
+
+    def push_many(self, moves: Mapping[str, Move]) -> dict[str, Oid | None]:
+        """As `push` with no hook, in few requests. Each ref wins or loses by itself."""
+        items, found = list(moves.items()), dict[str, Oid | None]()
+        for start in range(0, len(items), _REFS_AT_ONCE):
+            found |= self._push(dict(items[start : start + _REFS_AT_ONCE]), negotiate=False)
+        return found
+
+    def ask_hook(self, ref: str, move: Move) -> RemoteDeclined | None:
+        """What the user's pre-push hook has against that push, if anything."""
+        from foundry_git.git import push_hook
+
+        repo, url = self.repo, self._urls[0]
+        name = self.name if self._address is None else url
+        done = push_hook.run(
+            repo, name, url, ref, old=move.expected, new=move.new, timeout_s=self.timeout_s
+        )
+        if done is None or done.returncode == 0:
+            return None
+        complaint = _CREDENTIAL.sub("", said(done.stdout + b"\n" + done.stderr))
+        return RemoteDeclined(
+            f"the pre-push hook declined the push of {ref}; it was not moved: {complaint}",
+            "mend what it reports, then run this again; it sees a copy of HEAD, not your edits",
+        )
+
+    def _push(self, moves: dict[str, Move], *, negotiate: bool) -> dict[str, Oid | None]:
+        flags = ["-c", "push.negotiate=true"] if negotiate else []
+        flags += ["push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no"]
+        target = self.name if self._address is None else _PUSH_ADDRESS
+        found: dict[str, Oid | None] = {}
         for pause_s in _PAUSES_S:
             time.sleep(pause_s)
+            leases = (f"--force-with-lease={ref}:{old or ''}" for ref, (old, _) in moves.items())
+            specs = (f"{new}:{ref}" for ref, (_, new) in moves.items())
             failpoints.reach("push.before")
-            done = self._run(args)
+            done = self._run([*flags, "--no-verify", *leases, target, *specs])
             failpoints.reach("push.after")
             if done.returncode == 0:
-                return new
+                return found | {ref: move.new for ref, move in moves.items()}
             # What came before this warning is about the negotiation, which is optional.
             stderr = done.stderr.rpartition(b"proceeding anyway with push")[2]
             complaint = _CREDENTIAL.sub("", said(stderr + b"\n" + done.stdout))
-            unsettled = RemoteUnavailable(
-                f"pushing {ref} to {self.name} failed, and may still take effect: {complaint}",
-                f"check the connection (git ls-remote {self.name}), then run the command again",
-            )
+            self._check_object_format(complaint)
             try:
-                actual = self.list_refs(ref).get(ref)  # a failure can hide a push that landed
+                there = self.list_refs(*moves)  # a failure can hide a push that landed
             except RemoteUnavailable:
-                raise unsettled from None
-            if actual != expected:
-                return actual
-            if stderr.startswith(NO_ANSWER):
+                raise self._unsettled(moves, complaint) from None
+            found |= {ref: there.get(ref) for ref in moves}
+            moves = {ref: move for ref, move in moves.items() if found[ref] == move.expected}
+            if not moves:
+                return found
+            is_refused = _REFUSED.search(complaint) and not _LOST_RACE.search(complaint)
+            if is_refused or stderr.startswith(NO_ANSWER):
                 break
-            # With status 1 and no verdict on the ref, it was the local pre-push hook.
-            no_verdict = done.returncode == 1 and f":{ref}\t".encode() not in done.stdout
-            if hooks and no_verdict and not re.search("fatal:|disconnect|hung up", complaint):
-                raise _declined("the pre-push hook", ref, complaint)
-            if _REFUSED.search(complaint) and not _LOST_RACE.search(complaint):
-                raise _declined(self.name, ref, complaint)
         # A lock error that outlasts the retries is no race: say, `a/b` beside a branch `a`.
-        raise _declined(self.name, ref, complaint) if _REFUSED.search(complaint) else unsettled
+        if not _REFUSED.search(complaint):
+            raise self._unsettled(moves, complaint)
+        raise RemoteDeclined(
+            f"{self.name} declined the push of {some_of(list(moves))}; it was not moved: "
+            + complaint,
+            "mend what it reports, or get the right to push there; then run this again",
+        )
+
+    def _unsettled(self, moves: dict[str, Move], complaint: str) -> RemoteUnavailable:
+        return RemoteUnavailable(
+            f"pushing {some_of(list(moves))} to {self.name} failed, and may still take effect: "
+            + complaint,
+            self._connection_hint,
+        )
+
+    @property
+    def _connection_hint(self) -> str:
+        where = self.name if self._source == self.name else _CREDENTIAL.sub("", self._urls[0])
+        return f"check the connection (git ls-remote {where}), then run the command again"
+
+    def _check_object_format(self, complaint: str) -> None:
+        if _OTHER_FORMAT.search(complaint):
+            ours = self.repo.git.text("rev-parse", "--show-object-format")
+            raise RemoteDeclined(
+                f"this repository has {ours} objects and {self.name} has another kind, "
+                "so Git can send nothing between them",
+                Hint("use a remote that was made with", f"git init --bare --object-format={ours}"),
+            )
 
     def _fetch(self, refs: Sequence[str], flags: list[str]) -> bool:
         may_cut = any(flag.startswith("--depth=") for flag in flags)
@@ -199,7 +274,7 @@ class Remote:
             self.repo.refs.clear_stale_locks(f"refs/foundry/remotes/{self.name}/")
             failpoints.reach("fetch.before")
             with history_kept(self.repo) if may_cut else nullcontext():
-                done = self._insist("fetch", *flags, "--stdin", self.name, stdin=specs)
+                done = self._insist("fetch", *flags, "--stdin", self._source, stdin=specs)
             failpoints.reach("fetch.after")
         return done.returncode == 0
 
@@ -209,11 +284,12 @@ class Remote:
             done = self._run(args, stdin)
             if done.returncode == 0 or b"couldn't find remote ref" in done.stderr:
                 return done
+            self._check_object_format(said(done.stderr))
             if done.stderr.startswith(NO_ANSWER):
                 break
         raise RemoteUnavailable(
             f"cannot read from {self.name}: {_CREDENTIAL.sub('', said(done.stderr))}",
-            f"check the connection (git ls-remote {self.name}), then run the command again",
+            self._connection_hint,
         )
 
     def _run(self, args: Sequence[str], stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
@@ -235,6 +311,9 @@ class Remote:
         unattended = not has_terminal()
         quiet = {"GIT_TERMINAL_PROMPT": "0", "GCM_INTERACTIVE": "never"} if unattended else {}
         git = self.repo.git._replace(env=quiet).with_config(f"remote.{self.name}.mirror=false")
+        if _PUSH_ADDRESS in args:
+            rule = settings.as_variables([(f"url.{self._urls[0]}.insteadOf", _PUSH_ADDRESS)])
+            git = git._replace(env=quiet | rule)
         done = run_bounded(git, args, stdin, timeout_s=self.timeout_s, unattended=unattended)
         done.stderr += b" (foundry.remoteTimeout)" * done.stderr.startswith(NO_ANSWER)
         return done
@@ -252,8 +331,14 @@ def _timeout_s(repo: Repo) -> float:
     )
 
 
-def _declined(who: str, ref: str, complaint: str) -> RemoteDeclined:
-    return RemoteDeclined(
-        f"{who} declined the push of {ref}; it was not moved: {complaint}",
-        "mend what it reports, or get the right to push there; then run this again",
-    )
+def _push_urls(repo: Repo, name: str) -> list[str]:
+    """After `pushurl`, `insteadOf` and `pushInsteadOf`."""
+    done = repo.git.attempt("remote", "get-url", "--push", "--all", "--", name)
+    if done.returncode not in (0, 2):  # 2: no such remote
+        raise failure("remote", done.stderr)
+    if done.returncode or name.startswith("-"):
+        raise NotFound(
+            f"this repository has no remote named {_CREDENTIAL.sub('', name)!r}",
+            did_you_mean(name, repo.remote_names()) + "add one with: git remote add NAME URL",
+        )
+    return os.fsdecode(done.stdout).splitlines()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,6 +66,15 @@ def as_file(settings: Iterable[Setting]) -> bytes:
         lines.append(f"[{section} {_quoted(subsection)}]" if has_subsection else f"[{section}]")
         lines.append(f"\t{name}" if value is None else f"\t{name} = {_quoted(value)}")
     return os.fsencode("".join(f"{line}\n" for line in lines))
+
+
+def as_variables(settings: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """To add to this process's environment. Unlike `-c`, they show in no list of processes."""
+    first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+    variables = {"GIT_CONFIG_COUNT": str(first + len(settings))}
+    for number, (key, value) in enumerate(settings, first):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables
 
 
 def _quoted(text: str) -> str:

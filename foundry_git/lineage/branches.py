@@ -3,6 +3,7 @@
 import shlex
 from typing import NamedTuple
 
+from foundry_git.git.names import USUAL_BRANCHES, default_branch_name
 from foundry_git.git.refs import check_ref_name
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
@@ -55,10 +56,10 @@ class Branch(NamedTuple):
 
 
 def default_branch(repo: Repo, remote: Remote | None) -> Branch:
-    """That of the remote; with none, the local branch that is named like origin's, or as usual."""
-    named = remote.default_branch() if remote else repo.branch_of("origin/HEAD")
-    if remote and named:
+    """The one that the remote names; else the one that this clone takes for it."""
+    if remote and (named := remote.default_branch()):
         return Branch(repo, remote, named)
-    names = filter(None, (named, "main", "master", repo.config("init.defaultBranch")))
-    branches = (Branch(repo, remote, name) for name in names)
+    likely = default_branch_name(repo, remote.name if remote else None)
+    names = filter(None, (likely, *USUAL_BRANCHES))
+    branches = (Branch(repo, remote, name) for name in dict.fromkeys(names))
     return next((branch for branch in branches if branch.tip()), Branch(repo, remote, "main"))

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foundry_git.git.command import git_version
+from foundry_git.git.push_hook import CONFIG_HOOKS_SINCE, SHIM_MARK
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import Hint, Usage
 from foundry_git.system import failpoints, files
 
 PRE_PUSH, PRE_RECEIVE = HOOKS = ("pre-push", "pre-receive")
 
-_MARK = b"# git-foundry-shim:"
-_CONFIG_HOOKS_SINCE = (2, 54)
 _SECTION = "hook.foundry"
 # Found afresh at each push, so that the repository can be moved.
 _COMMAND = '"$(git rev-parse --git-common-dir)/hooks/pre-push.foundry"'
@@ -31,7 +30,7 @@ class Installed(NamedTuple):
 def installed(repo: Repo) -> dict[str, bool]:
     """For each hook, whether this Git would run Foundry's shim."""
     found = {hook: _runs(_slot(repo, hook)) for hook in HOOKS}
-    if repo.config(f"{_SECTION}.event") == PRE_PUSH and git_version() >= _CONFIG_HOOKS_SINCE:
+    if repo.config(f"{_SECTION}.event") == PRE_PUSH and git_version() >= CONFIG_HOOKS_SINCE:
         found[PRE_PUSH] |= _runs(_configured_shim(repo))
     return found
 
@@ -40,7 +39,7 @@ def install(repo: Repo, hook: str) -> Installed:
     """Put the shim in place. At no moment is an earlier hook out of force."""
     slot = _slot(repo, hook)
     # A server may take pushes with another Git than this one, and an older Git ignores the config.
-    if hook == PRE_PUSH and not _is_shim(slot) and git_version() >= _CONFIG_HOOKS_SINCE:
+    if hook == PRE_PUSH and not _is_shim(slot) and git_version() >= CONFIG_HOOKS_SINCE:
         _write_shim(_configured_shim(repo), hook)
         repo.git.output("config", "--local", "--replace-all", f"{_SECTION}.command", _COMMAND)
         repo.git.output("config", "--local", "--replace-all", f"{_SECTION}.event", hook)
@@ -105,7 +104,7 @@ def _start_of(path: Path) -> bytes:
 
 
 def _is_shim(path: Path) -> bool:
-    return _MARK in _start_of(path)
+    return SHIM_MARK in _start_of(path)
 
 
 def _runs(path: Path) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from foundry_git.config.policy import Policy
+from foundry_git.git.names import branch_at, default_branch_name
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import commits
 from foundry_git.lineage.findings import Finding
@@ -143,7 +144,11 @@ class Push:
         """The commit whose policy protects the branch, with that policy; None if none does."""
         policies, default = self._policies, self._default
         tips: list[Oid | None] = [tip for tip in (old, default) if tip] or [None]
-        listing = [tip for tip in tips if name in policies.at(tip, quietly=True).branches]
+        listing = [
+            tip
+            for tip in tips
+            if policies.at(tip, quietly=True).protects(name, default=self._default_name)
+        ]
         if not listing:
             return None
         policy = policies.at(listing[0])
@@ -154,11 +159,12 @@ class Push:
 
     @cached_property
     def _default(self) -> Oid | None:
-        repo = self._repo
-        if self._remote is not None:
-            return default_tip(repo, self._branches, head=f"{self._branches}HEAD")
-        head = repo.branch_of("HEAD")
-        return default_tip(repo, _HEADS, head=head and _HEADS + head)
+        name = self._default_name
+        return default_tip(self._repo, self._branches, head=name and self._branches + name)
+
+    @cached_property
+    def _default_name(self) -> str | None:
+        return guarded_default(self._repo, self._remote)
 
     @cached_property
     def _judge(self) -> "Judge":
@@ -166,6 +172,11 @@ class Push:
         from foundry_git.lineage.verdicts import Judge
 
         return Judge(self._repo, RunIndex(self._repo, arriving=self._arriving))
+
+
+def guarded_default(repo: Repo, remote: str | None) -> str | None:
+    """The default branch of the repository that takes the push; None stands for this one."""
+    return branch_at(repo, "HEAD") if remote is None else default_branch_name(repo, remote)
 
 
 def _through_aliases(repo: Repo, updates: list[Update]) -> list[Update]:

@@ -3,6 +3,7 @@
 import shlex
 from functools import cached_property
 
+from foundry_git.git.names import USUAL_BRANCHES, default_branch_name
 from foundry_git.git.remote import Remote
 from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
@@ -77,7 +78,7 @@ class Trust:
             return state.head.base  # the signers that it brought do not judge it
         names = [branch.name for branch in self._branches]
         if not names and self._remote is None:
-            names = [self._repo.branch_of("origin/HEAD") or "main", "main", "master"]
+            names = [default_branch_name(self._repo) or "main", *USUAL_BRANCHES]
             names.append(target_branch(state.plan) or "main")
         tips = (Branch(self._repo, self._remote, name).tip() for name in names)
         return next(filter(None, tips), None)
@@ -87,7 +88,7 @@ class Trust:
         names = self._named
         if not names and self._remote:
             default = self._remote.default_branch()
-            names = (default,) if default else ("main", "master")
+            names = (default,) if default else USUAL_BRANCHES
         return [Branch(self._repo, self._remote, name) for name in names]
 
     def _check_base(self, state: State, base: Oid) -> None:

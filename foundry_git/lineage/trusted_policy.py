@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from foundry_git.config.policy import Policy, read_policy
+from foundry_git.git.names import USUAL_BRANCHES, default_branch_name, home_remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.commits import Commit
 from foundry_git.model.errors import ConfigInvalid, LimitExceeded
@@ -10,9 +11,6 @@ from foundry_git.model.ids import Oid, short
 from foundry_git.model.plan import PROFILES_PATH
 
 Warn = Callable[[str], None]
-
-USUAL_BRANCHES = ("main", "master")
-_COPIES = ("refs/remotes/origin/", "refs/heads/")
 
 
 class Policies:
@@ -65,16 +63,20 @@ def default_tip(repo: Repo, prefix: str, *, head: str | None) -> Oid | None:
 
 
 def known_default_tips(repo: Repo) -> list[Oid]:
-    """The default branch as this clone knows it: origin's copy, then its own."""
-    name = repo.branch_of("origin/HEAD") or (None if repo.checkout else repo.branch_of("HEAD"))
-    tips = (default_tip(repo, at, head=name and at + name) for at in _COPIES)
+    """The default branch as this clone knows it: the remote's copy, then its own."""
+    name = default_branch_name(repo)
+    tips = (default_tip(repo, at, head=name and at + name) for at in _copies(repo))
     return [tip for tip in tips if tip]
 
 
 def known_tips(repo: Repo, name: str) -> list[Oid]:
-    """A branch as this clone knows it: origin's copy, then its own."""
-    refs = [at + name for at in _COPIES]
+    """A branch as this clone knows it: the remote's copy, then its own."""
+    refs = [at + name for at in _copies(repo)]
     return list(filter(None, map(repo.list_refs(*refs).get, refs)))
+
+
+def _copies(repo: Repo) -> tuple[str, str]:
+    return f"refs/remotes/{home_remote(repo)}/", "refs/heads/"
 
 
 def before_joining(repo: Repo, commit: Commit, tip: Oid) -> Oid | None:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
+from foundry_git.git.names import USUAL_BRANCHES, default_branch_name, warn_if_ambiguous
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import commits, trusted_policy
@@ -14,7 +15,7 @@ from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.findings import Finding
 from foundry_git.lineage.push_check import rewrites
 from foundry_git.lineage.run_index import GatePass, RunIndex
-from foundry_git.lineage.trusted_policy import USUAL_BRANCHES, Policies, Warn
+from foundry_git.lineage.trusted_policy import Policies, Warn
 from foundry_git.lineage.verdicts import Case, Judge, check_gate_pass
 from foundry_git.model.errors import ConfigInvalid, NotFound, Usage
 from foundry_git.model.ids import Oid
@@ -39,6 +40,8 @@ class Verifier:
             raise Usage(f"{revisions!r} has three dots", "give one commit, or a range A..B")
         if require not in (None, *get_args(Require)):
             raise Usage(f"require cannot be {require!r}", "choose foundry or all")
+        for name in filter(None, revisions.split("..")):
+            warn_if_ambiguous(self._repo, name)
         deeper = self._deepening()
         while True:
             try:
@@ -71,7 +74,8 @@ class Verifier:
         trusted = base if base in protected or not protected else protected[0]
         if not state.plan.baseline_ref:  # a pinned overlay lands, and the policy says if it counts
             policy, joins = Policies(repo, self._warn).at(trusted, quietly=True), trusted
-            if target not in policy.branches:  # such a branch may keep a profile of its own
+            # A branch that is not protected may keep a profile of its own.
+            if not policy.protects(target, default=self._default_name()):
                 policy = policy._replace(profiles=None)
                 joins = (target and Branch(repo, self._remote, target).tip()) or base
             commit = commits.one(repo, state.head.candidate)
@@ -139,6 +143,11 @@ class Verifier:
         if self._remote and self._repo.shallow_commits() and self._default:
             for _ in islice(self._remote.deepening(self._default[0].name), 1, None):
                 yield True
+
+    def _default_name(self) -> str | None:
+        if self._remote is None:
+            return default_branch_name(self._repo)
+        return self._default[0].name if self._default else None
 
     @cached_property
     def _default(self) -> tuple[Branch, Oid] | None:

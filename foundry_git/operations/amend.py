@@ -8,6 +8,7 @@ from typing import NamedTuple
 from foundry_git.git.commit_message import commits_in, with_co_authors
 from foundry_git.git.edit_checkout import EditCheckout
 from foundry_git.git.merge import marks_left, replay
+from foundry_git.git.names import warn_if_ambiguous
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.protected_paths import refuse_protected
 from foundry_git.model import fold, limits
@@ -170,6 +171,7 @@ def _find_edit(runs: Runs, state: State, source: str | None) -> _Edit | None:
                 )
     if source is None:
         return None
+    warn_if_ambiguous(repo, source)
     if (commit := repo.find(source)) is None:
         raise NotFound(
             f"{source!r} is neither a commit nor a checkout of run {run_id}",

@@ -61,7 +61,7 @@ def fetch_journals(
         reporter.warning(other.message)
     if faults:
         raise faults[0]
-    if known and known.head.remote == remote.identity and not taken:
+    if known and remote.is_at(known.head.remote) and not taken:
         message = f"run {known.head.id} has not reached {remote.name} yet"
         raise NotFound(message, Hint("to send it", f"git foundry share {known.head.id}"))
     if run_id is not None and not taken:

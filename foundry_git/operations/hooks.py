@@ -5,15 +5,23 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from foundry_git.git.names import home_remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import hook_install
 from foundry_git.lineage.findings import Finding, hints_for
 from foundry_git.lineage.protected_paths import profile_changes_between
-from foundry_git.lineage.push_check import Push, Update, parse_updates, pre_commit_update
-from foundry_git.lineage.trusted_policy import Warn
+from foundry_git.lineage.push_check import (
+    Push,
+    Update,
+    guarded_default,
+    parse_updates,
+    pre_commit_update,
+)
+from foundry_git.lineage.trusted_policy import Policies, Warn, known_default_tips
 from foundry_git.model.config_place import Place
 from foundry_git.model.errors import FoundryError, Hint, LineageBroken
 from foundry_git.model.ids import Oid, short
+from foundry_git.model.plan import PROFILES_PATH
 from foundry_git.model.text import one_line
 from foundry_git.operations.inside_step import refuse_inside_step
 
@@ -28,9 +36,25 @@ def install(repo: Repo, *, server: bool, warn: Warn) -> tuple[str, Path, Path | 
     path, kept, warnings = hook_install.install(repo, hook)
     if not server and repo.checkout is None:
         warnings.append("to check pushes into this repository: git foundry hooks install --server")
+    warnings += _unguarded(repo, server=server, warn=warn)
     for warning in warnings:
         warn(warning)
     return hook, path, kept
+
+
+def _unguarded(repo: Repo, *, server: bool, warn: Warn) -> list[str]:
+    """A warning if the repository has branches, and the policy protects none of them."""
+    remote = None if server else home_remote(repo)
+    prefixes = ["refs/heads/", *([] if server else [f"refs/remotes/{remote}/"])]
+    branches = {ref.removeprefix(at) for at in prefixes for ref in repo.list_refs(at)}
+    tip = next(iter(known_default_tips(repo)), None) or repo.find("HEAD")
+    policy, default = Policies(repo, warn).at(tip), guarded_default(repo, remote)
+    if not branches or any(policy.protects(name, default=default) for name in branches):
+        return []
+    return [
+        f"the hook guards none of the branches here; list them as `branches` under [verify] in "
+        f"{PROFILES_PATH}"
+    ]
 
 
 def uninstall(repo: Repo) -> list[Path]:
@@ -51,6 +75,11 @@ def check_push_for_pre_commit(repo: Repo, remote: str, warn: Warn) -> None:
 
 
 def _check(repo: Repo, updates: list[Update], remote: str | None, warn: Warn) -> None:
+    if remote is not None and remote not in repo.remote_names():  # `git push URL`
+        from foundry_git.git.remote import remote_at
+
+        named = remote_at(repo, remote)
+        remote = named.name if named else remote
     refusals = Push(repo, updates, remote, warn).refusals()
     if not refusals:
         return
@@ -89,7 +118,7 @@ def _sending_hint(unknown: list[Finding]) -> Hint:
 def _fetching_hints(repo: Repo, missing: Finding) -> list[Hint]:
     # A commit that is on its way to a fork has its run where the commit came from.
     query = ("--count=1", "--format=%(refname:lstrip=2)", "--contains", missing.oid, "refs/remotes")
-    source = repo.git.text("for-each-ref", *query).partition("/")[0] or "origin"
+    source = repo.git.text("for-each-ref", *query).partition("/")[0] or home_remote(repo)
     hints = [Hint("to fetch the runs", f"git foundry fetch --remote {shlex.quote(source)}")]
     return hints + [Hint("to fetch the history", "git fetch --unshallow")] * bool(
         repo.shallow_commits()

@@ -25,7 +25,7 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
     if state.head.remote:
         remote = remote_sync.deciding_remote(runs.repo, state.head, remote_name)
     else:
-        remote = remote_sync.default_remote(runs.repo, remote_name)
+        remote = remote_sync.default_remote(runs.repo, remote_name, pushing=True)
     parent = state.head.stacked_on and runs.find(state.head.stacked_on.run)
     if parent and not (parent.head.remote or state.head.remote or parent.head.landed):
         raise not_shared(run_id, parent, remote)

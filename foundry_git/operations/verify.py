@@ -2,6 +2,7 @@
 
 import shlex
 
+from foundry_git.git.names import home_remote
 from foundry_git.git.remote import named_remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.findings import Finding, hints_for
@@ -35,7 +36,7 @@ def verify(
     hints = []
     # A squash without trailers is unclaimed until its run has been fetched.
     if not remote and any(finding.verdict in ("unknown", "unclaimed") for finding in refused):
-        again = f"git foundry verify {shlex.quote(revisions)} --remote origin"
+        again = f"git foundry verify {shlex.join([revisions, '--remote', home_remote(repo)])}"
         hints.append(
             Hint("to fetch runs and history", again + f" --require {require}" * bool(require))
         )

@@ -4,9 +4,10 @@ import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
+from foundry_git.git.names import usual_remote
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.refs import RefMoved
-from foundry_git.git.remote import Remote
+from foundry_git.git.remote import Remote, remote_at, usable_remotes
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import (
     Fenced,
@@ -19,7 +20,6 @@ from foundry_git.model.errors import (
     RemoteUnavailable,
     RunExists,
     StoreBusy,
-    Usage,
 )
 from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
@@ -41,23 +41,23 @@ _COPIED = locations.REMOTES + "-copied/"
 Inputs = Callable[[State], dict[str, object]]
 
 
-def default_remote(repo: Repo, name: str | None) -> Remote:
-    """The named remote; else origin, or the only one."""
+def default_remote(repo: Repo, name: str | None, *, pushing: bool = False) -> Remote:
+    """The named remote; else the one that `git fetch`, or `git push`, would take."""
     if name is None:
-        known = repo.remote_names()
-        name = known[0] if len(known) == 1 else "origin"
+        name = usual_remote(repo, pushing=pushing)
+        if name not in repo.remote_names() and (found := remote_at(repo, name)):
+            return found
     return Remote(repo, name)
 
 
 def deciding_remote(repo: Repo, head: Head, name: str | None) -> Remote:
     """The remote of this clone that decides for a shared run."""
     if name is None:
-        for candidate in sorted(repo.remote_names(), key="origin".__ne__):
-            with suppress(Usage):
-                if (remote := Remote(repo, candidate)).identity == head.remote:
-                    return remote
+        for remote in usable_remotes(repo):
+            if remote.is_at(head.remote):
+                return remote
         which = "this clone has no such remote"
-    elif (remote := Remote(repo, name)).identity == head.remote:
+    elif (remote := Remote(repo, name)).is_at(head.remote):
         return remote
     else:
         which = f"{name} is {remote.identity}"
@@ -222,7 +222,7 @@ def _take(
     check_shared(remote, their_head)
     for _ in range(_TRIES):
         if _try_to_take(runs, remote, theirs, replayed, twin_by):
-            if their_head.remote == remote.identity:
+            if remote.is_at(their_head.remote):
                 _forget_copied(runs.repo, run_id)
                 _note_accepted(runs, run_id, theirs.tip)
             return True
@@ -233,7 +233,7 @@ def _try_to_take(
     runs: Runs, remote: Remote, theirs: Journal, replayed: State, twin_by: Inputs | None
 ) -> bool:
     repo, run_id = runs.repo, theirs.run_id
-    ours, common, decides = None, 0, replayed.head.remote == remote.identity
+    ours, common, decides = None, 0, remote.is_at(replayed.head.remote)
     # Pushing what another remote supplied would let its writers act with this clone's rights.
     unvouched = decides and _is_copied(repo, run_id)
     if state := runs.find(run_id):
@@ -286,7 +286,7 @@ def _forget_copied(repo: Repo, run_id: str) -> None:
 
 def _check_not_a_copy(runs: Runs, remote: Remote, run_id: str) -> None:
     state = runs.find(run_id) if _is_copied(runs.repo, run_id) else None
-    if state and state.head.remote == remote.identity:
+    if state and remote.is_at(state.head.remote):
         raise RemoteMismatch(
             f"run {run_id} was fetched from another remote, and {remote.name}, which decides for "
             "it, does not have it; a copy can be read, but not continued",

@@ -18,7 +18,7 @@ def test_without_a_commit_a_file_or_a_table_the_defaults_hold():
 def test_the_policy_is_read_despite_a_mistake_in_a_profile():
     table = {"branches": ["a/b"], "require": "all", "profiles": ["x"], "pinnedOverlays": True}
     content = {"profiles": {"default": {"stpes": 1}}, "verify": table}
-    assert policy_of(content) == Policy(("a/b",), "all", ("x",), True)
+    assert policy_of(content) == Policy(("a/b",), "all", ("x",), True, names_branches=True)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from foundry_git.git.remote import Remote, identity_of
+from foundry_git.git.addresses import identity_of
+from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.model import errors
 from tests.operations.remote.support import RELEASE, script
@@ -38,7 +39,6 @@ def test_a_stated_identity_that_is_an_address_loses_its_credential(world):
 @pytest.mark.parametrize(
     ("command", "said"),
     [
-        ("remote set-url --push origin ../other.git", "fetches from"),
         ("remote set-url --add origin ../other.git", "pushes to 2 addresses"),
         ("config foundry.remoteTimeout 30", "foundry.remoteTimeout: '30' is not a duration"),
         ("config foundry.remoteTimeout 0s", "foundry.remoteTimeout: it must be above zero"),

@@ -1,0 +1,141 @@
+"""Running the user's pre-push hook where it cannot change the user's files.
+
+Git would run it in the checkout, and many hooks rewrite what they find there. So Foundry pushes
+with `--no-verify`, and runs the hook first, in a throwaway checkout of HEAD. That is never one of
+the candidate: a hook runs scripts from its checkout, and nobody may have read the candidate's yet.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from foundry_git.git import settings
+from foundry_git.git.bounded import has_terminal, run_bounded
+from foundry_git.git.command import Git, git_version
+from foundry_git.git.repo import Repo
+from foundry_git.model.ids import Oid
+from foundry_git.system import files
+
+SHIM_MARK = b"# git-foundry-shim:"
+CONFIG_HOOKS_SINCE = (2, 54)
+
+_HOOK = "pre-push"
+_STOCK_LFS = re.compile(
+    rb'#!/bin/sh\ncommand -v git-lfs [^\n]*exit 2; }\ngit lfs pre-push "\$@"\n?'
+)
+#: Ignored folders that hold the programs which hooks call.
+_TOOL_FOLDERS = ("node_modules", ".venv", "venv", "vendor")
+_PER_CHECKOUT = re.compile(r"core\.(worktree|bare)\Z|(extensions|include|includeif)\.")
+
+
+def run(
+    repo: Repo, remote: str, url: str, ref: str, *, old: Oid | None, new: Oid, timeout_s: float
+) -> subprocess.CompletedProcess[bytes] | None:
+    """Give the hooks what Git would give them for this push. None if there are none."""
+    folder = Path(repo.git.text("rev-parse", "--path-format=absolute", "--git-path", "hooks"))
+    script, configured = folder / _HOOK, _configured(repo)
+    if not configured and not os.access(script, os.X_OK):
+        return None
+    top = Path(tempfile.mkdtemp(prefix="foundry-pre-push-")).resolve()
+    try:
+        git = repo.git
+        if repo.checkout and not (configured <= {"foundry"} and _only_reads(script)):
+            is_new_journal = old is None and ref.startswith("refs/foundry/")
+            git = _check_out(repo, top / repo.checkout.name, folder, is_new_journal=is_new_journal)
+        line = os.fsencode(f"{new} {new} {ref} {old or '0' * len(new)}\n")
+        if configured:
+            (top / ".input").write_bytes(line)
+            args = ["hook", "run", f"--to-stdin={top / '.input'}", _HOOK, "--"]
+        else:  # `git hook run` passes no input before Git 2.40
+            args = ["-c", f"alias.foundry-hook=!{shlex.quote(str(script))}", "foundry-hook"]
+        unattended = not has_terminal()
+        if unattended:
+            git = git._replace(env={**git.env, "GIT_TERMINAL_PROMPT": "0"})
+        return run_bounded(
+            git, [*args, remote, url], line, timeout_s=timeout_s, unattended=unattended
+        )
+    finally:
+        files.discard(top)
+
+
+def _configured(repo: Repo) -> set[str]:
+    """The names of the pre-push hooks in Git's settings."""
+    listed = repo.git.ask("config", "-z", "--get-regexp", r"^hook\..*\.event$", f"^{_HOOK}$")
+    if not listed or git_version() < CONFIG_HOOKS_SINCE:
+        return set()
+    keys = (item.partition("\n")[0] for item in os.fsdecode(listed).split("\0") if item)
+    return {key.removeprefix("hook.").removesuffix(".event") for key in keys}
+
+
+def _only_reads(script: Path) -> bool:
+    """Whether it is Foundry's own hook or that of Git LFS, which need no checkout of their own."""
+    if not script.is_file():
+        return True
+    with script.open("rb") as file:
+        text = file.read(4096)
+    if SHIM_MARK in text:
+        return _only_reads(Path(f"{script.parent}.before-foundry.{_HOOK}", _HOOK))
+    return bool(_STOCK_LFS.fullmatch(text))
+
+
+def _check_out(repo: Repo, path: Path, hooks: Path, *, is_new_journal: bool) -> Git:
+    """A worktree that is registered nowhere, so that a kill leaves nothing in the repository.
+
+    Its `.git` is a folder. With a file there, Git would export GIT_DIR, and a test suite that the
+    hook starts would take the user's repository for the ones that it makes.
+    """
+    own = path / ".git"
+    head = repo.commit("HEAD")
+    (own / "info").mkdir(parents=True)
+    (own / "reftable").mkdir()  # where HEAD is kept, in a repository of that kind
+    (own / "commondir").write_bytes(os.fsencode(repo.common_dir) + b"\n")
+    (own / "HEAD").write_text(f"{head}\n")
+    with suppress(FileNotFoundError):
+        shutil.copyfile(repo.git_dir / "info/sparse-checkout", own / "info/sparse-checkout")
+    for state in repo.filter_folders:
+        (own / state.name).symlink_to(state)
+    git = Git(path, env=_missing_settings(repo, path, hooks))
+    # Named outright, since the user's `core.worktree` must not lead these to the user's files.
+    quiet = git._replace(
+        options=(f"--git-dir={own}", f"--work-tree={path}"),
+        env={**git.env, "GIT_LFS_SKIP_SMUDGE": "1"},
+    ).with_config("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false")
+    quiet.output("update-ref", "--no-deref", "HEAD", head)
+    quiet.output("read-tree", "--reset", "-u", "--no-recurse-submodules", head)
+    _lend_tools(repo, path)
+    if is_new_journal and (path / ".pre-commit-config.yaml").exists():
+        # A journal starts with a root commit. For that, pre-commit checks every file in the index,
+        # and would refuse the run for old faults in files that are not being pushed.
+        quiet.output("read-tree", "--empty")
+    return git
+
+
+def _missing_settings(repo: Repo, path: Path, hooks: Path) -> dict[str, str]:
+    """As variables: what Git reads only in the user's checkout, such as a job's credential."""
+    there = {one[:2] for one in settings.read(Git(path))}
+    missing = [
+        (one.key, "true" if one.value is None else one.value)
+        for one in settings.read(repo.git)
+        if one[:2] not in there and not _PER_CHECKOUT.match(one.key)
+    ]
+    if "core.hookspath" in repo.settings:  # it may be relative, and its folder not committed
+        missing.append(("core.hookspath", str(hooks)))
+    return settings.as_variables(missing)
+
+
+def _lend_tools(repo: Repo, path: Path) -> None:
+    """Link the installed tools, and copy the hooks' settings that are not committed."""
+    assert repo.checkout is not None
+    for name in repo.git.fields("ls-files", "-z", "--others", "--directory"):
+        source, target = repo.checkout / name, path / name
+        if os.path.lexists(target) or not target.parent.is_dir():
+            continue
+        if source.name in _TOOL_FOLDERS and source.is_dir():
+            target.symlink_to(source)
+        elif "/" not in name and name.startswith((".", "lefthook")) and source.is_file():
+            shutil.copy(source, target)
