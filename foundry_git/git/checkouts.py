@@ -16,6 +16,7 @@ from pathlib import Path
 from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.find_checkouts import Place, find_checkouts
 from foundry_git.git.repo import Repo
+from foundry_git.git.worktree_head import write_shared
 from foundry_git.model.errors import CheckoutDirty, FoundryError
 from foundry_git.model.ids import Oid
 from foundry_git.system import failpoints, files, locks
@@ -30,7 +31,7 @@ def move_branch(
     """Compare-and-set `ref`. Its checkouts follow, or nothing changes at all."""
     with _one_at_a_time(repo) as lock, ExitStack() as stack:
         checkouts = _checkouts(repo, ref, lock, all_if_at=expected)
-        old = expected or repo.objects.write_tree({})
+        old = expected or repo.empty_tree
         for checkout in checkouts:
             checkout.finish_interrupted(repo)
         for checkout in checkouts if repo.refs.read(ref) == expected else ():
@@ -85,7 +86,7 @@ class _Checkout:
 
     def lock(self, ref: str, old: Oid, new: Oid) -> None:
         mark = self._dir / "foundry-landing"
-        files.write_atomically(mark, os.fsencode(f"{_MARK} {ref} {old} {new}\n"))
+        write_shared(mark, os.fsencode(f"{_MARK} {ref} {old} {new}\n"))
         try:
             for _ in locks.retry_for(2.0):  # editors run `git status` all the time
                 with suppress(FileExistsError):
@@ -112,7 +113,8 @@ class _Checkout:
         return bool(moved) and moved.isdisjoint(staged)
 
     def rehearse(self, old: Oid, new: Oid) -> None:
-        if any((self._dir / name).exists() for name in ("MERGE_HEAD", "CHERRY_PICK_HEAD")):
+        picked = self._git.ask("rev-parse", "-q", "--verify", "CHERRY_PICK_HEAD")
+        if picked or (self._dir / "MERGE_HEAD").exists():  # a file, however refs are stored
             raise CheckoutDirty(f"a merge is under way at {self.path}", "finish or abort it")
         self._start_draft()
         done = self._git.attempt("read-tree", "-n", "-m", "-u", old, new)

@@ -6,6 +6,7 @@ from pathlib import Path
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
 from foundry_git.git.worktree import Worktree
+from foundry_git.git.worktree_head import write_shared
 from foundry_git.model.errors import StepFailed, Usage
 from foundry_git.model.ids import Oid
 from foundry_git.system import failpoints, files
@@ -79,10 +80,10 @@ class EditCheckout:
 
     def taken(self, edit: Oid) -> None:
         """Later edits are made on `edit`. A branch that the person is on stays where it is."""
-        if not self._worktree.head().startswith(b"ref:"):
+        if self._worktree.head.detached_at():
             self._worktree.set_head(edit)
         self._remember(self.record[0], edit)
 
     def _remember(self, run: str, commit: Oid) -> None:
         failpoints.reach("edit.remembering")
-        files.write_atomically(self._worktree.admin / _RECORD, f"{run} {commit}\n".encode())
+        write_shared(self._worktree.admin / _RECORD, f"{run} {commit}\n".encode())

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
-from foundry_git.git.worktree import worktree_list_lock
+from foundry_git.git.worktree import listed_checkout, worktree_list_lock
 from foundry_git.model.errors import CheckoutDirty, Hint
 
 
@@ -55,8 +55,7 @@ def _listed_path(place: Place) -> Path:
     """The path under which Git lists that checkout."""
     if place.git_dir == place.common_dir:
         return place.git_dir.parent if place.git_dir.name == ".git" else place.git_dir
-    link = os.fsdecode((place.git_dir / "gitdir").read_bytes()).rstrip("\n")
-    return (place.git_dir / link).parent.resolve()
+    return listed_checkout(place.git_dir)
 
 
 def _here(repo: Repo, ref: str) -> Place | None:
@@ -73,10 +72,13 @@ def _here(repo: Repo, ref: str) -> Place | None:
 
 def _place_at(path: Path, repo: Repo) -> Place | None:
     """The checkout whose top is `path`, as Git sees it from there."""
-    if not path.is_dir():
+    if not os.path.isdir(path):  # or it is in another user's home
         return None
+    is_git_dir = path == repo.common_dir.resolve()
     flags = ("--path-format=absolute", "--show-toplevel", "--git-dir", "--git-common-dir")
-    done = Git(path).attempt("rev-parse", *flags)
+    # With `safe.bareRepository`, a Git folder has to be named.
+    named = (f"--git-dir={path}",) if is_git_dir and repo.config("core.worktree") else ()
+    done = Git(path, named).attempt("rev-parse", *flags)
     lines = os.fsdecode(done.stdout).split("\n")[:-1]
     if done.returncode or len(lines) < 3:
         return None
@@ -85,7 +87,7 @@ def _place_at(path: Path, repo: Repo) -> Place | None:
     if place.path.is_dir() and place.path.samefile(path):
         return place
     # A submodule is listed by its Git folder, which names the checkout.
-    return _place_at(place.path, repo) if path == repo.common_dir.resolve() else None
+    return _place_at(place.path, repo) if is_git_dir else None
 
 
 def _is_on(place: Place, ref: str) -> bool:
@@ -103,11 +105,23 @@ def _is_the_originals(place: Place, repo: Repo) -> bool:
     )
 
 
+def _is_another_users(path: Path, repo: Repo) -> bool:
+    try:
+        return bool(repo.shared_bits) and (path / ".git").stat().st_uid != os.geteuid()
+    except OSError as cause:
+        return isinstance(cause, PermissionError)
+
+
 def _not_found(repo: Repo, ref: str, fields: list[str]) -> CheckoutDirty:
     path = _path_of(fields)
     message = f"{ref} is checked out in a worktree that Git cannot find at {path}"
     if path == repo.common_dir.resolve():
         return CheckoutDirty(message, "run the command in the main checkout")
+    if _is_another_users(path, repo):
+        return CheckoutDirty(
+            f"{ref} is checked out in another user's worktree at {path}",
+            "have them switch to another branch there, or resume the run themselves",
+        )
     forget = "git worktree prune"
     if any(field.partition(" ")[0] == "locked" for field in fields):
         forget = f"git worktree unlock {shlex.quote(str(path))} && {forget}"

@@ -21,6 +21,7 @@ _GITLINK = re.compile(rb"\x00160000 \w+ \d\t([^\0]+)")
 _HARMLESS = re.compile(
     r"core\.(repositoryformatversion|filemode|ignorecase|symlinks|precomposeunicode)"
     r"|remote\..*\.(url|fetch)|branch\..*\.(remote|merge)|submodule\..*\.(active|url)"
+    r"|extensions\.(objectformat|refstorage)"
 )
 
 
@@ -57,7 +58,7 @@ def disarm(folder: Path, top: Path, *, with_credentials: bool) -> bool:
     if files.is_regular(config):
         with suppress(StoreIo):
             found = settings.read(Git(Path("/")), "--no-includes", "-f", str(config))
-            kept = [one for one in found if _HARMLESS.fullmatch(one.key)]
+            kept = [one for one in found if _is_harmless(one)]
     for path in (config, own / "commondir"):
         files.remove_tree(path)
     if not files.is_regular(own / "index"):
@@ -65,6 +66,11 @@ def disarm(folder: Path, top: Path, *, with_credentials: bool) -> bool:
     kept = kept if with_credentials else settings.without_credentials(kept)
     config.write_bytes(settings.as_file([*kept, *NO_PUSH]))
     return True
+
+
+def _is_harmless(one: settings.Setting) -> bool:
+    names_a_folder = one.key == "extensions.refstorage" and ":" in (one.value or "")
+    return bool(_HARMLESS.fullmatch(one.key)) and not names_a_folder
 
 
 def _follow(link: Path) -> Path:

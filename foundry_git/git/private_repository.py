@@ -23,7 +23,6 @@ NO_PUSH = (
     Setting(f"url./{_WHY_NOT}/.pushinsteadof", ""),
 )
 _OWN = (
-    Setting("core.repositoryformatversion", "0"),
     Setting("core.bare", "false"),
     Setting("core.sparsecheckout", "false"),
     Setting("core.splitindex", "false"),  # the controller reads the index, from elsewhere
@@ -34,8 +33,8 @@ _OWN = (
 )
 #: They say where things are, or how to push.
 _NOT_COPIED = re.compile(
-    r"core\.(worktree|repositoryformatversion|bare)\Z|(extensions|include|includeif|foundry)\."
-    r"|lfs\.storage\Z|.*\.(pushurl|pushinsteadof)\Z",
+    r"core\.(worktree|repositoryformatversion|bare|sharedrepository)\Z"
+    r"|(extensions|include|includeif|foundry)\.|lfs\.storage\Z|.*\.(pushurl|pushinsteadof)\Z",
     re.DOTALL,
 )
 _SHAPES_FILES = (
@@ -101,7 +100,14 @@ class Template:
             chosen = settings.without_credentials(chosen)
         if self._hooks and settings.last(self.settings, "core.hookspath"):
             chosen.append(Setting("core.hookspath", str(folder / "hooks")))
-        return settings.as_file([*chosen, *_OWN])
+        return settings.as_file([*chosen, *self._format(), *_OWN])
+
+    def _format(self) -> list[Setting]:
+        """Its refs are files, whatever the user's are: they are quick to write and safe to read."""
+        if (objects := self._repo.formats.objects) == "sha1":
+            return [Setting("core.repositoryformatversion", "0")]
+        version = Setting("core.repositoryformatversion", "1")
+        return [version, Setting("extensions.objectformat", objects)]
 
     @cached_property
     def _only_here(self) -> list[Setting]:

@@ -18,7 +18,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.git.worktree import Worktree
 from foundry_git.model.errors import StepFailed, StoreIo
 from foundry_git.model.ids import Oid
-from foundry_git.system import failpoints, files
+from foundry_git.system import failpoints, files, permissions
 
 #: What `setup` may have arranged in `.git`, and more work in the same checkout still needs.
 _LASTING = ("config", "hooks", "modules", "lfs")
@@ -41,15 +41,15 @@ class PrivateWorktree(Worktree):
         return self.path.parent.with_suffix(suffix)
 
     def is_intact(self) -> bool:
-        return (self._admin / "commondir").exists() and _is_folder(self.path)
+        return (self._admin / "commondir").exists() and self.head.exists() and _is_folder(self.path)
 
     def create(self, commit: Oid) -> None:
         self._unregister()
         self.path.mkdir(parents=True)
-        self._admin.mkdir(parents=True)
-        super().set_head(commit)
-        failpoints.reach("worktree.staged")
+        permissions.make_folder(self._admin)
         files.write_atomically(self._admin / "commondir", b"../../..\n")
+        failpoints.reach("worktree.staged")
+        self.head.create(commit)
         failpoints.reach("worktree.created")
 
     def check_out(self, commit: Oid, *, keep: Sequence[str]) -> None:
@@ -92,15 +92,16 @@ class PrivateWorktree(Worktree):
             nested_repositories.disarm_all(self.git, self.path, with_credentials=allowed)
 
     def set_head(self, commit: Oid) -> None:
-        super().set_head(commit)
         if not self.is_intact():
             return
+        super().set_head(commit)
         files.discard(old := self.beside(".used"))
         if _is_folder(self._own):
             self._own.chmod(0o700)
             self._own.rename(old)
         self._give_repository(commit)
-        for name in _LASTING:
+        # A config that names another way to store refs would hide those that were just written.
+        for name in () if os.path.lexists(old / "reftable") else _LASTING:
             if os.path.lexists(old / name):
                 files.remove_tree(self._own / name)
                 with suppress(OSError):
@@ -113,7 +114,8 @@ class PrivateWorktree(Worktree):
             packed = re.search(rf"(?m)^(\w+) {re.escape(ref[1])}$", self._read("packed-refs"))
             head = self._read(ref[1]).strip() or (packed[1] if packed else "")
         borrowing = self.git._replace(env={"GIT_ALTERNATE_OBJECT_DIRECTORIES": ".git/objects"})
-        return borrowing, head if re.fullmatch("[0-9a-f]{40}", head) else "HEAD"
+        is_oid = re.fullmatch(f"[0-9a-f]{{{2 * self._repo.formats.oid_bytes}}}", head)
+        return borrowing, head if is_oid else "HEAD"
 
     def snapshot(self, *, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
         self._take_back_index()
@@ -161,6 +163,7 @@ class PrivateWorktree(Worktree):
     def _unregister(self) -> None:
         (self._admin / "commondir").unlink(missing_ok=True)
         files.discard(self._admin)
+        self.head.remove()
 
     def _give_repository(self, commit: Oid) -> None:
         files.remove_tree(self._own)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -9,10 +10,11 @@ from pathlib import Path
 from foundry_git.git import index_flags, submodule_work, submodules
 from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.repo import Repo
+from foundry_git.git.worktree_head import head_of, write_shared
 from foundry_git.model.errors import StepFailed, StoreIo
 from foundry_git.model.ids import Oid, digest_of, short
 from foundry_git.model.text import some_of
-from foundry_git.system import failpoints, files, locks
+from foundry_git.system import failpoints, files, locks, permissions, pipes
 
 _SETTINGS = (
     "core.hooksPath=/dev/null",
@@ -25,6 +27,7 @@ _SETTINGS = (
     "submodule.recurse=false",
 )
 _PATHS_AT_ONCE = 100
+_OPENED_BY_GIT = (".gitignore", ".gitattributes", ".gitmodules")
 # What `git add` says when the files are at fault, and not the disk.
 _FILES_AT_FAULT = re.compile(
     rb"does not have a commit checked out|invalid path|can only add regular files"
@@ -46,6 +49,19 @@ def ignored_among(git: Git, paths: Sequence[str]) -> set[str]:
     return {path.removeprefix("./") for path in os.fsdecode(asked or b"").split("\0") if path}
 
 
+def linked_admin(checkout: Path) -> Path:
+    """The folder that its `.git` file names. `git worktree repair` may have made that relative."""
+    link = checkout / ".git"
+    said = os.fsdecode(files.tail_of(link, 8192)) if link.is_file() else ""
+    return Path(os.path.realpath(checkout / said.removeprefix("gitdir: ").removesuffix("\n")))
+
+
+def listed_checkout(admin: Path) -> Path:
+    """The way back from there."""
+    link = os.fsdecode((admin / "gitdir").read_bytes()).removesuffix("\n")
+    return (admin / link).parent.resolve()
+
+
 class Worktree:
     def __init__(
         self, repo: Repo, path: Path, *, lock: int | None = None, admin: Path | None = None
@@ -58,6 +74,7 @@ class Worktree:
         # Named outright: a step may have deleted or replaced the `.git` file.
         where = (f"--git-dir={self._admin}", f"--work-tree={path}")
         self.git = Git(path, (*self._settings, *where), pass_fds=() if lock is None else (lock,))
+        self.head = head_of(repo, self._admin, self._settings, self.git.pass_fds)
 
     @property
     def admin(self) -> Path:
@@ -70,8 +87,8 @@ class Worktree:
 
     def is_linked(self) -> bool:
         """Whether `create` has begun in this folder."""
-        with suppress(OSError):
-            return (self.path / ".git").read_bytes() == self._link()
+        with suppress(OSError, ValueError):
+            return linked_admin(self.path) == self._admin.resolve()
         return False
 
     def is_intact(self) -> bool:
@@ -81,24 +98,21 @@ class Worktree:
         """An empty worktree at `commit`, where there are no files.
 
         A killed `git worktree add` leaves files that break fetch, gc and fsck for the whole
-        repository. So the three files of gitrepository-layout(5) appear here in one rename.
+        repository. So the files of gitrepository-layout(5) appear here in one rename.
         """
         self._unregister()
         self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / ".git").write_bytes(self._link())
-        self._staging.mkdir(parents=True)
-        for name, text in (
-            ("HEAD", commit),
-            ("commondir", "../.."),
-            ("gitdir", self.path / ".git"),
-        ):
-            (self._staging / name).write_bytes(os.fsencode(text) + b"\n")
-            files.sync(self._staging / name)
+        (self.path / ".git").write_bytes(b"gitdir: %s\n" % os.fsencode(self._admin))
+        permissions.make_folder(self._staging)
+        (self._staging / "commondir").write_bytes(b"../../..\n")  # until it is moved
+        head_of(self._repo, self._staging, self._settings, self.git.pass_fds).create(commit)
+        for name, text in (("commondir", "../.."), ("gitdir", self.path / ".git")):
+            write_shared(self._staging / name, os.fsencode(text) + b"\n")
         failpoints.reach("worktree.staged")
         with worktree_list_lock(self._repo):
             for tries_left in reversed(range(5)):
                 try:
-                    self._admin.parent.mkdir(exist_ok=True)
+                    self._make_list_of_worktrees()
                     self._staging.rename(self._admin)
                     break
                 except (FileNotFoundError, FileExistsError):
@@ -123,19 +137,14 @@ class Worktree:
 
     def reclaim_folders(self) -> None:
         """Call this when a command's processes are gone, before anything reads what it left."""
-
-    def head(self) -> bytes:
-        with suppress(FileNotFoundError):
-            return (self._admin / "HEAD").read_bytes()
-        return b""
+        pipes.remove(self.path, named=_OPENED_BY_GIT)
 
     def history(self) -> tuple[Git, str]:
         """How to read the commits that a command made here, and the last of them."""
-        head = self.head().decode(errors="replace").strip()
-        return self.git, head if head.isalnum() else "HEAD"
+        return self.git, self.head.detached_at() or "HEAD"
 
     def set_head(self, commit: Oid) -> None:
-        files.write_atomically(self._admin / "HEAD", f"{commit}\n".encode())
+        self.head.set(commit)
 
     def snapshot(self, *, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
         """The tree that `git add -A` gives, less untracked paths: `leave_out`, and `keep` ones."""
@@ -235,6 +244,7 @@ class Worktree:
         if not os.access(self.path, os.R_OK | os.X_OK):
             raise StepFailed("it made its own workspace unreadable")
         (self._admin / "index.lock").unlink(missing_ok=True)
+        self.head.unlock()
         index_flags.clear(self.git)
 
     def _add(self, left_out: Sequence[str], *flags: str, stdin: bytes = b"") -> None:
@@ -258,24 +268,30 @@ class Worktree:
             return isinstance(cause, PermissionError)
         return False
 
+    def _make_list_of_worktrees(self) -> None:
+        if not self._admin.parent.is_dir():
+            self._admin.parent.mkdir()
+            if self._repo.shared_bits:
+                shutil.copymode(self._staging, self._admin.parent)
+
     def _unregister(self) -> None:
         files.discard(self._staging)
         if self._admin.exists():
-            self._staging.parent.mkdir(parents=True, exist_ok=True)
+            permissions.make_folder(self._staging.parent)
             with worktree_list_lock(self._repo):
                 self._admin.rename(self._staging)
             failpoints.reach("worktree.unregistered")
             files.discard(self._staging)
+        self.head.remove()
 
     def _forget_operations(self) -> None:
-        for name in ("index.lock", "HEAD.lock", "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"):
+        for name in ("index.lock", "MERGE_HEAD"):  # files, however refs are stored
             (self._admin / name).unlink(missing_ok=True)
+        self.head.unlock()
+        self.head.forget_operations()
         for name in ("rebase-merge", "rebase-apply", "config.worktree", "info"):
             files.remove_tree(self._admin / name)
 
     def _unbound(self) -> Git:
         """For submodules, where Git must find the repository from the folder."""
         return self.git._replace(options=self._settings)
-
-    def _link(self) -> bytes:
-        return b"gitdir: " + os.fsencode(self._admin) + b"\n"

@@ -29,7 +29,7 @@ class Edits(NamedTuple):
 
 
 def watch(worktree: Worktree) -> None:
-    _reflog(worktree).unlink(missing_ok=True)  # a step's own commits are no edits
+    worktree.head.forget_log()  # a step's own commits are no edits
     _mark(worktree).write_bytes(b"left\n")
 
 
@@ -78,14 +78,8 @@ def _edited_files(worktree: Worktree, since_ns: int) -> list[str]:
 
 def _commits(repo: Repo, worktree: Worktree, since_ns: int) -> list[str]:
     """Those that were made in the workspace, wherever its HEAD has gone since."""
-    made = []
-    if _written_ns(_reflog(worktree)) > since_ns:
-        for line in os.fsdecode(_reflog(worktree).read_bytes()).split("\n"):
-            entry, _, action = line.partition("\t")
-            if action and not action.startswith(("checkout:", "reset:")):
-                made += entry.split()[1:2]
-    elif _written_ns(worktree.admin / "HEAD") > since_ns:  # reflogs are turned off
-        made.append(f"worktrees/{worktree.admin.name}/HEAD")
+    moves = worktree.head.moves_since(since_ns)
+    made = [commit for commit, why in moves if not why.startswith(("checkout:", "reset:"))]
     if not made:
         return []
     return repo.git.text("rev-list", "--no-walk", "--ignore-missing", *made, "--").split()
@@ -93,10 +87,6 @@ def _commits(repo: Repo, worktree: Worktree, since_ns: int) -> list[str]:
 
 def _mark(worktree: Worktree) -> Path:
     return worktree.beside(MARK_SUFFIX)
-
-
-def _reflog(worktree: Worktree) -> Path:
-    return worktree.admin / "logs" / "HEAD"
 
 
 def _written_ns(path: Path) -> int:

@@ -25,7 +25,6 @@ from foundry_git.model.step import CommandStep
 from foundry_git.store.runs import Runs
 from foundry_git.system import files
 
-_EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 _RECORD = "kept.json"
 
 
@@ -136,8 +135,9 @@ class KeptPaths:
         plan = self._state.plan
         if not (plan.setup_files and plan.keep):
             return None
-        query = ("-r", "-z", _EMPTY_TREE, self._commit, "--", *plan.setup_files)
-        listed = self._runs.repo.git.output("diff-tree", *query)
+        repo = self._runs.repo
+        query = ("-r", "-z", repo.empty_tree, self._commit, "--", *plan.setup_files)
+        listed = repo.git.output("diff-tree", *query)
         rest = msgspec.json.encode([plan.setup, plan.keep, plan.isolation])
         return digest_of(listed + rest) if listed else None
 

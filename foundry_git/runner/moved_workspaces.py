@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from foundry_git.git.repo import Repo
-from foundry_git.git.worktree import Worktree
+from foundry_git.git.worktree import Worktree, linked_admin, listed_checkout
 from foundry_git.system.file_identity import FileIdentity, identify
 
 
@@ -32,13 +32,17 @@ def stranded(repo: Repo, root: Path) -> Iterator[Path]:
     """The workspaces of the run of `root` that are elsewhere, and that no other repository has."""
     for record in sorted(repo.common_dir.glob("worktrees/foundry-*/gitdir")):
         with suppress(OSError):
-            path = Path(os.fsdecode(record.read_bytes()).removesuffix("\n")).parent
+            path = listed_checkout(record.parent)
             is_elsewhere = path.parent.name == root.name and path.parent != root
-            if is_elsewhere and path.with_suffix(".lock").is_file():
-                link = os.fsdecode((path / ".git").read_bytes()).removesuffix("\n")
-                admin = Path(link.removeprefix("gitdir: "))
+            if is_elsewhere and _is_this_users(path.with_suffix(".lock")):
+                admin = linked_admin(path)
                 if not admin.exists() or admin.samefile(Worktree(repo, path).admin):
                     yield path
+
+
+def _is_this_users(path: Path) -> bool:
+    """In a shared repository, each user has workspaces in a cache of their own."""
+    return path.is_file() and path.stat().st_uid == os.geteuid()
 
 
 def _identity(repo: Repo) -> FileIdentity:

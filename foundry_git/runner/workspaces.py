@@ -88,7 +88,9 @@ class Workspaces:
         locked = ((path, locks.try_lock(path.with_suffix(".lock"))) for path in paths)
         path, lock = next((path, lock) for path, lock in locked if lock is not None)
         moved_workspaces.claim(self.repo, path)
-        return Workspace(self, Worktree(self.repo, path, lock=lock), lock)
+        worktree = Worktree(self.repo, path, lock=lock)
+        worktree.reclaim_folders()
+        return Workspace(self, worktree, lock)
 
     def _pooled(self, kept: KeptPaths) -> Workspace:
         admins = admins_dir(self.repo)
