@@ -47,8 +47,7 @@ def flush_journal(
         # again gives the same ids.
         if not _are_written(repo, batches):
             _write(repo, ledger, head, batch)
-        for oid in named:
-            repo.refs.drop_loose(locations.pin_ref(run_id, oid))
+        repo.refs.drop(*(locations.pin_ref(run_id, oid) for oid in named))
         return batches[-1]
     raise StoreBusy(f"the journal of run {run_id} keeps moving", "run the command again")
 

@@ -20,7 +20,7 @@ from foundry_git.model.errors import Hint, LeaseHeld, Usage
 from foundry_git.model.head import Head, Lease
 from foundry_git.model.state import State
 from foundry_git.store.ledger import now
-from foundry_git.system import files, locks
+from foundry_git.system import files, locks, permissions
 from foundry_git.system.file_identity import FileIdentity, identify
 
 LOCAL_TTL_S = 60.0
@@ -65,6 +65,7 @@ def take_lock(repo: Repo, state: State, nonce: str) -> int:
         if not state.plan.is_external:
             with steps_file(repo, state.head.id).open("ab") as file:
                 steps = identify(file.fileno())
+            permissions.inherit(steps_file(repo, state.head.id))
         with open(descriptor, "wb", closefd=False) as file:
             file.write(_HELD + msgspec.json.encode(_Locked(identify(descriptor), steps)))
         unnamed.rename(lease_file(repo, nonce))
