@@ -94,7 +94,7 @@ def list_text(runs: Sequence[Run]) -> str:
 def _why(run: Run, state: State) -> str:
     verb, steps = next_action(state.plan, state.head)
     if verb == "await-parent" and run.status == "waiting":
-        return f" for {awaited_run(state)}"
+        return f" for {awaited_run(state)}" if run.needs == "parent" else " to be resumed"
     if verb == "await-edit" and state.head.conflict:
         paths = one_line(some_of(state.head.conflict.paths))
         return f" for a person to settle the conflict in {paths}"

@@ -14,7 +14,7 @@ from foundry_git.model.text import storable
 
 #: Raise this whenever the same events would give a different `Head`. The ledger keeps heads only
 #: as a cache, and computes one of any other layout again.
-LAYOUT = 5
+LAYOUT = 6
 
 Outcome = Literal["succeeded", "failed", "rejected", "cancelled"]
 SnapshotFile = Literal["plan.json", "story.md", "profiles.toml", "overlay.toml"]
@@ -176,6 +176,7 @@ class Head(Struct, omit_defaults=True):
     is_held: bool = False  # its steps after landing wait for that run to end
     #: While its pull request is being changed: the commits that the branch may be replaced at.
     pushed: tuple[Oid, ...] = ()
+    moved_at: datetime | None = None  # of the last event that was more than a lease or a stop
     format: int = 1  # of the journal
     layout: int = 1
 
@@ -188,6 +189,11 @@ class Head(Struct, omit_defaults=True):
     def is_fixed(self) -> bool:
         """Whether the candidate has gone out into the world, or may have."""
         return self.landed or bool(self.reserved)
+
+    @property
+    def stands_since(self) -> datetime:
+        """When it last got anywhere. Looking at a run, or sharing it, does not make it younger."""
+        return self.moved_at or self.created_at
 
     @property
     def blocked_by(self) -> Problem | None:

@@ -80,6 +80,7 @@ class Run(Value, frozen=True):
     #: The run whose change it builds on, until that has landed; then, the one that landed before.
     after: str | None = None
     params: dict[str, str] = field(default_factory=dict)
+    needs_since: datetime | None = None
 
 
 class Revision(Value, frozen=True):
