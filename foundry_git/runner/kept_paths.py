@@ -142,7 +142,8 @@ class KeptPaths:
         return digest_of(listed + rest) if listed else None
 
     def _digest(self, paths: list[str]) -> str:
-        return digest_of(os.fsencode(repr((sorted(self._step.env.items()), paths))))
+        given = self._step.env | self._state.plan.variables_for(self._step)
+        return digest_of(os.fsencode(repr((sorted(given.items()), paths))))
 
 
 def _approved_trees(state: State) -> list[Oid]:
