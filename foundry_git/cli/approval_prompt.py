@@ -26,7 +26,7 @@ def can_ask(call: Invocation) -> bool:
 
 
 def ask(call: Invocation, state: State) -> bool:
-    """Record the person's answer to the open request. False if they leave it waiting."""
+    """Record the person's answer to the open request. False if it is still waiting."""
     head = state.head
     step = waiting_checkpoint(state)
     assert head.request and step
@@ -45,7 +45,10 @@ def ask(call: Invocation, state: State) -> bool:
         return False
     # The answer names the request that was shown, so one that has replaced it is refused.
     if answer == "approve":
-        decide.approve(call.runs, head.id, request, sign=step.signed, remote=None)
+        now = decide.approve(call.runs, head.id, request, sign=step.signed, remote=None).head
+        if now.request == head.request:  # others must sign too
+            call.reporter.note(f"signed {short(request)}")
+            return False
         call.reporter.note(f"approved {short(request)}")
     elif feedback:
         decide.reject(call.runs, head.id, request, feedback, remote=None)

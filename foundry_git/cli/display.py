@@ -58,6 +58,8 @@ def status_text(run: Run, state: State, effects: int, orphans: Sequence[str]) ->
         facts += [("lease", f"{one_line(run.lease.holder)}, token {run.lease.token}")]
     if effects and not run.steps:
         facts += [("effects", str(effects))]
+    if run.request and run.request.signers:
+        facts += [("may sign", one_line(", ".join(run.request.signers)))]
     facts += [("in doubt", key) for key in run.in_doubt]
     facts += [("set aside", ref) for ref in orphans]
     facts += (
@@ -70,6 +72,7 @@ def status_text(run: Run, state: State, effects: int, orphans: Sequence[str]) ->
     for step in run.steps:
         remarks = [f"{step.attempts} attempts"] * (step.attempts > 1)
         done = state.head.steps[step.name]
+        remarks += [one_line(f"signed by {' and '.join(step.signed_by)}")] * bool(step.signed_by)
         if done.is_spared and done.approval:
             remarks += [f"carried from tree {short(done.approval.request.tree)}"]
         remarks += [f"for tree {short(others[step.name])}"] if step.name in others else []

@@ -123,7 +123,8 @@ def _list(info: Any, raw: list[Any], place: Place, hint: str, noun: str | None) 
         raise place.invalid("is empty", hint)
     if info.max_length and len(raw) > info.max_length:
         raise LimitExceeded(
-            f"{place}: more than the limit of {info.max_length} steps", "join steps into scripts"
+            f"{place}: more than the limit of {info.max_length} {noun or 'item'}s",
+            "join steps into scripts" if noun else "leave some out",
         )
     items = []
     for number, item in enumerate(raw, 1):

@@ -1,7 +1,7 @@
 """A candidate's evidence, read again from Git: its test results and its signatures."""
 
 from foundry_git.git.repo import Repo
-from foundry_git.lineage import signatures
+from foundry_git.lineage.approvers import signers_of
 from foundry_git.lineage.carried_approvals import check_approval
 from foundry_git.lineage.protected_paths import check_protected
 from foundry_git.lineage.skipped_tests import may_skip
@@ -13,13 +13,17 @@ from foundry_git.model.kinds.test import Test, TestResult
 from foundry_git.model.plan import SIGNERS_PATH
 from foundry_git.model.schedule import require_gate
 from foundry_git.model.state import State
+from foundry_git.model.text import some_of
 
 
 class SignatureRefused(GateFailed):
-    def __init__(self, run_id: str, step: Checkpoint) -> None:
+    def __init__(self, run_id: str, step: Checkpoint, signers: list[str]) -> None:
+        who = f"{step.approvals} different people" if signers else "anyone"
+        who += f" from among {some_of(step.signers)}" * bool(step.signers)
+        only = f", only by {', '.join(signers)}" * bool(signers)
         super().__init__(
-            f"the approval at {step.name!r} is not signed by anyone in the trusted branch's "
-            f"{SIGNERS_PATH}",
+            f"the approval at {step.name!r} is not signed by {who} in the trusted branch's "
+            f"{SIGNERS_PATH}{only}",
             Hint("have a listed signer approve it with --sign", f"git foundry review {run_id}"),
         )
         self.step = step
@@ -48,19 +52,16 @@ def check_evidence(repo: Repo, state: State, before: str | None) -> None:
 
 def check_signatures(
     repo: Repo, state: State, before: str | None, trusted: Oid | None
-) -> dict[str, str]:
-    """The signer of each earlier `signed` checkpoint, by the signers at commit `trusted`."""
+) -> dict[str, list[str]]:
+    """The signers of each earlier `signed` checkpoint, by the signers at commit `trusted`."""
     signers = {}
     for step in state.plan.steps_of(Checkpoint, before=before):
         if not step.signed:
             continue
         approval = state.head.steps[step.name].approval
-        if approval and approval.signature:
-            who = signatures.signer(repo, approval.signature, approval.request.digest, trusted)
-            if who is not None:
-                signers[step.name] = who
-                continue
-        raise SignatureRefused(state.head.id, step)
+        signers[step.name] = signers_of(repo, step, approval, trusted) if approval else []
+        if len(signers[step.name]) < step.approvals:
+            raise SignatureRefused(state.head.id, step, signers[step.name])
     return signers
 
 

@@ -23,6 +23,7 @@ class Approved(Record, frozen=True):
     by: str  # as the approver gave it
     signer: str | None  # the listed principal, at a `signed` checkpoint
     carried_from: Oid | None = None  # the tree that the person saw, if it is not this one
+    signers: tuple[str, ...] = ()  # `signer`, and any others who had to sign
 
 
 class Published(Record, frozen=True):

@@ -1,66 +1,128 @@
 """SSH signatures over a request's digest, made and checked by `ssh-keygen -Y`."""
 
+import base64
+import binascii
+import hashlib
 import os
+import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from foundry_git.git.command import check_not_killed, said
 from foundry_git.git.repo import Repo
 from foundry_git.model import limits
-from foundry_git.model.errors import ConfigInvalid, Usage
+from foundry_git.model.errors import ConfigInvalid, Hint, Usage
 from foundry_git.model.ids import Digest, Oid
 from foundry_git.model.plan import SIGNERS_PATH
 from foundry_git.model.text import decode
 
 #: Our own namespace, so that no signed commit or file can pass for an approval.
 NAMESPACE = "git-foundry-approval"
-_KEY_HINT = "git config user.signingkey ~/.ssh/id_ed25519.pub"
+KEY_COMMAND = "git config foundry.signingKey ~/.ssh/id_ed25519.pub"
+#: Git's own comes second: it may be a GPG key, which its owner's commits need.
+_KEY_SETTINGS = ("foundry.signingKey", "user.signingkey")
+_LINE = re.compile(
+    r'\s*+(?!#)(?P<names>"[^"]*+"|\S++)(?P<options>.*?)\s(?P<key>AAAA[A-Za-z0-9+/]++=*)'
+)
 
 
 class ProgramMissing(Usage):
     """A fault of this machine, and so never a verdict on a signature."""
 
 
+class Signer(NamedTuple):
+    name: str  # the principal
+    key: str
+    #: Every principal and key that is this same person's.
+    marks: frozenset[str]
+
+    def is_same_person(self, other: "Signer") -> bool:
+        return not self.marks.isdisjoint(other.marks)
+
+
 def sign(repo: Repo, request: Digest) -> str:
-    """Sign with the key that Git's `user.signingkey` names: a file, or a key held by an agent."""
-    key = repo.config("user.signingkey")
+    """Sign with the configured key: a file, or a key held by an agent."""
+    hint = Hint("name your SSH key", KEY_COMMAND)
+    keys = ((name, value) for name in _KEY_SETTINGS if (value := repo.config(name)))
+    setting, key = next(keys, ("", ""))
     if not key:
-        raise Usage("--sign needs an SSH key, and user.signingkey is not set", _KEY_HINT)
+        raise Usage("--sign needs an SSH key, and foundry.signingKey is not set", hint)
     with tempfile.TemporaryDirectory() as folder:
         path = repo.git.cwd / os.path.expanduser(key)
-        if key.startswith(("key::", "ssh-")):
+        if key.startswith("key::") or (key.startswith("ssh-") and " " in key):
             path = Path(folder, "key.pub")
             path.write_text(key.removeprefix("key::") + "\n")
         elif not path.is_file():
-            raise Usage(f"user.signingkey is {key!r}, which is not an SSH key file", _KEY_HINT)
+            raise Usage(f"{setting} is {key!r}, which is not an SSH key file", hint)
         # Through a file, as Git does it: stand-ins for ssh-keygen expect that.
         message = Path(folder, "request")
         message.write_text(request)
         program = repo.config("gpg.ssh.program") or "ssh-keygen"
         done = _run([program, "-Y", "sign", "-n", NAMESPACE, "-f", str(path), str(message)], None)
         if done.returncode:
-            raise Usage(f"signing failed: {said(done.stderr)}", f"check your key: {_KEY_HINT}")
+            raise Usage(f"signing with {setting} failed: {said(done.stderr)}", hint)
         return Path(folder, "request.sig").read_text()
 
 
-def signer(repo: Repo, signature: str, request: Digest, trusted: Oid | None) -> str | None:
-    """The principal, among the signers at commit `trusted`, who signed exactly this request."""
-    listed = repo.read_file(trusted, SIGNERS_PATH, limits.CONFIG_BYTES) if trusted else None
-    if listed is None:
+def identify(
+    repo: Repo, signature: str, request: Digest, trusted: Oid | None, *, among: Sequence[str] = ()
+) -> Signer | None:
+    """Who, of the signers at commit `trusted`, signed exactly this request.
+
+    With `among`, only those principals are tried.
+    """
+    data = repo.read_file(trusted, SIGNERS_PATH, limits.CONFIG_BYTES) if trusted else None
+    if data is None:
         return None
+    listed = decode(data, SIGNERS_PATH, ConfigInvalid)
     with tempfile.TemporaryDirectory() as folder:
         signers, signed = Path(folder, "signers"), Path(folder, "signature")
-        signers.write_bytes(decode(listed, SIGNERS_PATH, ConfigInvalid).encode() + b"\n")
+        signers.write_bytes(listed.encode() + b"\n")
         signed.write_bytes(signature.encode())
         files = ["-f", str(signers), "-s", str(signed)]
         found = _run(["ssh-keygen", "-Y", "find-principals", *files], b"")
-        for principal in [] if found.returncode else os.fsdecode(found.stdout).splitlines():
+        # These are only from the first line with that key, so any of `among` may be right too.
+        names = os.fsdecode(found.stdout).splitlines()
+        likely_first = sorted(among, key=lambda name: name not in names) or names
+        for name in [] if found.returncode else likely_first:
             # Only the exit status counts: it prints "Good signature" for unknown keys too.
-            command = ["ssh-keygen", "-Y", "verify", "-n", NAMESPACE, "-I", principal, *files]
-            if _run(command, request.encode()).returncode == 0:
-                return principal
+            command = ["ssh-keygen", "-Y", "verify", "-n", NAMESPACE, "-I", name, *files]
+            if (done := _run(command, request.encode())).returncode == 0:
+                key = os.fsdecode(done.stdout).strip().rpartition(" ")[2]  # its fingerprint
+                return Signer(name, key, _linked(listed, {key, *map(str.casefold, (name, *names))}))
     return None
+
+
+def _linked(listed: str, marks: set[str]) -> frozenset[str]:
+    """With every name and key that the file's lines tie to those, directly or through others."""
+    lines_with: dict[str, list[set[str]]] = {}
+    for line in map(_marks_in, listed.split("\n")):
+        for mark in line:
+            lines_with.setdefault(mark, []).append(line)
+    todo = [*marks]
+    while todo:
+        for line in lines_with.pop(todo.pop(), ()):
+            todo += line - marks
+            marks |= line
+            line.clear()
+    return frozenset(marks)
+
+
+def _marks_in(line: str) -> set[str]:
+    """Its principals, and its key's fingerprint. An authority's key belongs to no one signer."""
+    found = _LINE.match(line)
+    if not found or "cert-authority" in found["options"].lower():
+        return set()
+    names = found["names"].strip('"').casefold().split(",")
+    marks = {name for name in names if name and not name.startswith("!")}
+    with suppress(binascii.Error):
+        digest = hashlib.sha256(base64.b64decode(found["key"])).digest()
+        marks.add("SHA256:" + base64.b64encode(digest).decode().rstrip("="))
+    return marks
 
 
 def _run(command: list[str], stdin: bytes | None) -> subprocess.CompletedProcess[bytes]:

@@ -2,8 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from foundry_git.config.policy import Policy, same_profile
-from foundry_git.config.resolve import UNRESOLVED, resolve_again
+from foundry_git.config.resolve import (
+    UNRESOLVED,
+    committed_profiles,
+    profiles_place,
+    read_profiles,
+    steps_of,
+)
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.carried_approvals import check_approval
@@ -40,7 +48,7 @@ _CANNOT_TELL = (MissingHistory, Unreadable, errors.SchemaTooNew)
 _UNSOUND = (LineageBroken, errors.GateFailed, errors.Integrity, *UNRESOLVED)
 
 
-def check_gate_pass(repo: Repo, gate_pass: GatePass, trusted: Oid | None) -> dict[str, str]:
+def check_gate_pass(repo: Repo, gate_pass: GatePass, trusted: Oid | None) -> dict[str, list[str]]:
     """Run the gate again as it stood, and recompute the plan. Returns the signers, by step."""
     state, before = gate_pass
     plan, head = state.plan, state.head
@@ -184,12 +192,7 @@ class Case:
         if self.trusted and not same_profile(repo, name, source, self.trusted):
             self._check_new_profile(name, source, self.trusted)
             # Or dropping `signed` from the profile would do what editing the signers cannot.
-            signed = any(s.signed for s in change_checkpoints(plan, before=gate_pass.before))
-            if not signed and _wants_signature(repo, plan, self.trusted):
-                raise LineageBroken(
-                    f"its profile {name!r} arrives with it and has no signed checkpoint, though "
-                    "the branch lists signers; that profile must be pushed first"
-                )
+            _check_signers_kept(repo, plan, gate_pass.before, self.trusted)
 
     def _check_new_profile(self, name: str, source: Oid, trusted: Oid) -> None:
         """A profile that the protected branch lacks must be the push's own update of it."""
@@ -226,15 +229,36 @@ class Case:
         return _finding(self.commit, verdict, run_id, cause.message)
 
 
-def _wants_signature(repo: Repo, plan: Plan, trusted: Oid) -> bool:
-    """Whether the branch lists signers, and has no unsigned version of the plan's profile."""
+def _check_signers_kept(repo: Repo, plan: Plan, before: str | None, trusted: Oid) -> None:
+    """A profile that arrives with its run asks for no fewer signatures than the branch's own."""
     if repo.read_file(trusted, SIGNERS_PATH, limits.CONFIG_BYTES) is None:
-        return False
+        return
+    own = [step for step in change_checkpoints(plan, before=before) if step.signed]
+    there = _as_written(repo, plan, trusted)
+    if not own and (there is None or any(s.signed for s in change_checkpoints(there, before=None))):
+        raise LineageBroken(
+            f"its profile {plan.profile!r} arrives with it and has no signed checkpoint, though "
+            "the branch lists signers; that profile must be pushed first"
+        )
+    land = there and land_step(there)
+    for step in change_checkpoints(there, before=land.name if land else None) if there else ():
+        if step.signed and not any(one.asks_no_less_than(step) for one in own):
+            raise LineageBroken(
+                f"its profile {plan.profile!r} arrives with it and takes fewer or other signers "
+                f"than the branch's own does at {step.name!r}; that profile must be pushed first"
+            )
+
+
+def _as_written(repo: Repo, plan: Plan, commit: Oid) -> Plan | None:
+    """With the steps that its profile has at `commit`, where it may have other parameters."""
     try:
-        there = resolve_again(repo, plan, trusted, None)
+        profiles = read_profiles(committed_profiles(repo, commit), profiles_place(commit))
     except _UNSOUND:
-        return True
-    return any(step.signed for step in change_checkpoints(there, before=None))
+        return None
+    profile = profiles.get(plan.profile or "")
+    if profile is None or isinstance(profile, errors.FoundryError):
+        return None
+    return replace(plan, steps=tuple(steps_of(profile)))
 
 
 def _outdated(name: str, source: Oid, current: Oid) -> LineageBroken:
@@ -244,7 +268,7 @@ def _outdated(name: str, source: Oid, current: Oid) -> LineageBroken:
     )
 
 
-def _chain(final: State, gate_pass: GatePass, signers: dict[str, str]) -> Chain:
+def _chain(final: State, gate_pass: GatePass, signers: dict[str, list[str]]) -> Chain:
     plan, head = gate_pass.state.plan, gate_pass.state.head
     steps = [(step, head.steps[step.name]) for step in plan.before(gate_pass.before)]
     return Chain(
@@ -264,8 +288,9 @@ def _chain(final: State, gate_pass: GatePass, signers: dict[str, str]) -> Chain:
                 s.name,
                 done.approval.request.digest,
                 done.approval.by,
-                signers.get(s.name),
+                signers[s.name][-1] if s.name in signers else None,
                 done.approval.request.tree if done.is_spared else None,
+                tuple(signers.get(s.name, ())),
             )
             for s, done in steps
             if done.approval and s in change_checkpoints(plan, before=None)

@@ -76,11 +76,26 @@ class Feedback(Struct):
     reason: ReturnReason | None = None
 
 
+class Signature(Struct, frozen=True):
+    """One of several that a checkpoint needs."""
+
+    signer: str  # the principal, as the signer's own clone found it. The gate finds it again
+    by: str
+    time: datetime
+    signature: str
+
+
 class Approval(Struct):
     request: Request
     by: str
     time: datetime
     signature: str | None
+    #: Where several were needed: all of them. The fields above are then the last one's.
+    signatures: tuple[Signature, ...] = ()
+
+    @property
+    def approvers(self) -> list[str]:
+        return [one.by for one in self.signatures] or [self.by]
 
 
 class Conflict(Struct):
@@ -102,6 +117,7 @@ class StepState(Struct, omit_defaults=True):
     outputs: Oid | None = None
     feedback: list[Feedback] = field(default_factory=list)
     approval: Approval | None = None
+    signatures: tuple[Signature, ...] = ()  # of its open request, while more are needed
     revision: RevisionLink | None = None
     #: The tree that its outputs, its publication or its outside work came from.
     made_for: Oid | None = None

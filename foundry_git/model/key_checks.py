@@ -87,6 +87,15 @@ def message(text: str, place: Place) -> str:
     return text
 
 
+def principal(text: str, place: Place) -> str:
+    if not re.fullmatch(r"[^\x00-\x1f\x7f-\x9f,*?!\"]{1,255}", text) or text != text.strip():
+        raise place.invalid(
+            f"{quoted(text)} is not the name of one signer",
+            "list each principal of .foundry/allowed_signers by itself, with no wildcard",
+        )
+    return text
+
+
 def variable(text: str, place: Place) -> str:
     if not re.match(VARIABLE_PATTERN, text):
         # What follows '=' may be a secret, so it is not repeated.

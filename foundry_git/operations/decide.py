@@ -1,17 +1,26 @@
 """`approve` and `reject`: a person's answer to the open request. Neither runs a step."""
 
+import time
+from collections.abc import Callable
+from functools import cache, partial
+
 from foundry_git.lineage import signatures
+from foundry_git.lineage.approvers import counted
+from foundry_git.lineage.signatures import Signer
 from foundry_git.lineage.trust import Trust
 from foundry_git.model import events as ev
 from foundry_git.model import limits
-from foundry_git.model.errors import CheckpointMismatch, GateFailed, Hint, Usage
+from foundry_git.model.errors import CheckpointMismatch, Fenced, GateFailed, Hint, LeaseHeld, Usage
 from foundry_git.model.evidence import Request
-from foundry_git.model.ids import abbreviates, short
+from foundry_git.model.fact import Fact
+from foundry_git.model.ids import Digest, abbreviates, short
 from foundry_git.model.kinds.checkpoint import (
     Checkpoint,
     CheckpointApproved,
     CheckpointRejected,
+    CheckpointSigned,
     approve_command,
+    waiting_checkpoint,
 )
 from foundry_git.model.kinds.land import always_rebases
 from foundry_git.model.plan import SIGNERS_PATH
@@ -19,38 +28,113 @@ from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.model.text import encode, some_of
 from foundry_git.operations.inside_step import refuse_inside_step
-from foundry_git.operations.open_run import open_run
+from foundry_git.operations.open_run import Opened, open_run
 from foundry_git.runner.workspace import how_to_edit
 from foundry_git.runner.workspaces import Workspaces
 from foundry_git.store.runs import Runs
+
+_PAUSES_S = (0.2, 0.5, 1.0, 2.0, 4.0)
 
 
 def approve(
     runs: Runs, run_id: str, request: str, *, sign: bool, remote: str | None, rebase: bool = False
 ) -> State:
-    """With `rebase`, the run rebases from now on whenever its target has moved."""
+    """The request stays open while more people must sign it.
+
+    With `rebase`, the run rebases from now on whenever its target has moved.
+    """
     refuse_inside_step(runs.repo, "approve a run")
-    opened = open_run(runs, run_id, remote)
-    state, repo = opened.state, runs.repo
-    for done in state.head.steps.values():
-        if done.approval and abbreviates(request, done.approval.request.digest):
-            return opened.flush()  # said before, perhaps with a push whose fate was unclear
-    asked = _open_request(state, request)
-    signature = signatures.sign(repo, asked.digest) if sign else None
-    if state.step(asked.step, Checkpoint)[0].signed:
-        if signature is None:
-            raise GateFailed(
-                f"checkpoint {asked.step!r} takes only signed approvals; nothing was approved",
-                Hint(command=approve_command(state)),
-            )
-        trusted = Trust(runs, opened.remote).signers_commit(state)
-        if signatures.signer(repo, signature, asked.digest, trusted) is None:
-            raise GateFailed(
-                f"your key is not in the trusted branch's {SIGNERS_PATH}; nothing was approved",
-                "sign with a listed key (git config user.signingkey), or have yours added there",
-            )
+    signed = cache(partial(signatures.sign, runs.repo))  # a key may need a touch each time
+    pauses_s = list(_PAUSES_S)
+    while True:
+        opened = open_run(runs, run_id, remote)
+        try:
+            return _approve(opened, request, signed if sign else None, rebase)
+        except (LeaseHeld, Fenced):
+            # People who are asked together sign together, and each holds the lease for a moment.
+            step = waiting_checkpoint(opened.state)
+            if not (step and step.approvals > 1 and pauses_s):
+                raise
+            time.sleep(pauses_s.pop(0))
+
+
+def _approve(
+    opened: Opened, typed: str, sign: Callable[[Digest], str] | None, rebase: bool
+) -> State:
+    state = opened.state
+    if _is_approved(state, typed):
+        return opened.flush()  # said before, perhaps with a push whose fate was unclear
+    asked = _open_request(state, typed)
+    signature = sign(asked.digest) if sign else None
+    facts = _answer(opened, state, asked, signature)
     first = [ev.ALWAYS_REBASE] if rebase and not always_rebases(state) else []
-    return opened.record(*first, CheckpointApproved(asked.digest, str(repo.identity), signature))
+    if not (facts or first):
+        return opened.flush()
+    with opened.acquire_lease() as session:
+        if session.head.steps[asked.step].signatures != state.head.steps[asked.step].signatures:
+            facts = _answer(opened, session.state, _open_request(session.state, typed), signature)
+        session.release(*first, *facts)
+    return session.state
+
+
+def _is_approved(state: State, typed: str) -> bool:
+    approvals = (done.approval for done in state.head.steps.values() if done.approval)
+    return any(abbreviates(typed, one.request.digest) for one in approvals)
+
+
+def _answer(opened: Opened, state: State, asked: Request, signature: str | None) -> list[Fact]:
+    """What to record; nothing if this key has signed already, and others are still needed."""
+    repo, (step, done) = opened.runs.repo, state.step(asked.step, Checkpoint)
+    approval = CheckpointApproved(asked.digest, str(repo.identity), signature)
+    if not step.signed:
+        return [approval]
+    if signature is None:
+        raise GateFailed(
+            f"checkpoint {step.name!r} takes only signed approvals; nothing was approved",
+            Hint(command=approve_command(state)),
+        )
+    trusted = Trust(opened.runs, opened.remote).signers_commit(state)
+    who = signatures.identify(repo, signature, asked.digest, trusted, among=step.signers)
+    if who is None:
+        raise _not_taken(step, signatures.identify(repo, signature, asked.digest, trusted))
+    if step.approvals == 1:
+        return [approval]
+    valid = counted(repo, step, asked.digest, (one.signature for one in done.signatures), trusted)
+    # A name that the signature does not bear out would shut that person out.
+    kept = {
+        one.signer: signer
+        for one in done.signatures
+        if (signer := valid.get(one.signature)) and signer.name == one.signer
+    }
+    if len(kept) == step.approvals:
+        return [approval]
+    if earlier := next(filter(who.is_same_person, kept.values()), None):
+        if earlier.key != who.key:
+            raise GateFailed(
+                f"{earlier.name} has signed already, and {SIGNERS_PATH} makes your key that same "
+                "person's; nothing was recorded",
+                Hint("have someone else run", approve_command(state)),
+            )
+        return []
+    discounted = tuple(one.signer for one in done.signatures if one.signer not in kept)
+    added = CheckpointSigned(asked.digest, approval.by, who.name, signature, discounted)
+    return [added, approval] if len(kept) + 1 == step.approvals else [added]
+
+
+def _not_taken(step: Checkpoint, listed_as: Signer | None) -> GateFailed:
+    other_key = Hint("to sign with another key", signatures.KEY_COMMAND)
+    if listed_as is None:
+        return GateFailed(
+            f"your key is not in the trusted branch's {SIGNERS_PATH}; nothing was approved",
+            "have your key added there",
+            other_key,
+        )
+    return GateFailed(
+        f"checkpoint {step.name!r} takes the signatures of {some_of(step.signers, 20)}, and your "
+        f"key is that of {listed_as.name}; nothing was approved",
+        "ask one of them",
+        other_key,
+    )
 
 
 def warn_of_hand_edits(runs: Runs, run_id: str, reporter: Reporter) -> None:

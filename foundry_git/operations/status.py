@@ -5,7 +5,8 @@ from typing import Any
 
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import FormatTooNew
-from foundry_git.model.head import Head
+from foundry_git.model.head import Head, StepState
+from foundry_git.model.kinds.checkpoint import waiting_checkpoint
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.operations.next_command import is_ready, what_next
@@ -61,7 +62,13 @@ def summarise(repo: Repo, state: State) -> Run:
             shown = "skipped"
         steps.append(
             StepSummary(
-                step.name, step.kind, shown, done.attempts, step.runner, done.test_result_digest
+                step.name,
+                step.kind,
+                shown,
+                done.attempts,
+                step.runner,
+                done.test_result_digest,
+                _signed_by(done),
             )
         )
     needs, command = what_next(repo, state, status, in_doubt)
@@ -76,7 +83,7 @@ def summarise(repo: Repo, state: State) -> Run:
         candidate=head.candidate,
         tree=head.tree,
         steps=tuple(steps),
-        request=RequestSummary(head.request.digest, head.request.step) if head.request else None,
+        request=_request(state),
         in_doubt=in_doubt,
         lease=LeaseSummary(lease.holder, lease.token, lease.expires_at) if lease else None,
         problem=ProblemSummary(problem.code, problem.message, problem.hint) if problem else None,
@@ -90,6 +97,20 @@ def summarise(repo: Repo, state: State) -> Run:
         question=head.question,
         params=plan.values,
     )
+
+
+def _request(state: State) -> RequestSummary | None:
+    request, step = state.head.request, waiting_checkpoint(state)
+    if not (request and step):
+        return None
+    so_far = _signed_by(state.head.steps[step.name])
+    return RequestSummary(
+        request.digest, step.name, step.signed, step.approvals, step.signers, so_far
+    )
+
+
+def _signed_by(done: StepState) -> tuple[str, ...]:
+    return tuple(one.signer for one in (done.approval or done).signatures)
 
 
 def details(runs: Runs, state: State) -> dict[str, Any]:

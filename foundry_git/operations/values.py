@@ -34,11 +34,17 @@ class StepSummary(Value, frozen=True):
     attempts: int
     runner: str
     test_result_digest: str | None
+    #: At a checkpoint that needs several people: the principals who have signed so far.
+    signed_by: tuple[str, ...] = ()
 
 
 class RequestSummary(Value, frozen=True):
     digest: str
     step: str
+    signed: bool = False  # it takes only signed approvals
+    approvals: int = 1  # from this many people
+    signers: tuple[str, ...] = ()  # who may sign; if empty, anyone who is listed
+    signed_by: tuple[str, ...] = ()
 
 
 class LeaseSummary(Value, frozen=True):

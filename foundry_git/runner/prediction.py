@@ -5,7 +5,7 @@ from typing import NamedTuple
 from foundry_git.config.policy import same_profile
 from foundry_git.git.merge import replay
 from foundry_git.git.repo import Repo
-from foundry_git.lineage import signatures
+from foundry_git.lineage.approvers import signers_of
 from foundry_git.lineage.carried_approvals import differences
 from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.model.ids import Oid
@@ -79,11 +79,10 @@ def is_approved(context: Context) -> bool:
         approval = done.approval or (done.earlier_approval if step.carry else None)
         if approval is None:
             return False
-        request, signature = approval.request, approval.signature or ""
-        now = (state.head.base, state.head.candidate)
+        request, now = approval.request, (state.head.base, state.head.candidate)
         if differences(repo, state.plan, (request.base, request.tree), now):
             return False
         signers = context.trust.signers_commit(state) if step.signed else None
-        if step.signed and not signatures.signer(repo, signature, request.digest, signers):
+        if step.signed and len(signers_of(repo, step, approval, signers)) < step.approvals:
             return False
     return not protected_changes(repo, state)

@@ -128,7 +128,7 @@ def _artifact(repo: Repo, remote: Remote | None, run_id: str, link: RevisionLink
     return {"name": revision.record.file_name, "digest": digests, "annotations": notes}
 
 
-def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, str]) -> list[Json]:
+def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) -> list[Json]:
     state: State = gate_pass.state
     found = []
     for step in state.plan.before(gate_pass.before):
@@ -139,8 +139,9 @@ def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, str]) -> list[
                 _blob(repo, f"test/{step.name}", done.test_result) | {"annotations": notes}
             )
         elif approval := done.approval:
-            who = {"by": approval.by, "time": _time(approval.time)}
-            who |= {"signer": signers[step.name]} if step.name in signers else {}
+            who: Json = {"by": approval.by, "time": _time(approval.time)}
+            if names := signers.get(step.name):
+                who |= {"signer": names[-1], "signers": names}
             who |= {"carriedFromTree": approval.request.tree} if done.is_spared else {}
             digests = _digest_set(approval.request.digest)
             what = (

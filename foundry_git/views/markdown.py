@@ -41,6 +41,8 @@ def render(review: RunReview) -> str:
     text = f"## Run {code(head.id)}: {words(review.headline)}\n\n{facts.capitalize()}.\n\n"
     if review.isolation_text:
         text += f"Isolation: {words(review.isolation_text, 1000)}\n\n"
+    if review.signers_text:
+        text += f"Signatures: {words(review.signers_text, 1000)}\n\n"
     if review.checkpoint and review.checkpoint.message.strip():
         text += f"The checkpoint says: {words(review.checkpoint.message, 500)}\n\n"
     for title, blocks, command in sections:

@@ -86,6 +86,15 @@ class RunReview:
         return "waiting for an answer" if self.head.question else self.status
 
     @property
+    def signers_text(self) -> str:
+        """Who has signed the open request, and who may; empty if any one person will do."""
+        step = self.checkpoint
+        if step is None:
+            return ""
+        may = f"may sign: {', '.join(step.signers)}" * bool(step.signers)
+        return "; ".join(filter(None, (step.tally(self.head), may)))
+
+    @property
     def story_body(self) -> str:
         """The story, less its first line if the title has all of that."""
         first, _, rest = self.story.partition("\n")

@@ -79,6 +79,8 @@ class Screen:
         yield from self._prose(", ".join(facts), style="dim")
         if review.isolation_text:
             yield from self._prose(f"isolation: {review.isolation_text}", style="dim")
+        if review.signers_text:
+            yield from self._prose(inline(review.signers_text), style="open")
         if review.checkpoint and review.checkpoint.message:
             yield from self._prose(inline(review.checkpoint.message), "  ")
 

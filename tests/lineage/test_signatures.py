@@ -23,7 +23,8 @@ def sign(world, request, key):
 
 
 def signer(world, signature):
-    return signatures.signer(Repo(world.path), signature, REQUEST, world.oid("HEAD"))
+    found = signatures.identify(Repo(world.path), signature, REQUEST, world.oid("HEAD"))
+    return found and found.name
 
 
 @pytest.mark.slow
@@ -151,5 +152,11 @@ def test_a_key_that_only_an_agent_holds_can_sign(signed, monkeypatch):
     [("", "not set"), ("3AA5C34371567BD2", "not an SSH key"), ("app.txt", "failed")],
 )
 def test_a_key_that_cannot_sign_is_a_wrong_call(signed, key, cause):
-    with pytest.raises(Usage, match=cause):
+    with pytest.raises(Usage, match=cause) as refusal:
         sign(signed, REQUEST, key)
+    assert "foundry.signingKey" in refusal.value.hint and "user." not in refusal.value.hint
+
+
+def test_the_key_for_approvals_leaves_the_key_for_commits_alone(signed):
+    signed.git("config", "foundry.signingKey", "../listed")
+    assert signer(signed, sign(signed, REQUEST, "3AA5C34371567BD2")) == "listed@example.com"

@@ -1,16 +1,16 @@
 import click
 
 from foundry_git.cli import options
-from foundry_git.cli.driving import after_decision
+from foundry_git.cli.driving import WAITING, after_decision
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.ids import short
+from foundry_git.model.ids import abbreviates, short
 from foundry_git.operations.decide import approve, warn_of_hand_edits
 
 
 @command("approve", example="git foundry approve fix-overflow --request 3fa9c2e1 --resume")
 @options.run
 @options.request
-@click.option("--sign", is_flag=True, help="Sign with the SSH key in user.signingkey.")
+@click.option("--sign", is_flag=True, help="Sign with the SSH key in foundry.signingKey.")
 @options.resume
 @click.option("--rebase", is_flag=True, help="As --resume, and rebase whenever that is needed.")
 @options.remote()
@@ -26,6 +26,9 @@ def approve_command(
     """Approve the request that is open now."""
     state = approve(call.runs, run, request, sign=sign, remote=remote, rebase=rebase)
     warn_of_hand_edits(call.runs, state.head.id, call.reporter)
+    if state.head.request and abbreviates(request, state.head.request.digest):  # others must sign
+        call.show_run(state, f"signed {short(request)}")
+        return WAITING if resume or rebase else 0
     return after_decision(
         call, state, f"approved {short(request)}", remote, then_resume=resume or rebase
     )

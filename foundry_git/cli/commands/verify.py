@@ -59,7 +59,7 @@ def _finding_text(finding: Finding) -> str:
             rows.append(("test", f"{test.step} {skipped if test.skipped else result}"))
         rows += [("isolation", text)] if (text := isolation_text(chain.isolation)) else []
         for approval in chain.approvals:
-            who = f"signed by {approval.signer}"
+            who = f"signed by {' and '.join(approval.signers)}"
             who = who if approval.signer else f"by {approval.by} (not authenticated)"
             what = f"request {short(approval.request)}"
             what += f", carried from tree {short(approval.carried_from)}" * bool(

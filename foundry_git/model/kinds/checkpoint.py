@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
+from msgspec import Meta
+
 from foundry_git.model import key_checks, keys
 from foundry_git.model.config_place import Place
 from foundry_git.model.errors import CheckpointMismatch, Hint, require
 from foundry_git.model.evidence import Request
 from foundry_git.model.fact import Event, Fact
-from foundry_git.model.head import Approval, Feedback, Head
+from foundry_git.model.head import Approval, Feedback, Head, Signature
 from foundry_git.model.ids import Digest, Name, short
 from foundry_git.model.keys import StepKeys, checked, key
 from foundry_git.model.kinds.land import Land
@@ -17,8 +19,10 @@ from foundry_git.model.plan import Plan
 from foundry_git.model.schedule import require_gate
 from foundry_git.model.state import State
 from foundry_git.model.step import Step
+from foundry_git.model.text import some_of
 
 Covers = Literal["change", "outputs"]
+MOST_APPROVALS, MOST_SIGNERS = 20, 100
 _OTHER_OUTPUTS = "What this change was based on has been rewritten. Follow $GIT_FOUNDRY_IN anew."
 
 
@@ -32,6 +36,14 @@ class CheckpointKeys(StepKeys, frozen=True, kw_only=True, tag="checkpoint"):
     signed: Annotated[
         bool, key("Require a signature from a key in .foundry/allowed_signers.", "true")
     ] = False
+    approvals: Annotated[
+        int, Meta(ge=1, le=MOST_APPROVALS), key("How many different people must sign.", "2")
+    ] = 1
+    signers: Annotated[
+        tuple[Annotated[str, checked(key_checks.principal, minLength=1)], ...],
+        Meta(min_length=1, max_length=MOST_SIGNERS),
+        key("The principals who may sign; by default, any.", '["release@example.com"]'),
+    ] = ()
     covers: Annotated[
         Covers, key("What is approved: the change, or only earlier steps' outputs.", '"outputs"')
     ] = "change"
@@ -46,12 +58,24 @@ class Checkpoint(Step, frozen=True):
     signed: bool = False
     covers: Covers = "change"
     carry: bool = False
+    approvals: int = 1
+    signers: tuple[str, ...] = ()
 
     keys = CheckpointKeys
     awaits = "await-approval"
 
     def check(self, earlier: Sequence[Step], place: Place) -> None:
         check_repair(self.repair, earlier, place)
+        require(1 <= self.approvals <= MOST_APPROVALS, "it needs too few or too many approvals")
+        if (self.approvals > 1 or self.signers) and not self.signed:
+            raise place.at("signers" if self.signers else "approvals").invalid(
+                "only a signature shows who has approved", "add signed = true"
+            )
+        if self.signers and len(set(self.signers)) < self.approvals:
+            raise place.at("approvals").invalid(
+                f"{self.approvals} people must sign, and `signers` has {len(set(self.signers))}",
+                "list more signers, or ask for fewer approvals",
+            )
         if self.covers == "outputs" and self.carry:
             raise place.at("carry").invalid(
                 "an approval of outputs holds through a rebase anyway", "remove carry"
@@ -63,7 +87,13 @@ class Checkpoint(Step, frozen=True):
             )
 
     def lowest_format(self) -> int:
-        return 1 if self.covers == "change" and not self.carry else 2
+        is_newer = self.covers != "change" or self.carry or self.approvals > 1 or self.signers
+        return 2 if is_newer else 1
+
+    def asks_no_less_than(self, other: "Checkpoint") -> bool:
+        """Whether the people who can pass this checkpoint could pass `other` too."""
+        are_among = not other.signers or (self.signers and {*self.signers} <= {*other.signers})
+        return self.signed >= other.signed and self.approvals >= other.approvals and bool(are_among)
 
     def candidate_changed(self, head: Head) -> None:
         """Its open request is withdrawn, and so is its approval unless that is of outputs."""
@@ -81,6 +111,7 @@ class Checkpoint(Step, frozen=True):
         done = head.steps[self.name]
         done.earlier_approval = done.approval or done.earlier_approval
         done.status, done.approval, done.is_spared = "pending", None, False
+        done.signatures = ()
         if head.request and head.request.step == self.name:
             head.request = None
 
@@ -91,20 +122,26 @@ class Checkpoint(Step, frozen=True):
         return f"checkpoint {self.name!r} is not approved for tree {short(head.tree)}"
 
     def action(self, head: Head, earlier: Sequence[Step]) -> str:
-        return (
-            "stops for "
-            + ("a signed approval" if self.signed else "approval")
-            + " of outputs" * (self.covers == "outputs")
-        )
+        what = "a signed approval" if self.signed else "approval"
+        what = f"{self.approvals} signed approvals" if self.approvals > 1 else what
+        what += " of outputs" * (self.covers == "outputs")
+        return f"stops for {what}" + f", from among {some_of(self.signers)}" * bool(self.signers)
+
+    def tally(self, head: Head) -> str:
+        """Who has signed its open request, if it takes more than one person's word."""
+        names = [one.signer for one in head.steps[self.name].signatures]
+        text = f"{len(names)} of {self.approvals} have signed"
+        return (text + f": {', '.join(names)}" * bool(names)) * (self.approvals > 1)
 
     def waiting_text(self, head: Head) -> str:
         if head.steps[self.name].status != "waiting":
             return super().waiting_text(head)
-        return f"for approval at {self.name}" + f": {self.message}" * bool(self.message)
+        tally = f" ({self.tally(head)})" * (self.approvals > 1)
+        return f"for approval at {self.name}{tally}" + f": {self.message}" * bool(self.message)
 
     def caption(self, head: Head, outcome: str) -> tuple[str, str]:
         if approval := head.steps[self.name].approval:
-            outcome = f"approved by {approval.by.partition(' <')[0]}"
+            outcome = "approved by " + ", ".join(by.partition(" <")[0] for by in approval.approvers)
             outcome += ", carried" * head.steps[self.name].is_spared
         elif head.request and head.request.step == self.name:
             outcome = f"waiting, request {short(head.request.digest)}"
@@ -123,7 +160,27 @@ class CheckpointRequested(Fact, frozen=True):
         require(self.request == request_for(state, step), "the request is not for this candidate")
         require(self.digest == self.request.digest, "the request does not match its digest")
         done.status, done.attempts, done.approval = "waiting", self.request.attempt, None
-        done.is_spared, state.head.request = False, self.request
+        done.is_spared, done.signatures, state.head.request = False, (), self.request
+
+
+class CheckpointSigned(Fact, frozen=True):
+    """One of the several signatures that the open request needs. An approval follows the last."""
+
+    type = "checkpoint.signed"
+    since_format = 2
+    request: Digest
+    by: str
+    signer: str
+    signature: str
+    #: Earlier signers whose signatures no longer count, as after a key was withdrawn.
+    discounted: tuple[str, ...]
+
+    def apply(self, state: State, event: Event) -> None:
+        step, done = state.step(_open_request(state.head, self.request).step, Checkpoint)
+        kept = [one for one in done.signatures if one.signer not in self.discounted]
+        require(step.approvals > max(1, len(kept)), "this checkpoint takes no more signatures")
+        require(all(one.signer != self.signer for one in kept), "that person has signed already")
+        done.signatures = (*kept, Signature(self.signer, self.by, event.time, self.signature))
 
 
 class CheckpointApproved(Fact, frozen=True):
@@ -136,9 +193,10 @@ class CheckpointApproved(Fact, frozen=True):
         request = _close_request(state.head, self.request)
         step, done = state.step(request.step, Checkpoint)
         require(self.signature or not step.signed, "this checkpoint takes only signed approvals")
+        require(step.approvals in (1, len(done.signatures)), "too few people have signed")
         done.status, done.tree = "succeeded", request.tree
-        done.approval = Approval(request, self.by, event.time, self.signature)
-        done.earlier_approval = None
+        done.approval = Approval(request, self.by, event.time, self.signature, done.signatures)
+        done.earlier_approval, done.signatures = None, ()
 
 
 class CheckpointCarried(Fact, frozen=True):
@@ -183,7 +241,7 @@ class CheckpointRejected(Fact, frozen=True):
     def apply(self, state: State, event: Event) -> None:
         head = state.head
         step, done = state.step(_close_request(head, self.request).step, Checkpoint)
-        done.status, done.earlier_approval = "failed", None
+        done.status, done.earlier_approval, done.signatures = "failed", None, ()
         if step.repair and not head.is_fixed:
             head.forgive_failures()
             send_back(state, step.repair, Feedback(self.message), until=step.name)
@@ -247,7 +305,12 @@ def request_for(state: State, step: Step) -> Request:
 
 
 def _close_request(head: Head, digest: Digest) -> Request:
-    request, head.request = head.request, None
+    request, head.request = _open_request(head, digest), None
+    return request
+
+
+def _open_request(head: Head, digest: Digest) -> Request:
+    request = head.request
     if request is None or request.digest != digest:
         raise CheckpointMismatch(
             f"request {short(digest)} is not the one that is open",
