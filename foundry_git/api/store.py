@@ -1,7 +1,7 @@
 """`Store`: the runs and artifacts of one repository, for Python programs."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -128,6 +128,7 @@ class Store:
         source: str | None = None,
         message: str | None = None,
         after: str | None = None,
+        params: Mapping[str, str] | None = None,
     ) -> Run:
         """A new run of a committed profile, or the one that was sealed so under this id."""
         state = start.seal(
@@ -140,6 +141,7 @@ class Store:
             source=source,
             message=message,
             after=after,
+            params=params,
             remote_name=remote,
             reporter=_WARNINGS,
         )
@@ -284,6 +286,7 @@ class Store:
         replace: bool = False,
         repeat_effects: bool = False,
         remote: str | None = None,
+        params: Mapping[str, str] | None = None,
     ) -> Run:
         """Seal a new run that starts with the work of `parent`, under today's profile."""
         state = fork(
@@ -295,6 +298,7 @@ class Store:
             overlay=overlay,
             replace=replace,
             repeat_effects=repeat_effects,
+            params=params,
             remote_name=remote,
             reporter=_WARNINGS,
         )
