@@ -9,6 +9,7 @@ from pathlib import Path
 from foundry_git.model.fact import Event
 from foundry_git.model.fold import encode_event
 from foundry_git.model.ids import digest_of
+from tests import fork_server
 
 TIMEOUT_S = 120  # only ever reached by a hang
 
@@ -114,15 +115,21 @@ class Project:
 
     def foundry(self, *args, status=0, **options):
         """Run `git-foundry` to its end. `status=None` accepts any exit status."""
-        with self.start(*args, **options) as process:
-            try:
-                stdout, stderr = process.communicate(timeout=TIMEOUT_S)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                raise
+        env = {**os.environ, **(options.get("env") or {})}
+        if options.keys() <= {"env", "cwd"} and fork_server.can_run(env):
+            cwd = options.get("cwd") or self.path
+            code, stdout, stderr = fork_server.run([*map(str, args)], cwd, env, TIMEOUT_S)
+        else:
+            with self.start(*args, **options) as process:
+                try:
+                    stdout, stderr = process.communicate(timeout=TIMEOUT_S)
+                except subprocess.TimeoutExpired:
+                    process.kill()
+                    raise
+            code = process.returncode
         assert "Traceback" not in stderr, stderr
-        assert status in (None, process.returncode), f"exit {process.returncode}\n{stdout}{stderr}"
-        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+        assert status in (None, code), f"exit {code}\n{stdout}{stderr}"
+        return subprocess.CompletedProcess(args, code, stdout, stderr)
 
     def json(self, *args, **options):
         return json.loads(self.foundry(*args, "--json", **options).stdout)
