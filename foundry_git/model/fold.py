@@ -60,6 +60,8 @@ def apply(state: State | None, event: Event) -> State:
         if head.outcome and not fact.may_follow_the_end:
             raise ended(head)
         head.started, head.stop = True, None
+        if not isinstance(fact, ev.RunStopped):
+            head.moved_at = event.time
         if not fact.keeps_prediction:
             head.drop_prediction()
     fact.apply(state, event)

@@ -104,6 +104,28 @@ def queued_at(state: State) -> datetime:
     return max((one.time for one in approvals if one), default=state.head.created_at)
 
 
+def in_landing_order(states: list[State]) -> list[State]:
+    """Those that have begun to land, then by approval. None comes before a run that it follows."""
+    by_id = {state.head.id: state for state in states}
+    ordered: dict[str, State] = {}
+    for state in sorted(
+        states, key=lambda one: (not one.head.landed, not one.head.is_fixed, queued_at(one))
+    ):
+        chain: dict[str, State] = {}
+        name: str | None = state.head.id
+        while name in by_id and name not in ordered and name not in chain:
+            head = chain.setdefault(name, by_id[name]).head
+            name = (
+                head.stacked_on.run
+                if head.stacked_on
+                else head.lands_after
+                if head.is_fixed
+                else None
+            )
+        ordered |= reversed(chain.items())
+    return list(ordered.values())
+
+
 def steps_after_landing(plan: Plan) -> list[Step]:
     """Those that act outside, and so must keep the order of the landings."""
     land = land_step(plan)

@@ -1,14 +1,17 @@
 """Stacks: a run whose base is the candidate of another, until that one has landed."""
 
-from foundry_git.model.errors import require
+from collections.abc import Iterable, Sequence
+
+from foundry_git.model.errors import Hint, RefConflict, require
 from foundry_git.model.fact import Event, Fact
-from foundry_git.model.head import Parent, ParentStage
+from foundry_git.model.head import Head, Parent, ParentStage
 from foundry_git.model.ids import Name, Oid
 from foundry_git.model.kinds.checkpoint import change_checkpoints
 from foundry_git.model.kinds.land import land_step
 from foundry_git.model.plan import Plan
-from foundry_git.model.schedule import gate_gap, has_work_left, next_action
+from foundry_git.model.schedule import gate_gap, has_work_left, next_action, resume_command
 from foundry_git.model.state import State
+from foundry_git.model.text import some_of
 
 
 class RunStacked(Fact, frozen=True):
@@ -69,3 +72,37 @@ def awaited_run(state: State) -> str:
         what = "finish its work" if head.stacked_on.stage == "working" else "be approved"
         return f"run {head.stacked_on.run} to {what}"
     return f"run {head.stacked_on.run} to land"
+
+
+def forks_in_its_place(every_fork: Iterable[Head], run_id: str) -> list[str]:
+    """Of the forks of an ended run, and theirs: one that has landed, or those that still may.
+
+    `every_fork` comes the earliest first.
+    """
+    ended, forks = {run_id}, []
+    for head in every_fork:
+        if head.parent in ended and (head.landed or head.can_go_on):
+            forks.append(head)
+        elif head.parent in ended:
+            ended.add(head.id)
+    return [head.id for head in forks if head.landed][:1] or [head.id for head in forks]
+
+
+def parent_ended(state: State, parent: Head, forks: Sequence[str]) -> RefConflict:
+    """The error of a run whose parent will never land, and has no one fork in its place."""
+    why, resume = f"has ended ({parent.outcome})", resume_command(state)
+    hint = Hint("to bring its change back", f"git foundry fork {parent.id}; {resume}")
+    if forks:
+        why += f", with several forks ({some_of(forks)})"
+        hint = Hint("land one of them, or cancel all but one, then", resume)
+    return parent_gone(state, parent.id, why, hint)
+
+
+def parent_gone(state: State, parent_id: str, why: str, hint: Hint) -> RefConflict:
+    run_id = state.head.id
+    alone = f"git foundry rebase {run_id} && {resume_command(state)}"
+    return RefConflict(
+        f"run {run_id} builds on run {parent_id}, which {why}; its work is kept",
+        hint,
+        Hint("to go on without its change", alone),
+    )

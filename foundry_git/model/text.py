@@ -99,3 +99,11 @@ _STYLING = re.compile(r"\x1b\[[0-9;:?]*[A-Za-z]")
 def without_colours(text: str) -> str:
     """Not yet safe to show: other control characters stay."""
     return _STYLING.sub("", text).replace("\r\n", "\n").removesuffix("\r").replace("\r", "\n")
+
+
+def age_text(seconds: float) -> str:
+    """A length of time in its largest whole unit, such as "3 min"."""
+    for unit_s, name in ((86400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= unit_s:
+            return f"{int(seconds // unit_s)} {name}"
+    return f"{max(int(seconds), 0)} s"

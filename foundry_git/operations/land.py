@@ -23,7 +23,7 @@ from foundry_git.model.errors import (
 from foundry_git.model.fact import Fact
 from foundry_git.model.kinds.checkpoint import Checkpoint
 from foundry_git.model.kinds.land import target_branch
-from foundry_git.model.queue import is_queued, queue_step, queued_at
+from foundry_git.model.queue import in_landing_order, is_queued, queue_step
 from foundry_git.model.reporter import Reporter, ReporterOfOne
 from foundry_git.model.schedule import next_action
 from foundry_git.model.state import State
@@ -45,7 +45,7 @@ _MOST_REPAIRS = 5
 #: After these, `land` tries again. A run that is blocked by anything else needs a person.
 _PASSING = (RefConflict.code, CheckoutDirty.code)
 
-#: By run, in the order of the queue: the error that stopped it, if one did.
+#: By run: the error that stopped it, if one did. Those that landed come first, in that order.
 Landings = dict[str, FoundryError | None]
 
 
@@ -53,14 +53,33 @@ def land(
     runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter, *, jobs: int | None
 ) -> Landings:
     """Drive the named runs, or all that are queued, until each has landed or needs someone."""
+    lined_up = line_up(runs, run_ids, how, reporter)
+    return land_queues(runs, lined_up, how, reporter, jobs, named=bool(run_ids))
+
+
+def line_up(
+    runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter
+) -> list[list[State]]:
     refuse_inside_step(runs.repo, "land runs")
     how.check_allowed(runs.repo)
+    return queues(runs, run_ids, how, reporter)
+
+
+def land_queues(
+    runs: Runs,
+    lined_up: list[list[State]],
+    how: Drive,
+    reporter: Reporter,
+    jobs: int | None,
+    *,
+    named: bool,
+) -> Landings:
     jobs = min(os.cpu_count() or 1, MOST_JOBS) if jobs is None else jobs
     if not 1 <= jobs <= MOST_JOBS:
         raise Usage(f"jobs cannot be {jobs}", f"choose from 1 to {MOST_JOBS}")
     landings: Landings = {}
-    for queue in queues(runs, run_ids, how, reporter):
-        landings |= _Landing(runs, how, reporter, jobs, named=bool(run_ids)).land(queue)
+    for queue in lined_up:
+        landings |= _Landing(runs, how, reporter, jobs, named=named).land(queue)
     return landings
 
 
@@ -80,7 +99,7 @@ def queues(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -
         for fault in too_new().values():
             reporter.warning(f"{fault.message}; it is left out")
     by_target: dict[object, list[State]] = {}
-    for state in _in_order(states):
+    for state in in_landing_order(states):
         where = None if how.remote else state.head.remote
         by_target.setdefault((where, target_branch(state.plan)), []).append(state)
     return list(by_target.values())
@@ -106,28 +125,6 @@ def still_queued(runs: Runs, how: Drive) -> list[State]:
     return [s for s in states if is_queued(s) and next_action(s.plan, s.head).verb == "run"]
 
 
-def _in_order(states: list[State]) -> list[State]:
-    """Those that have begun to land, then by approval. None comes before a run that it follows."""
-    by_id = {state.head.id: state for state in states}
-    ordered: dict[str, State] = {}
-    for state in sorted(
-        states, key=lambda one: (not one.head.landed, not one.head.is_fixed, queued_at(one))
-    ):
-        chain: dict[str, State] = {}
-        name: str | None = state.head.id
-        while name in by_id and name not in ordered and name not in chain:
-            head = chain.setdefault(name, by_id[name]).head
-            name = (
-                head.stacked_on.run
-                if head.stacked_on
-                else head.lands_after
-                if head.is_fixed
-                else None
-            )
-        ordered |= reversed(chain.items())
-    return list(ordered.values())
-
-
 class _Landing:
     """The runs of one target. They land in a line; those that step out are repaired, and rejoin."""
 
@@ -145,8 +142,11 @@ class _Landing:
         self._landings = dict.fromkeys(self._states)
         repairs, deferred = Counter[str](), list[str]()
         lining_up = list(self._states)
+        landed: list[str] = []  # a run that steps out lands after those that were behind it
         while lining_up or deferred:
             self._together(lining_up, take_turn)
+            heads = filter(None, map(self._runs.ledger.find, lining_up))
+            landed += [head.id for head in heads if head.landed]
             stepped_out = [
                 name
                 for name in self._states
@@ -158,7 +158,9 @@ class _Landing:
             repairs.update(repairing)
             self._together(repairing, repair)
             lining_up = self._able_to_land(repairing)
-        return self._landings
+        return {
+            name: self._landings[name] for name in landed if name in self._landings
+        } | self._landings
 
     def _is_open(self, run_id: str) -> bool:
         state = self._states[run_id]

@@ -1,20 +1,33 @@
 """`logs`: what a run's commands printed."""
 
+import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
-from foundry_git.model import fold
-from foundry_git.model.errors import NotFound
+from foundry_git.model import fold, limits
+from foundry_git.model.errors import Hint, NotFound
+from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
 from foundry_git.model.state import State
 from foundry_git.model.text import did_you_mean
 from foundry_git.operations.values import LogChunk
 from foundry_git.store import leases
-from foundry_git.store.locations import log_path
+from foundry_git.store.locations import log_path, logs_dir
 from foundry_git.store.runs import Runs
-from foundry_git.system import files
+from foundry_git.system import files, locks
 
 _FOLLOW_PAUSE_S = 0.2
+_CONTROLLER_BYTES = 64 * limits.KIB
+
+
+class AttemptLog(NamedTuple):
+    step: str
+    attempt: int
+    size_bytes: int
+    is_whole: bool  # False: only the part that Git keeps is here
 
 
 def read_logs(runs: Runs, state: State, step: str | None, *, follow: bool) -> Iterator[LogChunk]:
@@ -27,7 +40,8 @@ def read_logs(runs: Runs, state: State, step: str | None, *, follow: bool) -> It
     stored, seq = dict[tuple[str, int], Oid | None](), 0
     while True:
         head = runs.ledger.head(head.id)
-        running = leases.is_live(repo, head.lease)  # asked first, so that the last pass sees it all
+        # Asked first, so that the last pass sees it all.
+        running = leases.is_live(repo, head.lease) or is_detached(repo.home, head)
         if head.seq != seq:
             stored, seq = _attempts(runs, state), head.seq
         for (name, attempt), blob in stored.items():
@@ -46,6 +60,64 @@ def read_logs(runs: Runs, state: State, step: str | None, *, follow: bool) -> It
         if not (follow and running):
             return
         time.sleep(_FOLLOW_PAUSE_S)
+
+
+def controller_log(home: Path, run_id: str) -> Path:
+    """A detached controller's warnings and errors. It holds the file's lock while it drives."""
+    return logs_dir(home, run_id) / "detached.log"
+
+
+def is_detached(home: Path, head: Head) -> bool:
+    """Whether a detached controller has the run, if only in its line."""
+    path = controller_log(home, head.id)
+    return head.can_go_on and bool(locks.is_held(path, by_sharers=True))
+
+
+def controller_output(home: Path, run_id: str) -> str:
+    """The end of what detached controllers had to say, with no terminal to say it on."""
+    try:
+        with controller_log(home, run_id).open("rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - _CONTROLLER_BYTES, 0))
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def attempt_logs(runs: Runs, state: State) -> list[AttemptLog]:
+    """The attempts that have a log here, in the order of their start."""
+    found = []
+    for (name, attempt), blob in _attempts(runs, state).items():
+        try:
+            size_bytes = log_path(runs.repo.home, state.head.id, name, attempt).stat().st_size
+            found.append(AttemptLog(name, attempt, size_bytes, is_whole=True))
+        except FileNotFoundError:
+            if blob:
+                found.append(AttemptLog(name, attempt, runs.repo.objects.header(blob)[1], False))
+    return found
+
+
+def read_log_range(
+    runs: Runs, state: State, step: str, attempt: int, start: int, size_bytes: int
+) -> tuple[bytes, int]:
+    """A part of one attempt's log, and the whole log's size. A negative start is from the end."""
+    run_id = state.head.id
+    if step in state.head.steps and 0 < attempt <= state.head.steps[step].attempts + 1:
+        path = log_path(runs.repo.home, run_id, step, attempt)
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            total = os.fstat(file.fileno()).st_size
+            start = slice(start, None).indices(total)[0]
+            return os.pread(file.fileno(), min(size_bytes, total - start), start), total
+        if blob := _attempts(runs, state).get((step, attempt)):
+            total, data, offset = runs.repo.objects.header(blob)[1], bytearray(), 0
+            start = slice(start, None).indices(total)[0]
+            for chunk in runs.repo.objects.stream(blob):
+                data += chunk[max(start - offset, 0) : max(start + size_bytes - offset, 0)]
+                offset += len(chunk)
+            return bytes(data), total
+    raise NotFound(
+        f"run {run_id} has no log here for attempt {attempt} of {step[:100]!r}",
+        Hint(command=f"git foundry logs {run_id}"),
+    )
 
 
 def _attempts(runs: Runs, state: State) -> dict[tuple[str, int], Oid | None]:

@@ -9,8 +9,9 @@ from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.model import errors
 from foundry_git.model.candidate import rebase_refusal
 from foundry_git.model.keys import DEFAULT_RUNNER
-from foundry_git.model.kinds.checkpoint import approve_command
+from foundry_git.model.kinds.checkpoint import Checkpoint, approve_command
 from foundry_git.model.kinds.land import always_rebases, land_step
+from foundry_git.model.queue import is_queued
 from foundry_git.model.schedule import fork_command, next_action, resume_command, reword_command
 from foundry_git.model.state import State
 from foundry_git.model.step import AWAITING_A_PERSON
@@ -40,15 +41,33 @@ def what_next(repo: Repo, state: State, status: Status, in_doubt: Sequence[str])
     if head.outcome or head.blocked_by:
         return Next("attention", _way_past(repo, state))
     state = state.without_prediction()
-    verb, steps = next_action(plan, state.head)
+    verb = next_action(plan, state.head).verb
     if verb == "await-edit":
         return Next("conflict", f"git foundry checkout {head.id}")
     if verb == "await-merge":
         return Next("merge", resume_command(state))
     if verb == "await-parent":
         return Next("parent", resume_command(state))
-    is_ours = not steps or steps[0].runner == DEFAULT_RUNNER
-    return Next("resume" if is_ours else "runner", resume_command(state))
+    return ready_to_go_on(state)
+
+
+def ready_to_go_on(state: State) -> Next:
+    """For a run that needs only a controller."""
+    steps = next_action(state.plan, state.head).steps
+    runner = steps[0].runner if steps else DEFAULT_RUNNER
+    command = resume_command(state)
+    if _is_for_the_queue(state):
+        flag = "" if runner == DEFAULT_RUNNER else f" --runner {shlex.quote(runner)}"
+        command = f"git foundry land {state.head.id}{flag}"
+    return Next("resume" if runner == DEFAULT_RUNNER else "runner", command)
+
+
+def _is_for_the_queue(state: State) -> bool:
+    """Whether `land` would keep its approval on a target that has moved, where `resume` stops."""
+    head = state.head
+    if head.is_fixed or not is_queued(state):
+        return False
+    return head.was_in_queue or any(step.carry for step in state.plan.steps_of(Checkpoint))
 
 
 def needs_a_person(state: State, key: str) -> bool:

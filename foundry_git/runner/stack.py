@@ -11,9 +11,16 @@ from foundry_git.model.ids import Oid, short
 from foundry_git.model.kinds.land import target_branch
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.schedule import resume_command
-from foundry_git.model.stack import RunStacked, is_on_its_target, stage_of, step_after_approval
+from foundry_git.model.stack import (
+    RunStacked,
+    forks_in_its_place,
+    is_on_its_target,
+    parent_ended,
+    parent_gone,
+    stage_of,
+    step_after_approval,
+)
 from foundry_git.model.state import State
-from foundry_git.model.text import some_of
 from foundry_git.runner.other_runs import read_other_run
 from foundry_git.runner.rebase import move_base, rebase_run
 from foundry_git.store.runs import Runs
@@ -70,19 +77,8 @@ def find_parent(runs: Runs, remote: Remote | None, run_id: str) -> State | None:
     parent = read_other_run(runs, remote, run_id)
     if parent is None or parent.head.can_go_on or is_on_its_target(parent):
         return parent
-    forks = _forks_in_its_place(runs, run_id)
+    forks = forks_in_its_place(runs.ledger.forks(), run_id)
     return read_other_run(runs, remote, forks[0]) if len(forks) == 1 else parent
-
-
-def _forks_in_its_place(runs: Runs, run_id: str) -> list[str]:
-    """Of the forks of an ended run, and theirs: one that has landed, or those that still may."""
-    ended, forks = {run_id}, []
-    for head in reversed([head for head in runs.heads() if head.parent]):
-        if head.parent in ended and (head.landed or head.can_go_on):
-            forks.append(head)
-        elif head.parent in ended:
-            ended.add(head.id)
-    return [head.id for head in forks if head.landed][:1] or [head.id for head in forks]
 
 
 def stacked_on(
@@ -120,23 +116,13 @@ def _stage(runs: Runs, trust: Trust, remote: Remote | None, parent: State) -> Pa
 
 
 def _gone(runs: Runs, state: State, parent: State | None, target: Branch) -> RefConflict:
-    head, resume = state.head, resume_command(state)
-    assert head.stacked_on is not None
-    name = parent.head.id if parent else head.stacked_on.run
-    alone = Hint("to go on without its change", f"git foundry rebase {head.id} && {resume}")
+    assert state.head.stacked_on is not None
+    name = parent.head.id if parent else state.head.stacked_on.run
     if parent is None:
-        why, hints = (
-            "is not here",
-            [Hint("where it was sealed", f"git foundry share {name}"), alone],
-        )
-    elif is_on_its_target(parent):
+        hint = Hint("where it was sealed", f"git foundry share {name}")
+        return parent_gone(state, name, "is not here", hint)
+    if is_on_its_target(parent):
         why = f"has landed as {short(parent.head.candidate)}, but {target} lacks that"
-        hints = [Hint("pull or push that commit, then", resume), alone]
-    elif forks := _forks_in_its_place(runs, name):
-        why = f"has ended ({parent.head.outcome}), with several forks ({some_of(forks)})"
-        hints = [Hint("land one of them, or cancel all but one, then", resume), alone]
-    else:
-        why = f"has ended ({parent.head.outcome})"
-        again = Hint("to bring its change back", f"git foundry fork {name}; {resume}")
-        hints = [again, alone]
-    return RefConflict(f"run {head.id} builds on run {name}, which {why}; its work is kept", *hints)
+        hint = Hint("pull or push that commit, then", resume_command(state))
+        return parent_gone(state, name, why, hint)
+    return parent_ended(state, parent.head, forks_in_its_place(runs.ledger.forks(), name))

@@ -1,6 +1,6 @@
 """The ledger: events and their projections, changed together in one transaction."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -26,7 +26,7 @@ from foundry_git.model.ids import Digest, digest_of
 from foundry_git.model.kinds.land import LandingReopened
 from foundry_git.model.plan import Plan
 from foundry_git.model.state import State
-from foundry_git.store import local_flags
+from foundry_git.store import endings, local_flags
 from foundry_git.store.database import REBUILD_COMMAND, Database
 
 _PAGE = 256
@@ -78,11 +78,28 @@ class Ledger:
         below = 2**62
         while page := self.database.rows(sql + f"ORDER BY number DESC LIMIT {_PAGE}", below):
             below = page[-1][0]
-            for _, run_id, data in page:
-                try:
-                    yield self._decode(run_id, data)
-                except FormatTooNew as error:
-                    self.note_too_new(run_id, error)
+            yield from self._decode_all(row[1:] for row in page)
+
+    def open_heads(self) -> list[Head]:
+        """The runs that can go on or are in doubt, the latest first. No other run is read."""
+        return list(self._decode_all(endings.open_runs(self.database)))
+
+    def last_ended(self, most: int) -> list[Head]:
+        """Of the runs that are not open, those that ended last, the latest first."""
+        return list(self._decode_all(endings.last_ended(self.database, most)))
+
+    def forks(self) -> list[Head]:
+        """The runs that are forks, the earliest first."""
+        # The text only narrows the search, at a fraction of the cost of decoding every run.
+        sql = "SELECT id, CAST(head AS BLOB) FROM runs WHERE instr(head, ?)"
+        rows = self.database.rows(f"{sql} ORDER BY number", '"parent":')
+        return [head for head in self._decode_all(rows) if head.parent]
+
+    def titles(self) -> list[tuple[str, str]]:
+        """Every run's id and title, the latest first."""
+        title = "CASE WHEN json_valid(head) THEN head ->> 'title' END"
+        sql = f"SELECT id, coalesce({title}, '') FROM runs ORDER BY number DESC"
+        return self.database.rows(sql)
 
     def ids(self) -> list[str]:
         """Every run with events or a projection, the earliest first."""
@@ -256,6 +273,13 @@ class Ledger:
         assert state is not None
         self._save_head(state.head)
         return state
+
+    def _decode_all(self, rows: Iterable[tuple[str, bytes]]) -> Iterator[Head]:
+        for run_id, data in rows:
+            try:
+                yield self._decode(run_id, data)
+            except FormatTooNew as error:
+                self.note_too_new(run_id, error)
 
     def _decode(self, run_id: str, data: bytes) -> Head:
         """A stored projection. One in another release's layout is computed again."""

@@ -4,7 +4,7 @@ Git's object layer is imported only by the methods that need it, so reading a st
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 
@@ -36,6 +36,8 @@ class Runs:
     def __init__(self, repo: Repo) -> None:
         self.repo = repo
         self.ledger_path = repo.home / LEDGER_NAME
+        #: Told of a run whose lease this process has just given up. It must not raise.
+        self.on_release: Callable[[State], None] = lambda _: None
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -78,11 +80,17 @@ class Runs:
 
     def heads(self) -> Iterator[Head]:
         """Every run, the latest first."""
-        if not self.ledger_path.exists() and not journals_oldest_first(self.repo):
-            return iter(())
-        if not self.ledger.flag("", local_flags.IMPORTED):
-            self._import_all()
-        return self.ledger.heads()
+        return self.ledger.heads() if self._has_runs() else iter(())
+
+    def open_heads(self) -> list[Head]:
+        """The runs that can go on or are in doubt, the latest first. No other run is read."""
+        return self.ledger.open_heads() if self._has_runs() else []
+
+    def last_ended(self, most: int) -> list[Head]:
+        return self.ledger.last_ended(most) if self._has_runs() else []
+
+    def titles(self) -> list[tuple[str, str]]:
+        return self.ledger.titles() if self._has_runs() else []
 
     def too_new(self) -> dict[str, FormatTooNew]:
         """The runs that this release has found it cannot read, with the error for each."""
@@ -162,6 +170,14 @@ class Runs:
         state = ledger.create(facts, flags=trust if trusted else {})
         flush_journal(repo, ledger, run_id)
         return state
+
+    def _has_runs(self) -> bool:
+        """False if there is no ledger, and no cause to make one. Otherwise it has every run."""
+        if not self.ledger_path.exists() and not journals_oldest_first(self.repo):
+            return False
+        if not self.ledger.flag("", local_flags.IMPORTED):
+            self._import_all()
+        return True
 
     def _reconcile(self, run_id: str) -> None:
         from foundry_git.store.reconcile import reconcile_run

@@ -6,10 +6,11 @@ import click
 import msgspec
 
 from foundry_git.cli import options
+from foundry_git.cli.display import run_text
 from foundry_git.cli.invocation import Invocation, command, say, write
 from foundry_git.cli.progress import log_text
-from foundry_git.operations.logs import read_logs
-from foundry_git.operations.status import read_run
+from foundry_git.operations.logs import controller_output, read_logs
+from foundry_git.operations.status import read_run, summarise
 
 
 @command("logs", example="git foundry logs fix-overflow --step test")
@@ -44,3 +45,9 @@ def logs_command(
         say(f"no output is stored here for {step or state.head.id}", to=sys.stderr)
     elif unfinished and sys.stdout.isatty():
         write(b"\n")
+    sys.stdout.flush()
+    if step is None and (said := controller_output(call.repo.home, state.head.id)):
+        say(f"--- the detached controller\n{said.rstrip()}", to=sys.stderr)
+    if follow:
+        state = call.runs.get(state.head.id)
+        say(run_text(summarise(call.repo, state), state), to=sys.stderr)

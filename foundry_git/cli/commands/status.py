@@ -2,6 +2,8 @@ import msgspec
 
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
+from foundry_git.operations.awaited import Others, with_awaited
+from foundry_git.operations.logs import controller_output
 from foundry_git.operations.status import details, read_run, summarise
 
 
@@ -11,6 +13,9 @@ from foundry_git.operations.status import details, read_run, summarise
 def status_command(call: Invocation, run: str | None, remote: str | None) -> None:
     """Show where a run stands, and what to do next. RUN defaults to the latest."""
     state = read_run(call.runs, run, remote)
-    summary, more = summarise(call.repo, state), details(call.runs, state)
+    summary = with_awaited(summarise(call.repo, state), state, Others.here(call.runs))
+    more = details(call.runs, state)
     text = display.status_text(summary, state, len(more["effects"]), more["orphans"])
+    if summary.status == "interrupted" and controller_output(call.repo.home, summary.id):
+        text += f"\nwhy it stopped: git foundry logs {summary.id}"
     call.result(msgspec.to_builtins(summary) | more, text)
