@@ -1,10 +1,13 @@
 """What the engine tells whoever is watching."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 
 class Reporter:
     """Hears everything and shows nothing. Parallel tests call it from several threads."""
+
+    def lease_held(self, run_id: str, push: Callable[[], None]) -> None:
+        """Driving is about to begin. Only after `push` is a shared run's lease sure to be ours."""
 
     def step_started(self, step: str, attempt: int) -> None:
         pass
@@ -33,6 +36,9 @@ class ReporterOfOne(Reporter):
 
     def __init__(self, run_id: str, to: Reporter) -> None:
         self._run_id, self._to = run_id, to
+
+    def lease_held(self, run_id: str, push: Callable[[], None]) -> None:
+        self._to.lease_held(run_id, push)
 
     def step_started(self, step: str, attempt: int) -> None:
         self._to.step_started(f"{self._run_id} {step}", attempt)

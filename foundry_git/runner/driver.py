@@ -65,6 +65,7 @@ def drive(
             return
         try:
             _recover(context)
+            reporter.lease_held(session.run_id, session.flush_and_push)
             try:
                 last = course(context)
             except SignatureRefused as refused:
