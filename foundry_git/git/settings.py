@@ -9,7 +9,7 @@ from typing import NamedTuple
 from foundry_git.git.command import Git
 
 _CREDENTIAL = re.compile(
-    r"credential\.|core\.askpass\Z|http\..*(extraheader|cookiefile|sslkey)\Z"
+    r"credential\.|core\.askpass\Z|foundry\.notify\Z|http\..*(extraheader|cookiefile|sslkey)\Z"
     r"|.*\.[^.]*(token|password|smtppass|secret|api-?key)[^.]*\Z|.*https?://[^/]*@",
     re.IGNORECASE | re.DOTALL,
 )
