@@ -35,6 +35,7 @@ from foundry_git.model.kinds.checkpoint import (
     CheckpointCarried,
     CheckpointRejected,
     CheckpointRequested,
+    CheckpointSigned,
 )
 from foundry_git.model.kinds.land import Land, LandingReopened, RunMerged
 from foundry_git.model.kinds.test import TestFinished, TestSkipped
@@ -178,15 +179,24 @@ class Timeline:
             case CheckpointCarried():
                 approval = head.steps[fact.step].approval
                 assert approval is not None
-                detail = f"from tree {short(approval.request.tree)}, approved by {approval.by}"
+                by = " and ".join(approval.approvers)
+                detail = f"from tree {short(approval.request.tree)}, approved by {by}"
                 self._end(event, fact.step, "carried", detail)
             case CheckpointRequested():
                 entry = self._start(event, fact.request.step, "waiting")
                 entry.detail = f"on request {short(fact.digest)}"
                 self.requests.append(Asked(fact.request, head.candidate, entry, []))
+            case CheckpointSigned():
+                others = f"; the signature of {some_of(fact.discounted)} no longer counts"
+                detail = f"by {fact.by}, as {fact.signer}" + others * bool(fact.discounted)
+                self._note(event, "signed", detail)
             case CheckpointApproved():
-                detail = f"by {fact.by}" + ", with a signature" * bool(fact.signature)
-                self._end(event, self.requests[-1].request.step, "approved", detail)
+                name = self.requests[-1].request.step
+                approval = head.steps[name].approval
+                assert approval is not None
+                proof = ", with signatures" if approval.signatures else ", with a signature"
+                detail = f"by {' and '.join(approval.approvers)}" + proof * bool(fact.signature)
+                self._end(event, name, "approved", detail)
             case CheckpointRejected():
                 detail = f"by {fact.by}: {fact.message}"
                 self._end(event, self.requests[-1].request.step, "rejected", detail)
