@@ -134,7 +134,7 @@ class Timeline:
 
     def _read(self, event: Event) -> None:
         fact, head = event.fact, self.state.head
-        if isinstance(fact, CheckpointApproved | CheckpointRejected):
+        if isinstance(fact, CheckpointApproved | CheckpointRejected | CheckpointSigned):
             self.requests[-1].answered_by.append(fact.by)
         match fact:
             case ev.RunSealed():
