@@ -21,16 +21,20 @@ from foundry_git.operations import (
     decide,
     fetch,
     inspect,
+    notify,
     rebase,
     resume,
     share,
     start,
 )
 from foundry_git.operations.amend import amend
+from foundry_git.operations.awaited import Others, with_awaited
 from foundry_git.operations.checkout import checkout
+from foundry_git.operations.detach import land_detached, resume_all_detached, resume_detached
 from foundry_git.operations.fork import fork
 from foundry_git.operations.fsck import FsckReport, fsck
 from foundry_git.operations.gate import ask_gate
+from foundry_git.operations.inbox import inbox
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.land import land
 from foundry_git.operations.land_preview import preview
@@ -64,7 +68,7 @@ class Store:
     """Make one with `Store.open`. Wherever `remote` appears, it is the name of a Git remote."""
 
     def __init__(self, runs: Runs) -> None:
-        self._runs, self._repo = runs, runs.repo
+        self._runs, self._repo = notify.attach(runs), runs.repo
         self._repo.warn = _WARNINGS.warning
 
     @classmethod
@@ -160,8 +164,12 @@ class Store:
         wait_s: float = 0.0,
         ttl_s: float | None = None,
         out_of_order: bool = False,
+        detach: bool = False,
     ) -> Run:
-        """Carry the run on until it has succeeded or is waiting. Any other end is raised."""
+        """Carry the run on until it has succeeded or is waiting. Any other end is raised.
+
+        With `detach`, a process of its own does that, and this returns once the lease is held.
+        """
         how = resume.Drive(
             remote=remote,
             runners=names(runners),
@@ -173,6 +181,9 @@ class Store:
             wait_s=wait_s,
             ttl_s=ttl_s,
         )
+        if detach:
+            resume_detached(self._runs, run_id, how, _WARNINGS)
+            return self.get_run(run_id)
         return self._summary(resume.resume(self._runs, run_id, how, _WARNINGS))
 
     def resume_all(
@@ -182,11 +193,14 @@ class Store:
         runners: Sequence[str] = (DEFAULT_RUNNER,),
         rebase: bool = False,
         trust: Sequence[str] = (),
+        detach: bool = False,
     ) -> dict[str, Run | FoundryError]:
         """Resume every run that is ready. Each id gives the run, or the error that stopped it."""
         how = resume.Drive(
             remote=remote, runners=names(runners), rebase=rebase, trust_branches=names(trust)
         )
+        if detach:
+            return self._here(resume_all_detached(self._runs, how, _WARNINGS).run_ids)
         return {
             name: error or self.get_run(name)
             for name, error in resume.resume_all(self._runs, how, _WARNINGS)
@@ -201,12 +215,16 @@ class Store:
         runners: Sequence[str] = (DEFAULT_RUNNER,),
         trust: Sequence[str] = (),
         dry_run: bool = False,
+        detach: bool = False,
     ) -> dict[str, Run | FoundryError]:
         """Land those runs, or all that are approved. Each id gives the run, or its error."""
         how = resume.Drive(remote=remote, runners=names(runners), trust_branches=names(trust))
         if dry_run:
             fates = preview(self._runs, names(run_ids), how, _WARNINGS)
             return {fate.state.head.id: self._summary(fate.state) for fate in fates}
+        if detach:
+            job = land_detached(self._runs, names(run_ids), how, _WARNINGS, jobs=jobs)
+            return self._here(job.run_ids)
         landings = land(self._runs, names(run_ids), how, _WARNINGS, jobs=jobs)
         return {name: error or self.get_run(name) for name, error in landings.items()}
 
@@ -322,6 +340,10 @@ class Store:
         """The latest first."""
         return list(list_runs(self._runs, remote, _WARNINGS))
 
+    def inbox(self, *, remote: str | None = None) -> list[Run]:
+        """The runs that need a person, the oldest need first. `remote` adds those shared there."""
+        return [entry.run for entry in inbox(self._runs, remote, _WARNINGS)]
+
     def events(self, run_id: str, *, remote: str | None = None) -> Iterator[dict[str, Any]]:
         """The run's events, as `git foundry events --json` prints them."""
         events = inspect.read_events(self._runs, read_run(self._runs, run_id, remote))
@@ -422,4 +444,9 @@ class Store:
         return found
 
     def _summary(self, state: State) -> Run:
-        return summarise(self._repo, state)
+        return with_awaited(summarise(self._repo, state), state, Others.here(self._runs))
+
+    def _here(self, run_ids: Sequence[str]) -> dict[str, Run | FoundryError]:
+        """A detached controller may have yet to fetch some of its runs."""
+        states = filter(None, map(self._runs.find, run_ids))
+        return {state.head.id: self._summary(state) for state in states}

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 class Invocation:
     def __init__(self, *, json: bool) -> None:
         self.json = json
+        self.detach = False
         #: The run that the command is about, so that an error can show its fields too.
         self.run_id: str | None = None
         #: More JSON fields to go beside an error.
@@ -36,9 +37,10 @@ class Invocation:
 
     @cached_property
     def runs(self) -> "Runs":
+        from foundry_git.operations import notify
         from foundry_git.store.runs import Runs
 
-        return Runs(self.repo)
+        return notify.attach(Runs(self.repo))
 
     @cached_property
     def reporter(self) -> Progress:

@@ -23,6 +23,7 @@ SECTIONS = {
         "demo",
         "init",
         "run",
+        "inbox",
         "status",
         "review",
         "approve",
