@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from foundry_git.config.params import Given
+from foundry_git.git.names import as_branch, warn_if_ambiguous
 from foundry_git.git.remote import Remote, named_remote
 from foundry_git.model import codec, limits
 from foundry_git.model.candidate import MessageSet
@@ -62,6 +63,9 @@ def seal(
     message = None if message is None else typed_text(message, "the message", limits.MESSAGE_BYTES)
     if after is not None and base is not None:
         raise Usage("--after takes the base and the target from that run", "leave out --base")
+    base = base and as_branch(repo, base)
+    if source is not None:
+        warn_if_ambiguous(repo, source)
     parent = None if after is None else open_parent(runs, after, remote)
     remote = parent.remote if parent else remote
     drafting = partial(
