@@ -9,6 +9,7 @@ from foundry_git.model.head import Head, StepState
 from foundry_git.model.kinds.checkpoint import waiting_checkpoint
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
+from foundry_git.operations.awaited import Others, with_awaited
 from foundry_git.operations.next_command import is_ready, what_next
 from foundry_git.operations.values import (
     LeaseSummary,
@@ -96,6 +97,7 @@ def summarise(repo: Repo, state: State) -> Run:
         after=head.stacked_on.run if head.stacked_on else head.lands_after,
         question=head.question,
         params=plan.values,
+        needs_since=head.stands_since if needs else None,
     )
 
 
@@ -146,10 +148,17 @@ def list_runs(
 ) -> Iterator[Run]:
     """The latest first, then the runs that are too new to read. `runners` keeps the ready ones."""
     states, too_new = all_states(runs, remote, reporter)
+    others = Others.here(runs) if remote is None else Others.among(states)
     for state in states:
-        wanted = not statuses or status_of(runs.repo, state.head) in statuses
-        if wanted and (not runners or is_ready(runs.repo, state, runners)):
-            yield summarise(runs.repo, state)
+        # A run that builds on another may be blocked by it, which only `with_awaited` sees.
+        wanted = (
+            not statuses or state.head.stacked_on or status_of(runs.repo, state.head) in statuses
+        )
+        if not wanted or (runners and not is_ready(runs.repo, state, runners)):
+            continue
+        run = with_awaited(summarise(runs.repo, state), state, others)
+        if not statuses or run.status in statuses:
+            yield run
     if not runners and (not statuses or "blocked" in statuses):
         yield from (_summarise_too_new(*item) for item in too_new().items())
 
