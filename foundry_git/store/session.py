@@ -229,6 +229,7 @@ class Session:
             self._send()
         finally:
             self._close()
+            self.runs.on_release(self.state)
 
     def __enter__(self) -> Self:
         return self
