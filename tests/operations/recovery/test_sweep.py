@@ -54,7 +54,7 @@ def naming(*point):
 def test_the_sweep_knows_every_failpoint_of_the_story_and_of_the_git_layer(story):
     passed = {name for points in story.failpoints.values() for name, _ in points}
     sources = Path(foundry_git.__file__).parent.glob("git/*.py")
-    elsewhere = ("remote.py", "edit_checkout.py")  # these have sweeps of their own
+    elsewhere = ("remote.py", "edit_checkout.py", "process_back_end.py")  # with their own sweeps
     local = "".join(path.read_text() for path in sources if path.name not in elsewhere)
     assert set(re.findall(r'failpoints\.reach\("(.+?)"\)', local)) <= passed == set(NAMES)
 
