@@ -1,0 +1,103 @@
+"""What the buttons do. A decision is recorded here; the work that follows runs detached."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from foundry_git.model.errors import CheckpointMismatch, FoundryError, Hint, Usage
+from foundry_git.model.ids import digest_of, short
+from foundry_git.model.queue import is_queued
+from foundry_git.model.state import State
+from foundry_git.model.text import count
+from foundry_git.operations import decide
+from foundry_git.operations.cancel import cancel
+from foundry_git.operations.detach import land_detached, resume_detached
+from foundry_git.operations.open_run import open_run
+from foundry_git.operations.reply import reply
+from foundry_git.operations.resolve import resolve_effect
+from foundry_git.operations.resume import Drive
+from foundry_git.store.runs import Runs
+from foundry_git.web.line_comments import with_comments
+from foundry_git.web.notice import Notice
+
+
+def asking(state: State) -> str:
+    """A name for what the run asks of a person now, which a form sends back. Empty for nothing."""
+    head = state.head
+    if head.request:
+        return head.request.digest
+    if head.question:
+        attempts = sum(done.attempts for done in head.steps.values())
+        return digest_of(f"{attempts} {head.question}".encode())
+    tries = [(key, reservation.nonce) for key, reservation in head.reserved.items()]
+    return digest_of(repr(tries).encode()) if tries else ""
+
+
+def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
+    """No remote is named: a shared run knows its own, and naming one would share any other."""
+    notice, shown = Notice(), form.get("shown", "")
+    message = with_comments(form.get("message", ""), form.get("comments", ""))
+    resume = partial(resume_detached, runs, run_id, Drive(), notice)
+    land = partial(land_detached, runs, [run_id], Drive(), notice)
+    then: Callable[[], object] | None = resume
+    match action := form.get("action"):
+        case "approve" | "approve-only":
+            state = decide.approve(runs, run_id, shown, sign="sign" in form, remote=None)
+            notice.text = f"Approved request {short(shown)}."
+            decide.warn_of_hand_edits(runs, run_id, notice)
+            is_next = is_queued(state) and not state.head.landed
+            then = None if action == "approve-only" else land if is_next else resume
+            if state.head.request and state.head.request.digest == shown:
+                notice.text, then = f"Signed request {short(shown)}. Others must sign too.", None
+        case "reject":
+            if not message:
+                raise Usage("the message is empty", "say what should change, or comment on a line")
+            state = decide.reject(runs, run_id, shown, message, remote=None)
+            notice.text = f"Rejected request {short(shown)}."
+            then = resume if state.head.can_go_on else None
+        case "reply":
+            _check_shown(runs, run_id, shown)
+            reply(runs, run_id, message, remote=None)
+            notice.text = "Replied."
+        case "done" | "retry":
+            _check_shown(runs, run_id, shown)
+            key, result = form.get("key", ""), form.get("result", "") if action == "done" else None
+            state = resolve_effect(runs, run_id, key, result, token=None, remote=None)
+            notice.text = f"{key} {'is recorded as done' if action == 'done' else 'may run again'}."
+            is_ours = state.head.can_go_on and not state.plan.is_external
+            then = resume if is_ours and not state.head.reserved else None
+        case "resume" | "rebase":
+            how = Drive(rebase=action == "rebase", keep_rebasing=True)
+            is_running = resume_detached(runs, run_id, how, notice).is_running
+            notice.text, then = "Resumed." if is_running else "It has nothing to do yet.", None
+        case "land":
+            return land_runs(runs, [run_id])
+        case "cancel":
+            cancel(runs, run_id, remote=None)
+            notice.text, then = "Cancelled.", None
+        case _:
+            raise Usage(f"there is no action {action!r}", "load the page again")
+    try:
+        if then:
+            then()
+    except FoundryError as error:
+        notice.error = error
+    return notice
+
+
+def land_runs(runs: Runs, run_ids: Sequence[str]) -> Notice:
+    """Only those that were on the screen."""
+    if not run_ids:
+        raise Usage("no run was named", Hint(command="git foundry land"))
+    notice = Notice()
+    started = land_detached(runs, run_ids, Drive(), notice)
+    taken = count(len(run_ids), "run")
+    notice.text = f"Landing {taken}." if started.is_running else "Nothing can land yet."
+    return notice
+
+
+def _check_shown(runs: Runs, run_id: str, shown: str) -> None:
+    if asking(open_run(runs, run_id, None).state) != shown:
+        raise CheckpointMismatch(
+            f"run {run_id} has moved on since this page showed it; nothing was recorded",
+            "load the page again, and see what it asks now",
+        )

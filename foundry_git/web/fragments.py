@@ -1,0 +1,68 @@
+"""What a run's page loads later: parts of its diff and of its logs, and files to download."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+
+from starlette.responses import Response, StreamingResponse
+
+from foundry_git.model.errors import NotFound
+from foundry_git.model.ids import Oid
+from foundry_git.operations.logs import read_log_range
+from foundry_git.views.diffs import Diff
+from foundry_git.web import diff_rows, log_parts
+from foundry_git.web.diff_parts import Gap, PagedDiff
+from foundry_git.web.site import Visit
+
+
+def diff_part(visit: Visit) -> Response:
+    paged, number, part = _diff(visit), visit.path["file"], visit.path["part"]
+    rows, whole = paged.rows(number, part), "whole" in visit.query
+    blocks = diff_rows.blocks_of(visit.runs.repo, paged.file(number), rows, whole=whole)
+    return visit.page("diff_part.html", diff=paged.diff, number=number, part=part, blocks=blocks)
+
+
+def unchanged_lines(visit: Visit) -> Response:
+    paged, number, repo = _diff(visit), visit.path["file"], visit.runs.repo
+    file = paged.file(number)
+    gap = Gap(visit.number("old") or 1, visit.number("new") or 1, visit.number("size"), "")
+    rows = diff_rows.expanded(repo, file, gap, from_below="below" in visit.query)
+    blocks = diff_rows.blocks_of(repo, file, rows, whole=True)
+    return visit.page("diff_part.html", diff=paged.diff, number=number, part=None, blocks=blocks)
+
+
+def log_part(visit: Visit) -> Response:
+    runs, path = visit.runs, visit.path
+    read = partial(read_log_range, runs, runs.get(path["run"]), path["step"], path["attempt"])
+    if (start := visit.number("after")) is not None:
+        part = log_parts.part_from(read, start, is_line_start=True)
+    elif (start := visit.number("near")) is not None:
+        part = log_parts.part_from(read, start, is_line_start=False)
+    else:
+        part = log_parts.part_before(read, visit.number("before"))
+    return visit.page("log_part.html", part=part)
+
+
+def download(visit: Visit) -> Response:
+    """Always as bytes to save, so that no HTML or SVG is ever rendered."""
+    blob = _oid(visit.path["blob"])
+    size_bytes = visit.runs.repo.objects.header(blob)[1]
+
+    def chunks() -> Iterator[bytes]:
+        with visit.site.open_runs() as runs:
+            yield from runs.repo.objects.stream(blob)
+
+    headers = {"Content-Disposition": "attachment", "Content-Length": str(size_bytes)}
+    return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
+
+
+def _diff(visit: Visit) -> PagedDiff:
+    """Named by its two sides, so a page keeps getting its own diff after the run has moved on."""
+    old, new = _oid(visit.path["old"]), _oid(visit.path["new"])
+    return visit.site.diffs.get(old, new, lambda: Diff(visit.runs.repo, old, new))
+
+
+def _oid(given: str) -> Oid:
+    if not re.fullmatch("[0-9a-f]+", given):
+        raise NotFound(f"{given[:80]!r} is not the id of an object", "load the page again")
+    return Oid(given)

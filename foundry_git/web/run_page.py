@@ -1,0 +1,160 @@
+"""A run's page: its review, its logs and its diff, with what a person can do about it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from starlette.responses import Response
+
+from foundry_git.git.repo import Repo
+from foundry_git.model import limits
+from foundry_git.model.errors import ArtifactConflict, NotFound, RefConflict
+from foundry_git.model.kinds.checkpoint import Checkpoint
+from foundry_git.model.queue import is_queued, queue_step
+from foundry_git.model.schedule import next_action
+from foundry_git.operations import inbox
+from foundry_git.operations.logs import attempt_logs, controller_output, is_detached
+from foundry_git.operations.values import Run
+from foundry_git.views.review import RunReview
+from foundry_git.views.text import log_text
+from foundry_git.views.timeline import Asked
+from foundry_git.web import actions
+from foundry_git.web.diff_parts import PagedDiff
+from foundry_git.web.diff_rows import FROM_TOP_LINES, Block, blocks_of
+from foundry_git.web.notice import Notice
+from foundry_git.web.site import Visit
+
+_LOGS = 100
+#: The diff comes with the page until this many lines have been coloured, or this much is shown.
+_FIRST_LINES, _FIRST_BYTES, _FIRST_PARTS = 1500, 200_000, 30
+
+
+class Log(NamedTuple):
+    step: str
+    attempt: int
+    outcome: str
+    size_bytes: int
+    is_only_the_end: bool
+
+    @property
+    def id(self) -> str:
+        return f"log-{self.step}.{self.attempt}"
+
+
+class Offers(NamedTuple):
+    """The buttons that fit the run as it stands. The operations have the last word."""
+
+    others_must_sign: bool
+    lands_next: bool  # once the open request is approved
+    land: bool
+    resume: bool
+    rebase: bool
+    reply: bool
+    resolve: tuple[str, ...]
+    publish_again: str | None
+
+
+def show(visit: Visit, notice: Notice | None = None) -> Response:
+    runs, site = visit.runs, visit.site
+    state = site.shared.current(runs, visit.path["run"])
+    entry, logs = inbox.entry(runs, state), attempt_logs(runs, state)[-_LOGS:]
+    is_driven = entry.run.status == "running" or is_detached(runs.repo.home, state.head)
+    said = controller_output(runs.repo.home, state.head.id)
+    version = f"{state.head.digest} {is_driven} {entry.run.needs} {len(logs)} {len(said)}"
+    if visit.query.get("unless") == version:
+        return Response(status_code=204)
+    review = RunReview(runs, state, fetch=False)
+    earlier, was_answered = _last_reviewed(review)
+    since = review.since_request(_request(review, d)) if (d := visit.query.get("since")) else None
+    diff = (since and since.diff) or review.diff
+    paged = site.diffs.get(diff.old, diff.new, lambda: diff)
+    outcomes = {(e.step, e.attempt): e.outcome for e in review.timeline.entries if e.attempt}
+    shown_logs = {
+        (log.step, log.attempt): Log(
+            log.step,
+            log.attempt,
+            outcomes.get((log.step, log.attempt), "running" if review.run.lease else "not run"),
+            log.size_bytes,
+            not log.is_whole and log.size_bytes == limits.LOG_TAIL_BYTES,
+        )
+        for log in logs
+    }
+    return visit.page(
+        "run.html",
+        version=version,
+        notice=notice,
+        review=review,
+        head=review.head,
+        run=entry.run,
+        entry=entry,
+        asking=actions.asking(state) if entry.run.needs or state.head.request else "",
+        controller_said=log_text(said.encode()),
+        message=dict(review.texts).get("Commit message"),
+        offers=_offers(review, entry.run, is_driven=is_driven),
+        earlier=earlier,
+        was_answered=was_answered,
+        since=since,
+        paged=paged,
+        first_parts=dict(_first_parts(runs.repo, paged)),
+        logs=list(shown_logs.values()),
+        log_ids={
+            number: log.id
+            for number, one in enumerate(review.timeline.latest)
+            if (log := shown_logs.get((one.step or "", one.attempt or 0)))
+        },
+    )
+
+
+def act(visit: Visit) -> Response:
+    return show(visit, actions.act_on_run(visit.runs, visit.path["run"], visit.form))
+
+
+def _last_reviewed(review: RunReview) -> tuple[Asked | None, bool]:
+    """The last earlier request that this user answered, or else the last of all; and which."""
+    head, me = review.head, str(review.repo.identity)
+    earlier = review.timeline.requests[:-1] if head.request else review.timeline.requests
+    mine = [asked for asked in earlier if me in asked.answered_by]
+    for asked in (mine or earlier)[-1:]:
+        if head.request or asked.request.tree != head.tree:
+            return asked, bool(mine)
+    return None, False
+
+
+def _request(review: RunReview, digest: str) -> Asked:
+    for asked in review.timeline.requests:
+        if asked.request.digest == digest:
+            return asked
+    raise NotFound(f"run {review.head.id} never had that request", "open the run from the inbox")
+
+
+def _first_parts(repo: Repo, paged: PagedDiff) -> Iterator[tuple[tuple[int, int], list[Block]]]:
+    lines = size_bytes = taken = 0
+    for number, (file, parts) in enumerate(paged.files):
+        for index, part in enumerate(parts):
+            if lines > _FIRST_LINES or size_bytes > _FIRST_BYTES or taken == _FIRST_PARTS:
+                return
+            lines += part.last_line if part.last_line <= FROM_TOP_LINES else part.rows
+            size_bytes, taken = size_bytes + part.size_bytes, taken + 1
+            yield (number, index), blocks_of(repo, file, paged.rows(number, index), whole=False)
+
+
+def _offers(review: RunReview, run: Run, *, is_driven: bool) -> Offers:
+    head, plan, request = review.head, review.plan, run.request
+    land, code = queue_step(plan), run.problem.code if run.problem else None
+    lands_next = False
+    if land and review.checkpoint and not head.landed:
+        lands_next = plan.steps_of(Checkpoint, before=land.name)[-1:] == [review.checkpoint]
+    can_drive = run.needs in ("attention", "resume", "merge", "parent") and not is_driven
+    can_land = can_drive and is_queued(review.state) and not head.is_fixed
+    can_land = can_land and code in (None, RefConflict.code)
+    has_work = any(step.changes_candidate for step in plan.steps) and not head.is_fixed
+    due = next_action(plan, head).steps if code == ArtifactConflict.code else ()
+    return Offers(
+        others_must_sign=bool(request and request.approvals - len(request.signed_by) > 1),
+        lands_next=lands_next,
+        land=can_land,
+        resume=can_drive and not can_land,
+        rebase=code == RefConflict.code,
+        reply=has_work and run.needs in ("answer", "attention", "conflict", "merge"),
+        resolve=run.in_doubt if run.needs == "decision" else (),
+        publish_again=due[0].name if due else None,
+    )

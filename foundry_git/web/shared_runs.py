@@ -1,0 +1,55 @@
+"""With `--remote`: colleagues' runs, read in the background so that no page waits for them."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from foundry_git.model.errors import FoundryError
+from foundry_git.model.state import State
+from foundry_git.operations.inbox import Shared, fetch_shared
+from foundry_git.operations.status import read_run
+from foundry_git.store.runs import Runs
+from foundry_git.system.files import disk_errors
+from foundry_git.web.notice import Notice
+
+PAUSE_S = 30.0
+
+
+class SharedRuns:
+    def __init__(
+        self, open_runs: Callable[[], AbstractContextManager[Runs]], remote: str | None
+    ) -> None:
+        """The first reading is made at once, so that a wrong remote is an error of the command."""
+        self._open_runs, self._remote = open_runs, remote
+        self.latest: Shared | None = None
+        self.notice = Notice()
+        self.readings = 0
+        self._fetched: set[str] = set()  # the last events of the runs that were brought in
+        self._closed = threading.Event()
+        if remote is not None:
+            self._read()
+            threading.Thread(target=self._keep_reading, daemon=True).start()
+
+    def current(self, runs: Runs, run_id: str) -> State:
+        """The run, fetched as by `review --remote` if the remote was last seen to be ahead."""
+        for theirs in self.latest.states if self.latest else ():
+            if theirs.head.id == run_id and theirs.head.digest not in self._fetched:
+                read_run(runs, run_id, self._remote)
+                self._fetched.add(theirs.head.digest)
+        return read_run(runs, run_id, None)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _read(self) -> None:
+        notice = Notice()
+        with disk_errors(), self._open_runs() as runs:
+            self.latest, self.notice = fetch_shared(runs, self._remote, notice), notice
+
+    def _keep_reading(self) -> None:
+        while not self._closed.wait(PAUSE_S):
+            try:
+                self._read()
+            except FoundryError as error:
+                self.notice = Notice(error=error)
+            self.readings += 1

@@ -1,0 +1,91 @@
+"""What all requests share, and what one request has."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from foundry_git.git.repo import Repo
+from foundry_git.model.errors import Usage
+from foundry_git.model.ids import Oid
+from foundry_git.model.text import age_text
+from foundry_git.operations import notify
+from foundry_git.store.runs import Runs
+from foundry_git.views import html
+from foundry_git.web.diff_parts import RecentDiffs
+from foundry_git.web.diff_rows import EXPANDED_LINES
+from foundry_git.web.owner_only import Keys
+from foundry_git.web.shared_runs import SharedRuns
+
+
+class Site:
+    def __init__(self, runs: Runs, remote: str | None) -> None:
+        repo = runs.repo
+        self.keys, self.diffs = Keys(), RecentDiffs()
+        self._folder = repo.checkout or repo.git_dir
+        # With GIT_DIR, the checkout need not lead to the repository.
+        self._start = "." if repo.git.options and repo.checkout else self._folder
+        self.templates = html.environment(None, "foundry_git.web")
+        self.templates.filters["age"] = _age
+        self.templates.globals.update(
+            url=self.url,
+            download_url=self.download_url,
+            token=self.keys.token,
+            folder=self._folder,
+            remote=remote,
+            expanded_lines=EXPANDED_LINES,
+        )
+        self.shared = SharedRuns(self.open_runs, remote)
+
+    @contextmanager
+    def open_runs(self) -> Iterator[Runs]:
+        """Opened anew, as by a command, so that threads share nothing and settings are fresh."""
+        with closing(Repo(self._start)) as repo, closing(Runs(repo)) as runs:
+            notify.attach(runs)
+            yield runs
+
+    def url(self, *path: object, **query: object) -> str:
+        given = {name: value for name, value in query.items() if value is not None}
+        return f"/{quote('/'.join(map(str, path)))}?{urlencode(given | {'token': self.keys.token})}"
+
+    def download_url(self, blob: Oid, path: str) -> str:
+        name = path.rpartition("/")[2].encode(errors="replace").decode().replace("\n", " ")
+        place = f"/download/{blob}/{name}"
+        return f"{quote(place)}?key={self.keys.download_key(place)}"
+
+    def close(self) -> None:
+        self.shared.close()
+
+
+class Visit:
+    """One request. The store is opened when it is first needed."""
+
+    def __init__(self, site: Site, request: Request, form: dict[str, str]) -> None:
+        self.site, self.form = site, form
+        self.path, self.query = request.path_params, request.query_params
+        self._opened = ExitStack()
+
+    @cached_property
+    def runs(self) -> Runs:
+        return self._opened.enter_context(self.site.open_runs())
+
+    def number(self, name: str) -> int | None:
+        given = self.query.get(name)
+        if given is not None and not (given.isascii() and given.isdigit() and len(given) < 16):
+            raise Usage(f"{name} must be a whole number", "load the page again")
+        return None if given is None else int(given)
+
+    def page(self, template: str, status: int = 200, **values: Any) -> Response:
+        return HTMLResponse(self.site.templates.get_template(template).render(values), status)
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+def _age(time: datetime) -> str:
+    return age_text((datetime.now(UTC) - time).total_seconds())

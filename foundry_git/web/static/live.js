@@ -1,0 +1,209 @@
+// Keeps the page up to date, and sends its forms. All HTML comes from the server.
+"use strict";
+
+const $ = (selector, root = document) => root.querySelector(selector);
+const $$ = (selector, root = document) => [...root.querySelectorAll(selector)];
+const main = $("#main");
+
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** Call `handle(match, event)` for events inside any element that matches, now or later. */
+function on(type, selector, handle) {
+  document.addEventListener(type, (event) => {
+    const match = event.target.closest?.(selector);
+    if (match) handle(match, event);
+  }, type === "toggle");
+}
+
+function withQuery(address, values) {
+  const url = new URL(address, location);
+  for (const [name, value] of Object.entries(values)) url.searchParams.set(name, value);
+  return url;
+}
+
+/** What this browser remembers. It may refuse to, and then the page goes on without. */
+const saved = {
+  get(key) {
+    try { return JSON.parse(localStorage.getItem(key)); } catch { return null; }
+  },
+  set(key, value) {
+    try {
+      if (value) localStorage.setItem(key, JSON.stringify(value));
+      else localStorage.removeItem(key);
+    } catch {
+      say($("#notice"), "open", "This browser keeps nothing for this page, so a reload loses unsent text.");
+    }
+  },
+};
+
+// Messages
+
+function say(place, tone, content, button = element("button", {className: "quiet"}, "Dismiss")) {
+  if (!button.href) button.dataset.dismiss = "";
+  place.replaceChildren(element("div", {className: `message ${tone}`}, element("div", {}, content), button));
+}
+
+on("click", "[data-dismiss]", (button) => button.parentElement.remove());
+on("click", "[data-copy]", async (button) => {
+  await navigator.clipboard.writeText(button.previousElementSibling.textContent);
+  button.textContent = "Copied";
+  setTimeout(() => { button.textContent = "Copy"; }, 1500);
+});
+
+class Refusal extends Error {
+  constructor(content) {
+    super();
+    this.content = content;
+  }
+}
+
+/** The server's answer as a document, or null for "nothing new". */
+async function load(address, options) {
+  let response, text;
+  try {
+    response = await fetch(address, options);
+    text = await response.text();
+  } catch {
+    throw new Refusal("The server does not answer. Runs go on without it; to start it again: git foundry inbox --web");
+  }
+  if (response.status === 204) return null;
+  const isHtml = response.headers.get("Content-Type")?.startsWith("text/html");
+  const page = isHtml && new DOMParser().parseFromString(text, "text/html");
+  if (!response.ok) throw new Refusal((page && $(".error", page)) || text);
+  return page;
+}
+
+function report(error, place = $("#notice")) {
+  if (!(error instanceof Refusal)) throw error;
+  say(place, "bad", error.content);
+}
+
+// Updates
+
+/** Make `old` like `fresh`, leaving alone focus, scrolling, what is open, and `data-keep`. */
+function morph(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  if ("keep" in old.dataset) return;
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  // A button is never turned into another: it might have the focus.
+  const kind = (node) => [node.nodeName, node.id, node.dataset?.keep, node.nodeName === "BUTTON" && node.value].join();
+  const byKind = new Map();
+  for (const node of old.childNodes) byKind.get(kind(node))?.push(node) ?? byKind.set(kind(node), [node]);
+  const pairs = [...fresh.childNodes].map((node) => [byKind.get(kind(node))?.shift(), node]);
+  for (const node of [...byKind.values()].flat()) node.remove();
+  // Moving an element would cost it its focus, so text moves around it.
+  let next = old.firstChild;
+  for (const [have, node] of pairs) {
+    while (have?.nodeType === Node.ELEMENT_NODE && next.nodeType !== Node.ELEMENT_NODE) {
+      next = next.nextSibling;
+      next.previousSibling.remove();
+    }
+    if (have) morph(have, node);
+    if (have && have === next) next = next.nextSibling;
+    else old.insertBefore(have ?? node, next);
+  }
+}
+
+function show(page) {
+  document.title = page.title;
+  morph(main, $("#main", page));
+  document.dispatchEvent(new Event("updated"));
+}
+
+let address = new URL(location);
+let version = main.dataset.version;
+let turn = 0; // rises with each action and search, so that an older answer is dropped
+let isSending = false;
+
+async function refresh() {
+  const mine = turn, status = $("#offline");
+  try {
+    const page = await load(withQuery(address, {unless: version}));
+    if (mine !== turn) return;
+    if (status.dataset.failed) status.replaceChildren();
+    delete status.dataset.failed;
+    if (!page) return;
+    const fresh = $("#main", page).dataset;
+    version = fresh.version;
+    if (!main.dataset.asking || fresh.asking === main.dataset.asking) {
+      status.replaceChildren();
+      return show(page);
+    }
+    // What a person is reading, and may answer, is never swapped under their eyes.
+    const link = element("a", {className: "button", href: address, onclick: (event) => {
+      event.preventDefault();
+      location.reload();
+    }}, "Show it");
+    say(status, "open", `This run has changed since you opened it. Now: ${fresh.headline}.`, link);
+  } catch (error) {
+    if (!status.dataset.failed) report(error, status);
+    status.dataset.failed = "yes";
+    version = "";
+  }
+}
+
+async function keepFresh() {
+  await new Promise((wake) => {
+    setTimeout(wake, document.hidden ? 10000 : 1000);
+    document.onvisibilitychange = wake;
+  });
+  try {
+    if (!isSending) await refresh();
+  } finally {
+    keepFresh();
+  }
+}
+if (version) keepFresh();
+
+on("input", "#search", (box) => {
+  if (!("searches" in main.dataset)) return;
+  address = withQuery(address, {q: box.value});
+  version = "";
+  const mine = ++turn;
+  setTimeout(() => {
+    if (mine !== turn) return;
+    history.replaceState(null, "", address);
+    refresh();
+  }, 150);
+});
+
+// Actions
+
+on("submit", "form[method=post]", async (form, event) => {
+  event.preventDefault();
+  const button = event.submitter, fields = new URLSearchParams(new FormData(form, button));
+  const detail = {button, fields};
+  if (isSending || !document.dispatchEvent(new CustomEvent("sending", {detail, cancelable: true}))) return;
+  if (button.dataset.confirm && !confirm(button.dataset.confirm)) return;
+  isSending = true;
+  turn += 1;
+  button.ariaBusy = "true";
+  $("#notice").replaceChildren();
+  try {
+    const page = await load(address, {method: "POST", body: fields});
+    document.dispatchEvent(new CustomEvent("sent", {detail}));
+    version = $("#main", page).dataset.version;
+    $("#offline").replaceChildren();
+    const notice = $("#notice > *", page);
+    $("#notice").replaceChildren(notice);
+    if (notice.matches(".good")) setTimeout(() => notice.remove(), 8000);
+    show(page);
+  } catch (error) {
+    report(error);
+  } finally {
+    isSending = false;
+    button.ariaBusy = null;
+  }
+});

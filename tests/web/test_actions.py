@@ -1,0 +1,156 @@
+"""Every button, pressed over HTTP. Those that start a controller are slow."""
+
+import json
+import subprocess
+
+import pytest
+
+from foundry_git.web import shared_runs
+from tests.helpers import step, wait_for
+from tests.runner.support import LAND, REVIEW, Driver, agent, check, effect, lines, work
+from tests.views.support import propose
+from tests.web.support import serving, settled, waiting
+
+ASK = 'echo "Which, for $GIT_FOUNDRY_ATTEMPT?" > "$GIT_FOUNDRY_QUESTION"'
+
+
+def test_an_approval_of_a_request_that_was_replaced_approves_nothing(driver, served):
+    waiting(driver, {"app.txt": "seen\n"})
+    shown = served.shown()
+    driver.reject("Again")
+    propose(driver.project, {"app.txt": "never seen\n"})
+    driver.resume()
+    before = driver.events()
+    for action in ("approve", "approve-only", "reject"):
+        answer = served.post("runs", "r", action=action, shown=shown, message="No")
+        assert answer.status == 409 and "error[CHECKPOINT_MISMATCH]" in answer.words
+        assert (
+            "stands for other work" in answer.words and "hint git foundry review r" in answer.words
+        )
+    assert served.post("runs", "r", action="approve").status == 400
+    assert driver.events() == before
+
+    assert "Since you last reviewed" in served.get("runs", "r").words
+    since = served.get("runs", "r", since=shown).text
+    assert 'class="minus" data-old="1" data-new=""><span>seen<' in since
+
+
+def test_bad_input_gets_the_usual_error_and_records_nothing(driver, served):
+    run = waiting(driver, {"app.txt": "two\n"})
+    before, shown, target = driver.events(), run.request.digest, served.site.url("runs", "r")
+
+    def reject(**fields):
+        return served.post("runs", "r", action="reject", shown=shown, **fields)
+
+    for answer, words in [
+        (served.get("runs", "rr"), "did you mean 'r'"),
+        (served.get("runs", "-x"), "error[USAGE]"),
+        (served.get("runs", "r", since="0"), "never had that request"),
+        (served.get("runs", "r", "logs", "nothing", 1), "error[NOT_FOUND]"),
+        (served.get("runs", "r", "logs", "implement", 1, after=-1), "whole number"),
+        (served.get("diff", "--all", run.base, 0, 0), "not the id of an object"),
+        (served.get("diff", run.base, run.candidate, 7, 0), "no file 7"),
+        (served.post("runs", "r", action="dance"), "no action 'dance'"),
+        (served.post(action="land"), "no run was named"),
+        (reject(message=" "), "comment on a line"),
+        (reject(comments="[{}]"), "comments cannot be read"),
+        (reject(message="x" * 70_000), "error[LIMIT_EXCEEDED]"),
+        (reject(message="x" * 2**20), "what was sent is larger"),
+        (served.send("POST", target, "message=%FF", Origin=served.origin), "not UTF-8"),
+        (served.post("runs", "r", action="approve", shown=shown, sign="on"), "error[USAGE]"),
+    ]:
+        assert answer.status in (400, 404) and words in answer.words and "hint " in answer.words
+    assert driver.events() == before
+
+    assert "Cancelled." in served.act("cancel").words
+    assert driver.status().status == "cancelled" and "<form id" not in served.get("runs", "r").text
+
+
+def test_an_empty_inbox_says_how_to_begin_and_makes_no_store(project, served):
+    page = served.get()
+    assert "No runs yet" in page.words and "git foundry init" in page.words
+    assert not (project.path / ".git/foundry").exists()
+
+
+@pytest.mark.slow
+def test_comments_reach_the_agent_with_file_and_line(driver, served, world):
+    driver.run(agent(), step("review", "checkpoint", repair="work"))
+    comments = [
+        {"path": "app.txt", "line": 2, "code": "  mine", "text": "Say why.\nIn 日本語, $(too)."},
+        {"path": "app.txt", "line": 1, "code": "one", "text": "Keep", "removed": True},
+        {"path": "app.txt", "line": 9, "code": "", "text": " "},
+    ]
+    served.act("reject", message="Nearly.\r\nThanks", comments=json.dumps(comments))
+    assert settled(driver).needs == "approval"
+    assert (
+        "Nearly.\nThanks\n\n"
+        "app.txt:1 (a removed line, numbered as before the change)\n> one\nKeep\n\n"
+        "app.txt:2\n> mine\nSay why.\nIn 日本語, $(too)."
+    ) in (world / "stdin").read_text()
+    assert "app.txt:9" not in (world / "stdin").read_text()
+
+
+@pytest.mark.slow
+def test_a_reply_answers_only_the_question_that_was_shown(driver, served, world):
+    driver.run(agent(ASK))
+    first = served.shown()
+    assert "Replied." in served.act("reply", message="The left one").words
+    assert settled(driver).question == "Which, for 2?"
+    assert "The left one" in (world / "stdin").read_text()
+    late = served.post("runs", "r", action="reply", shown=first, message="No, the right")
+    assert late.status == 409 and driver.status().needs == "answer"
+
+
+@pytest.mark.slow
+def test_a_word_on_an_effect_holds_only_for_the_try_that_was_shown(driver, served, world):
+    driver.stops("EFFECT_IN_DOUBT", effect('echo sent >> "$WORLD/sent"; exit 1'))
+    first = served.shown()
+    served.act("retry", key="release")
+    assert settled(driver).needs == "decision" and len(lines(world / "sent")) == 2
+    assert served.post("runs", "r", action="retry", key="release", shown=first).status == 409
+    served.act("done", key="release")
+    assert settled(driver).status == "succeeded" and len(lines(world / "sent")) == 2
+
+
+@pytest.mark.slow
+def test_a_failed_run_is_resumed_and_a_signed_approval_lands_on_a_moved_main(driver, served, world):
+    project, key = driver.project, world / "key"
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+    public = key.with_suffix(".pub").read_text()
+    project.commit({".foundry/allowed_signers": f"test@example.com {public}"})
+    signed = step("review", "checkpoint", signed=True, carry=True)
+    driver.stops("STEP_FAILED", work(), check('test -e "$WORLD/mended"'), signed, LAND)
+    assert "error[STEP_FAILED]" in served.get("runs", "r").words
+    (world / "mended").touch()
+    assert "Resumed." in served.act("resume").words
+    assert settled(driver).needs == "approval"
+    assert "needs an SSH key" in served.act("approve", sign="on").words
+
+    project.git("config", "user.signingkey", key)
+    project.commit({"other.txt": "meanwhile\n"})
+    assert "Approved request" in served.act("approve", sign="on").words
+    assert settled(driver).status == "succeeded"
+    assert driver.events("checkpoint.approved")[0]["data"]["signature"]
+    assert " verified " in project.foundry("verify", "main").stdout
+
+
+@pytest.mark.slow
+def test_a_colleagues_run_is_listed_and_approved_and_ours_stays_unshared(driver, monkeypatch):
+    monkeypatch.setattr(shared_runs, "PAUSE_S", 0.2)
+    project = driver.project
+    driver.run(work(), REVIEW)
+    origin = project.add_origin()
+    theirs = Driver(origin.clone("theirs"), "theirs")
+    with serving(project, "origin") as served:
+        theirs.seal("From a colleague")
+        theirs.resume(remote="origin")
+        wait_for(lambda: "waiting for approval" in served.get(q="colleague").words)
+        for run in ("theirs", "r"):
+            assert served.act("approve-only", run).status == 200
+        assert theirs.resume().status == "succeeded"
+        assert driver.status().shared_through is None
+        wait_for(lambda: served.get("runs", "theirs").attributes("data-headline") == ["succeeded"])
+
+        origin.path.rename(origin.path.with_name("gone"))
+        wait_for(lambda: "Shared runs may be out of date" in served.get().words)
+        assert "Do it" in served.get().words
