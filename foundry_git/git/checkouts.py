@@ -13,11 +13,12 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
+from foundry_git.git import small_move
 from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.find_checkouts import Place, find_checkouts
 from foundry_git.git.repo import Repo
 from foundry_git.git.worktree_head import write_shared
-from foundry_git.model.errors import CheckoutDirty, FoundryError
+from foundry_git.model.errors import CheckoutDirty, FoundryError, StoreIo
 from foundry_git.model.ids import Oid
 from foundry_git.system import failpoints, files, locks
 
@@ -37,7 +38,7 @@ def move_branch(
         for checkout in checkouts if repo.refs.read(ref) == expected else ():
             checkout.lock(ref, old, new)
             stack.callback(checkout.unlock_unless_behind, repo, ref, new)
-            checkout.rehearse(old, new)
+            checkout.rehearse(repo, old, new)
         repo.refs.move(ref, expected=expected, new=new, why=why, retrying=retrying)
         for checkout in checkouts:
             checkout.follow(old, new)
@@ -83,6 +84,8 @@ class _Checkout:
         self._draft = self._dir / "foundry-index"
         self._git = plain.with_index(self._draft)
         self._followed = False
+        #: The changes that the draft has already, if the rehearsal found the move a plain one.
+        self._staged: list[small_move.Change] | None = None
 
     def lock(self, ref: str, old: Oid, new: Oid) -> None:
         mark = self._dir / "foundry-landing"
@@ -112,21 +115,30 @@ class _Checkout:
         staged = git.fields("diff-index", "-z", "--cached", "--name-only", old)
         return bool(moved) and moved.isdisjoint(staged)
 
-    def rehearse(self, old: Oid, new: Oid) -> None:
+    def rehearse(self, repo: Repo, old: Oid, new: Oid) -> None:
         picked = self._git.ask("rev-parse", "-q", "--verify", "CHERRY_PICK_HEAD")
         if picked or (self._dir / "MERGE_HEAD").exists():  # a file, however refs are stored
             raise CheckoutDirty(f"a merge is under way at {self.path}", "finish or abort it")
+        if self._rehearse_plain_move(repo, old, new):
+            return
         self._start_draft()
         done = self._git.attempt("read-tree", "-n", "-m", "-u", old, new)
         if done.returncode:
             raise self._refusal(done.stderr, "commit or stash those edits")
 
     def follow(self, old: Oid, new: Oid) -> None:
-        done = self._git.attempt("read-tree", "-m", "-u", old, new)
-        if done.returncode:
-            raise self._refusal(done.stderr, "the branch has moved, so move that file aside")
+        changes, self._staged = self._staged, None
+        if changes is not None and self._is_untouched(changes):
+            small_move.write(self._git, changes)
+        else:
+            if changes is not None:  # a file was edited since the rehearsal
+                self._start_draft()
+            done = self._git.attempt("read-tree", "-m", "-u", old, new)
+            if done.returncode:
+                raise self._refusal(done.stderr, "the branch has moved, so move that file aside")
+            changes = small_move.changes_between(self._git, old, new)
         failpoints.reach("checkout.written")
-        moved = set(map(Path, self._git.fields("diff-tree", "-r", "-z", "--name-only", old, new)))
+        moved = {Path(one.path) for one in changes}
         for path in moved.union(*(path.parents for path in moved)):  # deletions must last too
             with suppress(FileNotFoundError, NotADirectoryError):
                 if not (self.path / path).is_symlink():
@@ -160,12 +172,59 @@ class _Checkout:
         self._lock.unlink(missing_ok=True)
         files.sync(self._dir)
 
+    def _rehearse_plain_move(self, repo: Repo, old: Oid, new: Oid) -> bool:
+        """If it changes few files, and the user has touched none. Git judges every other case."""
+        changes = small_move.changes_between(self._git, old, new)
+        paths = {Path(one.path) for one in changes}
+        if (
+            not (changes and self._index.exists() and small_move.is_small(repo, changes))
+            or (self._dir / "info/sparse-checkout").exists()
+            or any(path.name == ".gitattributes" for path in paths)
+            or any(small_move.GITLINK in (one.old_mode, one.new_mode) for one in changes)
+        ):
+            return False
+        self._copy_index()
+        flags = ("-z", "--cached", "--name-status", "--no-renames", "--ignore-submodules=none")
+        staged = self._git.fields("diff-index", *flags, old, "--")
+        folders = {folder for path in paths for folder in path.parents}
+        near = {*paths, *folders, *(folder / ".gitattributes" for folder in folders)}
+        for path in map(Path, staged[1::2]):
+            if path in near or not paths.isdisjoint(path.parents):
+                return False
+        # Any other letter is for a file that Git has been told to overlook.
+        marks = self._git.fields("ls-files", "-z", "-v", "--", *small_move.literal(paths))
+        if "U" in staged[::2] or any(row[0] != "H" for row in marks):
+            return False
+        if not self._is_untouched(changes):
+            return False
+        with suppress(StoreIo):
+            small_move.stage(self._git, changes)
+            self._staged = changes
+        return self._staged is not None
+
+    def _is_untouched(self, changes: list[small_move.Change]) -> bool:
+        """Whether the files to replace are as the index has them, and the new ones have room."""
+        folders = {folder for one in changes for folder in Path(one.path).parents}
+        for folder in (self.path / name for name in folders):
+            if os.path.lexists(folder) and (folder.is_symlink() or not folder.is_dir()):
+                return False
+        if any(os.path.lexists(self.path / one.path) for one in changes if not one.old_mode):
+            return False
+        replaced = {one.path for one in changes if one.old_mode}
+        only = small_move.literal(replaced | {str(one / ".gitattributes") for one in folders})
+        return not self._git.with_index(self._index).output(
+            "diff-files", "--name-only", "--", *only
+        )
+
     def _start_draft(self) -> None:
+        self._copy_index()
+        self._git.ask("update-index", "-q", "--unmerged", "--refresh")
+
+    def _copy_index(self) -> None:
         for stale in (self._draft, self._dir / "foundry-index.lock"):
             stale.unlink(missing_ok=True)
         if self._index.exists():
             shutil.copy2(self._index, self._draft)  # Git compares the index's time with files'
-        self._git.ask("update-index", "-q", "--unmerged", "--refresh")
 
     def _changed(self, old: Oid, new: Oid) -> list[str]:
         return self._git.fields("diff-tree", "-r", "-z", "--name-only", "--diff-filter=d", old, new)

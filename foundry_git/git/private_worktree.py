@@ -7,12 +7,14 @@ snapshot has the user's objects, filters and LFS store, and nothing that a step 
 import os
 import re
 import shutil
+import stat
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from foundry_git.git import nested_repositories, submodule_work, submodules
+from foundry_git.git import nested_repositories, small_move, submodule_work, submodules
 from foundry_git.git.command import Git, nul_list, said
+from foundry_git.git.inventory import Changes, Inventory, is_special
 from foundry_git.git.private_repository import Template
 from foundry_git.git.repo import Repo
 from foundry_git.git.worktree import Worktree
@@ -22,6 +24,8 @@ from foundry_git.system import failpoints, files, permissions
 
 #: What `setup` may have arranged in `.git`, and more work in the same checkout still needs.
 _LASTING = ("config", "hooks", "modules", "lfs")
+#: Every version of the index stores a submodule's mode as these bytes.
+_GITLINK_MODE = small_move.GITLINK.to_bytes(4, "big")
 _TRACKED_THOUGH_IGNORED = ("ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
 
 
@@ -36,6 +40,11 @@ class PrivateWorktree(Worktree):
     def __init__(self, repo: Repo, path: Path, template: Template, lock: int | None = None) -> None:
         super().__init__(repo, path, lock=lock, admin=admins_dir(repo) / path.name)
         self._template, self._own = template, path / ".git"
+        #: What the search for hand edits found, which the checkout after it need not find again.
+        self._changes: Changes | None = None
+        self._gitlinks: tuple[bytes | None, list[str]] = (None, [])
+        # After a power cut the index is restored from the inventory, so syncing it is no use.
+        self.git = self.git.with_config("core.fsync=committed,reference", "index.skipHash=false")
 
     def beside(self, suffix: str) -> Path:
         return self.path.parent.with_suffix(suffix)
@@ -45,6 +54,7 @@ class PrivateWorktree(Worktree):
 
     def create(self, commit: Oid) -> None:
         self._unregister()
+        self._changes = None
         self.path.mkdir(parents=True)
         permissions.make_folder(self._admin)
         files.write_atomically(self._admin / "commondir", b"../../..\n")
@@ -54,18 +64,13 @@ class PrivateWorktree(Worktree):
 
     def check_out(self, commit: Oid, *, keep: Sequence[str]) -> None:
         self._forget_operations()
-        self.path.parent.chmod(self._admin.stat().st_mode)
         self._share_filter_folders()
         super().set_head(commit)
-        for path in list(self.path.parent.iterdir()):
-            if path != self.path:
-                files.remove_tree(path)
-        self._remove_what_git_overlooks()
-        if self._would_be_written_otherwise(commit):
-            self.forget_index(commit)
-        self._clean(keep)  # first, since a stray .gitattributes would shape the files
-        self.git.output("read-tree", "--reset", "-u", commit)
-        (self._admin / "shape").write_text(self._template.shape)
+        inventory = self._inventory()
+        missing, strays = self._remove_changes(inventory, keep)
+        self._write_files(inventory, commit, missing)
+        self.kept = self.untracked_paths() if strays else []
+        inventory.take(commit, self._template.shape, self.kept, self.gitlinks())
         self._give_repository(commit)
         if (self.path / ".gitmodules").exists():
             repo = self._repo
@@ -74,8 +79,22 @@ class PrivateWorktree(Worktree):
             self._disarm()
 
     def reclaim_folders(self) -> None:
+        self._changes = None
         self._open_up()
-        files.remove_pipes(self.path)
+        self._inventory().remove_pipes()
+
+    def gitlinks(self) -> list[str]:
+        index = self._admin / "index"
+        if not index.exists():
+            return []
+        # Git ends it with a hash of all before.
+        if (version := files.tail_of(index, 20)) != self._gitlinks[0]:
+            has_any = _GITLINK_MODE in index.read_bytes()
+            self._gitlinks = (version, super().gitlinks() if has_any else [])
+        return self._gitlinks[1]
+
+    def _inventory(self) -> Inventory:
+        return Inventory(self.path, self._admin)
 
     def _open_up(self) -> None:
         scratch = self.beside(".io")
@@ -87,7 +106,7 @@ class PrivateWorktree(Worktree):
     def _disarm(self) -> None:
         """Before any Git command that enters submodules, once a step has run here."""
         self._open_up()
-        if self.is_intact():
+        if self.is_intact() and self.gitlinks():
             allowed = self._template.with_credentials
             nested_repositories.disarm_all(self.git, self.path, with_credentials=allowed)
 
@@ -129,10 +148,28 @@ class PrivateWorktree(Worktree):
         inner = self.git._replace(options=(*self._settings, *nested_repositories.EXACTLY_HERE))
         return submodule_work.unrecordable(self.git, inner, old, new)
 
-    def differences(self) -> list[str]:
+    def differences(self, since_ns: int) -> list[str]:
         self._disarm()
         has_commits = _is_folder(self._own) and any(self._own.glob("objects/??"))
-        return super().differences() + [".git/objects"] * has_commits
+        return super().differences(since_ns) + [".git/objects"] * has_commits
+
+    def _may_differ(self, since_ns: int) -> set[str] | None:
+        inventory, self._changes = self._inventory(), None
+        if not (inventory.commit and self.is_intact()):
+            return None
+        try:
+            self._changes = inventory.changes(self.git)
+            recorded = small_move.changes_between(self.git, inventory.commit, "HEAD")
+        except (OSError, StoreIo):  # a folder is shut, or `git gc` has removed that commit
+            return None
+        paths = {*self._changes.touched, *self._changes.strays, *(one.path for one in recorded)}
+        return {path for path in paths if not _is_file_older_than(self.path / path, since_ns)}
+
+    def _may_be_extra(self) -> set[str] | None:
+        with suppress(OSError):
+            touched, strays = self._inventory().changes_without_git()
+            return touched | strays
+        return None
 
     def extras(self) -> list[str]:
         self._disarm()
@@ -182,6 +219,9 @@ class PrivateWorktree(Worktree):
         index = self._own / "index"
         if not (_is_folder(self._own) and files.is_regular(index)):
             return
+        with suppress(OSError):
+            if _is_same(index, self._admin / "index"):
+                return
         done = self.git.with_index(index).attempt(*_TRACKED_THOUGH_IGNORED)
         if done.returncode:
             raise StepFailed(f"it left an index that Git cannot read: {said(done.stderr)}")
@@ -195,48 +235,65 @@ class PrivateWorktree(Worktree):
         if added:
             self._disarm()
 
-    def _would_be_written_otherwise(self, commit: Oid) -> bool:
-        """Git does not write an unchanged file again, whatever its attributes have become."""
-        with suppress(FileNotFoundError):
-            if (self._admin / "shape").read_text() == self._template.shape:
-                flags = ("--cached", "--name-only", commit, "--", ":(glob)**/.gitattributes")
-                if not self.git.output("diff-index", *flags):
-                    return False
-            (self._admin / "shape").unlink()
-        return True
+    def _remove_changes(self, inventory: Inventory, keep: Sequence[str]) -> Changes:
+        """Leave only untouched files and kept paths. Returns what is to be written, and those.
 
-    def _remove_what_git_overlooks(self) -> None:
-        """Submodules; in tracked folders each `.git` and socket; and each file that was touched.
-
-        Git would take one for unchanged if only its mode differs, or what its filters drop.
+        Git would take a touched file for unchanged if only its mode differs, or what its filters
+        drop. Nor does it clean a submodule, or a `.git` or a socket in a tracked folder.
         """
-        checked_out_ns, mode = 0, self._admin.stat().st_mode
-        with suppress(FileNotFoundError):
-            checked_out_ns = (self._admin / "shape").stat().st_mtime_ns
-        for name in filter(self.is_direct, nested_repositories.gitlinks(self.git)):
-            files.remove_tree(self.path / name)
-        tracked = set(self.git.fields("ls-files", "-z"))
-        folders = {""}
-        for name in {name.rpartition("/")[0] for name in tracked}:
-            while name not in folders:
-                folders.add(name)
-                name = name.rpartition("/")[0]
-        waiting = [""]
-        while waiting:
-            folder = waiting.pop()
-            (self.path / folder).chmod(mode)
-            for entry in files.entries_of(self.path / folder):
-                if entry.name == ".git":
-                    files.remove_tree(self.path / folder / ".git")
-                elif entry.is_file(follow_symlinks=False):
-                    is_touched = entry.stat().st_ctime_ns >= checked_out_ns
-                    if is_touched and (name := os.path.join(folder, entry.name)) in tracked:
-                        (self.path / name).unlink()
-                elif entry.is_dir(follow_symlinks=False):
-                    name = os.path.join(folder, entry.name)
-                    waiting += [name] * (name in folders)
-                elif not entry.is_symlink():
-                    (self.path / folder / entry.name).unlink()
+        found, self._changes = self._changes, None
+        self.path.parent.chmod(mode := self._new_folder_mode())
+        for beside in set(self.path.parent.iterdir()) - {self.path}:
+            files.remove_tree(beside)
+        inventory.set_folder_modes(mode)
+        files.remove_tree(self._own)
+        touched, strays = found or inventory.changes(self.git)
+        for path in sorted(touched):  # a link in a folder's place goes before the paths behind it
+            files.remove_tree(self.path / path)
+        inventory.restore_index()
+        gitlinks = inventory.gitlinks
+        overlooked = {p for p in strays if Path(p).name == ".git" or is_special(self.path / p)}
+        for path in overlooked.union(gitlinks):
+            files.remove_tree(self.path / path)
+        if strays - overlooked - {*gitlinks, *(path.rstrip("/") for path in keep)}:
+            self._clean(keep)
+        # A link that stood in for a folder is no file to write.
+        folders = {str(folder) for path in (*touched, *gitlinks) for folder in Path(path).parents}
+        return Changes(touched.union(gitlinks) - folders, strays if keep else set())
+
+    def _new_folder_mode(self) -> int:
+        probe = self.beside(".used")
+        files.discard(probe)
+        probe.mkdir()
+        mode = stat.S_IMODE(probe.stat().st_mode)
+        probe.rmdir()
+        return mode
+
+    def _write_files(self, inventory: Inventory, commit: Oid, missing: set[str]) -> None:
+        is_known = inventory.commit and self._repo.objects.exists(inventory.commit)  # after a gc
+        if inventory.commit and is_known and inventory.shape == self._template.shape:
+            changes = small_move.changes_between(self.git, inventory.commit, commit)
+            # Git does not write an unchanged file again, whatever its attributes have become.
+            if any(os.path.basename(one.path) == ".gitattributes" for one in changes):
+                self.forget_index(commit)
+            elif small_move.is_small(self._repo, [*changes, *missing]):
+                small_move.stage(self.git, changes)
+                small_move.write(self.git, changes, missing)
+                return
+        elif inventory.commit:
+            self.forget_index(commit)
+        self.git.output("read-tree", "--reset", "-u", commit)
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return one.stat().st_size == other.stat().st_size and one.read_bytes() == other.read_bytes()
+
+
+def _is_file_older_than(path: Path, moment_ns: int) -> bool:
+    with suppress(OSError):
+        found = path.lstat()
+        return not stat.S_ISDIR(found.st_mode) and found.st_ctime_ns <= moment_ns
+    return False
 
 
 def _is_folder(path: Path) -> bool:

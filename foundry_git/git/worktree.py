@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from foundry_git.git import index_flags, submodule_work, submodules
+from foundry_git.git import index_flags, nested_repositories, small_move, submodule_work, submodules
 from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.repo import Repo
 from foundry_git.git.worktree_head import head_of, write_shared
@@ -75,6 +75,8 @@ class Worktree:
         where = (f"--git-dir={self._admin}", f"--work-tree={path}")
         self.git = Git(path, (*self._settings, *where), pass_fds=() if lock is None else (lock,))
         self.head = head_of(repo, self._admin, self._settings, self.git.pass_fds)
+        #: The untracked paths that the last checkout left in a private workspace.
+        self.kept: list[str] = []
 
     @property
     def admin(self) -> Path:
@@ -198,14 +200,25 @@ class Worktree:
     def extras(self) -> list[str]:
         """Untracked paths, ignored or not; a folder stands for everything in it."""
         flags = ("--untracked-files=normal", "--ignored=matching", "--ignore-submodules")
-        rows = self.git.fields("status", "--porcelain", "-z", "--no-renames", *flags)
+        rows = self._status(flags, self._may_be_extra())
         return [row[3:] for row in rows if row.startswith(("?? ", "!! "))]
 
-    def differences(self) -> list[str]:
-        """Every path that is not as in HEAD, less what is in ignored folders. Writes nothing."""
+    def differences(self, since_ns: int) -> list[str]:
+        """The paths that are not as in HEAD, less what is in ignored folders. Writes nothing.
+
+        Files that have not changed since that moment may be left out.
+        """
         flags = ("--untracked-files=all", "--ignored=matching", "--ignore-submodules=none")
-        rows = self.git.fields("status", "--porcelain", "-z", "--no-renames", *flags)
+        rows = self._status(flags, self._may_differ(since_ns))
         return [row[3:] for row in rows if not (row.startswith("!! ") and row.endswith("/"))]
+
+    def gitlinks(self) -> list[str]:
+        return nested_repositories.gitlinks(self.git)
+
+    def untracked_paths(self, *excludes: str) -> list[str]:
+        """All, or those that the `--exclude` options match; a folder stands for all in it."""
+        only = ("--ignored", *excludes) if excludes else ()
+        return self.git.fields("ls-files", "-z", "--others", "--directory", *only)
 
     def untracked(self, *globs: str) -> list[str]:
         """Untracked paths that match and are not ignored; a folder stands for everything in it."""
@@ -227,6 +240,20 @@ class Worktree:
         """Returns where the files are that could not be removed, if there are any."""
         self._unregister()
         return files.discard(self.path)
+
+    def _status(self, flags: Sequence[str], paths: set[str] | None) -> list[str]:
+        if paths == set():
+            return []
+        only = small_move.literal(paths) if paths and len(paths) <= small_move.MOST_PATHS else []
+        return self.git.fields("status", "--porcelain", "-z", "--no-renames", *flags, "--", *only)
+
+    def _may_be_extra(self) -> set[str] | None:
+        """The only paths that `extras` has to look at, if they are known."""
+        return None
+
+    def _may_differ(self, since_ns: int) -> set[str] | None:
+        """The only paths that `differences` has to look at, if they are known."""
+        return None
 
     def _clean(self, keep: Sequence[str]) -> None:
         done = self.git.attempt("clean", "-ffdxq", *(f"--exclude=/{path}" for path in keep))

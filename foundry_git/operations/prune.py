@@ -37,7 +37,10 @@ class Pruned(Struct, rename="camel"):
     kept: list[str] = field(default_factory=list)
 
 
-def prune(runs: Runs, reporter: Reporter, *, older_than_s: float, dry_run: bool) -> Pruned:
+def prune(
+    runs: Runs, reporter: Reporter, *, older_than_s: float, dry_run: bool, workspaces: bool = False
+) -> Pruned:
+    """With `workspaces`, those of unfinished runs go too."""
     if not dry_run:
         refuse_inside_step(runs.repo, "prune runs")
     repo, done = runs.repo, Pruned(dry_run)
@@ -50,6 +53,8 @@ def prune(runs: Runs, reporter: Reporter, *, older_than_s: float, dry_run: bool)
         is_old = not older_than_s or (now() - head.updated_at).total_seconds() >= older_than_s
         if _is_finished(repo, head) and is_old:
             _prune_run(runs, head.id, reporter, done)
+        elif workspaces and is_old:
+            _prune_idle_workspaces(Workspaces(runs, head.id, reporter), head, done)
     _prune_pins(runs, pins, heads, unsure, done)
     if not unsure:  # a run that cannot be read may need any of them
         _prune_lock_files(repo, free, heads, done)
@@ -87,8 +92,8 @@ def _is_finished(repo: Repo, head: Head) -> bool:
 
 def _prune_pool(workspaces: Workspaces, older_than_s: float, done: Pruned) -> None:
     """It goes first, since what it holds of a run is set aside in that run's folder."""
-    pool = workspaces.pool
-    for slot in pool.slots():
+    slots = workspaces.every_slot()
+    for slot in slots:
         try:
             if older_than_s and time.time() - slot.lock_file.stat().st_mtime < older_than_s:
                 continue
@@ -102,14 +107,39 @@ def _prune_pool(workspaces: Workspaces, older_than_s: float, done: Pruned) -> No
             workspaces.reporter.warning(f"{slot.folder} could not be removed: {cause.strerror}")
     if done.dry_run:
         return
-    for path in pool.root.glob(files.UNDELETABLE_PREFIX + "*"):
+    for root in {workspaces.pool.root, *(slot.folder.parent for slot in slots)}:
+        for path in root.glob(files.UNDELETABLE_PREFIX + "*"):
+            try:
+                files.remove_tree(path)
+            except OSError:
+                warn_of_undeletable(workspaces.reporter, path)
+        with suppress(OSError):
+            root.rmdir()
+            root.parent.rmdir()
+
+
+def _prune_idle_workspaces(workspaces: Workspaces, head: Head, done: Pruned) -> None:
+    """The run checks its candidate out again when it goes on. What it has saved stays."""
+    if not (paths := workspaces.linked()):
+        return
+    repo, why = workspaces.repo, None
+    has_commands = locks.is_held(leases.steps_file(repo, head.id), by_sharers=True)
+    if has_commands or leases.is_live(repo, head.lease):
+        why = "it is running"
+    elif head.reserved:
+        why = f"an effect is in doubt; see git foundry status {head.id}"
+    elif workspaces.owes_teardown():
+        why = f"its teardown has yet to run; git foundry resume {head.id}"
+    elif not done.dry_run:
         try:
-            files.remove_tree(path)
-        except OSError:
-            warn_of_undeletable(workspaces.reporter, path)
-    with suppress(OSError):
-        pool.root.rmdir()
-        pool.root.parent.rmdir()
+            workspaces.remove(saved_too=False)
+        except OSError as cause:
+            why = cause.strerror
+    if why:
+        workspaces.reporter.warning(f"the workspaces of run {head.id} stay: {why}")
+    for path in paths:
+        stays = why if done.dry_run else path.exists()
+        (done.kept if stays else done.workspaces).append(str(path))
 
 
 def _prune_run(runs: Runs, run_id: str, reporter: Reporter, done: Pruned) -> None:

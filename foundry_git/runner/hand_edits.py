@@ -71,7 +71,7 @@ def _left_ns(worktree: Worktree, stop_after: StopAfter) -> int | None:
 def _edited_files(worktree: Worktree, since_ns: int) -> list[str]:
     top = worktree.path
     with suppress(StoreIo, StepFailed, Integrity, OSError):
-        return [p for p in worktree.differences() if _is_younger(top, top / p, since_ns)]
+        return [p for p in worktree.differences(since_ns) if _is_younger(top, top / p, since_ns)]
     # Git cannot say, so every file counts.
     return [str(p.relative_to(top)) for p in _files_in(top) if _changed_ns(p) > since_ns]
 

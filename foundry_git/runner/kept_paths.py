@@ -14,7 +14,6 @@ from pathlib import Path
 import msgspec
 from blake3 import blake3
 
-from foundry_git.git.nested_repositories import gitlinks
 from foundry_git.git.worktree import Worktree
 from foundry_git.model.errors import FoundryError
 from foundry_git.model.ids import Oid, digest_of
@@ -79,7 +78,7 @@ class KeptPaths:
 
     def admit(self, worktree: Worktree) -> bool:
         """Remove them from a clean checkout unless they may serve. True if `setup` is done."""
-        paths, record = _untracked(worktree), _read(worktree.admin)
+        paths, record = worktree.kept, _read(worktree.admin)
         fingerprint = _fingerprint(worktree.path, paths)
         changed_by = set_up = None
         if record and paths and self._may_pass(record):
@@ -99,13 +98,13 @@ class KeptPaths:
     def setting_up(self, worktree: Worktree, included: list[str]) -> Iterator[None]:
         """If `setup` succeeds in here, and all that it left is kept, it need not run again."""
         top, patterns = worktree.path, [f"--exclude=/{path}" for path in self._state.plan.keep]
-        unlisted = [".git/config", ".git/hooks", ".git/info", *gitlinks(worktree.git)]
+        unlisted = [".git/config", ".git/hooks", ".git/info", *worktree.gitlinks()]
         before = _fingerprint(top, unlisted)
         yield
         if [*top.parent.iterdir()] != [top] or _fingerprint(top, unlisted) != before:
             return
         others = partial(worktree.git.fields, "ls-files", "-z", "--others", *patterns)
-        paths = _untracked(worktree, *patterns)
+        paths = worktree.untracked_paths(*patterns)
         ours = {f"{above}/" for path in paths + included for above in Path(path).parents}
         lost = {*others(), *others("--directory")} - ours - set(included)
         if (record := _read(worktree.admin)) and not lost:
@@ -149,11 +148,6 @@ class KeptPaths:
 def _approved_trees(state: State) -> list[Oid]:
     steps = (state.head.steps[step.name] for step in change_checkpoints(state.plan, before=None))
     return [one.request.tree for done in steps if (one := done.approval or done.earlier_approval)]
-
-
-def _untracked(worktree: Worktree, *patterns: str) -> list[str]:
-    only = ("--ignored", *patterns) if patterns else ()
-    return worktree.git.fields("ls-files", "-z", "--others", "--directory", *only)
 
 
 def _remove(worktree: Worktree, path: str) -> None:

@@ -1,7 +1,7 @@
 """Finding the workspaces that a repository made before it was moved.
 
-Git's records of them moved along. A copy has those records too, so each workspace's lock file says
-which Git folder made it, in a way that a rename keeps and a copy does not.
+Git's records of them moved along. A copy has those records too, so a note beside each workspace
+says which Git folder made it, in a way that a rename keeps and a copy does not.
 """
 
 import json
@@ -10,19 +10,21 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from foundry_git.git.private_worktree import admins_dir
 from foundry_git.git.repo import Repo
 from foundry_git.git.worktree import Worktree, linked_admin, listed_checkout
+from foundry_git.runner.pool import OWNER_SUFFIX, POOL_NAME, Slot
 from foundry_git.system.file_identity import FileIdentity, identify
 
 
-def claim(repo: Repo, workspace: Path) -> None:
+def claim(repo: Repo, note: Path) -> None:
     with suppress(OSError):  # without it, the workspace is only reported after a move
-        workspace.with_suffix(".lock").write_text(json.dumps(_identity(repo)))
+        note.write_text(json.dumps(_identity(repo)))
 
 
-def is_claimed(repo: Repo, workspace: Path) -> bool:
+def is_claimed(repo: Repo, note: Path) -> bool:
     try:
-        maker = FileIdentity(*json.loads(workspace.with_suffix(".lock").read_bytes()))
+        maker = FileIdentity(*json.loads(note.read_bytes()))
     except (OSError, ValueError, TypeError):
         return False
     return maker.is_same_file(_identity(repo))
@@ -38,6 +40,14 @@ def stranded(repo: Repo, root: Path) -> Iterator[Path]:
                 admin = linked_admin(path)
                 if not admin.exists() or admin.samefile(Worktree(repo, path).admin):
                     yield path
+
+
+def stranded_slots(repo: Repo, pool: Path) -> list[Slot]:
+    """Those that it had at other paths, in the same cache as `pool`."""
+    notes = sorted(pool.parents[1].glob(f"*/{POOL_NAME}/*{OWNER_SUFFIX}"))
+    slots = (Slot(note.with_suffix("")) for note in notes if note.parent != pool)
+    ours = (slot for slot in slots if (admins_dir(repo) / slot.path.name).is_dir())
+    return [slot for slot in ours if is_claimed(repo, slot.owner_file)]
 
 
 def _is_this_users(path: Path) -> bool:

@@ -17,6 +17,7 @@ from foundry_git.system import locks
 
 POOL_NAME = ".pool"  # no run has this id
 TEARDOWN_SUFFIX = ".teardown"
+OWNER_SUFFIX = ".owner"
 #: Of each role. More are made when more are needed at once, and removed afterwards.
 MOST_POOLED = 8
 
@@ -37,6 +38,11 @@ class Slot(NamedTuple):
     @property
     def lock_file(self) -> Path:
         return self.folder.with_suffix(".lock")
+
+    @property
+    def owner_file(self) -> Path:
+        """It tells whose slot this is, after the repository has moved."""
+        return self.folder.with_suffix(OWNER_SUFFIX)
 
     @property
     def number(self) -> int:

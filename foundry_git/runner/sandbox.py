@@ -24,6 +24,12 @@ _CREDENTIALS = (
     *("~/.git-credentials", "~/.git-credential-cache", "~/.cache/git/credential", "~/.gcm"),
 )
 _IN_CONFIG_HOME = ("git/credentials", "gh", "hub", "glab-cli", "tea", "github-copilot")
+#: They hold a forge's cookies, and the address of the inbox page with its token.
+_BROWSERS = ("~/.mozilla", "~/.cache/mozilla", "~/snap/firefox", "~/snap/chromium", "~/.var/app")
+_BROWSERS_IN_CONFIG_HOME = (
+    *("mozilla", "chromium", "google-chrome"),
+    *("BraveSoftware", "microsoft-edge", "vivaldi"),
+)
 #: Each names a file or folder to hide.
 _PLACE_VARIABLES = (
     *("SSH_AUTH_SOCK", "XDG_RUNTIME_DIR", "GNUPGHOME"),
@@ -68,8 +74,8 @@ def mounts_for(run: Workspaces, plan: Plan, workspace: Workspace) -> dict[Path, 
 def _hidden_by_default(run: Workspaces) -> Iterator[Path | str]:
     repo, config = run.repo, Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
     yield from (repo.common_dir, repo.home, *_checkouts(repo), run.root.parents[1])
-    yield from _CREDENTIALS
-    yield from (config / name for name in _IN_CONFIG_HOME)
+    yield from _CREDENTIALS + _BROWSERS
+    yield from (config / name for name in _IN_CONFIG_HOME + _BROWSERS_IN_CONFIG_HOME)
     yield from (os.environ.get(name, "") for name in _PLACE_VARIABLES)
     commands = [os.environ.get("GIT_SSH_COMMAND", "")]
     for one in run.template.settings:

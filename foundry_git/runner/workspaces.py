@@ -20,7 +20,7 @@ from foundry_git.model.reporter import Reporter
 from foundry_git.model.text import some_of
 from foundry_git.runner import hand_edits, included_files, moved_workspaces
 from foundry_git.runner.kept_paths import KeptPaths
-from foundry_git.runner.pool import MOST_POOLED, POOL_NAME, Pool, Slot, unique_name
+from foundry_git.runner.pool import MOST_POOLED, POOL_NAME, TEARDOWN_SUFFIX, Pool, Slot, unique_name
 from foundry_git.runner.workspace import EDITED_PREFIX, SAVED_PREFIX, Workspace, warn_of_undeletable
 from foundry_git.store.runs import Runs
 from foundry_git.system import failpoints, files, locks
@@ -87,7 +87,7 @@ class Workspaces:
         paths = (self.root / (name + f"+{number}" * (number > 1)) for number in count(1))
         locked = ((path, locks.try_lock(path.with_suffix(".lock"))) for path in paths)
         path, lock = next((path, lock) for path, lock in locked if lock is not None)
-        moved_workspaces.claim(self.repo, path)
+        moved_workspaces.claim(self.repo, path.with_suffix(".lock"))
         worktree = Worktree(self.repo, path, lock=lock)
         worktree.reclaim_folders()
         return Workspace(self, worktree, lock)
@@ -103,7 +103,7 @@ class Workspaces:
             workspace.worktree.reclaim_folders()
             if (last := slot.last_run()) != self.run_id:
                 try:
-                    self._as_left(slot, lock).hand_on()
+                    self._as_left(slot, workspace.worktree, lock).hand_on()
                 except OSError as cause:
                     if last is None:
                         raise
@@ -113,6 +113,7 @@ class Workspaces:
                     )
                     return self._pooled(kept)  # while this slot is still locked
                 failpoints.reach("pool.handed_on")
+                moved_workspaces.claim(self.repo, slot.owner_file)
                 slot.lock_file.write_text(self.run_id)
             unless_it_serves.pop_all()
         return workspace
@@ -120,18 +121,19 @@ class Workspaces:
     def _worktree_in(self, slot: Slot, lock: int | None = None) -> Worktree:
         return PrivateWorktree(self.repo, slot.path, self.template, lock)
 
-    def _as_left(self, slot: Slot, lock: int) -> Workspace:
+    def _as_left(self, slot: Slot, worktree: Worktree, lock: int) -> Workspace:
         """As the workspace of its last run, in whose folder anything of value is set aside."""
         last = Workspaces(self._runs, slot.last_run() or self.run_id, self.reporter)
-        return Workspace(last, self._worktree_in(slot, lock), lock)
+        return Workspace(last, worktree, lock)
 
     def remove_pooled(self, slot: Slot) -> bool:
         """False if it is in use."""
         if (lock := self.pool.try_lock(slot, None)) is None:
             return False
-        with closing(self._as_left(slot, lock)) as workspace:
+        with closing(self._as_left(slot, self._worktree_in(slot, lock), lock)) as workspace:
             workspace.worktree.reclaim_folders()
             workspace.remove()
+            slot.owner_file.unlink(missing_ok=True)
             slot.lock_file.unlink()
         return True
 
@@ -145,13 +147,26 @@ class Workspaces:
     def edits_in(self, worktree: Worktree) -> hand_edits.Edits | None:
         return hand_edits.find(self.repo, worktree, self._stop_after)
 
+    def every_slot(self) -> list[Slot]:
+        """Of the pool, and of those from before the repository was moved."""
+        return self.pool.slots() + moved_workspaces.stranded_slots(self.repo, self.pool.root)
+
+    def linked(self) -> list[Path]:
+        """The run's own workspaces that Git lists."""
+        paths = [*(lock.with_suffix("") for lock in self._lock_files()), *self.stranded()]
+        return [path for path in paths if Worktree(self.repo, path).admin.exists()]
+
+    def owes_teardown(self) -> bool:
+        return any(self.root.glob("*" + TEARDOWN_SUFFIX))
+
     def stranded(self) -> list[Path]:
         """The workspaces from before the repository was moved."""
         return list(moved_workspaces.stranded(self.repo, self.root))
 
     def may_remove(self, stranded: Path) -> bool:
         is_in_this_cache = stranded.parents[2] == self.root.parents[1]
-        return is_in_this_cache and moved_workspaces.is_claimed(self.repo, stranded)
+        note = stranded.with_suffix(".lock")
+        return is_in_this_cache and moved_workspaces.is_claimed(self.repo, note)
 
     def close(self) -> None:
         has_pooled = any(" " in key for key in self._open)

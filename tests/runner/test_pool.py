@@ -1,14 +1,17 @@
 """Workspaces and kept paths pass from run to run, and nothing untrusted reaches a test."""
 
 import os
+import shutil
+import time
 
 import pytest
 
 from foundry_git import Store
+from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
 from foundry_git.runner.pool import MOST_POOLED
 from foundry_git.store import leases
-from tests.helpers import wait_for
+from tests.helpers import Project, wait_for
 from tests.runner.isolation_support import both_levels, pool_of, pooled
 from tests.runner.support import LAND, REVIEW, Driver, check, lines, work
 
@@ -219,3 +222,39 @@ def test_a_test_spares_the_paths_of_a_run_that_may_yet_land(project, world, warm
     a.resume()
     story(project, "c")
     assert lines(world / "cold") == ["a work", "a test", "b test"]
+
+
+def test_a_warm_run_looks_at_every_file_only_five_times(project, warm, monkeypatch):
+    warm(STORY, check(), LAND)
+    story(project, "a", "echo a >> app.txt")
+    calls, attempt = [], Git.attempt
+
+    def counted(git, *args, **keys):
+        if not any(word.startswith((":(", "--cached", "--stdin", "--index-info")) for word in args):
+            calls.append(args[0])
+        return attempt(git, *args, **keys)
+
+    monkeypatch.setattr(Git, "attempt", counted)
+    warm_run = story(project, "b", "echo b >> app.txt")
+    assert warm_run.verdict() == "verified"
+    stat_all = ("status", "diff-files", "diff-index", "add", "read-tree", "update-index", "clean")
+    passes = [name for name in calls if name in stat_all]
+    assert passes == ["status", "diff-files", "add", "diff-files", "diff-index"]
+
+
+@slow
+@pytest.mark.parametrize("how", ["moved", "copied"])
+def test_prune_empties_the_pool_from_before_a_move_but_not_an_originals(project, warm, how):
+    warm()
+    story(project, "a", lands=False)
+    old, there = pool_of(project), project.path.with_name("there")
+    wait_for(lambda: time.time() > (old / "test-1.left").stat().st_mtime + 0.02)
+    (edit := pooled(project) / "mine").touch()
+    shutil.copytree(project.path, there) if how == "copied" else project.path.rename(there)
+    with Store.open(there) as store:
+        assert store.prune(dry_run=True).workspaces == store.prune().workspaces
+    if how == "copied":
+        assert edit.exists()
+    else:
+        assert not old.parent.exists() and not os.listdir(there / ".git/foundry/pool")
+        assert list(Driver(Project(there), "a").workspaces.glob("edited-*/mine"))

@@ -44,7 +44,7 @@ def test_only_its_own_folders_and_writable_can_be_written(project, driver, isola
 
 def test_credentials_the_checkout_and_hide_cannot_be_read(project, driver, isolated, monkeypatch):
     secret = (".ssh/id", ".git-credentials", ".config/gh/hosts.yml", ".netrc", "key", "cloud/key")
-    secret += ("tls", "ssh-1", "ssh-2")
+    secret += ("tls", "ssh-1", "ssh-2", ".mozilla/cookies", ".config/chromium/History")
     project.write({isolated / name: "s3cret" for name in (*secret, "plain")} | {".env": "s3cret"})
     project.git("config", "user.signingkey", "~/key.pub")
     project.git("config", "http.https://example.com.sslKey", "~/tls")

@@ -13,13 +13,26 @@ from foundry_git.operations.prune import prune
     metavar="AGE",
     help="Only runs that ended this long ago.",
 )
+@click.option(
+    "--workspaces",
+    is_flag=True,
+    help="Remove the idle workspaces of unfinished runs too, as git refs migrate needs.",
+)
 @click.option("--dry-run", is_flag=True, help="Say what would go, and remove nothing.")
-def prune_command(call: Invocation, older_than: float | None, dry_run: bool) -> None:
+def prune_command(
+    call: Invocation, older_than: float | None, workspaces: bool, dry_run: bool
+) -> None:
     """Remove idle workspaces and finished runs' logs, and pack refs.
 
     Journals and revisions always stay, and so does everything of a run with an effect in doubt.
     """
-    done = prune(call.runs, call.reporter, older_than_s=older_than or 0, dry_run=dry_run)
+    done = prune(
+        call.runs,
+        call.reporter,
+        older_than_s=older_than or 0,
+        dry_run=dry_run,
+        workspaces=workspaces,
+    )
     verb = "would remove" if dry_run else "removed"
     lines = [f"{verb} {one_line(path)}" for path in (*done.workspaces, *done.logs)]
     for items, noun in ((done.pins, "leftover pin"), (done.lock_files, "lock file")):
