@@ -41,8 +41,9 @@ class State(Struct):
 
     def record_outputs(self, name: str, outputs: Oid | None) -> None:
         self.head.steps[name].outputs = outputs
-        for step in self.plan.after(name):
-            step.outputs_recorded(self.head, name)
+        later = self.plan.after(name)
+        for at, step in enumerate(later, 1):
+            step.outputs_recorded(self.head, name, later[at:])
 
     def set_candidate(self, candidate: Oid, tree: Oid) -> None:
         self.head.candidate, self.head.tree = candidate, tree

@@ -68,7 +68,7 @@ class Step(Record, frozen=True, omit_defaults=True):
         """Discard whatever this step has that was only true of the earlier candidate."""
         raise NotImplementedError
 
-    def outputs_recorded(self, head: Head, earlier: str) -> None:
+    def outputs_recorded(self, head: Head, earlier: str, later: Sequence["Step"]) -> None:
         """The step `earlier` has finished, perhaps with other outputs than before."""
 
     def gap(self, head: Head) -> str | None:

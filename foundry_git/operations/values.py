@@ -103,6 +103,21 @@ class Revision(Value, frozen=True):
     size_bytes: int
 
 
+class OutputFile(Value, frozen=True):
+    """A file that a step wrote into $GIT_FOUNDRY_OUT."""
+
+    step: str
+    path: str
+    size_bytes: int
+    oid: str
+    sha256: str
+    artifacts: tuple[str, ...]  # what publish steps make of it
+
+    @property
+    def name(self) -> str:
+        return f"{self.step}/{self.path}"
+
+
 class LogChunk(NamedTuple):
     """A piece of what one attempt of a step printed."""
 

@@ -166,7 +166,8 @@ class Attempt:
         return self.log.store(self._context.session, self.step.log)
 
     def store_outputs(self) -> Oid | None:
-        return outputs.store_outputs(self._context.session, self._out)
+        secrets = {name: os.fsencode(os.environ.get(name, "")) for name in self.step.secrets}
+        return outputs.store_outputs(self._context.session, self._out, secrets)
 
     def _feedback_chunks(self, feedback: Feedback) -> Iterator[bytes]:
         """A failed test's whole output where this machine has it, or else what Git has of it."""

@@ -1,7 +1,5 @@
 """A run's results as an in-toto Statement with SLSA provenance v1."""
 
-import hashlib
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -9,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from foundry_git.git.public_address import public_address
 from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import commits
@@ -17,12 +16,23 @@ from foundry_git.lineage.trusted_policy import Warn
 from foundry_git.lineage.verdicts import check_gate_pass
 from foundry_git.lineage.verify import Verifier
 from foundry_git.model.candidate import revisions_for
-from foundry_git.model.errors import FSCK_HINT, GateFailed, Hint, Integrity, NotFound, StoreIo
+from foundry_git.model.errors import (
+    FSCK_HINT,
+    FoundryError,
+    GateFailed,
+    Hint,
+    Integrity,
+    NotFound,
+    StoreIo,
+)
 from foundry_git.model.evidence import RevisionLink
+from foundry_git.model.head import Head
 from foundry_git.model.ids import Digest, Oid, check_name, short
 from foundry_git.model.isolation import isolated_steps
 from foundry_git.model.kinds.checkpoint import change_checkpoints
 from foundry_git.model.state import State
+from foundry_git.operations.outputs import sha256_of
+from foundry_git.store import remote_sync
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.revisions import RevisionLog, content_of, read_revision
 from foundry_git.store.runs import Runs
@@ -52,6 +62,8 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
         if done.revision and done.revision not in links:
             warn(f"{done.revision.name} is left out: it was built from tree {short(done.made_for)}")
     commit = {"name": "commit", "digest": {"gitCommit": head.candidate}}
+    source = _source(repo, head, remote, warn)
+    uri = {"uri": f"git+{source}"} if source else {}
     metadata = {"invocationId": head.origin, "startedOn": _time(head.created_at)}
     if head.outcome:
         metadata["finishedOn"] = _time(head.updated_at)
@@ -66,6 +78,7 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
             "buildDefinition": {
                 "buildType": BUILD_TYPE,
                 "externalParameters": {
+                    **({"repository": source} if source else {}),
                     "run": head.id,
                     "title": head.title,
                     "profile": plan.profile,
@@ -74,8 +87,8 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
                 },
                 "internalParameters": {"isolation": msgspec.to_builtins(isolated_steps(run.state))},
                 "resolvedDependencies": [
-                    {"name": "sealedBase", "digest": {"gitCommit": plan.sealed_base}},
-                    {"name": "base", "digest": {"gitCommit": head.base}},
+                    {"name": "sealedBase", **uri, "digest": {"gitCommit": plan.sealed_base}},
+                    {"name": "base", **uri, "digest": {"gitCommit": head.base}},
                     *(_blob(repo, name, oid) for name, oid in sorted(head.files.items())),
                 ],
             },
@@ -86,6 +99,18 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
             },
         },
     }
+
+
+def _source(repo: Repo, head: Head, remote: Remote | None, warn: Warn) -> str | None:
+    """The remote that decides for the run; else the one that was named; else the usual one."""
+    names = repo.remote_names()
+    name = remote.name if remote else names[0] if len(names) == 1 else "origin"
+    with suppress(FoundryError):  # a mirror's clone has no such remote
+        name = remote_sync.deciding_remote(repo, head, None).name if head.remote else name
+    address = public_address(repo, name)
+    if address is None and name in names:
+        warn(f"the source repository is left out: the address of {name} may hold a credential")
+    return address
 
 
 def _find(index: RunIndex, run_id: str) -> Recorded:
@@ -123,7 +148,7 @@ def _artifact(repo: Repo, remote: Remote | None, run_id: str, link: RevisionLink
     revision = read_revision(repo.objects, link.kind, link.name, link.oid)
     if revision.digest != link.digest:
         raise Integrity(f"artifact {link.name} is not what run {run_id} published", FSCK_HINT)
-    digests = {"sha256": _sha256(content_of(repo.objects, revision)), "gitBlob": revision.content}
+    digests = {"sha256": sha256_of(content_of(repo.objects, revision)), "gitBlob": revision.content}
     notes = {"artifact": link.name, "revision": link.digest}
     return {"name": revision.record.file_name, "digest": digests, "annotations": notes}
 
@@ -157,19 +182,12 @@ def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) ->
 
 
 def _blob(repo: Repo, name: str, oid: Oid) -> Json:
-    return {"name": name, "digest": {"sha256": _sha256(repo.objects.stream(oid)), "gitBlob": oid}}
+    return {"name": name, "digest": {"sha256": sha256_of(repo.objects.stream(oid)), "gitBlob": oid}}
 
 
 def _digest_set(digest: Digest) -> dict[str, str]:
     algorithm, _, digits = digest.partition(":")
     return {algorithm: digits}
-
-
-def _sha256(chunks: Iterable[bytes]) -> str:
-    hasher = hashlib.sha256()
-    for chunk in chunks:
-        hasher.update(chunk)
-    return hasher.hexdigest()
 
 
 def _time(when: datetime) -> str:

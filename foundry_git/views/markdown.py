@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from foundry_git.model.ids import short
+from foundry_git.model.limits import size_text
 from foundry_git.model.params import assignments
 from foundry_git.model.text import count
 from foundry_git.views.diffs import Diff
@@ -33,6 +34,7 @@ def render(review: RunReview) -> str:
             rest,
         ),
         ("Tests", _tests(review), rest),
+        ("Outputs", _outputs(review), f"git foundry outputs {head.id}"),
         ("Approval sets off" if review.checkpoint else "Still to do", _upcoming(review), rest),
     )
     facts = f"plan `{short(head.plan_digest)}`, base `{short(head.base)}`"
@@ -140,6 +142,12 @@ def _tests(review: RunReview) -> Iterator[str]:
         yield f"- {mark} {code(test.step)} {test.outcome} on {where}\n\n"
         said = [inline(line, 200) for line in test.last_lines]
         yield fence("\n".join([f"$ {test.command.strip()}", *said]), "console", "  ")
+
+
+def _outputs(review: RunReview) -> Iterator[str]:
+    for one in sorted(review.outputs, key=lambda one: not one.artifacts):  # so that none is cut
+        to = f", published as {' and '.join(map(code, one.artifacts))}" * bool(one.artifacts)
+        yield f"- {code(one.name)} ({size_text(one.size_bytes)}){to}, `sha256:{one.sha256}`\n"
 
 
 def _upcoming(review: RunReview) -> Iterator[str]:

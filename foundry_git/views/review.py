@@ -8,7 +8,6 @@ import msgspec
 from foundry_git.git.merge import replay
 from foundry_git.lineage.change import story_message
 from foundry_git.lineage.plan_snapshot import read_story
-from foundry_git.model import limits
 from foundry_git.model.errors import Integrity, StoreIo
 from foundry_git.model.ids import Digest, Oid, short
 from foundry_git.model.isolation import isolated_steps, isolation_text
@@ -22,7 +21,7 @@ from foundry_git.store.runs import Runs
 from foundry_git.views.diffs import Diff
 from foundry_git.views.dropped_lines import about_rebases
 from foundry_git.views.remaining_steps import upcoming_steps
-from foundry_git.views.step_outputs import outputs_to_review
+from foundry_git.views.step_outputs import about_publishing, outputs_to_review
 from foundry_git.views.text import log_text
 from foundry_git.views.timeline import Asked, Entry, Timeline
 from foundry_git.views.values import LeftOutStep, Output, Review
@@ -39,7 +38,7 @@ from foundry_git.views.warnings import (
     about_target,
 )
 
-_OUTPUTS = 20
+_TEXTS = 20
 
 
 class Tested(msgspec.Struct, frozen=True, rename="camel"):
@@ -121,6 +120,7 @@ class RunReview:
         found += about_carrying(repo, state)
         found += about_stack(self._runs, state)
         found += about_other_trees(state)
+        found += about_publishing(repo, state)
         found += about_files(repo, state, self.diff.files)
         if not self.plan.is_external:
             found += about_plan(repo, state)
@@ -130,6 +130,10 @@ class RunReview:
     @cached_property
     def outputs(self) -> list[Output]:
         return outputs_to_review(self.repo, self.state)
+
+    @property
+    def outputs_command(self) -> str:
+        return f"git foundry outputs {self.head.id} -o DIR"
 
     @cached_property
     def message(self) -> str | None:
@@ -141,18 +145,10 @@ class RunReview:
         found = [("Question", self.head.question)] if self.head.question else []
         if self.message and self.message not in (story_message(self.story), self.story):
             found.append(("Commit message", self.message))
-        for one in self.outputs[:_OUTPUTS]:
-            title = f"Output {one.step}/{one.path} ({limits.size_text(one.size_bytes)})"
-            found.append(
-                (
-                    title,
-                    f"not shown; see git show {short(one.oid)}" if one.text is None else one.text,
-                )
-            )
-        if rest := self.outputs[_OUTPUTS:]:
-            found.append(
-                (count(len(rest), "more output"), f"see git foundry review {self.head.id} --json")
-            )
+        read = [(f"Output {one.name}", one.text) for one in self.outputs if one.text]
+        found += read[:_TEXTS]
+        if rest := read[_TEXTS:]:
+            found.append((count(len(rest), "more output"), f"see {self.outputs_command}"))
         return found
 
     @cached_property

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import cycle
 
 from foundry_git.model.ids import short
+from foundry_git.model.limits import size_text
 from foundry_git.model.params import assignments
 from foundry_git.model.text import count
 from foundry_git.views.diffs import Diff, File
@@ -19,7 +20,7 @@ from foundry_git.views.timeline import Entry, tone_of
 _CODES = {"bold": 1, "dim": 2, "inverse": 7, "bad": 31, "good": 32, "open": 33, "hunk": 36}
 _SIGNS = {"+": "good", "-": "bad", "@": "hunk", "\\": "dim", " ": "plain"}
 # The summary is meant to fit on a screen. Nothing that approval sets off is ever cut.
-_STORY_LINES, _ITEMS, _ATTEMPTS = 12, 5, 8
+_STORY_LINES, _ITEMS, _ATTEMPTS, _OUTPUTS = 12, 5, 8, 20
 _SHORT_DIFF_LINES = _DROPPED_LINES = 20
 # Test runners pad their summary with these, which would push its counts off the screen.
 _RULE = re.compile(r"([=_-])\1{3,}")
@@ -57,6 +58,7 @@ class Screen:
             self._params(),
             *(self._quoted(*text) for text in review.texts),
             self._tests(),
+            self._outputs(),
         ]
         summary += [self._attempts(), self._upcoming(), *([self._commands()] if is_long else [])]
         # Worked out before the first line, so that an error is never lost inside a pager.
@@ -143,6 +145,20 @@ class Screen:
                 room = max(self._width - len(self._indent) - 2, 8)
                 text = inline(_RULE.sub(r"\1\1\1", line).expandtabs(4), room)
                 yield self._paint(f"{self._indent}| {text}", "dim")
+
+    def _outputs(self) -> Iterator[str]:
+        every = self._review.outputs
+        shown = [one for at, one in enumerate(every) if at < _OUTPUTS or one.artifacts]
+        if not every:
+            return
+        yield self._paint("Outputs", "bold")
+        for one in shown:
+            to = f", published as {' and '.join(one.artifacts)}" * bool(one.artifacts)
+            text = f"{inline(one.name)} ({size_text(one.size_bytes)}){to}"
+            yield from self._prose(text, "  ", "    ")
+            yield self._paint(f"    sha256:{one.sha256}", "dim")
+        more = f"{len(every) - len(shown):,} more; " * (len(every) > len(shown))
+        yield self._paint(f"  {more}to look inside: {self._review.outputs_command}", "dim")
 
     def _attempts(self) -> Iterator[str]:
         review = self._review

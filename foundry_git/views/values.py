@@ -1,7 +1,7 @@
 """What a review gives to programs. Each field is public for good, so these hold no others."""
 
 from foundry_git.model.isolation import Isolated
-from foundry_git.operations.values import Run, Value
+from foundry_git.operations.values import OutputFile, Run, Value
 from foundry_git.views.remaining_steps import Upcoming
 from foundry_git.views.warnings import ReviewWarning
 
@@ -25,12 +25,8 @@ class TestOutcome(Value, frozen=True):
     test_result_digest: str | None
 
 
-class Output(Value, frozen=True):
-    step: str
-    path: str
-    size_bytes: int
-    oid: str
-    text: str | None  # None if it is large or is not text
+class Output(OutputFile, frozen=True):
+    text: str | None  # None if it is large, is not text, or is a build's
 
 
 class LeftOutStep(Value, frozen=True):

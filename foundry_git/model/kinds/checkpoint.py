@@ -100,9 +100,10 @@ class Checkpoint(Step, frozen=True):
         if self.covers == "change" or not head.has_succeeded(self.name):
             self._withdraw(head)
 
-    def outputs_recorded(self, head: Head, earlier: str) -> None:
+    def outputs_recorded(self, head: Head, earlier: str, later: Sequence[Step]) -> None:
+        """What goes out must be what the person saw, even if the tree is the same."""
         approval = head.steps[self.name].approval
-        if self.covers == "change" or approval is None:
+        if approval is None or not (self.covers == "outputs" or _ships(later)):
             return
         if approval.request.outputs.get(earlier) != head.steps[earlier].outputs:
             self._withdraw(head)
@@ -261,12 +262,16 @@ def change_checkpoints(plan: Plan, *, before: str | None) -> list[Checkpoint]:
 
 def other_outputs(state: State, step: Checkpoint, approved: Request) -> list[str]:
     """The steps whose outputs are yet to be shipped, and are not those that the person saw."""
-    if not any(s.acts_outside and not isinstance(s, Land) for s in state.plan.after(step.name)):
+    if not _ships(state.plan.after(step.name)):
         return []
     earlier = (other.name for other in state.plan.before(step.name))
     return [
         name for name in earlier if state.head.steps[name].outputs != approved.outputs.get(name)
     ]
+
+
+def _ships(steps: Sequence[Step]) -> bool:
+    return any(step.acts_outside and not isinstance(step, Land) for step in steps)
 
 
 def waiting_checkpoint(state: State) -> Checkpoint | None:

@@ -1,6 +1,7 @@
 """Publish steps make an earlier step's output the next revision of an artifact."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
 from typing import Annotated
 
 from foundry_git.model import key_checks, keys
@@ -14,7 +15,7 @@ from foundry_git.model.keys import StepKeys, checked, key
 from foundry_git.model.kinds.test import Test
 from foundry_git.model.state import State
 from foundry_git.model.step import Step
-from foundry_git.model.text import did_you_mean
+from foundry_git.model.text import did_you_mean, some_of
 
 
 class PublishKeys(StepKeys, frozen=True, kw_only=True, tag="publish", rename={"source": "from"}):
@@ -24,7 +25,7 @@ class PublishKeys(StepKeys, frozen=True, kw_only=True, tag="publish", rename={"s
     source: Annotated[
         str,
         checked(key_checks.output, pattern="/"),
-        key("The output to publish, as <step>/<file>.", '"build/app.tar.gz"'),
+        key("The output to publish, as <step>/<file or glob>.", '"build/*.tar.gz"'),
     ]
 
 
@@ -38,6 +39,19 @@ class Publish(Step, frozen=True):
     @property
     def producer(self) -> str:
         return self.source.partition("/")[0]
+
+    def matches(self, written: Collection[str]) -> list[str]:
+        """Those of its producer's files that `from` names. A file of that very name comes first."""
+        wanted = self.source.partition("/")[2]
+        return [wanted] if wanted in written else [one for one in written if _is_like(one, wanted)]
+
+    def why_no_file(self, written: Collection[str]) -> str | None:
+        found, wanted = sorted(self.matches(written)), self.source.partition("/")[2]
+        if found[1:]:
+            return f"{self.source} matches {len(found)} files ({some_of(found, 10)}), not one"
+        wrote = some_of(sorted(written), 10) or "nothing"
+        why = f"step {self.producer!r} wrote no {wanted} to $GIT_FOUNDRY_OUT (it wrote: {wrote})"
+        return None if found else why
 
     def check(self, earlier: Sequence[Step], place: Place) -> None:
         producers = [step.name for step in earlier if step.commands()]
@@ -79,6 +93,17 @@ class Publish(Step, frozen=True):
     def caption(self, head: Head, outcome: str) -> tuple[str, str]:
         link = head.steps[self.name].revision
         return f"Artifact {self.artifact}", f"revision {short(link.digest)}" if link else outcome
+
+
+def _is_like(path: str, glob: str) -> bool:
+    """As in a shell: `*` stays within a name, and `**` stands for any number of them."""
+    names, reached = path.split("/"), {0}
+    for part in glob.split("/"):
+        if part == "**" and reached:
+            reached = set(range(min(reached), len(names) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)}
+    return len(names) in reached
 
 
 class PredecessorSet(Fact, frozen=True):

@@ -17,16 +17,16 @@ from foundry_git.store.revisions import RevisionLog
 def run(context: Context, step: Publish) -> None:
     expect_earlier_revision(context, step)
     session, head, objects = context.session, context.head, context.repo.objects
-    source, _, path = step.source.partition("/")
+    source = step.producer
     tree = head.steps[source].outputs
     written = dict(objects.walk(tree)) if tree else {}
-    if path not in written:
+    if why := step.why_no_file(written):
         raise StepFailed(
-            f"step {source!r} wrote no {path} to $GIT_FOUNDRY_OUT "
-            f"(it wrote: {', '.join(sorted(written)[:10]) or 'nothing'})",
+            why,
             "correct `from` or that step (an effect's probe must write the file too), commit the "
             "profile, and start a new run",
         )
+    (path,) = step.matches(written)
     context.reporter.step_started(step.name, context.next_attempt(step))
     blob, revisions = (
         written[path].oid,
