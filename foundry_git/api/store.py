@@ -412,9 +412,16 @@ class Store:
 
     # Maintenance
 
-    def prune(self, *, older_than_s: float = 0.0, dry_run: bool = False) -> Pruned:
-        """Empty the pool, and remove the workspaces and logs of finished runs."""
-        return prune(self._runs, _WARNINGS, older_than_s=older_than_s, dry_run=dry_run)
+    def prune(
+        self, *, older_than_s: float = 0.0, dry_run: bool = False, workspaces: bool = False
+    ) -> Pruned:
+        """Empty the pool, and remove the workspaces and logs of finished runs.
+
+        With `workspaces`, remove the idle workspaces of unfinished runs too.
+        """
+        return prune(
+            self._runs, _WARNINGS, older_than_s=older_than_s, dry_run=dry_run, workspaces=workspaces
+        )
 
     def fsck(self) -> FsckReport:
         """Check every run and revision, and change nothing."""

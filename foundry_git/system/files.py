@@ -122,23 +122,6 @@ def entries_of(folder: Path) -> Iterator[os.DirEntry[str]]:
         os.close(descriptor)
 
 
-def remove_pipes(top: Path) -> None:
-    """Whoever opens a named pipe waits for ever."""
-    waiting = [str(top)]
-    while waiting:
-        with suppress(OSError), os.scandir(waiting.pop()) as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    waiting.append(entry.path)
-                elif not entry.is_file(follow_symlinks=False) and _is_pipe(entry):
-                    open_up(Path(entry.path).parent)
-                    os.unlink(entry.path)
-
-
-def _is_pipe(entry: os.DirEntry[str]) -> bool:
-    return stat.S_ISFIFO(entry.stat(follow_symlinks=False).st_mode)
-
-
 def discard(path: Path) -> Path | None:
     """Free the name `path`. Returns where that left whatever cannot be removed."""
     try:
