@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from foundry_git.api.controller import Controller, Done, NotDone
     from foundry_git.api.store import Store
-    from foundry_git.api.values import LogChunk, Review, Revision, Run, Verification
+    from foundry_git.api.values import LogChunk, OutputFile, Review, Revision, Run, Verification
     from foundry_git.model.errors import FoundryError
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "FoundryError",
     "LogChunk",
     "NotDone",
+    "OutputFile",
     "Review",
     "Revision",
     "Run",
@@ -25,7 +26,7 @@ __all__ = [
 # Loaded on first use: the command line imports this package too, and `status` must start fast.
 _MODULES = {"FoundryError": "model.errors", "Store": "api.store"}
 _MODULES |= dict.fromkeys(("Controller", "Done", "NotDone"), "api.controller")
-_MODULES |= dict.fromkeys(("LogChunk", "Revision", "Run"), "operations.values")
+_MODULES |= dict.fromkeys(("LogChunk", "OutputFile", "Revision", "Run"), "operations.values")
 _MODULES |= dict.fromkeys(("Review", "Verification"), "api.values")
 
 if not TYPE_CHECKING:

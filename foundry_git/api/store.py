@@ -40,11 +40,12 @@ from foundry_git.operations.land import land
 from foundry_git.operations.land_preview import preview
 from foundry_git.operations.logs import read_logs
 from foundry_git.operations.open_run import open_run
+from foundry_git.operations.outputs import copy_outputs, list_outputs
 from foundry_git.operations.prune import Pruned, prune
 from foundry_git.operations.reply import reply
 from foundry_git.operations.resolve import resolve_effect
 from foundry_git.operations.status import list_runs, read_run, summarise
-from foundry_git.operations.values import LogChunk, Revision, Run
+from foundry_git.operations.values import LogChunk, OutputFile, Revision, Run
 from foundry_git.operations.verify import Verification, verify
 from foundry_git.store.leases import check_ttl
 from foundry_git.store.runs import Runs
@@ -367,6 +368,20 @@ class Store:
     def review(self, run_id: str, *, remote: str | None = None) -> Review:
         """The run's change, tests and warnings, and what approval sets off."""
         return review_run(self._runs, run_id, remote).summary()
+
+    def outputs(
+        self,
+        run_id: str,
+        *,
+        step: str | None = None,
+        path: Path | str | None = None,
+        remote: str | None = None,
+    ) -> list[OutputFile]:
+        """The files that its steps have built. With `path`, they are copied into that folder."""
+        state = read_run(self._runs, run_id, remote)
+        if path is not None:
+            copy_outputs(self._repo, state, step, Path(path))
+        return list_outputs(self._repo, state, step)
 
     def report(
         self,

@@ -37,7 +37,7 @@ SECTIONS = {
     "Changing a run": ("reply", "checkout", "amend", "fork"),
     "When a run is stuck": ("rebase", "resolve", "cancel", "doctor", "fsck", "rebuild", "prune"),
     "Other machines, and lineage": ("seal", "share", "fetch", "verify", "attest", "hooks"),
-    "The store": ("events", "plan", "gate", "artifact", "overlay"),
+    "The store": ("events", "plan", "outputs", "gate", "artifact", "overlay"),
     "Shells and editors": ("completion", "schema"),
     "Plumbing, for your own controllers": ("create", "lease", "effect", "record", "ref", "finish"),
 }
