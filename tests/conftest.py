@@ -75,6 +75,13 @@ def isolated(tmp_path_factory, monkeypatch):
     return home
 
 
+@pytest.fixture(params=repository_kinds.KINDS)
+def kind(request, isolated, monkeypatch):
+    """Each kind of repository in turn. Ask for it before `project`."""
+    repository_kinds.use(request.param, monkeypatch)
+    return request.param
+
+
 @pytest.fixture
 def project(tmp_path):
     """A repository on main with one commit. Give it a profile with `project.profile(...)`."""

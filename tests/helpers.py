@@ -56,8 +56,9 @@ class Project:
         return project
 
     def git(self, *args, check=True, input=None):
+        is_bare = (self.path / "objects").is_dir() and (self.path / "HEAD").is_file()
         done = subprocess.run(
-            ["git", *map(str, args)],
+            ["git", *["-c", "safe.bareRepository=all"] * is_bare, *map(str, args)],
             cwd=self.path,
             input=input,
             capture_output=True,

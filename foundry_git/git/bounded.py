@@ -34,7 +34,9 @@ def run_bounded(
             stderr=err,
             start_new_session=unattended,
         )
-        if not _ends_in_time(process, timeout_s, whole_group=unattended):
+        is_in_time = _ends_in_time(process, timeout_s, whole_group=unattended)
+        git.sync_tables()
+        if not is_in_time:
             return subprocess.CompletedProcess(
                 args, 128, b"", NO_ANSWER + f" {timeout_s:g} s".encode()
             )

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from foundry_git.git.table_sync import sync_tables
 from foundry_git.model.errors import FSCK_HINT, FoundryError, Integrity, RepoFormat, StoreIo
 from foundry_git.system import failpoints
 from foundry_git.system.files import CHUNK_BYTES, DISK_HINT
@@ -70,6 +71,8 @@ class Git(NamedTuple):
     env: Mapping[str, str] = {}
     #: Locks that `git` holds too, so that a successor waits for one that outlives this process.
     pass_fds: tuple[int, ...] = ()
+    #: The reftable that its commands write, if there is one.
+    tables: Path | None = None
 
     def argv(self, args: Sequence[str]) -> list[str]:
         return ["git", *_ALWAYS, *self.options, *args]
@@ -87,8 +90,15 @@ class Git(NamedTuple):
             )
         except FileNotFoundError as cause:
             raise no_git() if cause.filename == "git" else cause from None
+        if args[0] in ("update-ref", "pack-refs"):
+            self.sync_tables()
         check_not_killed(f"git {args[0]}", done.returncode)
         return done
+
+    def sync_tables(self) -> None:
+        """Call this after any other command that may have moved a ref."""
+        if self.tables:
+            sync_tables(self.tables)
 
     def ask(self, *args: str, stdin: bytes = b"") -> bytes | None:
         """The output of a command that says "no" with exit status 1; None for that answer."""

@@ -2,11 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from foundry_git.git.table_sync import sync_tables
 from foundry_git.model.errors import RepoFormat
 from foundry_git.model.ids import Oid
+from foundry_git.system import files
 
 _OID_BYTES = {"sha1": 20, "sha256": 32}
 _LIBGIT2_EXTENSIONS = {
@@ -42,11 +45,17 @@ class Formats(NamedTuple):
         hasher.update(data)
         return Oid(hasher.hexdigest())
 
-    def folder_of(self, ref: str) -> Path:
-        """The one in which a file is renamed when that ref moves."""
-        return (
-            self.refs_dir / "reftable" if self.refs == "reftable" else (self.refs_dir / ref).parent
-        )
+    @property
+    def tables(self) -> Path | None:
+        return self.refs_dir / "reftable" if self.refs == "reftable" else None
+
+    def sync_ref(self, name: str) -> None:
+        """Sync what `git` leaves unsynced when it moves that ref."""
+        if self.tables:
+            sync_tables(self.tables)
+        else:
+            with suppress(FileNotFoundError):  # `git gc` has packed it since
+                files.sync((self.refs_dir / name).parent)
 
 
 def read_formats(common_dir: Path, object_format: str, settings: Mapping[str, str]) -> Formats:

@@ -26,7 +26,10 @@ class Libgit2BackEnd:
 
     def write(self, kind: str, data: bytes) -> None:
         try:
-            self._odb.write(ObjectType[kind.upper()], data)
+            oid = Oid(str(self._odb.write(ObjectType[kind.upper()], data)))
+            # It skips an object that it has just seen in a pack, even if `git gc` has removed that.
+            if not os.path.exists(f"{self._dirs[0]}/{oid[:2]}/{oid[2:]}") and not self.has(oid):
+                pygit2.Odb(self._dirs[0]).write(ObjectType[kind.upper()], data)
         except _ERRORS as cause:
             raise Failed(cause) from None
 

@@ -1,7 +1,7 @@
 """The second back end: long-lived `git` processes, for whatever libgit2 cannot serve."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -86,15 +86,13 @@ class ProcessBackEnd:
             with closing(LongLived(self._git, *args)) as mover:
                 self._transact(mover, [order])
         self._seen[name] = new
-        with suppress(FileNotFoundError):  # `git gc` has packed it since
-            files.sync(self._formats.folder_of(name))  # `git` syncs the file, but not its name
+        self._formats.sync_ref(name)
 
-    def delete_refs(self, names: Iterable[str]) -> None:
-        """Not synced: a ref may be back after a power cut."""
-        names = list(names)
+    def delete_refs(self, names: Sequence[str]) -> None:
         self._transact(self._mover, [f"delete {name}" for name in names])
         for name in names:
             self._seen.pop(name, None)
+        self._formats.sync_ref(names[0])
 
     def close(self) -> None:
         for command in (self._reader, self._mover, *self._writers.values()):

@@ -74,8 +74,7 @@ class Refs:
         may have been killed, and so may have left the ref's lock file behind.
         """
         check_ref_name(name)
-        if not self._objects.exists(new):
-            raise Unreadable(f"Git object {new} is missing; {name} was not moved", FSCK_HINT)
+        self._check_exists(name, new)
         ours, storage = name.startswith(FOUNDRY_REFS), self._storage
         if not ours:
             self.read(name)  # `git` would replace a symbolic ref
@@ -106,8 +105,6 @@ class Refs:
         if names:
             self._storage.drop(names)
 
-    drop_loose = drop
-
     def set_aside_if_broken(self, name: str) -> None:
         """Take away a ref file that cannot be read, and keep it."""
         if self._is_broken(name):
@@ -136,11 +133,16 @@ class Refs:
             # A held lock, a lost race and a failed sync raise alike, so ask the ref.
             actual = self.read(name)
             if was_ours and actual == new:
-                files.sync(self._formats.folder_of(name))
+                self._formats.sync_ref(name)
                 return None
             if actual != expected:
                 raise RefMoved(name, expected, actual)
+            self._check_exists(name, new)
         return complaint
+
+    def _check_exists(self, name: str, new: Oid) -> None:
+        if not self._objects.exists(new):
+            raise Unreadable(f"Git object {new} is missing; {name} was not moved", FSCK_HINT)
 
     def _is_broken(self, name: str) -> bool:
         try:

@@ -66,6 +66,7 @@ class Repo:
         #: `foundry.*` settings and a few of Git's, by lower-case name.
         self.settings = dict(item.partition("\n")[::2] for item in listed.split("\0") if item)
         self.formats = read_formats(self.common_dir, object_format, self.settings)
+        self.git = self.git._replace(tables=self.formats.tables)
         self.home = self.common_dir / os.path.expanduser(
             self.settings.get("foundry.home") or "foundry"
         )

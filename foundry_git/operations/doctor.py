@@ -118,8 +118,7 @@ def _repository(repo: Repo) -> Iterator[Check]:
     yield Check("repository", "ok", f"{repo.common_dir} ({shape})")
     why = f", because of {', '.join(repo.against_libgit2)}" if repo.against_libgit2 else ""
     yield Check("back end", "ok", repo.objects.back_end.name + why)
-    lock = repo.formats.refs_dir / "reftable" / "tables.list.lock"
-    if lock.exists():
+    if repo.formats.tables and (lock := repo.formats.tables / "tables.list.lock").exists():
         hint = f"if this lasts and no Git process is running, remove {lock}"
         yield Check("refs", "warning", "they are locked, so Git can move none", hint)
 

@@ -239,21 +239,15 @@ def test_a_run_started_by_a_hook_leaves_the_outer_repository_alone(project, worl
     assert Project(world / "x").git("log", "--format=%s") == "inner"
 
 
-@pytest.mark.parametrize(
-    "flag",
-    ["--object-format=sha256", pytest.param("--ref-format=reftable", marks=pytest.mark.slow)],
-)
-def test_a_format_that_cannot_be_read_is_refused_before_any_write(tmp_path, monkeypatch, flag):
-    if current := os.environ.get("FOUNDRY_TEST_CURRENT_GIT"):
-        monkeypatch.setenv("PATH", current, prepend=os.pathsep)
-    if subprocess.run(["git", "init", "-q", flag, tmp_path], capture_output=True).returncode:
-        pytest.skip(f"this Git has no {flag}; set FOUNDRY_TEST_CURRENT_GIT")
-    project = Project(tmp_path)
+def test_a_repository_that_git_cannot_read_is_refused_before_any_write(project):
     project.profile(work())
-    before = listing(tmp_path)
+    project.git("config", "core.repositoryFormatVersion", "1")
+    project.git("config", "extensions.fromTheFuture", "true")
+    before = listing(project.path)
 
-    assert project.error("run", "Do it", status=5)["code"] == "REPO_FORMAT"
-    assert listing(tmp_path) == before
+    error = project.error("run", "Do it", status=5)
+    assert error["code"] == "REPO_FORMAT" and "put that Git first on the PATH" in error["hint"]
+    assert listing(project.path) == before
 
 
 def test_a_repository_whose_path_has_a_line_break_is_refused(tmp_path):

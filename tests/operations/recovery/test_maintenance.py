@@ -207,9 +207,11 @@ def test_doctor_names_a_stuck_run_with_its_next_command(story):
 
 def test_doctor_reports_a_repository_that_it_cannot_use(tmp_path):
     project = Project(tmp_path)
-    project.git("init", "-q", "--object-format=sha256")
+    project.git("init", "-q")
+    project.git("config", "core.repositoryFormatVersion", "1")
+    project.git("config", "extensions.fromTheFuture", "true")
     report = project.json("doctor", "--bundle", "evidence.tar.gz")
-    assert not report["ok"] and "sha256" in report["checks"][-1]["detail"]
+    assert not report["ok"] and "fromthefuture" in report["checks"][-1]["detail"]
 
 
 @pytest.mark.parametrize("corrupt", [False, True])

@@ -1,5 +1,6 @@
 """A copy of a mounted disk image holds what a power cut would leave. A kill cannot show that."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -29,6 +30,7 @@ def mounted(image, where):
     try:
         yield
     finally:
+        gc.collect()  # ends the `git` processes of every `Repo` that was not closed
         subprocess.run(["umount", where], check=True)
 
 
