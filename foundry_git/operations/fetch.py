@@ -15,10 +15,12 @@ from foundry_git.model.errors import (
     SchemaTooNew,
 )
 from foundry_git.model.ids import Oid, is_name
+from foundry_git.model.moving import is_closed
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.operations.share import named_revisions
 from foundry_git.store import locations, remote_sync
+from foundry_git.store.moved_hosts import HostMoved
 from foundry_git.store.revisions import RevisionLog
 from foundry_git.store.runs import Runs
 
@@ -45,7 +47,7 @@ def fetch_journals(
     else:
         remote = remote_sync.default_remote(runs.repo, remote_name)
     taken, faults = [], list[FoundryError]()
-    for name, tip in (_fetch_tips(remote) if run_id is None else {run_id: None}).items():
+    for name, tip in (fetch_tips(remote) if run_id is None else {run_id: None}).items():
         try:
             if _take(runs, remote, name, tip):
                 taken.append(name)
@@ -58,7 +60,8 @@ def fetch_journals(
                 fault.message = f"{name} was not fetched: {fault.message}"
                 faults.append(fault)
     for other in faults[1:]:
-        reporter.warning(other.message)
+        if not (isinstance(other, HostMoved) and isinstance(faults[0], HostMoved)):
+            reporter.warning(other.message)
     if faults:
         raise faults[0]
     if known and remote.is_at(known.head.remote) and not taken:
@@ -83,7 +86,7 @@ def remote_states(
 ) -> tuple[list[State], dict[str, FormatTooNew]]:
     """The remote's runs as it has them, the latest first. Nothing goes into the ledger."""
     remote, states, too_new = Remote(repo, name), [], {}
-    for run_id, tip in _fetch_tips(remote).items():
+    for run_id, tip in fetch_tips(remote).items():
         try:
             if journal := remote_sync.fetch_journal(remote, run_id, tip=tip):
                 replayed = journal.replay()
@@ -93,6 +96,9 @@ def remote_states(
             too_new[run_id] = fault
         except _ONE_RUNS_FAULT as fault:
             reporter.warning(f"run {run_id} is left out: {fault.message}")
+    for host in {state.head.remote for state in states if is_closed(state.head)}:
+        reporter.warning(f"runs have moved from {name} to {host}, and are left out")
+    states = [state for state in states if not is_closed(state.head)]
     return sorted(states, key=lambda state: state.head.created_at, reverse=True), too_new
 
 
@@ -114,7 +120,7 @@ def _take(runs: Runs, remote: Remote, run_id: str, tip: Oid | None) -> bool:
     return remote_sync.sync(runs, remote, run_id, tip=tip)
 
 
-def _fetch_tips(remote: Remote) -> dict[str, Oid | None]:
+def fetch_tips(remote: Remote) -> dict[str, Oid | None]:
     """Fetch the journals that have moved, in as few requests as a shallow clone allows."""
     repo, prefix = remote.repo, remote.tracking(locations.RUNS)
     there = {

@@ -12,7 +12,7 @@ from foundry_git.model.fold import parse_event
 from foundry_git.model.state import State
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.open_run import Opened
-from foundry_git.store import remote_sync
+from foundry_git.store import moved_hosts, remote_sync
 from foundry_git.store.revisions import RevisionLog
 from foundry_git.store.runs import Runs
 
@@ -32,9 +32,9 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
     if restore:
         remote_sync.forget_accepted(runs, run_id)
     remote_sync.sync(runs, remote, run_id)
-    for link in named_revisions(runs, run_id):
-        if runs.repo.objects.exists(link.oid):
-            RevisionLog(runs.repo, link.kind, link.name, remote).offer(link)
+    if not remote_sync.was_accepted(runs, run_id):
+        moved_hosts.refuse_new_run(remote)
+    offer_revisions(runs, run_id, remote)
     opened = Opened(runs, runs.get(run_id), remote)
     try:
         if opened.state.head.remote:
@@ -53,6 +53,12 @@ def not_shared(run_id: str, parent: State, remote: Remote) -> Usage:
         f"{run_id} builds on run {parent.head.id}, which is not shared; nothing was done",
         Hint("first", f"git foundry share {parent.head.id} --remote {shlex.quote(remote.name)}"),
     )
+
+
+def offer_revisions(runs: Runs, run_id: str, remote: Remote) -> None:
+    for link in named_revisions(runs, run_id):
+        if runs.repo.objects.exists(link.oid):
+            RevisionLog(runs.repo, link.kind, link.name, remote).offer(link)
 
 
 def named_revisions(runs: Runs, run_id: str) -> Iterator[RevisionLink]:

@@ -12,6 +12,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.model.errors import (
     Fenced,
     FormatTooNew,
+    FoundryError,
     Hint,
     Integrity,
     NotFound,
@@ -23,8 +24,9 @@ from foundry_git.model.errors import (
 )
 from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
+from foundry_git.model.moving import is_closed
 from foundry_git.model.state import State
-from foundry_git.store import local_flags, locations
+from foundry_git.store import local_flags, locations, moved_hosts
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import Batch, Journal
 from foundry_git.store.reconcile import import_journal, reconcile_run, shared_prefix
@@ -50,23 +52,56 @@ def default_remote(repo: Repo, name: str | None, *, pushing: bool = False) -> Re
     return Remote(repo, name)
 
 
-def deciding_remote(repo: Repo, head: Head, name: str | None) -> Remote:
-    """The remote of this clone that decides for a shared run."""
+def deciding_remote(repo: Repo, head: Head, name: str | None, *, offline: bool = False) -> Remote:
+    """The remote of this clone that decides for a shared run. It follows a move, unless offline."""
     if name is None:
-        for remote in usable_remotes(repo):
-            if remote.is_at(head.remote):
-                return remote
+        if recorded := _recorded_remote(repo, head):
+            return recorded
         which = "this clone has no such remote"
     elif (remote := Remote(repo, name)).is_at(head.remote):
         return remote
     else:
         which = f"{name} is {remote.identity}"
+    if not offline and (new := _moved_to(repo, head, name)):
+        return new
     raise RemoteMismatch(
         f"run {head.id} is shared through {head.remote}, and {which}; "
         "a copy from anywhere else can be read, but not continued",
+        Hint("if the project has moved", "git foundry share --moved-from OLD --remote NEW"),
         "use that remote (git remote add NAME URL); if this is the same repository under "
         "another address: git config remote.NAME.foundryIdentity " + shlex.quote(head.remote or ""),
     )
+
+
+def _recorded_remote(repo: Repo, head: Head) -> Remote | None:
+    return next((remote for remote in usable_remotes(repo) if remote.is_at(head.remote)), None)
+
+
+def _moved_to(repo: Repo, head: Head, name: str | None) -> Remote | None:
+    """That remote, if the run has moved there."""
+    try:
+        new = default_remote(repo, name)
+        there = _head_on(new, head)
+    except FoundryError:  # the mismatch is the thing to report
+        return None
+    if there is None or not new.is_at(there.remote) or is_closed(there):
+        return None
+    # Anyone can write a move into a fork's copy. While the old host can be asked, it decides.
+    if old := _recorded_remote(repo, head):
+        try:
+            left = _head_on(old, head)
+        except RemoteUnavailable as error:
+            why = f"{new.name} says that the run has moved there; if {old.name} is gone"
+            error.hints.append(Hint(why, f"git remote remove {shlex.quote(old.name)}"))
+            raise
+        return new if left and is_closed(left) else None
+    return new
+
+
+def _head_on(remote: Remote, ours: Head) -> Head | None:
+    journal = fetch_journal(remote, ours.id)
+    head = journal.replay().head if journal else None
+    return head if head and head.origin == ours.origin else None
 
 
 def fetch_journal(remote: Remote, run_id: str, *, tip: Oid | None = None) -> Journal | None:
@@ -180,6 +215,10 @@ def was_accepted(runs: Runs, run_id: str) -> bool:
     return _accepted(runs, run_id) is not None
 
 
+def accepted_seq(runs: Runs, run_id: str) -> int:
+    return (_accepted(runs, run_id) or (0, None))[0]
+
+
 def _undo_higher_format(runs: Runs, ours: Journal, declined: RemoteDeclined) -> None:
     """If the declined push raised the format, go back to what the remote has accepted.
 
@@ -220,6 +259,8 @@ def _take(
     replayed = theirs.replay()
     their_head = replayed.head
     check_shared(remote, their_head)
+    if is_closed(their_head):
+        raise moved_hosts.moved(runs.repo, f"run {run_id}", remote, their_head.remote or "")
     for _ in range(_TRIES):
         if _try_to_take(runs, remote, theirs, replayed, twin_by):
             if remote.is_at(their_head.remote):
@@ -235,14 +276,14 @@ def _try_to_take(
     repo, run_id = runs.repo, theirs.run_id
     ours, common, decides = None, 0, remote.is_at(replayed.head.remote)
     # Pushing what another remote supplied would let its writers act with this clone's rights.
-    unvouched = decides and _is_copied(repo, run_id)
+    unvouched = decides and is_copied(repo, run_id)
     if state := runs.find(run_id):
         reconcile_run(repo, runs.ledger, run_id)
         ours = Journal(repo.objects, run_id, flush_journal(repo, runs.ledger, run_id).oid)
         common = shared_prefix(runs.ledger, theirs)
-        accepted_seq, _ = _accepted(runs, run_id) or (0, None)
+        accepted = accepted_seq(runs, run_id)
         twin = twin_by is not None and twin_by(state) == twin_by(replayed)
-        if common == 0 and (not twin or state.head.started or accepted_seq):
+        if common == 0 and (not twin or state.head.started or accepted):
             raise RunExists(
                 f"{remote.name} has a different run with the id {run_id}",
                 Hint(
@@ -250,8 +291,8 @@ def _try_to_take(
                     f"git foundry list --remote {remote.name}",
                 ),
             )
-        if common < accepted_seq:
-            raise _lost(remote, run_id, f"has been rewound to before event {accepted_seq}")
+        if common < accepted:
+            raise _lost(remote, run_id, f"has been rewound to before event {accepted}")
         if ours.contains(theirs.tip.oid) and not unvouched:
             return True
         if common < ours.tip.seq:
@@ -274,18 +315,18 @@ def _try_to_take(
     return True
 
 
-def _is_copied(repo: Repo, run_id: str) -> bool:
+def is_copied(repo: Repo, run_id: str) -> bool:
     return repo.refs.read(_COPIED + run_id) is not None
 
 
 def _forget_copied(repo: Repo, run_id: str) -> None:
-    if _is_copied(repo, run_id):
+    if is_copied(repo, run_id):
         repo.refs.clear_stale_locks(_COPIED)
         repo.git.text("update-ref", "-d", _COPIED + run_id)
 
 
 def _check_not_a_copy(runs: Runs, remote: Remote, run_id: str) -> None:
-    state = runs.find(run_id) if _is_copied(runs.repo, run_id) else None
+    state = runs.find(run_id) if is_copied(runs.repo, run_id) else None
     if state and remote.is_at(state.head.remote):
         raise RemoteMismatch(
             f"run {run_id} was fetched from another remote, and {remote.name}, which decides for "

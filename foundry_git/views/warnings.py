@@ -310,5 +310,6 @@ def about_target(repo: Repo, state: State, *, fetch: bool) -> Iterator[ReviewWar
 
 def _remote(repo: Repo, state: State) -> Remote | None:
     with suppress(RemoteMismatch):
-        return remote_sync.deciding_remote(repo, state.head, None) if state.head.remote else None
+        if state.head.remote:
+            return remote_sync.deciding_remote(repo, state.head, None, offline=True)
     return None

@@ -2,14 +2,50 @@ import click
 
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
+from foundry_git.model.errors import Usage
+from foundry_git.model.text import count
 from foundry_git.operations.share import share
 
 
-@command("share", example="git foundry share fix-overflow --remote origin")
-@options.run
-@options.remote("The Git remote (default: origin).")
+@command(
+    "share",
+    example="git foundry share fix-overflow --remote origin\n"
+    "git foundry share --moved-from old --remote origin",
+)
+@options.optional_run
+@options.remote("The Git remote (default: the one that git push uses).")
 @click.option("--restore", is_flag=True, help="Put the run back on a remote that has lost it.")
-def share_command(call: Invocation, run: str, remote: str | None, restore: bool) -> None:
+@click.option("--moved-from", metavar="OLD", help="Move every run from this remote or address.")
+@click.option("--gone", is_flag=True, help="Your word that nobody can push to OLD any more.")
+def share_command(
+    call: Invocation,
+    run: str | None,
+    remote: str | None,
+    restore: bool,
+    moved_from: str | None,
+    gone: bool,
+) -> None:
     """Push a run to the one remote that decides for it from now on."""
-    state = share(call.runs, run, remote, restore=restore)
-    call.show_run(state, f"shared through {state.head.remote}")
+    if moved_from is not None:
+        if run is not None or restore:
+            raise Usage("--moved-from moves every run", "leave out the run and --restore")
+        _move(call, moved_from, remote, gone=gone)
+    elif run is None or gone:
+        raise Usage("name one run, or pass --moved-from OLD", "see git foundry share -h")
+    else:
+        state = share(call.runs, run, remote, restore=restore)
+        call.show_run(state, f"shared through {state.head.remote}")
+
+
+def _move(call: Invocation, moved_from: str, remote: str | None, *, gone: bool) -> None:
+    from foundry_git.operations.move_runs import move_runs
+    from foundry_git.operations.status import summarise
+
+    states = move_runs(call.runs, moved_from, remote, call.reporter, gone=gone)
+    text = "no run was shared through that host"
+    if states:
+        text = (
+            f"{count(len(states), 'run')} moved to {states[0].head.remote}\n"
+            "next, in every other clone: git remote set-url origin URL && git foundry fetch"
+        )
+    call.result([summarise(call.repo, state) for state in states], text)
