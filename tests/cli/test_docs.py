@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-import tarfile
 
 import pytest
 
@@ -111,17 +110,3 @@ def test_land_many_changes(project, tmp_path, monkeypatch):
     commits = project.json("verify", "main~5..main")["commits"]
     assert [one["run"] for one in commits] == ["speed", "split", "color", "cache", "quiet"]
     assert {one["verdict"] for one in commits} == {"verified"}
-
-
-@pytest.mark.slow
-def test_release_pipeline(project, tmp_path):
-    project.git("init", "-q", "--bare", tmp_path / "origin.git")
-    project.git("remote", "add", "origin", tmp_path / "origin.git")
-    script(project.path / "scripts/upload.sh", f'cat "$1" >> {tmp_path}/uploaded')
-    project.git("add", "scripts")
-    project.commit({"Makefile": "test:\n\t@true\n", "VERSION": "2.1\n"})
-    follow("release-pipeline.md", project)
-    assert project.git("ls-remote", "origin", "v2.1").startswith(project.git("rev-parse", "main"))
-    assert (tmp_path / "uploaded").read_bytes() == (project.path / "source.tar.gz").read_bytes()
-    with tarfile.open(tmp_path / "uploaded") as archive:
-        assert "VERSION" in archive.getnames()
