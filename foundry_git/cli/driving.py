@@ -4,13 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from foundry_git.cli import approval_prompt
+from foundry_git.cli.display import run_text
 from foundry_git.cli.invocation import Invocation
 from foundry_git.model import limits
 from foundry_git.model.errors import Hint, Usage
 from foundry_git.model.state import State
-from foundry_git.model.text import decode
+from foundry_git.model.text import decode, some_of
 from foundry_git.operations import start
+from foundry_git.operations.detach import Detached, resume_detached
 from foundry_git.operations.resume import Drive, resume
+from foundry_git.operations.status import summarise
 from foundry_git.system.files import read_input
 
 WAITING = 3
@@ -18,6 +21,11 @@ WAITING = 3
 
 def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int:
     call.run_id = call.reporter.run_id = run_id
+    if call.detach:
+        is_running = resume_detached(call.runs, run_id, how, call.reporter).is_running
+        state = call.runs.get(run_id)
+        call.show_run(state)
+        return 0 if is_running or waiting_ok or state.head.outcome else WAITING
     state = resume(call.runs, run_id, how, call.reporter)
     while state.head.request and not waiting_ok and approval_prompt.can_ask(call):
         if not approval_prompt.ask(call, state):
@@ -27,10 +35,25 @@ def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int
     return 0 if waiting_ok or state.head.outcome else WAITING
 
 
+def show_detached(
+    call: Invocation, job: Detached, doing: str, idle: str, *, waiting_ok: bool
+) -> int:
+    """The answer of a command that has detached several runs, or found none to drive."""
+    states = [state for name in job.run_ids if (state := call.runs.find(name))]
+    found = [summarise(call.repo, state) for state in states]
+    if job.is_running:
+        call.result(
+            found, f"{doing} in the background: {some_of(job.run_ids)}\nnext: git foundry inbox"
+        )
+        return 0
+    call.result(found, "\n".join(map(run_text, found, states)) or idle)
+    return 0 if waiting_ok or all(state.head.outcome for state in states) else WAITING
+
+
 def after_decision(
     call: Invocation, state: State, lead: str, remote: str | None, *, then_resume: bool
 ) -> int:
-    if not then_resume:
+    if not (then_resume or call.detach):
         call.show_run(state, lead)
         return 0
     call.reporter.note(lead)

@@ -29,6 +29,16 @@ def ttl(help: str) -> Callable[[F], F]:
     return click.option("--ttl", "ttl_s", metavar="DURATION", callback=seconds, help=help)
 
 
+def _detach(help: str) -> Callable[[F], F]:
+    """Like --json, it says how to do a command and not what, so it is kept on the `Invocation`."""
+
+    def keep(context: click.Context, _: click.Parameter, value: bool) -> None:
+        if value and context.obj:
+            context.obj.detach = True
+
+    return click.option("--detach", is_flag=True, expose_value=False, callback=keep, help=help)
+
+
 def together(*options: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for option in reversed(options):
@@ -49,7 +59,11 @@ request = click.option(
 run_id = click.option(
     "--id", "run_id", metavar="ID", help="The run's id; repeating a call carries on."
 )
-resume = click.option("--resume", is_flag=True, help="Then carry the run on.")
+detach = _detach("Drive in the background; return once the lease is held.")
+resume = together(
+    click.option("--resume", is_flag=True, help="Then carry the run on."),
+    _detach("As --resume, in the background."),
+)
 share_through = click.option("--remote", metavar="R", help="Share the run through this Git remote.")
 
 name = click.argument("name")
@@ -98,4 +112,5 @@ driving = together(
     click.option("--rebase", is_flag=True, help="Rebase when the target branch has moved."),
     click.option("--waiting-ok", is_flag=True, help="Ask nothing, and exit 0 if the run waits."),
     ttl("The lease's length."),
+    detach,
 )

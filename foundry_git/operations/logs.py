@@ -113,6 +113,8 @@ def read_log_range(
             for chunk in runs.repo.objects.stream(blob):
                 data += chunk[max(start - offset, 0) : max(start + size_bytes - offset, 0)]
                 offset += len(chunk)
+                if offset >= start + size_bytes:
+                    break
             return bytes(data), total
     raise NotFound(
         f"run {run_id} has no log here for attempt {attempt} of {step[:100]!r}",

@@ -7,11 +7,12 @@ import msgspec
 
 from foundry_git.cli import options
 from foundry_git.cli.display import run_text, table
-from foundry_git.cli.driving import WAITING
+from foundry_git.cli.driving import WAITING, show_detached
 from foundry_git.cli.invocation import Invocation, command, error_fields, error_text
 from foundry_git.model.ids import short
 from foundry_git.model.schedule import next_action
 from foundry_git.model.text import count, one_line, some_of
+from foundry_git.operations.detach import land_detached
 from foundry_git.operations.land import land, still_queued
 from foundry_git.operations.land_preview import preview
 from foundry_git.operations.resume import Drive
@@ -27,6 +28,7 @@ from foundry_git.operations.status import summarise
 @options.trust
 @click.option("--waiting-ok", is_flag=True, help="Exit 0 if runs are left waiting.")
 @options.ttl("The leases' length.")
+@options.detach
 def land_command(
     call: Invocation,
     run_ids: tuple[str, ...],
@@ -50,6 +52,10 @@ def land_command(
         ]
         call.result(fields, table(rows) or _nothing(call, how))
         return 0
+    if call.detach:
+        job = land_detached(call.runs, run_ids, how, call.reporter, jobs=jobs)
+        idle = "" if job.run_ids else _nothing(call, how)
+        return show_detached(call, job, "landing", idle, waiting_ok=waiting_ok)
     landings = land(call.runs, run_ids, how, call.reporter, jobs=jobs)
     items, landed, others = [], [], []
     for run_id, error in landings.items():
