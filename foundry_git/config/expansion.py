@@ -63,6 +63,18 @@ def as_written(keys: StepKeys) -> Step:
     return KINDS[fields["kind"]](**fields)
 
 
+def may_be_for(runner: str, profile: file_keys.Profile, keys: StepKeys) -> bool:
+    """Whether some values would give the step that runner."""
+    options = {name: param.choices for name, param in profile.params.items()} | {**_matrix(keys)}
+    parts, ends = PLACEHOLDER.split(keys.runner), {0}  # text and names, in turns
+    for number, part in enumerate(parts):
+        if words := options[part] if number % 2 else [part]:
+            ends = {at + len(word) for at in ends for word in words if runner.startswith(word, at)}
+        elif ends:  # it may be any text
+            ends = set(range(min(ends), len(runner) + 1))
+    return len(runner) in ends
+
+
 def check_templates(profile: file_keys.Profile, owner: Place) -> None:
     """Refuse what would be wrong whatever values a run had."""
     steps = [as_written(keys) for keys in profile.steps]

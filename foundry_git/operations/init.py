@@ -5,6 +5,9 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from foundry_git.config.expansion import may_be_for
 from foundry_git.config.github_actions import WORKFLOW_PATH, github_workflow
 from foundry_git.config.resolve import read_profiles, steps_of
 from foundry_git.config.starter_profile import starter_profile
@@ -62,7 +65,10 @@ def _workflow(repo: Repo, root: Path, profile: bytes, notes: list[str]) -> str:
     for found in read_profiles(profile, Place(PROFILES_PATH)).values():
         if isinstance(found, FoundryError):  # the workflow would lack that profile's secrets
             raise found
-        every = steps_of(found)
+        every = [
+            replace(step, runner=_CI_RUNNER) if may_be_for(_CI_RUNNER, found, keys) else step
+            for keys, step in zip(found.steps, steps_of(found), strict=True)
+        ]
         steps += [step for step in every if step.runner == _CI_RUNNER]
         if land := next(filter(_queues_in_ci, every), None):
             lands = True

@@ -146,7 +146,7 @@ def _tests(review: RunReview) -> Iterator[str]:
 
 def _outputs(review: RunReview) -> Iterator[str]:
     for one in sorted(review.outputs, key=lambda one: not one.artifacts):  # so that none is cut
-        to = f", published as {' and '.join(map(code, one.artifacts))}" * bool(one.artifacts)
+        to = f", for artifact {' and '.join(map(code, one.artifacts))}" * bool(one.artifacts)
         yield f"- {code(one.name)} ({size_text(one.size_bytes)}){to}, `sha256:{one.sha256}`\n"
 
 

@@ -153,7 +153,7 @@ class Screen:
             return
         yield self._paint("Outputs", "bold")
         for one in shown:
-            to = f", published as {' and '.join(one.artifacts)}" * bool(one.artifacts)
+            to = f", for artifact {' and '.join(one.artifacts)}" * bool(one.artifacts)
             text = f"{inline(one.name)} ({size_text(one.size_bytes)}){to}"
             yield from self._prose(text, "  ", "    ")
             yield self._paint(f"    sha256:{one.sha256}", "dim")

@@ -150,3 +150,22 @@ def test_the_option_is_checked_before_anything_is_sealed(project):
     twice = ("--param", "version=1", "--param", "version=2")
     assert "two values" in project.error("seal", *twice)["message"]
     assert json.loads(project.foundry("list", "--json").stdout) == []
+
+
+def test_the_workflow_gets_the_secrets_of_a_step_that_a_value_may_send_to_ci(project):
+    steps = [effect("true", name, runner=f"{{{name}}}", secrets=[name.upper()]) for name in "abc"]
+    declared = {"a": {"choices": ["ci", "mine"]}, "b": {"choices": ["mine"]}, "c": {}}
+    project.profile(*steps, params=declared)
+    assert "set the repository secrets A, C" in str(project.json("init", "--ci", "github"))
+
+
+@pytest.mark.slow
+def test_what_setup_made_for_one_value_is_no_warm_start_for_another(project, world):
+    project.commit({".gitignore": "made\n"})
+    setup = 'echo "$GIT_FOUNDRY_PARAM_VERSION" | tee made >> "$WORLD/set-up"'
+    keys = {"isolation": "private", "setup": setup, "keep": ["made"], "setupFiles": ["app.txt"]}
+    project.profile(work('cp made "$GIT_FOUNDRY_RUN"'), LAND, params=PARAMS, **keys)
+    for name, version in (("first", "1"), ("warm", "1"), ("other", "2")):
+        Driver(project, name).seal(params={"version": version})
+        Driver(project, name).resume()
+    assert lines(world / "set-up") == ["1", "2"] and project.git("show", "main:other") == "2"
