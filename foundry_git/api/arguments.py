@@ -1,7 +1,8 @@
 """Checking the arguments that a Python program gives to `Store`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from types import FunctionType
@@ -15,6 +16,25 @@ T = TypeVar("T")
 
 # These are content, with rules of their own. Any other string names something.
 _CONTENT = ("story", "message", "plan", "result")
+_CALLERS = "_foundry_raised_by_caller"
+
+
+@contextmanager
+def callers_code() -> Iterator[None]:
+    """Around the caller's own function, whose `OSError` is no trouble with our disk."""
+    try:
+        yield
+    except OSError as error:
+        setattr(error, _CALLERS, True)
+        raise
+
+
+class own_disk_errors(disk_errors):
+    """Like `disk_errors`, but what comes from `callers_code` passes unchanged."""
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if not hasattr(error, _CALLERS):
+            super().__exit__(kind, error, trace)
 
 
 def _check_name(argument: str, value: object) -> None:
@@ -41,7 +61,7 @@ def checked(method: Callable[P, T]) -> Callable[P, T]:
         for argument, value in (*zip(positional, args, strict=False), *keys.items()):
             if argument not in _CONTENT:
                 _check_name(argument, value)
-        with disk_errors():
+        with own_disk_errors():
             return method(*args, **keys)
 
     return call

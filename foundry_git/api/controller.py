@@ -1,19 +1,18 @@
 """The Python controller: a program's own steps, made durable."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, partial
-from inspect import iscoroutinefunction
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-import msgspec
-
-from foundry_git.model import codec
+from foundry_git.api.arguments import own_disk_errors
+from foundry_git.api.effect_call import Answer, Done, EffectCall, NotDone
 from foundry_git.model import events as ev
-from foundry_git.model.effect_events import EffectExited, completion_conflict
-from foundry_git.model.errors import EffectInDoubt, FoundryError, Usage
+from foundry_git.model.effect_events import completion_conflict
+from foundry_git.model.errors import EffectInDoubt, FoundryError
 from foundry_git.model.head import Problem
 from foundry_git.model.ids import Digest
 from foundry_git.model.schedule import ended
@@ -25,17 +24,12 @@ from foundry_git.store.session import Session
 from foundry_git.system.files import disk_errors
 from foundry_git.system.locks import Turns
 
+if TYPE_CHECKING:  # asyncio is slow to import
+    from foundry_git.api.async_effects import AsyncEffects
 
-@dataclass(frozen=True)
-class Done:
-    """The effect has happened, with this result."""
+__all__ = ["Control", "Controller", "Done", "NotDone"]
 
-    result: Any = None
-
-
-@dataclass(frozen=True)
-class NotDone:
-    """The effect has not happened."""
+T = TypeVar("T")
 
 
 class Controller:
@@ -48,44 +42,119 @@ class Controller:
         self._opened, self._session = opened, session
         self._runs, self._run_id = opened.runs, opened.state.head.id
         self._turns = Turns()
+        self._async: AsyncEffects | None = None
+
+    @overload
+    def effect(
+        self,
+        key: str,
+        function: Callable[[], object],
+        *,
+        request: Any = None,
+        probe: Callable[[], Answer] | None = None,
+        idempotent: bool = False,
+        returns: type[T],
+    ) -> T: ...
+
+    @overload
+    def effect(
+        self,
+        key: str,
+        function: Callable[[], object],
+        *,
+        request: Any = None,
+        probe: Callable[[], Answer] | None = None,
+        idempotent: bool = False,
+        returns: Any = None,
+    ) -> Any: ...
 
     def effect(
         self,
         key: str,
-        function: Callable[[], Any],
+        function: Callable[[], object],
         *,
         request: Any = None,
-        probe: Callable[[], Done | NotDone | None] | None = None,
+        probe: Callable[[], Answer] | None = None,
         idempotent: bool = False,
+        returns: Any = None,
     ) -> Any:
-        """Reserve `key`, call `function`, and record its JSON result; on replay, return that."""
-        effects.check_key(key)
-        _check_callable(function, f"the function of {key!r}")
-        if probe is not None:
-            _check_callable(probe, f"the probe of {key!r}")
-        with self._turns.take(key), ExitStack() as stack:
-            if session := self._session:
-                with disk_errors():
-                    stack.enter_context(session.acting())
-            if done := self._begin(key, request, probe, idempotent):
-                return done.result
-            assert session is not None
-            result = _call(session, key, function)
-            with disk_errors():
-                effects.complete(session, effects.completion(key, result, by="controller"))
-                session.push_if_urgent()
-        return _value(result)
+        """Reserve `key`, call `function`, and record its JSON result; on replay, return that.
 
+        With `returns`, the result is of that type, on the first call and on replay alike.
+        """
+        effects.check_key(key)
+        call = EffectCall(key, request, returns)
+        call.check_functions(function, probe, may_be_async=False)
+        with self._turns.take(key), own_disk_errors():
+            if (session := self._session) is None:
+                return call.value(self._replay(call))
+            with session.acting():
+                asked = None if probe is None else partial(call.ask, probe)
+                result = effects.begin(
+                    session, key, call.request, probe=asked, idempotent=idempotent
+                )
+                if result is None:
+                    result = call.act(session, key, function)
+                    effects.complete(session, effects.completion(key, result, by="controller"))
+                    session.push_if_urgent()
+        return call.value(result)
+
+    @overload
+    async def effect_async(
+        self,
+        key: str,
+        function: Callable[[], object],
+        *,
+        request: Any = None,
+        probe: Callable[[], Awaitable[Answer] | Answer] | None = None,
+        idempotent: bool = False,
+        returns: type[T],
+    ) -> T: ...
+
+    @overload
+    async def effect_async(
+        self,
+        key: str,
+        function: Callable[[], object],
+        *,
+        request: Any = None,
+        probe: Callable[[], Awaitable[Answer] | Answer] | None = None,
+        idempotent: bool = False,
+        returns: Any = None,
+    ) -> Any: ...
+
+    async def effect_async(
+        self,
+        key: str,
+        function: Callable[[], object],
+        *,
+        request: Any = None,
+        probe: Callable[[], Awaitable[Answer] | Answer] | None = None,
+        idempotent: bool = False,
+        returns: Any = None,
+    ) -> Any:
+        """`effect`, for many at once. A function that is not `async` is called in a thread."""
+        effects.check_key(key)
+        call = EffectCall(key, request, returns)
+        call.check_functions(function, probe, may_be_async=True)
+        tasks, session = self._async_effects(), self._session
+        if session:
+            return call.value(await tasks.run(session, call, function, probe, idempotent))
+        return call.value(await tasks.read(partial(self._replay, call)))
+
+    @disk_errors()
     def reserve(self, key: str, *, request: Any = None) -> Done | None:
         """None means: act now, then call `complete`. `Done` holds an earlier result."""
         effects.check_key(key)
-        return self._begin(key, request, None, False)
+        call, session = EffectCall(key, request), self._session
+        result = effects.begin(session, key, call.request) if session else self._replay(call)
+        return None if result is None else Done(call.value(result))
 
     @disk_errors()
     def complete(self, key: str, result: Any = None) -> None:
         """Record a reserved effect's JSON result. Repeating it with that result does nothing."""
         effects.check_key(key)
-        text = _text(key, result)
+        text = EffectCall(key).text(result)
         if self._session is None and (known := self._runs.ledger.completion(self._run_id, key)):
             if text == self._recorded(key, None):
                 return
@@ -125,23 +194,19 @@ class Controller:
         plumbing.finish(self._runs, self._run_id, self._session, failed=failed)
         self._session = None
 
-    def _begin(
-        self,
-        key: str,
-        request: Any,
-        probe: Callable[[], Done | NotDone | None] | None,
-        idempotent: bool,
-    ) -> Done | None:
-        digest = plumbing.request_digest(request)
-        result = None if self._session else self._recorded(key, digest)
-        if result is None:
-            session, asked = self._writer(), partial(_ask, key, probe) if probe else None
-            try:
-                with disk_errors():
-                    result = effects.begin(session, key, digest, probe=asked, idempotent=idempotent)
-            except _ProbeFailed as failed:
-                raise failed.args[0] from None
-        return None if result is None else Done(_value(result))
+    def _replay(self, call: EffectCall) -> str:
+        """On a run that has ended."""
+        if (result := self._recorded(call.key, call.request)) is None:
+            raise self._ended()
+        return result
+
+    def _async_effects(self) -> "AsyncEffects":
+        from foundry_git.api.async_effects import AsyncEffects
+
+        tasks = self._async
+        if tasks is None or not tasks.is_of_this_loop():
+            tasks = self._async = AsyncEffects(self._turns)
+        return tasks
 
     def _recorded(self, key: str, request: Digest | None) -> str | None:
         return effects.recorded(self._runs.ledger, self._run_id, key, request)
@@ -152,8 +217,72 @@ class Controller:
 
     def _writer(self) -> Session:
         if self._session is None:
-            raise ended(self._runs.ledger.head(self._run_id))
+            raise self._ended()
         return self._session
+
+    def _ended(self) -> FoundryError:
+        return ended(self._runs.ledger.head(self._run_id))
+
+
+class Control:
+    """What `Store.control` returns. It gives a `Controller` to `with` or to `async with`."""
+
+    def __init__(
+        self, open_run: Callable[[], Opened], *, takeover: bool, ttl_s: float | None, batch: bool
+    ) -> None:
+        self._open_run = open_run
+        self._control = partial(control, takeover=takeover, ttl_s=ttl_s, batch=batch)
+        # Opening may fetch, so under an event loop it waits for the block.
+        self._opened = None if _is_in_event_loop() else open_run()
+        self._block: AbstractContextManager[Controller]
+
+    def __enter__(self) -> Controller:
+        with disk_errors():
+            opened, self._opened = self._opened or self._open_run(), None
+        self._block = self._control(opened)
+        self._controller = self._block.__enter__()
+        return self._controller
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._block.__exit__(kind, error, trace)
+
+    async def __aenter__(self) -> Controller:
+        from foundry_git.api.async_effects import Patience
+
+        with Patience() as patience:
+            controller = await patience.in_own_thread(self.__enter__)
+            if cancel := patience.cancel:
+                await patience.in_own_thread(partial(self.__exit__, type(cancel), cancel, None))
+        return controller
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        from foundry_git.api.async_effects import Patience
+
+        with Patience() as patience:
+            await self._controller._async_effects().close(patience, error)
+            error = error or patience.cancel
+            kind = None if error is None else type(error)
+            await patience.in_own_thread(partial(self.__exit__, kind, error, trace))
+
+
+def _is_in_event_loop() -> bool:
+    if "asyncio" not in sys.modules:
+        return False
+    try:
+        sys.modules["asyncio"].get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 @contextmanager
@@ -193,57 +322,3 @@ def _acquire_lease(
         return session
     with session:
         return None
-
-
-def _check_callable(function: object, what: str) -> None:
-    """Found after the reservation, these slips would leave an effect in doubt for nothing."""
-    if not callable(function) or iscoroutinefunction(function):
-        raise Usage(
-            f"{what} is not a plain function; nothing was reserved",
-            "pass the function, not its result; wrap a coroutine in lambda: asyncio.run(...)",
-        )
-
-
-def _call(session: Session, key: str, function: Callable[[], Any]) -> str:
-    returned = False
-    try:
-        value = function()
-        returned = True
-        return _text(key, value)
-    except BaseException as error:
-        # Only the error's type: its message may hold a secret.
-        why = "its result could not be stored" if returned else f"it raised {type(error).__name__}"
-        with suppress(FoundryError, OSError):
-            session.append(EffectExited(key, why))
-        raise
-
-
-def _text(key: str, result: Any) -> str:
-    return codec.encode_user_json(result, f"the result of {key!r}").decode()
-
-
-def _value(text: str) -> Any:
-    """A result as the caller gets it. One that a person gave to `resolve` need not be JSON."""
-    try:
-        return msgspec.json.decode(text) if text else None
-    except (msgspec.DecodeError, RecursionError):
-        return text
-
-
-class _ProbeFailed(Exception):
-    """Carries a probe's own `OSError` past `disk_errors`."""
-
-
-def _ask(key: str, probe: Callable[[], object]) -> effects.Found | bool | None:
-    try:
-        answer = probe()
-    except OSError as error:
-        raise _ProbeFailed(error) from None
-    if isinstance(answer, Done):
-        return effects.Found(_text(key, answer.result))
-    if answer is None or isinstance(answer, NotDone):
-        return None if answer is None else False
-    raise Usage(
-        f"the probe of {key!r} returned a {type(answer).__name__}",
-        "return Done(result), NotDone(), or None if it cannot tell",
-    )

@@ -23,6 +23,7 @@ from foundry_git.operations import artifacts
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.open_run import open_run, with_token
 from foundry_git.operations.values import Revision
+from foundry_git.operations.waiting import when_free
 from foundry_git.store import effects, guarded_publish, guarded_ref_update, leases, remote_sync
 from foundry_git.store.guarded_publish import provenance_of
 from foundry_git.store.revisions import RevisionLog
@@ -42,21 +43,31 @@ def check_external(state: State) -> None:
 
 
 def acquire_lease(
-    runs: Runs, run_id: str, remote: str | None, *, takeover: bool, ttl_s: float | None
+    runs: Runs,
+    run_id: str,
+    remote: str | None,
+    *,
+    takeover: bool,
+    ttl_s: float | None,
+    wait_s: float,
+    reporter: Reporter,
 ) -> Lease:
     """A lease that outlives this process, and so has no lock."""
     if takeover:
         refuse_inside_step(runs.repo, "take over a run")
     leases.check_ttl(ttl_s)
-    session = Session.acquire(
-        *open_run(runs, run_id, remote), takeover=takeover, ttl_s=ttl_s, locked=False
-    )
-    try:
-        session.flush_and_push()
-    except BaseException:
-        with session:  # nobody will learn this token, so it must not hold the run
-            raise
-    return session.lease
+
+    def acquire() -> Lease:
+        opened = open_run(runs, run_id, remote)
+        session = Session.acquire(*opened, takeover=takeover, ttl_s=ttl_s, locked=False)
+        try:
+            session.flush_and_push()
+        except BaseException:
+            with session:  # nobody will learn this token, so it must not hold the run
+                raise
+        return session.lease
+
+    return when_free(runs, run_id, acquire, wait_s=wait_s, reporter=reporter)
 
 
 def renew_lease(runs: Runs, run_id: str, token: int, ttl_s: float | None) -> datetime:

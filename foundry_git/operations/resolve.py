@@ -2,8 +2,10 @@
 
 from foundry_git.model.effect_events import EffectAbandoned, completion_conflict
 from foundry_git.model.errors import ArtifactConflict, NotFound
+from foundry_git.model.events import RunFinished
 from foundry_git.model.fact import Fact
 from foundry_git.model.kinds.publish import PredecessorSet, Publish
+from foundry_git.model.once import is_once
 from foundry_git.model.schedule import next_action
 from foundry_git.model.state import State
 from foundry_git.model.text import did_you_mean
@@ -26,6 +28,13 @@ def resolve_effect(
         Opened(runs, session.state, session.remote) if session else open_run(runs, run_id, remote)
     )
     facts = _resolution(opened, key, result)
+    if (
+        facts
+        and result is not None
+        and is_once(opened.state.plan)
+        and not opened.state.head.outcome
+    ):
+        facts.append(RunFinished("succeeded"))  # that was all that it had to do
     if not facts:
         return opened.flush()
     if session is None:

@@ -1,10 +1,9 @@
 """Guarding outside work: never repeated without evidence or a person's word."""
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from foundry_git.model import limits
 from foundry_git.model.effect_events import (
@@ -17,7 +16,6 @@ from foundry_git.model.effect_events import (
 from foundry_git.model.errors import (
     EffectCompletionConflict,
     EffectRequestConflict,
-    FoundryError,
     Hint,
     Integrity,
     Usage,
@@ -40,6 +38,16 @@ class Found:
     outputs: Oid | None = None
 
 
+class Unfinished(NamedTuple):
+    """An effect that has no result yet."""
+
+    key: str
+    request: Digest
+    has_probe: bool
+    is_reserved: bool
+    is_gone: bool  # the process that started it is known to have ended
+
+
 #: `Found`; False if the effect has not happened; None if there is no telling.
 Probe = Callable[[], Found | bool | None]
 
@@ -57,7 +65,7 @@ def recorded(ledger: Ledger, run_id: str, key: str, request: Digest | None) -> s
     known = ledger.completion(run_id, key)
     if known is None:
         return None
-    _check_request(run_id, key, known.request_digest, request)
+    check_request(run_id, key, known.request_digest, request)
     fact = ledger.event(run_id, known.seq).fact
     if not isinstance(fact, EffectCompleted) or fact.key != key:
         raise Integrity(
@@ -80,46 +88,66 @@ def begin(
 
     `prepare` runs after the probe and before anything is reserved.
     """
-    ledger, run_id = session.runs.ledger, session.run_id
-    if (result := recorded(ledger, run_id, key, request)) is not None:
-        return result
-    reservation = session.head.reserved.get(key)
-    if reservation:
-        _check_request(run_id, key, reservation.request_digest, request)
-    # Ask before probing: a process that ends during the probe may have acted after it looked.
-    gone = bool(probe and reservation and is_gone(session, key))
+    known = look_up(session, key, request, has_probe=probe is not None)
+    if isinstance(known, str):
+        return known
     finding = probe() if probe else None
-    reserve = EffectReserved(key, request)
-    if isinstance(finding, Found):
-        done = completion(
-            key, finding.result, by="probe", outputs=finding.outputs, revision=finding.revision
-        )
-        with suppress(EffectCompletionConflict):  # another process with this token was first
-            session.append(*([] if reservation else [reserve]), done)
-        return recorded(ledger, run_id, key, request)
-    facts: list[Fact]
-    if reservation is None:
-        facts = [reserve]
-    elif finding is False and gone:
-        facts = [EffectAbandoned(key, "its probe found it not done", "probe"), reserve]
-    elif idempotent:
-        facts = [EffectRetried(key)]
-    else:
-        raise in_doubt(session.state, key, _why_unsettled(probe, finding))
-    if prepare:
+    facts = opening(session, known, finding, idempotent=idempotent)
+    if prepare and not isinstance(finding, Found):
         prepare()
     try:
         session.append(*facts)
     except EffectCompletionConflict:  # another process with this token has just completed it
-        return recorded(ledger, run_id, key, request)
+        return recorded(session.runs.ledger, session.run_id, key, request)
+    if isinstance(finding, Found):
+        return finding.result
+    confirm(session, [facts[-1]])
+    return None
+
+
+def look_up(session: Session, key: str, request: Digest, *, has_probe: bool) -> str | Unfinished:
+    """The effect's result, or else how it stands. Call this before its probe."""
+    if (result := recorded(session.runs.ledger, session.run_id, key, request)) is not None:
+        return result
+    reservation = session.head.reserved.get(key)
+    if reservation:
+        check_request(session.run_id, key, reservation.request_digest, request)
+    # Ask before probing: a process that ends during the probe may have acted after it looked.
+    gone = bool(has_probe and reservation and is_gone(session, key))
+    return Unfinished(key, request, has_probe, reservation is not None, gone)
+
+
+def opening(
+    session: Session, effect: Unfinished, finding: Found | bool | None, *, idempotent: bool
+) -> list[Fact]:
+    """The events that start the effect, or complete it if it was found. This reads no disk."""
+    key, reserve = effect.key, EffectReserved(effect.key, effect.request)
+    if isinstance(finding, Found):
+        done = completion(
+            key, finding.result, by="probe", outputs=finding.outputs, revision=finding.revision
+        )
+        return [done] if effect.is_reserved else [reserve, done]
+    if not effect.is_reserved:
+        return [reserve]
+    if finding is False and effect.is_gone:
+        return [EffectAbandoned(key, "its probe found it not done", "probe"), reserve]
+    if idempotent:
+        return [EffectRetried(key)]
+    why = "; its probe could not tell" * effect.has_probe
+    if finding is False:
+        why = "; its probe says not done, but the process that started it may still be running"
+    raise in_doubt(session.state, key, why)
+
+
+def confirm(session: Session, starts: Sequence[Fact]) -> None:
+    """Pass on the events that start effects. If that fails, none of those effects may start."""
     try:
         session.flush_and_push()
     except BaseException:
-        if facts[-1] is reserve:
-            with suppress(FoundryError, OSError):
-                abandon(session, key, "it was not started, as its reservation was not confirmed")
+        why = "it was not started, as its reservation was not confirmed"
+        fresh = [start.key for start in starts if isinstance(start, EffectReserved)]
+        session.append_each([[EffectAbandoned(key, why, "controller")] for key in fresh])
         raise
-    return None
 
 
 def completion(
@@ -158,13 +186,7 @@ def is_gone(session: Session, key: str) -> bool:
     return leases.is_dead(repo, nonce) and leases.commands_are_dead(repo, session.run_id, nonce)
 
 
-def _why_unsettled(probe: Probe | None, finding: bool | None) -> str:
-    if finding is False:
-        return "; its probe says not done, but the process that started it may still be running"
-    return "; its probe could not tell" if probe else ""
-
-
-def _check_request(run_id: str, key: str, stored: Digest, request: Digest | None) -> None:
+def check_request(run_id: str, key: str, stored: Digest, request: Digest | None) -> None:
     if request not in (None, stored):
         raise EffectRequestConflict(
             f"effect {key!r} of run {run_id} was reserved for request {short(stored)}, "

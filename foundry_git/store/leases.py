@@ -18,6 +18,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.model import limits
 from foundry_git.model.errors import Hint, LeaseHeld, Usage
 from foundry_git.model.head import Head, Lease
+from foundry_git.model.once import is_once
 from foundry_git.model.state import State
 from foundry_git.store.ledger import now
 from foundry_git.system import files, locks, permissions
@@ -62,7 +63,7 @@ def take_lock(repo: Repo, state: State, nonce: str) -> int:
     descriptor = locks.wait_for_lock(unnamed, "starting")
     try:
         steps = None
-        if not state.plan.is_external:
+        if not state.plan.is_external or is_once(state.plan):
             with steps_file(repo, state.head.id).open("ab") as file:
                 steps = identify(file.fileno())
             permissions.inherit(steps_file(repo, state.head.id))

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from typing import Self
@@ -15,9 +15,12 @@ from foundry_git.model.errors import (
     Fenced,
     FoundryError,
     Hint,
+    Interrupted,
     LeaseHeld,
     RemoteDeclined,
     RemoteUnavailable,
+    StoreBusy,
+    StoreIo,
 )
 from foundry_git.model.fact import Fact, format_for
 from foundry_git.model.head import Head
@@ -32,6 +35,19 @@ from foundry_git.store.runs import Runs, new_nonce
 
 BATCH_EVENTS = 100
 _URGENT = (EffectCompleted, EffectAbandoned)
+
+
+class _Write:
+    """Events that wait for their turn, and then how recording them went."""
+
+    __slots__ = ("error", "facts")
+
+    def __init__(self, facts: Sequence[Fact]) -> None:
+        self.facts = facts
+        self.error: Exception | None = _CUT_SHORT
+
+
+_CUT_SHORT = Interrupted("the thread that was writing was interrupted", "run the command again")
 
 
 class Session:
@@ -53,6 +69,11 @@ class Session:
         self._released = threading.Event()
         self._renewer: threading.Thread | None = None
         self._writing = threading.RLock()
+        #: For the three below. It is never held while waiting for the disk.
+        self._guard = threading.Lock()
+        self._waiting: list[_Write] = []
+        self._actors = 0
+        self._lock_of_actors: int | None = None  # the lease's, once it is released
 
     @classmethod
     def acquire(
@@ -137,20 +158,52 @@ class Session:
     @contextmanager
     def acting(self) -> Iterator[None]:
         """Keep the lease's lock while acting, so that a release is not taken for death."""
-        with self._writing:
-            copy = None if self._lock is None else os.dup(self._lock)
+        with self._guard:
+            self._actors += 1
         try:
             yield
         finally:
-            if copy is not None:
-                os.close(copy)
+            with self._guard:
+                self._actors -= 1
+                self._unlock_if_idle()
 
     def append(self, *facts: Fact) -> State:
         """Record `facts` together. They are in the ledger, on the disk, on return."""
-        with self._writing:
-            # A remote may decline a higher format. Pushing before and after means that the run
-            # then loses these events alone.
-            raises_format = self.remote and format_for(facts) > self.head.format
+        if error := self.append_each([facts])[0]:
+            raise error
+        return self.state
+
+    def append_each(self, groups: Sequence[Sequence[Fact]]) -> list[Exception | None]:
+        """Record each group whole or not at all. For each, None if it is on the disk, or its error.
+
+        Whoever gets the turn writes for every thread that is waiting, so they share one sync.
+        """
+        ours = [_Write(facts) for facts in groups]
+        try:
+            with self._guard:
+                self._waiting += ours
+            with self._writing:
+                with self._guard:
+                    writes, self._waiting = self._waiting, []
+                self._write_together(writes)
+        except BaseException:
+            with self._guard:
+                self._waiting = [write for write in self._waiting if write not in ours]
+            raise
+        return [write.error for write in ours]
+
+    def _write_together(self, writes: list[_Write]) -> None:
+        if not writes:
+            return
+        facts = [fact for write in writes for fact in write.facts]
+        # A remote may decline a higher format. Pushing before and after means that the run
+        # then loses these events alone.
+        raises_format = self.remote and format_for(facts) > self.head.format
+        if raises_format and writes[1:]:
+            self._write_apart(writes)
+            return
+        error = None
+        try:
             if raises_format:
                 self._send()
             self.state = self.runs.ledger.append(
@@ -160,7 +213,18 @@ class Session:
                 self._send()
             if self.remote and any(isinstance(fact, _URGENT) for fact in facts):
                 self._urgent_seq = self.head.seq
-            return self.state
+        except Exception as raised:
+            error = raised
+        is_refusal = isinstance(error, FoundryError) and not isinstance(error, StoreBusy | StoreIo)
+        if is_refusal and writes[1:]:  # nothing was written, and the others are not at fault
+            self._write_apart(writes)
+            return
+        for write in writes:
+            write.error = error
+
+    def _write_apart(self, writes: list[_Write]) -> None:
+        for write in writes:
+            self._write_together([write])
 
     def pin(self, write: Callable[[], Oid]) -> Oid:
         return pin(self.repo, self.run_id, write)
@@ -247,10 +311,15 @@ class Session:
         self._released.set()
         if self._renewer and self._renewer is not threading.current_thread():
             self._renewer.join()
-        with self._writing:
+        with self._writing, self._guard:
             if self._lock is not None:
-                os.close(self._lock)
-                self._lock = None
+                self._lock_of_actors, self._lock = self._lock, None
+                self._unlock_if_idle()
+
+    def _unlock_if_idle(self) -> None:
+        if self._lock_of_actors is not None and not self._actors:
+            os.close(self._lock_of_actors)
+            self._lock_of_actors = None
 
     def _check_fence(self, head: Head) -> None:
         # Two clones can each count up to the same token; the nonce tells them apart.

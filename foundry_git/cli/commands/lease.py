@@ -14,12 +14,32 @@ lease_command = command_group(
 @options.run
 @options.ttl("How long it lasts unrenewed.")
 @click.option("--takeover", is_flag=True, help="Take it even if another controller has it.")
+@click.option(
+    "--wait",
+    "wait_s",
+    metavar="DURATION",
+    callback=options.seconds,
+    help="Wait this long for another holder.",
+)
 @options.remote()
 def _acquire(
-    call: Invocation, run: str, ttl_s: float | None, takeover: bool, remote: str | None
+    call: Invocation,
+    run: str,
+    ttl_s: float | None,
+    takeover: bool,
+    wait_s: float | None,
+    remote: str | None,
 ) -> None:
     """Take the lease, and print its token. It lasts 60s, or 10m on a shared run."""
-    lease = plumbing.acquire_lease(call.runs, run, remote, takeover=takeover, ttl_s=ttl_s)
+    lease = plumbing.acquire_lease(
+        call.runs,
+        run,
+        remote,
+        takeover=takeover,
+        ttl_s=ttl_s,
+        wait_s=wait_s or 0.0,
+        reporter=call.reporter,
+    )
     call.result({"token": lease.token, "expiresAt": lease.expires_at}, str(lease.token))
 
 

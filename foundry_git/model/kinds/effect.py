@@ -10,6 +10,9 @@ from foundry_git.model.keys import CommandKeys, key
 from foundry_git.model.retries import Backoff, Retries, check_backoff
 from foundry_git.model.step import CommandStep, Step
 
+NOT_DONE_EXIT_CODE = 10  # of a probe
+COMMAND_RESULT = '{"exitCode":0}'
+
 Probe = Annotated[
     keys.Command, key("Exits 0 if the effect is done, and 10 if not.", '"./is-released.sh"')
 ]

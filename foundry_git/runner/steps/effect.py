@@ -10,16 +10,13 @@ from foundry_git.model.effect_events import (
 )
 from foundry_git.model.errors import EffectInDoubt, FoundryError, LimitExceeded, StepFailed
 from foundry_git.model.ids import Oid
-from foundry_git.model.kinds.effect import Effect
+from foundry_git.model.kinds.effect import COMMAND_RESULT, NOT_DONE_EXIT_CODE, Effect
 from foundry_git.model.retries import pause_before
 from foundry_git.runner.attempt import Attempt, check_secrets, open_workspace
 from foundry_git.runner.context import Context
 from foundry_git.runner.supervisor_client import Ending, NotStarted
 from foundry_git.store import effects
 from foundry_git.store.ledger import now
-
-NOT_DONE_EXIT_CODE = 10
-_RESULT = '{"exitCode":0}'
 
 
 def run(context: Context, step: Effect) -> None:
@@ -112,7 +109,7 @@ def _ask_probe(context: Context, step: Effect, attempt: Attempt) -> effects.Foun
         context.reporter.warning(f"the probe of {step.name!r} gave no answer: {error.message}")
         return None
     if exit_code == 0:
-        return effects.Found(_RESULT, outputs=_outputs(context, attempt))
+        return effects.Found(COMMAND_RESULT, outputs=_outputs(context, attempt))
     return False if exit_code == NOT_DONE_EXIT_CODE else None
 
 
@@ -140,7 +137,7 @@ def _outputs(context: Context, attempt: Attempt) -> Oid | None:
 def _complete(context: Context, attempt: Attempt) -> None:
     key, outputs = attempt.step.name, _outputs(context, attempt)
     done = effects.completion(
-        key, _RESULT, by="controller", log=attempt.store_log(), outputs=outputs
+        key, COMMAND_RESULT, by="controller", log=attempt.store_log(), outputs=outputs
     )
     effects.complete(context.session, done)
     context.reporter.step_ended(key, ok=True, detail="done")

@@ -1,0 +1,152 @@
+"""One call of an effect from Python: its arguments, its probe's answer, and its result's type."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from inspect import isawaitable, iscoroutine, iscoroutinefunction
+from typing import Any
+
+import msgspec
+
+from foundry_git.api.arguments import callers_code
+from foundry_git.model import codec
+from foundry_git.model.effect_events import EffectExited
+from foundry_git.model.errors import FoundryError, Usage
+from foundry_git.operations import plumbing
+from foundry_git.store import effects
+from foundry_git.store.session import Session
+
+UNSTORABLE = "its result could not be stored"
+_TYPE_HINT = "name a dataclass, or another type that msgspec reads from JSON"
+_ASYNC_HINT = "give an async function to effect_async, or wrap it in lambda: asyncio.run(...)"
+
+
+@dataclass(frozen=True)
+class Done:
+    """The effect has happened, with this result."""
+
+    result: Any = None
+
+
+@dataclass(frozen=True)
+class NotDone:
+    """The effect has not happened."""
+
+
+#: A probe's answer. None: it cannot tell.
+Answer = Done | NotDone | None
+
+
+class EffectCall:
+    """A slip that is found after the reservation leaves an effect in doubt, so these come first."""
+
+    def __init__(self, key: str, request: Any = None, returns: Any = None) -> None:
+        self.key, self.request = key, plumbing.request_digest(request)
+        try:
+            self._decoder = None if returns is None else _decoder_for(returns)
+        except (TypeError, ValueError, NameError) as cause:
+            message = f"returns={returns!r:.200} cannot be used: {cause}; nothing was reserved"
+            raise Usage(message, _TYPE_HINT) from None
+
+    def check_functions(self, function: object, probe: object, *, may_be_async: bool) -> None:
+        for what, one in [("function", function), *[("probe", probe)] * (probe is not None)]:
+            if not callable(one):
+                if iscoroutine(one):
+                    one.close()  # or Python warns that it was never awaited
+                raise Usage(
+                    f"the {what} of {self.key!r} is not a function; nothing was reserved",
+                    "pass the function, not its result: partial(f, x), not f(x)",
+                )
+            if not may_be_async and iscoroutinefunction(one):
+                message = f"the {what} of {self.key!r} is async; nothing was reserved"
+                raise Usage(message, _ASYNC_HINT)
+
+    def act(self, session: Session, key: str, function: Callable[[], object]) -> str:
+        """Call the function that is reserved under `key`. If it gives no result, record that."""
+        returned = False
+        try:
+            with callers_code():
+                value = function()
+            returned = True
+            return self.text(value)
+        except BaseException as error:
+            with suppress(FoundryError, OSError):
+                session.append(EffectExited(key, UNSTORABLE if returned else raised(error)))
+            raise
+
+    def ask(self, probe: Callable[[], object]) -> effects.Found | bool | None:
+        with callers_code():
+            answer = probe()
+        return self.finding(answer)
+
+    def finding(self, answer: object) -> effects.Found | bool | None:
+        if isinstance(answer, Done):
+            return effects.Found(self.text(answer.result))
+        if answer is None or isinstance(answer, NotDone):
+            return None if answer is None else False
+        raise Usage(
+            f"the probe of {self.key!r} returned a {type(answer).__name__}",
+            "return Done(result), NotDone(), or None if it cannot tell",
+        )
+
+    def text(self, value: object) -> str:
+        """The result as it is stored. One of the wrong type is stored too: the work is done."""
+        what = f"the result of {self.key!r}"
+        if isawaitable(value):
+            raise Usage(f"{what} has to be awaited, and is not JSON", _ASYNC_HINT)
+        if self._decoder:
+            try:
+                value = msgspec.to_builtins(value, str_keys=True, order="deterministic")
+            except (TypeError, ValueError, RecursionError) as cause:
+                raise Usage(f"{what} cannot be stored as JSON: {cause}", _TYPE_HINT) from None
+        return codec.encode_user_json(value, what).decode()
+
+    def value(self, text: str) -> Any:
+        """A result as the caller gets it. One that a person gave to `resolve` need not be JSON."""
+        try:
+            plain = msgspec.json.decode(text) if text else None
+        except (msgspec.DecodeError, RecursionError):
+            plain = text
+        if self._decoder is None:
+            return plain
+        try:
+            return self._decoder.decode(msgspec.json.encode(plain))
+        except msgspec.ValidationError as cause:
+            raise Usage(
+                f"{self.key!r} is done, but its recorded result does not fit returns=: {cause}",
+                "name a type that fits it, such as one with defaults or with | None; "
+                "without returns= it comes back as plain JSON",
+            ) from None
+
+
+def raised(error: BaseException) -> str:
+    """Only the error's type: its message may hold a secret."""
+    return f"it raised {type(error).__name__}"
+
+
+@lru_cache(256)
+def _decoder_for(returns: Any) -> "msgspec.json.Decoder[Any]":
+    """msgspec takes any class or key here, and would fail only on the result."""
+    from msgspec import inspect as mi
+
+    containers = (mi.CollectionType, mi.TupleType, mi.DictType)
+    whole = mi.type_info(returns)
+    todo: list[object] = [whole]
+    seen: set[int] = set()  # a type may hold itself
+    while todo:
+        part = todo.pop()
+        if isinstance(part, mi.CustomType) and part.cls is not object:
+            raise TypeError(f"JSON cannot express a {part.cls!r:.100}")
+        if isinstance(part, mi.DictType) and (
+            isinstance(part.key_type, containers) or hasattr(part.key_type, "fields")
+        ):
+            raise TypeError("JSON has no keys that hold several values")
+        if isinstance(part, tuple):
+            todo += part
+        elif isinstance(part, mi.Field):
+            todo.append(part.type)
+        elif isinstance(part, mi.Type) and id(part) not in seen:
+            seen.add(id(part))
+            todo += msgspec.structs.astuple(part)
+    return msgspec.json.Decoder(returns)

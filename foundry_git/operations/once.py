@@ -1,0 +1,216 @@
+"""`once`: doing something one time for a key, however many clones ask."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import NamedTuple
+
+from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
+from foundry_git.model import events as ev
+from foundry_git.model.effect_events import EffectCompleted, in_doubt
+from foundry_git.model.errors import (
+    EffectInDoubt,
+    EffectRequestConflict,
+    FoundryError,
+    Hint,
+    LeaseHeld,
+    RunCancelled,
+    RunExists,
+    Usage,
+)
+from foundry_git.model.head import Head, Problem
+from foundry_git.model.ids import Digest, Oid
+from foundry_git.model.once import EFFECT, PLAN, clean_key, run_id_of
+from foundry_git.model.reporter import Reporter
+from foundry_git.model.state import State
+from foundry_git.operations import start
+from foundry_git.operations.open_run import Opened, open_run
+from foundry_git.operations.waiting import when_free
+from foundry_git.store import effects, leases
+from foundry_git.store.runs import Runs
+from foundry_git.store.session import Session
+from foundry_git.system import locks
+
+
+class Work:
+    """What is to be done once: a command, or a Python function."""
+
+    request: Digest
+    idempotent: bool
+    has_probe: bool
+    #: What the caller calls it, and how a caller spells these choices.
+    noun: str
+    spelling: dict[str, str]
+
+    def probe(self, session: Session) -> effects.Found | bool | None:
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Refuse what cannot start, before it is reserved."""
+
+    def act(self, session: Session) -> EffectCompleted:
+        """Do it. Before raising, record what is known of how it ended."""
+        raise NotImplementedError
+
+
+class Outcome(NamedTuple):
+    state: State
+    result: str
+    ran: bool  # in this call
+
+
+def once(
+    runs: Runs,
+    key: str,
+    work: Work,
+    *,
+    remote: str | None,
+    local: bool,
+    wait_s: float,
+    reporter: Reporter,
+) -> Outcome:
+    """Do `work` unless the key is done. On return that is recorded, on the remote too."""
+    key = clean_key(key)
+    _check_place(runs.repo, work, remote, local)
+    claim = partial(_claim, runs, key, work, remote)
+    try:
+        session = when_free(runs, run_id_of(key), claim, wait_s=wait_s, reporter=reporter)
+    except (EffectRequestConflict, LeaseHeld, RunExists) as error:
+        raise _explained(error, runs, key, work) from None
+    if isinstance(session, Outcome):
+        return session
+    with _stopping_on_error(session):
+        done = work.act(session)
+    try:
+        with session:
+            session.release(done, ev.RunFinished("succeeded"))
+    except FoundryError as error:
+        error.message += f"\nthe {work.noun} has run, and succeeded"
+        error.args = (error.message,)
+        error.hints = [*error.hints, _how_to_record(runs, session.run_id)]
+        raise
+    return Outcome(session.state, done.result, ran=True)
+
+
+def _check_place(repo: Repo, work: Work, remote: str | None, local: bool) -> None:
+    through, here = work.spelling["remote"], work.spelling["local"]
+    if remote is not None and local:
+        raise Usage(f"give {through.format('R')} or {here}, not both", "leave one out")
+    if remote is None and not local and (names := repo.remote_names()):
+        name = "origin" if "origin" in names else names[0]
+        raise Usage(
+            "this repository has a remote, so say where the key is kept; nothing was run",
+            f"for once across all clones, add {through.format(shlex.quote(name))}",
+            f"for once in this clone, add {here}",
+        )
+
+
+def _claim(runs: Runs, key: str, work: Work, remote: str | None) -> Session | Outcome:
+    """The outcome if the key is done; or else the lease, with the effect reserved under it."""
+    opened = _open(runs, key, remote)
+    head = opened.state.head
+    # Looking takes no lease, so callers that come late or wait push nothing and fence nobody.
+    result = effects.recorded(runs.ledger, head.id, EFFECT, work.request)
+    if result is not None and head.outcome:
+        return Outcome(opened.flush(), result, ran=False)
+    if reservation := head.reserved.get(EFFECT):
+        effects.check_request(head.id, EFFECT, reservation.request_digest, work.request)
+    if head.outcome:
+        raise _ended(head)
+    leases.check_free(runs.repo, head)
+    if reservation and not (work.has_probe or work.idempotent):
+        still = "; a process of it is still running" * _is_running(runs.repo, head)
+        raise in_doubt(opened.flush(), EFFECT, still)
+    if reservation and work.idempotent and not leases.commands_ended(runs.repo, head.id):
+        holds = leases.steps_file(runs.repo, head.id)
+        raise LeaseHeld(f"an earlier try is still running (it holds {holds})")
+    session = opened.acquire_lease()
+    with _stopping_on_error(session):
+        if not session.head.outcome:
+            probe = partial(work.probe, session) if work.has_probe else None
+            result = effects.begin(
+                session,
+                EFFECT,
+                work.request,
+                probe=probe,
+                idempotent=work.idempotent,
+                prepare=work.prepare,
+            )
+            if result is None:
+                return session
+            session.release(ev.RunFinished("succeeded"))
+    with session:  # it has ended, just now or while we were taking the lease
+        result = effects.recorded(runs.ledger, head.id, EFFECT, work.request)
+    if result is None:
+        raise _ended(session.head)
+    return Outcome(session.state, result, ran=False)
+
+
+def _open(runs: Runs, key: str, remote: str | None) -> Opened:
+    run_id = run_id_of(key)
+    base = _empty_commit(runs.repo)
+    start.create(runs, key, run_id=run_id, plan=PLAN, remote_name=remote, base=base)
+    return open_run(runs, run_id, remote)
+
+
+def _empty_commit(repo: Repo) -> Oid:
+    """A journal carries its run's base to the remote, and HEAD may not be meant to go there."""
+    tree, when = repo.objects.write_tree({}), datetime.fromtimestamp(0, UTC)
+    message = "The base of every key of git foundry once\n"
+    return repo.objects.write_commit(tree, (), message, author=FOUNDRY_IDENTITY, when=when)
+
+
+def _is_running(repo: Repo, head: Head) -> bool:
+    return bool(locks.is_held(leases.steps_file(repo, head.id), by_sharers=True))
+
+
+@contextmanager
+def _stopping_on_error(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        stop = ev.RunStopped("interrupted")
+        if isinstance(error, EffectInDoubt):
+            stop = ev.RunStopped("blocked", Problem.of(error))
+        with suppress(FoundryError, OSError), session:
+            session.release(stop)
+        raise
+
+
+def _ended(head: Head) -> FoundryError:
+    return RunCancelled(
+        f"run {head.id}, which keeps this key, has ended ({head.outcome}); nothing was run",
+        "use a new key",
+    )
+
+
+def _how_to_record(runs: Runs, run_id: str) -> Hint:
+    with suppress(FoundryError):
+        if runs.ledger.completion(run_id, EFFECT):
+            return Hint("to tell the other clones, make the same call again here; it runs nothing")
+    return Hint("to record that", f"git foundry resolve {run_id} {EFFECT} --done")
+
+
+def _explained(error: FoundryError, runs: Runs, key: str, work: Work) -> FoundryError:
+    """The error in terms of the key: the usual hints are for runs that a person has named."""
+    run_id, shown, hints = run_id_of(key), repr(key[:80]), []
+    if isinstance(error, RunExists):
+        return RunExists(
+            f"key {shown} has two histories, so nothing was run: {error.message}",
+            Hint("to see this clone's", f"git foundry status {run_id}"),
+            f"if it was used here with {work.spelling['local']}, keep to that or use a new key",
+        )
+    head = runs.ledger.head(run_id)
+    if isinstance(error, LeaseHeld):
+        if head.lease and leases.is_live(runs.repo, head.lease):
+            free = f"git foundry lease release {run_id} --token {head.lease.token}"
+            hints.append(Hint("if that process is gone for good", free))
+        wait = f"to wait for it, add {work.spelling['wait']}"
+        return LeaseHeld(f"key {shown} is being done: {error.message}", wait, *hints)
+    if EFFECT in head.reserved:
+        retry = f"git foundry resolve {run_id} {EFFECT} --retry"
+        hints.append(Hint("or, if that one has ended and did not happen", retry))
+    message = f"key {shown} was used for another {work.spelling['request']}; nothing was run"
+    return EffectRequestConflict(message, "use a new key", *hints)
