@@ -1,13 +1,15 @@
 """`Store`: the runs and artifacts of one repository, for Python programs."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar, overload
 
 from foundry_git.api.arguments import checked, names, with_checked_methods
-from foundry_git.api.controller import Controller, control
+from foundry_git.api.controller import Control
+from foundry_git.api.effect_call import Answer
+from foundry_git.api.once import call_once
 from foundry_git.git.repo import Repo
 from foundry_git.model import codec
 from foundry_git.model.errors import FoundryError, Usage
@@ -63,6 +65,8 @@ class _LoggedWarnings(Reporter):
 
 _WARNINGS = _LoggedWarnings()
 
+T = TypeVar("T")
+
 
 @with_checked_methods
 class Store:
@@ -106,8 +110,8 @@ class Store:
         takeover: bool = False,
         ttl_s: float | None = None,
         batch: bool = True,
-    ) -> AbstractContextManager[Controller]:
-        """Hold and renew the run's lease for the length of a `with` block.
+    ) -> Control:
+        """Hold and renew the run's lease for the length of a `with` or `async with` block.
 
         Every write is synced to the ledger. With `batch=False`, an unshared run's journal is
         also brought up to date before each effect, and not only every 100 events.
@@ -115,8 +119,64 @@ class Store:
         if takeover:
             refuse_inside_step(self._repo, "take over a run")
         check_ttl(ttl_s)
-        return control(
-            open_run(self._runs, run_id, remote), takeover=takeover, ttl_s=ttl_s, batch=batch
+        opening = partial(open_run, self._runs, run_id, remote)
+        return Control(opening, takeover=takeover, ttl_s=ttl_s, batch=batch)
+
+    @overload
+    def once(
+        self,
+        key: str,
+        function: Callable[[], object],
+        *,
+        remote: str | None = None,
+        local: bool = False,
+        request: Any = None,
+        probe: Callable[[], Answer] | None = None,
+        idempotent: bool = False,
+        wait_s: float = 0.0,
+        returns: type[T],
+    ) -> T: ...
+
+    @overload
+    def once(
+        self,
+        key: str,
+        function: Callable[[], object],
+        *,
+        remote: str | None = None,
+        local: bool = False,
+        request: Any = None,
+        probe: Callable[[], Answer] | None = None,
+        idempotent: bool = False,
+        wait_s: float = 0.0,
+        returns: Any = None,
+    ) -> Any: ...
+
+    def once(
+        self,
+        key: str,
+        function: Callable[[], object],
+        *,
+        remote: str | None = None,
+        local: bool = False,
+        request: Any = None,
+        probe: Callable[[], Answer] | None = None,
+        idempotent: bool = False,
+        wait_s: float = 0.0,
+        returns: Any = None,
+    ) -> Any:
+        """Call `function` unless `key` has been done, and return the result that is recorded."""
+        return call_once(
+            self._runs,
+            key,
+            function,
+            remote=remote,
+            local=local,
+            request=request,
+            probe=probe,
+            idempotent=idempotent,
+            wait_s=wait_s,
+            returns=returns,
         )
 
     # Runs that follow a committed profile

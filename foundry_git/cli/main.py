@@ -34,6 +34,7 @@ SECTIONS = {
         "logs",
         "report",
     ),
+    "With no profile": ("once",),
     "Changing a run": ("reply", "checkout", "amend", "fork"),
     "When a run is stuck": ("rebase", "resolve", "cancel", "doctor", "fsck", "rebuild", "prune"),
     "Other machines, and lineage": ("seal", "share", "fetch", "verify", "attest", "hooks"),

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -107,6 +107,6 @@ class Turns:
         self._guard = threading.Lock()
         self._locks: WeakValueDictionary[str, threading.RLock] = WeakValueDictionary()
 
-    def take(self, key: str) -> AbstractContextManager[object]:
+    def take(self, key: str) -> "threading.RLock":
         with self._guard:
             return self._locks.setdefault(key, threading.RLock())
