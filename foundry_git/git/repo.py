@@ -44,13 +44,16 @@ FOUNDRY_IDENTITY = Identity("git foundry", "foundry@invalid")
 
 
 class Repo:
-    def __init__(self, path: Path | str = ".") -> None:
-        """Find the repository around `path`. Only "." heeds GIT_DIR, as `git` itself would."""
+    def __init__(self, path: Path | str = ".", *, is_git_dir: bool = False) -> None:
+        """Find the repository around `path`. Only "." heeds GIT_DIR, as `git` itself would.
+
+        `is_git_dir` names it explicitly, as `safe.bareRepository` may require.
+        """
         start = Path(path)
         if not start.is_dir():
             raise NotFound(f"{start} is not a folder", "name a folder inside a Git repository")
         from_environment = start == Path() and "GIT_DIR" in os.environ
-        common, own, object_format, inside, *up = _discover(start, from_environment)
+        common, own, object_format, inside, *up = _discover(start, from_environment, is_git_dir)
         self.common_dir, self.git_dir = Path(common), Path(own)
         #: The top of the user's checkout; None in a bare repository.
         self.checkout = (start / up[0]).resolve() if inside == "true" or any(up) else None
@@ -258,9 +261,11 @@ def _way_in(complaint: str) -> str:
     return "mend what Git reports, then try again"
 
 
-def _discover(start: Path, from_environment: bool) -> list[str]:
+def _discover(start: Path, from_environment: bool, is_git_dir: bool) -> list[str]:
     names = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR") if from_environment else ()
     git = Git(start, env={name: os.environ[name] for name in names if name in os.environ})
+    if is_git_dir:
+        git = git.with_config("safe.bareRepository=all")
     done: subprocess.CompletedProcess[bytes] = git.attempt(
         "rev-parse",
         "--path-format=absolute",

@@ -42,7 +42,7 @@ def check_home(repo: Repo) -> None:
     if (owner := _owner(repo.home / _OWNER_FILE)) is None:
         return
     try:
-        other = Repo(owner)
+        other = Repo(owner, is_git_dir=True)
         if other.common_dir.samefile(repo.common_dir) or not other.home.samefile(repo.home):
             return
     except (NotFound, Usage, FileNotFoundError):  # it was moved or deleted

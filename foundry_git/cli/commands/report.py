@@ -1,4 +1,5 @@
 import sys
+import tempfile
 from pathlib import Path
 from typing import Literal
 
@@ -7,6 +8,7 @@ import click
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, write
 from foundry_git.model.errors import Usage
+from foundry_git.system import permissions
 from foundry_git.views.report import render_report
 from foundry_git.views.review import review_run
 
@@ -39,11 +41,13 @@ def report_command(
     review = review_run(call.runs, run, remote)
     content = render_report(review, form)
     if output is None and form == "html" and sys.stdout.isatty() and not call.json:
-        path = call.repo.home / "report.html"  # a page is of no use on a terminal
+        path = _default_file(call.repo.home)  # a page is of no use on a terminal
     fields = {"id": review.head.id, "format": form, "path": None, "content": content}
     if path:
         try:
             path.write_bytes(content.encode())
+            if output is None:
+                permissions.inherit(path)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as cause:
             hint = "give -o the name of a file in a folder that exists"
             raise Usage(f"cannot write {path}: {cause.strerror}", hint) from None
@@ -52,3 +56,8 @@ def report_command(
         call.result(fields, "")
     else:
         write(content.encode())
+
+
+def _default_file(home: Path) -> Path:
+    folder = home if permissions.can_write(home) else Path(tempfile.mkdtemp(prefix="git-foundry-"))
+    return folder / "report.html"
