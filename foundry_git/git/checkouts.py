@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
-from foundry_git.git import small_move
+from foundry_git.git import plain_move, small_move
 from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.find_checkouts import Place, find_checkouts
 from foundry_git.git.repo import Repo
@@ -82,7 +82,7 @@ class _Checkout:
         plain = Git(self.path, (*options, *where), pass_fds=(lock,))
         self._index, self._lock = self._dir / "index", self._dir / "index.lock"
         self._draft = self._dir / "foundry-index"
-        self._git = plain.with_index(self._draft)
+        self._git, self._users = plain.with_index(self._draft), plain
         self._followed = False
         #: The changes that the draft has already, if the rehearsal found the move a plain one.
         self._staged: list[small_move.Change] | None = None
@@ -110,7 +110,7 @@ class _Checkout:
 
     def is_behind(self, old: Oid, new: Oid) -> bool:
         """Whether the index is still at `old` in every file that the move changes."""
-        git = self._git.with_index(self._index)
+        git = self._users
         moved = set(git.fields("diff-tree", "-r", "-z", "--name-only", old, new))
         staged = git.fields("diff-index", "-z", "--cached", "--name-only", old)
         return bool(moved) and moved.isdisjoint(staged)
@@ -119,8 +119,19 @@ class _Checkout:
         picked = self._git.ask("rev-parse", "-q", "--verify", "CHERRY_PICK_HEAD")
         if picked or (self._dir / "MERGE_HEAD").exists():  # a file, however refs are stored
             raise CheckoutDirty(f"a merge is under way at {self.path}", "finish or abort it")
-        if self._rehearse_plain_move(repo, old, new):
-            return
+        changes = small_move.changes_between(self._git, old, new)
+        for folder in {(self.path / one.path).parent for one in changes}:
+            if not os.access(there := _nearest(folder), os.W_OK):
+                raise CheckoutDirty(
+                    f"the landing changes files in {there}, where you may not write",
+                    "have its owner open it to you, or resume the run as that user",
+                )
+        if self._index.exists() and plain_move.is_plain(repo, self._users, self._dir, old, changes):
+            self._copy_index()
+            with suppress(StoreIo):  # `read-tree` says why
+                small_move.stage(self._git, changes)
+                self._staged = changes
+                return
         self._start_draft()
         done = self._git.attempt("read-tree", "-n", "-m", "-u", old, new)
         if done.returncode:
@@ -128,7 +139,7 @@ class _Checkout:
 
     def follow(self, old: Oid, new: Oid) -> None:
         changes, self._staged = self._staged, None
-        if changes is not None and self._is_untouched(changes):
+        if changes is not None and plain_move.is_untouched(self._users, changes):
             small_move.write(self._git, changes)
         else:
             if changes is not None:  # a file was edited since the rehearsal
@@ -171,50 +182,6 @@ class _Checkout:
         self._draft.unlink(missing_ok=True)
         self._lock.unlink(missing_ok=True)
         files.sync(self._dir)
-
-    def _rehearse_plain_move(self, repo: Repo, old: Oid, new: Oid) -> bool:
-        """If it changes few files, and the user has touched none. Git judges every other case."""
-        changes = small_move.changes_between(self._git, old, new)
-        paths = {Path(one.path) for one in changes}
-        if (
-            not (changes and self._index.exists() and small_move.is_small(repo, changes))
-            or (self._dir / "info/sparse-checkout").exists()
-            or any(path.name == ".gitattributes" for path in paths)
-            or any(small_move.GITLINK in (one.old_mode, one.new_mode) for one in changes)
-        ):
-            return False
-        self._copy_index()
-        flags = ("-z", "--cached", "--name-status", "--no-renames", "--ignore-submodules=none")
-        staged = self._git.fields("diff-index", *flags, old, "--")
-        folders = {folder for path in paths for folder in path.parents}
-        near = {*paths, *folders, *(folder / ".gitattributes" for folder in folders)}
-        for path in map(Path, staged[1::2]):
-            if path in near or not paths.isdisjoint(path.parents):
-                return False
-        # Any other letter is for a file that Git has been told to overlook.
-        marks = self._git.fields("ls-files", "-z", "-v", "--", *small_move.literal(paths))
-        if "U" in staged[::2] or any(row[0] != "H" for row in marks):
-            return False
-        if not self._is_untouched(changes):
-            return False
-        with suppress(StoreIo):
-            small_move.stage(self._git, changes)
-            self._staged = changes
-        return self._staged is not None
-
-    def _is_untouched(self, changes: list[small_move.Change]) -> bool:
-        """Whether the files to replace are as the index has them, and the new ones have room."""
-        folders = {folder for one in changes for folder in Path(one.path).parents}
-        for folder in (self.path / name for name in folders):
-            if os.path.lexists(folder) and (folder.is_symlink() or not folder.is_dir()):
-                return False
-        if any(os.path.lexists(self.path / one.path) for one in changes if not one.old_mode):
-            return False
-        replaced = {one.path for one in changes if one.old_mode}
-        only = small_move.literal(replaced | {str(one / ".gitattributes") for one in folders})
-        return not self._git.with_index(self._index).output(
-            "diff-files", "--name-only", "--", *only
-        )
 
     def _start_draft(self) -> None:
         self._copy_index()
@@ -288,6 +255,12 @@ class _Checkout:
         return CheckoutDirty(
             f"the checkout at {self.path} has edits in the way: {complaint}", advice
         )
+
+
+def _nearest(folder: Path) -> Path:
+    """It, or the first one above it that exists and is no link."""
+    there = (one for one in (folder, *folder.parents) if os.path.isdir(one))
+    return next(one for one in there if os.path.realpath(one) == str(one))
 
 
 def _is_start_of(path: Path, chunks: Iterable[bytes]) -> bool:

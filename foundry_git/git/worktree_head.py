@@ -75,6 +75,10 @@ class _ReftableHead(Head):
     _set: tuple[bytes, Oid] | None = None
     _forgotten: bytes | None = None
 
+    def __init__(self, repo: Repo, admin: Path, git: Git) -> None:
+        super().__init__(repo, admin, git)
+        self._git = git._replace(tables=self._list.parent)
+
     def create(self, commit: Oid) -> None:
         permissions.make_folder(self._list.parent)
         permissions.make_folder(self._admin / "refs")
@@ -111,6 +115,7 @@ class _ReftableHead(Head):
             at = self._known()
             self.unlock()
             self._git.attempt("reflog", "expire", "--expire=all", "HEAD")  # it may be a wreck
+            self._git.sync_tables()
             self._forgotten = self._tables()
             self._set = (self._forgotten, at) if at else None
 
