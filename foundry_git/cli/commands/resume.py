@@ -3,9 +3,10 @@ from typing import Any
 import click
 
 from foundry_git.cli import options
-from foundry_git.cli.driving import WAITING, drive
+from foundry_git.cli.driving import WAITING, drive, show_detached
 from foundry_git.cli.invocation import Invocation, command, error_fields, error_text
 from foundry_git.model.errors import Usage
+from foundry_git.operations.detach import resume_all_detached
 from foundry_git.operations.resume import Drive, resume_all
 
 
@@ -48,6 +49,9 @@ def resume_command(
 
 
 def _drive_all(call: Invocation, how: Drive, *, waiting_ok: bool) -> int:
+    if call.detach:
+        job = resume_all_detached(call.runs, how, call.reporter)
+        return show_detached(call, job, "resuming", "no run is ready", waiting_ok=waiting_ok)
     items, lines, failed, waiting = [], [], 0, False
     for run_id, error in resume_all(call.runs, how, call.reporter):
         fields = {"id": run_id} | call.run_fields(run_id)
