@@ -152,7 +152,10 @@ def _open(runs: Runs, key: str, remote: str | None) -> Opened:
     run_id = run_id_of(key)
     base = _empty_commit(runs.repo)
     start.create(runs, key, run_id=run_id, plan=PLAN, remote_name=remote, base=base)
-    return open_run(runs, run_id, remote)
+    opened = open_run(runs, run_id, remote)
+    if remote is not None and opened.remote is None:  # or it would be once for this clone alone
+        raise LeaseHeld(f"another command has changed where run {run_id} is shared")
+    return opened
 
 
 def _empty_commit(repo: Repo) -> Oid:

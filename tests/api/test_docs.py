@@ -33,7 +33,12 @@ def output(project, *command):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("language", "number", "work"),
-    [("python", 0, "charging"), ("python", 1, "sending"), ("sh", 0, "uploading")],
+    [
+        ("python", 0, "charging"),
+        ("python", 1, "sending"),
+        ("python", 2, "charging 99"),
+        ("sh", 0, "uploading"),
+    ],
 )
 def test_an_example_that_is_run_twice_does_its_work_once(project, language, number, work):
     program = (sys.executable, "-c") if language == "python" else ("sh", "-ec")
