@@ -107,12 +107,15 @@ def test_only_the_named_signers_count_and_each_only_once(team):
 
 @pytest.mark.slow
 def test_a_journal_that_claims_a_second_person_does_not_verify(team):
+    team.list("first {a}\nsecond {b}\nfirst {c}\n")
     team.run(WORK, TWO, LAND)
     team.sign("a"), team.sign("b"), team.resume()
     world = World(team.project.path)
     facts = world.facts("r")
     first = next(fact for _, fact in facts if isinstance(fact, CheckpointSigned))
-    world.alter("r", CheckpointSigned, lambda fact: replace(fact, signature=first.signature))
+    world.git("config", "foundry.signingKey", team.keys / "c")
+    forged = {"first": first.signature, "second": signatures.sign(Repo(world.path), first.request)}
+    world.alter("r", CheckpointSigned, lambda fact: replace(fact, signature=forged[fact.signer]))
     assert "not signed by 2 different people" in team.finding().reason
     with pytest.raises(Integrity, match="too few people"):
         world.forge("r", [pair for pair in facts if pair[1] != first])

@@ -49,6 +49,7 @@ def test_the_same_id_with_other_values_is_a_conflict(project, driver):
     own.refused("RUN_EXISTS", own.seal, source="mine", params={"version": "4"})
 
 
+@pytest.mark.slow
 def test_a_value_is_text_to_commands_and_in_every_view(project, driver, world):
     value = f"$(touch pwned) {{run}}\nnext: fake {MARKUP}"
     tell = check('printf %s "$GIT_FOUNDRY_PARAM_NOTE" > "$WORLD/note"')
@@ -152,6 +153,7 @@ def test_the_option_is_checked_before_anything_is_sealed(project):
     assert json.loads(project.foundry("list", "--json").stdout) == []
 
 
+@pytest.mark.slow
 def test_the_workflow_gets_the_secrets_of_a_step_that_a_value_may_send_to_ci(project):
     steps = [effect("true", name, runner=f"{{{name}}}", secrets=[name.upper()]) for name in "abc"]
     declared = {"a": {"choices": ["ci", "mine"]}, "b": {"choices": ["mine"]}, "c": {}}
