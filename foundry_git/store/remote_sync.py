@@ -169,7 +169,7 @@ def push(runs: Runs, remote: Remote, ours: Head) -> bool:
                 return True
             # The user's pre-push hook runs when source leaves the machine, not for each renewal.
             news = Journal(repo.objects, run_id, tip.oid).since(seq)
-            hooks = any(batch.parents[1:] for batch in news)
+            hooks = any(_has_source(repo, oid) for batch in news for oid in batch.parents[1:])
             try:
                 there = remote.push(
                     locations.RUNS + run_id, expected=expected, new=tip.oid, hooks=hooks
@@ -186,6 +186,12 @@ def push(runs: Runs, remote: Remote, ours: Head) -> bool:
                 message = f"{cause.message}\nthe push of run {run_id} may still take effect"
                 raise RemoteUnavailable(message, *cause.hints) from None
     raise StoreBusy(f"run {run_id} keeps moving on {remote.name}", "run the command again")
+
+
+def _has_source(repo: Repo, oid: Oid) -> bool:
+    """False for the base of a key of `once`, which has no files and no history."""
+    commit = repo.objects.commit(oid)
+    return bool(commit.parents) or commit.tree != repo.empty_tree
 
 
 def check_shared(remote: Remote, head: Head) -> None:
