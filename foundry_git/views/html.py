@@ -12,6 +12,7 @@ from foundry_git.views import text
 from foundry_git.views.timeline import tone_of
 
 _MOST_ITEMS = 20  # of one warning
+_MOST_OUTPUTS = 200
 
 
 def environment(zone: tzinfo | None, *packages: str) -> jinja2.Environment:
@@ -35,7 +36,8 @@ def environment(zone: tzinfo | None, *packages: str) -> jinja2.Environment:
         size=limits.size_text,
         clock=lambda time, pattern: time.astimezone(zone).strftime(pattern),
     )
-    made.globals.update(count=count, tone_of=tone_of, most_items=_MOST_ITEMS)
+    made.globals.update(count=count, tone_of=tone_of)
+    made.globals.update(most_items=_MOST_ITEMS, most_outputs=_MOST_OUTPUTS)
     return made
 
 

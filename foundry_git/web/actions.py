@@ -48,9 +48,9 @@ def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
             then = None if action == "approve-only" else land if is_next else resume
             if state.head.request and state.head.request.digest == shown:
                 notice.text, then = f"Signed request {short(shown)}. Others must sign too.", None
+        case "reject" | "reply" if not message:
+            raise Usage("the message is empty", "write one, or comment on a line")
         case "reject":
-            if not message:
-                raise Usage("the message is empty", "say what should change, or comment on a line")
             state = decide.reject(runs, run_id, shown, message, remote=None)
             notice.text = f"Rejected request {short(shown)}."
             then = resume if state.head.can_go_on else None

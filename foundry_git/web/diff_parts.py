@@ -3,22 +3,18 @@
 import os
 import pickle
 import tempfile
-import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from foundry_git.model import limits
 from foundry_git.model.errors import NotFound
-from foundry_git.model.ids import Oid
 from foundry_git.views.diffs import Diff, File, Line
 
 FILES = 3000  # past these, the page says how to see the rest
 PART_LINES, PART_CHARS = 250, 128 * limits.KIB
 _CONTEXT = 3  # lines that Git gives around a change
-_KEPT = 8
 
 
 class Gap(NamedTuple):
@@ -65,21 +61,6 @@ class PagedDiff:
     def _put(self, rows: list[Line | Gap]) -> Part:
         last_line = max(max(row.old or 0, row.new or 0) for row in rows)
         return Part(self._spool.tell(), self._spool.write(pickle.dumps(rows)), len(rows), last_line)
-
-
-class RecentDiffs:
-    def __init__(self) -> None:
-        self._kept: OrderedDict[tuple[Oid, Oid], PagedDiff] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, old: Oid, new: Oid, read: Callable[[], Diff]) -> PagedDiff:
-        with self._lock:  # so that many parts, asked for at once, read the diff once
-            if (old, new) not in self._kept:
-                self._kept[old, new] = PagedDiff(read())
-            self._kept.move_to_end((old, new))
-            if len(self._kept) > _KEPT:
-                self._kept.popitem(last=False)
-            return self._kept[old, new]
 
 
 def _with_gaps(file: File, lines: Iterable[Line]) -> Iterator[Line | Gap]:

@@ -15,6 +15,7 @@ from foundry_git.web.diff_parts import Gap
 
 LINE_CHARS = 2000  # the rest of a longer line is shown when it is asked for
 EXPANDED_LINES = 40
+_LOOK_AHEAD = 6  # added lines among which the new version of a removed one is looked for
 #: Up to here a file is coloured from its top, since a hunk may begin inside a string or a comment.
 FROM_TOP_LINES, _FROM_TOP_BYTES = 2000, 512 * limits.KIB
 
@@ -94,8 +95,10 @@ def _tokens(
 
 def _changed_spans(lines: Sequence[Line]) -> dict[Line, highlight.Span]:
     removed, added = ([line for line in lines if line.sign == sign] for sign in "-+")
-    found = {}
-    for old, new in zip(removed, added, strict=False):
-        if spans := highlight.changed_spans(old.text, new.text):
-            found[old], found[new] = spans
+    found, first = {}, 0
+    for old in removed:
+        for number, new in enumerate(added[first : first + _LOOK_AHEAD], first):
+            if spans := highlight.changed_spans(old.text, new.text):
+                (found[old], found[new]), first = spans, number + 1
+                break
     return found

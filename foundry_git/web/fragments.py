@@ -59,7 +59,7 @@ def download(visit: Visit) -> Response:
 def _diff(visit: Visit) -> PagedDiff:
     """Named by its two sides, so a page keeps getting its own diff after the run has moved on."""
     old, new = _oid(visit.path["old"]), _oid(visit.path["new"])
-    return visit.site.diffs.get(old, new, lambda: Diff(visit.runs.repo, old, new))
+    return visit.site.diffs.get((old, new), lambda: PagedDiff(Diff(visit.runs.repo, old, new)))
 
 
 def _oid(given: str) -> Oid:

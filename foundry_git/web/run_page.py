@@ -1,6 +1,7 @@
 """A run's page: its review, its logs and its diff, with what a person can do about it."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from starlette.responses import Response
@@ -11,17 +12,19 @@ from foundry_git.model.errors import ArtifactConflict, NotFound, RefConflict
 from foundry_git.model.kinds.checkpoint import Checkpoint
 from foundry_git.model.queue import is_queued, queue_step
 from foundry_git.model.schedule import next_action
+from foundry_git.model.state import State
 from foundry_git.operations import inbox
 from foundry_git.operations.logs import attempt_logs, controller_output, is_detached
 from foundry_git.operations.values import Run
+from foundry_git.store.runs import Runs
 from foundry_git.views.review import RunReview
 from foundry_git.views.text import log_text
-from foundry_git.views.timeline import Asked
+from foundry_git.views.timeline import Asked, Entry
 from foundry_git.web import actions
 from foundry_git.web.diff_parts import PagedDiff
 from foundry_git.web.diff_rows import FROM_TOP_LINES, Block, blocks_of
 from foundry_git.web.notice import Notice
-from foundry_git.web.site import Visit
+from foundry_git.web.site import Site, Visit
 
 _LOGS = 100
 #: The diff comes with the page until this many lines have been coloured, or this much is shown.
@@ -53,6 +56,20 @@ class Offers(NamedTuple):
     publish_again: str | None
 
 
+class _Review(RunReview):
+    """It is made again at each event, so gigabytes of logs and outputs are read only once."""
+
+    def __init__(self, site: Site, runs: Runs, state: State) -> None:
+        super().__init__(runs, state, fetch=False)
+        self._site, head = site, self.head
+        key = (head.origin, self.checkpoint, *(done.outputs for done in head.steps.values()))
+        self.outputs = site.outputs.get(repr(key), lambda: self.outputs)
+
+    def log_of(self, entry: Entry, most_bytes: int) -> tuple[str, bool]:
+        read = partial(super().log_of, entry, most_bytes)
+        return self._site.log_ends.get((entry.log, most_bytes), read)
+
+
 def show(visit: Visit, notice: Notice | None = None) -> Response:
     runs, site = visit.runs, visit.site
     state = site.shared.current(runs, visit.path["run"])
@@ -62,11 +79,11 @@ def show(visit: Visit, notice: Notice | None = None) -> Response:
     version = f"{state.head.digest} {is_driven} {entry.run.needs} {len(logs)} {len(said)}"
     if visit.query.get("unless") == version:
         return Response(status_code=204)
-    review = RunReview(runs, state, fetch=False)
+    review = _Review(site, runs, state)
     earlier, was_answered = _last_reviewed(review)
     since = review.since_request(_request(review, d)) if (d := visit.query.get("since")) else None
     diff = (since and since.diff) or review.diff
-    paged = site.diffs.get(diff.old, diff.new, lambda: diff)
+    paged = site.diffs.get((diff.old, diff.new), lambda: PagedDiff(diff))
     outcomes = {(e.step, e.attempt): e.outcome for e in review.timeline.entries if e.attempt}
     shown_logs = {
         (log.step, log.attempt): Log(

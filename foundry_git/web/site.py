@@ -17,16 +17,21 @@ from foundry_git.model.text import age_text
 from foundry_git.operations import notify
 from foundry_git.store.runs import Runs
 from foundry_git.views import html
-from foundry_git.web.diff_parts import RecentDiffs
+from foundry_git.views.values import Output
+from foundry_git.web.diff_parts import PagedDiff
 from foundry_git.web.diff_rows import EXPANDED_LINES
 from foundry_git.web.owner_only import Keys
+from foundry_git.web.recent import Recent
 from foundry_git.web.shared_runs import SharedRuns
 
 
 class Site:
     def __init__(self, runs: Runs, remote: str | None) -> None:
         repo = runs.repo
-        self.keys, self.diffs = Keys(), RecentDiffs()
+        self.keys = Keys()
+        self.diffs = Recent[PagedDiff](8)
+        self.outputs = Recent[list[Output]](8)
+        self.log_ends = Recent[tuple[str, bool]](256)
         self._folder = repo.checkout or repo.git_dir
         # With GIT_DIR, the checkout need not lead to the repository.
         self._start = "." if repo.git.options and repo.checkout else self._folder

@@ -96,5 +96,13 @@ function lookAtLogs() {
 
 on("toggle", "[data-log]", lookAtLogs);
 on("click", "a[href^='#log-']", (link) => { document.getElementById(link.hash.slice(1)).open = true; });
+// The timeline shows its end, unless the reader has scrolled away from it.
+const timeline = $(".timeline");
+let isAtEnd = true;
+timeline.onscroll = () => { isAtEnd = timeline.scrollHeight - timeline.scrollTop - timeline.clientHeight < 30; };
+const showEnd = () => isAtEnd && timeline.scrollTo(0, timeline.scrollHeight);
+document.addEventListener("updated", showEnd);
+showEnd();
+
 setInterval(lookAtLogs, 700);
 lookAtLogs();
