@@ -1,4 +1,4 @@
-"""`demo`: two stories in a scratch repository, through the real commands."""
+"""`demo`: stories in a scratch repository, through the real commands."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -29,22 +30,41 @@ _PROJECT = {
     "profiles.toml": PROFILES_PATH,
     **{name: f"scripts/{name}" for name in ("stand-in-agent.sh", "release.sh", "is-released.sh")},
 }
+_INBOX_PROJECT = {
+    "pages.py.in": "pages.py",
+    "test_pages.py.in": "test_pages.py",
+    "inbox-profiles.toml": PROFILES_PATH,
+    "inbox-agent.sh": "scripts/stand-in-agent.sh",
+    "upload.sh": "scripts/upload.sh",
+}
+_LONG_STORY = f"""{_FIRST_STORY}
+
+Asking for 1-3 prints pages 1 and 2. A range should include both of its ends, as it does in every \
+print dialog, and no page should be printed twice."""
 
 
 @command("demo", example="git foundry demo --dir /tmp/foundry-demo")
 @click.option(
     "--dir", "folder", metavar="DIR", help="A new or empty folder (default: a temporary one)."
 )
-def demo_command(call: Invocation, folder: str | None) -> None:
+@click.option("--web", is_flag=True, help="Open the inbox page, with runs in several states.")
+@click.option("--no-open", is_flag=True, help="With --web: only print the address.")
+def demo_command(call: Invocation, folder: str | None, web: bool, no_open: bool) -> None:
     """Watch a story go from failing test to release, offline.
 
     It makes a scratch repository, and leaves it for you to look at. A script stands in for the
     coding agent, so no account or key is needed.
     """
+    if no_open and not web:
+        raise Usage("--no-open goes with --web", "git foundry demo --web --no-open")
     root = _empty_folder(folder)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         demo = _Demo(root, Path(scratch), quiet=call.json)
-        demo.make_repository()
+        demo.make_repository(_INBOX_PROJECT if web else _PROJECT)
+        if web:
+            _fill_inbox(demo)
+            _serve(call, demo, root, open_browser=not no_open)
+            return
         _play(demo)
         run = demo.status(_FIRST)
     releases = len((root / _RELEASES).read_text().splitlines())
@@ -73,6 +93,51 @@ def _play(demo: "_Demo") -> None:
     demo.show("verify", "main~2..main")
 
 
+def _fill_inbox(demo: "_Demo") -> None:
+    demo.tell("Starting some runs. A script stands in for the coding agent.")
+    show = partial(demo.show, output=False)
+    show("run", "Write a README", "--id", "readme", status=3)
+    show("approve", "readme", "--request", demo.request("readme"), "--resume")
+    show("run", _LONG_STORY, "--id", _FIRST, status=3)
+    why = "Refuse a range that runs backwards."
+    show("reject", _FIRST, "--request", demo.request(_FIRST), "-m", why, "--resume", status=3)
+    show("run", 'Accept open ranges, such as "7-"', "--id", "open-range", status=3)
+    show("run", "Release 1.0", "--profile", "release", "--id", "release-1.0", status=4)
+    for run_id, story in ((_SECOND, _SECOND_STORY), ("changelog", "Start a change log")):
+        show("run", story, "--id", run_id, status=3)
+        show("approve", run_id, "--request", demo.request(run_id))
+
+
+def _serve(call: Invocation, demo: "_Demo", root: Path, *, open_browser: bool) -> None:
+    from foundry_git.operations.detach import resume_detached
+    from foundry_git.operations.resume import Drive
+    from foundry_git.web.server import serve
+
+    def announce(url: str) -> None:
+        text = f"\n# The repository is {root}. Ctrl-C stops the page.\n{url}"
+        call.result({"url": url, "dir": str(root)}, text)
+        sys.stdout.flush()
+
+    # The page's buttons start commands with this process's environment.
+    users = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(demo.env)
+    os.chdir(root)
+    try:
+        demo.show("seal", "Try the parser on odd input", "--id", "fuzz", output=False)
+        resume_detached(call.runs, "fuzz", Drive(), call.reporter)
+        serve(
+            call.runs,
+            remote=None,
+            port=None,
+            open_browser=open_browser,
+            announce=announce,
+            browser_env=users,
+        )
+    finally:
+        demo.cancel_running()  # their workspaces are about to be removed
+
+
 def _empty_folder(name: str | None) -> Path:
     if name is None:
         return Path(tempfile.mkdtemp(prefix="foundry-demo-")).resolve()
@@ -93,7 +158,7 @@ class _Demo:
         self._out = sys.stderr if quiet else sys.stdout
         (scratch / "python3").symlink_to(sys.executable)
         # None of the user's identity, signing, hooks, ignore rules or cache has a part in this.
-        self._env = {name: value for name, value in os.environ.items() if name[:4] != "GIT_"} | {
+        self.env = {name: value for name, value in os.environ.items() if name[:4] != "GIT_"} | {
             "GIT_CONFIG_GLOBAL": os.devnull,
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_ATTR_NOSYSTEM": "1",
@@ -101,10 +166,10 @@ class _Demo:
             "XDG_CACHE_HOME": str(scratch / "cache"),
             "PATH": os.pathsep.join([str(scratch), *os.get_exec_path()]),
         }
-        self._env.pop("PYTHONSAFEPATH", None)  # the test imports the program beside it
+        self.env.pop("PYTHONSAFEPATH", None)  # the test imports the program beside it
 
-    def make_repository(self) -> None:
-        for source, name in _PROJECT.items():
+    def make_repository(self, project: dict[str, str]) -> None:
+        for source, name in project.items():
             (self._root / name).parent.mkdir(exist_ok=True)
             (self._root / name).write_bytes(
                 (files(__package__) / "demo_files" / source).read_bytes()
@@ -130,14 +195,21 @@ class _Demo:
         say(f"{self._gap}# {text}", to=self._out)
         self._gap = "\n"
 
-    def show(self, *args: str, status: int = 0, kill_at: str | None = None) -> None:
+    def show(
+        self, *args: str, status: int = 0, kill_at: str | None = None, output: bool = True
+    ) -> None:
         """Run a command, and show it with all that it prints."""
-        say(f"$ git foundry {shlex.join(args)}", to=self._out)
+        words = (word.partition("\n")[0] + "..." * ("\n" in word) for word in args)
+        say(f"$ git foundry {shlex.join(words)}", to=self._out)
+        held_back = []
         with self._foundry(*args) as process:
             assert process.stdout is not None
             try:
                 for line in process.stdout:
-                    say(line.rstrip("\n"), to=self._out)
+                    if output:
+                        say(line.rstrip("\n"), to=self._out)
+                    else:
+                        held_back.append(line)
                     if kill_at and line.startswith(kill_at):
                         process.kill()
                         say("(killed with SIGKILL)", to=self._out)
@@ -145,17 +217,29 @@ class _Demo:
                 process.terminate()
                 raise
         if process.returncode != status:
+            if held_back:
+                say("".join(held_back).rstrip("\n"), to=self._out)
             raise StepFailed(
                 f"the demo stopped: git foundry {args[0]} exited with {process.returncode}",
                 f"cd {shlex.quote(str(self._root))} && git foundry doctor",
             )
 
     def approve(self, run_id: str) -> None:
-        self.show("approve", run_id, "--request", short(self.status(run_id)["request"]["digest"]))
+        self.show("approve", run_id, "--request", self.request(run_id))
+
+    def request(self, run_id: str) -> str:
+        return short(self.status(run_id)["request"]["digest"])
 
     def status(self, run_id: str) -> dict[str, Any]:
-        with self._foundry("status", run_id, "--json", stderr=subprocess.DEVNULL) as process:
-            return dict(json.loads(process.communicate()[0]))
+        return dict(self._json("status", run_id))
+
+    def cancel_running(self) -> None:
+        for run in self._json("list", "--status", "running"):
+            self._json("cancel", run["id"])
+
+    def _json(self, *args: str) -> Any:
+        with self._foundry(*args, "--json", stderr=subprocess.DEVNULL) as process:
+            return json.loads(process.communicate()[0])
 
     def _foundry(self, *args: str, stderr: int = subprocess.STDOUT) -> subprocess.Popen[str]:
         # Not `git foundry`: this copy may not be the one on the PATH, if any is.
@@ -167,7 +251,7 @@ class _Demo:
         return subprocess.Popen(
             argv,
             cwd=self._root,
-            env=self._env | env,
+            env=self.env | env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=stderr,
