@@ -1,6 +1,7 @@
 """Starting runs: from a committed profile, or for a program that drives its own."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -123,10 +124,13 @@ def _seal_at(
         # That base is the run's word and not this clone's choice, so it earns no trust here.
         commit, vouched = known.plan.sealed_base, False
     draft = with_story(drafting(commit, branch), story)
-    if base is None:
-        warn_of_uncommitted(repo, reporter, only_the_profile=False)
     more = [MessageSet(message)] if message else []
-    state = known or seal_draft(runs, draft.choose_id(run_id), draft, remote, more)
+    with ThreadPoolExecutor(1) as beside:  # `git status` looks at every file, so seal meanwhile
+        if base is None:
+            warned = beside.submit(warn_of_uncommitted, repo, reporter, only_the_profile=False)
+        state = known or seal_draft(runs, draft.choose_id(run_id), draft, remote, more)
+    if base is None:
+        warned.result()
     state = join(runs, state, plan_inputs(draft.plan, _PROFILE_INPUTS), remote)
     if vouched and state.plan == draft.plan:  # this clone would have sealed it itself
         run_id, digest = state.head.id, state.head.plan_digest
