@@ -6,7 +6,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from tests.bench import growth, many_runs, queue, throughput, workspaces
+from tests.bench import back_ends, growth, many_runs, queue, throughput, workspaces
 from tests.bench.harness import Bench
 
 CASES = {
@@ -14,6 +14,7 @@ CASES = {
     "steps": throughput.steps,
     "replay": throughput.replay,
     "wide": throughput.wide,
+    "back-ends": back_ends.second,
     "status": many_runs.status,
     "push": many_runs.push,
     "footprint": many_runs.footprint,
@@ -27,7 +28,7 @@ CASES = {
     "events": growth.events,
     "gibibyte": growth.gibibyte,
 }
-_ALONE = (queue.__name__, workspaces.__name__)
+_ALONE = (back_ends.__name__, queue.__name__, workspaces.__name__)
 
 
 def main():

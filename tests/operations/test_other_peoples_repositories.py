@@ -151,7 +151,7 @@ def test_a_reader_needs_no_ledger_and_can_record_nothing(project, waiting):
     seen = json.loads(unprivileged.foundry(project, "status", "--json").stdout)
     assert seen["request"] == waiting["request"]
     approval = ("approve", "fix", "--request", waiting["request"]["digest"])
-    assert "but not write there" in unprivileged.foundry(project, *approval, status=5).stderr
+    assert "STORE_IO" in unprivileged.foundry(project, *approval, status=5).stderr
     assert listing(project.path) == before
 
 
