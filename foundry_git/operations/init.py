@@ -8,9 +8,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from foundry_git.config.expansion import may_be_for
-from foundry_git.config.github_actions import WORKFLOW_PATH, github_workflow
+from foundry_git.config.github_actions import WORKFLOW_PATH, github_workflow, repository_secret
 from foundry_git.config.resolve import read_profiles, steps_of
 from foundry_git.config.starter_profile import starter_profile
+from foundry_git.git.names import branch_at, default_branch_name
 from foundry_git.git.repo import Repo
 from foundry_git.model import limits
 from foundry_git.model.config_place import Place
@@ -81,25 +82,17 @@ def _workflow(repo: Repo, root: Path, profile: bytes, notes: list[str]) -> str:
         )
     if not steps:
         notes.append(f'CI does only the steps with runner = "{_CI_RUNNER}"; none has that yet')
-    if secrets := sorted({name for s in steps if isinstance(s, CommandStep) for name in s.secrets}):
-        notes.append(f"on GitHub, set the repository secrets {', '.join(secrets)}")
+    secrets = sorted({name for s in steps if isinstance(s, CommandStep) for name in s.secrets})
+    if to_set := [stored for name in secrets if (stored := repository_secret(name))]:
+        notes.append(f"on GitHub, set the repository secrets {', '.join(to_set)}")
     notes.append("on GitHub, set the variable GIT_FOUNDRY_REQUIREMENT, as the workflow explains")
-    return github_workflow(branch=_default_branch(repo), secrets=secrets, lands=lands)
+    branch = default_branch_name(repo) or branch_at(repo, "HEAD") or "main"
+    return github_workflow(branch=branch, secrets=secrets, lands=lands)
 
 
 def _queues_in_ci(step: Step) -> bool:
     """A pull request is the forge's to queue."""
     return isinstance(step, Land) and step.runner == _CI_RUNNER and not step.owns_branch
-
-
-def _default_branch(repo: Repo) -> str:
-    for name, prefix in (
-        ("refs/remotes/origin/HEAD", "refs/remotes/origin/"),
-        ("HEAD", "refs/heads/"),
-    ):
-        if target := os.fsdecode(repo.git.attempt("symbolic-ref", "-q", name).stdout).strip():
-            return target.removeprefix(prefix)
-    return "main"
 
 
 def _write_new(root: Path, texts: dict[str, str]) -> None:
