@@ -15,11 +15,12 @@ _HEAD = """\
 #   foundry-git @ git+https://HOST/OWNER/REPOSITORY@COMMIT
 name: Foundry
 
-# A push to refs/foundry/* starts no workflow, so an approval waits for one of these.
+# A push to refs/foundry/* starts no workflow. After approving: gh workflow run foundry.yml
 on:
   workflow_dispatch:
+  # For what nobody dispatched. With nothing to do, each time costs one job: a minute or so.
   schedule:
-    - cron: "17,47 * * * *"
+    - cron: "17 5 * * *"
   push:
     branches: [{branch}]
 
@@ -32,10 +33,20 @@ defaults:
 jobs:
 """
 
+_CHECKOUT = """\
+      - uses: actions/checkout@v6
+"""
+
+_WHOLE_CHECKOUT = f"""\
+{_CHECKOUT}\
+        with:
+          fetch-depth: 0 # all tags and history, from which build tools work out a version
+"""
+
 # Only git-foundry joins the PATH: its virtual environment must not shadow the project's Python.
 _INSTALL = """\
-      - uses: actions/checkout@v6
       - name: Install git foundry
+        id: install
         env:
           REQUIREMENT: ${{ vars.GIT_FOUNDRY_REQUIREMENT }}
         run: |
@@ -51,8 +62,51 @@ _INSTALL = """\
           echo "$RUNNER_TEMP/foundry-bin" >> "$GITHUB_PATH"
 """
 
+_READING_JOB = """\
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    permissions:
+      contents: read
+"""
+
+_LIST_OUTPUTS = """\
+    outputs:
+      runs: ${{ steps.ready.outputs.runs }}
+      busy: ${{ steps.busy.outputs.busy }}
+"""
+
+_READY_STEP = """\
+      - name: List the runs that are ready
+        id: ready
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        # A matrix holds 256 jobs at most. The next workflow run takes the rest.
+        run: |
+          git foundry list --remote origin --runner ci --limit 256 --json > "$RUNNER_TEMP/runs.json"
+          runs=$(jq -c 'map(.id)' "$RUNNER_TEMP/runs.json")
+          echo "runs=$runs" >> "$GITHUB_OUTPUT"
+"""
+
+_BUSY_STEP = """\
+      - name: See whether any other job is needed
+        id: busy
+        run: |
+          busy=$(jq 'length > 0' "$RUNNER_TEMP/runs.json")
+          git foundry list --remote origin --runner ci --stuck > /dev/null || busy=true
+{queued}\
+          echo "busy=$busy" >> "$GITHUB_OUTPUT"
+"""
+
+_IF_QUEUED = """\
+          queue=$(git foundry land --remote origin --runner ci --dry-run --json) || busy=true
+          [ "$queue" = "[]" ] || busy=true
+"""
+
 _LAND_JOB = """\
+
+  # The queue goes first, or the resume jobs would race to land its runs one by one.
   land:
+    needs: list
+    if: needs.list.outputs.busy == 'true'
     runs-on: ubuntu-latest
     permissions:
       contents: write # the runs' journals, and what they land or publish
@@ -60,6 +114,8 @@ _LAND_JOB = """\
     concurrency:
       group: foundry-land
       cancel-in-progress: false # a cancelled job would leave its effect in doubt
+    outputs:
+      runs: ${{ steps.ready.outputs.runs }}
     steps:
 """
 
@@ -73,50 +129,27 @@ _LAND_STEP = """\
           > "$RUNNER_TEMP/landed.txt"
 """
 
-_LAND_SUMMARY_STEP = """\
+_SUMMARY_OF_FILE = """\
       - name: Write the job summary
-        if: always() && steps.land.outcome != 'skipped'
+        if: always() && steps.{step}.outcome != 'skipped'
         # The margins keep a story's words from being read as workflow commands or as Markdown.
         run: |
-          sed 's/^/| /' "$RUNNER_TEMP/landed.txt"
-          sed 's/^/    /' "$RUNNER_TEMP/landed.txt" >> "$GITHUB_STEP_SUMMARY"
-
+          sed 's/^/| /' "$RUNNER_TEMP/{file}"
+          sed 's/^/    /' "$RUNNER_TEMP/{file}" >> "$GITHUB_STEP_SUMMARY"
 """
 
-_AFTER_LANDING = """\
-    # The queue goes first, or the resume jobs would race to land its runs one by one.
-    needs: land
-    if: ${{ !cancelled() && needs.land.result != 'cancelled' }}
-"""
+_READY = "needs.list.outputs.runs || '[]'"
+# A job that was skipped has no outputs.
+_READY_AFTER_LANDING = "needs.land.result != 'skipped' && needs.land.outputs.runs || '[]'"
 
-_LIST_JOB = """\
-    runs-on: ubuntu-latest
-    timeout-minutes: 15
-    permissions:
-      contents: read
-    outputs:
-      runs: ${{ steps.ready.outputs.runs }}
-    steps:
-"""
-
-_LIST_STEP = """\
-      - name: List the runs that are ready
-        id: ready
-        # A matrix holds 256 jobs at most. The next workflow run takes the rest.
-        run: |
-          git foundry list --remote origin --runner ci --limit 256 --json > "$RUNNER_TEMP/runs.json"
-          runs=$(jq -c 'map(.id)' "$RUNNER_TEMP/runs.json")
-          echo "runs=$runs" >> "$GITHUB_OUTPUT"
-
-"""
-
-_IF_READY = "needs.list.outputs.runs != '[]'"
 # Without a status function, a failure of the land job would skip this one too.
-_IF_READY_AFTER_LANDING = (
-    "${{ !cancelled() && needs.list.result == 'success' && " + _IF_READY + " }}"
-)
-
 _RESUME_JOB = """\
+
+  resume:
+    needs: {after}
+    if: >-
+      !cancelled() && needs.{after}.result != 'cancelled' &&
+      ({ready}) != '[]'
     runs-on: ubuntu-latest
     permissions:
       contents: write # the run's journal, and what it lands or publishes
@@ -124,9 +157,9 @@ _RESUME_JOB = """\
       fail-fast: false # a cancelled job would leave its effect in doubt
       max-parallel: 4 # forges limit pushes
       matrix:
-        run: ${{ fromJSON(needs.list.outputs.runs) }}
+        run: ${{{{ fromJSON({ready}) }}}}
     env:
-      GIT_FOUNDRY_RUN: ${{ matrix.run }}
+      GIT_FOUNDRY_RUN: ${{{{ matrix.run }}}}
     steps:
 """
 
@@ -140,10 +173,24 @@ _RESUME_STEP = """\
           --wait 15m --waiting-ok
 """
 
-_SUMMARY_STEP = """\
+_RESUME_SUMMARY_STEP = """\
       - name: Write the job summary
         if: always() && steps.resume.outcome != 'skipped'
         run: git foundry report "$GIT_FOUNDRY_RUN" --format markdown >> "$GITHUB_STEP_SUMMARY"
+"""
+
+_CHECK_JOB = """\
+
+  # The other jobs pass over a run that needs a person. This one stays red until it has had one.
+  check:
+    needs: [list, {land}resume]
+    if: ${{{{ !cancelled() && needs.list.outputs.busy == 'true' }}}}
+"""
+
+_CHECK_STEP = """\
+      - name: Fail if a run is failed, blocked or in doubt
+        id: check
+        run: git foundry list --remote origin --runner ci --stuck > "$RUNNER_TEMP/stuck.txt"
 """
 
 
@@ -154,14 +201,29 @@ def github_workflow(*, branch: str, secrets: Sequence[str], lands: bool = False)
     """
     # These two are the only pattern characters that a branch name may hold.
     pattern = re.sub(r"[+!]", r"\\\g<0>", branch)
-    env = _secrets_block(secrets)
+    env, reading_steps = _secrets_block(secrets), "    steps:\n" + _CHECKOUT + _INSTALL
     parts = [_HEAD.format(branch=json.dumps(pattern, ensure_ascii=False))]
+    parts += ["  list:\n", _READING_JOB, _LIST_OUTPUTS, reading_steps, _READY_STEP]
+    parts += [_BUSY_STEP.format(queued=_IF_QUEUED if lands else "")]
     if lands:
-        parts += [_LAND_JOB, _INSTALL, _LAND_STEP, env, _LAND_SUMMARY_STEP]
-    parts += ["  list:\n", _AFTER_LANDING if lands else "", _LIST_JOB, _INSTALL, _LIST_STEP]
-    condition = _IF_READY_AFTER_LANDING if lands else _IF_READY
-    parts += [f"  resume:\n    needs: list\n    if: {condition}\n", _RESUME_JOB]
-    return "".join([*parts, _INSTALL, _RESUME_STEP, env, _SUMMARY_STEP])
+        parts += [_LAND_JOB, _WHOLE_CHECKOUT, _INSTALL, _LAND_STEP, env]
+        parts += [_SUMMARY_OF_FILE.format(step="land", file="landed.txt"), _READY_STEP]
+        parts += [_RESUME_JOB.format(after="land", ready=_READY_AFTER_LANDING)]
+    else:
+        parts += [_RESUME_JOB.format(after="list", ready=_READY)]
+    parts += [_WHOLE_CHECKOUT, _INSTALL, _RESUME_STEP, env, _RESUME_SUMMARY_STEP]
+    parts += [_CHECK_JOB.format(land="land, " if lands else ""), _READING_JOB, reading_steps]
+    return "".join([*parts, _CHECK_STEP, _SUMMARY_OF_FILE.format(step="check", file="stuck.txt")])
+
+
+def repository_secret(name: str) -> str | None:
+    """What to call the secret for a step's variable. None for the token that every job is given.
+
+    GitHub refuses a secret whose name starts with GITHUB_, in any case.
+    """
+    if name.upper() == "GITHUB_TOKEN":
+        return None
+    return f"FOUNDRY_{name}" if name.upper().startswith("GITHUB_") else name
 
 
 def _secrets_block(secrets: Sequence[str]) -> str:
@@ -169,5 +231,6 @@ def _secrets_block(secrets: Sequence[str]) -> str:
     for name in sorted(set(secrets)):
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise Usage(f"{name!r} cannot be the name of a secret", "use letters, digits and _")
-        lines.append(f'          "{name}": ${{{{ secrets.{name} }}}}\n')
+        value = f"secrets.{stored}" if (stored := repository_secret(name)) else "github.token"
+        lines.append(f'          "{name}": ${{{{ {value} }}}}\n')
     return "        env:\n" + "".join(lines) if lines else ""

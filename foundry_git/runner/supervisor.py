@@ -122,9 +122,12 @@ def _end_tree(group: int) -> bool:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         except ChildProcessError:
-            if sys.platform != "linux":  # with no subreaper, the group is all that we can reach
-                _signal(-group, signal.SIGKILL)
-            return True
+            if sys.platform == "linux":
+                return True
+            # With no subreaper, the group is all that we can reach. It gets the same grace.
+            is_late = waited_s > _GRACE_S
+            if not _signal(-group, signal.SIGKILL if is_late else 0) or is_late:
+                return True
         children = {p.pid: p.group for p in processes() if p.parent == os.getpid()}
         in_use = sys.platform != "linux" or group in children.values()
         for target in [*([-group] if in_use else []), *children]:
@@ -137,11 +140,13 @@ def _end_tree(group: int) -> bool:
     return False
 
 
-def _signal(target: int, number: int) -> None:
-    try:  # noqa: SIM105 (contextlib is slow to import)
+def _signal(target: int, number: int) -> bool:
+    """Whether anything was there to take it."""
+    try:
         os.kill(target, number)
     except (ProcessLookupError, PermissionError):
-        pass
+        return False
+    return True
 
 
 class Process:

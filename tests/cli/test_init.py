@@ -87,7 +87,7 @@ def test_the_workflow_works_the_queue_if_ci_moves_the_target(
     project.profile(test, step("land", "land", **land), step("smoke", "test", run="true"))
     notes = project.json("init", "--ci", "github")["notes"]
     jobs = yaml.safe_load((project.path / WORKFLOW).read_text())["jobs"]
-    assert list(jobs) == ["land"] * has_queue + ["list", "resume"]
+    assert list(jobs) == ["list", *["land"] * has_queue, "resume", "check"]
     assert [note[:16] for note in notes if "cannot land" in note] == [
         "give unit runner"
     ] * is_warned

@@ -70,7 +70,7 @@ def test_a_pull_requests_merge_is_checked_from_a_depth_one_checkout(each_git, wo
     ci.git("fetch", "-q", "--depth=1", "origin", "refs/pull/1/merge")
     ci.git("switch", "-q", "--detach", "FETCH_HEAD")
     command = yaml.safe_load(documented_workflow())["jobs"]["verify"]["steps"][-1]["run"]
-    done = ci.execute("sh", "-c", f"{command} --require all")
+    done = ci.execute("sh", "-c", f"{command.strip()} --require all")
     assert (done.returncode, done.stdout.count(" verified ")) == (0, 2), done.stderr
 
 

@@ -1,4 +1,5 @@
 import sys
+from collections.abc import Iterator
 from itertools import islice
 from typing import get_args
 
@@ -7,7 +8,8 @@ import click
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, say
 from foundry_git.operations.status import list_runs
-from foundry_git.operations.values import Status
+from foundry_git.operations.stuck_runs import stuck_runs
+from foundry_git.operations.values import Run, Status
 
 
 @command(
@@ -28,7 +30,12 @@ from foundry_git.operations.values import Status
     "runners",
     metavar="R",
     multiple=True,
-    help="Only runs that are ready for this runner.",
+    help="Only runs that are ready, or stuck, for this runner.",
+)
+@click.option(
+    "--stuck",
+    is_flag=True,
+    help="Only runs failed, blocked or in doubt; exit 1 if any.",
 )
 @click.option(
     "--limit",
@@ -42,14 +49,21 @@ def list_command(
     statuses: tuple[str, ...],
     remote: str | None,
     runners: tuple[str, ...],
+    stuck: bool,
     limit: int,
-) -> None:
+) -> int:
     """List runs, the latest first."""
-    found = list_runs(call.runs, remote, call.reporter, statuses=statuses, runners=runners)
+    if stuck:
+        every = stuck_runs(call.runs, remote, call.reporter, runners=runners)
+        found: Iterator[Run] = (run for run in every if not statuses or run.status in statuses)
+    else:
+        found = list_runs(call.runs, remote, call.reporter, statuses=statuses, runners=runners)
     page = list(islice(found, limit or None))
-    call.result(page, display.list_text(page))
+    ways_on = [f"next: {run.next}" for run in page if stuck and run.next]
+    call.result(page, "\n".join([display.list_text(page), *ways_on]))
     if next(found, None):
         say(f"these are the latest {limit}; for all of them, add --limit 0", to=sys.stderr)
     elif not page and not call.json:
         first = 'no runs yet; start one with: git foundry run "what to do"'
-        say("no such runs" if statuses or runners or remote else first, to=sys.stderr)
+        say("no such runs" if statuses or runners or remote or stuck else first, to=sys.stderr)
+    return 1 if stuck and page else 0

@@ -138,6 +138,16 @@ def test_the_hooks_guard_a_default_branch_that_is_not_main(world, side):
     clone.git("push", "-q", "origin", "develop:other")
 
 
+def test_a_tag_named_like_the_branch_does_not_hide_it_and_the_user_is_told(project):
+    project.profile(WORK, step("land", "land"))
+    project.git("tag", "main")
+    tip = project.commit({"newer.txt": "x"})
+    done = project.foundry("run", "Fix it", "--base", "main")
+    assert "main is ambiguous; taking the branch" in done.stderr
+    assert project.git("rev-parse", "refs/heads/main^") == tip
+    assert "taking the tag" in project.foundry("verify", "main").stderr
+
+
 def test_a_hook_that_would_guard_nothing_says_so(project):
     project.profile(WORK, verify={"branches": ["release"]})
     assert "guards none of the branches" in project.foundry("hooks", "install").stderr

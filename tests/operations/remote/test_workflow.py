@@ -1,19 +1,23 @@
 """The GitHub Actions workflow: read, linted, and executed."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import yaml
 
 from foundry_git.config.github_actions import WORKFLOW_PATH, github_workflow
-from foundry_git.model.errors import Usage
+from foundry_git.model.errors import FoundryError, Usage
+from foundry_git.model.reporter import Reporter
+from foundry_git.operations.stuck_runs import stuck_runs
 from tests.helpers import TIMEOUT_S
-from tests.operations.remote.support import LAND, NOTE, RELEASE, REVIEW, TEST, WORK
+from tests.operations.remote.support import LAND, NOTE, RELEASE, REVIEW, TEST, WORK, script
 
 ROOT = Path(__file__).parents[3]
 OFFLINE = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
@@ -27,7 +31,7 @@ def test_no_value_is_pasted_into_a_script_and_only_the_resume_step_gets_secrets(
     assert resume["env"] == {"NO": "${{ secrets.NO }}", "NPM_TOKEN": "${{ secrets.NPM_TOKEN }}"}
     assert workflow["permissions"] == {}
     granted = [job["permissions"] for job in workflow["jobs"].values()]
-    assert granted == [{"contents": "read"}, {"contents": "write"}]
+    assert granted == [{"contents": "read"}, {"contents": "write"}, {"contents": "read"}]
 
 
 def test_the_queue_goes_first_and_alone_and_its_failure_stops_no_other_job():
@@ -37,8 +41,33 @@ def test_the_queue_goes_first_and_alone_and_its_failure_stops_no_other_job():
     assert [step["name"] for step in steps if "secrets." in str(step)] == ["Land", "Resume"]
     assert jobs["land"]["permissions"] == {"contents": "write"}
     assert jobs["land"]["concurrency"]["cancel-in-progress"] is False
-    assert [job.get("needs") for job in jobs.values()] == [None, "land", "list"]
-    assert all("!cancelled()" in jobs[name]["if"] for name in ("list", "resume"))
+    assert [job.get("needs") for job in jobs.values()] == [None, "list", "land", [*jobs][:3]]
+    assert all("!cancelled()" in jobs[name]["if"] for name in ("resume", "check"))
+
+
+def test_the_jobs_that_run_steps_have_tags_and_history():
+    jobs = yaml.safe_load(github_workflow(branch="main", secrets=[], lands=True))["jobs"]
+    assert all(jobs[name]["steps"][0]["with"] == {"fetch-depth": 0} for name in ("land", "resume"))
+
+
+@pytest.mark.parametrize(
+    ("steps", "whose"),
+    [
+        ([TEST | {"run": "false", "runner": "ci"}], "ci"),
+        ([TEST | {"run": "false"}, RELEASE], "default"),
+        ([RELEASE | {"run": "false"}], "ci"),
+        ([REVIEW, RELEASE], None),
+    ],
+)
+def test_a_run_is_stuck_for_the_runner_of_the_step_at_fault(world, steps, whose):
+    world.profile(*steps)
+    world.laptop.call("seal", "Fix it", run_id="fix", remote="origin")
+    with suppress(FoundryError):
+        world.laptop.call("resume", "fix", runners=["default", "ci"])
+    with world.laptop.runs() as runs:
+        for runner in ("ci", "default"):
+            found = stuck_runs(runs, "origin", Reporter(), runners=(runner,))
+            assert [run.id for run in found] == ["fix"] * (runner == whose)
 
 
 @pytest.mark.parametrize(
@@ -97,12 +126,25 @@ def act(world, tmp_path):
     return run
 
 
+def jobs_in(said):
+    return set(re.findall(r"^\[Foundry/([a-z]+).*Job (?:succeeded|failed)", said, re.MULTILINE))
+
+
 @pytest.fixture
 def requirement(world):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", world.path / "dist"]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     (wheel,) = (world.path / "dist").iterdir()
     return f"GIT_FOUNDRY_REQUIREMENT=foundry-git @ {wheel.as_uri()}"
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """A `python3 -m venv` whose result has this git-foundry already. A real one takes seconds."""
+    links = f'ln -s {shutil.which("git-foundry")} "$3/bin"; ln -s /bin/true "$3/bin/pip"'
+    script(tmp_path / "quick/python3", f'rm -rf "$3"; mkdir -p "$3/bin"; {links}')
+    monkeypatch.setenv("PATH", str(tmp_path / "quick"), prepend=os.pathsep)
+    return "GIT_FOUNDRY_REQUIREMENT=foundry-git"
 
 
 @pytest.mark.slow
@@ -112,30 +154,37 @@ def test_it_says_what_to_set_when_the_requirement_is_missing(world, act):
     assert status != 0 and "Failure - Main Install git foundry" in said
     # On a busy machine, act drops the output of a step that fails at once.
     steps = yaml.safe_load(github_workflow(branch="main", secrets=[]))["jobs"]["list"]["steps"]
-    script = next(step["run"] for step in steps if step.get("name") == "Install git foundry")
-    done = subprocess.run(["bash", "-ec", script], env={}, capture_output=True, text=True)
+    text = next(step["run"] for step in steps if step.get("name") == "Install git foundry")
+    done = subprocess.run(["bash", "-ec", text], env={}, capture_output=True, text=True)
     assert done.returncode == 1
     assert "Set the repository variable GIT_FOUNDRY_REQUIREMENT" in done.stdout
 
 
 @pytest.mark.slow
-def test_it_finishes_the_approved_run_and_does_nothing_the_second_time(world, act, requirement):
+def test_it_installs_the_requirement_and_an_idle_repository_costs_one_job(world, act, requirement):
+    world.profile(RELEASE)
+    status, said = act("--var", requirement)
+    assert status == 0 and jobs_in(said) == {"list"}, said
+
+
+@pytest.mark.slow
+def test_it_finishes_the_approved_run_and_does_nothing_the_second_time(world, act, installed):
     release = RELEASE | {"run": f'[ "$NPM_TOKEN" = made-up ] && {NOTE}', "secrets": ["NPM_TOKEN"]}
     run = world.approved(WORK, TEST, REVIEW, LAND, release)
     world.shared(run="unapproved")
 
-    status, said = act("--var", requirement, "--secret", "NPM_TOKEN=made-up")
+    status, said = act("--var", installed, "--secret", "NPM_TOKEN=made-up")
 
     assert status == 0, said
     assert (world.effects(), world.tip("main")) == ([f"fix {run.candidate}"], run.candidate)
     assert "Fix it" in said.partition("Summary - ")[2] and "unapproved" not in said
-    status, said = act("--var", requirement)
-    assert status == 0 and "runs=[]" in said and "Foundry/resume" not in said, said
+    status, said = act("--var", installed)
+    assert status == 0 and jobs_in(said) == {"list"}, said
     assert len(world.effects()) == 1
 
 
 @pytest.mark.slow
-def test_it_lands_the_approved_runs_and_resumes_the_rest_though_one_fails(world, act, requirement):
+def test_it_lands_the_approved_runs_and_resumes_the_rest_though_one_fails(world, act, installed):
     laptop = world.laptop
     work = WORK | {"run": 'touch "$GIT_FOUNDRY_RUN"'}
     test = TEST | {"run": "! test -e a || ! test -e clash", "runner": "ci"}
@@ -152,7 +201,7 @@ def test_it_lands_the_approved_runs_and_resumes_the_rest_though_one_fails(world,
         laptop.accept(name)
     world.shared(run="untested")
 
-    status, said = act("--var", requirement, "--secret", "NPM_TOKEN=made-up")
+    status, said = act("--var", installed, "--secret", "NPM_TOKEN=made-up")
 
     first, second = world.server.git("rev-parse", "main~", "main").split()
     assert status != 0 and world.effects() == [f"a {first}", f"b {second}"], said
@@ -165,6 +214,9 @@ def test_it_lands_the_approved_runs_and_resumes_the_rest_though_one_fails(world,
         "succeeded"
     ] * 2
 
-    status, said = act("--var", requirement)
-    assert status == 0 and "no approved run is waiting" in said and "runs=[]" in said, said
+    status, said = act("--var", installed)
+    assert status != 0 and re.search(r"Foundry/check.*Summary.*clash +failed", said), said
+    laptop.call("cancel", "clash")
+    status, said = act("--var", installed)
+    assert status == 0 and jobs_in(said) == {"list"}, said
     assert (world.tip("main"), len(world.effects())) == (second, 2)
