@@ -67,9 +67,18 @@ class PrivateWorktree(Worktree):
         self._share_filter_folders()
         super().set_head(commit)
         inventory = self._inventory()
-        missing, strays = self._remove_changes(inventory, keep)
-        self._write_files(inventory, commit, missing)
-        self.kept = self.untracked_paths() if strays else []
+        missing, strays = self._remove_changes(inventory)
+        changes = self._changes_to(inventory, commit)
+        if changes is None and inventory.commit:
+            self.forget_index(commit)
+        if changes is None or not strays <= set(keep):
+            self._clean(keep)  # first, since a stray .gitattributes would shape the files
+        if changes is not None and small_move.is_small(self._repo, [*changes, *missing]):
+            small_move.stage(self.git, changes)
+            small_move.write(self.git, changes, missing)
+        else:
+            self.git.output("read-tree", "--reset", "-u", commit)
+        self.kept = self.untracked_paths() if keep and (strays or changes is None) else []
         inventory.take(commit, self._template.shape, self.kept, self.gitlinks())
         self._give_repository(commit)
         if (self.path / ".gitmodules").exists():
@@ -235,8 +244,8 @@ class PrivateWorktree(Worktree):
         if added:
             self._disarm()
 
-    def _remove_changes(self, inventory: Inventory, keep: Sequence[str]) -> Changes:
-        """Leave only untouched files and kept paths. Returns what is to be written, and those.
+    def _remove_changes(self, inventory: Inventory) -> Changes:
+        """Remove what Git would overlook. Returns the paths left to write, and to clean.
 
         Git would take a touched file for unchanged if only its mode differs, or what its filters
         drop. Nor does it clean a submodule, or a `.git` or a socket in a tracked folder.
@@ -255,11 +264,9 @@ class PrivateWorktree(Worktree):
         overlooked = {p for p in strays if Path(p).name == ".git" or is_special(self.path / p)}
         for path in overlooked.union(gitlinks):
             files.remove_tree(self.path / path)
-        if strays - overlooked - {*gitlinks, *(path.rstrip("/") for path in keep)}:
-            self._clean(keep)
         # A link that stood in for a folder is no file to write.
         folders = {str(folder) for path in (*touched, *gitlinks) for folder in Path(path).parents}
-        return Changes(touched.union(gitlinks) - folders, strays if keep else set())
+        return Changes(touched.union(gitlinks) - folders, strays.difference(overlooked, gitlinks))
 
     def _new_folder_mode(self) -> int:
         probe = self.beside(".used")
@@ -269,20 +276,14 @@ class PrivateWorktree(Worktree):
         probe.rmdir()
         return mode
 
-    def _write_files(self, inventory: Inventory, commit: Oid, missing: set[str]) -> None:
-        is_known = inventory.commit and self._repo.objects.exists(inventory.commit)  # after a gc
-        if inventory.commit and is_known and inventory.shape == self._template.shape:
-            changes = small_move.changes_between(self.git, inventory.commit, commit)
-            # Git does not write an unchanged file again, whatever its attributes have become.
-            if any(os.path.basename(one.path) == ".gitattributes" for one in changes):
-                self.forget_index(commit)
-            elif small_move.is_small(self._repo, [*changes, *missing]):
-                small_move.stage(self.git, changes)
-                small_move.write(self.git, changes, missing)
-                return
-        elif inventory.commit:
-            self.forget_index(commit)
-        self.git.output("read-tree", "--reset", "-u", commit)
+    def _changes_to(self, inventory: Inventory, commit: Oid) -> list[small_move.Change] | None:
+        """None if every file has to be written. Git would not, whatever its attributes become."""
+        old = inventory.commit  # `git gc` may have removed it
+        if old and inventory.shape == self._template.shape and self._repo.objects.exists(old):
+            changes = small_move.changes_between(self.git, old, commit)
+            if all(os.path.basename(one.path) != ".gitattributes" for one in changes):
+                return changes
+        return None
 
 
 def _is_same(one: Path, other: Path) -> bool:

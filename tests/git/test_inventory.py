@@ -42,8 +42,10 @@ DAMAGE = [
 MOVES = {
     "none": "true",
     "small": "cd 0; rm file; mkdir file; touch file/x; rm -r in; touch in; chmod +x id; "
-    "cd ../8; rm -r in other; cd ../13; echo 2 > in/deep; touch in/more ':(odd) *'",
-    "large": f"rm -r 13/in; cd 1; touch $(seq {small_move.MOST_PATHS})",
+    "cd ../8; rm -r in other; cd ../13; echo 2 > in/deep; touch in/more ':(odd) *'; "
+    "rm -r ../15/in ../20/in",
+    "large": f"rm -r 3 13/in 15/in 20/in; cd 1; touch $(seq {small_move.MOST_PATHS})",
+    "attributes": "rm -r 3 15/in; echo 'deep text eol=crlf' > 0/.gitattributes",
 }
 
 
@@ -93,7 +95,7 @@ def base(project):
 
 @pytest.mark.parametrize("age", ["young", "settled"])
 @pytest.mark.parametrize(
-    "move", ["small", *(pytest.param(name, marks=pytest.mark.slow) for name in ("none", "large"))]
+    "move", [pytest.param(name, marks=[pytest.mark.slow] * (name != "small")) for name in MOVES]
 )
 def test_no_change_outlasts_the_next_checkout(project, tmp_path, base, age, move):
     shell(project.path, MOVES[move])
