@@ -41,6 +41,7 @@ from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.land import land
 from foundry_git.operations.land_preview import preview
 from foundry_git.operations.logs import read_logs
+from foundry_git.operations.move_runs import move_runs
 from foundry_git.operations.open_run import open_run
 from foundry_git.operations.outputs import copy_outputs, list_outputs
 from foundry_git.operations.prune import Pruned, prune
@@ -480,6 +481,13 @@ class Store:
     def share(self, run_id: str, *, remote: str | None = None, restore: bool = False) -> Run:
         """Let a remote decide for the run from now on."""
         return self._summary(share.share(self._runs, run_id, remote, restore=restore))
+
+    def move_runs(
+        self, moved_from: str, *, remote: str | None = None, gone: bool = False
+    ) -> list[Run]:
+        """Take every shared run from another host to `remote`, as `share --moved-from` does."""
+        moved = move_runs(self._runs, moved_from, remote, _WARNINGS, gone=gone)
+        return [self._summary(state) for state in moved]
 
     def fetch(self, run_id: str | None = None, *, remote: str | None = None) -> list[Run]:
         """Bring one run, or all of them, from a remote."""
