@@ -1,0 +1,113 @@
+"""What the frozen store of format 2 adds: a team's repository that has used every newer event."""
+
+import subprocess
+
+import tomlkit
+
+from foundry_git import Store
+from tests.helpers import Project, step
+from tests.operations.queue_support import AGENT, CARRY, NUMBERS, TEST, land, start
+from tests.runner.support import LAND, Driver, check, effect
+
+IDENTITY = "example.com/team/second"
+DEPLOY = effect('echo "$GIT_FOUNDRY_RUN $GIT_FOUNDRY_PARAM_VERSION" >> "$WORLD/deployed"')
+DOCS = check("true", "docs", paths=["docs/"])
+PROFILES = {
+    "default": {"isolation": "private", "steps": [AGENT, TEST, DOCS, CARRY, LAND, DEPLOY]},
+    "request": {
+        "steps": [AGENT, TEST, CARRY, LAND | {"branch": "foundry/{run}", "mergedInto": "trunk"}]
+    },
+    "release": {
+        "params": {"version": {"pattern": r"\d+\.\d+"}},
+        "steps": [
+            check('echo built > "$GIT_FOUNDRY_OUT/app"', "build", matrix={"os": ["a", "b"]}),
+            step("notes", "checkpoint", when={"version": "0.0"}),
+            step("sign-off", "checkpoint", signed=True, approvals=2),
+            DEPLOY | {"idempotent": True, "retries": 2, "backoff": "0.01s"},
+        ],
+    },
+}
+
+
+def populate(root):
+    team = Project.create(root / "team")
+    signers = ""
+    for name in ("first", "second"):  # the private keys are not frozen
+        subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-C", "", "-f", root / name])
+        signers += f"{name}@example.com {(root / f'{name}.pub').read_text()}"
+    profiles = tomlkit.dumps({"generation": 2, "profiles": PROFILES})
+    files = {".foundry/profiles.toml": profiles, ".foundry/allowed_signers": signers}
+    team.commit({**files, "docs/index": "", "numbers.txt": NUMBERS})
+    _queue(team)
+    _changes(team)
+    _release(team, root)
+    team.git("init", "-q", "--bare", "../team.git")
+    team.git("remote", "add", "origin", "../team.git")
+    team.git("config", "remote.origin.foundryIdentity", IDENTITY)
+    team.git("push", "-q", "origin", "main", "main:trunk")
+    _pull_request(team)
+    team.foundry("once", "announce 1.0", "--remote", "origin", "--", "true")
+    return team
+
+
+def _queue(team):
+    start(team, "ahead", "sed -i s/^1$/ahead/ numbers.txt; touch ahead.bad")
+    start(team, "stepped-out", "touch stepped-out.bad")
+    start(team, "carried")
+    start(team, "conflict", "sed -i s/^1$/conflict/ numbers.txt")
+    land(team)
+    for name in ("stepped-out", "conflict"):
+        Driver(team, name).approve()
+    start(team, "parent")
+    start(team, "child", after="parent")
+    assert set(land(team).values()) == {"succeeded"}
+
+
+def _changes(team):
+    asking = start(team, "asking", 'echo "Which one?" > "$GIT_FOUNDRY_QUESTION"')
+    asking.call("reply", message="The first")
+    asking.resume()
+    (asking.call("checkout") / "edit").touch()
+    asking.call("amend")
+    asking.call("amend", message="Take the first")
+    asking.resume()
+    asking.call("fork", run_id="forked", replace=True)
+    forked = Driver(team, "forked")
+    forked.resume()
+    team.git("commit", "-q", "--allow-empty", "-m", "Another commit, with the same tree")
+    forked.rebase()
+    profiles = team.path / ".foundry/profiles.toml"
+    team.commit({profiles: profiles.read_text() + "# The plan stays the same.\n"})
+    forked.rebase()
+    forked.resume()
+
+
+def _release(team, root):
+    for name, keys in (("released", ("first", "second")), ("half-signed", ("first",))):
+        run = Driver(team, name)
+        run.seal(None, profile="release", params={"version": "1.0"})
+        request = run.resume().request.digest
+        for key in keys:
+            team.git("config", "foundry.signingKey", root / key)
+            run.call("approve", request=request, sign=True)
+        team.git("config", "--unset", "foundry.signingKey")
+        run.resume()
+
+
+def _pull_request(team):
+    """It is updated, and then merged with the same tree onto a trunk that was rewound."""
+    run = start(team, "request", profile="request", remote="origin")
+    run.resume()
+    tip = team.commit({"moved": ""})
+    team.git("push", "-q", "origin", "main", "main:trunk")
+    run.rebase()
+    tree = run.resume().tree
+    message = team.git("log", "-1", "--format=%B", run.status().candidate)
+    merged = team.git("commit-tree", tree, "-p", f"{tip}^", "-m", message)
+    team.git("push", "-qf", "origin", f"{merged}:refs/heads/trunk")
+    run.resume()
+
+
+def event_types(team):
+    with Store.open(team.path) as store:
+        return {event["type"] for run in store.list_runs() for event in store.events(run.id)}
