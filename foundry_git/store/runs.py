@@ -75,8 +75,11 @@ class Runs:
         if too_new := self.too_new().get(run_id):
             return too_new
         near = did_you_mean(run_id, self.ledger.ids() if self.ledger_path.exists() else ())
-        hint = f"{near}see git foundry list; for a shared run: git foundry fetch {run_id}"
-        return NotFound(f"there is no run {run_id}", hint)
+        return NotFound(
+            f"there is no run {run_id}",
+            Hint(f"{near}to see the runs", "git foundry list"),
+            Hint("for a shared run", f"git foundry fetch {run_id}"),
+        )
 
     def heads(self) -> Iterator[Head]:
         """Every run, the latest first."""
