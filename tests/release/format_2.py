@@ -39,6 +39,7 @@ def populate(root):
     files = {".foundry/profiles.toml": profiles, ".foundry/allowed_signers": signers}
     team.commit({**files, "docs/index": "", "numbers.txt": NUMBERS})
     _queue(team)
+    _killed_queue(team)
     _changes(team)
     _release(team, root)
     team.git("init", "-q", "--bare", "../team.git")
@@ -63,7 +64,18 @@ def _queue(team):
     assert set(land(team).values()) == {"succeeded"}
 
 
+def _killed_queue(team):
+    first, second = start(team, "killed-first"), start(team, "killed-second")
+    team.commit({"moved-once": ""})
+    killing = {"GIT_FOUNDRY_FAILPOINT": "checkout.followed:1:kill"}
+    team.foundry("land", "--jobs", "2", env=killing, status=-9)
+    first.resume()
+    team.commit({"moved-again": ""})
+    second.resume(rebase=True)
+
+
 def _changes(team):
+    team.commit({"to-be-amended": ""})
     asking = start(team, "asking", 'echo "Which one?" > "$GIT_FOUNDRY_QUESTION"')
     asking.call("reply", message="The first")
     asking.resume()
@@ -74,10 +86,7 @@ def _changes(team):
     asking.call("fork", run_id="forked", replace=True)
     forked = Driver(team, "forked")
     forked.resume()
-    team.git("commit", "-q", "--allow-empty", "-m", "Another commit, with the same tree")
-    forked.rebase()
-    profiles = team.path / ".foundry/profiles.toml"
-    team.commit({profiles: profiles.read_text() + "# The plan stays the same.\n"})
+    team.git("commit", "-q", "--amend", "-m", "Another commit, with the same tree")
     forked.rebase()
     forked.resume()
 
