@@ -1,6 +1,6 @@
 """Random histories of two clones and their remote, judged by an oracle of their own.
 
 To add a profile, add an entry to `profiles.PROFILES`. To add an action, write one function in
-`actions.py` or `queue_actions.py`. To add a check, have a script in `steps/` log what it did, and
-read it in `oracle.py`.
+`actions.py`, `queue_actions.py` or `team_actions.py`. To add a check, have a script in `steps/` log
+what it did, and read it in `oracle.py`.
 """

@@ -6,6 +6,7 @@ import os
 import sys
 from collections import Counter
 
+from tests.repository_kinds import KINDS
 from tests.stateful import machine, profiles
 from tests.stateful.repositories import scratch
 
@@ -34,6 +35,12 @@ COUNTS = (
     "merges",
     "pull requests updated",
     "warm tests",
+    "landings signed by two",
+    "landings with a parameter",
+    "other values refused",
+    "keys done",
+    "keys settled",
+    "moves",
     "failures",
 )
 
@@ -43,6 +50,8 @@ def main():
     parser.add_argument("--histories", type=int, default=100, metavar="N")
     parser.add_argument("--seed", type=int, default=0, metavar="S")
     parser.add_argument("--queue", action="store_true", help="only profiles that fill the queue")
+    parser.add_argument("--team", action="store_true", help="only parameters, approvers and keys")
+    parser.add_argument("--repository", choices=KINDS, default="plain", help="their kind")
     parser.add_argument("--replay", type=json.loads, metavar="ACTIONS", help="as a failure prints")
     parser.add_argument("--shrink", action="store_true", help="shorten the replayed history")
     options = parser.parse_args()
@@ -56,12 +65,13 @@ def main():
         if history.failure or options.replay:
             print(f"history {counts['histories']}: {history}\n", flush=True)
 
-    with scratch() as root:
+    with scratch(options.repository) as root:
         if options.replay:
             history = machine.replay(root, options.replay)
             report(machine.shrink(root, history) if options.shrink and history.failure else history)
         else:
-            names = list(profiles.QUEUED if options.queue else profiles.PROFILES)
+            chosen = [*profiles.FILL_THE_QUEUE * options.queue, *[*profiles.TEAM] * options.team]
+            names = list(dict.fromkeys(chosen or profiles.PROFILES))
             machine.explore(
                 root, histories=options.histories, seed=options.seed, report=report, names=names
             )

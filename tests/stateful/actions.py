@@ -146,6 +146,10 @@ def start(world, edits, verb, place, source="agent", mishap=None, flags=()):
         flags += ["--from", _branch(world, clone, run, story, source)]
     if mishap:
         trouble(world, mishap)
+    world.starts[run] = clone, verb, story, "--id", run, *flags
+    if world.started % 2 and profiles.has_flavours(world.folder / clone):
+        world.oracle.flavours[run] = "y"
+        flags += ["--param", "flavour=y"]
     world.foundry(clone, verb, story, "--id", run, *flags)
 
 
@@ -184,7 +188,9 @@ def rebase(world, run, clone):
 
 @action(6, killable=True, run=runs(lambda run: run.request), clone=CLONES, sign=[True, False])
 def approve(world, run, clone, sign):
+    """As the person of that clone, who may have signed already."""
     if request := world.runs[run].run.request:
+        world.signer = clone
         command(world, "approve", run, clone, "--request", request.digest, *["--sign"] * sign)
 
 

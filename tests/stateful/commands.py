@@ -10,6 +10,7 @@ import sys
 import traceback
 from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
 from typing import NamedTuple
+from unittest import mock
 
 from foundry_git.cli.invocation import Invocation
 from foundry_git.cli.main import _dispatch
@@ -30,9 +31,16 @@ class Outcome(NamedTuple):
 def run(folder, args):
     call = Invocation(json=True)
     printed, notes = io.TextIOWrapper(io.BytesIO()), io.TextIOWrapper(io.BytesIO())
-    with chdir(folder), redirect_stdout(printed), redirect_stderr(notes):
+    end = args.index("--") if "--" in args else len(args)
+    words = [*args[:end], "--json", *args[end:]]
+    with (
+        chdir(folder),
+        redirect_stdout(printed),
+        redirect_stderr(notes),
+        mock.patch.object(sys, "argv", ["git-foundry", *words]),
+    ):
         try:
-            _dispatch(call, [*args, "--json"])
+            _dispatch(call, list(words))
         except FoundryError as error:
             return Outcome(error.code, error.message, error.hint)
         except Exception:

@@ -31,7 +31,7 @@ class Evidence:
     def __init__(self):
         self.passed = {}  # (test, tree): the lines that the test had before it
         self.flaked = set()  # (test, tree)
-        self.approved = defaultdict(dict)  # by run and step, then by change: whether it was signed
+        self.approved = defaultdict(dict)  # by run and step, then by change: who signed it
 
     def check(self, repo, run, change):
         """Returns a count of the ways in which the run was spared."""
@@ -61,9 +61,12 @@ class Evidence:
         carries = step.get("carry") and "build" not in seen  # its output differs for each tree
         fitting = [o for o in approved if o == change or (carries and o.is_carried_to(change))]
         require(fitting, "landed unapproved", run)
-        is_signed = any(approved[one] for one in fitting)
-        require(is_signed or not step.get("signed"), "landed unsigned", run)
-        return [] if change in fitting else ["carried landings"]
+        needed = step.get("approvals", 1) if step.get("signed") else 0
+        whole = [one for one in fitting if len(approved[one]) >= needed]
+        require(whole, "landed unsigned", f"{run} needs {needed} people")
+        return ["carried landings"] * (change not in whole) + ["landings signed by two"] * (
+            needed > 1
+        )
 
 
 def read_change(repo, base, commit, lines):

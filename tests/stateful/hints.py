@@ -6,7 +6,7 @@ from collections import Counter
 
 from foundry_git import Store
 from foundry_git.model.errors import NotFound
-from tests.stateful import forge, profiles
+from tests.stateful import forge, keys, profiles
 from tests.stateful.violation import require
 from tests.stateful.world import ENDS
 
@@ -18,6 +18,8 @@ def finish_every_run(world):
     """A hint may start a run too. A run that is stuck lets the others go first."""
     for trouble in world.folder.glob("trouble-*"):
         trouble.unlink()
+    for key in sorted(world.keys):
+        keys.settle(world, "b", key)
     tries, ended = Counter(), set()
     while waiting := [known.run for name, known in world.runs.items() if name not in ended]:
         run = _look(world, min(waiting, key=lambda run: tries[_position(world, run)]).id)

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, stateful
 from hypothesis import strategies as st
 
 from tests.runner.isolation_support import NO_SANDBOX
-from tests.stateful import actions, hints, profiles, queue_actions
+from tests.stateful import actions, hints, profiles, queue_actions, team_actions
 from tests.stateful.violation import Violation
 from tests.stateful.world import World
 
@@ -82,7 +82,9 @@ def explore(root, *, histories, seed, report, names=tuple(profiles.PROFILES)):
                 self.history.do("set_profile", {"profile": profile})
                 if self.random.random() < 0.15:
                     self.history.do("sign_landings", {})
-                if profile in profiles.QUEUED:
+                if profile in profiles.TEAM:
+                    self.history.do(team_actions.work_as_a_team.__name__, {})
+                if profile in profiles.FILL_THE_QUEUE:
                     for name, arguments in queue_actions.opening(self.random):
                         self.history.do(name, arguments)
 

@@ -28,6 +28,9 @@ class Oracle:
         self.first_saw = {}  # (run, step): the lines that were there when it first began
         self.asking = set()  # runs whose question has no answer
         self.messages = {}  # by run: the commit message that a person gave it
+        self.flavours = defaultdict(lambda: "x")  # by run, if its profile has that parameter
+        self.seen_flavours = {}  # by run: the one value that its steps have seen
+        self.stamped = set()
         self.signs_landings = False
         self.acted = []  # (run, step), in that order
         self.may_repeat = set()  # (run, step), on a person's word
@@ -72,6 +75,11 @@ class Oracle:
                 self.asking.add(run)
             elif verb == "shipped":
                 self.shipped.append((run, *words))
+            elif verb in ("flavour", "shipped-flavour"):
+                self._check_flavour(run, step, *words)
+            elif verb == "stamped":
+                require(self.flavours[run] == "y", "a step that was left out ran", run)
+                self.stamped.add(run)
             elif verb == "passed":
                 test, tree, *lines = words
                 self.evidence.passed[test, tree] = set(lines)
@@ -86,6 +94,18 @@ class Oracle:
                 self.on_main |= set(words)
             elif verb == "acted":
                 self.act(run, step, words)
+
+    def _check_flavour(self, run, step, value):
+        """What a step sees, or ships, has the run's own value: no shell's, and no parent's."""
+        is_right = value == self.seen_flavours.setdefault(run, value)
+        is_right &= value in ("none", self.flavours[run])
+        require(is_right, "wrong parameter", f"{step} of {run} had {value}")
+
+    def check_end(self, run):
+        if run.status == "succeeded" and run.params:
+            require(run.params == {"flavour": self.flavours[run.id]}, "wrong parameter", run.id)
+            require(run.params["flavour"] == "x" or run.id in self.stamped, "step left out", run.id)
+            self.counts["landings with a parameter"] += run.id in self.landed
 
     def remove(self, run, lines):
         self.finished[run] -= lines

@@ -36,6 +36,9 @@ NOTIFY = step("notify", "effect", run=script("effect"))
 RELEASE = step("release", "effect", run=script("effect"), probe=script("probe"))
 SHIP = step("ship", "effect", run=script("effect", "pack"))
 
+STAMP = step("stamp", "effect", run=script("stamp"), when={"flavour": "y"})
+TWO_SIGN = SIGN_OFF | {"approvals": 2, "repair": "implement"}
+
 RETRIED = TEST | {"retries": 1}
 OF_A, OF_B = (check(f"of-{x}", repair="implement", paths=[f"{x}.txt"]) for x in "ab")
 CARRY = REVIEW | {"carry": True}
@@ -81,7 +84,14 @@ QUEUED = {
     "built-before-review": [IMPLEMENT, BUILD, CARRY, LAND, PUBLISH],
     "unreviewed": [IMPLEMENT, RETRIED, LAND_IN_CI | {"signoff": True}, RELEASE],
 }
-PROFILES = PLAIN | QUEUED
+#: A history with one of these also has keys of `once`, and may move to another host.
+TEAM = {
+    "flavoured": [IMPLEMENT, COMPILE, PACK, TEST, LAND_IN_CI, SHIP, STAMP],
+    "two-sign": [IMPLEMENT, TEST, TWO_SIGN, LAND, RELEASE | {"retries": 1}, STAMP],
+    "two-sign-carried": [IMPLEMENT, TEST, TWO_SIGN | {"carry": True}, LAND | REBASE, NOTIFY],
+}
+FILL_THE_QUEUE = (*QUEUED, "two-sign-carried")
+PROFILES = PLAIN | QUEUED | TEAM
 KINDS = {keys["name"]: keys["kind"] for steps in PROFILES.values() for keys in steps}
 
 
@@ -98,10 +108,20 @@ def isolated(level, world):
     return keys | {"setup": "mkdir -p deps", "keep": ["deps"], "setupFiles": [PATH]}
 
 
+def has_flavours(checkout):
+    return "params.flavour" in (checkout / PATH).read_text()
+
+
+def _toml_value(value):
+    return json.dumps(value, separators=(", ", " = "))
+
+
 def toml(name, version, more):
     lines = ["generation = 2", "[profiles.default]", f'protect = ["{PROTECTED}"]']
     lines += [f"{key} = {json.dumps(value)}" for key, value in more.items()]
+    if STAMP in PROFILES[name]:
+        lines += ['params.flavour = { choices = ["x", "y"], default = "x" }']
     for keys in PROFILES[name]:
         lines += ["[[profiles.default.steps]]"]
-        lines += [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
+        lines += [f"{key} = {_toml_value(value)}" for key, value in keys.items()]
     return "\n".join(lines).replace("VERSION", str(version)) + "\n"

@@ -88,7 +88,9 @@ def line_up(world, edits, place, stacked=False, rebase=False, approved=True):
         place = place if shared(world, below[-1:]) else "a"
     start(world, edits, "run", place, flags=flags)
     if approved and (run := f"r{world.started}") in world.runs:
-        approve(world, run, world.runs[run].home, sign=True)
+        home, request = world.runs[run].home, world.runs[run].run.request
+        for person in CLONES if request and request.approvals > 1 else [home]:
+            approve(world, run, person, sign=True)
 
 
 @action(

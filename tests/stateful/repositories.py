@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+from pytest import MonkeyPatch
+
+from tests import repository_kinds
 from tests.helpers import Project
 
 CLONES = ("a", "b")
@@ -33,7 +36,7 @@ threads = 1
 
 
 @contextmanager
-def scratch():
+def scratch(kind="plain"):
     """A folder with the template in it, and an environment that sees nothing of the user's."""
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="foundry-stateful-", dir=memory) as name:
@@ -44,10 +47,20 @@ def scratch():
             "GIT_CONFIG_NOSYSTEM": "1",
             "STEPS": str(Path(__file__).resolve().parent / "steps"),
             "WORLD": str(root / "world"),
+            "GIT_FOUNDRY_PARAM_FLAVOUR": "of-the-shell",  # which no step may ever see
         }
-        with mock.patch.dict(os.environ, environment, clear=True):
+        if current_git := os.environ.get("FOUNDRY_TEST_CURRENT_GIT"):
+            environment["FOUNDRY_TEST_CURRENT_GIT"] = current_git
+        with mock.patch.dict(os.environ, environment, clear=True), MonkeyPatch.context() as patch:
+            (root / ".gitconfig").write_text(_CONFIG.format(key=root / "key-a"))
+            repository_kinds.use(kind, patch)
             _make_template(root)
             yield root
+
+
+def principal(person):
+    """Each clone has a person, with a key of their own."""
+    return f"{person}@example.com"
 
 
 def fresh_copy(root):
@@ -57,16 +70,17 @@ def fresh_copy(root):
 
 
 def _make_template(root):
-    key, world = root / "key", root / "world"
-    (root / ".gitconfig").write_text(_CONFIG.format(key=key))
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+    world, signers = root / "world", ""
+    for person in CLONES:
+        key = root / f"key-{person}"
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+        signers += f"{principal(person)} {key.with_suffix('.pub').read_text()}"
     first = Project(world / "a")
     first.path.mkdir(parents=True)
     first.git("init", "-q", "--template=")
     files = {
         name: f"title-{name}\n" + "".join(f"line-{name}-{n}\n" for n in range(8)) for name in FILES
     }
-    signers = f"test@example.com {key.with_suffix('.pub').read_text()}"
     first.commit(files | {".foundry/allowed_signers": signers}, "Start")
     first.git("clone", "-q", "--bare", "--template=", ".", world / "origin")
     first.git("remote", "add", "origin", world / "origin")

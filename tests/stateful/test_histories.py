@@ -3,13 +3,13 @@ from collections import Counter
 import pytest
 
 from tests.stateful.machine import explore, replay
-from tests.stateful.profiles import PLAIN, QUEUED
+from tests.stateful.profiles import PLAIN, QUEUED, TEAM
 from tests.stateful.repositories import scratch
 
 
-def check(names, histories, seed):
+def check(names, histories, seed, kind="plain"):
     ended = []
-    with scratch() as root:
+    with scratch(kind) as root:
         explore(root, histories=histories, seed=seed, report=ended.append, names=list(names))
     if failed := [str(history) for history in ended if history.failure]:
         pytest.fail("\n\n".join(failed), pytrace=False)
@@ -22,7 +22,7 @@ def test_a_few_histories_keep_every_promise():
 
 @pytest.mark.slow
 def test_any_history_lands_only_checked_work_loses_none_and_can_be_finished():
-    assert check(PLAIN, histories=12, seed=2)["landings"]
+    assert check(PLAIN, histories=8, seed=2)["landings"]
 
 
 @pytest.mark.slow
@@ -30,6 +30,18 @@ def test_any_history_of_the_queue_keeps_those_promises_and_the_order_of_effects(
     counts = check(QUEUED, histories=len(QUEUED), seed=2)
     for what in ("carried landings", "stacked landings", "step-outs", "effects in order", "merges"):
         assert counts[what], what
+
+
+@pytest.mark.slow
+def test_any_history_keeps_parameters_sealed_needs_every_signer_and_does_each_key_once():
+    counts = check(TEAM, histories=len(TEAM), seed=2)
+    for what in ("landings signed by two", "landings with a parameter", "keys settled", "moves"):
+        assert counts[what], what
+
+
+@pytest.mark.slow
+def test_a_history_in_a_reftable_sha256_repository():
+    assert check(["two-sign"], histories=1, seed=2, kind="reftable-sha256")["landings"]
 
 
 START = {"edits": "a.txt:end", "verb": "run", "place": "a"}

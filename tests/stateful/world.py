@@ -9,7 +9,7 @@ from tests.helpers import Project
 from tests.stateful import commands
 from tests.stateful.hand_edits import Edit
 from tests.stateful.oracle import MARKS, Oracle
-from tests.stateful.repositories import CLONES, fresh_copy
+from tests.stateful.repositories import CLONES, fresh_copy, principal
 from tests.stateful.violation import require
 
 ENDS = ("succeeded", "rejected", "cancelled")
@@ -43,6 +43,9 @@ class World:
         self.stacked = set()  # the runs that began on work which had not landed
         self.profile_keys = {}
         self.failpoint = None  # for the next command
+        self.signer = None  # of the next approval; by default, someone who has not signed
+        self.starts = {}  # by run: the clone, and the command without its parameter
+        self.is_team, self.keys = False, set()
         self.counts, self.transcript = Counter(), []
         self.checkouts = {}  # (run, clone): the last one made
         self.started = self.forked = self.edits = 0
@@ -60,7 +63,7 @@ class World:
 
     def can_edit(self):
         """A landing that was cut short keeps the checkout locked until it is resumed."""
-        locks = ("index.lock", "HEAD.lock", "refs/heads/main.lock")
+        locks = ("index.lock", "HEAD.lock", "refs/heads/main.lock", "reftable/tables.list.lock")
         return not any((self.folder / "a/.git" / lock).exists() for lock in locks)
 
     def sync(self):
@@ -128,6 +131,8 @@ class World:
         self._check_kept_paths()
         self.counts["effects in order"] = self.oracle.order.check(self.oracle.acted)
         self.sync()
+        for run in ended:
+            self.oracle.check_end(self.runs[run].run)
         for run in ended.keys() & self.pull_requests.keys():
             self._check_merge(self.runs[run].run, ended[run])
         for run in landed | (ended.keys() & self.landings.keys()):
@@ -166,13 +171,23 @@ class World:
         approved = self.oracle.evidence.approved[name, request.step]
         before = dict(approved)
         if verb == "approve":
-            approved[change] = "--sign" in flags or approved.get(change, False)
+            signers = {self._choose_signer(clone, request)} if "--sign" in flags else set()
+            approved[change] = approved.get(change, set()) | signers
+        self.signer = None
         outcome = self.foundry(clone, verb, name, *flags)
         if outcome.code != "killed" and known.run.request == request:  # it was refused
             self.oracle.evidence.approved[name, request.step] = before
         elif verb == "reject" and outcome.code == "ok":
             approved.pop(change, None)
         return outcome
+
+    def _choose_signer(self, clone, request):
+        if request.approvals == 1:
+            return "a"
+        due = [person for person in CLONES if principal(person) not in request.signed_by]
+        person = self.signer or due[0]
+        self.repos[clone].git("config", "foundry.signingKey", self.folder.parent / f"key-{person}")
+        return person
 
     def _reply(self, clone, verb, name, *flags):
         self.oracle.asking.discard(name)
@@ -218,6 +233,9 @@ class World:
         fork, steps = f"f{self.forked}", [step.name for step in self.runs[name].run.steps]
         again = steps[steps.index(_value("--step", flags)) :] if "--step" in flags else []
         self.oracle.fork(name, fork, again)
+        given = _value("--param", flags).partition("=")[2] if "--param" in flags else None
+        inherited = self.oracle.flavours[name] if self.runs[name].run.params else "x"
+        self.oracle.flavours[fork] = given or inherited
         if "--repeat-effects" in flags or name in self.oracle.repeating_forks:
             self.oracle.repeating_forks.add(fork)
         outcome = self.foundry(clone, verb, name, *flags, "--id", fork)
@@ -248,7 +266,7 @@ class World:
         """Returns the runs that have just ended."""
         ended = set()
         with Store.open(self.repos[clone].path) as store:
-            for run in store.list_runs():
+            for run in (run for run in store.list_runs() if not run.id.startswith("once-")):
                 if run.id not in self.runs and run.status in ENDS:
                     ended.add(run.id)
                 if run.after and run.base not in self.oracle.on_main and run.id not in self.runs:

@@ -1,7 +1,8 @@
-# Work that changes no file. Its output names the tree that it, or the step in $1, was built from.
+# Work that changes no file. Its outputs name the tree and flavour of it, or of the step in $1.
 . "$STEPS/common.sh"
 if [ $# -eq 0 ]; then
-    git rev-parse 'HEAD^{tree}'
+    git rev-parse 'HEAD^{tree}' >"$GIT_FOUNDRY_OUT/built"
+    echo "${GIT_FOUNDRY_PARAM_FLAVOUR-none}" >"$GIT_FOUNDRY_OUT/flavour"
 else
-    cat "$GIT_FOUNDRY_IN/$1/built"
-fi >"$GIT_FOUNDRY_OUT/built"
+    cp "$GIT_FOUNDRY_IN/$1/built" "$GIT_FOUNDRY_IN/$1/flavour" "$GIT_FOUNDRY_OUT"
+fi

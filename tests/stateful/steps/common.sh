@@ -7,6 +7,10 @@ log() { echo "$GIT_FOUNDRY_RUN $story $GIT_FOUNDRY_STEP $*" >>"$WORLD/log"; }
 # True once, after the machine has asked for this trouble.
 trouble() { [ -e "$WORLD/trouble-$1" ] && rm "$WORLD/trouble-$1"; }
 
+origin=$WORLD/origin
+[ ! -e "$WORLD/has-moved" ] || origin=$WORLD/new-host
+
+log flavour "${GIT_FOUNDRY_PARAM_FLAVOUR-none}"
 seen=
 for file in *.txt; do
     while read -r line _; do seen="$seen $line"; done <"$file"

@@ -1,6 +1,6 @@
 # A person adds a file to main in the repository $1, while a test is running.
 . "$STEPS/common.sh"
-cd "$WORLD/$1"
+if [ "$1" = origin ]; then export GIT_DIR="$origin"; else cd "$WORLD/$1"; fi
 old=$(git rev-parse main)
 blob=$(echo "line-pushed-$old" | git hash-object -w --stdin)
 tree=$({ git ls-tree main && printf '100644 blob %s\tpushed-%s.txt\n' "$blob" "$old"; } | git mktree)

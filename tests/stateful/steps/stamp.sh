@@ -1,0 +1,3 @@
+# An effect that only a run with the flavour y has.
+. "$STEPS/common.sh"
+log stamped
