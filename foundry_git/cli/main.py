@@ -19,26 +19,15 @@ from foundry_git.system.files import disk_error
 
 #: Each is a module in `commands/`. Only the one that is called gets imported.
 SECTIONS = {
-    "Everyday": (
-        "demo",
-        "init",
-        "run",
-        "inbox",
-        "status",
-        "review",
-        "approve",
-        "reject",
-        "resume",
-        "land",
-        "list",
-        "logs",
-        "report",
-    ),
+    "Every day": ("run", "inbox", "review", "approve", "land"),
+    "Getting started": ("demo", "init"),
+    "Looking at runs": ("status", "list", "logs", "outputs", "report"),
+    "Steering a run": ("resume", "reject", "reply", "checkout", "amend", "fork", "rebase", "cancel"),
     "With no profile": ("once",),
-    "Changing a run": ("reply", "checkout", "amend", "fork"),
-    "When a run is stuck": ("rebase", "resolve", "cancel", "doctor", "fsck", "rebuild", "prune"),
+    "When something is stuck": ("resolve", "doctor", "fsck", "rebuild"),
+    "Keeping the store small": ("prune",),
     "Other machines, and lineage": ("seal", "share", "fetch", "verify", "attest", "hooks"),
-    "The store": ("events", "plan", "outputs", "gate", "artifact", "overlay"),
+    "The store": ("events", "plan", "gate", "artifact", "overlay"),
     "Shells and editors": ("completion", "schema"),
     "Plumbing, for your own controllers": ("create", "lease", "effect", "record", "ref", "finish"),
 }
