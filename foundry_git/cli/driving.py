@@ -29,6 +29,7 @@ def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int
     state = resume(call.runs, run_id, how, call.reporter)
     while state.head.request and not waiting_ok and approval_prompt.can_ask(call):
         if not approval_prompt.ask(call, state):
+            state = call.runs.get(run_id)  # it may have one more of the signatures that it needs
             break
         state = resume(call.runs, run_id, replace(how, takeover=False), call.reporter)
     call.show_run(state)
