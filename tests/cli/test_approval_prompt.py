@@ -131,3 +131,18 @@ def test_a_signed_checkpoint_is_signed_with_the_passphrase_asked_in_view(project
         assert terminal.wait() == 0, terminal.text
     (approval,) = (e for e in project.events("r") if e["type"] == "checkpoint.approved")
     assert "BEGIN SSH SIGNATURE" in approval["data"]["signature"]
+
+
+@pytest.mark.slow
+@needs("ssh-keygen")
+def test_the_first_of_two_signers_is_asked_only_once(project, tmp_path):
+    key = tmp_path / "key"
+    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", key], check=True)
+    project.commit({".foundry/allowed_signers": "first " + key.with_suffix(".pub").read_text()})
+    project.git("config", "foundry.signingKey", key)
+    project.profile(WORK, REVIEW | {"signed": True, "approvals": 2}, LAND)
+    with Terminal(RUN, project.path) as terminal:
+        terminal.expect("[a]pprove and sign")
+        terminal.type("a\n")
+        assert terminal.wait() == 3
+        assert terminal.text.count(QUESTION) == 1 and "1 of 2 have signed: first" in terminal.text
