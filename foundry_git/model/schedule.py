@@ -97,10 +97,12 @@ def has_work_left(head: Head, steps: Iterable[Step]) -> bool:
 
 
 def ended(head: Head) -> Usage:
-    return Usage(
-        f"run {head.id} has ended ({head.outcome}) and takes no new work",
-        "start a new run under another id",
-    )
+    hint = Hint("start a new run under another id")
+    if head.steps and head.outcome == "succeeded":
+        hint = Hint("to start a new one", 'git foundry run "what to do"')
+    elif head.steps:
+        hint = Hint("to carry its work into a new run", fork_command(head))
+    return Usage(f"run {head.id} has ended ({head.outcome}) and takes no new work", hint)
 
 
 def fork_command(head: Head) -> str:

@@ -31,7 +31,8 @@ def checkout(
     if edits is None:
         EditCheckout(repo, path).create(run_id, head.candidate, files_of or head.candidate)
     elif edits.record[0] != run_id:
-        raise Usage(f"{path} is a checkout of run {edits.record[0]}", "name a new folder")
+        hint = Hint("name a new folder", f"git foundry checkout {run_id} DIR")
+        raise Usage(f"{path} is a checkout of run {edits.record[0]}", hint)
     elif edits.snapshot() == repo.objects.commit(edits.record[1]).tree:
         edits.show(run_id, head.candidate, files_of or head.candidate)
     elif edits.record[1] == head.candidate:

@@ -20,7 +20,8 @@ def ask_gate(
     _, state, deciding = open_run(runs, run_id, remote)
     head, plan = state.head, state.plan
     if plan.is_external:
-        raise GateFailed(f"run {run_id} has no profile, and so no tests", "seal a run to gate it")
+        hint = Hint("to seal a run that has one", 'git foundry seal "what to do"')
+        raise GateFailed(f"run {run_id} has no profile, and so no tests", hint)
     before = next_gated(state)
     # A checkpoint may come before the tests, but they all come before anything that they guard.
     first_outside = next((step.name for step in plan.steps if step.acts_outside), None)

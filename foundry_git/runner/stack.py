@@ -109,7 +109,8 @@ def _stage(runs: Runs, trust: Trust, remote: Remote | None, parent: State) -> Pa
             break
         state = lower
     else:
-        raise LimitExceeded(f"a stack holds at most {MOST_STACKED} runs", "land some of them first")
+        hint = Hint("land some of them first", "git foundry land")
+        raise LimitExceeded(f"a stack holds at most {MOST_STACKED} runs", hint)
     return (
         "working" if "working" in stages else "unapproved" if "unapproved" in stages else "approved"
     )

@@ -1,3 +1,4 @@
+import shlex
 import sys
 from pathlib import Path
 
@@ -80,6 +81,9 @@ def _get(
     elif call.json:
         call.result(found, "")
     elif sys.stdout.isatty():
-        raise Usage("an artifact is not printed on a terminal", "add -o FILE, or use a pipe")
+        words = ["git", "foundry", "artifact", "get", name, "--revision", short(found.digest)]
+        words += ["--remote", remote] if remote else []
+        hint = Hint("use a pipe, or save it", f"{shlex.join(words)} -o FILE")
+        raise Usage("an artifact is not printed on a terminal", hint)
     else:
         sys.stdout.buffer.writelines(chunks)

@@ -4,7 +4,7 @@ import click
 
 from foundry_git.cli import display
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.errors import Integrity
+from foundry_git.model.errors import Hint, Integrity
 from foundry_git.model.text import count
 from foundry_git.operations.rebuild import rebuild
 
@@ -35,6 +35,7 @@ def rebuild_command(call: Invocation, from_refs: bool) -> None:
         left = [f"{run_id} was not rebuilt: {why.message}" for run_id, why in done.failed.items()]
         error.message = f"{display.first_lines(left)}\n{text}"
         if from_refs and isinstance(error, Integrity):
-            error.hint = "restore those runs from another clone or a backup; see git foundry fsck"
+            advice = "restore those runs from another clone or a backup; to see their damage"
+            error.hints = [Hint(advice, "git foundry fsck")]
         raise error
     call.result(data, text)

@@ -1,9 +1,11 @@
+import shlex
+
 import click
 
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
 from foundry_git.model import limits
-from foundry_git.model.errors import Usage
+from foundry_git.model.errors import Hint, Usage
 from foundry_git.operations.resolve import resolve_effect
 from foundry_git.system import files
 
@@ -28,9 +30,11 @@ def resolve_command(
 ) -> None:
     """Settle an effect in doubt, on your word."""
     if done == retry or (retry and result_file):
+        resolve = shlex.join(["git", "foundry", "resolve", run, key])
         raise Usage(
             "pass either --done (with --result-file if you like) or --retry",
-            "check the outside system first: did the effect happen?",
+            Hint("if the outside system shows that it happened", f"{resolve} --done"),
+            Hint("if it did not", f"{resolve} --retry"),
         )
     result = (
         None
