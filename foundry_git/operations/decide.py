@@ -1,5 +1,6 @@
 """`approve` and `reject`: a person's answer to the open request. Neither runs a step."""
 
+import shlex
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -150,7 +151,8 @@ def reject(runs: Runs, run_id: str, request: str, message: str, *, remote: str |
     size_bytes = len(encode(message, "the message"))
     limits.check_size("the message", size_bytes, limits.MESSAGE_BYTES, "shorten it")
     if not message.strip():
-        raise Usage("the message is empty", "say with -m what should change")
+        words = shlex.join(["git", "foundry", "reject", run_id, "--request", request])
+        raise Usage("the message is empty", Hint("say what should change", f'{words} -m "TEXT"'))
     opened = open_run(runs, run_id, remote)
     match opened.last_fact():
         case CheckpointRejected() as last if abbreviates(request, last.request):

@@ -100,7 +100,9 @@ def draft_plan(
 def draft_on(branch: Branch, drafting: Drafting) -> Draft:
     if (tip := branch.tip()) is None:
         raise NotFound(
-            f"there is no branch {branch}", "name the branch that the change is for, with --base"
+            f"there is no branch {branch}",
+            "name the branch that the change is for, with --base",
+            Hint("to see the branches", "git branch --all"),
         )
     return drafting(tip, branch.name)
 

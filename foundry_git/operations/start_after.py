@@ -8,7 +8,7 @@ from foundry_git.lineage.trust import Trust
 from foundry_git.model.candidate import MessageSet
 from foundry_git.model.errors import Hint, Usage
 from foundry_git.model.fact import Fact
-from foundry_git.model.ids import Oid
+from foundry_git.model.ids import Oid, short
 from foundry_git.model.kinds.land import land_step, target_branch
 from foundry_git.model.schedule import fork_command
 from foundry_git.model.stack import RunStacked, is_on_its_target
@@ -50,7 +50,11 @@ def open_parent(runs: Runs, run_id: str, remote: Remote | None) -> Opened:
     if land is None or (land.owns_branch and not land.merged_into):
         raise Usage(
             f"run {run_id} lands on no branch that another run could follow it to",
-            "leave out --after; to start from its candidate all the same, use --base",
+            "leave out --after",
+            Hint(
+                "to start from its candidate all the same",
+                f'git foundry run "what to do" --base {short(head.candidate)}',
+            ),
         )
     if not (head.can_go_on or is_on_its_target(parent)):
         raise Usage(

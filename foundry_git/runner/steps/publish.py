@@ -7,7 +7,7 @@ from foundry_git.model.errors import ArtifactConflict, Hint, StepFailed
 from foundry_git.model.ids import short
 from foundry_git.model.kinds.publish import Publish
 from foundry_git.model.reporter import watched
-from foundry_git.model.schedule import resume_command
+from foundry_git.model.schedule import fork_command, resume_command
 from foundry_git.runner.context import Context
 from foundry_git.runner.landing_order import expect_earlier_revision
 from foundry_git.store import guarded_publish
@@ -23,8 +23,11 @@ def run(context: Context, step: Publish) -> None:
     if why := step.why_no_file(written):
         raise StepFailed(
             why,
-            "correct `from` or that step (an effect's probe must write the file too), commit the "
-            "profile, and start a new run",
+            Hint(
+                "correct `from` or that step (an effect's probe must write the file too), commit "
+                "the profile, then",
+                fork_command(head),
+            ),
         )
     (path,) = step.matches(written)
     context.reporter.step_started(step.name, context.next_attempt(step))
