@@ -32,6 +32,15 @@ def pytest_configure(config):
     chose_markers = any(re.match(r"-[qvxsl]*m", str(word)) for word in typed)
     if config.args_source is config.ArgsSource.ARGS and not chose_markers:
         config.option.markexpr = ""
+    _prefer_memory()
+
+
+def _prefer_memory(folder="/dev/shm"):
+    """Syncs cost nothing there. The tests of syncs use strace, or a disk image of their own."""
+    if "TMPDIR" not in os.environ and os.access(folder, os.W_OK):
+        space = os.statvfs(folder)
+        if space.f_bavail * space.f_frsize > 8 * 2**30 and not space.f_flag & os.ST_NOEXEC:
+            os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", folder)
 
 
 def pytest_sessionstart(session):

@@ -45,6 +45,9 @@ OPAQUE = {"data", "env", "custom", "predicate", "subject", "properties", "$defs"
 def check(kind, found):
     pinned = {line for line in PINNED if line.startswith(f"{kind} ")}
     found = {f"{kind} {line}" for line in found}
+    # What is no longer required may still be given.
+    loosened = {line for line in pinned - found if line.removesuffix(" required") in found}
+    pinned -= loosened
     assert not pinned - found, "released, and now gone:\n" + "\n".join(sorted(pinned - found))
     assert not found - pinned, "new; if meant, pin it:\n" + "\n".join(sorted(found - pinned))
 
