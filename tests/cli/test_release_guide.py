@@ -19,6 +19,7 @@ from tests.cli.support import masked, needs
 from tests.helpers import TIMEOUT_S
 
 pytestmark = [pytest.mark.slow, needs("make", "ssh-keygen")]
+NEEDS_EXTRA = "needs pip install -e '.[slow]'"
 PAGE = (DOCS / "release-pipeline.md").read_text()
 FILES = dict(re.findall(r"(?s)```(?:toml|python)\n# (\S+)\n(.*?)```", PAGE))
 SESSIONS = re.findall(r"(?s)```console\n(.*?)```", PAGE)
@@ -33,8 +34,7 @@ class Index:
     """pypiserver, behind a front that counts uploads and can fail them."""
 
     def __init__(self, folder, token):
-        import pypiserver
-
+        pypiserver = pytest.importorskip("pypiserver", reason=NEEDS_EXTRA)
         folder.mkdir()
         self.folder, self.uploads, self.faults, self.on_request = folder, [], [], None
         self._app = pypiserver.app(
@@ -112,6 +112,7 @@ def digests(paths):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:pypiserver")
 def test_the_approved_bytes_reach_each_index_once(project, tmp_path, monkeypatch):
+    pytest.importorskip("twine", reason=NEEDS_EXTRA)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     tokens = {"INTERNAL_TOKEN": "token-of-internal", "PUBLIC_TOKEN": "token-of-public"}
     internal, public = (Index(tmp_path / name, token) for name, token in tokens.items())
