@@ -36,7 +36,7 @@ class EffectReserved(Fact, frozen=True):
         if len(head.reserved) >= limits.OPEN_EFFECTS:
             raise LimitExceeded(
                 f"run {head.id} has {limits.OPEN_EFFECTS} open reservations, which is the limit",
-                "complete or resolve some of them first",
+                Hint("complete or resolve some of them first", f"git foundry status {head.id}"),
             )
         if not state.plan.is_external:
             step = _start_attempt(state, self.key)
