@@ -14,7 +14,13 @@ from foundry_git.model.queue import is_queued, queue_step
 from foundry_git.model.schedule import next_action
 from foundry_git.model.state import State
 from foundry_git.operations import inbox
-from foundry_git.operations.logs import attempt_logs, controller_output, is_detached
+from foundry_git.operations.logs import (
+    AttemptLog,
+    attempt_logs,
+    controller_output,
+    is_detached,
+    read_log_range,
+)
 from foundry_git.operations.values import Run
 from foundry_git.store.runs import Runs
 from foundry_git.views.review import RunReview
@@ -59,13 +65,22 @@ class Offers(NamedTuple):
 class _Review(RunReview):
     """It is made again at each event, so gigabytes of logs and outputs are read only once."""
 
-    def __init__(self, site: Site, runs: Runs, state: State) -> None:
+    def __init__(self, site: Site, runs: Runs, state: State, logs: list[AttemptLog]) -> None:
         super().__init__(runs, state, fetch=False)
+        self._large_logs = {
+            (log.step, log.attempt): partial(read_log_range, runs, state, log.step, log.attempt)
+            for log in logs
+            if log.is_whole and log.size_bytes > limits.MIB
+        }
         self._site, head = site, self.head
         key = (head.origin, self.checkpoint, *(done.outputs for done in head.steps.values()))
         self.outputs = site.outputs.get(repr(key), lambda: self.outputs)
 
     def log_of(self, entry: Entry, most_bytes: int) -> tuple[str, bool]:
+        # A blob can be read only from its start. This page stays on the machine that has the file.
+        if entry.log and (here := self._large_logs.get((entry.step or "", entry.attempt or 0))):
+            tail = here(-most_bytes, most_bytes)[0]
+            return log_text(tail.partition(b"\n")[2].strip(b"\n") or tail), True
         read = partial(super().log_of, entry, most_bytes)
         return self._site.log_ends.get((entry.log, most_bytes), read)
 
@@ -79,7 +94,7 @@ def show(visit: Visit, notice: Notice | None = None) -> Response:
     version = f"{state.head.digest} {is_driven} {entry.run.needs} {len(logs)} {len(said)}"
     if visit.query.get("unless") == version:
         return Response(status_code=204)
-    review = _Review(site, runs, state)
+    review = _Review(site, runs, state, logs)
     earlier, was_answered = _last_reviewed(review)
     since = review.since_request(_request(review, d)) if (d := visit.query.get("since")) else None
     diff = (since and since.diff) or review.diff
