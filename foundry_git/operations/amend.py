@@ -166,9 +166,8 @@ def _find_edit(runs: Runs, state: State, source: str | None) -> _Edit | None:
             if edits.record[0] == run_id:
                 return _edit_in(runs, state, edits)
             if source is not None:
-                raise Usage(
-                    f"{folder} is a checkout of run {edits.record[0]}", f"name one of run {run_id}"
-                )
+                hint = Hint(f"for one of run {run_id}", f"git foundry checkout {run_id}")
+                raise Usage(f"{folder} is a checkout of run {edits.record[0]}", hint)
     if source is None:
         return None
     warn_if_ambiguous(repo, source)

@@ -234,7 +234,7 @@ def _outcome_error(head: Head) -> FoundryError | None:
     return kinds.get(str(head.outcome), errors.StepFailed)(
         f"run {head.id} has ended: {head.outcome}",
         Hint("to carry its work into a new run", fork_command(head)),
-        f"start a new run under another id; to see why: git foundry events {head.id}",
+        Hint("to see why it ended", f"git foundry events {head.id}"),
     )
 
 

@@ -5,7 +5,7 @@ import click
 from foundry_git.cli import options
 from foundry_git.cli.driving import WAITING, drive, show_detached
 from foundry_git.cli.invocation import Invocation, command, error_fields, error_text
-from foundry_git.model.errors import Usage
+from foundry_git.model.errors import Hint, Usage
 from foundry_git.operations.detach import resume_all_detached
 from foundry_git.operations.resume import Drive, resume_all
 
@@ -37,11 +37,14 @@ def resume_command(
 ) -> int:
     """Carry a run on from where it stopped. This never approves anything."""
     if (run is not None) == every:
-        raise Usage("name one run, or pass --all", "see git foundry list")
+        raise Usage("name one run, or pass --all", Hint("to see the runs", "git foundry inbox"))
     if every and (how_keys["takeover"] or wait_s):
-        raise Usage("--all skips held runs, so it takes no --takeover or --wait", "name the run")
+        flag = "--takeover" if how_keys["takeover"] else "--wait DURATION"
+        hint = Hint("name the run", f"git foundry resume RUN {flag}")
+        raise Usage("--all skips held runs, so it takes no --takeover or --wait", hint)
     if every and how_keys["out_of_order"]:
-        raise Usage("--out-of-order does not go with --all", "name the run")
+        hint = Hint("name the run", "git foundry resume RUN --out-of-order")
+        raise Usage("--out-of-order does not go with --all", hint)
     how = Drive(runners=runners, ttl_s=ttl_s, wait_s=wait_s or 0.0, **how_keys)
     if run is None:
         return _drive_all(call, how, waiting_ok=waiting_ok)
