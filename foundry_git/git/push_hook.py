@@ -42,9 +42,11 @@ def run(
     if not configured and not os.access(script, os.X_OK):
         return None
     top = Path(tempfile.mkdtemp(prefix="foundry-pre-push-")).resolve()
+    stashed: list[str] = []
     try:
         git = repo.git
         if repo.checkout and not (configured <= {"foundry"} and _only_reads(script)):
+            stashed = _stash(repo)
             is_new_journal = old is None and ref.startswith("refs/foundry/")
             git = _check_out(repo, top / repo.checkout.name, folder, is_new_journal=is_new_journal)
         line = os.fsencode(f"{new} {new} {ref} {old or '0' * len(new)}\n")
@@ -60,7 +62,23 @@ def run(
             git, [*args, remote, url], line, timeout_s=timeout_s, unattended=unattended
         )
     finally:
+        _restore_stash(repo, stashed)
         files.discard(top)
+
+
+def _stash(repo: Repo) -> list[str]:
+    """Its entries, the oldest first."""
+    if not repo.find("refs/stash"):
+        return []
+    flags = ("--walk-reflogs", "-z", "--no-show-signature", "--format=%H %gs")
+    return repo.git.fields("log", *flags, "refs/stash", "--")[::-1]
+
+
+def _restore_stash(repo: Repo, before: list[str]) -> None:
+    """In a clean checkout, a hook's `git stash` saves nothing, and its `pop` takes the user's."""
+    left = _stash(repo) if before else []
+    for oid, _, message in (entry.partition(" ") for entry in before if entry not in left):
+        repo.git.output("update-ref", "--create-reflog", "-m", message, "refs/stash", oid)
 
 
 def _configured(repo: Repo) -> set[str]:
@@ -90,11 +108,11 @@ def _check_out(repo: Repo, path: Path, hooks: Path, *, is_new_journal: bool) -> 
     hook starts would take the user's repository for the ones that it makes.
     """
     own = path / ".git"
-    head = repo.commit("HEAD")
+    head = repo.find("HEAD")
     (own / "info").mkdir(parents=True)
     (own / "reftable").mkdir()  # where HEAD is kept, in a repository of that kind
     (own / "commondir").write_bytes(os.fsencode(repo.common_dir) + b"\n")
-    (own / "HEAD").write_text(f"{head}\n")
+    (own / "HEAD").write_text(f"{head}\n" if head else "ref: refs/heads/.invalid\n")
     with suppress(FileNotFoundError):
         shutil.copyfile(repo.git_dir / "info/sparse-checkout", own / "info/sparse-checkout")
     for state in repo.filter_folders:
@@ -105,8 +123,9 @@ def _check_out(repo: Repo, path: Path, hooks: Path, *, is_new_journal: bool) -> 
         options=(f"--git-dir={own}", f"--work-tree={path}"),
         env={**git.env, "GIT_LFS_SKIP_SMUDGE": "1"},
     ).with_config("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false")
-    quiet.output("update-ref", "--no-deref", "HEAD", head)
-    quiet.output("read-tree", "--reset", "-u", "--no-recurse-submodules", head)
+    if head:
+        quiet.output("update-ref", "--no-deref", "HEAD", head)
+        quiet.output("read-tree", "--reset", "-u", "--no-recurse-submodules", head)
     _lend_tools(repo, path)
     if is_new_journal and (path / ".pre-commit-config.yaml").exists():
         # A journal starts with a root commit. For that, pre-commit checks every file in the index,

@@ -55,7 +55,7 @@ def assert_both_hooks_run(world, home, *, sees_input=True):
     assert not sees_input or seen == (
         "origin ../server.git\n"
         f"refs/heads/main {new} refs/heads/main {old}\n"
-        f"refs/heads/main {new} refs/heads/wip {'0' * 40}\n"
+        f"refs/heads/main {new} refs/heads/wip {'0' * len(new)}\n"
     )
 
 

@@ -75,6 +75,28 @@ def test_a_pull_requests_merge_is_checked_from_a_depth_one_checkout(each_git, wo
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "ahead", "status"),
+    [("merge", "plain", 0), ("merge", "tampered", 4), ("squash", "plain", 4)],
+)
+def test_a_merge_queue_is_checked_from_its_target_with_no_variable(world, method, ahead, status):
+    """The run's pull request is second in the queue."""
+    workflow = yaml.safe_load(documented_workflow())
+    assert "merge_group" in workflow[True] and "vars." not in documented_workflow()
+    world.git("switch", "-q", "--detach", "base")
+    world.commit({"other.txt": "x"}, world.message("fixed") if ahead == "tampered" else "Other")
+    if method == "merge":
+        world.git("merge", "-q", "--no-edit", "fixed")
+    else:
+        world.git("cherry-pick", "fixed")
+    world.accepted("HEAD:refs/heads/gh-readonly-queue/main/pr-2", RUNS)
+    ci = world.clone("ci", "--branch=gh-readonly-queue/main/pr-2")
+    command = workflow["jobs"]["verify"]["steps"][-1]["run"]
+    done = ci.execute("sh", "-c", f"QUEUED_FOR=refs/heads/main; {command}")
+    assert done.returncode == status, done.stdout + done.stderr
+
+
+@pytest.mark.slow
 @needs("actionlint")
 def test_the_documented_workflow_is_valid(project):
     project.write({"lineage.yml": documented_workflow()})

@@ -74,7 +74,8 @@ def test_a_run_goes_on_at_the_new_host_and_stale_clones_say_where(world):
     world.shared(RELEASE)
     stale, host = world.ci(), new_host(world)
     stale.call("fetch")
-    assert move(world.laptop) == move(world.laptop) == (["fix"], [])
+    assert move(world.laptop) == (["fix"], [])
+    assert [run.id for run in world.laptop.call("move_runs", "origin", remote="new")] == ["fix"]
 
     for clone in (stale, world.ci()):
         with pytest.raises(errors.RemoteMismatch, match=f"moved from origin to {world.path}/new;"):
@@ -116,6 +117,20 @@ def test_approvals_artifacts_and_evidence_reach_a_hooked_server_with_an_old_mirr
     assert host.git("rev-parse", "refs/foundry/runs/plain")
     assert "runs have moved from origin" in world.ci().foundry("resume", "--all", *CI).stderr
     laptop.foundry("fsck")
+
+
+def test_a_key_of_once_is_done_on_the_new_host_and_no_key_runs_on_the_old(world):
+    done, stale = [], world.clone()
+    world.laptop.call("once", "mail", lambda: done.append(1), remote="origin")
+    host = new_host(world)
+    move(world.laptop)
+    for key in ("mail", "another"):
+        with pytest.raises(errors.RemoteMismatch, match="has moved"):
+            stale.call("once", key, lambda: done.append(2), remote="origin")
+    stale.git("remote", "set-url", "origin", host.path)
+    for key in ("mail", "another"):
+        stale.call("once", key, lambda: done.append(3), remote="origin")
+    assert done == [1, 3]
 
 
 def test_a_held_run_or_a_new_host_that_refuses_leaves_the_old_host_as_it_was(world):

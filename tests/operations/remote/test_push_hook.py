@@ -64,6 +64,30 @@ def test_a_fixer_changes_nothing_of_the_users_and_runs_no_script_of_the_candidat
     assert (laptop.path / "app.txt").read_text() == "my edit\n"
     assert (laptop.path / "notes.txt").read_text() == "mine\n"
     assert laptop.git("status", "--porcelain=2", "--branch") == before
+    assert (laptop.path / "node_modules/.bin/fix").exists()
+
+
+def test_a_hook_that_stashes_and_pops_loses_none_of_the_users_stash(world):
+    laptop = world.laptop
+    finished_here(world, WORK)
+    for text in ("older", "newer"):
+        laptop.write({"app.txt": text})
+        laptop.git("stash", "-qm", text)
+    before = laptop.git("stash", "list", "--format=%H %gs")
+    script(laptop.path / ".git/hooks/pre-push", 'git stash; git stash pop; cp app.txt "$EFFECTS"')
+    laptop.call("share", "fix")
+    assert world.effects() == ["newer"] and laptop.git("stash", "list", "--format=%H %gs") == before
+
+
+def test_a_sparse_checkout_stays_sparse_and_a_hook_can_be_left_out(world):
+    laptop = world.laptop
+    laptop.commit({"wanted/a": "", "other/b": ""})
+    finished_here(world, WORK)
+    laptop.git("sparse-checkout", "set", "wanted")
+    script(laptop.path / ".git/hooks/pre-push", "echo */; exit 1")
+    assert laptop.error("share", "fix")["message"].endswith(": wanted/")
+    laptop.git("-c", "core.hooksPath=/dev/null", "foundry", "share", "fix")
+    assert world.tip()
 
 
 def test_the_hook_has_the_settings_that_hold_only_in_the_users_checkout(world, isolated):

@@ -45,6 +45,14 @@ def test_the_queue_goes_first_and_alone_and_its_failure_stops_no_other_job():
     assert all("!cancelled()" in jobs[name]["if"] for name in ("resume", "check"))
 
 
+def test_nobody_is_asked_for_a_secret_that_github_would_refuse(project):
+    project.profile(RELEASE | {"secrets": ["GITHUB_TOKEN", "GITHUB_PAT", "KEY"]})
+    notes = project.json("init", "--ci", "github")["notes"]
+    assert "on GitHub, set the repository secrets FOUNDRY_GITHUB_PAT, KEY" in notes
+    text = (project.path / WORKFLOW_PATH).read_text()
+    assert '"GITHUB_TOKEN": ${{ github.token }}' in text and "secrets.GITHUB_" not in text
+
+
 def test_the_jobs_that_run_steps_have_tags_and_history():
     jobs = yaml.safe_load(github_workflow(branch="main", secrets=[], lands=True))["jobs"]
     assert all(jobs[name]["steps"][0]["with"] == {"fetch-depth": 0} for name in ("land", "resume"))
