@@ -8,6 +8,7 @@ later landing tell it from Git's own, and finish the job after a crash.
 import glob
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -18,7 +19,7 @@ from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.find_checkouts import Place, find_checkouts
 from foundry_git.git.repo import Repo
 from foundry_git.git.worktree_head import write_shared
-from foundry_git.model.errors import CheckoutDirty, FoundryError, StoreIo
+from foundry_git.model.errors import CheckoutDirty, FoundryError, Hint, StoreIo
 from foundry_git.model.ids import Oid
 from foundry_git.system import failpoints, files, locks
 
@@ -70,7 +71,8 @@ def _checkouts(repo: Repo, ref: str, lock: int, *, all_if_at: Oid | None) -> lis
         for name in glob.glob(pattern, root_dir=repo.common_dir):
             with suppress(FileNotFoundError):
                 if (repo.common_dir / name).read_bytes().strip() == os.fsencode(ref):
-                    raise CheckoutDirty(f"{ref} is being rebased", "finish or abort that rebase")
+                    hint = Hint("finish that rebase, or in its checkout", "git rebase --abort")
+                    raise CheckoutDirty(f"{ref} is being rebased", hint)
     return [_Checkout(place, lock) for place in places]
 
 
@@ -118,7 +120,9 @@ class _Checkout:
     def rehearse(self, repo: Repo, old: Oid, new: Oid) -> None:
         picked = self._git.ask("rev-parse", "-q", "--verify", "CHERRY_PICK_HEAD")
         if picked or (self._dir / "MERGE_HEAD").exists():  # a file, however refs are stored
-            raise CheckoutDirty(f"a merge is under way at {self.path}", "finish or abort it")
+            abort = ["git", "-C", str(self.path), "cherry-pick" if picked else "merge", "--abort"]
+            hint = Hint("finish it, or to give it up", shlex.join(abort))
+            raise CheckoutDirty(f"a merge is under way at {self.path}", hint)
         changes = small_move.changes_between(self._git, old, new)
         for folder in {(self.path / one.path).parent for one in changes}:
             if not os.access(there := _nearest(folder), os.W_OK):
