@@ -6,7 +6,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from tests.bench import back_ends, growth, many_runs, queue, throughput, workspaces
+from tests.bench import back_ends, growth, inbox, many_runs, page, queue, throughput, workspaces
 from tests.bench.harness import Bench
 
 CASES = {
@@ -18,6 +18,10 @@ CASES = {
     "status": many_runs.status,
     "push": many_runs.push,
     "footprint": many_runs.footprint,
+    "inbox": inbox.inbox,
+    "page-front": page.front,
+    "page-diff": page.diff,
+    "page-log": page.log,
     "approvals": queue.approvals,
     "jobs": queue.jobs,
     "line": queue.line,
@@ -28,7 +32,7 @@ CASES = {
     "events": growth.events,
     "gibibyte": growth.gibibyte,
 }
-_ALONE = (back_ends.__name__, queue.__name__, workspaces.__name__)
+_ALONE = (back_ends.__name__, inbox.__name__, page.__name__, queue.__name__, workspaces.__name__)
 
 
 def main():
