@@ -2,7 +2,6 @@ import os
 import re
 
 import pytest
-from playwright.sync_api import expect
 
 from tests.helpers import step
 from tests.runner.support import LAND, Driver, agent, work
@@ -11,6 +10,7 @@ from tests.views.test_html_report import contrast, luminance
 from tests.web.support import settled, waiting
 
 pytestmark = pytest.mark.slow
+expect = pytest.importorskip("playwright.sync_api", reason="install the extra `slow`").expect
 
 CODE = "def parse(text):\n    first = 1\n    return first\n"
 PROPOSAL = agent("git read-tree -u --reset proposal", name="implement")

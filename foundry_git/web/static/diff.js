@@ -2,12 +2,17 @@
 "use strict";
 
 const LINE = ".patch [data-new]";
-const ROW_PX = 20;
+const ROW_PX = 20, FILE_PX = 42, BARS_PX = 90;
+
+function estimateHeight(box, morePx = 0) {
+  box.style.containIntrinsicHeight = `auto ${box.dataset.rows * ROW_PX + morePx}px`;
+}
 
 async function replaceWith(target, address) {
   const part = $(".part", await load(address));
   if (!target.isConnected) return part;
   const hadFocus = target.contains(document.activeElement), patch = target.closest(".patch");
+  estimateHeight(part);
   target.replaceWith(part);
   if (hadFocus) focusLine($(LINE, part) ?? patch);
   document.dispatchEvent(new CustomEvent("lines", {detail: part}));
@@ -103,6 +108,8 @@ function prepareDiff() {
     part.style.height = `${part.dataset.rows * ROW_PX}px`;
     nearby.observe(part);
   }
+  for (const part of $$(".part")) estimateHeight(part);
+  for (const file of $$("#patches .file")) estimateHeight(file, FILE_PX);
   const viewed = new Set(saved.get(viewedKey));
   for (const file of $$("#patches .file")) if (viewed.has(versionOf(file))) showViewed(file, true);
 }
@@ -117,12 +124,22 @@ function focusLine(line) {
   line.scrollIntoView({block: "nearest"});
 }
 
+/** Ask this of files, then parts, then lines: measuring a line far away would lay it all out. */
+const firstOnScreen = (boxes) => boxes.find((box) => box.getBoundingClientRect().bottom > BARS_PX);
+
 async function moveAmongLines(by) {
-  const here = document.activeElement, line = here.closest(LINE);
-  const stops = $$(`#patches .file[open]:not([hidden]) :is(${LINE}, .unloaded)`);
-  let next = line ? stops[stops.indexOf(line) + by]
-    : stops.find((stop) => here.closest("#patches .file")?.contains(stop))
-      ?? stops.find((stop) => stop.getBoundingClientRect().top > 90);
+  const here = document.activeElement, line = here.closest(LINE), stop = `${LINE}, .unloaded`;
+  const files = $$("#patches .file[open]:not([hidden]):has(.patch)");
+  const file = files.find((one) => one.contains(here)) ?? firstOnScreen(files);
+  if (!file) return;
+  let next;
+  if (line) {
+    const stops = $$(stop, file), neighbour = files[files.indexOf(file) + by];
+    next = stops[stops.indexOf(line) + by] ?? (neighbour && $$(stop, neighbour).at(by > 0 ? 0 : -1));
+  } else {
+    const part = firstOnScreen($$(".part", file));
+    next = part?.matches(".unloaded") ? part : part && firstOnScreen($$(LINE, part));
+  }
   if (next?.matches(".unloaded")) {
     const part = await loadPart(next);
     next = part && $$(LINE, part).at(by > 0 ? 0 : -1);
@@ -133,7 +150,7 @@ async function moveAmongLines(by) {
 function moveAmongFiles(by) {
   const files = $$("#patches .file:not([hidden])");
   const at = files.indexOf(document.activeElement.closest("#patches .file"));
-  const file = files[at < 0 ? 0 : at + by];
+  const file = at < 0 ? firstOnScreen(files) : files[at + by];
   file?.scrollIntoView();
   if (file) $("summary", file).focus({preventScroll: true});
 }

@@ -148,8 +148,9 @@ async function refresh() {
     }}, "Show it");
     say(status, "open", `This run has changed since you opened it. Now: ${fresh.headline}.`, link);
   } catch (error) {
-    if (!status.dataset.failed) report(error, status);
-    status.dataset.failed = "yes";
+    const reason = error.content?.textContent ?? error.content;
+    if (status.dataset.failed !== reason) report(error, status);
+    status.dataset.failed = reason;
     version = "";
   }
 }
