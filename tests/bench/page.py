@@ -87,7 +87,7 @@ def log(bench):
     loud = {"name": "loud", "kind": "test", "run": f"seq {GIB} | head -c {GIB}", "log": "full"}
     path = bench.repository([loud, REVIEW])
     bench.run(path, "git", "foundry", "run", "Loud", "--id", "big", status=3)
-    places = {"start": "?after=0", "middle": f"?near={GIB // 2}", "end": ""}
+    places = {"end, opened first": "", "start": "?after=0", "middle": f"?near={GIB // 2}"}
     for where in ("in Foundry Home", "in Git alone"):
         with served(bench, path) as page:
             took = {"the run's page": page.get("/runs/big")[0]}

@@ -224,7 +224,7 @@ def test_a_log_is_read_in_parts_from_its_file_and_then_from_git(project, driver)
     for is_whole in (True, False):
         with driver.runs() as runs:
             state = runs.get("r")
-            assert attempt_logs(runs, state) == [("test", 1, 10, is_whole)]
+            assert [log[:4] for log in attempt_logs(runs, state)] == [("test", 1, 10, is_whole)]
             parts = [read_log_range(runs, state, "test", 1, at, 4) for at in (0, 8, -3, -99, 99)]
             assert parts == [(data, 10) for data in (b"0123", b"89", b"789", b"0123", b"")]
             driver.refused("NOT_FOUND", read_log_range, runs, state, "../r/test", 1, 0, 4)
