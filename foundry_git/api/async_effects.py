@@ -178,7 +178,7 @@ class AsyncEffects:
             await record_end(EffectExited(key, "it was cancelled" if is_cancel else raised(error)))
             raise
         try:
-            done = effects.completion(key, call.text(value), by="controller")
+            done = effects.completion(key, call.result(session, key, value), by="controller")
         except FoundryError:
             await record_end(EffectExited(key, UNSTORABLE))
             raise

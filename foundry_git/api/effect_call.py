@@ -4,15 +4,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from inspect import isawaitable, iscoroutine, iscoroutinefunction
+from inspect import CORO_CREATED, getcoroutinestate, isawaitable, iscoroutine, iscoroutinefunction
 from typing import Any
 
 import msgspec
 
 from foundry_git.api.arguments import callers_code
 from foundry_git.model import codec
-from foundry_git.model.effect_events import EffectExited
-from foundry_git.model.errors import FoundryError, Usage
+from foundry_git.model.effect_events import EffectExited, resolve_command
+from foundry_git.model.errors import FoundryError, Hint, Usage
 from foundry_git.operations import plumbing
 from foundry_git.store import effects
 from foundry_git.store.session import Session
@@ -69,7 +69,7 @@ class EffectCall:
             with callers_code():
                 value = function()
             returned = True
-            return self.text(value)
+            return self.result(session, key, value)
         except BaseException as error:
             with suppress(FoundryError, OSError):
                 session.append(EffectExited(key, UNSTORABLE if returned else raised(error)))
@@ -89,6 +89,20 @@ class EffectCall:
             f"the probe of {self.key!r} returned a {type(answer).__name__}",
             "return Done(result), NotDone(), or None if it cannot tell",
         )
+
+    def result(self, session: Session, key: str, value: object) -> str:
+        """`text`, for what the function that is reserved under `key` has returned."""
+        try:
+            return self.text(value)
+        except FoundryError as error:
+            resolve = resolve_command(session.head, key)
+            if iscoroutine(value) and getcoroutinestate(value) == CORO_CREATED:
+                value.close()  # or Python warns that it was never awaited
+                hint = Hint("that coroutine never began; to free the effect", f"{resolve} --retry")
+            else:
+                hint = Hint("to record it", f"{resolve} --done --result-file FILE")
+            message = f"{error.message}\nthe function was called, so the effect is in doubt"
+            raise type(error)(message, *error.hints, hint) from None
 
     def text(self, value: object) -> str:
         """The result as it is stored. One of the wrong type is stored too: the work is done."""

@@ -110,10 +110,15 @@ def step_request_digest(head: Head, step: Step) -> Digest:
     return digest_of(codec.encode([head.plan_digest, step.name, head.tree]))
 
 
+def resolve_command(head: Head, key: str) -> str:
+    """It lacks the answer, `--done` or `--retry`."""
+    return f"git foundry resolve {head.id} {shlex.quote(key)}"
+
+
 def in_doubt(state: State, key: str, detail: str = "") -> EffectInDoubt:
     head = state.head
     reason = head.reserved[key].exit_reason or "its end was not recorded"
-    resolve = f"git foundry resolve {head.id} {shlex.quote(key)}"
+    resolve = resolve_command(head, key)
     # A lease from `lease acquire` is still held after this error, so `resolve` needs its token.
     token = f" --token {head.lease.token}" if head.lease and not head.lease.locked else ""
     return EffectInDoubt(

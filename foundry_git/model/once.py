@@ -22,6 +22,8 @@ def clean_key(key: object) -> str:
     """One spelling for a key, whichever system it was typed or saved on."""
     if not isinstance(key, str):
         raise Usage(f"the key is a {type(key).__name__}, not text", "pass a str")
+    if not key.strip():
+        raise Usage("the key is empty", "if it comes from a variable, see that that is set")
     return unicodedata.normalize("NFC", typed_text(key, "the key", limits.MESSAGE_BYTES))
 
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
+from foundry_git.git.remote import named_remote
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
 from foundry_git.model import events as ev
 from foundry_git.model.effect_events import EffectCompleted, in_doubt
@@ -15,7 +16,9 @@ from foundry_git.model.errors import (
     EffectRequestConflict,
     FoundryError,
     Hint,
+    InsideStep,
     LeaseHeld,
+    NotFound,
     RunCancelled,
     RunExists,
     Usage,
@@ -26,12 +29,16 @@ from foundry_git.model.once import EFFECT, PLAN, clean_key, run_id_of
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.operations import start
+from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.open_run import Opened, open_run
+from foundry_git.operations.sealing import find_run
 from foundry_git.operations.waiting import when_free
 from foundry_git.store import effects, leases
 from foundry_git.store.runs import Runs
 from foundry_git.store.session import Session
 from foundry_git.system import locks
+
+_STRAGGLERS_S = 0.5
 
 
 class Work:
@@ -95,6 +102,11 @@ def once(
 
 
 def _check_place(repo: Repo, work: Work, remote: str | None, local: bool) -> None:
+    try:  # such a step may have a repository of its own, which is thrown away with its keys
+        refuse_inside_step(repo, "keep a key of once")
+    except InsideStep as error:
+        error.hint = "do outside work in an effect step, where once works too"
+        raise
     through, here = work.spelling["remote"], work.spelling["local"]
     if remote is not None and local:
         raise Usage(f"give {through.format('R')} or {here}, not both", "leave one out")
@@ -109,7 +121,7 @@ def _check_place(repo: Repo, work: Work, remote: str | None, local: bool) -> Non
 
 def _claim(runs: Runs, key: str, work: Work, remote: str | None) -> Session | Outcome:
     """The outcome if the key is done; or else the lease, with the effect reserved under it."""
-    opened = _open(runs, key, remote)
+    opened = _open(runs, key, work, remote)
     head = opened.state.head
     # Looking takes no lease, so callers that come late or wait push nothing and fence nobody.
     result = effects.recorded(runs.ledger, head.id, EFFECT, work.request)
@@ -120,12 +132,13 @@ def _claim(runs: Runs, key: str, work: Work, remote: str | None) -> Session | Ou
     if head.outcome:
         raise _ended(head)
     leases.check_free(runs.repo, head)
+    is_left = is_running(runs.repo, head.id)
     if reservation and not (work.has_probe or work.idempotent):
-        still = "; a process of it is still running" * _is_running(runs.repo, head)
-        raise in_doubt(opened.flush(), EFFECT, still)
-    if reservation and work.idempotent and not leases.commands_ended(runs.repo, head.id):
+        state = opened.flush()
+        raise doubt_while_running(state) if is_left else in_doubt(state, EFFECT)
+    if is_left:  # whatever a probe or a person has said, it may yet do its work
         holds = leases.steps_file(runs.repo, head.id)
-        raise LeaseHeld(f"an earlier try is still running (it holds {holds})")
+        raise LeaseHeld(f"a process of an earlier try is still running, with {holds} open")
     session = opened.acquire_lease()
     with _stopping_on_error(session):
         if not session.head.outcome:
@@ -148,8 +161,14 @@ def _claim(runs: Runs, key: str, work: Work, remote: str | None) -> Session | Ou
     return Outcome(session.state, result, ran=False)
 
 
-def _open(runs: Runs, key: str, remote: str | None) -> Opened:
+def _open(runs: Runs, key: str, work: Work, remote: str | None) -> Opened:
     run_id = run_id_of(key)
+    try:
+        work.prepare()
+    except NotFound:  # a mistyped call leaves no run behind
+        known = find_run(runs, run_id, named_remote(runs.repo, remote), ("story", "plan"))
+        if not (known or work.has_probe):
+            raise
     base = _empty_commit(runs.repo)
     start.create(runs, key, run_id=run_id, plan=PLAN, remote_name=remote, base=base)
     opened = open_run(runs, run_id, remote)
@@ -165,8 +184,16 @@ def _empty_commit(repo: Repo) -> Oid:
     return repo.objects.write_commit(tree, (), message, author=FOUNDRY_IDENTITY, when=when)
 
 
-def _is_running(repo: Repo, head: Head) -> bool:
-    return bool(locks.is_held(leases.steps_file(repo, head.id), by_sharers=True))
+def is_running(repo: Repo, run_id: str) -> bool:
+    """Whether a process of the key's command is left here, after a moment's grace."""
+    path = leases.steps_file(repo, run_id)
+    return all(locks.is_held(path, by_sharers=True) for _ in locks.retry_for(_STRAGGLERS_S))
+
+
+def doubt_while_running(state: State, failure: str = "") -> EffectInDoubt:
+    error = in_doubt(state, EFFECT, f"; {failure}" * bool(failure) + "; it is still running")
+    error.hints.insert(0, Hint("wait for its processes to end, or end them"))
+    return error
 
 
 @contextmanager

@@ -18,13 +18,12 @@ from foundry_git.model.errors import FoundryError, NotFound, StepFailed
 from foundry_git.model.ids import digest_of, short
 from foundry_git.model.kinds.effect import COMMAND_RESULT, NOT_DONE_EXIT_CODE
 from foundry_git.model.once import EFFECT
-from foundry_git.operations.once import Work
+from foundry_git.operations.once import Work, doubt_while_running, is_running
 from foundry_git.store import effects, leases
 from foundry_git.store.session import Session
 from foundry_git.system import failpoints, locks
 
 _POLL_S = 0.1
-_STRAGGLERS_S = 0.5
 _STDERR = 2
 _HIGH_DESCRIPTOR = 100  # shell scripts use the low ones as they please
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
@@ -68,10 +67,9 @@ class Command(Work):
         if status == 0:
             return effects.completion(EFFECT, COMMAND_RESULT, by="controller")
         failure = f"exit code {status}" if status > 0 else f"it was killed by signal {-status}"
-        steps_file = leases.steps_file(session.repo, session.run_id)
         # A recorded exit lets a probe's "not done" be believed, so it waits for every process.
-        if all(locks.is_held(steps_file, by_sharers=True) for _ in locks.retry_for(_STRAGGLERS_S)):
-            raise in_doubt(session.state, EFFECT, f": {failure}, but a process of it is running")
+        if is_running(session.repo, session.run_id):
+            raise doubt_while_running(session.state, failure)
         session.append(EffectExited(EFFECT, failure))
         finding = self.probe(session) if self.has_probe else None
         if isinstance(finding, effects.Found):

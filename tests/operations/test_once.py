@@ -5,6 +5,7 @@ import select
 import signal
 import sys
 import threading
+from asyncio import sleep
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,15 +14,12 @@ from foundry_git import Done, NotDone, Store
 from foundry_git.model.errors import RemoteUnavailable
 from foundry_git.model.once import run_id_of
 from foundry_git.model.reporter import Reporter
-from foundry_git.operations.once import once as run_once
-from foundry_git.operations.once_command import Command
-from foundry_git.store import leases
 from foundry_git.store.session import Session
 from tests.api.test_docs import DOCS, blocks, output
 from tests.cli.support import script
 from tests.cli.test_docs import follow
 from tests.helpers import TIMEOUT_S, Project
-from tests.runner.support import lines
+from tests.runner.support import Driver, check, effect, lines
 from tests.store.support import RUN, refused
 
 ACT = 'echo "$GIT_FOUNDRY_EFFECT_KEY" >> "$WORLD/acts"'
@@ -141,6 +139,23 @@ def test_a_result_that_could_not_be_pushed_goes_with_the_next_call(project, monk
         assert once(clone, "k", never, remote="origin") is None
 
 
+def test_a_result_that_cannot_be_stored_says_that_the_function_was_called(store):
+    for key, function, answer in (("k", object, "--done"), ("c", lambda: sleep(0), "--retry")):
+        with refused("USAGE", "was called") as error:
+            store.once(key, function)
+        assert f"resolve {run_id_of(key)} once {answer}" in error.value.hint
+
+
+@pytest.mark.slow
+def test_a_step_whose_repository_is_thrown_away_keeps_no_key(driver, world):
+    call = f"git-foundry once k --local -- sh -c '{ACT}'"
+    driver.stops("STEP_FAILED", check(call), isolation="private")
+    assert b"INSIDE_STEP" in driver.log("test") and not lines(world / "acts")
+    for run_id in ("first", "second"):
+        Driver(driver.project, run_id).run(effect(call), isolation="private", keep=[run_id])
+    assert len(lines(world / "acts")) == 1
+
+
 def test_the_command_keeps_its_folder_input_and_output(project):
     project.write({"sub/in": "typed\n"})
     call = shell('cat; basename "$PWD"; echo $0 >&2')
@@ -167,6 +182,7 @@ def test_a_wrong_call_runs_nothing_and_leaves_the_key_free(project):
         ["k", "--", "./no-shebang"],
     ):
         assert project.foundry("once", *words, status=2).stdout == ""
+        assert "./no-shebang" in words or not project.git("for-each-ref", "refs/foundry")
     done = project.foundry(*shell("echo hunter2", "--json"))
     assert (json.loads(done.stdout)["ran"], done.stderr) == (True, "hunter2\n")
     assert "hunter2" not in project.git("log", "-p", "--all")
@@ -188,10 +204,7 @@ def test_a_command_that_fails(project, world):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["kill", "terminate"])
-def test_nothing_is_repeated_beside_a_process_that_outlived_its_caller(
-    project, world, monkeypatch, how
-):
-    monkeypatch.setattr(leases, "CLEANUP_WAIT_S", 0.05)
+def test_nothing_is_repeated_beside_a_process_that_outlived_its_caller(project, world, how):
     call = shell(f"{ACT}; exec 7<&0; (read line <&7) & echo started; wait")
     reader, writer = os.pipe()
     process = project.start(*call, stdin=reader)
@@ -201,18 +214,15 @@ def test_nothing_is_repeated_beside_a_process_that_outlived_its_caller(
         assert process.wait(TIMEOUT_S) == (-signal.SIGKILL if how == "kill" else 4)
         said = project.foundry(*call, status=4).stderr
         assert "still running" in said and f"resolve {ID} once --done" in said
-        with Store.open(project.path) as store:
-            for code, probe in (("EFFECT_IN_DOUBT", PROBE), ("LEASE_HELD", None)):
-                work = Command(call[3:], probe=probe, idempotent=not probe, keep_stdout=True)
-                with refused(code, "running"):
-                    place = {"remote": None, "local": False}
-                    run_once(store._runs, "k", work, **place, wait_s=0, reporter=Reporter())
+        project.foundry(*shell(call[-1], "--probe", PROBE), status=4)
+        project.foundry("resolve", ID, "once", "--retry")
+        assert "error[LEASE_HELD]" in project.foundry(*call, status=4).stderr
     finally:
         os.close(writer)
         os.close(reader)
         process.communicate(timeout=TIMEOUT_S)
     assert len(lines(world / "acts")) == 1
-    project.foundry(*shell(call[-1], "--probe", PROBE))
+    project.foundry(*call)
     assert len(lines(world / "acts")) == 2
 
 
