@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from hashlib import sha256
 
 import pytest
 
@@ -154,3 +155,32 @@ def test_a_colleagues_run_is_listed_and_approved_and_ours_stays_unshared(driver,
         origin.path.rename(origin.path.with_name("gone"))
         wait_for(lambda: "Shared runs may be out of date" in served.get().words)
         assert "Do it" in served.get().words
+
+
+@pytest.mark.slow
+def test_two_people_sign_a_release_and_one_publishes_over_a_newer_artifact(driver, served, world):
+    project, listed = driver.project, ""
+    for name in "ab":
+        subprocess.run(
+            ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", world / name], check=True
+        )
+        listed += f"{name}@example.com {(world / f'{name}.pub').read_text()}"
+    project.commit({".foundry/allowed_signers": listed})
+    driver.run(
+        check('echo built > "$GIT_FOUNDRY_OUT/pkg"', name="build"),
+        step("review", "checkpoint", signed=True, approvals=2),
+        step("publish", "publish", artifact="pkg", **{"from": "build/pkg"}),
+    )
+    page = served.get("runs", "r")
+    assert "published as pkg" in page.words and sha256(b"built\n").hexdigest() in page.words
+    assert 'value="approve"' not in page.text
+    project.git("config", "user.signingkey", world / "a")
+    signed = served.act("approve-only", sign="on")
+    assert "Others must sign too" in signed.words and "1 of 2 have signed" in signed.words
+
+    project.foundry("artifact", "publish", "pkg", "app.txt", "--expect", "none")
+    project.git("config", "user.signingkey", world / "b")
+    served.act("approve", sign="on")
+    assert settled(driver).problem.code == "ARTIFACT_CONFLICT"
+    served.act("retry", key="publish")
+    assert settled(driver).status == "succeeded"

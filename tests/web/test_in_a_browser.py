@@ -154,7 +154,7 @@ def test_a_long_diff_loads_only_what_is_near(driver, served, page):
     expect(page.locator("#files a:visible")).to_have_count(11)
     page.get_by_role("link", name="19.txt").click()
     expect(page.get_by_text("19 0", exact=True)).to_be_in_viewport()
-    page.keyboard.press("End")
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
     expect(page.get_by_text("19 999", exact=True)).to_be_in_viewport()
     assert page.locator(".plus").count() < 5000
 
