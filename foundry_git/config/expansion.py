@@ -246,7 +246,8 @@ def _judges_of_a_change(steps: Sequence[Step], optional: set[str]) -> set[str]:
     may_land_first = bool(lands) and lands[0] <= next(always_outside, len(steps))
     if not (may_land_first or any(step.changes_candidate for step in steps)):
         return set()
-    before = steps[: lands[-1]] if lands else steps
+    sure = (at for at in lands if steps[at].name not in optional)
+    before = steps[: next(sure, len(steps))]  # a land step that may be left out ends nothing
     return {step.name for step in before if isinstance(step, Test | Checkpoint)}
 
 

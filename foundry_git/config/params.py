@@ -88,6 +88,8 @@ def _problem(name: str, param: Param, value: object) -> str | None:
     what = f"parameter {name!r}"
     if value is None:
         return f"{what} is missing"
+    if value == "" and param == Param(description=param.description):  # an unset $VERSION, likely
+        return f"{what} is required, and its value is empty"
     if not isinstance(value, str):
         return f"{what} must be text, not {type(value).__name__}"
     try:

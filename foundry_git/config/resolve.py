@@ -215,6 +215,15 @@ def read_profiles(data: bytes, place: Place) -> dict[str, file_keys.Profile | Fo
     return found
 
 
+def committed_profile(source: Source, name: str, commit: Oid) -> file_keys.Profile | None:
+    """None if the commit has no such profile, or it has a mistake."""
+    try:
+        found = read_profiles(committed_profiles(source, commit), Place("")).get(name)
+    except UNRESOLVED:
+        return None
+    return None if isinstance(found, FoundryError) else found
+
+
 def _check_profile(profile: file_keys.Profile, place: Place) -> None:
     check_declarations(profile.params, place)
     check_templates(profile, place)

@@ -16,7 +16,9 @@ def counted(
     found: dict[str, Signer] = {}
     for signature in signatures:
         who = identify(repo, signature, request, trusted, among=step.signers)
-        if who and not any(map(who.is_same_person, found.values())):
+        if who is None or (who.may_be_anyone and step.approvals > 1):
+            continue
+        if not any(map(who.is_same_person, found.values())):
             found[signature] = who
     return found
 

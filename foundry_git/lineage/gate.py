@@ -1,9 +1,12 @@
 """The gate: whether a candidate may be shown for approval, landed or acted on."""
 
+from functools import cache, partial
+
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.evidence import check_evidence, check_signatures
+from foundry_git.lineage.required_signers import check_still_enough
 from foundry_git.lineage.run_index import GatePass
 from foundry_git.lineage.trust import Trust
 from foundry_git.lineage.verdicts import MissingHistory
@@ -23,8 +26,13 @@ def check_gate(
 ) -> None:
     """The whole gate before a step (None: the run's end), as a controller runs it."""
     check_evidence(repo, state, before)
+    trusted = cache(partial(trust.signers_commit, state))  # it may take a fetch
     if any(step.signed for step in state.plan.steps_of(Checkpoint, before=before)):
-        check_signatures(repo, state, before, trust.signers_commit(state))
+        check_signatures(repo, state, before, trusted())
+    # One that is in doubt has been let through, and must still be able to ask its probe.
+    step = state.plan.step(before) if before and before not in state.head.reserved else None
+    if remote and step and step.acts_outside and not isinstance(step, Land):
+        check_still_enough(repo, state, step.name, trusted())
     if remote:
         _check_on_remote(repo, remote, state, before)
 

@@ -25,6 +25,7 @@ NAMESPACE = "git-foundry-approval"
 KEY_COMMAND = "git config foundry.signingKey ~/.ssh/id_ed25519.pub"
 #: Git's own comes second: it may be a GPG key, which its owner's commits need.
 _KEY_SETTINGS = ("foundry.signingKey", "user.signingkey")
+_WILDCARD = re.compile(r"[*?]")
 _LINE = re.compile(
     r'\s*+(?!#)(?P<names>"[^"]*+"|\S++)(?P<options>.*?)\s(?P<key>AAAA[A-Za-z0-9+/]++=*)'
 )
@@ -39,6 +40,11 @@ class Signer(NamedTuple):
     key: str
     #: Every principal and key that is this same person's.
     marks: frozenset[str]
+
+    @property
+    def may_be_anyone(self) -> bool:
+        """Whether a wildcard lets one of these keys sign under other people's names."""
+        return any(map(_WILDCARD.search, self.marks))
 
     def is_same_person(self, other: "Signer") -> bool:
         return not self.marks.isdisjoint(other.marks)
@@ -68,6 +74,19 @@ def sign(repo: Repo, request: Digest) -> str:
         return Path(folder, "request.sig").read_text()
 
 
+def read_signers(repo: Repo, commit: Oid | None) -> str | None:
+    data = repo.read_file(commit, SIGNERS_PATH, limits.CONFIG_BYTES) if commit else None
+    return None if data is None else decode(data, SIGNERS_PATH, ConfigInvalid)
+
+
+def people_in(listed: str) -> list[frozenset[str]] | None:
+    """Each one's names and keys. None if an authority or a wildcard leaves that open."""
+    lines_with = _lines_with(listed)
+    if "cert-authority" in listed.lower() or any(map(_WILDCARD.search, lines_with)):
+        return None
+    return [_linked(lines_with, {mark}) for mark in [*lines_with] if mark in lines_with]
+
+
 def identify(
     repo: Repo, signature: str, request: Digest, trusted: Oid | None, *, among: Sequence[str] = ()
 ) -> Signer | None:
@@ -75,10 +94,8 @@ def identify(
 
     With `among`, only those principals are tried.
     """
-    data = repo.read_file(trusted, SIGNERS_PATH, limits.CONFIG_BYTES) if trusted else None
-    if data is None:
+    if (listed := read_signers(repo, trusted)) is None:
         return None
-    listed = decode(data, SIGNERS_PATH, ConfigInvalid)
     with tempfile.TemporaryDirectory() as folder:
         signers, signed = Path(folder, "signers"), Path(folder, "signature")
         signers.write_bytes(listed.encode() + b"\n")
@@ -93,16 +110,22 @@ def identify(
             command = ["ssh-keygen", "-Y", "verify", "-n", NAMESPACE, "-I", name, *files]
             if (done := _run(command, request.encode())).returncode == 0:
                 key = os.fsdecode(done.stdout).strip().rpartition(" ")[2]  # its fingerprint
-                return Signer(name, key, _linked(listed, {key, *map(str.casefold, (name, *names))}))
+                marks = {key, *map(str.casefold, (name, *names))}
+                return Signer(name, key, _linked(_lines_with(listed), marks))
     return None
 
 
-def _linked(listed: str, marks: set[str]) -> frozenset[str]:
-    """With every name and key that the file's lines tie to those, directly or through others."""
+def _lines_with(listed: str) -> dict[str, list[set[str]]]:
+    """For each name and key: the names and keys of the lines that it is on."""
     lines_with: dict[str, list[set[str]]] = {}
     for line in map(_marks_in, listed.split("\n")):
         for mark in line:
             lines_with.setdefault(mark, []).append(line)
+    return lines_with
+
+
+def _linked(lines_with: dict[str, list[set[str]]], marks: set[str]) -> frozenset[str]:
+    """With all that the lines tie to those, directly or not. These are taken out of the table."""
     todo = [*marks]
     while todo:
         for line in lines_with.pop(todo.pop(), ()):

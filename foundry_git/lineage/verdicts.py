@@ -5,13 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from foundry_git.config.policy import Policy, same_profile
-from foundry_git.config.resolve import (
-    UNRESOLVED,
-    committed_profiles,
-    profiles_place,
-    read_profiles,
-    steps_of,
-)
+from foundry_git.config.resolve import UNRESOLVED, committed_profile, steps_of
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.carried_approvals import check_approval
@@ -251,14 +245,8 @@ def _check_signers_kept(repo: Repo, plan: Plan, before: str | None, trusted: Oid
 
 def _as_written(repo: Repo, plan: Plan, commit: Oid) -> Plan | None:
     """With the steps that its profile has at `commit`, where it may have other parameters."""
-    try:
-        profiles = read_profiles(committed_profiles(repo, commit), profiles_place(commit))
-    except _UNSOUND:
-        return None
-    profile = profiles.get(plan.profile or "")
-    if profile is None or isinstance(profile, errors.FoundryError):
-        return None
-    return replace(plan, steps=tuple(steps_of(profile)))
+    profile = committed_profile(repo, plan.profile or "", commit)
+    return None if profile is None else replace(plan, steps=tuple(steps_of(profile)))
 
 
 def _outdated(name: str, source: Oid, current: Oid) -> LineageBroken:

@@ -45,6 +45,9 @@ class Plan(Record, frozen=True):
         own = 2 if any((*newer, self.hide, self.teardown, self.params, self.left_out)) else 1
         return max([own, *(step.lowest_format() for step in self.steps)])
 
+    def format_to_run(self) -> int:
+        return max([self.lowest_format(), *(step.format_to_run() for step in self.steps)])
+
     @property
     def is_external(self) -> bool:
         return self.profile is None

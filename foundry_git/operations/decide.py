@@ -100,6 +100,12 @@ def _answer(opened: Opened, state: State, asked: Request, signature: str | None)
         raise _not_taken(step, signatures.identify(repo, signature, asked.digest, trusted))
     if step.approvals == 1:
         return [approval]
+    if who.may_be_anyone:
+        raise GateFailed(
+            f"{SIGNERS_PATH} lists your key under a wildcard, so it does not show which of "
+            f"{step.approvals} people you are; nothing was recorded",
+            "have it listed there under your own name alone",
+        )
     valid = counted(repo, step, asked.digest, (one.signature for one in done.signatures), trusted)
     # A name that the signature does not bear out would shut that person out.
     kept = {
@@ -116,6 +122,7 @@ def _answer(opened: Opened, state: State, asked: Request, signature: str | None)
                 "person's; nothing was recorded",
                 Hint("have someone else run", approve_command(state)),
             )
+        repo.warn(f"you have signed this request already, as {earlier.name}; that counts once")
         return []
     discounted = tuple(one.signer for one in done.signatures if one.signer not in kept)
     added = CheckpointSigned(asked.digest, approval.by, who.name, signature, discounted)

@@ -1,6 +1,7 @@
 """`outputs`: the files that a run's steps have recorded, and copies of them for a person."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -47,14 +48,30 @@ def list_outputs(repo: Repo, state: State, step: str | None = None) -> list[Outp
 
 
 def copy_outputs(repo: Repo, state: State, step: str | None, folder: Path) -> None:
-    """As `<folder>/<step>/<file>`, like `$GIT_FOUNDRY_IN`. A file appears only when it is whole."""
+    """As `<folder>/<step>/<file>`, like `$GIT_FOUNDRY_IN`. No file is ever replaced."""
     if folder.exists() and not folder.is_dir():
         raise Usage(f"{folder} is not a folder", "name a folder, new or not, with -o")
-    for name, entry in list(_to_copy(repo, state, step)):
-        path = folder / name
+    wanted = {folder / name: entry for name, entry in _to_copy(repo, state, step)}
+    present = {path for path in wanted if os.path.lexists(path)}
+    if others := sorted(str(path) for path in present if not _holds(repo, path, wanted[path])):
+        raise Usage(
+            f"other files are in the way ({some_of(others)}); nothing was copied",
+            "name a new folder with -o, or move them",
+        )
+    there = (path for name in _steps(state, step) for path in (folder / name).rglob("*"))
+    if extra := sorted(str(path) for path in there if path not in wanted and not path.is_dir()):
+        repo.warn(f"these were there already, and are not this run's outputs: {some_of(extra)}")
+    for path, entry in wanted.items():
+        if path in present:
+            continue
         path.parent.mkdir(parents=True, exist_ok=True)
         mode = 0o777 if entry.mode == EXECUTABLE else 0o666
         files.write_atomically(path, repo.objects.stream(entry.oid), mode=mode)
+
+
+def _holds(repo: Repo, path: Path, entry: Entry) -> bool:
+    digest = files.is_regular(path) and sha256_of(files.chunks_of(path))
+    return digest == sha256_of(repo.objects.stream(entry.oid))
 
 
 def _to_copy(repo: Repo, state: State, step: str | None) -> Iterator[tuple[str, Entry]]:

@@ -14,6 +14,7 @@ from foundry_git.config.resolve import OverlayFile, resolve
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.branches import Branch
+from foundry_git.lineage.required_signers import shortfalls
 from foundry_git.model import codec, limits
 from foundry_git.model.errors import Fenced, Hint, LeaseHeld, NotFound, RunExists, Usage
 from foundry_git.model.evidence import RevisionLink
@@ -89,7 +90,7 @@ def draft_plan(
         overlay=None if data is None else OverlayFile(str(overlay), data),
         params=params,
     )
-    for warning in warnings:
+    for warning in (*warnings, *shortfalls(repo, plan, commit)):
         reporter.warning(warning)
     snapshot: dict[SnapshotFile, bytes] = {"profiles.toml": profiles}
     if data is not None:
@@ -145,17 +146,19 @@ def join(runs: Runs, state: State, wanted: dict[str, object], remote: Remote | N
     """The run, on the remote too, if it was started from the `wanted` inputs."""
     run_id, inputs = state.head.id, partial(_inputs, tuple(wanted))
     if differing := [name for name, value in inputs(state).items() if wanted[name] != value]:
-        carry_on = (
-            [] if state.plan.is_external else [Hint("or carry on", f"git foundry resume {run_id}")]
-        )
+        resume = f"git foundry resume {run_id}"
+        hints = [Hint("choose another id")]
+        if differing == ["base"]:  # the branch has moved, and a second run would repeat its effects
+            hints = [Hint("to carry it on", resume), Hint("for a second run, choose another id")]
+        elif not state.plan.is_external:
+            hints.append(Hint("or carry on", resume))
         sealed = f"it was sealed at {short(state.plan.sealed_base)}"
         if isinstance(values := wanted.get(PARAMS), dict) and PARAMS in differing:
             others = {k: v[:100] for k, v in state.plan.values.items() if values.get(k) != v}
             sealed += one_line(f", with {some_of(assignments(others))}") * bool(others)
         raise RunExists(
             f"run {run_id} exists, with another {' and '.join(differing)} ({sealed})",
-            "choose another id",
-            *carry_on,
+            *hints,
         )
     if remote and not remote_sync.was_accepted(runs, run_id):
         _share_or_join(runs, run_id, remote, inputs)

@@ -31,7 +31,7 @@ from foundry_git.model.ids import Digest, Oid, check_name, short
 from foundry_git.model.isolation import isolated_steps
 from foundry_git.model.kinds.checkpoint import change_checkpoints
 from foundry_git.model.state import State
-from foundry_git.operations.outputs import sha256_of
+from foundry_git.operations.outputs import list_outputs, sha256_of
 from foundry_git.store import remote_sync
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.revisions import RevisionLog, content_of, read_revision
@@ -95,7 +95,7 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
             "runDetails": {
                 "builder": {"id": BUILDER, "version": {"foundry-git": version("foundry-git")}},
                 "metadata": metadata,
-                "byproducts": _evidence(repo, gate_pass, signers),
+                "byproducts": _evidence(repo, gate_pass, signers) + _outputs(repo, run.state),
             },
         },
     }
@@ -179,6 +179,15 @@ def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) ->
             digests = {"gitTree": str(state.head.tree)}
             found.append({"name": f"skipped-test/{step.name}", "digest": digests})
     return found
+
+
+def _outputs(repo: Repo, state: State) -> list[Json]:
+    """Those made for this tree. Nothing records which of them an effect has sent out."""
+    return [
+        {"name": f"output/{one.name}", "digest": {"sha256": one.sha256, "gitBlob": one.oid}}
+        for one in list_outputs(repo, state)
+        if state.head.steps[one.step].made_for == state.head.tree
+    ]
 
 
 def _blob(repo: Repo, name: str, oid: Oid) -> Json:

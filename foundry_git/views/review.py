@@ -8,6 +8,7 @@ import msgspec
 from foundry_git.git.merge import replay
 from foundry_git.lineage.change import story_message
 from foundry_git.lineage.plan_snapshot import read_story
+from foundry_git.lineage.required_signers import shortfalls
 from foundry_git.model.errors import Integrity, StoreIo
 from foundry_git.model.ids import Digest, Oid, short
 from foundry_git.model.isolation import isolated_steps, isolation_text
@@ -121,6 +122,8 @@ class RunReview:
         found += about_stack(self._runs, state)
         found += about_other_trees(state)
         found += about_publishing(repo, state)
+        if self.head.can_go_on and (short_of := (*shortfalls(repo, self.plan, state.plan_base),)):
+            found.append(ReviewWarning("signers", "Signers are missing at the base", short_of))
         found += about_files(repo, state, self.diff.files)
         if not self.plan.is_external:
             found += about_plan(repo, state)

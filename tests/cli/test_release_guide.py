@@ -159,7 +159,7 @@ def test_the_approved_bytes_reach_each_index_once(project, tmp_path, monkeypatch
     assert origin.git("rev-parse", "v2.1.0") == project.git("rev-parse", "main")
 
     statement = json.loads((tmp_path / "provenance.json").read_text())
-    assert statement["subject"][1]["digest"]["sha256"] == approved[wheel]
+    assert {one["name"]: one["digest"]["sha256"] for one in statement["subject"][1:]} == approved
     given = statement["predicate"]["buildDefinition"]["externalParameters"]
     assert (given["repository"], given["params"]) == (origin.path.as_uri(), {"version": "2.1.0"})
     evidence = {one["name"]: one for one in statement["predicate"]["runDetails"]["byproducts"]}

@@ -83,6 +83,14 @@ def test_an_ill_formed_value_is_refused_with_its_cause(value, cause):
     assert cause in refusal(profiles(BUILD, params=BOTH), error=Usage, params=given)
 
 
+def test_an_empty_value_must_be_allowed_by_the_declaration():
+    with pytest.raises(Usage, match="its value is empty"):
+        plan_with(BUILD, declared={"a": {}}, a="")
+    assert plan_with(BUILD, declared={"a": {"pattern": ".*"}}, a="").params == {"a": ""}
+    with pytest.raises(Usage, match="not a valid branch"):
+        plan_with(LAND | {"branch": "{a}"}, declared={"a": {"default": ""}})
+
+
 def test_a_value_expands_once_in_its_keys_and_never_in_a_command():
     steps = (
         step("test", "test", run="make {a}", env={"A": "{a}/{b}/{c}"}, runner="on-{b}"),
@@ -103,7 +111,6 @@ def test_a_value_expands_once_in_its_keys_and_never_in_a_command():
     ("last", "value"),
     [
         (LAND | {"branch": "{a}"}, "x/{run}"),
-        (LAND | {"branch": "{a}"}, ""),
         (LAND | {"branch": "{a}"}, "--force"),
         (EFFECT | {"runner": "{a}"}, "Not A Name"),
         (PUBLISH | {"artifact": "{a}"}, "../runs"),
@@ -161,6 +168,7 @@ def test_a_step_that_does_not_match_is_left_out_and_its_secrets_are_remembered()
         (WORK, TEST | STABLE, LAND),
         (WORK, REVIEW | STABLE, EFFECT),
         (BUILD, REVIEW | STABLE, LAND),
+        (WORK, LAND | STABLE, REVIEW | STABLE, EFFECT),
         (EFFECT | STABLE, BUILD | STABLE, LAND),  # without the effect, it takes a change
         (LAND | STABLE, BUILD | STABLE, LAND | {"name": "other", "when": {"channel": "beta"}}),
     ],

@@ -7,15 +7,17 @@ import pytest
 from msgspec.structs import replace
 
 from foundry_git import Store
+from foundry_git.config.overlay_pinning import pin
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import signatures
+from foundry_git.lineage.approvers import counted
 from foundry_git.model.errors import GateFailed, Integrity
 from foundry_git.model.ids import digest_of
-from foundry_git.model.kinds.checkpoint import CheckpointSigned
+from foundry_git.model.kinds.checkpoint import Checkpoint, CheckpointSigned
 from foundry_git.model.plan import SIGNERS_PATH
-from tests.config.sources import profiles, refusal
+from tests.config.sources import overlay_file, profiles, refusal
 from tests.lineage.support import LAND, REVIEW, SIGNED, TEST, WORK, World, needs
-from tests.runner.support import Driver
+from tests.runner.support import Driver, effect, lines
 
 pytestmark = needs("ssh-keygen")
 TWO = SIGNED | {"approvals": 2}
@@ -172,6 +174,47 @@ def test_a_push_cannot_ease_the_checkpoint_for_itself(team, weaker):
     request = team.run(WORK, strict | weaker, LAND).request.digest
     team.sign("a"), team.sign("b", request), team.resume()
     assert "takes fewer or other signers" in team.finding(f"{before}..main").reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["base", "overlay", "renamed", "harmless change"])
+def test_an_older_profile_cannot_ship_on_fewer_signatures(team, tmp_path, way):
+    ship, project = effect(f"echo out >> {tmp_path}/shipped"), team.project
+    old = project.profile(SIGNED, ship)
+    project.profile(
+        *((SIGNED, ship | {"timeout": "1m"}) if way == "harmless change" else (TWO, ship))
+    )
+    if way == "renamed":
+        project.commit({".foundry/profiles.toml": profiles(TWO, ship).replace("default", "new")})
+    ci = Driver(project.add_origin().clone("ci"))
+    (tmp_path / "pinned").write_bytes(pin(Repo(project.path), overlay_file("generation = 2"), old))
+    choice = {"overlay": tmp_path / "pinned"} if way == "overlay" else {"base": old}
+    team.seal(remote="origin", **choice), team.resume(), team.sign("a")
+    if way == "harmless change":
+        assert ci.resume().status == "succeeded"
+    else:
+        ci.refused("PROFILE_CHANGED", ci.resume)
+        assert lines(tmp_path / "shipped") == []
+
+
+@pytest.mark.slow
+def test_a_key_under_a_wildcard_is_not_a_second_person(team):
+    team.list("first@example.com {a}\nfirst@* {b}\n")
+    team.run(TEST | {"run": "true"}, TWO), team.sign("a")
+    with pytest.raises(GateFailed, match="under a wildcard"):
+        team.sign("b")
+    repo, asked = Repo(team.project.path), team.status().request.digest
+    step, trusted = Checkpoint("review", "checkpoint", approvals=2), repo.commit("main")
+    assert not counted(repo, step, asked, [signatures.sign(repo, asked)], trusted)
+
+
+def test_a_checkpoint_that_the_listed_people_cannot_pass_is_warned_of(team, caplog):
+    team.list("first {a}\nsecond {a}\nthird {c}\n")
+    team.project.profile(TWO | {"signers": ["first", "second", "typo"]})
+    team.seal()
+    missing, too_few = team.warnings()["signers"]
+    assert "no key for typo" in missing and "has 1 who may sign" in too_few
+    assert too_few in caplog.text
 
 
 @pytest.mark.slow

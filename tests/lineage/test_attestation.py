@@ -23,7 +23,11 @@ def test_in_totos_own_bindings_accept_the_statement(world):
     inputs, evidence = provenance.build_definition.resolved_dependencies, provenance.run_details
     for descriptor in (*inputs, *evidence.byproducts):
         ResourceDescriptor.copy_from_pb(descriptor).validate()
-    assert [item.name for item in evidence.byproducts] == ["test/test", "approval/review"]
+    assert [item.name for item in evidence.byproducts] == [
+        "test/test",
+        "approval/review",
+        "output/test/built.txt",
+    ]
     assert inputs[0].digest["gitCommit"] == world.oid("base")
     assert [(subject["name"], subject["digest"]) for subject in statement["subject"]] == [
         ("commit", {"gitCommit": world.oid("fixed")}),
@@ -52,7 +56,7 @@ def test_nothing_is_attested_before_landing(world):
 
 @pytest.mark.slow
 def test_the_signer_is_attested_and_a_forgery_is_not(signed):
-    approval = signed.json("attest", "fix")["predicate"]["runDetails"]["byproducts"][-1]
+    approval = signed.json("attest", "fix")["predicate"]["runDetails"]["byproducts"][1]
     assert approval["annotations"]["signer"] == "listed@example.com"
     signed.alter("fix", CheckpointApproved, lambda fact: replace(fact, signature="junk"))
     assert signed.error("attest", "fix")["code"] == "GATE_FAILED"

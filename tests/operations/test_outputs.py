@@ -28,7 +28,7 @@ def publish(source):
     return step("keep", "publish", artifact="wheel", **{"from": source})
 
 
-def test_the_approver_sees_and_can_fetch_what_is_then_published(project, driver, tmp_path):
+def test_the_approver_sees_and_can_fetch_what_is_then_published(project, driver, tmp_path, caplog):
     driver.run(BUILD, REVIEW, publish("build/*.whl"))
     digest = hashlib.sha256(b"wheel").hexdigest()
     wheel = driver.call("review").outputs[0]
@@ -45,9 +45,20 @@ def test_the_approver_sees_and_can_fetch_what_is_then_published(project, driver,
     assert "build" in driver.refused("NOT_FOUND", driver.call, "outputs", step="biuld").hint
     driver.refused("USAGE", driver.call, "outputs", path=project.path / "app.txt")
 
+    copy = tmp_path / "out/new/build/app-1.whl"
+    copy.with_name("stale.whl").touch()
+    driver.call("outputs", path=tmp_path / "out/new")
+    assert "stale.whl" in caplog.text
+    copy.write_text("mine")
+    driver.refused("USAGE", driver.call, "outputs", path=tmp_path / "out/new")
+    assert copy.read_text() == "mine"
+
     driver.approve()
     driver.resume()
-    subject = driver.call("attest")["subject"][1]
+    assert driver.events("run.sealed")[0]["data"]["format"] == 2  # format 1 has no globs
+    statement = driver.call("attest")
+    assert "output/build/bin/tool" in str(statement["predicate"]["runDetails"]["byproducts"])
+    subject = statement["subject"][1]
     assert (subject["name"], subject["digest"]["sha256"]) == ("app-1.whl", digest)
 
 

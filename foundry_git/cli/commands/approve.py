@@ -27,7 +27,8 @@ def approve_command(
     state = approve(call.runs, run, request, sign=sign, remote=remote, rebase=rebase)
     warn_of_hand_edits(call.runs, state.head.id, call.reporter)
     if state.head.request and abbreviates(request, state.head.request.digest):  # others must sign
-        call.show_run(state, f"signed {short(request)}")
+        fetch = f", after git foundry fetch {state.head.id}" * bool(state.head.remote)
+        call.show_run(state, f"signed {short(request)}; the next signer does what follows{fetch}")
         return WAITING if resume or rebase else 0
     return after_decision(
         call, state, f"approved {short(request)}", remote, then_resume=resume or rebase

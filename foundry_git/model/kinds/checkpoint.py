@@ -92,6 +92,8 @@ class Checkpoint(Step, frozen=True):
 
     def asks_no_less_than(self, other: "Checkpoint") -> bool:
         """Whether the people who can pass this checkpoint could pass `other` too."""
+        if (self.covers, other.covers) == ("outputs", "change"):
+            return False
         are_among = not other.signers or (self.signers and {*self.signers} <= {*other.signers})
         return self.signed >= other.signed and self.approvals >= other.approvals and bool(are_among)
 
