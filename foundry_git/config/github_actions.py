@@ -64,7 +64,7 @@ _INSTALL = """\
 
 _READING_JOB = """\
     runs-on: ubuntu-latest
-    timeout-minutes: 15
+    timeout-minutes: 30
     permissions:
       contents: read
 """
@@ -73,6 +73,12 @@ _LIST_OUTPUTS = """\
     outputs:
       runs: ${{ steps.ready.outputs.runs }}
       busy: ${{ steps.busy.outputs.busy }}
+"""
+
+_WAIT_STEP = """\
+      - name: Wait out the lease of any job that was killed
+        # Until then its run looks alive, and would be neither resumed nor reported.
+        run: git foundry list --remote origin --runner ci --wait 15m > /dev/null
 """
 
 _READY_STEP = """\
@@ -89,6 +95,7 @@ _READY_STEP = """\
 _BUSY_STEP = """\
       - name: See whether any other job is needed
         id: busy
+        if: ${{{{ !cancelled() && steps.ready.outcome == 'success' }}}}
         run: |
           busy=$(jq 'length > 0' "$RUNNER_TEMP/runs.json")
           git foundry list --remote origin --runner ci --stuck > /dev/null || busy=true
@@ -106,7 +113,7 @@ _LAND_JOB = """\
   # The queue goes first, or the resume jobs would race to land its runs one by one.
   land:
     needs: list
-    if: needs.list.outputs.busy == 'true'
+    if: ${{ !cancelled() && needs.list.outputs.busy == 'true' }}
     runs-on: ubuntu-latest
     permissions:
       contents: write # the runs' journals, and what they land or publish
@@ -203,7 +210,7 @@ def github_workflow(*, branch: str, secrets: Sequence[str], lands: bool = False)
     pattern = re.sub(r"[+!]", r"\\\g<0>", branch)
     env, reading_steps = _secrets_block(secrets), "    steps:\n" + _CHECKOUT + _INSTALL
     parts = [_HEAD.format(branch=json.dumps(pattern, ensure_ascii=False))]
-    parts += ["  list:\n", _READING_JOB, _LIST_OUTPUTS, reading_steps, _READY_STEP]
+    parts += ["  list:\n", _READING_JOB, _LIST_OUTPUTS, reading_steps, _WAIT_STEP, _READY_STEP]
     parts += [_BUSY_STEP.format(queued=_IF_QUEUED if lands else "")]
     if lands:
         parts += [_LAND_JOB, _WHOLE_CHECKOUT, _INSTALL, _LAND_STEP, env]

@@ -8,7 +8,7 @@ import click
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, say
 from foundry_git.operations.status import list_runs
-from foundry_git.operations.stuck_runs import stuck_runs
+from foundry_git.operations.stuck_runs import stuck_runs, wait_out_leases
 from foundry_git.operations.values import Run, Status
 
 
@@ -38,6 +38,13 @@ from foundry_git.operations.values import Run, Status
     help="Only runs failed, blocked or in doubt; exit 1 if any.",
 )
 @click.option(
+    "--wait",
+    "wait_s",
+    metavar="DURATION",
+    callback=options.seconds,
+    help="First wait until each lease is renewed or ends.",
+)
+@click.option(
     "--limit",
     type=click.IntRange(0, 2**31),
     default=100,
@@ -50,9 +57,12 @@ def list_command(
     remote: str | None,
     runners: tuple[str, ...],
     stuck: bool,
+    wait_s: float | None,
     limit: int,
 ) -> int:
     """List runs, the latest first."""
+    if wait_s:
+        wait_out_leases(call.runs, remote, call.reporter, runners=runners, wait_s=wait_s)
     if stuck:
         every = stuck_runs(call.runs, remote, call.reporter, runners=runners)
         found: Iterator[Run] = (run for run in every if not statuses or run.status in statuses)

@@ -6,18 +6,23 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from foundry_git.config.github_actions import WORKFLOW_PATH, github_workflow
-from foundry_git.model.errors import FoundryError, Usage
+from foundry_git.model.errors import FoundryError, LeaseHeld, Usage
 from foundry_git.model.reporter import Reporter
-from foundry_git.operations.stuck_runs import stuck_runs
+from foundry_git.operations.open_run import open_run
+from foundry_git.operations.stuck_runs import stuck_runs, wait_out_leases
+from foundry_git.store.session import Session
 from tests.helpers import TIMEOUT_S
-from tests.operations.remote.support import LAND, NOTE, RELEASE, REVIEW, TEST, WORK, script
+from tests.operations.remote.support import CI, LAND, NOTE, RELEASE, REVIEW, TEST, WORK, script
 
 ROOT = Path(__file__).parents[3]
 OFFLINE = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
@@ -101,6 +106,32 @@ def test_it_passes_actionlint(secrets, lands):
     text = github_workflow(branch="c++", secrets=secrets, lands=lands)
     done = subprocess.run(["actionlint", "-"], input=text, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.slow
+def test_the_run_of_a_job_that_was_just_killed_is_waited_for_and_then_reported(world):
+    steps = yaml.safe_load(github_workflow(branch="main", secrets=[]))["jobs"]["list"]["steps"]
+    assert "--wait 15m" in steps[2]["run"] and steps[3]["id"] == "ready"
+    world.shared(RELEASE)
+    killed = {"GIT_FOUNDRY_FAILPOINT": "push.after:1:kill"}
+    job, next_job = world.ci(), world.ci()
+    job.foundry("resume", "fix", *CI, "--ttl", "6s", env=killed, status=-9)
+    (run,) = next_job.json("list", "--stuck", *CI, "--wait", "2m", status=1)
+    assert run["inDoubt"] == ["release"]
+
+
+def test_a_lease_that_is_renewed_ends_the_wait_and_a_silent_one_fails_it(world, monkeypatch):
+    world.shared(RELEASE)
+    with world.laptop.runs() as ours, world.ci().runs() as theirs:
+        session = Session.acquire(*open_run(ours, "fix", None), takeover=False, locked=False)
+        session.flush_and_push()
+        wait = partial(wait_out_leases, theirs, "origin", Reporter())
+        wait(runners=("other",), wait_s=0)
+        with pytest.raises(LeaseHeld):
+            wait(runners=("ci",), wait_s=0)
+        clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: session.renew())
+        monkeypatch.setattr("foundry_git.operations.stuck_runs.time", clock)
+        wait(runners=("ci",), wait_s=TIMEOUT_S)
 
 
 @pytest.fixture
