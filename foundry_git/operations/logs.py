@@ -28,6 +28,7 @@ class AttemptLog(NamedTuple):
     attempt: int
     size_bytes: int
     is_whole: bool  # False: only the part that Git keeps is here
+    blob: Oid | None  # that part
 
 
 def read_logs(runs: Runs, state: State, step: str | None, *, follow: bool) -> Iterator[LogChunk]:
@@ -89,10 +90,12 @@ def attempt_logs(runs: Runs, state: State) -> list[AttemptLog]:
     for (name, attempt), blob in _attempts(runs, state).items():
         try:
             size_bytes = log_path(runs.repo.home, state.head.id, name, attempt).stat().st_size
-            found.append(AttemptLog(name, attempt, size_bytes, is_whole=True))
+            found.append(AttemptLog(name, attempt, size_bytes, True, blob))
         except FileNotFoundError:
             if blob:
-                found.append(AttemptLog(name, attempt, runs.repo.objects.header(blob)[1], False))
+                found.append(
+                    AttemptLog(name, attempt, runs.repo.objects.header(blob)[1], False, blob)
+                )
     return found
 
 
