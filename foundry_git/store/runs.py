@@ -162,7 +162,7 @@ class Runs:
         }
         base = pin(repo, run_id, lambda: plan.sealed_base)
         digest, raw = digest_of(plan_json), msgspec.Raw(plan_json)
-        version = max(plan.lowest_format(), format_for(more))
+        version = max(plan.format_to_run(), format_for(more))
         facts = [
             ev.RunSealed(version, run_id, new_nonce(), title, raw, digest, blobs, overlay_revision),
             ev.BaseSet(base, repo.objects.commit(base).tree),
