@@ -6,6 +6,7 @@ from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
 from foundry_git.model import limits
 from foundry_git.model.errors import Hint, Usage
+from foundry_git.model.once import is_once
 from foundry_git.operations.resolve import resolve_effect
 from foundry_git.system import files
 
@@ -44,4 +45,8 @@ def resolve_command(
         else files.read_text(result_file, limits.DATA_BYTES)
     )
     state = resolve_effect(call.runs, run, key, result, token=token, remote=remote)
-    call.show_run(state, f"{key}: {'recorded as done' if done else 'may run again'}")
+    lead = f"{key}: {'recorded as done' if done else 'may run again'}"
+    if retry and is_once(state.plan):
+        call.show_run(state, f"{lead}, at the next call of git foundry once with that key")
+    else:
+        call.show_run(state, lead)
