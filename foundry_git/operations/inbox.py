@@ -33,6 +33,7 @@ class Entry(NamedTuple):
     state: State
     why: str  # one line, which may hold a user's or a step's text
     since: datetime  # when it came to stand so
+    remote: str | None  # that it was read from, because this clone lacks it or is behind
 
 
 class Overview(NamedTuple):
@@ -162,15 +163,15 @@ def _entry(runs: Runs, state: State, others: Others, shared: Shared | None) -> E
     if shared and run.next:
         run = replace(run, next=_through(shared.remote, run))
     why = _why(run, state).strip().partition("\n")[0]
-    return Entry(run, state, why, state.head.stands_since)
+    return Entry(run, state, why, state.head.stands_since, shared.remote if shared else None)
 
 
 def _through(remote: str, run: Run) -> str:
     """Its next command, for a clone that has yet to fetch it."""
-    flag, command = f" --remote {shlex.quote(remote)}", run.next or ""
-    if run.needs == "attention":  # it may be two commands
-        command = command.replace(" && git foundry ", f"{flag} && git foundry ")
-    return command + flag
+    flag = f"--remote {shlex.quote(remote)}"
+    if run.needs == "attention":  # its way on may be two commands
+        return f"git foundry fetch {run.id} {flag} && {run.next}"
+    return f"{run.next} {flag}"
 
 
 def _why(run: Run, state: State) -> str:

@@ -38,7 +38,7 @@ def program(project, run_id, *, title="A job", in_doubt=False):
 
 
 def test_looking_at_a_repository_with_no_runs_leaves_nothing(project):
-    assert inbox(project) == [] and not (project.path / ".git/foundry").exists()
+    assert inbox(project) == [] and not list(project.path.glob(".git/foundry/ledger*"))
 
 
 @pytest.mark.slow
@@ -154,6 +154,9 @@ def test_a_remote_adds_colleagues_runs_whose_commands_work_here(project, world):
         assert runs.find("theirs") is None
     assert (theirs.run.id, twin.run.status) == ("theirs", "sealed")
     assert heard.warnings == ["team's run twin is left out: another run here has its id"]
+    shown = ours.foundry("inbox", "--remote", "team").stdout
+    assert shown.startswith("theirs (on team): ") and "\ntwin: " in shown
+    ours.foundry(*shown.partition("look: git foundry ")[2].partition("\n")[0].split())
     subprocess.run(theirs.run.next, shell=True, cwd=ours.path, check=True)
     assert ("theirs", "resume") in inbox(project, "origin")
     assert ("theirs", "approval") in inbox(project)

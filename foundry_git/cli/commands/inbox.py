@@ -1,5 +1,5 @@
+import shlex
 import sys
-from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import click
@@ -7,8 +7,8 @@ import click
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, say
 from foundry_git.model.errors import Hint, Usage
-from foundry_git.model.text import age_text, count, one_line
-from foundry_git.operations.inbox import Entry, fetch_shared, overview
+from foundry_git.model.text import age_text, one_line
+from foundry_git.operations.inbox import Entry, inbox
 from foundry_git.operations.values import Run
 
 
@@ -31,32 +31,28 @@ def inbox_command(
         return
     if port is not None or no_open:
         raise Usage("--port and --no-open go with --web", Hint(command="git foundry inbox --web"))
-    shared = fetch_shared(call.runs, remote, call.reporter)
-    found = overview(call.runs, shared, call.reporter, ended=0)
-    call.result([one.run for one in found.needs_person], _text(found.needs_person))
-    if not found.needs_person and not call.json:
-        busy = len(found.running) + len(found.waiting)
-        more = f"; {count(busy, 'run')} under way: git foundry list" * bool(busy)
-        say(f"no run needs a person{more}", to=sys.stderr)
+    entries = inbox(call.runs, remote, call.reporter)
+    call.result([entry.run for entry in entries], "\n\n".join(map(_text, entries)))
+    if not entries and not call.json:
+        say("no run needs a person; to see them all: git foundry list", to=sys.stderr)
 
 
-def _text(entries: Sequence[Entry]) -> str:
-    now, blocks = datetime.now(UTC), []
-    for run, _, why, since in entries:
-        lines = [f"{run.id}: {one_line(run.title)}"]
-        lines += [f"  for {age_text((now - since).total_seconds())}: {_cut(one_line(why))}"]
-        lines += [f"  look: {look}" for look in [_look(run)] if look]
-        blocks.append("\n".join([*lines, f"  next: {run.next}"]))
-    return "\n\n".join(blocks)
+def _text(entry: Entry) -> str:
+    run, age = entry.run, age_text((datetime.now(UTC) - entry.since).total_seconds())
+    where = f" (on {one_line(entry.remote)})" if entry.remote else ""
+    flag = f" --remote {shlex.quote(entry.remote)}" if entry.remote else ""
+    lines = [f"{run.id}{where}: {one_line(run.title)}", f"  for {age}: {_cut(one_line(entry.why))}"]
+    lines += [f"  look: git foundry {verb} {run.id}{flag}"] if (verb := _look(run)) else []
+    return "\n".join([*lines, f"  next: {run.next}"])
 
 
 def _look(run: Run) -> str | None:
-    """Where a person learns what they need for the next command."""
+    """The command that tells a person what they need for the next one."""
     if run.request:
-        return f"git foundry review {run.id}"
+        return "review"
     if run.needs == "decision":
-        return f"git foundry logs {run.id}" if run.steps else None
-    return f"git foundry status {run.id}" if run.problem or run.question else None
+        return "logs" if run.steps else None
+    return "status" if run.problem or run.question else None
 
 
 def _cut(line: str, most: int = 160) -> str:
