@@ -8,11 +8,12 @@ from starlette.responses import Response, StreamingResponse
 
 from foundry_git.model.errors import NotFound
 from foundry_git.model.ids import Oid
-from foundry_git.operations.logs import read_log_range
+from foundry_git.operations.logs import attempt_logs, read_log_range
 from foundry_git.views.diffs import Diff
 from foundry_git.web import diff_rows, log_parts
 from foundry_git.web.diff_parts import Gap, PagedDiff
 from foundry_git.web.site import Visit
+from foundry_git.web.unpacked_log import SMALL_BYTES, UnpackedLog
 
 
 def diff_part(visit: Visit) -> Response:
@@ -32,8 +33,7 @@ def unchanged_lines(visit: Visit) -> Response:
 
 
 def log_part(visit: Visit) -> Response:
-    runs, path = visit.runs, visit.path
-    read = partial(read_log_range, runs, runs.get(path["run"]), path["step"], path["attempt"])
+    read = _log(visit)
     if (start := visit.number("after")) is not None:
         part = log_parts.part_from(read, start, is_line_start=True)
     elif (start := visit.number("near")) is not None:
@@ -54,6 +54,17 @@ def download(visit: Visit) -> Response:
 
     headers = {"Content-Disposition": "attachment", "Content-Length": str(size_bytes)}
     return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
+
+
+def _log(visit: Visit) -> log_parts.Read:
+    runs, wanted = visit.runs, (visit.path["step"], visit.path["attempt"])
+    state = runs.get(visit.path["run"])
+    for log in attempt_logs(runs, state):
+        is_packed = not log.is_whole and log.size_bytes > SMALL_BYTES
+        if (log.step, log.attempt) == wanted and log.blob and is_packed:
+            unpack = partial(UnpackedLog, runs.repo, log.blob)
+            return visit.site.unpacked_logs.get(log.blob, unpack).read
+    return partial(read_log_range, runs, state, *wanted)
 
 
 def _diff(visit: Visit) -> PagedDiff:

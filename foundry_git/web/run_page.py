@@ -31,6 +31,7 @@ from foundry_git.web.diff_parts import PagedDiff
 from foundry_git.web.diff_rows import FROM_TOP_LINES, Block, blocks_of
 from foundry_git.web.notice import Notice
 from foundry_git.web.site import Site, Visit
+from foundry_git.web.unpacked_log import SMALL_BYTES
 
 _LOGS = 100
 #: The diff comes with the page until this many lines have been coloured, or this much is shown.
@@ -70,8 +71,9 @@ class _Review(RunReview):
         self._large_logs = {
             (log.step, log.attempt): partial(read_log_range, runs, state, log.step, log.attempt)
             for log in logs
-            if log.is_whole and log.size_bytes > limits.MIB
+            if log.is_whole and log.size_bytes > SMALL_BYTES
         }
+        self._packed_logs = {log.blob for log in logs if log.blob and log.size_bytes > SMALL_BYTES}
         self._site, head = site, self.head
         key = (head.origin, self.checkpoint, *(done.outputs for done in head.steps.values()))
         self.outputs = site.outputs.get(repr(key), lambda: self.outputs)
@@ -81,6 +83,8 @@ class _Review(RunReview):
         if entry.log and (here := self._large_logs.get((entry.step or "", entry.attempt or 0))):
             tail = here(-most_bytes, most_bytes)[0]
             return log_text(tail.partition(b"\n")[2].strip(b"\n") or tail), True
+        if entry.log in self._packed_logs:
+            return "(open its log to see what it printed)", True
         read = partial(super().log_of, entry, most_bytes)
         return self._site.log_ends.get((entry.log, most_bytes), read)
 

@@ -23,6 +23,7 @@ from foundry_git.web.diff_rows import EXPANDED_LINES
 from foundry_git.web.owner_only import Keys
 from foundry_git.web.recent import Recent
 from foundry_git.web.shared_runs import SharedRuns
+from foundry_git.web.unpacked_log import UnpackedLog
 
 
 class Site:
@@ -32,6 +33,7 @@ class Site:
         self.diffs = Recent[PagedDiff](8)
         self.outputs = Recent[list[Output]](8)
         self.log_ends = Recent[tuple[str, bool]](256)
+        self.unpacked_logs = Recent[UnpackedLog](2)
         self._folder = repo.checkout or repo.git_dir
         # With GIT_DIR, the checkout need not lead to the repository.
         self._start = "." if repo.git.options and repo.checkout else self._folder
