@@ -1,6 +1,7 @@
 """A person's checkout of a candidate. It remembers the commit that their edits are made on."""
 
 import os
+from contextlib import closing
 from pathlib import Path
 
 from foundry_git.git.command import Git
@@ -49,7 +50,7 @@ class EditCheckout:
     def show(self, run: str, commit: Oid, files_of: Oid) -> None:
         """Replace the tracked files. Ignored ones, such as a virtual environment, stay."""
         self._worktree.git.output("read-tree", "--reset", "-u", files_of)
-        self._worktree.set_head(commit)
+        self._set_head(commit)
         self._remember(run, commit)
 
     @property
@@ -81,8 +82,12 @@ class EditCheckout:
     def taken(self, edit: Oid) -> None:
         """Later edits are made on `edit`. A branch that the person is on stays where it is."""
         if self._worktree.head.detached_at():
-            self._worktree.set_head(edit)
+            self._set_head(edit)
         self._remember(self.record[0], edit)
+
+    def _set_head(self, commit: Oid) -> None:
+        with closing(self._worktree.head) as head:
+            head.set(commit)
 
     def _remember(self, run: str, commit: Oid) -> None:
         failpoints.reach("edit.remembering")

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
-from foundry_git.git.worktree import listed_checkout, worktree_list_lock
+from foundry_git.git.worktree import worktree_list_lock
+from foundry_git.git.worktree_links import listed_checkout
 from foundry_git.model.errors import CheckoutDirty, Hint
 
 

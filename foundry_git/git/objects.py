@@ -27,6 +27,7 @@ T = TypeVar("T")
 FILE, EXECUTABLE, TREE, GITLINK = 0o100644, 0o100755, 0o40000, 0o160000
 
 _SMALL_FILE_BYTES = 8 * limits.MIB
+_SMALL_OBJECT_BYTES = 64 * 1024
 
 
 class Unreadable(Integrity):
@@ -147,6 +148,8 @@ class Objects:
 
     def read(self, oid: Oid, kind: str = "blob") -> bytes:
         """A small object's bytes, checked against its id."""
+        if (data := self._read_if_small_and_loose(oid, kind)) is not None:
+            return data
         self._expect(oid, kind, limits.OBJECT_BYTES)
         self._check(oid, whole=True)
         return self._read_or_fetch(oid, self.back_end.read)
@@ -231,6 +234,17 @@ class Objects:
 
     def _loose(self, oid: Oid) -> str:
         return f"{self._dir}/{oid[:2]}/{oid[2:]}"
+
+    def _read_if_small_and_loose(self, oid: Oid, kind: str) -> bytes | None:
+        """It has to be inflated here anyway, to see that it is whole. None if in any doubt."""
+        with suppress(OSError, zlib.error), open(self._loose(oid), "rb", buffering=0) as file:
+            inflater = zlib.decompressobj()
+            whole = inflater.decompress(file.read(_SMALL_OBJECT_BYTES), _SMALL_OBJECT_BYTES)
+            header, _, data = whole.partition(b"\0")
+            is_sound = inflater.eof and not inflater.unused_data
+            if is_sound and header == b"%s %d" % (kind.encode(), len(data)):
+                return data if self.formats.oid_of(kind, data) == oid else None
+        return None
 
     def _check(self, oid: Oid, *, whole: bool) -> None:
         with suppress(FileNotFoundError):

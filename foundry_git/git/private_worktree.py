@@ -44,7 +44,7 @@ class PrivateWorktree(Worktree):
         self._changes: Changes | None = None
         self._gitlinks: tuple[bytes | None, list[str]] = (None, [])
         # After a power cut the index is restored from the inventory, so syncing it is no use.
-        self.git = self.git.with_config("core.fsync=committed,reference", "index.skipHash=false")
+        self.git = self.git.with_config("core.fsync=committed,reference")
 
     def beside(self, suffix: str) -> Path:
         return self.path.parent.with_suffix(suffix)
@@ -96,8 +96,7 @@ class PrivateWorktree(Worktree):
         index = self._admin / "index"
         if not index.exists():
             return []
-        # Git ends it with a hash of all before.
-        if (version := files.tail_of(index, 20)) != self._gitlinks[0]:
+        if not (version := self._index_version()) or version != self._gitlinks[0]:
             has_any = _GITLINK_MODE in index.read_bytes()
             self._gitlinks = (version, super().gitlinks() if has_any else [])
         return self._gitlinks[1]

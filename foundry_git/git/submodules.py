@@ -3,8 +3,10 @@
 import os
 import shlex
 from pathlib import Path
+from urllib.parse import quote
 
 from foundry_git.git.command import Git, failure, said
+from foundry_git.git.worktree_links import linked_admin
 from foundry_git.model.errors import Hint, RemoteUnavailable
 
 
@@ -32,7 +34,7 @@ def check_out(
             continue
         theirs = user_checkout / path if user_checkout else None
         clones = [folder / "modules" / name for folder in user_git_dirs]
-        clones += [theirs / ".git"] if theirs else []
+        clones += [linked_admin(theirs)] if theirs else []
         source = next((clone for clone in clones if _holds(clone, facts.split()[1])), None)
         unwanted = wishes.get(f"{name}.update") == "none" or wishes.get(f"{name}.active") == "false"
         if source is None and unwanted:
@@ -50,6 +52,9 @@ def check_out(
 def _update(git: Git, path: str, name: str, source: str | None) -> None:
     # In place of `--init`, which would write to the config that all worktrees share.
     settings = {f"submodule.{name}.active": "true"}
+    # With `extensions.submodulePathConfig`, the config would name the folder of the user's clone.
+    modules = git.text("rev-parse", "--path-format=absolute", "--git-path", "modules")
+    settings[f"submodule.{name}.gitdir"] = f"{modules}/{quote(os.fsencode(name), safe='')}"
     if source:
         settings |= {f"submodule.{name}.url": source, "protocol.file.allow": "always"}
     overrides = [f"--config-env={key}=GIT_FOUNDRY_{n}" for n, key in enumerate(settings)]

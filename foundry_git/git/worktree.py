@@ -4,13 +4,14 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 
 from foundry_git.git import index_flags, nested_repositories, small_move, submodule_work, submodules
 from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.repo import Repo
 from foundry_git.git.worktree_head import head_of, write_shared
+from foundry_git.git.worktree_links import linked_admin
 from foundry_git.model.errors import StepFailed, StoreIo
 from foundry_git.model.ids import Oid, digest_of, short
 from foundry_git.model.text import some_of
@@ -21,6 +22,7 @@ _SETTINGS = (
     "core.fsmonitor=false",
     "core.sparseCheckout=false",  # a test result is for the whole tree
     "core.splitIndex=false",
+    "index.skipHash=false",
     "core.ignoreStat=false",
     "core.checkStat=default",
     "core.trustctime=true",
@@ -32,7 +34,9 @@ _OPENED_BY_GIT = (".gitignore", ".gitattributes", ".gitmodules")
 _FILES_AT_FAULT = re.compile(
     rb"does not have a commit checked out|invalid path|can only add regular files"
     rb'|unsupported file type|would be replaced by|"\): Permission denied|unable to stat '
+    rb"|Ignoring path |is a directory - add"
 )
+_PASSED_OVER = re.compile(rb"^Ignoring path ", re.M)
 # Git only warns of these, and goes on without them.
 _UNOPENED_FOLDER = re.compile(r"^warning: could not open directory '(.*?)': ", re.M | re.S)
 _UNREACHED_FILE = re.compile(r"^(.*): Permission denied$", re.M)
@@ -43,23 +47,12 @@ def worktree_list_lock(repo: Repo) -> AbstractContextManager[int]:
     return locks.exclusive(repo.locks_dir / "worktrees", "changing the list of worktrees")
 
 
-def ignored_among(git: Git, paths: Sequence[str]) -> set[str]:
+def ignored_among(git: Git, paths: Sequence[str], *, untracked: bool = False) -> set[str]:
+    """Unless they are known to be `untracked`, Git looks for each among all tracked files."""
+    flags = ["-z", "--stdin"] + ["--no-index"] * untracked
     # "./" keeps a name that starts with a colon from being read as a pathspec.
-    asked = git.ask("check-ignore", "-z", "--stdin", stdin=nul_list([f"./{p}" for p in paths]))
+    asked = git.ask("check-ignore", *flags, stdin=nul_list([f"./{p}" for p in paths]))
     return {path.removeprefix("./") for path in os.fsdecode(asked or b"").split("\0") if path}
-
-
-def linked_admin(checkout: Path) -> Path:
-    """The folder that its `.git` file names. `git worktree repair` may have made that relative."""
-    link = checkout / ".git"
-    said = os.fsdecode(files.tail_of(link, 8192)) if link.is_file() else ""
-    return Path(os.path.realpath(checkout / said.removeprefix("gitdir: ").removesuffix("\n")))
-
-
-def listed_checkout(admin: Path) -> Path:
-    """The way back from there."""
-    link = os.fsdecode((admin / "gitdir").read_bytes()).removesuffix("\n")
-    return (admin / link).parent.resolve()
 
 
 class Worktree:
@@ -77,6 +70,8 @@ class Worktree:
         self.head = head_of(repo, self._admin, self._settings, self.git.pass_fds)
         #: The untracked paths that the last checkout left in a private workspace.
         self.kept: list[str] = []
+        #: The version of the index that the last snapshot left, which overlooks no file.
+        self._unmarked: bytes | None = None
 
     @property
     def admin(self) -> Path:
@@ -89,7 +84,7 @@ class Worktree:
 
     def is_linked(self) -> bool:
         """Whether `create` has begun in this folder."""
-        with suppress(OSError, ValueError):
+        with suppress(OSError):
             return linked_admin(self.path) == self._admin.resolve()
         return False
 
@@ -107,7 +102,8 @@ class Worktree:
         (self.path / ".git").write_bytes(b"gitdir: %s\n" % os.fsencode(self._admin))
         permissions.make_folder(self._staging)
         (self._staging / "commondir").write_bytes(b"../../..\n")  # until it is moved
-        head_of(self._repo, self._staging, self._settings, self.git.pass_fds).create(commit)
+        with closing(head_of(self._repo, self._staging, self._settings, ())) as staged:
+            staged.create(commit)
         for name, text in (("commondir", "../.."), ("gitdir", self.path / ".git")):
             write_shared(self._staging / name, os.fsencode(text) + b"\n")
         failpoints.reach("worktree.staged")
@@ -153,22 +149,13 @@ class Worktree:
         self._take_back_index()
         if keep:  # the step may have made them, and nothing says that they are ignored
             leave_out = [*leave_out, *self.untracked(*keep)]
-        # `add` refuses to name a path that is ignored or behind a link, even to exclude it.
-        leave_out = [path for path in leave_out if self.is_direct(path)]
         if leave_out:
-            leave_out = sorted(set(leave_out) - ignored_among(self.git, leave_out))
-        if leave_out:
-            from_stdin = ("--pathspec-from-file=-", "--pathspec-file-nul")
-            literal = nul_list([f":(literal){path}" for path in leave_out])
-            self.git.output(
-                "rm", "-rfq", "--cached", "--ignore-unmatch", *from_stdin, stdin=literal
-            )
-            ignored = ignored_among(self.git, leave_out)  # those that the step added by force
-            excluded = [f":(exclude,literal){path}" for path in leave_out if path not in ignored]
-            self._add(leave_out, *from_stdin, stdin=nul_list([".", *excluded]))
+            self._add_all_but({path.removesuffix("/") for path in leave_out})
         else:
-            self._add([])
-        return Oid(self.git.text("write-tree"))
+            self._read_files(set(), "add", "-A")
+        tree = Oid(self.git.text("write-tree"))
+        self._unmarked = self._index_version()
+        return tree
 
     def is_direct(self, path: str) -> bool:
         """Whether no symbolic link lies on the way to `path`."""
@@ -272,20 +259,42 @@ class Worktree:
             raise StepFailed("it made its own workspace unreadable")
         (self._admin / "index.lock").unlink(missing_ok=True)
         self.head.unlock()
-        index_flags.clear(self.git)
+        if not self._unmarked or self._index_version() != self._unmarked:
+            index_flags.clear(self.git)
 
-    def _add(self, left_out: Sequence[str], *flags: str, stdin: bytes = b"") -> None:
-        done = self.git.attempt("add", "-A", *flags, stdin=stdin)
-        if done.returncode and _FILES_AT_FAULT.search(done.stderr):
+    def _index_version(self) -> bytes | None:
+        """Git ends an index with a hash of all before, unless `index.skipHash` is set."""
+        with suppress(OSError):
+            if files.is_regular(index := self._admin / "index"):
+                return version if any(version := files.tail_of(index, 20)) else None
+        return None
+
+    def _add_all_but(self, left_out: set[str]) -> None:
+        """They are picked out here, since Git would match each of them against each file."""
+        if added := [path for path in self.git.fields("ls-files", "-z") if _is_in(path, left_out)]:
+            listed = nul_list(added[::-1])  # the last entry is the quickest to remove
+            self.git.output("update-index", "--force-remove", "-z", "--stdin", stdin=listed)
+        self._read_files(left_out, "add", "-u")
+        others = self._read_files(left_out, "ls-files", "-z", "--others", "--exclude-standard")
+        paths = (path.removesuffix("/") for path in os.fsdecode(others).split("\0")[:-1])
+        if new := nul_list([path for path in paths if not _is_in(path, left_out)]):
+            flags = ("--add", "--replace", "-z", "--stdin")
+            self._read_files(left_out, "update-index", *flags, stdin=new)
+
+    def _read_files(self, left_out: set[str], *args: str, stdin: bytes = b"") -> bytes:
+        """Run a command that reads what a step left, and blame the step where that is due."""
+        done = self.git.attempt(*args, stdin=stdin)
+        has_failed = done.returncode or _PASSED_OVER.search(done.stderr)
+        if has_failed and _FILES_AT_FAULT.search(done.stderr):
             raise StepFailed(f"it left what a commit cannot hold: {said(done.stderr)}")
-        if done.returncode:
-            raise failure("add", done.stderr)
+        if has_failed:
+            raise failure(args[0], done.stderr)
         warnings = os.fsdecode(done.stderr)
         unread = _UNOPENED_FOLDER.findall(warnings)
         unread += [path for path in _UNREACHED_FILE.findall(warnings) if self._is_shut_in(path)]
-        unread = [p for p in unread if not any(map(Path(p).is_relative_to, left_out))]
-        if unread:
+        if unread := [path for path in unread if not _is_in(path, left_out)]:
             raise StepFailed(f"it left what Git cannot read ({some_of(unread)})")
+        return done.stdout
 
     def _is_shut_in(self, path: str) -> bool:
         """Whether a folder on the way to `path` cannot be entered."""
@@ -322,3 +331,10 @@ class Worktree:
     def _unbound(self) -> Git:
         """For submodules, where Git must find the repository from the folder."""
         return self.git._replace(options=self._settings)
+
+
+def _is_in(path: str, places: set[str]) -> bool:
+    """Whether it is one of them, or below one."""
+    while path and path not in places:
+        path = path.rpartition("/")[0]
+    return bool(path)

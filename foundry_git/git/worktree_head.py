@@ -5,7 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from foundry_git.git.command import Git
+from foundry_git.git.back_end import Failed
+from foundry_git.git.command import Git, failure
 from foundry_git.git.repo import Repo
 from foundry_git.model.ids import Oid
 from foundry_git.system import files, permissions
@@ -36,8 +37,12 @@ class Head:
 
     def remove(self) -> None:
         """For what does not go with the Git folder."""
+        self.close()
         if self._folder != self._admin:
             files.discard(self._folder)
+
+    def close(self) -> None:
+        """End the process that moves it, if there is one."""
 
     def set(self, commit: Oid) -> None:
         write_shared(self._folder / "HEAD", f"{commit}\n".encode())
@@ -76,8 +81,15 @@ class _ReftableHead(Head):
     _forgotten: bytes | None = None
 
     def __init__(self, repo: Repo, admin: Path, git: Git) -> None:
+        from foundry_git.git.long_lived import LongLived
+
         super().__init__(repo, admin, git)
         self._git = git._replace(tables=self._list.parent)
+        # Git adds to a reflog that exists, even if reflogs are turned off.
+        self._mover = LongLived(git, "update-ref", "--no-deref", "--create-reflog", "--stdin")
+
+    def close(self) -> None:
+        self._mover.close()
 
     def create(self, commit: Oid) -> None:
         permissions.make_folder(self._list.parent)
@@ -90,10 +102,17 @@ class _ReftableHead(Head):
         return self._list.exists()
 
     def set(self, commit: Oid) -> None:
-        if self._set != (self._tables(), commit):
-            # Git adds to a reflog that exists, even if reflogs are turned off.
-            self._git.output("update-ref", "--no-deref", "--create-reflog", "HEAD", commit)
+        if self._set != (before := self._tables(), commit):
+            try:
+                with self._mover.turn() as mover:
+                    for order in ("start", f"update HEAD {commit}\nprepare", "commit"):
+                        mover.ask(order.encode())
+            except Failed as cause:
+                raise failure("update-ref", os.fsencode(str(cause))) from None
+            self._git.sync_tables()
             self._set = (self._tables(), commit)
+            if before == self._forgotten:  # an entry that gives no reason counts for nothing
+                self._forgotten = self._set[0]
 
     def detached_at(self) -> Oid | None:
         if at := self._known():

@@ -6,8 +6,10 @@ An older release writes no such mark. After its commands, the run's events give 
 """
 
 import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from foundry_git.model.errors import Integrity, StepFailed, StoreIo
 from foundry_git.model.ids import short
 
 MARK_SUFFIX = ".left"
+_SMALL_ENTRIES = 500
 #: When the run's controller first stopped after a given moment, if it has. Both in nanoseconds.
 StopAfter = Callable[[int], int | None]
 
@@ -70,10 +73,30 @@ def _left_ns(worktree: Worktree, stop_after: StopAfter) -> int | None:
 
 def _edited_files(worktree: Worktree, since_ns: int) -> list[str]:
     top = worktree.path
+    if _is_small_and_still(top, since_ns):
+        return []
     with suppress(StoreIo, StepFailed, Integrity, OSError):
         return [p for p in worktree.differences(since_ns) if _is_younger(top, top / p, since_ns)]
     # Git cannot say, so every file counts.
     return [str(p.relative_to(top)) for p in _files_in(top) if _changed_ns(p) > since_ns]
+
+
+def _is_small_and_still(top: Path, since_ns: int) -> bool:
+    """Whether nothing in it has changed. Up to a size, that is quicker to see than to ask Git."""
+    waiting, entries_left = [str(top)], _SMALL_ENTRIES
+    with suppress(OSError):
+        while waiting:
+            found = os.lstat(path := waiting.pop())
+            if found.st_ctime_ns > since_ns:
+                return False
+            if stat.S_ISDIR(found.st_mode):
+                with os.scandir(path) as entries:
+                    inside = [entry.path for entry in islice(entries, entries_left + 1)]
+                if (entries_left := entries_left - len(inside)) < 0:
+                    return False
+                waiting += inside
+        return True
+    return False
 
 
 def _commits(repo: Repo, worktree: Worktree, since_ns: int) -> list[str]:

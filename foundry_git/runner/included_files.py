@@ -16,7 +16,8 @@ def listed(repo: Repo) -> list[str]:
     git, checkout, names = repo.git, repo.checkout, set[str]()
     others = ("ls-files", "-z", "--others", "-i")
     if checkout and (checkout / INCLUDE_FILE).is_file():
-        names |= ignored_among(git, git.fields(*others, f"--exclude-from={INCLUDE_FILE}"))
+        wanted = git.fields(*others, f"--exclude-from={INCLUDE_FILE}")
+        names |= ignored_among(git, wanted, untracked=True)
     # Git looks for a relative folder of hooks in each worktree, and husky's is ignored.
     hooks = os.path.normpath(repo.settings.get("core.hookspath") or "/")
     if checkout and not re.match(r"[/~]|\.\.?(/|$)", hooks):

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from foundry_git.git.private_worktree import admins_dir
 from foundry_git.git.repo import Repo
-from foundry_git.git.worktree import Worktree, linked_admin, listed_checkout
+from foundry_git.git.worktree import Worktree
+from foundry_git.git.worktree_links import linked_admin, listed_checkout
 from foundry_git.runner.pool import OWNER_SUFFIX, POOL_NAME, Slot
 from foundry_git.system.file_identity import FileIdentity, identify
 

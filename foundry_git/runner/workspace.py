@@ -71,6 +71,7 @@ class Workspace:
     def close(self) -> None:
         if held := vars(self).get("_ports"):
             held[1].close()
+        self.worktree.head.close()
         os.close(self._lock)
 
     def include(self, names: list[str]) -> None:

@@ -35,10 +35,13 @@ def _story(bench, path):
 
 
 def warm(bench):
+    _warm(bench, f"A second run among {FILES:,} files of a few bytes", "")
+
+
+def warm_8k(bench):
     """Only the first run pays for the size of the files."""
-    source = Path(argparse.__file__).read_text()
-    for kind, text in (("a few bytes", ""), ("8 KiB", source[:8192])):
-        _warm(bench, f"A second run among {FILES:,} files of {kind}", text)
+    text = Path(argparse.__file__).read_text()[:8192]
+    _warm(bench, f"A second run among {FILES:,} files of 8 KiB", text)
 
 
 def _warm(bench, work, text):
@@ -114,3 +117,19 @@ def sandbox(bench):
         at_most(f"{work}, sandboxed", took["sandbox"], "Private", took["private"], 1.1)
         for path in paths.values():
             bench.run(path, "git", "foundry", "prune")
+
+
+def setup_files(bench):
+    """As a C build does, `setup` leaves an ignored file beside each source."""
+    makes = "for d in d*; do (cd $d && touch $(seq -f %g.o 100)); done"
+    took = {}
+    for count in (2_000, 20_000):
+        path = bench.folder()
+        for number in range(count):
+            (folder := path / f"d{number // 100}").mkdir(exist_ok=True)
+            (folder / f"{number}.c").write_text(f"{number}\n")
+        (path / ".gitignore").write_text("*.o\n")
+        bench.repository(STEPS[:1], path, setup=makes)
+        took[count] = lambda at=path: _story(bench, at)
+    medians = bench.medians(took)
+    at_most("A run whose `setup` leaves 20,000 files", medians[20_000], "2,000", medians[2_000], 11)

@@ -101,3 +101,19 @@ def test_a_tag_that_the_submodules_remote_has_is_published(driver, library):
 def test_an_edit_in_a_submodule_cannot_be_hidden(driver, library, command):
     error = driver.stops("STEP_FAILED", work(f"touch new; cd lib; {command}"))
     assert "submodule lib" in error.message
+
+
+@pytest.mark.slow
+def test_what_setup_made_stays_out_however_much_it_is_and_whatever_the_step_adds(project, driver):
+    project.commit({".gitignore": "*.o\n", "src/gone": "1\n", "src/thing": "1\n"})
+    setup = "mkdir made; touch made/a src/a.o; cd src; touch $(seq 300)"
+    step = """git add -f made src/1 src/a.o; touch made/b src/301 'src/:*'
+        rm src/gone src/thing; mkdir src/thing; touch src/thing/new"""
+    driver.run(work(step), setup=setup)
+    assert driver.changes() == ["src/301", "src/:*", "src/gone", "src/thing", "src/thing/new"]
+
+
+def test_a_mark_set_by_a_later_step_hides_no_change(driver):
+    hides = "git update-index --assume-unchanged app.txt; echo two > app.txt"
+    driver.run(work("touch new"), work(hides, "later"))
+    assert driver.changes() == ["app.txt", "new"]

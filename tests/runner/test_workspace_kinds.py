@@ -176,3 +176,16 @@ def test_a_named_pipe_that_git_would_open_holds_up_no_linked_workspace(driver, n
     pipes = f"mkdir d; touch d/new; mkfifo d/{name}"
     driver.run(work(pipes), check("test -p own"), setup="mkfifo own")
     assert driver.changes() == ["d/new"] and driver.status().status == "succeeded"
+
+
+@slow
+@pytest.mark.parametrize("isolation", ["none", "private"])
+def test_submodules_are_filled_where_the_config_names_their_git_folders(
+    modern, tmp_path, isolation
+):
+    Project.create(tmp_path / "library")
+    modern.git("config", "extensions.submodulePathConfig", "true")
+    modern.git("-c", "protocol.file.allow=always", "submodule", "-q", "add", "../library", "a/b")
+    modern.git("commit", "-qm", "Add a submodule")
+    run = Driver(modern).run(work(), check("git -C a/b log -1"), LAND, isolation=isolation)
+    assert run.status == "succeeded" and modern.git("status", "-s") == ""
