@@ -71,7 +71,8 @@ def controller_log(home: Path, run_id: str) -> Path:
 def is_detached(home: Path, head: Head) -> bool:
     """Whether a detached controller has the run, if only in its line."""
     path = controller_log(home, head.id)
-    return head.can_go_on and bool(locks.is_held(path, by_sharers=True))
+    # The end of a shared run has yet to be pushed, and that can fail.
+    return bool((head.can_go_on or head.remote) and locks.is_held(path, by_sharers=True))
 
 
 def controller_output(home: Path, run_id: str) -> str:
