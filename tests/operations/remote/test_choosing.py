@@ -45,6 +45,7 @@ def test_a_run_is_shared_where_git_pushes_even_if_that_is_named_by_its_address(w
     assert fork.git("rev-parse", RUN_REF) and not world.tip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["pushurl", "pushInsteadOf"])
 def test_the_address_that_pushes_go_to_decides_and_a_lagging_mirror_is_not_read(world, how):
     world.profile(RELEASE)
@@ -87,6 +88,7 @@ def test_an_ssh_alias_stands_for_its_host(project, tmp_path, url, real, recorded
     assert identities_of(Repo(project.path), url)[0] == f"{recorded}/team/app"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", ["forge.invalid", "work.invalid"])
 def test_a_run_shared_through_an_alias_goes_on_under_the_real_name(world, monkeypatch, recorded):
     """An earlier release recorded the alias, and that goes on working where the alias is."""
@@ -138,6 +140,7 @@ def test_the_hooks_guard_a_default_branch_that_is_not_main(world, side):
     clone.git("push", "-q", "origin", "develop:other")
 
 
+@pytest.mark.slow
 def test_a_tag_named_like_the_branch_does_not_hide_it_and_the_user_is_told(project):
     project.profile(WORK, step("land", "land"))
     project.git("tag", "main")
@@ -153,6 +156,7 @@ def test_a_hook_that_would_guard_nothing_says_so(project):
     assert "guards none of the branches" in project.foundry("hooks", "install").stderr
 
 
+@pytest.mark.slow
 def test_a_remote_with_other_object_ids_is_named_at_once(world):
     laptop, other = world.laptop, world.path / "other.git"
     is_sha1 = laptop.git("rev-parse", "--show-object-format") == "sha1"

@@ -79,6 +79,7 @@ def test_a_hook_that_stashes_and_pops_loses_none_of_the_users_stash(world):
     assert world.effects() == ["newer"] and laptop.git("stash", "list", "--format=%H %gs") == before
 
 
+@pytest.mark.slow
 def test_a_sparse_checkout_stays_sparse_and_a_hook_can_be_left_out(world):
     laptop = world.laptop
     laptop.commit({"wanted/a": "", "other/b": ""})
