@@ -23,6 +23,7 @@ from foundry_git.model.head import Head
 from foundry_git.model.ids import Digest, Oid, short
 from foundry_git.model.state import State
 from foundry_git.store import locations
+from foundry_git.store.stub import stub_oid
 
 EVENTS_FILE = "events.jsonl"
 #: A trailer on a flush's last commit: "<base> <candidate> <tree>". It only helps to find a run.
@@ -149,7 +150,7 @@ class Journal:
 
 def local_journal(repo: Repo, run_id: str) -> Journal | None:
     tip = repo.refs.read(locations.RUNS + run_id)
-    return Journal(repo.objects, run_id, tip) if tip else None
+    return Journal(repo.objects, run_id, tip) if tip and tip != stub_oid(repo.formats) else None
 
 
 def _entries(event: Event) -> dict[str, Entry]:
@@ -165,4 +166,9 @@ def _invalid(run_id: str, oid: Oid, why: str) -> Integrity:
 
 
 def journal_ids(repo: Repo) -> list[str]:
-    return [ref.removeprefix(locations.RUNS) for ref in repo.refs.names(locations.RUNS)]
+    """Stubs are left out."""
+    refs, stubs = repo.refs.names(locations.RUNS), set[str]()
+    if refs and repo.objects.exists(stub := stub_oid(repo.formats)):
+        query = ("--format=%(refname)", f"--points-at={stub}", locations.RUNS)
+        stubs = set(repo.git.attempt("for-each-ref", *query).stdout.decode().split())
+    return [ref.removeprefix(locations.RUNS) for ref in refs if ref not in stubs]
