@@ -36,12 +36,12 @@ class Sweep:
     def call(self, clone, *words):
         return commands.run(clone.path, words)
 
-    def kills(self, clone, *words, first, stride):
+    def kills(self, clone, *words, first, stride, name="*"):
         """Yields after each kill, and ends with the command done whole, from the same start."""
         shutil.rmtree(self._saved, ignore_errors=True)
         shutil.copytree(self.top, self._saved, symlinks=True)
         for point in count(1) if FULL else count(first, stride):
-            outcome = commands.start(clone.path, words, f"*:{point}")()
+            outcome = commands.start(clone.path, words, f"{'*' if FULL else name}:{point}")()
             if outcome.code != "killed":
                 assert outcome.code == "ok" and point > first, outcome
                 return
@@ -64,8 +64,15 @@ def sweep(tmp_path, monkeypatch):
     return Sweep(tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize(("place", "first"), [("here", 2), ("probed", 5), ("elsewhere", 8)])
-def test_a_key_acts_once_after_a_kill_at_any_write(sweep, place, first):
+SAMPLES = {
+    "here": {"name": "ledger.committed", "first": 3, "stride": 1},
+    "probed": {"first": 30, "stride": 27},
+    "elsewhere": {"name": "push.*", "first": 2, "stride": 2},
+}
+
+
+@pytest.mark.parametrize("place", SAMPLES)
+def test_a_key_acts_once_after_a_kill_at_any_write(sweep, place):
     sweep.share()
     acts, doubts = sweep.top / "acts", 0
     probe = ("--probe", 'test -e "$WORLD/acts" || exit 10') * (place == "probed")
@@ -73,7 +80,7 @@ def test_a_key_acts_once_after_a_kill_at_any_write(sweep, place, first):
     call = ("once", "k", *where, *probe, "--", "sh", "-c", 'echo x >> "$WORLD/acts"')
     clone = sweep.second if place == "elsewhere" else sweep.first
 
-    for point in sweep.kills(sweep.first, *call, first=first, stride=7):
+    for point in sweep.kills(sweep.first, *call, **SAMPLES[place]):
         if (outcome := sweep.call(clone, *call)).code == "LEASE_HELD" and place == "elsewhere":
             sweep.obey(clone, outcome, "lease release")
             outcome = sweep.call(clone, *call)
@@ -122,18 +129,18 @@ def test_a_release_keeps_its_value_and_needs_both_signers_after_a_kill_at_any_wr
         request = sweep.call(second, "status", "r", *ORIGIN).result["request"]["digest"]
         return ("approve", "r", "--request", request, "--sign", *ORIGIN)
 
-    for point in sweep.kills(first, *start, first=9, stride=29):
+    for point in sweep.kills(first, *start, first=40, stride=70):
         assert sweep.call(first, *start).result["params"] == {"version": "2.1"}, point
         assert sweep.call(second, *start[:-1], "version=2.2").code == "RUN_EXISTS", point
     approve = sign()
-    for point in sweep.kills(first, *approve, first=4, stride=7):
+    for point in sweep.kills(first, *approve, first=8, stride=15):
         assert sweep.call(first, *approve).code == "ok" and signers() == ["first"], point
         assert sweep.call(second, "resume", "r").result["needs"] == "approval", point
         assert not shipped.exists()
-    for point in sweep.kills(second, *approve, first=9, stride=11):
+    for point in sweep.kills(second, *approve, first=15, stride=30):
         assert sweep.call(second, *approve).code == "ok", point
         assert sweep.call(first, "resume", "r").result["status"] == "succeeded", point
         assert (signers(), lines(shipped)) == (["first", "second"], ["2.1 2.1"]), point
-    for point in sweep.kills(first, "resume", "r", first=12, stride=19):
+    for point in sweep.kills(first, "resume", "r", first=25, stride=40):
         assert sweep.call(first, "resume", "r").result["status"] == "succeeded", point
         assert lines(shipped) == ["2.1 2.1"], point

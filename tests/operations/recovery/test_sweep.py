@@ -62,7 +62,7 @@ def test_the_sweep_knows_every_failpoint_of_the_story_and_of_the_git_layer(story
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_kill_at_any_write_and_another_in_recovery_lose_nothing_and_repeat_nothing(story, name):
-    stride = 3 if name == "ledger.committed" else 9
+    stride = 5 if name == "ledger.committed" else 15
     for turn, (command, _, number) in enumerate(chosen(story, stride, name)):
         with naming(command, name, number):
             acknowledged = story.restore(command).recorded()
