@@ -45,7 +45,7 @@ def log_part(visit: Visit) -> Response:
 
 def download(visit: Visit) -> Response:
     """Always as bytes to save, so that no HTML or SVG is ever rendered."""
-    blob = _oid(visit.path["blob"])
+    blob = _existing(visit, _oid(visit.path["blob"]), "blob")
     size_bytes = visit.runs.repo.objects.header(blob)[1]
 
     def chunks() -> Iterator[bytes]:
@@ -70,7 +70,19 @@ def _log(visit: Visit) -> log_parts.Read:
 def _diff(visit: Visit) -> PagedDiff:
     """Named by its two sides, so a page keeps getting its own diff after the run has moved on."""
     old, new = _oid(visit.path["old"]), _oid(visit.path["new"])
-    return visit.site.diffs.get((old, new), lambda: PagedDiff(Diff(visit.runs.repo, old, new)))
+
+    def read() -> PagedDiff:
+        sides = (_existing(visit, side, "tree") for side in (old, new))
+        return PagedDiff(Diff(visit.runs.repo, *sides))
+
+    return visit.site.diffs.get((old, new), read)
+
+
+def _existing(visit: Visit, oid: Oid, kind: str) -> Oid:
+    repo = visit.runs.repo
+    if len(oid) != len(repo.formats.no_oid) or repo.find(oid, kind) is None:
+        raise NotFound(f"this repository has no {kind} {oid[:80]}", "load the page again")
+    return oid
 
 
 def _oid(given: str) -> Oid:

@@ -44,5 +44,5 @@ def show(visit: Visit, notice: Notice | None = None) -> Response:
 def act(visit: Visit) -> Response:
     run_ids = visit.form.get("runs", "").split()
     for run_id in run_ids:
-        visit.site.shared.current(visit.runs, run_id)
+        visit.site.shared.fetch(visit.runs, run_id)
     return show(visit, actions.land_runs(visit.runs, run_ids))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 
 from foundry_git.git.repo import Repo
 from foundry_git.model import limits
@@ -21,6 +21,7 @@ from foundry_git.operations.logs import (
     is_detached,
     read_log_range,
 )
+from foundry_git.operations.status import read_run
 from foundry_git.operations.values import Run
 from foundry_git.store.runs import Runs
 from foundry_git.views.review import RunReview
@@ -90,12 +91,16 @@ class _Review(RunReview):
 
 
 def show(visit: Visit, notice: Notice | None = None) -> Response:
-    runs, site = visit.runs, visit.site
-    state = site.shared.current(runs, visit.path["run"])
+    runs, site, run_id = visit.runs, visit.site, visit.path["run"]
+    theirs = site.shared.ahead(runs, run_id)
+    if theirs and runs.find(run_id) is None:
+        return visit.page("not_fetched.html", head=theirs.head)
+    state = read_run(runs, run_id, None)
     entry, logs = inbox.entry(runs, state), attempt_logs(runs, state)[-_LOGS:]
     is_driven = entry.run.status == "running" or is_detached(runs.repo.home, state.head)
     said = controller_output(runs.repo.home, state.head.id)
     version = f"{state.head.digest} {is_driven} {entry.run.needs} {len(logs)} {len(said)}"
+    version += f" {bool(theirs)}"
     if visit.query.get("unless") == version:
         return Response(status_code=204)
     review = _Review(site, runs, state, logs)
@@ -118,6 +123,7 @@ def show(visit: Visit, notice: Notice | None = None) -> Response:
         "run.html",
         version=version,
         notice=notice,
+        is_behind=bool(theirs),
         review=review,
         head=review.head,
         run=entry.run,
@@ -141,7 +147,11 @@ def show(visit: Visit, notice: Notice | None = None) -> Response:
 
 
 def act(visit: Visit) -> Response:
-    return show(visit, actions.act_on_run(visit.runs, visit.path["run"], visit.form))
+    runs, run_id = visit.runs, visit.path["run"]
+    if visit.form.get("action") == "fetch":
+        visit.site.shared.fetch(runs, run_id)
+        return RedirectResponse(visit.site.url("runs", run_id), 303)
+    return show(visit, actions.act_on_run(runs, run_id, visit.form))
 
 
 def _last_reviewed(review: RunReview) -> tuple[Asked | None, bool]:

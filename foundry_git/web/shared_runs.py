@@ -24,19 +24,23 @@ class SharedRuns:
         self.latest: Shared | None = None
         self.notice = Notice()
         self.readings = 0
-        self._fetched: set[str] = set()  # the last events of the runs that were brought in
         self._closed = threading.Event()
         if remote is not None:
             self._read()
             threading.Thread(target=self._keep_reading, daemon=True).start()
 
-    def current(self, runs: Runs, run_id: str) -> State:
-        """The run, fetched as by `review --remote` if the remote was last seen to be ahead."""
+    def ahead(self, runs: Runs, run_id: str) -> State | None:
+        """The remote's copy of the run, if it has events that this clone lacks."""
         for theirs in self.latest.states if self.latest else ():
-            if theirs.head.id == run_id and theirs.head.digest not in self._fetched:
-                read_run(runs, run_id, self._remote)
-                self._fetched.add(theirs.head.digest)
-        return read_run(runs, run_id, None)
+            if theirs.head.id == run_id:
+                ours = runs.find(run_id)
+                return theirs if ours is None or ours.head.seq < theirs.head.seq else None
+        return None
+
+    def fetch(self, runs: Runs, run_id: str) -> None:
+        """As `review --remote` does. This changes the store, so it is for a POST."""
+        if self.ahead(runs, run_id):
+            read_run(runs, run_id, self._remote)
 
     def close(self) -> None:
         self._closed.set()

@@ -18,7 +18,7 @@ from foundry_git.operations import notify
 from foundry_git.store.runs import Runs
 from foundry_git.views import html
 from foundry_git.views.values import Output
-from foundry_git.web.diff_parts import PagedDiff
+from foundry_git.web.diff_parts import FILES, PagedDiff
 from foundry_git.web.diff_rows import EXPANDED_LINES
 from foundry_git.web.owner_only import Keys
 from foundry_git.web.recent import Recent
@@ -45,6 +45,7 @@ class Site:
             token=self.keys.token,
             folder=self._folder,
             remote=remote,
+            most_files=FILES,
             expanded_lines=EXPANDED_LINES,
         )
         self.shared = SharedRuns(self.open_runs, remote)
@@ -60,9 +61,9 @@ class Site:
         given = {name: value for name, value in query.items() if value is not None}
         return f"/{quote('/'.join(map(str, path)))}?{urlencode(given | {'token': self.keys.token})}"
 
-    def download_url(self, blob: Oid, path: str) -> str:
+    def download_url(self, blob: Oid, path: str, prefix: str = "") -> str:
         name = path.rpartition("/")[2].encode(errors="replace").decode().replace("\n", " ")
-        place = f"/download/{blob}/{name}"
+        place = f"/download/{blob}/{prefix}{name}"
         return f"{quote(place)}?key={self.keys.download_key(place)}"
 
     def close(self) -> None:

@@ -50,6 +50,8 @@ def test_bad_input_gets_the_usual_error_and_records_nothing(driver, served):
         (served.get("runs", "r", "logs", "nothing", 1), "error[NOT_FOUND]"),
         (served.get("runs", "r", "logs", "implement", 1, after=-1), "whole number"),
         (served.get("diff", "--all", run.base, 0, 0), "not the id of an object"),
+        (served.get("diff", "ab", "cd", 0, 0), "has no tree ab"),
+        (served.get("download", run.base, "x"), "has no blob"),
         (served.get("diff", run.base, run.candidate, 7, 0), "no file 7"),
         (served.post("runs", "r", action="dance"), "no action 'dance'"),
         (served.post(action="land"), "no run was named"),
@@ -146,11 +148,16 @@ def test_a_colleagues_run_is_listed_and_approved_and_ours_stays_unshared(driver,
         theirs.seal("From a colleague")
         theirs.resume(remote="origin")
         wait_for(lambda: "waiting for approval" in served.get(q="colleague").words)
+        assert "not in this clone yet" in served.get("runs", "theirs").words
+        assert project.git("for-each-ref", "refs/foundry/runs/theirs") == ""
+        assert served.post("runs", "theirs", action="fetch").status == 303
         for run in ("theirs", "r"):
             assert served.act("approve-only", run).status == 200
         assert theirs.resume().status == "succeeded"
         assert driver.status().shared_through is None
-        wait_for(lambda: served.get("runs", "theirs").attributes("data-headline") == ["succeeded"])
+        wait_for(lambda: "has moved on" in served.get("runs", "theirs").words)
+        served.act("fetch", "theirs")
+        assert served.get("runs", "theirs").attributes("data-headline") == ["succeeded"]
 
         origin.path.rename(origin.path.with_name("gone"))
         wait_for(lambda: "Shared runs may be out of date" in served.get().words)

@@ -52,6 +52,7 @@ def test_a_review_by_keyboard_from_the_inbox_to_main(driver, served, page, world
     propose(driver.project, {"a.py": CODE.replace("1", "3"), "b.py": "b\n"})
     button(page, "Request changes").press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("Rejected request")
+    expect(page.locator("#decision")).to_be_focused()
     since = page.get_by_role("link", name="Since you last reviewed")
     expect(button(page, "Approve and land")).to_be_visible()
     told = (world / "stdin").read_text()
@@ -91,6 +92,21 @@ def test_a_run_that_changes_is_not_swapped_in_and_the_old_request_is_refused(dri
     expect(page.locator(".plus > span")).to_have_text(["new", "same"])
     expect(page.locator(".comment textarea")).to_have_value("About same")
     expect(page.locator("#unsent > *").first).to_contain_text("app.txt:1outdatedAbout seen")
+
+
+def test_another_view_of_the_diff_says_when_it_brings_a_newer_request(driver, served, page):
+    waiting(driver, {"app.txt": "first\n"})
+    for text in ("second\n", "third\n"):
+        page.goto(served.address("runs", "r"))
+        driver.reject("Again")
+        propose(driver.project, {"app.txt": text})
+        driver.resume()
+    page.locator(".minus").click(position={"x": 5, "y": 5})
+    page.keyboard.type("Keep it")
+    page.get_by_role("link", name="Since you last reviewed").click()
+    expect(page.locator(".plus")).to_have_text("third")
+    expect(page.get_by_role("alert")).to_contain_text("not what you last had on the screen")
+    expect(page.locator("#unsent > *")).to_have_text("app.txt:1 (removed)Keep itDelete")
 
 
 def test_the_queue_is_in_order_and_lands_and_search_finds_what_ended(project, served, page):
@@ -144,6 +160,21 @@ def test_a_log_is_followed_and_paged_while_a_comment_is_being_typed(driver, serv
         assert numbers == list(range(numbers[0], numbers[-1] + 1)) and numbers[0] > 1
         assert len(numbers) < 80_000
     assert settled(driver).needs == "approval"
+
+
+def test_a_comment_on_an_unchanged_line_is_found_again(driver, served, page):
+    text = "".join(f"line {n}\n" for n in range(1, 150))
+    driver.project.commit({"a.txt": text})
+    waiting(driver, {"a.txt": text + "more\n"})
+    page.goto(served.address("runs", "r"))
+    button(page, "↑ Previous 40 lines").click()
+    page.locator('[data-new="110"]').click(position={"x": 5, "y": 5})
+    page.keyboard.type("And here")
+    page.reload()
+    page.get_by_role("link", name="a.txt:110").click()
+    box = page.get_by_label("Comment on a.txt:110", exact=True)
+    expect(box).to_be_focused()
+    expect(box).to_have_value("And here")
 
 
 def test_a_long_diff_loads_only_what_is_near(driver, served, page):

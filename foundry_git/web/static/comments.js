@@ -33,8 +33,25 @@ function rowWith(comment) {
   return file && $(comment.removed ? `.minus[data-old="${line}"]` : `[data-new="${line}"]`, file);
 }
 
-/** Written on another candidate, in which its file was different. */
-const isOutdated = (comment) => comment.candidate !== main.dataset.candidate && !fileWith(comment);
+/** Show one more piece of the gap that hides the comment's line, if one does. */
+function uncover(comment) {
+  const file = !comment.removed && fileWith(comment), button = file && expanderFor(file, comment.line);
+  return button && expand(button);
+}
+
+async function reveal(comment) {
+  const file = fileWith(comment);
+  file.open = true;
+  while (!rowWith(comment)) {
+    const part = $(".unloaded", file);
+    if (!await (uncover(comment) || (part && loadPart(part)))) return file.scrollIntoView();
+  }
+  editorIn(rowWith(comment)).focus();
+}
+
+/** Written on another candidate, in which its file was different, whichever changes are shown. */
+const isOutdated = (comment) => comment.candidate !== main.dataset.candidate && !fileWith(comment)
+  && !$("#changes")?.dataset.allBlobs?.includes(comment.blob);
 
 function change(id, comment) {
   if (comment?.text) comments[id] = comment;
@@ -77,12 +94,9 @@ function listUnsent() {
   const all = written();
   if ($("#comment-count")) $("#comment-count").textContent = all.length || "";
   $("#unsent")?.replaceChildren(...all.map((comment) => {
-    const reveal = (event) => {
+    const onclick = (event) => {
       event.preventDefault();
-      const file = fileWith(comment), row = rowWith(comment);
-      file.open = true;
-      if (row) editorIn(row).focus();
-      else file.scrollIntoView();
+      reveal(comment);
     };
     const remove = () => {
       change(idOf(comment), null);
@@ -91,7 +105,7 @@ function listUnsent() {
     };
     const place = element("code", {}, placeOf(comment));
     return element("div", {},
-      fileWith(comment) ? element("a", {href: "#changes", onclick: reveal}, place) : place,
+      fileWith(comment) ? element("a", {href: "#changes", onclick}, place) : place,
       ...isOutdated(comment) ? [element("span", {className: "tag"}, "outdated")] : [],
       element("span", {className: "text", dir: "auto"}, comment.text),
       element("button", {
@@ -106,7 +120,11 @@ function showComments() {
     if (box.value && !text) editor.remove();
     else if (box.value !== text) box.value = text;
   }
-  for (const row of written().map(rowWith)) if (row) editorIn(row);
+  for (const comment of written()) {
+    const row = rowWith(comment);
+    if (row) editorIn(row);
+    else uncover(comment);
+  }
   if ($("#message") && !$("#message").value) $("#message").value = saved.get(messageKey) ?? "";
   listUnsent();
 }

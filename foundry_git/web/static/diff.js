@@ -20,14 +20,26 @@ async function replaceWith(target, address) {
 }
 
 const loading = new WeakMap();
-function loadPart(part) {
-  if (!loading.has(part)) {
-    loading.set(part, replaceWith(part, $("a", part).href).catch((error) => {
-      loading.delete(part);
+/** Gives the new part, or nothing if that failed. */
+function loadOnce(target, address) {
+  if (!loading.has(target)) {
+    loading.set(target, replaceWith(target, address).catch((error) => {
+      loading.delete(target);
       report(error);
     }));
   }
-  return loading.get(part);
+  return loading.get(target);
+}
+
+const loadPart = (part) => loadOnce(part, $("a", part).href);
+const expand = (button) => loadOnce(button.parentElement, button.dataset.expand);
+
+/** The button that would show this unchanged line, or come nearer to it. */
+function expanderFor(file, line) {
+  return $$("[data-expand]", file).find((button) => {
+    const query = new URL(button.dataset.expand, location).searchParams, first = Number(query.get("new"));
+    return line >= first && line < first + Number(query.get("size") ?? Infinity);
+  });
 }
 
 // A part that only flies past, as on a jump to the end, is not loaded.
@@ -43,7 +55,7 @@ on("click", ".unloaded a", (link, event) => {
   event.preventDefault();
   loadPart(link.parentElement);
 });
-on("click", "[data-expand]", (button) => replaceWith(button.parentElement, button.dataset.expand).catch(report));
+on("click", "[data-expand]", (button) => expand(button));
 on("click", "[data-whole]", (button) => replaceWith(button.closest(".part"), button.dataset.whole).catch(report));
 
 // Layout

@@ -68,7 +68,8 @@ async function load(address, options) {
     response = await fetch(address, options);
     text = await response.text();
   } catch {
-    throw new Refusal("The server does not answer. Runs go on without it; to start it again: git foundry inbox --web");
+    throw new Refusal("The server does not answer. Runs go on without it; to start it again, "
+      + `with your unsent text: git foundry inbox --web --port ${location.port}`);
   }
   if (response.status === 204) return null;
   const isHtml = response.headers.get("Content-Type")?.startsWith("text/html");
@@ -79,7 +80,7 @@ async function load(address, options) {
 
 function report(error, place = $("#notice")) {
   if (!(error instanceof Refusal)) throw error;
-  say(place, "bad", error.content);
+  if (error.content !== $("#offline .message > div")?.textContent) say(place, "bad", error.content);
 }
 
 // Updates
@@ -117,9 +118,27 @@ function morph(old, fresh) {
 }
 
 function show(page) {
+  const hadFocus = main.contains(document.activeElement);
   document.title = page.title;
   morph(main, $("#main", page));
+  if (hadFocus && !main.contains(document.activeElement)) ($("#decision") ?? main).focus({preventScroll: true});
+  noteAsking();
   document.dispatchEvent(new Event("updated"));
+}
+
+/** Remember, for this tab, what the run was last seen to ask. Gives what that was before. */
+function noteAsking(asking = main.dataset.asking) {
+  try {
+    const key = `asking ${main.dataset.run}`, before = sessionStorage.getItem(key);
+    sessionStorage.setItem(key, asking ?? "");
+    return before;
+  } catch { return null; }
+}
+
+// A reload, or another view of the diff, can bring a newer request with it.
+const askedBefore = noteAsking();
+if (askedBefore && main.dataset.asking && askedBefore !== main.dataset.asking) {
+  say($("#notice"), "open", "This is not what you last had on the screen: the run has changed, and asks anew.");
 }
 
 let address = new URL(location);
@@ -144,6 +163,7 @@ async function refresh() {
     // What a person is reading, and may answer, is never swapped under their eyes.
     const link = element("a", {className: "button", href: address, onclick: (event) => {
       event.preventDefault();
+      noteAsking("");
       location.reload();
     }}, "Show it");
     say(status, "open", `This run has changed since you opened it. Now: ${fresh.headline}.`, link);
@@ -182,7 +202,7 @@ on("input", "#search", (box) => {
 
 // Actions
 
-on("submit", "form[method=post]", async (form, event) => {
+on("submit", "form[method=post]:not([data-navigates])", async (form, event) => {
   event.preventDefault();
   const button = event.submitter, fields = new URLSearchParams(new FormData(form, button));
   const detail = {button, fields};
