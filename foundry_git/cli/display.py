@@ -32,7 +32,7 @@ def facts_text(facts: Sequence[tuple[str, str]], indent: str = "") -> str:
 
 
 def run_text(run: Run, state: State) -> str:
-    lines = [f"{run.id}: {run.status}{_why(run, state)}"]
+    lines = [f"{run.id}: {run.status}{_why(run, state)}" + " (archived)" * run.archived]
     if run.question:  # marked, so that no line of it can pass for one of Foundry's
         lines += [f"  > {line}" for line in printable(run.question).split("\n")]
     if run.request:
@@ -81,7 +81,7 @@ def status_text(run: Run, state: State, effects: int, orphans: Sequence[str]) ->
     problem = []
     if run.problem:
         problem = [f"{run.problem.code}: " + run.problem.message.replace("\n", "\n  ")]
-        problem += [f"hint: {hint}" for hint in run.problem.hint.splitlines()]
+        problem += [f"hint: {hint}" for hint in run.problem.hint.splitlines() if not run.archived]
     blocks = [f"{headline}\n{table(facts, '  ')}", table(steps, "  "), "\n".join(problem + after)]
     return "\n\n".join(filter(None, blocks))
 

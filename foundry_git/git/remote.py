@@ -4,14 +4,14 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
-from typing import NamedTuple
 
 from foundry_git.git import settings
 from foundry_git.git.addresses import identities_of, identity_of
 from foundry_git.git.bounded import NO_ANSWER, has_terminal, run_bounded
+from foundry_git.git.bulk_refs import Move
 from foundry_git.git.command import failure, said
 from foundry_git.git.repo import Repo
 from foundry_git.git.shallow import history_kept
@@ -29,6 +29,10 @@ from foundry_git.system import failpoints, locks
 
 _PAUSES_S = (0.0, 0.5, 2.0)  # before each try
 _DEEPENINGS = ("--deepen=8", "--deepen=64", "--deepen=1024", "--unshallow")
+_FETCH_FLAGS = (
+    *("--quiet", "--no-tags", "--no-prune", "--refmap=", "--no-write-fetch-head"),
+    *("--no-recurse-submodules", "--no-auto-maintenance", "--no-write-commit-graph"),
+)
 _LOST_RACE = re.compile(
     r"stale info|incorrect old value|cannot lock ref|failed to (update|lock)|already exists"
 )
@@ -47,13 +51,8 @@ _CREDENTIAL = re.compile(r"(?<=://)\S*@")
 #: A stand-in for the address that pushes go to. Git would apply `insteadOf` to that one again.
 _PUSH_ADDRESS = "foundry-push-address:"
 _REFS_AT_ONCE = 100
-
-
-class Move(NamedTuple):
-    """A compare-and-set of one ref."""
-
-    expected: Oid | None
-    new: Oid
+#: Of the arguments that name the refs of one push. macOS allows a command 1 MiB.
+_PUSH_BYTES = 640 * 1024
 
 
 def named_remote(repo: Repo, name: str | None) -> "Remote | None":
@@ -146,6 +145,13 @@ class Remote:
         shallow = depth is not None and self.repo.shallow_commits()
         return self._fetch(refs, [f"--depth={depth}"] if shallow else [])
 
+    def fetch_commits(self, commits: Iterable[Oid], *, depth: int | None = None) -> bool:
+        """Fetch them by id, with no ref. False if that fails: not every server allows it."""
+        specs = "".join(f"{oid}\n" for oid in commits).encode()
+        flags = [*_FETCH_FLAGS, "--no-filter", *[f"--depth={depth}"] * bool(depth)]
+        with self._fetching(may_cut=bool(depth)):
+            return not self._run(["fetch", *flags, "--stdin", self._source], specs).returncode
+
     def fetch_branch(self, branch: str) -> Oid | None:
         ref = f"refs/heads/{branch}"
         # With an earlier copy to build on, a plain fetch brings only what is new.
@@ -180,17 +186,27 @@ class Remote:
         # Git takes a tip that it has not fetched for no common history, and sends all of ours.
         return self._push({ref: Move(expected, new)}, negotiate=hooks and expected is None)[ref]
 
-    def push_many(self, moves: Mapping[str, Move]) -> dict[str, Oid | None]:
-        """As `push` with no hook, in few requests. Each ref wins or loses by itself."""
+    def push_many(
+        self, moves: Mapping[str, Move], *, together: bool = False
+    ) -> dict[str, Oid | None]:
+        """As `push` with no hook, in few requests. Each ref wins or loses by itself.
+
+        `together` is for moves that send no history. Thousands then go in one transaction, which
+        spares the server from writing its packed refs again for each.
+        """
         items, found = list(moves.items()), dict[str, Oid | None]()
-        for start in range(0, len(items), _REFS_AT_ONCE):
-            found |= self._push(dict(items[start : start + _REFS_AT_ONCE]), negotiate=False)
+        each_bytes = 2 * (max(map(len, moves), default=0) + len(self.repo.formats.no_oid) + 20)
+        most = _PUSH_BYTES // each_bytes if together else _REFS_AT_ONCE
+        for start in range(0, len(items), most):
+            some = dict(items[start : start + most])
+            found |= self._push(some, negotiate=False, atomic=together and len(some) > 1)
         return found
 
     def ask_hook(self, ref: str, move: Move) -> RemoteDeclined | None:
         """What the user's pre-push hook has against that push, if anything."""
         from foundry_git.git import push_hook
 
+        assert move.new is not None
         repo, url = self.repo, self._urls[0]
         name = self.name if self._address is None else url
         done = push_hook.run(
@@ -204,17 +220,22 @@ class Remote:
             "mend what it reports, then run this again; it sees a copy of HEAD, not your edits",
         )
 
-    def _push(self, moves: dict[str, Move], *, negotiate: bool) -> dict[str, Oid | None]:
+    def _push(
+        self, moves: dict[str, Move], *, negotiate: bool, atomic: bool = False
+    ) -> dict[str, Oid | None]:
         flags = ["-c", "push.negotiate=true"] if negotiate else []
         flags += ["push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no"]
         target = self.name if self._address is None else _PUSH_ADDRESS
         found: dict[str, Oid | None] = {}
-        for pause_s in _PAUSES_S:
+        for pause_s in (0.0,) * atomic + _PAUSES_S:
             time.sleep(pause_s)
             leases = (f"--force-with-lease={ref}:{old or ''}" for ref, (old, _) in moves.items())
-            specs = (f"{new}:{ref}" for ref, (_, new) in moves.items())
+            specs = (f"{new or ''}:{ref}" for ref, (_, new) in moves.items())
             failpoints.reach("push.before")
-            done = self._run([*flags, "--no-verify", *leases, target, *specs])
+            done = self._run(
+                [*flags, *["--atomic"] * atomic, "--no-verify", *leases, target, *specs]
+            )
+            atomic = False  # one lost race fails them all, and not every server can do it
             failpoints.reach("push.after")
             if done.returncode == 0:
                 return found | {ref: move.new for ref, move in moves.items()}
@@ -223,7 +244,8 @@ class Remote:
             complaint = _CREDENTIAL.sub("", said(stderr + b"\n" + done.stdout))
             self._check_object_format(complaint)
             try:
-                there = self.list_refs(*moves)  # a failure can hide a push that landed
+                # A failure can hide a push that landed.
+                there = self.list_refs(*(moves if len(moves) <= _REFS_AT_ONCE else ()))
             except RemoteUnavailable:
                 raise self._unsettled(moves, complaint) from None
             found |= {ref: there.get(ref) for ref in moves}
@@ -265,18 +287,22 @@ class Remote:
 
     def _fetch(self, refs: Sequence[str], flags: list[str]) -> bool:
         may_cut = any(flag.startswith("--depth=") for flag in flags)
-        flags = [*flags, "--quiet", "--no-tags", "--no-prune", "--refmap=", "--no-write-fetch-head"]
-        flags += ["--no-recurse-submodules", "--no-auto-maintenance", "--no-write-commit-graph"]
+        flags = [*flags, *_FETCH_FLAGS]
         if refs[0].startswith("refs/foundry/"):
             flags.append("--no-filter")  # or a partial clone would fetch events one at a time
         specs = "".join(f"+{ref}:{self.tracking(ref)}\n" for ref in refs).encode()
+        with self._fetching(may_cut=may_cut):
+            done = self._insist("fetch", *flags, "--stdin", self._source, stdin=specs)
+        return done.returncode == 0
+
+    @contextmanager
+    def _fetching(self, *, may_cut: bool) -> Iterator[None]:
         with locks.exclusive(self.repo.locks_dir / "fetch", "fetching", timeout_s=self.timeout_s):
             self.repo.refs.clear_stale_locks(f"refs/foundry/remotes/{self.name}/")
             failpoints.reach("fetch.before")
             with history_kept(self.repo) if may_cut else nullcontext():
-                done = self._insist("fetch", *flags, "--stdin", self._source, stdin=specs)
+                yield
             failpoints.reach("fetch.after")
-        return done.returncode == 0
 
     def _insist(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
         for pause_s in _PAUSES_S:

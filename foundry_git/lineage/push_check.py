@@ -17,10 +17,11 @@ from foundry_git.lineage import commits
 from foundry_git.lineage.findings import Finding
 from foundry_git.lineage.trusted_policy import Policies, Warn, default_tip
 from foundry_git.model.errors import FormatTooNew, Hint, Usage
-from foundry_git.model.ids import Oid, short
+from foundry_git.model.ids import Oid, is_name, short
 from foundry_git.store import locations
 
 if TYPE_CHECKING:
+    from foundry_git.lineage.archive_check import ArchiveRules
     from foundry_git.lineage.verdicts import Judge
 
 _HEADS = "refs/heads/"
@@ -93,10 +94,8 @@ class Push:
         for ref, old, new in self._updates:
             if not f"{ref}/".startswith("refs/foundry/"):
                 continue
-            from foundry_git.lineage.foundry_ref_check import objection
-
             try:
-                reason = objection(self._repo, ref, old=old, new=new)
+                reason = self._objection(ref, old, new)
             except FormatTooNew as cause:
                 # A server must not take what it cannot check. A client leaves that to the server.
                 reason = (
@@ -104,8 +103,31 @@ class Push:
                 )
             if reason:
                 yield Refusal(ref, reason)
-            elif new and ref.startswith(locations.RUNS):
+            elif new and ref.startswith(locations.RUNS) and not self._archive.is_removal(new):
                 self._arriving[ref.removeprefix(locations.RUNS)] = new
+
+    def _objection(self, ref: str, old: Oid | None, new: Oid | None) -> str | None:
+        from foundry_git.lineage.foundry_ref_check import objection
+        from foundry_git.store.archive import ARCHIVE_REFS
+
+        run_id, is_server = ref.removeprefix(locations.RUNS), self._remote is None
+        if ref.startswith(ARCHIVE_REFS):
+            # Only the server has the journals and the earlier archive to compare it with.
+            return self._archive.against_shard(ref, old, new) if is_server or not new else None
+        if is_server and is_name(run_id):
+            if self._archive.is_removal(new):
+                return self._archive.against_removal(run_id, old)
+            if reason := self._archive.against_journal(run_id, old):
+                return reason
+        elif new and self._archive.is_removal(new):  # a mirror passes its stubs on
+            return None
+        return objection(self._repo, ref, old=old, new=new)
+
+    @cached_property
+    def _archive(self) -> "ArchiveRules":
+        from foundry_git.lineage.archive_check import ArchiveRules
+
+        return ArchiveRules(self._repo)
 
     def _check_branch(self, update: Update) -> Iterator[Refusal]:
         repo, (ref, old, new) = self._repo, update
@@ -182,8 +204,8 @@ def guarded_default(repo: Repo, remote: str | None) -> str | None:
 def _through_aliases(repo: Repo, updates: list[Update]) -> list[Update]:
     """A push to a symbolic ref moves the ref that it points to, so that is the one to judge."""
     targets: dict[str, str] = {}
-    for start in range(0, len(updates), 200):  # a mirror's refs would not fit in one command
-        refs = (update.ref for update in updates[start : start + 200])
+    if updates:  # a mirror's refs would not fit in one command
+        refs = [update.ref for update in updates] if len(updates) <= 200 else []
         rows = repo.git.text("for-each-ref", "--format=%(refname) %(symref)", "--", *refs)
         targets |= (row.partition(" ")[::2] for row in rows.split("\n"))
     return [update._replace(ref=targets.get(update.ref) or update.ref) for update in updates]

@@ -3,24 +3,39 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.change import patch_ids
 from foundry_git.model import events as ev
 from foundry_git.model.effect_events import EffectReserved, EffectRetried
+from foundry_git.model.errors import Integrity, SchemaTooNew
+from foundry_git.model.fact import Event
 from foundry_git.model.ids import Oid, is_name
 from foundry_git.model.kinds.checkpoint import CheckpointRequested
 from foundry_git.model.kinds.land import land_step
 from foundry_git.model.state import State
 from foundry_git.store import locations
+from foundry_git.store.archive import (
+    ALL_SHARDS,
+    ARCHIVE_REFS,
+    Archived,
+    Shard,
+    known_shards,
+    shard_ref,
+)
+from foundry_git.store.archive_host import Host
 from foundry_git.store.journal import CANDIDATE_TRAILER, Journal
 
 if TYPE_CHECKING:
     from foundry_git.git.remote import Remote
 
+#: A shard that cannot be read says nothing against a run that has a journal.
+_UNREADABLE = (Integrity, SchemaTooNew)
 _HINT = re.compile(r"\S*/runs/([^/ ]+) ([0-9a-f]+)" + " ([0-9a-f]{40,64})" * 3)
 
 
@@ -34,6 +49,7 @@ class GatePass(NamedTuple):
 class Recorded(NamedTuple):
     state: State  # after the last event
     gate_passes: list[GatePass]
+    is_archived: bool = False  # its logs and outputs have gone
 
 
 class CandidateHint(NamedTuple):
@@ -52,27 +68,50 @@ class RunIndex:
     ) -> None:
         """`arriving` are journals, by run id, that come in the same push and have no ref yet."""
         self._repo, self._remote, self._arriving = repo, remote, arriving
+        self._host = Host(repo, remote)
         self._fetched: dict[str, Oid | None] = {}
         self._read: dict[tuple[str, Oid], Recorded] = {}
+        self._shards: dict[Oid, Shard] = {}
+
+    def prefetch(self, run_ids: Iterable[str]) -> None:
+        """Bring those runs, from their journals or the archive, with one listing and one fetch."""
+        names = [name for name in run_ids if is_name(name) and name not in self._fetched]
+        if self._remote and names:
+            journals = [locations.RUNS + name for name in names]
+            tips = self._host.fetch(self._listed, {*map(shard_ref, names)}, journals)
+            self._fetched |= {name: tips.get(locations.RUNS + name) for name in names}
+            self.__dict__.pop("_known_shards", None)
 
     def tips(self, run_id: str) -> Iterator[Oid]:
-        """The copies of a run's journal, by direct lookup."""
+        """The copies of a run: its journals and the shards that hold it, by direct lookup."""
         repo = self._repo
         if run_id in self._arriving:
             yield self._arriving[run_id]
-        if tip := self._fetch(run_id):
-            yield tip
-        if tip := repo.refs.read(locations.RUNS + run_id):
-            yield tip
-        for remote in self._remote_names:
-            if tip := repo.refs.read(f"{locations.REMOTES}{remote}/runs/{run_id}"):
+        self.prefetch([run_id])
+        with suppress(*_UNREADABLE):
+            if (found := self._host.get(run_id)) and found.row.is_forgotten:
+                return
+        refs = (f"{locations.REMOTES}{remote}/runs/{run_id}" for remote in self._remote_names)
+        stored = map(repo.refs.read, (locations.RUNS + run_id, *refs))
+        for tip in chain([self._fetched.get(run_id)], stored):
+            if tip and tip != self._host.stub:
                 yield tip
+        yield from (one.shard.tip for one in self._archived(run_id) if not one.row.is_forgotten)
+
+    def is_forgotten(self, run_id: str) -> bool:
+        with suppress(*_UNREADABLE):
+            return any(one.row.is_forgotten for one in self._archived(run_id))
+        return False
 
     def read(self, run_id: str, tip: Oid) -> Recorded:
         if (run_id, tip) not in self._read:
-            if self._repo.shallow_commits():
-                self._fetch(run_id)
-            self._read[run_id, tip] = _replay(Journal(self._repo.objects, run_id, tip))
+            if found := tip in self._shards and self._shards[tip].get(run_id):
+                self._host.fetch_kept([found.row])
+                history = found.history()
+            else:
+                self._make_whole(run_id)
+                history = Journal(self._repo.objects, run_id, tip).history()
+            self._read[run_id, tip] = replay(history)._replace(is_archived=bool(found))
         return self._read[run_id, tip]
 
     def with_tree(self, tree: Oid) -> list[CandidateHint]:
@@ -85,9 +124,9 @@ class RunIndex:
     def hints(self) -> list[CandidateHint]:
         """Every run that has a candidate. This is the only scan."""
         if self._remote:
-            from foundry_git.store.remote_sync import FIRST_DEPTH
-
-            self._remote.fetch_many([locations.RUNS + "*"], depth=FIRST_DEPTH)
+            journals = [ref for ref in self._listed if ref.startswith(locations.RUNS)]
+            self._host.fetch(self._listed, ALL_SHARDS, journals)
+            self.__dict__.pop("_known_shards", None)
         trailer = f"%(trailers:key={CANDIDATE_TRAILER},valueonly,unfold,separator=%x20)"
         tracking = (f"{locations.REMOTES}{remote}/runs/" for remote in self._remote_names)
         rows = self._repo.git.text(
@@ -100,9 +139,12 @@ class RunIndex:
             text = self._repo.objects.commit(tip).message.partition(f"\n{CANDIDATE_TRAILER}: ")[2]
             rows.append(f"{locations.RUNS}{run_id} {tip} {text.strip()}")
         found = (match.groups() for match in map(_HINT.fullmatch, rows) if match)
-        hints = (
+        hints = [
             CandidateHint(run_id, *map(Oid, oids)) for run_id, *oids in found if is_name(run_id)
-        )
+        ]
+        for shard in self._known_shards.values():
+            with suppress(*_UNREADABLE):
+                hints += [CandidateHint(n, shard.tip, *r.change) for _, n, r in shard if r.change]
         return list(dict.fromkeys(hints))
 
     @cached_property
@@ -129,18 +171,33 @@ class RunIndex:
     def _remote_names(self) -> list[str]:
         return self._repo.remote_names()
 
-    def _fetch(self, run_id: str) -> Oid | None:
-        if self._remote and run_id not in self._fetched:
+    @cached_property
+    def _listed(self) -> dict[str, Oid]:
+        return self._host.list_refs(locations.RUNS, ARCHIVE_REFS)
+
+    @cached_property
+    def _known_shards(self) -> dict[str, Shard]:
+        found = known_shards(self._repo).items()
+        return {ref: self._shards.setdefault(shard.tip, shard) for ref, shard in found}
+
+    def _archived(self, run_id: str) -> Iterator[Archived]:
+        name = shard_ref(run_id).removeprefix(ARCHIVE_REFS)
+        shards = (shard for ref, shard in self._known_shards.items() if ref.endswith(name))
+        return filter(None, (shard.get(run_id) for shard in shards))
+
+    def _make_whole(self, run_id: str) -> None:
+        """The first fetch of a shallow clone may have cut a long journal."""
+        if self._remote and self._repo.shallow_commits():
             from foundry_git.store.remote_sync import fetch_journal
 
-            journal = fetch_journal(self._remote, run_id)
-            self._fetched[run_id] = journal.tip.oid if journal else None
-        return self._fetched.get(run_id)
+            self.prefetch([run_id])
+            if tip := self._fetched[run_id]:
+                fetch_journal(self._remote, run_id, tip=tip)
 
 
-def _replay(journal: Journal) -> Recorded:
+def replay(history: Iterable[tuple[Event, State]]) -> Recorded:
     gate_passes: dict[object, GatePass] = {}
-    for event, state in journal.history():
+    for event, state in history:
         match event.fact:
             case EffectReserved(key=step) | EffectRetried(key=step):
                 before: str | None = step

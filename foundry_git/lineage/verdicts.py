@@ -94,6 +94,8 @@ class Case:
             found = _best(self._against(run_id, tip) for tip in self.index.tips(run_id))
         except (errors.Integrity, errors.SchemaTooNew) as cause:  # from fetching or finding it
             return self._failure(run_id, cause)
+        if not (found and found.verdict == "verified") and self.index.is_forgotten(run_id):
+            return _finding(commit, "unknown", run_id, f"run {run_id} was forgotten")
         return found or _finding(commit, "unknown", run_id, f"run {run_id} is not here")
 
     def search(self) -> Finding:

@@ -120,7 +120,9 @@ class Verifier:
             # A merge that has A as its second parent could put back any older tree.
             if old and line and line[-1].parents[:1] != (old,) and repo.is_ancestor(old, new):
                 objection = rewrites(old)
-        judge, on_line = Judge(repo, RunIndex(repo, remote=self._remote)), {c.oid for c in line}
+        index = RunIndex(repo, remote=self._remote)
+        index.prefetch(name for commit in judged if not commit.cut for name in commit.runs)
+        judge, on_line = Judge(repo, index), {c.oid for c in line}
         findings = [
             replace(
                 judge.judge(commit, trusted, policy),

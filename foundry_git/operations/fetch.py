@@ -1,9 +1,11 @@
 """`fetch`: taking runs from a remote."""
 
 import shlex
+from collections.abc import Collection
 
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
+from foundry_git.model.archived import RunArchived
 from foundry_git.model.errors import (
     FormatTooNew,
     FoundryError,
@@ -14,13 +16,15 @@ from foundry_git.model.errors import (
     RunExists,
     SchemaTooNew,
 )
-from foundry_git.model.ids import Oid, is_name
+from foundry_git.model.ids import Oid
 from foundry_git.model.moving import is_closed
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.operations.share import named_revisions
-from foundry_git.store import locations, remote_sync
+from foundry_git.store import remote_sync
+from foundry_git.store.archive_host import Host
 from foundry_git.store.moved_hosts import HostMoved
+from foundry_git.store.retire import retire
 from foundry_git.store.revisions import RevisionLog
 from foundry_git.store.runs import Runs
 
@@ -32,7 +36,10 @@ def fetch(
     runs: Runs, run_id: str | None, remote_name: str | None, reporter: Reporter
 ) -> list[State]:
     """Bring one run or all of them from a remote, with the revisions that they name."""
-    remote, run_ids = fetch_journals(runs, run_id, remote_name, reporter)
+    try:
+        remote, run_ids = fetch_journals(runs, run_id, remote_name, reporter)
+    except RunArchived:
+        return [runs.get_or_archived(run_id)]
     _fetch_revisions(runs, remote, run_ids)
     return [runs.get(taken) for taken in run_ids]
 
@@ -47,10 +54,15 @@ def fetch_journals(
     else:
         remote = remote_sync.default_remote(runs.repo, remote_name)
     taken, faults = [], list[FoundryError]()
-    for name, tip in (fetch_tips(remote) if run_id is None else {run_id: None}).items():
+    tips = fetch_tips(remote) if run_id is None else {run_id: None}
+    archive = _catch_up_with_archive(runs, remote, tips) if run_id is None else None
+    for name, tip in tips.items():
         try:
-            if _take(runs, remote, name, tip):
+            if _take(runs, remote, name, tip, archive):
                 taken.append(name)
+        except RunArchived:
+            if run_id is not None:
+                raise
         except _ONE_RUNS_FAULT as fault:
             if run_id is None and isinstance(fault, NotFound):  # never shared, which is no fault
                 reporter.warning(f"{fault.message}; it is kept only as evidence for verify")
@@ -113,26 +125,23 @@ def _fetch_revisions(runs: Runs, remote: Remote, run_ids: list[str]) -> None:
             revisions.follow_locally(latest.oid)
 
 
-def _take(runs: Runs, remote: Remote, run_id: str, tip: Oid | None) -> bool:
+def _catch_up_with_archive(runs: Runs, remote: Remote, tips: Collection[str]) -> Host:
+    """Drop this clone's copies of runs that have gone there. Read what the new runs will ask."""
+    heads, archive = {head.id: head for head in runs.heads()}, Host(runs.repo, remote)
+    gone = [head for head in heads.values() if remote.is_at(head.remote) and head.id not in tips]
+    archive.read([*(head.id for head in gone), *(name for name in tips if name not in heads)])
+    entries = ((head, archive.get(head.id)) for head in gone)
+    retire(runs, [(h, found) for h, found in entries if found and found.row.origin == h.origin])
+    return archive
+
+
+def _take(runs: Runs, remote: Remote, run_id: str, tip: Oid | None, archive: Host | None) -> bool:
     known = runs.find(run_id)
     if known and remote_sync.was_accepted(runs, run_id):
         remote_sync.deciding_remote(runs.repo, known.head, remote.name)
-    return remote_sync.sync(runs, remote, run_id, tip=tip)
+    return remote_sync.sync(runs, remote, run_id, tip=tip, archive=archive)
 
 
 def fetch_tips(remote: Remote) -> dict[str, Oid | None]:
     """Fetch the journals that have moved, in as few requests as a shallow clone allows."""
-    repo, prefix = remote.repo, remote.tracking(locations.RUNS)
-    there = {
-        ref: tip
-        for ref, tip in remote.list_refs(locations.RUNS + "*").items()
-        if is_name(ref.removeprefix(locations.RUNS))
-    }
-    here = repo.list_refs(prefix, locations.RUNS)
-    moved = [ref for ref, tip in there.items() if here.get(remote.tracking(ref)) != tip]
-    new = [ref for ref in moved if ref not in here and remote.tracking(ref) not in here]
-    for refs, depth in ((new, remote_sync.FIRST_DEPTH), (sorted({*moved} - {*new}), None)):
-        if refs:
-            remote.fetch_many(refs, depth=depth)
-    here = repo.list_refs(prefix)
-    return {ref.removeprefix(locations.RUNS): here.get(remote.tracking(ref)) for ref in there}
+    return {**Host(remote.repo, remote).fetch_journals()}

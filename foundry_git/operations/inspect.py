@@ -14,8 +14,7 @@ from foundry_git.store.runs import Runs
 
 def read_events(runs: Runs, state: State) -> Iterator[Event]:
     """In order, each checked against the chain and the rules as it is read."""
-    run_id = state.head.id
-    return (event for event, _ in fold.history(run_id, runs.ledger.lines(run_id)))
+    return (event for event, _ in fold.history(state.head.id, runs.lines(state)))
 
 
 def event_json(event: Event) -> bytes:

@@ -7,11 +7,12 @@ is finished by the same command, in any clone, and at no moment can both hosts d
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from foundry_git.git.addresses import identity_of
-from foundry_git.git.remote import Move, Remote, remote_at
+from foundry_git.git.bulk_refs import Move
+from foundry_git.git.remote import Remote, remote_at
 from foundry_git.git.repo import Repo
 from foundry_git.model import events as ev
 from foundry_git.model import fold, moving
@@ -39,9 +40,12 @@ from foundry_git.model.state import State
 from foundry_git.model.text import did_you_mean, some_of
 from foundry_git.operations.fetch import fetch_tips
 from foundry_git.operations.inside_step import refuse_inside_step
+from foundry_git.operations.move_archive import copy_entries, last_fetched
 from foundry_git.operations.move_survey import Copy, Due, Survey, Surveyor
 from foundry_git.operations.share import offer_revisions
 from foundry_git.store import leases, locations, moved_hosts, remote_sync
+from foundry_git.store.archive import Archived
+from foundry_git.store.archive_host import Host
 from foundry_git.store.journal import write_batch
 from foundry_git.store.ledger import now
 from foundry_git.store.runs import Runs, new_nonce
@@ -110,6 +114,7 @@ class _Mover:
         # Before any fetch replaces them: the new remote may be the old one with another address.
         seen = self._fetched(locations.RUNS)
         self._surveyor = Surveyor(runs, identities, new, gone=gone, seen=seen)
+        self._seen_archived = last_fetched(filter(None, (new, old)) if gone else ())
         self._seen_revisions = {
             prefix + name: tip
             for prefix in locations.REVISIONS.values()
@@ -119,11 +124,14 @@ class _Mover:
     def move(self) -> list[State]:
         has_begun, faults = False, list[FoundryError]()
         for _ in range(_ROUNDS):
-            survey = self._surveyor.survey(self._tips_on_old() | self._closed_here)
+            tips = self._tips_on_old() | self._closed_here
+            archived = self._archived_on_old(tips)  # second: a run is there before its ref goes
+            survey = self._surveyor.survey(tips, archived)
             if survey.to_close or not has_begun:
                 self._check_not_held(survey.to_close, has_begun=has_begun)
                 # First, so that a new host which refuses them leaves the old one as it was.
                 self._copy(survey.to_copy)
+                self._copy_archive(archived)
                 self._close(survey.to_close)
                 has_begun = True
             elif survey.to_open:
@@ -131,7 +139,8 @@ class _Mover:
                 faults = self._copy_revisions(survey.to_open)
                 self._open(survey.to_open)
             else:
-                return self._finish(survey, faults or self._copy_revisions([]))
+                faults = faults or self._copy_revisions([])
+                return self._finish(survey, faults + self._copy_archive(archived))
         raise StoreBusy(
             "runs keep changing on the old host", "stop its jobs, then run this command again"
         )
@@ -144,6 +153,22 @@ class _Mover:
                 self._go_without(error)
                 self._can_read = False
         return {}
+
+    def _archived_on_old(self, journals: Collection[str]) -> dict[str, Archived]:
+        entries = self._seen_archived
+        if self._old and self._can_read:
+            old = Host(self._repo, self._old)
+            old.read()
+            entries = [*entries, *old.entries()]
+        return {found.run_id: found for found in entries if found.run_id not in journals}
+
+    def _copy_archive(self, archived: Mapping[str, Archived]) -> list[FoundryError]:
+        if not archived:
+            return []
+        stubs: Collection[str] = archived
+        if self._old and self._can_read:
+            stubs = Host(self._repo, self._old).stubs()
+        return copy_entries(archived.values(), Host(self._repo, self._new), stubs=stubs)
 
     def _fetched(self, prefix: str) -> dict[str, Oid]:
         """By name: what this clone last saw under `prefix`, if the old host may not answer."""

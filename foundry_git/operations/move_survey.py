@@ -1,9 +1,10 @@
 """What a move to another host has still to do, read from the two hosts and from this clone."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from foundry_git.git.remote import Move, Remote
+from foundry_git.git.bulk_refs import Move
+from foundry_git.git.remote import Remote
 from foundry_git.model.errors import FoundryError, Hint, Integrity, RunExists, SchemaTooNew
 from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
@@ -65,9 +66,10 @@ class Surveyor:
         self._runs, self._old, self._new, self._gone, self._seen = runs, old, new, gone, seen
         self._read: dict[tuple[str, Oid], Copy] = {}
 
-    def survey(self, on_old: Mapping[str, Oid | None]) -> Survey:
+    def survey(self, on_old: Mapping[str, Oid | None], archived: Collection[str]) -> Survey:
+        """The `archived` have left the old host, whatever copies of them are still about."""
         found, on_new, own = Survey([], [], [], [], [], []), fetch_tips(self._new), self._own()
-        for run_id in sorted({*on_old, *on_new, *own, *self._seen}):
+        for run_id in sorted({*on_old, *on_new, *own, *self._seen}.difference(archived)):
             try:
                 at_old, at_new, *ours = (
                     self._at(run_id, tips.get(run_id)) for tips in (on_old, on_new, self._seen, own)

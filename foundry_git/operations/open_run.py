@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from foundry_git.git.remote import Remote
 from foundry_git.model import events as ev
+from foundry_git.model.archived import RunArchived
 from foundry_git.model.candidate import edit_refusal
 from foundry_git.model.errors import Hint, NotFound, RemoteUnavailable, Usage
 from foundry_git.model.fact import Fact
@@ -90,11 +91,13 @@ def _fetch_unknown(runs: Runs, run_id: str, remote_name: str | None) -> None:
         remote = remote_sync.default_remote(runs.repo, remote_name)
         if remote_sync.sync(runs, remote, run_id):
             return
+    except RunArchived:
+        raise
     except (NotFound, RemoteUnavailable, Usage):
         # With no remote named, the likeliest cause is a mistyped id, not the network.
         if remote_name is not None:
             raise
-    if remote_name is None:
+    if remote_name is None or runs.has_left(run_id):
         raise runs.not_found(run_id)
     raise NotFound(
         f"there is no run {run_id} here or on {remote_name}",

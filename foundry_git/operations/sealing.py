@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.required_signers import shortfalls
 from foundry_git.model import codec, limits
+from foundry_git.model.archived import ArchivedState, RunArchived
 from foundry_git.model.errors import Fenced, Hint, LeaseHeld, NotFound, RunExists, Usage
 from foundry_git.model.evidence import RevisionLink
 from foundry_git.model.fact import Fact
@@ -160,9 +162,10 @@ def join(runs: Runs, state: State, wanted: dict[str, object], remote: Remote | N
             f"run {run_id} exists, with another {' and '.join(differing)} ({sealed})",
             *hints,
         )
-    if remote and not remote_sync.was_accepted(runs, run_id):
-        _share_or_join(runs, run_id, remote, inputs)
-        state = runs.get(run_id)
+    if remote and not (isinstance(state, ArchivedState) or remote_sync.was_accepted(runs, run_id)):
+        with suppress(RunArchived):  # its twin has finished meanwhile
+            _share_or_join(runs, run_id, remote, inputs)
+        state = runs.get_or_archived(run_id)
     return state
 
 
@@ -174,12 +177,18 @@ def find_run(
     if run_id is None:
         return None
     state = runs.find(run_id)
-    if remote is None:
+    if remote:
+        if state and state.head.remote:
+            remote_sync.deciding_remote(runs.repo, state.head, remote.name)
+        with suppress(RunArchived):
+            remote_sync.sync(runs, remote, run_id, twin_by=partial(_inputs, same))
+        state = runs.find(run_id)
+    if state or not runs.has_left(run_id):
         return state
-    if state and state.head.remote:
-        remote_sync.deciding_remote(runs.repo, state.head, remote.name)
-    remote_sync.sync(runs, remote, run_id, twin_by=partial(_inputs, same))
-    return runs.find(run_id)
+    try:
+        return runs.get_or_archived(run_id)
+    except RunArchived as gone:
+        raise RunExists(gone.message, *gone.hints) from gone
 
 
 def plan_inputs(plan: Plan, names: tuple[str, ...]) -> dict[str, object]:

@@ -11,8 +11,10 @@ from foundry_git.model.evidence import RevisionLink
 from foundry_git.model.fold import parse_event
 from foundry_git.model.state import State
 from foundry_git.operations.inside_step import refuse_inside_step
+from foundry_git.operations.move_archive import share_evidence
 from foundry_git.operations.open_run import Opened
 from foundry_git.store import moved_hosts, remote_sync
+from foundry_git.store.archive import in_own_archive
 from foundry_git.store.revisions import RevisionLog
 from foundry_git.store.runs import Runs
 
@@ -21,6 +23,9 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
     """Make a remote the one that decides for the run, and have it accept all that is here."""
     if restore:
         refuse_inside_step(runs.repo, "restore a run on its remote")
+    if runs.find(run_id) is None and (found := in_own_archive(runs.repo, run_id)):
+        share_evidence(found, remote_sync.default_remote(runs.repo, remote_name, pushing=True))
+        return found.state()
     state = runs.verified(run_id)
     if state.head.remote:
         remote = remote_sync.deciding_remote(runs.repo, state.head, remote_name)

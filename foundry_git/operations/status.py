@@ -1,9 +1,11 @@
 """`status` and `list`: where runs stand. This loads neither libgit2 nor the TOML reader."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from foundry_git.git.repo import Repo
+from foundry_git.model.archived import ArchivedState, RunArchived
 from foundry_git.model.errors import FormatTooNew
 from foundry_git.model.head import Head, StepState
 from foundry_git.model.kinds.checkpoint import waiting_checkpoint
@@ -72,7 +74,8 @@ def summarise(repo: Repo, state: State) -> Run:
                 _signed_by(done),
             )
         )
-    needs, command = what_next(repo, state, status, in_doubt)
+    is_archived = isinstance(state, ArchivedState)
+    needs, command = (None, None) if is_archived else what_next(repo, state, status, in_doubt)
     return Run(
         id=head.id,
         title=head.title,
@@ -98,6 +101,7 @@ def summarise(repo: Repo, state: State) -> Run:
         question=head.question,
         params=plan.values,
         needs_since=head.stands_since if needs else None,
+        archived=is_archived,
     )
 
 
@@ -118,21 +122,26 @@ def _signed_by(done: StepState) -> tuple[str, ...]:
 def details(runs: Runs, state: State) -> dict[str, Any]:
     """What `status` adds to a summary."""
     head = state.head
+    is_archived = isinstance(state, ArchivedState)
+    completed = state.completed if is_archived else runs.ledger.completions(head.id)
     effects = [
         {"key": key, "state": "completed", "resultDigest": done.result_digest}
-        for key, done in runs.ledger.completions(head.id).items()
+        for key, done in completed.items()
     ] + [{"key": key, "state": "reserved", "resultDigest": None} for key in head.reserved]
     orphans = runs.repo.list_refs(f"{locations.ORPHANS}{head.id}/") if head.remote else {}
     return {"effects": effects, "orphans": list(orphans), "home": str(runs.repo.home)}
 
 
-def read_run(runs: Runs, run_id: str | None, remote: str | None) -> State:
+def read_run(
+    runs: Runs, run_id: str | None, remote: str | None, *, archived_too: bool = False
+) -> State:
     """That run, or the latest; with a remote, as it stands after a fetch."""
     if remote is not None:
         from foundry_git.operations.fetch import fetch_journals
 
-        fetch_journals(runs, run_id, remote, Reporter())
-    state = runs.get(run_id)
+        with suppress(RunArchived):
+            fetch_journals(runs, run_id, remote, Reporter())
+    state = runs.get_or_archived(run_id) if archived_too else runs.get(run_id)
     if too_new := runs.too_new().get(state.head.id):  # what this clone has is out of date
         raise too_new
     return state
@@ -179,7 +188,7 @@ def all_states(
 def _summarise_too_new(run_id: str, error: FormatTooNew) -> Run:
     """Only its id is known, so the other fields are empty."""
     unknown: dict[str, Any] = dict.fromkeys(Run.__struct_fields__) | {"steps": (), "in_doubt": ()}
-    unknown["params"] = {}
+    unknown |= {"params": {}, "archived": False}
     unknown |= dict.fromkeys(("plan_digest", "sealed_base", "base", "candidate"), "")
     unknown |= dict.fromkeys(("created_at", "updated_at"), now())
     unknown |= {"id": run_id, "title": f"{error.code}: {error.message}", "status": "blocked"}

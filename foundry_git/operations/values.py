@@ -87,6 +87,7 @@ class Run(Value, frozen=True):
     after: str | None = None
     params: dict[str, str] = field(default_factory=dict)
     needs_since: datetime | None = None
+    archived: bool = False  # only its evidence is left
 
 
 class Revision(Value, frozen=True):

@@ -1,6 +1,6 @@
 """The ledger: events and their projections, changed together in one transaction."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -8,6 +8,7 @@ import msgspec
 
 from foundry_git.model import events as ev
 from foundry_git.model import fold, limits
+from foundry_git.model.archived import RunArchived
 from foundry_git.model.effect_events import EffectCompleted
 from foundry_git.model.errors import (
     FSCK_HINT,
@@ -180,6 +181,7 @@ class Ledger:
         with self.database.transaction():
             if self.find(first.id):
                 return None
+            self._check_not_archived(first.id)
             for name, value in flags.items():
                 self._set_flag(first.id, name, value)
             return self._extend(first.id, None, 0, facts)
@@ -211,6 +213,7 @@ class Ledger:
         with self.database.transaction():
             if self.last_digest(run_id) != expected:
                 return False
+            self._check_not_archived(run_id)
             self.database.rows("DELETE FROM events WHERE run = ? AND seq > ?", run_id, kept)
             rows = (
                 (run_id, seq, digest_of(line), line) for seq, line in enumerate(lines, kept + 1)
@@ -223,6 +226,45 @@ class Ledger:
             for name, value in flags.items():
                 self._set_flag(run_id, name, value)
         return True
+
+    def remove(self, last: Mapping[str, Digest | None]) -> set[str]:
+        """Take out each run that still ends with that event, or is not here. Returns those.
+
+        Only a flag stays, which keeps the id taken.
+        """
+        if not last:
+            return set()
+        with self.database.transaction():
+            gone = {name for name in last if self.last_digest(name) in (last[name], None)}
+            for run_id in gone:
+                for table in ("events", "effects", "marks"):
+                    self.database.rows(f"DELETE FROM {table} WHERE run = ?", run_id)
+                self.database.rows("DELETE FROM runs WHERE id = ?", run_id)
+                self._set_flag(run_id, local_flags.ARCHIVED, "yes")
+        return gone
+
+    def is_archived(self, run_id: str) -> bool:
+        return bool(self.flag(run_id, local_flags.ARCHIVED))
+
+    def archived_ids(self) -> set[str]:
+        sql = "SELECT run FROM marks WHERE name = ?"
+        return {run_id for (run_id,) in self.database.rows(sql, local_flags.ARCHIVED)}
+
+    def compact(self) -> bool:
+        """Write the file afresh, so that no free page and no WAL holds what was removed.
+
+        False if a reader kept the old pages in use.
+        """
+        self.database.rows("VACUUM")
+        return not self.database.value("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def is_mostly_free(self) -> bool:
+        free, pages = (self.database.value(f"PRAGMA {n}_count") for n in ("freelist", "page"))
+        return bool(4 * free > pages)
+
+    def _check_not_archived(self, run_id: str) -> None:
+        if self.is_archived(run_id):
+            raise RunArchived(run_id, forgotten=False)
 
     def last_digest(self, run_id: str) -> Digest | None:
         sql = "SELECT digest FROM events WHERE run = ? ORDER BY seq DESC LIMIT 1"

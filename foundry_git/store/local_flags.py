@@ -12,6 +12,8 @@ TRUSTED_PLAN = "trusted-plan"
 CHECKOUT = "checkout"
 #: A pinned commit, on the candidate of that time, of what a failed work step had written.
 UNFINISHED = "unfinished"
+#: Set as the run leaves the ledger for an archive, so that nothing puts its id back.
+ARCHIVED = "archived"
 #: On the run "": every journal in the repository has been offered to this ledger.
 IMPORTED = "imported"
 #: On the run "", followed by a run's id: the format in which that run was found, if too new.

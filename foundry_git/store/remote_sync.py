@@ -27,13 +27,16 @@ from foundry_git.model.ids import Oid
 from foundry_git.model.moving import is_closed
 from foundry_git.model.state import State
 from foundry_git.store import local_flags, locations, moved_hosts
+from foundry_git.store.archive import ARCHIVE_REFS, supersedes
+from foundry_git.store.archive_host import FIRST_DEPTH, Host
 from foundry_git.store.flush import flush_journal
-from foundry_git.store.journal import Batch, Journal
+from foundry_git.store.journal import Batch, Journal, local_journal
 from foundry_git.store.reconcile import import_journal, reconcile_run, shared_prefix
+from foundry_git.store.retire import retire
 from foundry_git.store.runs import Runs
+from foundry_git.store.stub import stub_oid
 from foundry_git.system import failpoints, locks
 
-FIRST_DEPTH = 16
 _TRIES = 5
 #: A ref for each run whose events came from a remote that does not decide for it. It is a ref,
 #: not a flag, since the copied journal outlives a lost ledger. No remote's name starts with "-".
@@ -82,6 +85,9 @@ def _moved_to(repo: Repo, head: Head, name: str | None) -> Remote | None:
     try:
         new = default_remote(repo, name)
         there = _head_on(new, head)
+        if there is None and _recorded_remote(repo, head) is None:
+            found = Host(repo, new).get(head.id)  # the archive has moved too
+            return new if found and found.row.origin == head.origin else None
     except FoundryError:  # the mismatch is the thing to report
         return None
     if there is None or not new.is_at(there.remote) or is_closed(there):
@@ -112,7 +118,7 @@ def fetch_journal(remote: Remote, run_id: str, *, tip: Oid | None = None) -> Jou
         have_some = repo.refs.read(remote.tracking(ref)) or repo.refs.read(ref)
         tip = remote.fetch(ref, depth=None if have_some else FIRST_DEPTH)
     for _ in range(_TRIES):
-        if tip is None:
+        if tip is None or tip == stub_oid(repo.formats):
             return None
         journal = Journal(repo.objects, run_id, tip)
         cut = repo.shallow_commits()
@@ -135,10 +141,12 @@ def sync(
     *,
     tip: Oid | None = None,
     twin_by: Inputs | None = None,
+    archive: Host | None = None,
 ) -> bool:
     """Bring this clone up to the remote's journal. Returns whether the remote has the run.
 
-    With `twin_by`, an unstarted local run gives way to its twin there.
+    With `twin_by`, an unstarted local run gives way to its twin there. Pass `archive` if it was
+    read after `tip` was fetched. Raises `RunArchived` for a run that has gone there.
     """
     with _one_at_a_time(remote, run_id):
         accepted = _accepted(runs, run_id)
@@ -150,7 +158,7 @@ def sync(
         except FormatTooNew as error:
             runs.ledger.note_too_new(run_id, error)
             raise
-        return _take(runs, remote, run_id, theirs, twin_by)
+        return _take(runs, remote, run_id, theirs, twin_by, archive if theirs else None)
 
 
 def push(runs: Runs, remote: Remote, ours: Head) -> bool:
@@ -177,14 +185,23 @@ def push(runs: Runs, remote: Remote, ours: Head) -> bool:
             except RemoteDeclined as declined:
                 _undo_higher_format(runs, Journal(repo.objects, run_id, tip.oid), declined)
                 raise
-            if there == tip.oid:
-                _note_accepted(runs, run_id, tip)
-                return True
             try:
-                _take(runs, remote, run_id, fetch_journal(remote, run_id), None)
+                if there != tip.oid:
+                    _take(runs, remote, run_id, fetch_journal(remote, run_id), None, None)
+                elif expected is None:  # the ref was free, but an archived run's may be too
+                    _check_archive(runs, Host(repo, remote), run_id, (ours, tip.oid), None)
             except RemoteUnavailable as cause:
                 message = f"{cause.message}\nthe push of run {run_id} may still take effect"
                 raise RemoteUnavailable(message, *cause.hints) from None
+            if there == tip.oid:
+                _note_accepted(runs, run_id, tip)
+                return True
+            if there == stub_oid(repo.formats):
+                raise Integrity(
+                    f"{remote.name} has the stub of an archived run {run_id}, but its archive "
+                    "lacks that run; nothing was run",
+                    f"find out who moved or deleted {ARCHIVE_REFS} there",
+                )
     raise StoreBusy(f"run {run_id} keeps moving on {remote.name}", "run the command again")
 
 
@@ -252,10 +269,16 @@ def _keep_as_orphan(repo: Repo, journal: Journal) -> None:
 
 
 def _take(
-    runs: Runs, remote: Remote, run_id: str, theirs: Journal | None, twin_by: Inputs | None
+    runs: Runs,
+    remote: Remote,
+    run_id: str,
+    theirs: Journal | None,
+    twin_by: Inputs | None,
+    archive: Host | None,
 ) -> bool:
-    accepted = _accepted(runs, run_id)
+    accepted, archive = _accepted(runs, run_id), archive or Host(runs.repo, remote)
     if theirs is None:
+        _check_archive(runs, archive, run_id, None, twin_by)
         if accepted:
             raise _lost(remote, run_id, "has been deleted")
         _check_not_a_copy(runs, remote, run_id)
@@ -267,6 +290,8 @@ def _take(
     check_shared(remote, their_head)
     if is_closed(their_head):
         raise moved_hosts.moved(runs.repo, f"run {run_id}", remote, their_head.remote or "")
+    if not accepted and their_head.can_go_on:  # whoever made it may have died before looking
+        _check_archive(runs, archive, run_id, (their_head, theirs.tip.oid), twin_by)
     for _ in range(_TRIES):
         if _try_to_take(runs, remote, theirs, replayed, twin_by):
             if remote.is_at(their_head.remote):
@@ -274,6 +299,35 @@ def _take(
                 _note_accepted(runs, run_id, theirs.tip)
             return True
     raise StoreBusy(f"run {run_id} keeps changing here", "run the command again")
+
+
+def _check_archive(
+    runs: Runs, archive: Host, run_id: str, there: tuple[Head, Oid] | None, twin_by: Inputs | None
+) -> None:
+    """Raise if the id has gone to the remote's archive. `there` is the journal at its ref."""
+    found, remote, repo = archive.get(run_id), archive.remote, runs.repo
+    if not (found and remote) or (
+        there and not supersedes(found.row, there[0].origin, there[0].seq)
+    ):
+        return
+    state = runs.find(run_id)
+    if state is None:
+        runs.ledger.remove({run_id: None})
+        raise found.error
+    if there and (ours := local_journal(repo, run_id)) and ours.contains(there[1]):
+        with suppress(RemoteDeclined):  # no clone will drive it in any case
+            archive.remove_journals({run_id: there[1]}, stubs=True)
+    head = state.head
+    if head.origin != found.row.origin:
+        may_give_way = not (head.started or found.row.is_forgotten or was_accepted(runs, run_id))
+        if not (may_give_way and twin_by and twin_by(state) == twin_by(found.state())):
+            raise RunExists(
+                f"the archive of {remote.name} has a different run with the id {run_id}",
+                "seal yours again under another --id",
+            )
+    if remote.is_at(head.remote) or _recorded_remote(repo, head) is None:
+        retire(runs, [(head, found)])
+    raise found.error
 
 
 def _try_to_take(

@@ -7,12 +7,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from foundry_git.git.repo import Repo
 from foundry_git.model import codec
 from foundry_git.model import events as ev
+from foundry_git.model.archived import ArchivedState, RunArchived
 from foundry_git.model.errors import FormatTooNew, FoundryError, Hint, Integrity, NotFound, Usage
 from foundry_git.model.evidence import RevisionLink
 from foundry_git.model.fact import FORMAT, Fact, format_for
@@ -26,6 +28,9 @@ from foundry_git.store import local_flags, locations
 from foundry_git.store.database import LEDGER_NAME, Database
 from foundry_git.store.home_owner import claim_home
 from foundry_git.store.ledger import Ledger
+
+if TYPE_CHECKING:
+    from foundry_git.store.archive import Archived
 
 
 def new_nonce() -> str:
@@ -56,8 +61,37 @@ class Runs:
             return self.ledger.state_of(head)
         if not self.repo.refs.read(locations.RUNS + run_id):
             return None
-        self._reconcile(run_id)
-        return self.ledger.state(run_id)
+        with suppress(RunArchived):  # archiving was cut short before that ref went
+            self._reconcile(run_id)
+        head = self.ledger.find(run_id)  # the ref may be a stub
+        return self.ledger.state_of(head) if head else None
+
+    def archived(self, run_id: str) -> "Archived | None":
+        """In this repository's archive, or in what it has fetched of a remote's."""
+        from foundry_git.store.archive import find_archived
+
+        return find_archived(self.repo, check_name("run id", run_id))
+
+    def has_left(self, run_id: str) -> bool:
+        """Whether this clone has seen that id go to an archive."""
+        from foundry_git.store.archive import in_own_archive
+
+        is_flagged = self.ledger_path.exists() and self.ledger.is_archived(run_id)
+        return is_flagged or in_own_archive(self.repo, run_id) is not None
+
+    def get_or_archived(self, run_id: str | None) -> State:
+        """As `get`, for a reader to whom the evidence is enough."""
+        try:
+            return self.get(run_id)
+        except RunArchived:
+            if found := run_id and self.archived(run_id):
+                return found.state()
+            raise
+
+    def lines(self, state: State) -> Iterator[bytes]:
+        """The run's stored events, wherever it is."""
+        found = self.archived(state.head.id) if isinstance(state, ArchivedState) else None
+        return found.lines() if found else self.ledger.lines(state.head.id)
 
     def get(self, run_id: str | None) -> State:
         """That run, or the latest."""
@@ -72,6 +106,10 @@ class Runs:
         raise self.not_found(run_id)
 
     def not_found(self, run_id: str) -> FoundryError:
+        if found := self.archived(run_id):
+            return found.error
+        if self.has_left(run_id):
+            return RunArchived(run_id, forgotten=False)
         if too_new := self.too_new().get(run_id):
             return too_new
         near = did_you_mean(run_id, self.ledger.ids() if self.ledger_path.exists() else ())
@@ -109,6 +147,7 @@ class Runs:
         """The run, after comparing its projections, its events and its journal."""
         self.get(run_id)
         self._reconcile(run_id)
+        self._check_not_archived(run_id)
         return self.ledger.verify(run_id)
 
     def caught_up(self, run_id: str) -> State:
@@ -120,6 +159,7 @@ class Runs:
             journal = local_journal(self.repo, run_id)
         if journal is None or journal.tip.digest != state.head.digest:
             self._reconcile(run_id)
+            self._check_not_archived(run_id)
             state = self.ledger.state(run_id)
         self.check_not_suspect(run_id)
         return state
@@ -181,6 +221,19 @@ class Runs:
         if not self.ledger.flag("", local_flags.IMPORTED):
             self._import_all()
         return True
+
+    def _check_not_archived(self, run_id: str) -> None:
+        """A ledger from a backup may hold a run that has since finished, and been archived."""
+        from foundry_git.store.archive import in_own_archive, supersedes
+
+        if found := in_own_archive(self.repo, run_id):
+            head, has_journal = (
+                self.ledger.find(run_id),
+                self.repo.refs.read(locations.RUNS + run_id),
+            )
+            if head is None or supersedes(found.row, head.origin, head.seq - (not has_journal)):
+                self.ledger.remove({run_id: head.digest if head else None})
+                raise found.error
 
     def _reconcile(self, run_id: str) -> None:
         from foundry_git.store.reconcile import reconcile_run

@@ -15,6 +15,7 @@ from foundry_git.lineage.run_index import GatePass, Recorded, RunIndex
 from foundry_git.lineage.trusted_policy import Warn
 from foundry_git.lineage.verdicts import check_gate_pass
 from foundry_git.lineage.verify import Verifier
+from foundry_git.model.archived import RunArchived
 from foundry_git.model.candidate import revisions_for
 from foundry_git.model.errors import (
     FSCK_HINT,
@@ -95,7 +96,7 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
             "runDetails": {
                 "builder": {"id": BUILDER, "version": {"foundry-git": version("foundry-git")}},
                 "metadata": metadata,
-                "byproducts": _evidence(repo, gate_pass, signers) + _outputs(repo, run.state),
+                "byproducts": _evidence(repo, gate_pass, signers) + _outputs(repo, run, warn),
             },
         },
     }
@@ -115,6 +116,8 @@ def _source(repo: Repo, head: Head, remote: Remote | None, warn: Warn) -> str | 
 
 def _find(index: RunIndex, run_id: str) -> Recorded:
     copies = [index.read(run_id, tip) for tip in index.tips(run_id)]
+    if not copies and index.is_forgotten(run_id):
+        raise RunArchived(run_id, forgotten=True)
     if not copies:
         hint = f"git foundry list; if it is shared: git foundry attest {run_id} --remote origin"
         raise NotFound(f"there is no run {run_id} here", hint)
@@ -181,8 +184,13 @@ def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) ->
     return found
 
 
-def _outputs(repo: Repo, state: State) -> list[Json]:
+def _outputs(repo: Repo, run: Recorded, warn: Warn) -> list[Json]:
     """Those made for this tree. Nothing records which of them an effect has sent out."""
+    state = run.state
+    if run.is_archived:
+        if any(done.outputs for done in state.head.steps.values()):
+            warn(f"the outputs of run {state.head.id} are left out: it is archived")
+        return []
     return [
         {"name": f"output/{one.name}", "digest": {"sha256": one.sha256, "gitBlob": one.oid}}
         for one in list_outputs(repo, state)

@@ -13,7 +13,7 @@ from foundry_git.views.step_keys import keys_set
 @options.remote()
 def plan_command(call: Invocation, run: str | None, remote: str | None) -> None:
     """Show a run's story, and every command that it may run."""
-    state = read_run(call.runs, run, remote)
+    state = read_run(call.runs, run, remote, archived_too=True)
     plan, shown = state.plan, plan_json(call.runs, state)
     facts = {
         "plan": state.head.plan_digest,

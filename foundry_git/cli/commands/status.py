@@ -12,7 +12,7 @@ from foundry_git.operations.status import details, read_run, summarise
 @options.remote()
 def status_command(call: Invocation, run: str | None, remote: str | None) -> None:
     """Show where a run stands, and what to do next. RUN defaults to the latest."""
-    state = read_run(call.runs, run, remote)
+    state = read_run(call.runs, run, remote, archived_too=True)
     summary = with_awaited(summarise(call.repo, state), state, Others.here(call.runs))
     more = details(call.runs, state)
     text = display.status_text(summary, state, len(more["effects"]), more["orphans"])

@@ -1,0 +1,54 @@
+import sys
+from contextlib import suppress
+from functools import partial
+
+import click
+
+from foundry_git.cli import options
+from foundry_git.cli.approval_prompt import can_ask
+from foundry_git.cli.invocation import Invocation, command, say
+from foundry_git.model.errors import Usage
+from foundry_git.operations.forget import Forgotten, forget
+
+
+@command("forget", example="git foundry forget fix-overflow --yes")
+@click.argument("run")
+@options.remote("Take it from this remote too.")
+@click.option("--no-stubs", is_flag=True, help="Your word that the first release is not in use.")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+def forget_command(
+    call: Invocation, run: str, remote: str | None, no_stubs: bool, yes: bool
+) -> None:
+    """Take a finished run out for good, evidence and all.
+
+    It goes from this clone and from the remote that decides for it. Its commits no longer verify,
+    and its id stays taken. If it held a secret, change that secret too.
+    """
+    done = forget(
+        call.runs,
+        run,
+        call.reporter,
+        remote_name=remote,
+        stubs=not no_stubs,
+        confirm=(lambda _: None) if yes else partial(_ask, call),
+    )
+    call.result(done, f"forgot {run}, {_places(done)}\n{_out_of_reach(done)}")
+
+
+def _ask(call: Invocation, plan: Forgotten) -> None:
+    what = f"this takes run {plan.id} out for good, {_places(plan)}; its commits will not verify"
+    if can_ask(call):
+        say(f"{what}\n{_out_of_reach(plan)}", to=sys.stdout)
+        with suppress(EOFError, UnicodeDecodeError):
+            if input("Type the run's id to go on: ").strip() == plan.id:
+                return
+        raise Usage("that is not the run's id; nothing was changed", "run the command again")
+    raise Usage(f"{what}\nnothing was changed", "to go on, add --yes")
+
+
+def _places(done: Forgotten) -> str:
+    return " and on ".join(["here", *done.remotes])
+
+
+def _out_of_reach(done: Forgotten) -> str:
+    return "\n  ".join(["out of reach:", *done.out_of_reach])
