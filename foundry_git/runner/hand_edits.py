@@ -33,7 +33,8 @@ class Edits(NamedTuple):
 
 def watch(worktree: Worktree) -> None:
     worktree.head.forget_log()  # a step's own commits are no edits
-    _mark(worktree).write_bytes(b"left\n")
+    _mark(worktree).touch()
+    os.truncate(_mark(worktree), 1)  # a size, with no block for the disk to allot and free
 
 
 def stop_watching(worktree: Worktree) -> None:
