@@ -12,6 +12,7 @@ from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.plan_snapshot import read_snapshot
 from foundry_git.lineage.trust import Trust
 from foundry_git.model import errors
+from foundry_git.model.archived import RunArchived
 from foundry_git.model.effect_events import in_doubt
 from foundry_git.model.errors import (
     Fenced,
@@ -93,7 +94,13 @@ def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
     how.check_allowed(runs.repo)
     deadline, pause_s = time.monotonic() + how.wait_s, 0.1
     while True:
-        opened = open_run(runs, run_id, how.remote)
+        try:
+            opened = open_run(runs, run_id, how.remote)
+        except RunArchived:  # a job that is repeated gets the answer that it got before
+            if (state := runs.get_or_archived(run_id)).head.can_go_on:
+                raise
+            check_outcome(runs.repo, state)
+            return state
         if opened.state.plan.is_external:
             raise Usage(
                 f"run {run_id} is driven by the program that created it, not by resume",
@@ -130,7 +137,7 @@ def resume_all(
                 reporter.note(f"resuming {run_id}")
                 if carry_on(opened, how, reporter).head.seq != opened.state.head.seq:
                     yield run_id, None
-        except (LeaseHeld, Fenced, FormatTooNew) as taken:
+        except (LeaseHeld, Fenced, FormatTooNew, RunArchived) as taken:
             reporter.note(f"skipped: {taken.message}")
         except Interrupted:
             raise

@@ -34,7 +34,8 @@ def share_command(
         raise Usage("name one run, or pass --moved-from OLD", "see git foundry share -h")
     else:
         state = share(call.runs, run, remote, restore=restore)
-        call.show_run(state, f"shared through {state.head.remote}")
+        where = state.head.remote
+        call.show_run(state, f"shared through {where}" if where else "its evidence is shared")
 
 
 def _move(call: Invocation, moved_from: str, remote: str | None, *, gone: bool) -> None:
