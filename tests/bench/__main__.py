@@ -27,6 +27,8 @@ CASES = {
     "line": queue.line,
     "pushes": queue.pushes,
     "warm": workspaces.warm,
+    "warm-8k": workspaces.warm_8k,
+    "setup-files": workspaces.setup_files,
     "installs": workspaces.installs,
     "sandbox": workspaces.sandbox,
     "events": growth.events,
