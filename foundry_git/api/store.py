@@ -30,9 +30,11 @@ from foundry_git.operations import (
     start,
 )
 from foundry_git.operations.amend import amend
+from foundry_git.operations.archive import Archival, archive
 from foundry_git.operations.awaited import Others, with_awaited
 from foundry_git.operations.checkout import checkout
 from foundry_git.operations.detach import land_detached, resume_all_detached, resume_detached
+from foundry_git.operations.forget import Forgotten, forget
 from foundry_git.operations.fork import fork
 from foundry_git.operations.fsck import FsckReport, fsck
 from foundry_git.operations.gate import ask_gate
@@ -396,7 +398,7 @@ class Store:
 
     def get_run(self, run_id: str, *, remote: str | None = None) -> Run:
         """The run as it stands in this clone; with `remote`, after a fetch."""
-        return self._summary(read_run(self._runs, run_id, remote))
+        return self._summary(read_run(self._runs, run_id, remote, archived_too=True))
 
     def list_runs(self, *, remote: str | None = None) -> list[Run]:
         """The latest first."""
@@ -408,12 +410,14 @@ class Store:
 
     def events(self, run_id: str, *, remote: str | None = None) -> Iterator[dict[str, Any]]:
         """The run's events, as `git foundry events --json` prints them."""
-        events = inspect.read_events(self._runs, read_run(self._runs, run_id, remote))
+        state = read_run(self._runs, run_id, remote, archived_too=True)
+        events = inspect.read_events(self._runs, state)
         return (codec.decode(inspect.event_json(e), dict[str, Any], "an event") for e in events)
 
     def plan(self, run_id: str, *, remote: str | None = None) -> dict[str, Any]:
         """The sealed plan and story, as `git foundry plan --json` prints them."""
-        return inspect.plan_json(self._runs, read_run(self._runs, run_id, remote))
+        state = read_run(self._runs, run_id, remote, archived_too=True)
+        return inspect.plan_json(self._runs, state)
 
     def logs(
         self,
@@ -505,6 +509,35 @@ class Store:
         return prune(
             self._runs, _WARNINGS, older_than_s=older_than_s, dry_run=dry_run, workspaces=workspaces
         )
+
+    def archive(
+        self,
+        run_ids: Sequence[str] = (),
+        *,
+        older_than_s: float | None = None,
+        remote: str | None = None,
+        bundle: Path | str | None = None,
+        stubs: bool = True,
+        dry_run: bool = False,
+    ) -> Archival:
+        """Keep the evidence of those runs, or of all that ended that long ago, and drop the rest.
+
+        A run that cannot go raises nothing: `left_alone` has the reason.
+        """
+        return archive(
+            self._runs,
+            names(run_ids),
+            _WARNINGS,
+            older_than_s=older_than_s,
+            remote_name=remote,
+            bundle=None if bundle is None else Path(bundle),
+            stubs=stubs,
+            dry_run=dry_run,
+        )
+
+    def forget(self, run_id: str, *, remote: str | None = None, stubs: bool = True) -> Forgotten:
+        """Take a finished run out for good, evidence and all. This does not ask."""
+        return forget(self._runs, run_id, _WARNINGS, remote_name=remote, stubs=stubs)
 
     def fsck(self) -> FsckReport:
         """Check every run and revision, and change nothing."""

@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from foundry_git.git.objects import Missing, Unreadable
 from foundry_git.git.refs import FOUNDRY_REFS
 from foundry_git.git.repo import Repo
+from foundry_git.lineage.archive_entry import check_entry
 from foundry_git.lineage.plan_snapshot import read_snapshot
 from foundry_git.model import codec, fold
 from foundry_git.model import events as ev
@@ -21,6 +22,7 @@ from foundry_git.model.kinds.test import Test, TestFinished, TestResult
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.store import locations
+from foundry_git.store.archive import Archived, Shard, known_shards
 from foundry_git.store.database import LEDGER_NAME, Database, check_pages
 from foundry_git.store.journal import Journal, journal_ids, local_journal
 from foundry_git.store.ledger import Ledger
@@ -43,6 +45,7 @@ class FsckReport(Struct):
     problems: list[Remark] = field(default_factory=list)
     #: What the next command sees to by itself.
     notes: list[Remark] = field(default_factory=list)
+    archived: int = 0  # runs, as many as this repository holds or has fetched
 
 
 def fsck(repo: Repo, reporter: Reporter) -> FsckReport:
@@ -87,6 +90,7 @@ class _Checker:
         for number, run_id in enumerate(run_ids, 1):
             _RunChecker(self, ledger, run_id).check()
             self.reporter.progress("checking runs", number, len(run_ids))
+        self._check_archive(set(run_ids))
         self._check_sources()
         return self.report
 
@@ -149,6 +153,31 @@ class _Checker:
             if revision.parent and revision.oid in cut and not self.objects.exists(revision.parent):
                 self.note(f"{revisions.ref}: this shallow clone lacks its earlier revisions")
                 return
+
+    def _check_archive(self, with_journals: set[str]) -> None:
+        shards, seen = dict[str, Shard](), set[tuple[str, Digest | None]]()
+        with self.catching():
+            shards = known_shards(self.repo)
+        for number, (ref, shard) in enumerate(shards.items(), 1):
+            with self.catching(lead=f"{ref}: "):
+                for found in shard:
+                    if (found.run_id, found.row.digest) not in seen:
+                        seen.add((found.run_id, found.row.digest))
+                        self._check_archived(ref, found)
+            self.reporter.progress("checking the archive", number, len(shards))
+        self.report.archived = len({run_id for run_id, digest in seen if digest})
+        for run_id, digest in sorted(seen, key=str):
+            if run_id in with_journals:
+                again = f"git foundry {'archive' if digest else 'forget'} {run_id}"
+                self.note(f"run {run_id} is in the archive too; to finish that: {again}", run_id)
+
+    def _check_archived(self, ref: str, found: Archived) -> None:
+        with self.catching(found.run_id, lead=f"{ref}: "):
+            if not found.row.is_forgotten:
+                check_entry(self.repo, found)
+            for oid in () if self.repo.shallow_commits() else found.row.kept:
+                self.objects.commit(oid)
+                self.commits.add(oid)
 
     def _check_sources(self) -> None:
         """Every file of every base and candidate, in one walk."""

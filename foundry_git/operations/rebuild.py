@@ -9,11 +9,20 @@ from typing import NamedTuple
 from foundry_git.git.refs import FOUNDRY_REFS
 from foundry_git.git.repo import Repo
 from foundry_git.model import fold
-from foundry_git.model.errors import FormatTooNew, FoundryError, Hint, Integrity, LeaseHeld
+from foundry_git.model.errors import (
+    FormatTooNew,
+    FoundryError,
+    Hint,
+    Integrity,
+    LeaseHeld,
+    SchemaTooNew,
+    Usage,
+)
 from foundry_git.model.fold import parse_event
 from foundry_git.model.state import State
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.store import leases, local_flags, locations
+from foundry_git.store.archive import find_archived
 from foundry_git.store.database import LEDGER_NAME, REBUILD_HINT, Database, check_pages, copy_ledger
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.home_owner import claim_home
@@ -133,6 +142,7 @@ def _mend_all(
         with suppress(Integrity):
             known += [str(run_id) for (run_id,) in old.database.rows(sql)] if old else []
     run_ids = list(dict.fromkeys([*known, *journals_oldest_first(repo), *journal_ids(repo)]))
+    run_ids = [run_id for run_id in run_ids if not _has_left(repo, new, run_id)]
     done.runs = len(run_ids)
     for number, run_id in enumerate(run_ids, 1):
         try:
@@ -145,6 +155,20 @@ def _mend_all(
             done.failed[run_id] = error
         progress(number, len(run_ids))
     new.set_flag("", local_flags.IMPORTED, "yes")
+
+
+def _has_left(repo: Repo, new: Ledger, run_id: str) -> bool:
+    """Whether it is archived. A ledger from a backup must not give it a journal again."""
+    with suppress(Integrity, SchemaTooNew, Usage):  # mending the run says what is wrong
+        if new.is_archived(run_id):
+            return True
+        if local_journal(repo, run_id) is None and (found := find_archived(repo, run_id)):
+            head = new.find(run_id)
+            if head is None or (
+                head.origin == found.row.origin and head.seq <= (found.row.seq or head.seq)
+            ):
+                return bool(new.remove({run_id: new.last_digest(run_id)}))
+    return False
 
 
 def _mend(repo: Repo, old: Ledger | None, new: Ledger, run_id: str, from_refs: bool) -> str:

@@ -18,7 +18,7 @@ _ONLY_IN_JSON = {"files", "format", "log", "nonce", "outputs", "plan", "signatur
 @options.remote()
 def events_command(call: Invocation, run: str | None, remote: str | None) -> None:
     """Print a run's events, checking their chain. With --json, one on each line."""
-    for event in read_events(call.runs, read_run(call.runs, run, remote)):
+    for event in read_events(call.runs, read_run(call.runs, run, remote, archived_too=True)):
         if call.json:
             write(event_json(event) + b"\n")
             continue
