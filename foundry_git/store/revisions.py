@@ -160,8 +160,11 @@ class RevisionLog:
                 return revision
         else:
             with suppress(RefMoved):
-                self.repo.refs.move(self.ref, expected=expected, new=revision.oid)
-                # Until the ref moved, `git gc --prune=now` could take these objects.
+                # Until the ref has moved, `git gc --prune=now` can take these objects.
+                try:
+                    self.repo.refs.move(self.ref, expected=expected, new=revision.oid)
+                except Unreadable:
+                    self.repo.refs.move(self.ref, expected=expected, new=write().oid)
                 return revision if self._is_whole(revision) else write()
         raise self._conflict(record, self.latest())
 

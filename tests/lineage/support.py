@@ -40,7 +40,7 @@ class World(Project):
 
     def guard(self):
         hook_install.install(Repo(self.path), "pre-push")
-        hook_install.install(Repo(self.server.path), "pre-receive")
+        hook_install.install(Repo(self.server.path, is_git_dir=True), "pre-receive")
         return self
 
     def execute(self, *command, **options):

@@ -37,6 +37,8 @@ create Story --id own | lease acquire own | status own | lease renew own --token
 effect reserve own key --token 1 | effect complete own key --token 1 --result-file app.txt
 record own x.note --token 1 | ref update own refs/tags/v1 HEAD --expect none --token 1
 lease release own --token 1 | lease acquire own | finish own --token 2
+inbox | outputs finished | once key --local -- true | archive finished | status finished
+forget own --yes
 """
 # What lies below these is the user's data, or has a format of its own.
 OPAQUE = {"data", "env", "custom", "predicate", "subject", "properties", "$defs", "definitions"}
@@ -106,7 +108,8 @@ def json_surface(project):
             words[words.index("OPEN")] = project.json("status", words[1])["request"]["digest"]
         grouped = words[0] in ("artifact", "effect", "hooks", "lease", "overlay", "ref")
         name = " ".join(words[: 1 + grouped])
-        printed = project.foundry(*words, "--json", status=None).stdout
+        at = words.index("--") if "--" in words else len(words)
+        printed = project.foundry(*words[:at], "--json", *words[at:], status=None).stdout
         value = json.loads(printed.splitlines()[0] if name == "events" else printed)
         if isinstance(value, list):
             name, value = f"{name} []", value[0]
