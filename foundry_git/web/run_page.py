@@ -36,7 +36,7 @@ from foundry_git.web.unpacked_log import SMALL_BYTES
 
 _LOGS = 100
 #: The diff comes with the page until this many lines have been coloured, or this much is shown.
-_FIRST_LINES, _FIRST_BYTES, _FIRST_PARTS = 1500, 200_000, 30
+_FIRST_LINES, _FIRST_BYTES, _FIRST_PARTS = 400, 100_000, 15
 
 
 class Log(NamedTuple):
