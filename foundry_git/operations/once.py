@@ -10,6 +10,8 @@ from typing import NamedTuple
 from foundry_git.git.remote import named_remote
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
 from foundry_git.model import events as ev
+from foundry_git.model import fold
+from foundry_git.model.archived import RunArchived
 from foundry_git.model.effect_events import EffectCompleted, in_doubt
 from foundry_git.model.errors import (
     EffectInDoubt,
@@ -121,7 +123,10 @@ def _check_place(repo: Repo, work: Work, remote: str | None, local: bool) -> Non
 
 def _claim(runs: Runs, key: str, work: Work, remote: str | None) -> Session | Outcome:
     """The outcome if the key is done; or else the lease, with the effect reserved under it."""
-    opened = _open(runs, key, work, remote)
+    try:
+        opened = _open(runs, key, work, remote)
+    except RunArchived:
+        return _from_archive(runs, run_id_of(key), work)
     head = opened.state.head
     # Looking takes no lease, so callers that come late or wait push nothing and fence nobody.
     result = effects.recorded(runs.ledger, head.id, EFFECT, work.request)
@@ -159,6 +164,16 @@ def _claim(runs: Runs, key: str, work: Work, remote: str | None) -> Session | Ou
     if result is None:
         raise _ended(session.head)
     return Outcome(session.state, result, ran=False)
+
+
+def _from_archive(runs: Runs, run_id: str, work: Work) -> Outcome:
+    state = runs.get_or_archived(run_id)
+    if done := state.completed.get(EFFECT):
+        effects.check_request(run_id, EFFECT, done.request_digest, work.request)
+        for event, _ in fold.history(run_id, runs.lines(state)):
+            if isinstance(event.fact, EffectCompleted) and event.seq == done.seq:
+                return Outcome(state, event.fact.result, ran=False)
+    raise _ended(state.head)
 
 
 def _open(runs: Runs, key: str, work: Work, remote: str | None) -> Opened:
@@ -226,13 +241,17 @@ def _how_to_record(runs: Runs, run_id: str) -> Hint:
 def _explained(error: FoundryError, runs: Runs, key: str, work: Work) -> FoundryError:
     """The error in terms of the key: the usual hints are for runs that a person has named."""
     run_id, shown, hints = run_id_of(key), repr(key[:80]), []
+    if isinstance(error, RunExists) and runs.has_left(run_id):
+        return RunExists(
+            f"key {shown} was used, so nothing was run: {error.message}", "use a new key"
+        )
     if isinstance(error, RunExists):
         return RunExists(
             f"key {shown} has two histories, so nothing was run: {error.message}",
             Hint("to see this clone's", f"git foundry status {run_id}"),
             f"if it was used here with {work.spelling['local']}, keep to that or use a new key",
         )
-    head = runs.ledger.head(run_id)
+    head = runs.get_or_archived(run_id).head
     if isinstance(error, LeaseHeld):
         if head.lease and leases.is_live(runs.repo, head.lease):
             free = f"git foundry lease release {run_id} --token {head.lease.token}"
