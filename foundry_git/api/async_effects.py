@@ -86,6 +86,7 @@ class Patience:
 class _Write(NamedTuple):
     session: Session
     facts: Sequence[Fact]
+    may_be_lost: bool = False
 
 
 _Job = _Write | Callable[[], object]
@@ -133,7 +134,8 @@ class AsyncEffects:
                 finding = call.finding(await patience.call(probe)) if probe else None
                 patience.check()
                 facts = effects.opening(session, known, finding, idempotent=idempotent)
-                await patience.wait(self._submit(_Write(session, facts)))
+                may_be_lost = effects.may_be_lost(facts, idempotent=idempotent)
+                await patience.wait(self._submit(_Write(session, facts, may_be_lost)))
                 if isinstance(finding, effects.Found):
                     return finding.result
                 return await self._act(session, call, function, facts[-1], patience)
@@ -266,7 +268,8 @@ def _do_batch(jobs: list[_Job]) -> list[object]:
 def _write_all(writes: list[_Write]) -> list[Exception | None]:
     """One sync of the ledger, and at most one push."""
     session = writes[0].session
-    errors = session.append_each([write.facts for write in writes])
+    may_be_lost = all(write.may_be_lost for write in writes)
+    errors = session.append_each([write.facts for write in writes], may_be_lost=may_be_lost)
     written = [write.facts[-1] for write, error in zip(writes, errors, strict=True) if not error]
     try:
         if starts := [fact for fact in written if isinstance(fact, EffectReserved | EffectRetried)]:

@@ -79,6 +79,7 @@ class Database:
         self.path, self._turn = path, threading.RLock()
         self._name = str(path)
         self._copy = None
+        self._may_skip_sync = self._is_not_syncing = False
         if not (permissions.can_write(path) and permissions.can_write(path.parent)):
             self._copy = LedgerCopy(path)
             self._connection = self._fresh_copy(self._copy)
@@ -132,6 +133,8 @@ class Database:
     def transaction(self) -> Iterator[None]:
         """Everything inside is on the disk when this ends, or none of it is."""
         with self._turn:
+            if self._is_not_syncing and not self._may_skip_sync:  # a signal cut `unsynced` short
+                self._sync_again()
             try:
                 self._check_still_ours(self.value("BEGIN IMMEDIATE; PRAGMA user_version"))
                 yield
@@ -143,6 +146,22 @@ class Database:
                         self.rows("ROLLBACK")
                 raise
         failpoints.reach("ledger.committed")
+
+    @contextmanager
+    def unsynced(self) -> Iterator[None]:
+        """A transaction inside survives a kill. It survives a power cut once another follows it."""
+        with self._turn:
+            try:
+                self._may_skip_sync = self._is_not_syncing = True
+                self.rows("PRAGMA synchronous = NORMAL")
+                yield
+            finally:
+                self._may_skip_sync = False
+                self._sync_again()
+
+    def _sync_again(self) -> None:
+        self.rows("PRAGMA synchronous = FULL")
+        self._is_not_syncing = False
 
     def check_writable(self) -> None:
         """Call this before recording anything that is not known elsewhere."""

@@ -96,7 +96,7 @@ def begin(
     if prepare and not isinstance(finding, Found):
         prepare()
     try:
-        session.append(*facts)
+        session.append(*facts, may_be_lost=may_be_lost(facts, idempotent=idempotent))
     except EffectCompletionConflict:  # another process with this token has just completed it
         return recorded(session.runs.ledger, session.run_id, key, request)
     if isinstance(finding, Found):
@@ -137,6 +137,11 @@ def opening(
     if finding is False:
         why = "; its probe says not done, but the process that started it may still be running"
     raise in_doubt(session.state, key, why)
+
+
+def may_be_lost(opening: Sequence[Fact], *, idempotent: bool) -> bool:
+    """Whether losing those events could only make an effect run again that may."""
+    return idempotent and not isinstance(opening[-1], EffectCompleted)
 
 
 def confirm(session: Session, starts: Sequence[Fact]) -> None:

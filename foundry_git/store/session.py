@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from typing import Self
 
@@ -34,16 +34,17 @@ from foundry_git.store.pins import pin
 from foundry_git.store.runs import Runs, new_nonce
 
 BATCH_EVENTS = 100
+_SYNCED = nullcontext()
 _URGENT = (EffectCompleted, EffectAbandoned)
 
 
 class _Write:
     """Events that wait for their turn, and then how recording them went."""
 
-    __slots__ = ("error", "facts")
+    __slots__ = ("error", "facts", "may_be_lost")
 
-    def __init__(self, facts: Sequence[Fact]) -> None:
-        self.facts = facts
+    def __init__(self, facts: Sequence[Fact], may_be_lost: bool) -> None:
+        self.facts, self.may_be_lost = facts, may_be_lost
         self.error: Exception | None = _CUT_SHORT
 
 
@@ -167,18 +168,23 @@ class Session:
                 self._actors -= 1
                 self._unlock_if_idle()
 
-    def append(self, *facts: Fact) -> State:
-        """Record `facts` together. They are in the ledger, on the disk, on return."""
-        if error := self.append_each([facts])[0]:
+    def append(self, *facts: Fact, may_be_lost: bool = False) -> State:
+        """Record `facts` together. They are in the ledger, on the disk, on return.
+
+        With `may_be_lost`, a batching session leaves their sync to the next write.
+        """
+        if error := self.append_each([facts], may_be_lost=may_be_lost)[0]:
             raise error
         return self.state
 
-    def append_each(self, groups: Sequence[Sequence[Fact]]) -> list[Exception | None]:
+    def append_each(
+        self, groups: Sequence[Sequence[Fact]], *, may_be_lost: bool = False
+    ) -> list[Exception | None]:
         """Record each group whole or not at all. For each, None if it is on the disk, or its error.
 
         Whoever gets the turn writes for every thread that is waiting, so they share one sync.
         """
-        ours = [_Write(facts) for facts in groups]
+        ours = [_Write(facts, may_be_lost) for facts in groups]
         try:
             with self._guard:
                 self._waiting += ours
@@ -206,9 +212,11 @@ class Session:
         try:
             if raises_format:
                 self._send()
-            self.state = self.runs.ledger.append(
-                self.run_id, facts, token=self.token, guard=self._check_fence
-            )
+            ledger = self.runs.ledger
+            with ledger.database.unsynced() if self._may_skip_sync(writes, facts) else _SYNCED:
+                self.state = ledger.append(
+                    self.run_id, facts, token=self.token, guard=self._check_fence
+                )
             if raises_format:
                 self._send()
             if self.remote and any(isinstance(fact, _URGENT) for fact in facts):
@@ -221,6 +229,14 @@ class Session:
             return
         for write in writes:
             write.error = error
+
+    def _may_skip_sync(self, writes: list[_Write], facts: list[Fact]) -> bool:
+        """Not before a flush: after a power cut, a journal that is ahead means a lost ledger."""
+        return (
+            all(write.may_be_lost for write in writes)
+            and self.batching
+            and self.head.seq + len(facts) - self._flushed_seq < BATCH_EVENTS
+        )
 
     def _write_apart(self, writes: list[_Write]) -> None:
         for write in writes:

@@ -9,27 +9,43 @@ EFFECTS, STEPS, FILES = 1000, 50, 20_000
 CRASHED = 9
 
 
-def effects(bench):
-    def loop(name):
-        command = bench.program(name, "effects", EFFECTS)
-        return lambda: float(bench.run(bench.repository(), *command).stdout)
+def _loop(bench, name, mode):
+    command = bench.program(name, mode, EFFECTS)
+    return lambda: float(bench.run(bench.repository(), *command).stdout)
 
+
+def effects(bench):
     names = ("with_foundry", "with_dbos", "with_langgraph", "with_sqlite")
-    took = bench.medians({name: loop(name) for name in names}, bench.rounds * 3)
-    work, ours = f"{EFFECTS:,} no-op effects", took["with_foundry"]
-    faster(work, ours, "DBOS", took["with_dbos"], 1.5)
-    faster(work, ours, "LangGraph", took["with_langgraph"], 1.5)
-    faster(work, ours, "two bare SQLite transactions each", took["with_sqlite"])
+    loops = {name: _loop(bench, name, "effects") for name in names}
+    loops["idempotent"] = _loop(bench, "with_foundry", "idempotent")
+    took = bench.medians(loops, bench.rounds * 3)
+    guarded, idempotent = f"{EFFECTS:,} no-op effects", f"{EFFECTS:,} that are idempotent"
+    for work, ours, times in ((guarded, "with_foundry", 2), (idempotent, "idempotent", 3)):
+        faster(work, took[ours], "DBOS", took["with_dbos"], times)
+        faster(work, took[ours], "LangGraph", took["with_langgraph"], times)
+    faster(guarded, took["with_foundry"], "two bare SQLite transactions each", took["with_sqlite"])
     if shutil.which("strace"):
-        counts = [_syncs_per_effect(bench, name) for name in names]
+        counts = [_syncs_per_effect(bench, name, "effects") for name in names]
         beside = "DBOS {:.2f}, LangGraph {:.2f}, bare SQLite {:.2f}".format(*counts[1:])
         row("Syncs per effect", f"{counts[0]:.2f}", beside)
+        count = _syncs_per_effect(bench, "with_foundry", "idempotent")
+        row("Syncs per idempotent effect", f"{count:.2f}")
 
 
-def _syncs_per_effect(bench, name):
+def at_once(bench):
+    names = ("with_foundry", "with_dbos")
+    took = bench.medians({name: _loop(bench, name, "async") for name in names}, bench.rounds * 3)
+    work = f"{EFFECTS:,} async no-op effects, 32 at a time"
+    faster(work, took["with_foundry"], "DBOS's async steps", took["with_dbos"], 3)
+    if shutil.which("strace"):
+        ours, theirs = (_syncs_per_effect(bench, name, "async") for name in names)
+        row("Syncs for each", f"{ours:.2f}", f"DBOS {theirs:.2f}", "", "under 0.5", ours < 0.5)
+
+
+def _syncs_per_effect(bench, name, mode):
     def count(effects):
         trace = bench.folder() / "trace"
-        command = bench.program(name, "effects", effects)
+        command = bench.program(name, mode, effects)
         bench.run(bench.repository(), "strace", "-fo", trace, "-etrace=fsync,fdatasync", *command)
         return trace.read_text().count("sync(")
 
