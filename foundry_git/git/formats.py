@@ -1,6 +1,7 @@
 """How a repository stores its objects and refs, and whether libgit2 can serve it."""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -48,6 +49,18 @@ class Formats(NamedTuple):
     @property
     def tables(self) -> Path | None:
         return self.refs_dir / "reftable" if self.refs == "reftable" else None
+
+    def check_unchanged(self) -> None:
+        """After `git refs migrate`, a back end that is open would write where Git never looks."""
+        if self.refs == "files":  # in a reftable repository, Git makes that folder a file
+            is_converted = os.path.isfile(f"{self.refs_dir}/refs/heads")
+        else:
+            is_converted = not os.path.exists(f"{self.refs_dir}/reftable/tables.list")
+        if is_converted:
+            raise RepoFormat(
+                "this repository's refs were converted to another format while it was open",
+                "run the command again; nothing recorded is lost",
+            )
 
     def sync_ref(self, name: str) -> None:
         """Sync what `git` leaves unsynced when it moves that ref."""

@@ -12,6 +12,8 @@ from typing import IO
 from foundry_git.git.back_end import Failed
 from foundry_git.git.command import Git, check_not_killed, git_environment, said
 
+_STOP_S = 2.0
+
 
 class Process:
     """One start of the command."""
@@ -80,13 +82,17 @@ class Process:
 
 
 def _stop(child: "subprocess.Popen[bytes]", parent_pid: int, *files: IO[bytes]) -> None:
-    if parent_pid == os.getpid():  # a forked copy of Foundry leaves it to its parent
-        child.terminate()  # closing its input is not enough while such a copy has that open
-        child.wait()
     for file in (child.stdin, child.stdout, *files):
         with suppress(OSError):
             assert file is not None
             file.close()
+    if parent_pid == os.getpid():  # a forked copy of Foundry leaves it to its parent
+        child.terminate()  # its input does not end while such a copy has that open
+        try:
+            child.wait(_STOP_S)
+        except subprocess.TimeoutExpired:  # and it may have inherited an ignored SIGTERM
+            child.kill()
+            child.wait()
 
 
 class LongLived:

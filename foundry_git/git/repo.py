@@ -82,8 +82,12 @@ class Repo:
             self.formats, self.settings, is_shared=bool(self.shared_bits)
         )
         if self.shared_bits:
-            exactly = sharing not in _SHARING
-            permissions.share_folder(self.home, bits=self.shared_bits, exactly=exactly)
+            permissions.share_folder(
+                self.home,
+                bits=self.shared_bits,
+                exactly=sharing not in _SHARING,
+                is_all_ours=self.home == self.common_dir / "foundry",
+            )
         #: Told why Git is keeping the user waiting.
         self.warn: Callable[[str], None] = lambda _: None
         self._idents: dict[str, re.Match[str] | None] = {}

@@ -4,7 +4,6 @@ Git 2.56 syncs a new table before it writes the table's footer, and does not syn
 table that has lost its footer in a power cut makes every ref of the repository unreadable.
 """
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +14,7 @@ _synced: dict[Path, set[str]] = {}
 
 
 def sync_tables(folder: Path) -> None:
-    tables = {name for name in os.listdir(folder) if name.endswith(".ref")}
+    tables = {path.name for path in folder.glob("*.ref")}
     if new := tables - _synced.get(folder, set()):
         for name in new:
             with suppress(FileNotFoundError):  # another `git` has merged it into a later one

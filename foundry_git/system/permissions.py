@@ -25,13 +25,16 @@ def inherit(path: Path) -> None:
             path.chmod(above & (0o2777 if path.is_dir() else 0o666))
 
 
-def share_folder(path: Path, *, bits: int, exactly: bool) -> None:
-    """Make the folder, or open one that was made before the repository was shared."""
+def share_folder(path: Path, *, bits: int, exactly: bool, is_all_ours: bool) -> None:
+    """Make the folder, or open one that was made before the repository was shared.
+
+    One that may hold other files than Foundry's is left as it is.
+    """
     with suppress(OSError):  # read-only, or another user's; a write reports that itself
         path.mkdir(parents=True, exist_ok=True)
         now = stat.S_IMODE(path.stat().st_mode)
         mode = (0 if exactly else now) | bits | (bits & 0o444) >> 2 | stat.S_ISGID
-        if mode == now:
+        if mode == now or (not is_all_ours and os.listdir(path)):
             return
         path.chmod(mode)
         for folder, names, file_names in os.walk(path):

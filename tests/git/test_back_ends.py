@@ -16,8 +16,9 @@ import pytest
 from foundry_git.git.objects import FILE, TREE, Entry, Missing, Unreadable
 from foundry_git.git.refs import RefMoved, check_ref_name
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import RefConflict, Usage
+from foundry_git.model.errors import RefConflict, RepoFormat, Usage
 from tests import repository_kinds
+from tests.helpers import TIMEOUT_S
 from tests.operations.recovery import syscalls
 from tests.operations.recovery.damage import loose, overwrite
 from tests.store.support import race
@@ -254,3 +255,22 @@ def test_where_a_sync_stops_at_the_drive_a_move_flushes_it_before_and_after(proj
     monkeypatch.setattr(fcntl, "fcntl", lambda _, order: seen.append((order, repo.refs.read(OURS))))
     repo.refs.move(OURS, expected=None, new=blob)
     assert seen == [(51, None), (51, blob)]
+
+
+@pytest.mark.parametrize("kind", ["sha256"], indirect=True)
+def test_processes_end_though_they_ignore_sigterm(kind, project):
+    command = ["sh", "-c", "trap '' TERM; exec git-foundry create Job"]
+    assert subprocess.run(command, cwd=project.path, timeout=TIMEOUT_S).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "new"), [("plain", "reftable"), ("reftable", "files")], indirect=["kind"]
+)
+def test_nothing_is_acknowledged_after_the_refs_were_converted(repo, project, monkeypatch, new):
+    repository_kinds.use_current_git(monkeypatch)
+    blob = repo.objects.write_blob(b"")
+    repo.refs.move(OURS, expected=None, new=blob)
+    project.git("refs", "migrate", f"--ref-format={new}")
+    with pytest.raises(RepoFormat, match="converted"):
+        repo.refs.move(f"{OURS}2", expected=None, new=blob)
+    assert Repo(project.path).refs.read(OURS) == blob

@@ -52,6 +52,14 @@ def test_a_store_from_before_the_repository_was_shared_is_opened_up(umask, proje
     assert made and all(path.stat().st_mode & stat.S_IWGRP for path in made)
 
 
+def test_a_home_that_holds_other_files_is_not_opened_up(umask, project, tmp_path):
+    (key := tmp_path / "key").write_text("private")
+    project.git("init", "-q", "--shared=all")
+    project.git("config", "foundry.home", tmp_path)
+    project.foundry("create", "Do it")
+    assert [path.stat().st_mode & 0o077 for path in (tmp_path, key)] == [0, 0]
+
+
 class Member:
     """Another user, in the group. They may read anything, so that this Python can start."""
 
