@@ -45,6 +45,7 @@ class Refs:
     def read(self, name: str) -> Oid | None:
         if _NOT_IN_A_NAME.search(name):
             raise Unreadable(f"ref {name} cannot be read: that is not a valid name", FSCK_HINT)
+        self._formats.check_unchanged()
         try:
             target = self._back_end.read_ref(name)
         except Failed as cause:
@@ -74,6 +75,7 @@ class Refs:
         may have been killed, and so may have left the ref's lock file behind.
         """
         check_ref_name(name)
+        self._formats.check_unchanged()
         self._check_exists(name, new)
         ours, storage = name.startswith(FOUNDRY_REFS), self._storage
         if not ours:
@@ -88,6 +90,7 @@ class Refs:
             if complaint and (ours or retrying) and storage.clear_lock(name, None if ours else new):
                 complaint = self._try_move(name, expected, new, message)
             failpoints.reach("ref.moved")
+        self._formats.check_unchanged()
         if complaint and storage.lock_file(name).exists():
             raise StoreBusy(
                 f"{name} is locked by another Git process; it was not moved",
