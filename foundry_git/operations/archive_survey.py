@@ -38,10 +38,13 @@ class Survey:
     def host(self, remote: Remote) -> Host:
         return self._hosts.setdefault(remote.name, Host(self._repo, remote))
 
+    def host_at(self, identity: str | None) -> Host | None:
+        return next((self.host(one) for one in self._remotes if one.is_at(identity)), None)
+
     def deciding(self, head: Head) -> Host | None:
         """A bare repository that has no remote for a shared run is that run's server."""
-        if remote := next((one for one in self._remotes if one.is_at(head.remote)), None):
-            return self.host(remote)
+        if host := self.host_at(head.remote):
+            return host
         return self.own if head.remote is None or self._repo.checkout is None else None
 
     def copies(self, host: Host) -> dict[str, Copy]:

@@ -20,7 +20,7 @@ from foundry_git.operations import forget_here
 from foundry_git.operations.archive_survey import Survey, is_needed_by
 from foundry_git.operations.forget_holders import Holdings, holdings_of, other_holders
 from foundry_git.operations.inside_step import refuse_inside_step
-from foundry_git.store import local_flags, locations, remote_sync
+from foundry_git.store import local_flags, locations, moved_hosts, remote_sync
 from foundry_git.store.archive import Archived, Row, known_shards
 from foundry_git.store.archive_host import Host
 from foundry_git.store.retire import refs_of
@@ -81,8 +81,13 @@ class _Forgetter:
             hosts.append(survey.host(Remote(repo, remote_name)))
         found = self._runs.archived(self._id)
         head = self._ours.head if self._ours else _head_of(found)
-        if deciding := head and survey.deciding(head):
+        if (deciding := head and survey.deciding(head)) and (self._ours or not hosts):
             hosts.append(deciding)
+            # An archive that has moved still names the host that its runs were shared through.
+            if deciding.remote and (new := moved_hosts.moved_to(deciding.remote)):
+                if (there := survey.host_at(new)) is None:
+                    raise moved_hosts.moved(repo, f"run {self._id}", deciding.remote, new)
+                hosts.append(there)
         elif self._ours:
             hosts.append(
                 survey.host(remote_sync.deciding_remote(repo, self._ours.head, remote_name))

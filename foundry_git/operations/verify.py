@@ -6,6 +6,7 @@ from foundry_git.git.names import home_remote
 from foundry_git.git.remote import named_remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.findings import Finding, hints_for
+from foundry_git.lineage.run_index import RunIndex
 from foundry_git.lineage.trusted_policy import Warn
 from foundry_git.lineage.verify import Require, Verifier
 from foundry_git.model.errors import Hint, LineageBroken
@@ -40,7 +41,8 @@ def verify(
         hints.append(
             Hint("to fetch runs and history", again + f" --require {require}" * bool(require))
         )
-    if missing := next((f.run for f in refused if f.verdict == "unknown"), None):
+    missing = next((f.run for f in refused if f.verdict == "unknown"), None)
+    if missing and not RunIndex(repo).is_forgotten(missing):
         hints.append(Hint("if the run was never shared", f"git foundry share {missing}"))
     if objection:
         hints.append(Hint("rebase the branch, in place of merging its target into it"))

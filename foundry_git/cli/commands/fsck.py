@@ -24,5 +24,6 @@ def fsck_command(call: Invocation) -> None:
         )
     counts = count(report.runs, "run"), count(report.events, "event")
     summary = f"ok: {', '.join(counts)}, {count(report.revisions, 'revision')}"
+    summary += f", {report.archived:,} archived" * bool(report.archived)
     notes = display.first_lines([f"note: {note.message}" for note in report.notes])
     call.result(report, "\n".join(filter(None, (notes, summary))))
