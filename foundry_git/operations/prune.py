@@ -55,6 +55,10 @@ def prune(
             _prune_run(runs, head.id, reporter, done)
         elif workspaces and is_old:
             _prune_idle_workspaces(Workspaces(runs, head.id, reporter), head, done)
+    for run_id in sorted(runs.ledger.archived_ids()) if runs.ledger_path.exists() else ():
+        folders = locations.logs_dir(repo.home, run_id), Workspaces(runs, run_id, reporter).root
+        if any(map(Path.exists, folders)):  # another clone has archived it
+            _prune_run(runs, run_id, reporter, done)
     _prune_pins(runs, pins, heads, unsure, done)
     if not unsure:  # a run that cannot be read may need any of them
         _prune_lock_files(repo, free, heads, done)
