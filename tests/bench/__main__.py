@@ -11,6 +11,7 @@ from tests.bench.harness import Bench
 
 CASES = {
     "effects": throughput.effects,
+    "async": throughput.at_once,
     "steps": throughput.steps,
     "replay": throughput.replay,
     "wide": throughput.wide,
