@@ -6,7 +6,17 @@ import platform
 import tempfile
 from pathlib import Path
 
-from tests.bench import back_ends, growth, inbox, many_runs, page, queue, throughput, workspaces
+from tests.bench import (
+    archive,
+    back_ends,
+    growth,
+    inbox,
+    many_runs,
+    page,
+    queue,
+    throughput,
+    workspaces,
+)
 from tests.bench.harness import Bench
 
 CASES = {
@@ -19,6 +29,9 @@ CASES = {
     "status": many_runs.status,
     "push": many_runs.push,
     "footprint": many_runs.footprint,
+    "archive-fetch": archive.fetch,
+    "archive-ci": archive.ci,
+    "archive-verify": archive.verify,
     "inbox": inbox.inbox,
     "page-front": page.front,
     "page-diff": page.diff,
@@ -35,7 +48,14 @@ CASES = {
     "events": growth.events,
     "gibibyte": growth.gibibyte,
 }
-_ALONE = (back_ends.__name__, inbox.__name__, page.__name__, queue.__name__, workspaces.__name__)
+_ALONE = (
+    archive.__name__,
+    back_ends.__name__,
+    inbox.__name__,
+    page.__name__,
+    queue.__name__,
+    workspaces.__name__,
+)
 
 
 def main():
