@@ -11,6 +11,7 @@ from tests.runner.support import LAND, Driver, check, effect
 
 IDENTITY = "example.com/team/second"
 DEPLOY = effect('echo "$GIT_FOUNDRY_RUN $GIT_FOUNDRY_PARAM_VERSION" >> "$WORLD/deployed"')
+ONCE = ("once", "announce 1.0", "--remote", "origin", "--", "sh", "-c", 'echo >> "$WORLD/told"')
 DOCS = check("true", "docs", paths=["docs/"])
 PROFILES = {
     "default": {"isolation": "private", "steps": [AGENT, TEST, DOCS, CARRY, LAND, DEPLOY]},
@@ -47,7 +48,8 @@ def populate(root):
     team.git("config", "remote.origin.foundryIdentity", IDENTITY)
     team.git("push", "-q", "origin", "main", "main:trunk")
     _pull_request(team)
-    team.foundry("once", "announce 1.0", "--remote", "origin", "--", "true")
+    team.foundry(*ONCE)
+    _archive(team)
     return team
 
 
@@ -115,6 +117,29 @@ def _pull_request(team):
     merged = team.git("commit-tree", tree, "-p", f"{tip}^", "-m", message)
     team.git("push", "-qf", "origin", f"{merged}:refs/heads/trunk")
     run.resume()
+
+
+def _archive(team):
+    for name in ("archived", "forgotten"):
+        run = start(team, name, remote="origin")
+        run.resume()
+        team.git("pull", "-q", "--ff-only", "origin", "main")
+    team.foundry("archive", "archived")
+    team.foundry("forget", "forgotten", "--yes")
+
+
+def describe(team):
+    """What every later release must still read from it."""
+    ids = [*(run["id"] for run in team.json("list")), "archived"]
+    runs = {name: team.json("status", name) | {"next": None, "home": None} for name in ids}
+    verdicts = team.json("verify", "main~10..main", status=None)["commits"]
+    return {
+        "runs": {
+            name: {k: v for k, v in run.items() if v is not None} for name, run in runs.items()
+        },
+        "events": {name: [event["digest"] for event in team.events(name)] for name in ids},
+        "verdicts": {one["oid"]: one["verdict"] for one in verdicts},
+    }
 
 
 def event_types(team):

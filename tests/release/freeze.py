@@ -14,6 +14,7 @@ from foundry_git import Store
 from foundry_git.model.fact import FORMAT
 from foundry_git.store.database import SCHEMA_VERSION
 from tests.helpers import Project, step
+from tests.release import format_2
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 OVERLAY = 'generation = 2\n\n[[tests]]\nname = "extra"\nrun = "test -f app.txt"\n'
@@ -88,7 +89,7 @@ def pack(root, archive):
         return member
 
     with tarfile.open(archive, "w:gz") as tar:
-        for name in ("project", "origin.git"):
+        for name in ("project", "origin.git", "team", "team.git"):
             tar.add(root / name, name, filter=anonymous)
 
 
@@ -111,14 +112,17 @@ def main():
         )
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         os.environ.clear()
-        os.environ.update(HOME=folder, PATH=path, RELEASES=str(root / "releases"))
+        os.environ.update(HOME=folder, PATH=path, RELEASES=str(root / "releases"), WORLD=folder)
         project = Project.create(root / "project")
         populate(project)
-        expected = describe(project)
+        team = format_2.populate(root)
+        expected, of_team = describe(project), format_2.describe(team)
         # Workspaces are a cache, and their records hold paths of the machine.
-        project.git("-c", "alias.drop=!rm -rf .git/worktrees", "drop")
+        for one in (project, team):
+            one.git("-c", "alias.drop=!rm -rf .git/worktrees", "drop")
         target.mkdir(parents=True)
         (target / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+        (target / "team.json").write_text(json.dumps(of_team, indent=1) + "\n")
         pack(root, target / "store.tar.gz")
 
 

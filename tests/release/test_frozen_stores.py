@@ -5,11 +5,10 @@ import json
 import pytest
 
 from foundry_git import Store
-from foundry_git.model.fact import FORMAT
+from foundry_git.model.fact import FORMAT, Fact
 from tests.helpers import Project
+from tests.release import format_2
 from tests.release.freeze import FIXTURES, describe, thaw
-
-RELEASED_FORMAT = 1
 
 
 @pytest.fixture(params=sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
@@ -27,8 +26,8 @@ def cut_to(found, expected):
     return found
 
 
-def test_every_released_format_has_a_frozen_store():
-    assert len(list(FIXTURES.glob("format-*/store.tar.gz"))) == RELEASED_FORMAT <= FORMAT
+def test_every_format_has_a_frozen_store():
+    assert len(list(FIXTURES.glob("format-*/store.tar.gz"))) == FORMAT
 
 
 @pytest.mark.parametrize("ledger", ["kept", "lost"])
@@ -71,3 +70,32 @@ def test_its_shared_run_carries_on_in_a_fresh_clone(frozen, tmp_path):
     clone.foundry("fetch", "shared")
     assert clone.approve("shared", "--resume")["status"] == "succeeded"
     assert (tmp_path / "releases").read_text() == "shared\n"
+
+
+@pytest.fixture
+def team(tmp_path, world):
+    thaw(FIXTURES / "format-2-schema-1", tmp_path)
+    return Project(tmp_path / "team")
+
+
+def test_the_store_of_format_2_uses_every_event_that_is_new_in_it(team):
+    new = {fact.type for fact in Fact.__subclasses__() if fact.since_format == 2}
+    assert new and new <= format_2.event_types(team)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ledger", ["kept", "lost"])
+def test_the_store_of_format_2_reads_the_same_and_carries_on(team, world, ledger):
+    if ledger == "lost":
+        for path in (team.path / ".git/foundry").glob("ledger.sqlite3*"):
+            path.unlink()
+    expected = json.loads((FIXTURES / "format-2-schema-1/team.json").read_text())
+    assert cut_to(format_2.describe(team), expected) == expected
+    team.foundry("fsck")
+
+    team.foundry(*format_2.ONCE)
+    assert team.error("run", "Again", "--id", "forgotten")["code"] == "RUN_EXISTS"
+    team.approve("forked")
+    team.foundry("land", "forked")
+    assert team.json("verify", "main")["commits"][0]["verdict"] == "verified"
+    assert (world / "deployed").read_text().split() == ["forked"] and not (world / "told").exists()
