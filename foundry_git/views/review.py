@@ -16,6 +16,7 @@ from foundry_git.model.kinds.checkpoint import approve_command, waiting_checkpoi
 from foundry_git.model.kinds.test import Test
 from foundry_git.model.state import State
 from foundry_git.model.text import count
+from foundry_git.operations.awaited import Others, with_awaited
 from foundry_git.operations.status import read_run, summarise
 from foundry_git.runner.candidate_commit import wording_of
 from foundry_git.store.runs import Runs
@@ -65,7 +66,7 @@ class RunReview:
     def __init__(self, runs: Runs, state: State, *, fetch: bool) -> None:
         """With `fetch`, a shared run's target is read from its remote; else nothing is fetched."""
         self.repo, self._runs, self._fetch = runs.repo, runs, fetch
-        self.run = summarise(runs.repo, state)
+        self.run = with_awaited(summarise(runs.repo, state), state, Others.here(runs))
         self.status = self.run.status
         lines = runs.ledger.lines(state.head.id)
         self.timeline = Timeline(lines, state, running=self.status == "running")
