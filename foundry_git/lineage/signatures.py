@@ -155,4 +155,7 @@ def _run(command: list[str], stdin: bytes | None) -> subprocess.CompletedProcess
         message = f"signed approvals need {command[0]}, which is not on the PATH"
         raise ProgramMissing(message, "install OpenSSH 8.2 or later") from None
     check_not_killed(command[0], done.returncode)
+    if done.returncode and b"No user exists for uid" in done.stderr:  # as in some containers
+        message = f"{command[0]} cannot start: {said(done.stderr)}"
+        raise ProgramMissing(message, "run as a user who is in /etc/passwd")
     return done

@@ -120,6 +120,18 @@ def test_two_users_take_turns_at_one_run(kind, members):
         member("git", "gc", "-q")
 
 
+@pytest.mark.slow
+def test_a_user_for_whom_ssh_keygen_cannot_start_gets_no_verdict(members):
+    app, key = Project.create(members[0].folder / "app"), members[0].folder / "key"
+    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", key], check=True)
+    app.commit({".foundry/allowed_signers": f"owner {key.with_suffix('.pub').read_text()}"})
+    app.profile(work(), REVIEW | {"signed": True}, LAND)
+    app.git("config", "foundry.signingKey", key)
+    app.foundry("run", "Do it", "--id", "fix", status=3)
+    app.approve("fix", "--sign", "--resume")
+    assert "/etc/passwd" in members[0]("git-foundry", "verify", "--json", status=2)
+
+
 def close(path):
     subprocess.run(["chmod", "-R", "a-w", path], check=True)
 

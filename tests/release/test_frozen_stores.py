@@ -94,7 +94,8 @@ def test_the_store_of_format_2_reads_the_same_and_carries_on(team, world, ledger
     team.foundry("fsck")
 
     team.foundry(*format_2.ONCE)
-    assert team.error("run", "Again", "--id", "forgotten")["code"] == "RUN_EXISTS"
+    again = ("run", "Again", "--id", "forgotten", "--remote", "origin")
+    assert team.error(*again)["code"] == "RUN_EXISTS"
     team.approve("forked")
     team.foundry("land", "forked")
     assert team.json("verify", "main")["commits"][0]["verdict"] == "verified"
