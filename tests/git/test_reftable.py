@@ -57,6 +57,7 @@ def users_transaction(project):
         print("start\ncreate refs/heads/theirs @\nprepare", file=git.stdin, flush=True)
         assert [git.stdout.readline() for _ in range(2)] == ["start: ok\n", "prepare: ok\n"]
         yield lambda: print("commit", file=git.stdin, flush=True)
+        assert git.stdout.readline() == "commit: ok\n"
     assert git.returncode == 0 and project.git("rev-parse", "theirs")
 
 
