@@ -1,10 +1,10 @@
 """`--wait`: trying again while another controller holds a run."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from foundry_git.model import limits
 from foundry_git.model.errors import LeaseHeld, Usage
 from foundry_git.model.reporter import Reporter
 from foundry_git.store.runs import Runs
@@ -19,8 +19,8 @@ def when_free(
     runs: Runs, run_id: str, attempt: Callable[[], T], *, wait_s: float, reporter: Reporter
 ) -> T:
     """What `attempt` returns. While it finds the lease held, it is repeated, for up to `wait_s`."""
-    if not (isinstance(wait_s, int | float) and 0 <= wait_s <= limits.DURATION_S):
-        raise Usage(f"cannot wait for {wait_s!r:.40} seconds", "choose between 0 and a year")
+    if not isinstance(wait_s, int | float) or math.isnan(wait_s):
+        raise Usage(f"cannot wait for {wait_s!r:.40} seconds", "give a number")
     deadline, pause_s = time.monotonic() + wait_s, _FIRST_PAUSE_S
     while True:
         try:
