@@ -116,8 +116,8 @@ class Store:
     ) -> Control:
         """Hold and renew the run's lease for the length of a `with` or `async with` block.
 
-        Every write is synced to the ledger. With `batch=False`, an unshared run's journal is
-        also brought up to date before each effect, and not only every 100 events.
+        Every write is synced to the ledger. With `batch`, an unshared run's journal is written
+        only every 100 events, and an idempotent effect's reservation is synced with the next write.
         """
         if takeover:
             refuse_inside_step(self._repo, "take over a run")
