@@ -1,7 +1,6 @@
 """Resuming one run, or every run that is ready."""
 
 import random
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -48,6 +47,7 @@ from foundry_git.operations.next_command import is_ready, needs_a_person
 from foundry_git.operations.open_run import Opened, open_run
 from foundry_git.operations.share import share
 from foundry_git.operations.status import all_states
+from foundry_git.operations.waiting import when_free
 from foundry_git.runner.context import Choices
 from foundry_git.runner.driver import Course, as_far_as_it_goes, drive
 from foundry_git.runner.landing_order import unended_before
@@ -55,8 +55,6 @@ from foundry_git.runner.pull_request import find_merge, may_rebase_unasked
 from foundry_git.runner.stack import has_parent_moved
 from foundry_git.store import leases
 from foundry_git.store.runs import Runs
-
-_LONGEST_PAUSE_S = {"local": 0.25, "shared": 10.0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +90,8 @@ class Drive:
 def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
     """Carry the run on until it succeeds or must wait. Any other end is raised."""
     how.check_allowed(runs.repo)
-    deadline, pause_s = time.monotonic() + how.wait_s, 0.1
-    while True:
+
+    def attempt() -> State:
         try:
             opened = open_run(runs, run_id, how.remote)
         except RunArchived:  # a job that is repeated gets the answer that it got before
@@ -106,16 +104,9 @@ def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
                 f"run {run_id} is driven by the program that created it, not by resume",
                 "run that program again",
             )
-        opened = shared_if_asked(opened, how)
-        try:
-            return carry_on(opened, how, reporter)
-        except LeaseHeld as held:
-            if (left_s := deadline - time.monotonic()) <= 0:
-                raise
-            if pause_s == 0.1:
-                reporter.note(f"{held.message}; waiting")
-        time.sleep(min(pause_s, left_s))
-        pause_s = min(pause_s * 2, _LONGEST_PAUSE_S["shared" if opened.remote else "local"])
+        return carry_on(shared_if_asked(opened, how), how, reporter)
+
+    return when_free(runs, run_id, attempt, wait_s=how.wait_s, reporter=reporter)
 
 
 def resume_all(
