@@ -41,6 +41,9 @@ COUNTS = (
     "keys done",
     "keys settled",
     "moves",
+    "runs archived",
+    "runs forgotten",
+    "returns to a run that has gone",
     "failures",
 )
 
@@ -51,6 +54,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, metavar="S")
     parser.add_argument("--queue", action="store_true", help="only profiles that fill the queue")
     parser.add_argument("--team", action="store_true", help="only parameters, approvers and keys")
+    parser.add_argument("--archive", action="store_true", help="archive and forget runs too")
     parser.add_argument("--repository", choices=KINDS, default="plain", help="their kind")
     parser.add_argument("--replay", type=json.loads, metavar="ACTIONS", help="as a failure prints")
     parser.add_argument("--shrink", action="store_true", help="shorten the replayed history")
@@ -73,7 +77,12 @@ def main():
             chosen = [*profiles.FILL_THE_QUEUE * options.queue, *[*profiles.TEAM] * options.team]
             names = list(dict.fromkeys(chosen or profiles.PROFILES))
             machine.explore(
-                root, histories=options.histories, seed=options.seed, report=report, names=names
+                root,
+                histories=options.histories,
+                seed=options.seed,
+                report=report,
+                names=names,
+                tidy=options.archive,
             )
     for kind, count in kinds.most_common():
         print(f"{count} x {kind}")

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, stateful
 from hypothesis import strategies as st
 
 from tests.runner.isolation_support import NO_SANDBOX
-from tests.stateful import actions, hints, profiles, queue_actions, team_actions
+from tests.stateful import actions, archive_actions, hints, profiles, queue_actions, team_actions
 from tests.stateful.violation import Violation
 from tests.stateful.world import World
 
@@ -59,8 +59,11 @@ class History:
         return "\n".join([str(self.failure or "passed"), *self.world.transcript, f"  {replay}"])
 
 
-def explore(root, *, histories, seed, report, names=tuple(profiles.PROFILES)):
-    """Make that many histories of the named profiles, and hand each to `report` at its end."""
+def explore(root, *, histories, seed, report, names=tuple(profiles.PROFILES), tidy=False):
+    """Make that many histories of the named profiles, and hand each to `report` at its end.
+
+    With `tidy`, people archive and forget runs too.
+    """
 
     numbers = count()
 
@@ -84,6 +87,8 @@ def explore(root, *, histories, seed, report, names=tuple(profiles.PROFILES)):
                     self.history.do("sign_landings", {})
                 if profile in profiles.TEAM:
                     self.history.do(team_actions.work_as_a_team.__name__, {})
+                if tidy:
+                    self.history.do(archive_actions.keep_the_store_small.__name__, {})
                 if profile in profiles.FILL_THE_QUEUE:
                     for name, arguments in queue_actions.opening(self.random):
                         self.history.do(name, arguments)

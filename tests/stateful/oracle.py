@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 
 from foundry_git import Store
+from foundry_git.model.errors import NotFound
 from tests.stateful import profiles
 from tests.stateful.evidence import Evidence, read_change
 from tests.stateful.landing_order import LandingOrder
@@ -225,7 +226,10 @@ class Oracle:
                 source = path.read_text().strip()
                 require(source == tree, "wrong artifact", f"verify lists for {run} one of {source}")
             # Of two clones that raced, this may be the one that never fetched the run.
-            if (run, "succeeded") not in ((one.id, one.status) for one in store.list_runs()):
+            try:
+                if store.get_run(run).status != "succeeded":
+                    return
+            except NotFound:
                 return
             subject, *artifacts = store.attest(run, remote=remote)["subject"]
         tree = repo.git("rev-parse", subject["digest"]["gitCommit"] + "^{tree}")

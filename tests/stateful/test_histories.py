@@ -7,10 +7,12 @@ from tests.stateful.profiles import PLAIN, QUEUED, TEAM
 from tests.stateful.repositories import scratch
 
 
-def check(names, histories, seed, kind="plain"):
+def check(names, histories, seed, kind="plain", **options):
     ended = []
     with scratch(kind) as root:
-        explore(root, histories=histories, seed=seed, report=ended.append, names=list(names))
+        explore(
+            root, histories=histories, seed=seed, report=ended.append, names=list(names), **options
+        )
     if failed := [str(history) for history in ended if history.failure]:
         pytest.fail("\n\n".join(failed), pytrace=False)
     return sum((history.counts() for history in ended), Counter())
@@ -37,6 +39,26 @@ def test_any_history_keeps_parameters_sealed_needs_every_signer_and_does_each_ke
     counts = check(TEAM, histories=len(TEAM), seed=2)
     for what in ("landings signed by two", "landings with a parameter", "keys settled", "moves"):
         assert counts[what], what
+
+
+@pytest.mark.slow
+def test_any_history_keeps_archived_runs_verifying_and_brings_none_back():
+    counts = check(["unattended"], histories=1, seed=2, tidy=True)
+    assert counts["runs archived"]
+    gone = {"gone": "r1", "clone": "b"}
+    actions = [
+        ("set_profile", {"profile": "unattended"}),
+        ("start", START | {"place": "b shared"}),
+        ("finish_what_is_open", {}),
+        ("archive_old_runs", {"clones": "a", "stubs": "--no-stubs", "kill": "archive.removed:1"}),
+        ("come_back", gone | {"how": "start"}),
+        ("forget_archived", gone | {"clone": "a"}),
+        ("come_back", gone | {"how": "share --restore"}),
+    ]
+    with scratch() as root:
+        history = replay(root, actions)
+    assert not history.failure, str(history)
+    assert history.counts()["runs forgotten"] and history.counts()["returns to a run that has gone"]
 
 
 @pytest.mark.slow

@@ -46,6 +46,8 @@ class World:
         self.signer = None  # of the next approval; by default, someone who has not signed
         self.starts = {}  # by run: the clone, and the command without its parameter
         self.is_team, self.keys = False, set()
+        #: Runs that were archived or forgotten move from `runs` to `gone`.
+        self.is_tidy, self.gone, self.forgotten = False, {}, set()
         self.counts, self.transcript = Counter(), []
         self.checkouts = {}  # (run, clone): the last one made
         self.started = self.forked = self.edits = 0
@@ -141,7 +143,7 @@ class World:
     def _check_kept_paths(self):
         while self.oracle.inherited:
             run, maker = self.oracle.inherited.pop()
-            known = self.runs.get(maker)
+            known = (self.runs | self.gone).get(maker)
             steps = known.run.steps if known else ()
             has_landed = maker in self.landings or any(
                 step.name == "land" and step.status != "pending" for step in steps
@@ -267,6 +269,8 @@ class World:
         ended = set()
         with Store.open(self.repos[clone].path) as store:
             for run in (run for run in store.list_runs() if not run.id.startswith("once-")):
+                if run.id in self.gone:  # this clone has yet to hear of that
+                    continue
                 if run.id not in self.runs and run.status in ENDS:
                     ended.add(run.id)
                 if run.after and run.base not in self.oracle.on_main and run.id not in self.runs:
@@ -331,7 +335,8 @@ class World:
 
     def check_claims(self, run, clone=None):
         commit, lander, remote = self.landings[run]
-        if commit in self.repos["origin" if remote else "a"].git("rev-list", "main"):
+        line = self.repos["origin" if remote else "a"].git("rev-list", "main")
+        if commit in line and run not in self.forgotten:
             clone = clone if clone and remote else lander  # the other's own main may be old
             self.oracle.check_claims(self.repos[clone], run, commit, remote)
 
