@@ -67,6 +67,8 @@ def rebuild(repo: Repo, *, from_refs: bool, progress: Callable[[int, int], None]
             done.kept = repo.home / "damaged" / f"ledger-{now():%Y%m%dT%H%M%S.%fZ}"
             permissions.make_folder(done.kept)
             copy_ledger(path, done.kept)
+            for copy in done.kept.iterdir():
+                permissions.inherit(copy)
             files.sync(done.kept.parent)
         set_aside_damage(repo, since=0)
         repo.refs.clear_stale_locks(FOUNDRY_REFS)

@@ -192,6 +192,7 @@ class Runs:
         from foundry_git.store.pins import pin
 
         repo, ledger = self.repo, self.ledger
+        ledger.database.check_writable()  # or Git would be the first to fail, and less clearly
         if not ledger.flag("", local_flags.IMPORTED):
             self._import_all()  # so that this run stays the latest
         plan_json = codec.encode(plan)

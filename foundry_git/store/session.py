@@ -94,6 +94,7 @@ class Session:
         only after `flush_and_push`, so that it can travel with the events that follow it.
         """
         repo, head = runs.repo, state.head
+        runs.ledger.database.check_writable()
         if not takeover:
             leases.check_free(repo, head)
             runs.check_not_suspect(head.id)
