@@ -55,7 +55,7 @@ def archive(
     """Those runs, or all that ended that long ago: this clone's, and those of a named remote."""
     if (run_ids and older_than_s is not None) or (stubs and not run_ids and older_than_s is None):
         raise Usage(
-            "name the runs to archive, or give --older-than; not both",
+            "either name the runs to archive, or give --older-than",
             Hint(command="git foundry archive --older-than 30d --dry-run"),
         )
     for run_id in run_ids:

@@ -183,7 +183,8 @@ def find_run(
         with suppress(RunArchived):
             remote_sync.sync(runs, remote, run_id, twin_by=partial(_inputs, same))
         state = runs.find(run_id)
-    if state or not runs.has_left(run_id):
+    # With no remote to ask, what was fetched earlier counts: the ledger may have been lost since.
+    if state or not (runs.has_left(run_id) or (remote is None and runs.archived(run_id))):
         return state
     try:
         return runs.get_or_archived(run_id)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from foundry_git.git.names import home_remote
 from foundry_git.git.objects import FILE, TREE, Entry, Objects
 from foundry_git.git.repo import Repo
 from foundry_git.model import codec, fold
@@ -151,9 +152,16 @@ def known_shards(repo: Repo, run_id: str | None = None) -> dict[str, Shard]:
 
 
 def find_archived(repo: Repo, run_id: str) -> Archived | None:
-    """The latest word on that id: a tombstone, or else the longest history."""
-    copies = filter(None, (shard.get(run_id) for shard in known_shards(repo, run_id).values()))
-    return max(copies, key=lambda one: (one.row.is_forgotten, one.row.seq), default=None)
+    """The latest word on that id: a tombstone, or else the longest history.
+
+    Anyone can write a fork's archive, so this repository's and its home remote's come first.
+    """
+    shards = known_shards(repo, run_id).items()
+    copies = {ref: found for ref, shard in shards if (found := shard.get(run_id))}
+    if len(copies) > 1:
+        ours = ARCHIVE_REFS, f"{locations.REMOTES}{home_remote(repo)}/archive/"
+        copies = {ref: found for ref, found in copies.items() if ref.startswith(ours)} or copies
+    return max(copies.values(), key=lambda one: (one.row.is_forgotten, one.row.seq), default=None)
 
 
 def in_own_archive(repo: Repo, run_id: str) -> Archived | None:

@@ -1,5 +1,7 @@
 """`forget`: nothing of the run is left in reach, and the rest is named."""
 
+import shutil
+
 import pytest
 
 from tests.helpers import step
@@ -47,6 +49,8 @@ def test_it_leaves_the_ledgers_files_and_the_shards_history(world, remote, is_ar
     assert "forgotten" in refusal("NOT_FOUND", laptop.call, "get_run", "job").message
     assert "forgotten" in refusal("RUN_EXISTS", job, laptop, "job", remote).message
     assert laptop.call("fsck").problems == []
+    shutil.rmtree(laptop.path / ".git/foundry")
+    refusal("RUN_EXISTS", job, laptop, "job", None)
     laptop.call("forget", "job")
 
 

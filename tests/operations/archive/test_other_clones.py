@@ -83,6 +83,22 @@ def test_the_first_release_stops_at_a_stub(world, tmp_path_factory):
 
 
 @pytest.mark.slow
+def test_a_forks_archive_does_not_speak_for_the_home_remote(world):
+    world.profile(TEST)
+    fork = Project(world.path / "fork.git")
+    world.laptop.git("init", "-q", "--bare", fork.path)
+    stranger, clone = world.clone(), world.clone()
+    stranger.git("remote", "set-url", "origin", fork.path)
+    for where in (stranger, world.laptop):
+        job(where)
+    stranger.call("forget", "job")
+    world.laptop.call("archive", ["job"])
+    clone.git("remote", "add", "fork", fork.path)
+    refusal("NOT_FOUND", clone.call, "fetch", "job", remote="fork")
+    assert clone.call("get_run", "job", remote="origin").status == "succeeded"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_whoever_wins_a_freed_ref_looks_in_the_archive_again(world, network, is_killed):
     world.profile(step("mail", "effect", run=NOTE))
