@@ -126,7 +126,7 @@ def test_following_a_log_shows_it_as_it_grows_and_ends_with_the_run(project, tmp
         with project.start("logs", "--follow") as follower:
             assert follower.stdout.readline() == "first\n"
             (tmp_path / "go").write_text("second\n")
-            assert follower.communicate() == ("second\n", "--- test, attempt 1\n")
+            assert follower.communicate() == ("second\n", "--- test, attempt 1\nr: succeeded\n")
         run.communicate()
     assert (run.returncode, follower.returncode) == (0, 0)
 
