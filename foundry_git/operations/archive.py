@@ -19,7 +19,7 @@ from foundry_git.model.head import Head
 from foundry_git.model.ids import check_name
 from foundry_git.model.moving import is_closed
 from foundry_git.model.reporter import Reporter
-from foundry_git.model.text import one_line
+from foundry_git.model.text import one_line, some_of
 from foundry_git.operations.archive_bundle import check_can_bundle, write_bundle
 from foundry_git.operations.archive_survey import Copy, Survey, is_needed_by
 from foundry_git.operations.inside_step import refuse_inside_step
@@ -200,6 +200,10 @@ class _Archiver:
             copies = [*stale, *(copy for due in self._due.values() for copy in due.values())]
             if write_bundle(repo, bundle, [copy.journal for copy in copies], chosen):
                 self._done.bundle = str(bundle)
+            else:
+                self._reporter.warning(f"{bundle} was not written: there is nothing to save")
+            if earlier := some_of(sorted(self._earlier)):
+                self._reporter.warning(f"archived earlier, and so not in the bundle: {earlier}")
         try:
             for host, due in self._due.items():
                 self._archive_on(host, due, entries[host], stubs=stubs)

@@ -24,7 +24,7 @@ def check_can_bundle(repo: Repo, path: Path) -> None:
     if path.exists() or path.is_symlink():
         raise Usage(
             f"{path} exists, and may hold runs that are nowhere else; nothing was archived",
-            "keep it, and name another file",
+            "keep it; name another file, or to finish what was cut short, leave out --bundle",
         )
     if not path.parent.is_dir():
         raise Usage(f"{path} cannot be written", "name a file in a folder that exists")

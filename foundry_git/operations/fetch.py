@@ -128,10 +128,15 @@ def _fetch_revisions(runs: Runs, remote: Remote, run_ids: list[str]) -> None:
 def _catch_up_with_archive(runs: Runs, remote: Remote, tips: Collection[str]) -> Host:
     """Drop this clone's copies of runs that have gone there. Read what the new runs will ask."""
     heads, archive = {head.id: head for head in runs.heads()}, Host(runs.repo, remote)
-    gone = [head for head in heads.values() if remote.is_at(head.remote) and head.id not in tips]
-    archive.read([*(head.id for head in gone), *(name for name in tips if name not in heads)])
-    entries = ((head, archive.get(head.id)) for head in gone)
-    retire(runs, [(h, found) for h, found in entries if found and found.row.origin == h.origin])
+    shared = [head for head in heads.values() if remote.is_at(head.remote)]
+    archive.refresh([*(head.id for head in shared), *tips])
+    gone = [
+        (head, found)
+        for head in shared
+        if (found := archive.get(head.id)) and found.row.origin == head.origin
+        if found.row.is_forgotten or head.id not in tips
+    ]
+    retire(runs, gone)
     return archive
 
 

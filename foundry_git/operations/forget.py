@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from foundry_git.git.remote import Remote
-from foundry_git.model.errors import Hint, LeaseHeld, NotFound, RunExists, Usage
+from foundry_git.model.errors import Hint, LeaseHeld, NotFound, RemoteDeclined, RunExists, Usage
 from foundry_git.model.head import Head
 from foundry_git.model.ids import check_name, short
 from foundry_git.model.reporter import Reporter
@@ -95,6 +95,11 @@ class _Forgetter:
         elif not hosts:
             with suppress(NotFound):
                 hosts.append(survey.host(remote_sync.default_remote(repo, None)))
+        if hosts == [survey.own] and not self._ours:  # `share` may have sent its evidence
+            with suppress(NotFound, Usage):
+                usual = remote_sync.default_remote(repo, None, pushing=True)
+                if usual.name in self._other_remotes([]):
+                    hosts.append(survey.host(usual))
         return list(dict.fromkeys(hosts))
 
     def _identify(self) -> Row:
@@ -141,8 +146,10 @@ class _Forgetter:
         runs, again, hints = self._runs, f"git foundry forget {self._id}", []
         if done.remotes or self._repo.checkout is None:
             hints += [Hint("other clones, and their backups; in each", again)]
-        for name in self._other_remotes(done.remotes):
-            hints += [Hint(f"its copy on {name}", f"{again} --remote {shlex.quote(name)}")]
+        with_copies = self._other_remotes(done.remotes)
+        for name in (name for name in self._repo.remote_names() if name not in done.remotes):
+            what = f"its copy on {name}" if name in with_copies else f"if it was pushed to {name}"
+            hints += [Hint(what, f"{again} --remote {shlex.quote(name)}")]
         for commit in holdings.landed:
             hints += [Hint(f"the commit that it landed, {short(commit)}, with its message")]
         if holdings.artifacts:
@@ -170,7 +177,12 @@ class _Forgetter:
         forget_here.remove_damaged_objects(self._repo, holdings.objects)
         # Remotes first: a server hook may decline, and this clone is then as it was.
         for host in sorted(self._hosts, key=lambda host: host.remote is None):
-            host.forget(run_id, self._tombstone)
+            try:
+                host.forget(run_id, self._tombstone)
+            except RemoteDeclined as declined:
+                there = f"git --git-dir=REPOSITORY foundry forget {run_id}"
+                declined.hints.insert(0, Hint("if it has the hook, run this there", there))
+                raise
             failpoints.reach("archive.added")
             self._remove_journal(host, stubs=stubs)
             failpoints.reach("archive.removed")

@@ -30,8 +30,11 @@ from foundry_git.model.plan import PROFILES_PATH, Plan
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.model.text import one_line, some_of, title_of, typed_text
+from foundry_git.operations.move_archive import share_evidence
 from foundry_git.operations.share import share
 from foundry_git.store import remote_sync
+from foundry_git.store.archive import in_own_archive
+from foundry_git.store.archive_host import Host
 from foundry_git.store.remote_sync import Inputs
 from foundry_git.store.revisions import RevisionLog, content_of
 from foundry_git.store.runs import Runs
@@ -162,7 +165,9 @@ def join(runs: Runs, state: State, wanted: dict[str, object], remote: Remote | N
             f"run {run_id} exists, with another {' and '.join(differing)} ({sealed})",
             *hints,
         )
-    if remote and not (isinstance(state, ArchivedState) or remote_sync.was_accepted(runs, run_id)):
+    if remote and isinstance(state, ArchivedState):
+        _check_archived_there(runs, state, remote)
+    elif remote and not remote_sync.was_accepted(runs, run_id):
         with suppress(RunArchived):  # its twin has finished meanwhile
             _share_or_join(runs, run_id, remote, inputs)
         state = runs.get_or_archived(run_id)
@@ -211,6 +216,15 @@ def _inputs(names: tuple[str, ...], state: State) -> dict[str, object]:
     }
     given["--after"] = None if head.parent else head.started_after
     return plan_inputs(state.plan, names) | {name: given[name] for name in names if name in given}
+
+
+def _check_archived_there(runs: Runs, state: State, remote: Remote) -> None:
+    """Or the remote's other clones would find the id free."""
+    head = state.head
+    if own := in_own_archive(runs.repo, head.id):
+        share_evidence(own, remote)
+    elif not remote.is_at(head.remote) and Host(runs.repo, remote).get(head.id) is None:
+        remote_sync.deciding_remote(runs.repo, head, remote.name, offline=True)
 
 
 def _share_or_join(runs: Runs, run_id: str, remote: Remote, inputs: Inputs) -> None:

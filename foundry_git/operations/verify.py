@@ -36,13 +36,14 @@ def verify(
         return Verification(tuple(findings), None)
     hints = []
     # A squash without trailers is unclaimed until its run has been fetched.
-    if not remote and any(finding.verdict in ("unknown", "unclaimed") for finding in refused):
+    index = RunIndex(repo)
+    findable = [f for f in refused if not (f.run and index.is_forgotten(f.run))]
+    if not remote and any(finding.verdict in ("unknown", "unclaimed") for finding in findable):
         again = f"git foundry verify {shlex.join([revisions, '--remote', home_remote(repo)])}"
         hints.append(
             Hint("to fetch runs and history", again + f" --require {require}" * bool(require))
         )
-    missing = next((f.run for f in refused if f.verdict == "unknown"), None)
-    if missing and not RunIndex(repo).is_forgotten(missing):
+    if missing := next((f.run for f in findable if f.verdict == "unknown"), None):
         hints.append(Hint("if the run was never shared", f"git foundry share {missing}"))
     if objection:
         hints.append(Hint("rebase the branch, in place of merging its target into it"))

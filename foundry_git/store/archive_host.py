@@ -84,6 +84,14 @@ class Host:
         if refs := ALL_SHARDS if run_ids is None else {*map(shard_ref, run_ids)}:
             self.fetch(self.list_refs(ARCHIVE_REFS), refs)
 
+    def refresh(self, run_ids: Iterable[str]) -> None:
+        """As `read`, and for the shards that were fetched earlier too."""
+        assert self.remote is not None
+        held = self.repo.list_refs(self.remote.tracking(ARCHIVE_REFS))
+        refs = {ref for ref in ALL_SHARDS if self.remote.tracking(ref) in held}
+        if refs := refs.union(map(shard_ref, run_ids)):
+            self.fetch(self.list_refs(ARCHIVE_REFS), refs)
+
     def list_refs(self, *prefixes: str) -> dict[str, Oid]:
         if self.remote:
             return self.remote.list_refs(*(f"{prefix}*" for prefix in prefixes))

@@ -290,7 +290,7 @@ def _take(
     check_shared(remote, their_head)
     if is_closed(their_head):
         raise moved_hosts.moved(runs.repo, f"run {run_id}", remote, their_head.remote or "")
-    if not accepted and their_head.can_go_on:  # whoever made it may have died before looking
+    if not accepted:  # whoever put it there may have died before looking, or used plain Git
         _check_archive(runs, archive, run_id, (their_head, theirs.tip.oid), twin_by)
     for _ in range(_TRIES):
         if _try_to_take(runs, remote, theirs, replayed, twin_by):

@@ -123,12 +123,12 @@ def test_the_base_of_a_run_that_only_the_remote_knows_is_left_alone(world):
 def test_a_fork_knows_of_the_effects_of_an_archived_fork(world):
     laptop = world.laptop
     set_up(world, WORK, REVIEW, step("mail", "effect", run="true"))
-    finish(world, remote=None)
+    finish(world)
     first = laptop.call("fork", "fix", run_id="first", replace=True)
     laptop.call("approve", "first", request=laptop.call("resume", first.id).request.digest)
     laptop.call("resume", "first")
     laptop.call("archive", ["first"])
-    assert "which is done" in refusal("USAGE", laptop.call, "fork", "fix").message
+    assert "which is done" in refusal("USAGE", world.clone().call, "fork", "fix").message
     laptop.call("forget", "first")
     assert "forgotten" in refusal("USAGE", laptop.call, "fork", "fix").message
 
@@ -187,6 +187,15 @@ def test_a_key_of_once_keeps_its_result(world, remote):
     clone = world.ci() if remote else world.laptop
     assert "forgotten" in refusal("RUN_EXISTS", clone.call, "once", "mail", send, **where).message
     assert calls == [1]
+
+
+@pytest.mark.slow
+def test_a_local_key_that_is_archived_still_reaches_the_remote_when_asked(world):
+    world.profile(TEST)
+    world.laptop.call("once", "mail", lambda: "first", local=True)
+    world.laptop.call("archive", older_than_s=0)
+    for clone in (world.laptop, world.clone()):
+        assert clone.call("once", "mail", lambda: "again", remote="origin") == "first"
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])

@@ -83,6 +83,21 @@ def test_the_first_release_stops_at_a_stub(world, tmp_path_factory):
 
 
 @pytest.mark.slow
+def test_fetch_hides_a_forgotten_run_that_was_archived_here_or_pushed_back(world):
+    world.profile(TEST)
+    laptop, stale = world.laptop, world.clone()
+    job(laptop)
+    stale.call("fetch")
+    laptop.call("archive", ["job"])
+    world.clone().call("forget", "job", stubs=False)
+    assert laptop.call("fetch") == []
+    assert refusal("NOT_FOUND", laptop.call, "get_run", "job").is_forgotten
+    stale.git("push", "-q", "origin", "refs/foundry/runs/job")
+    for clone in (world.clone(), stale):
+        assert clone.call("fetch") == clone.call("list_runs") == []
+
+
+@pytest.mark.slow
 def test_a_forks_archive_does_not_speak_for_the_home_remote(world):
     world.profile(TEST)
     fork = Project(world.path / "fork.git")
