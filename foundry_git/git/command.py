@@ -40,6 +40,9 @@ _ALWAYS = (
     *("-c", "core.fsyncMethod=fsync"),  # on macOS, the default leaves data in the drive's cache
     *("-c", "reftable.lockTimeout=5000"),  # one lock covers all refs, so writers queue for it
 )
+#: `git gc` may remove an empty object folder just before one of these writes to it.
+_WRITE_OBJECTS = {"add", "commit-tree", "hash-object", "merge-tree", "write-tree"}
+_FOLDER_GONE = b"unable to create temporary file: No such file or directory"
 _DAMAGE = re.compile(
     r"is corrupt|object file .* is empty|unable to unpack|inflate:|bad tree object"
 )
@@ -79,6 +82,13 @@ class Git(NamedTuple):
 
     def attempt(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
         """Run a command whose every failure the caller tells apart. Its death is raised."""
+        for _ in range(3):
+            done = self._run(args, stdin)
+            if not (done.returncode and args[0] in _WRITE_OBJECTS and _FOLDER_GONE in done.stderr):
+                break
+        return done
+
+    def _run(self, args: Sequence[str], stdin: bytes) -> subprocess.CompletedProcess[bytes]:
         try:
             done = subprocess.run(
                 self.argv(args),

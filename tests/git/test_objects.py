@@ -1,4 +1,5 @@
 import random
+import shutil
 import zlib
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from foundry_git.git.objects import FILE, TREE, Entry, Unreadable
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import Integrity
+from tests.cli.support import script
 from tests.operations.recovery.damage import DAMAGES, loose, overwrite
 
 
@@ -53,3 +55,13 @@ def test_a_tree_that_climbs_out_of_its_folder_is_refused(project):
     inner = objects.write_tree({"x": Entry(FILE, objects.write_blob(b""))})
     with pytest.raises(Integrity, match="not a folder of outputs"):
         list(objects.walk(objects.write_tree({"..": Entry(TREE, inner)})))
+
+
+def test_a_write_is_tried_again_if_gc_took_its_folder(project, tmp_path, monkeypatch):
+    """The race is too narrow to wait for, so a `git` fails once in those words."""
+    complaint = "error: unable to create temporary file: No such file or directory"
+    fails_once = f'mkdir "{tmp_path}/failed" 2>/dev/null && echo "{complaint}" >&2 && exit 128'
+    git, real = Repo(project.path).git, shutil.which("git")
+    script(tmp_path / "bin/git", f'{fails_once}\nexec {real} "$@"')
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    assert git.text("write-tree") == project.git("rev-parse", "@^{tree}")
