@@ -59,6 +59,7 @@ def test_the_same_change_on_a_new_base_is_tested_again_and_not_asked_again(
     assert finding["chain"]["approvals"][0]["carriedFrom"] == approved.tree
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mine", "theirs", "why"),
     [

@@ -58,6 +58,7 @@ def test_a_run_that_was_overtaken_is_reopened_only_on_a_persons_word(project, wo
     assert lines(world / "deployed") == ["b", "a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["resolve", "out of order"])
 def test_a_deploy_in_doubt_holds_the_later_ones_and_no_landing(project, world, how):
     project.profile(AGENT, TEST, CARRY, LAND, effect(DEPLOY))

@@ -62,6 +62,7 @@ def test_its_local_runs_carry_on_and_repeat_nothing(frozen, tmp_path):
     project.foundry("fsck")
 
 
+@pytest.mark.slow
 def test_its_shared_run_carries_on_in_a_fresh_clone(frozen, tmp_path):
     project, _ = frozen
     project.git("clone", "-q", "../origin.git", "../clone")

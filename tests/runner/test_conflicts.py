@@ -117,6 +117,7 @@ def test_a_second_rebase_before_the_conflict_is_settled_loses_nothing(project, d
     assert driver.warnings() == {"conflicts": ["app.txt"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mine", "theirs"),
     [

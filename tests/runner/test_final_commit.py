@@ -19,6 +19,7 @@ def message(project):
     return project.git("show", "-s", "--format=%B", "main").partition("Foundry-Run: r\n")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "flag", "expected"),
     [

@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+from foundry_git.api import async_effects
 from foundry_git.model import key_checks, limits
 from foundry_git.model.kinds.test import MOST_ATTEMPTS
 from foundry_git.runner.driver import MOST_REBASES
@@ -29,6 +30,7 @@ ROWS = {
     "Open reservations": "OPEN_EFFECTS",
     "The end of a log": "LOG_TAIL_BYTES",
     "Parallel tests": "MOST_AT_ONCE",
+    "Async effects": "MOST_ASYNC",
     "Rebases": "MOST_REBASES",
     "One stored event": "EVENT_BYTES",
     "A Git object": "OBJECT_BYTES",
@@ -41,6 +43,7 @@ def test_the_page_states_every_limit_with_its_true_figure():
     true |= {
         "ATTEMPTS": MOST_ATTEMPTS,
         "MOST_AT_ONCE": MOST_AT_ONCE,
+        "MOST_ASYNC": async_effects.MOST_AT_ONCE,
         "MOST_REBASES": MOST_REBASES,
     }
     stated = {}

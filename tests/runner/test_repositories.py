@@ -37,6 +37,7 @@ def lands(project, branch="main", cwd=None):
     project.git("fsck", "--strict")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -67,6 +67,7 @@ def test_a_submodule_that_cannot_be_had_is_named_and_can_be_left_empty(driver, t
     assert driver.resume().status == "succeeded"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "cause"),
     [

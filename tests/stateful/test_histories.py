@@ -18,10 +18,6 @@ def check(names, histories, seed, kind="plain", **options):
     return sum((history.counts() for history in ended), Counter())
 
 
-def test_a_few_histories_keep_every_promise():
-    assert check(["unattended", "carried"], histories=2, seed=2)["landings"]
-
-
 @pytest.mark.slow
 def test_any_history_lands_only_checked_work_loses_none_and_can_be_finished():
     assert check(PLAIN, histories=8, seed=2)["landings"]

@@ -40,6 +40,7 @@ def command(clone, *words):
     return f"cd {shlex.quote(str(clone.path))} && git-foundry {shlex.join(words)}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("verb", "stubs"), [("archive", False), ("forget", True)])
 def test_a_stale_clone_cannot_bring_a_run_back(world, verb, stubs):
     world.profile(TEST)

@@ -84,6 +84,7 @@ def test_a_half_made_workspace_is_made_again(story, loss):
     finish(story)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("part", ["", "^{tree}", ":events.jsonl", "~2"])
 def test_a_damaged_journal_object_is_written_again_from_the_ledger(story, part, damage):

@@ -51,6 +51,7 @@ def test_an_effect_that_failed_in_ci_is_read_and_resolved_elsewhere(world):
     assert len(world.effects()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("event", ["checkpoint.rejected", "effect.abandoned"])
 def test_a_decision_whose_push_failed_is_delivered_by_repeating_it(world, network, event, when):
