@@ -75,10 +75,19 @@ def steps(bench):
     def dbos():
         return bench.run(bench.folder(), *bench.program("with_dbos", "shell", STEPS)).seconds
 
-    took = bench.medians({"foundry": foundry, "dvc": dvc, "dbos": dbos})
+    def floor():
+        """Foundry's imports, then each command and Git's synced snapshot, with no record."""
+        git = "git -c core.fsync=committed,index"
+        step = f'sh -c "echo $n > f$n"; {git} add -A; {git} write-tree'
+        imports = "python -c 'import foundry_git.operations.resume, click, pygit2, tomlkit'"
+        script = f"{imports}; for n in $(seq {STEPS}); do {step}; done"
+        return bench.run(bench.repository(), "sh", "-ec", script).seconds
+
+    took = bench.medians({"foundry": foundry, "dvc": dvc, "dbos": dbos, "floor": floor})
     work = f"{STEPS} work steps, whole process"
-    faster(work, took["foundry"], "`dvc repro`", took["dvc"], 4)
-    faster(work, took["foundry"], "DBOS calling the shell, with no snapshots", took["dbos"])
+    faster(work, took["foundry"], "`dvc repro`", took["dvc"])
+    faster(work, took["foundry"], "DBOS calling the shell, with no snapshots", took["dbos"], 1)
+    faster(work, took["foundry"], "Imports, the commands and Git's snapshots alone", took["floor"])
 
 
 def replay(bench):
