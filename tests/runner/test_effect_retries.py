@@ -64,7 +64,7 @@ def test_a_retry_outlasts_an_outage_that_silences_the_probe(driver, world):
     assert (len(lines(world / "tries")), len(lines(world / "asked"))) == (2, 4)
 
 
-def test_a_resume_waits_only_for_the_rest_of_the_pause(driver, monkeypatch, pauses):
+def test_a_resume_waits_only_for_the_rest_of_the_pause(driver, world, monkeypatch, pauses):
     def interrupt(*_):
         raise KeyboardInterrupt
 

@@ -158,7 +158,8 @@ class _Demo:
         self._out = sys.stderr if quiet else sys.stdout
         (scratch / "python3").symlink_to(sys.executable)
         # None of the user's identity, signing, hooks, ignore rules or cache has a part in this.
-        self.env = {name: value for name, value in os.environ.items() if name[:4] != "GIT_"} | {
+        kept = (name for name in os.environ if name[:4] != "GIT_" or name[:12] == "GIT_DEFAULT_")
+        self.env = {name: os.environ[name] for name in kept} | {
             "GIT_CONFIG_GLOBAL": os.devnull,
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_ATTR_NOSYSTEM": "1",
@@ -175,7 +176,6 @@ class _Demo:
                 (files(__package__) / "demo_files" / source).read_bytes()
             )
         (self._root / ".gitignore").write_text(f"__pycache__/\n{_RELEASES}\n")
-        formats = {"GIT_DEFAULT_HASH": "sha1", "GIT_DEFAULT_REF_FORMAT": "files"}
         for args in (
             ["init", "-q", "--template=", "--initial-branch=main"],
             ["config", "user.name", "Demo"],
@@ -184,7 +184,7 @@ class _Demo:
             ["commit", "-q", "-m", "Parse page ranges"],
         ):
             try:
-                with self._start(["git", *args], formats) as process:
+                with self._start(["git", *args], {}) as process:
                     output = process.communicate()[0]
             except FileNotFoundError:
                 raise no_git() from None
