@@ -94,7 +94,8 @@ class Git(NamedTuple):
                 self.argv(args),
                 cwd=self.cwd,
                 env=git_environment() | dict(self.env),
-                input=stdin,
+                input=stdin or None,
+                stdin=None if stdin else subprocess.DEVNULL,
                 capture_output=True,
                 pass_fds=self.pass_fds,
             )

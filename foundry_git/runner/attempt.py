@@ -39,8 +39,10 @@ def open_workspace(context: Context, step: CommandStep, name: str) -> Workspace:
     isolation, session = context.plan.isolation_of(step), context.session
     if isolation == "sandbox":
         bubblewrap.program()
-    kept = KeptPaths(session.runs, session.state, step, context.head.candidate)
-    workspace = context.workspaces.get(name, None if isolation == "none" else kept)
+    kept = None
+    if isolation != "none":
+        kept = KeptPaths(session.runs, session.state, step, context.head.candidate)
+    workspace = context.workspaces.get(name, kept)
     if workspace.teardown_mark.exists():  # a controller was killed before it
         Shell(context, step, context.head.steps[step.name].attempts, workspace).tear_down()
     return workspace

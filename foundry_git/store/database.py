@@ -30,6 +30,8 @@ REBUILD_HINT = Hint(command=REBUILD_COMMAND)
 LOCAL_DISK_HINT = "keep the ledger on a local disk: git config foundry.home /local/folder"
 
 _PAGE_BYTES, _WAL_PAGES = 2048, 500
+_BEGIN = "BEGIN IMMEDIATE; PRAGMA user_version"
+_SET_SYNCING = {True: "PRAGMA synchronous = FULL; ", False: "PRAGMA synchronous = NORMAL; "}
 
 _SCHEMA = f"""
 CREATE TABLE events (
@@ -79,7 +81,7 @@ class Database:
         self.path, self._turn = path, threading.RLock()
         self._name = str(path)
         self._copy = None
-        self._may_skip_sync = self._is_not_syncing = False
+        self._is_syncing: bool | None = None  # None: it is not known
         if not (permissions.can_write(path) and permissions.can_write(path.parent)):
             self._copy = LedgerCopy(path)
             self._connection = self._fresh_copy(self._copy)
@@ -130,13 +132,14 @@ class Database:
             raise self._translate(cause) from None
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Everything inside is on the disk when this ends, or none of it is."""
+    def transaction(self, *, synced: bool = True) -> Iterator[None]:
+        """Everything inside is on the disk when this ends, or none of it is.
+
+        One that is not `synced` survives a kill, and a power cut once a synced one follows it.
+        """
         with self._turn:
-            if self._is_not_syncing and not self._may_skip_sync:  # a signal cut `unsynced` short
-                self._sync_again()
             try:
-                self._check_still_ours(self.value("BEGIN IMMEDIATE; PRAGMA user_version"))
+                self._begin(synced)
                 yield
                 failpoints.reach("ledger.before")
                 self.rows("COMMIT")
@@ -147,21 +150,12 @@ class Database:
                 raise
         failpoints.reach("ledger.committed")
 
-    @contextmanager
-    def unsynced(self) -> Iterator[None]:
-        """A transaction inside survives a kill. It survives a power cut once another follows it."""
-        with self._turn:
-            try:
-                self._may_skip_sync = self._is_not_syncing = True
-                self.rows("PRAGMA synchronous = NORMAL")
-                yield
-            finally:
-                self._may_skip_sync = False
-                self._sync_again()
-
-    def _sync_again(self) -> None:
-        self.rows("PRAGMA synchronous = FULL")
-        self._is_not_syncing = False
+    def _begin(self, synced: bool) -> None:
+        sql = _BEGIN if synced == self._is_syncing else _SET_SYNCING[synced] + _BEGIN
+        self._is_syncing = None  # a signal may come in between
+        version = self.value(sql)
+        self._is_syncing = synced
+        self._check_still_ours(version)
 
     def check_writable(self) -> None:
         """Call this before recording anything that is not known elsewhere."""
@@ -212,6 +206,7 @@ class Database:
             self.rows("PRAGMA query_only = ON")
             return
         self.rows("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        self._is_syncing = True
         # An append syncs three pages or so, and a WAL that grows syncs more slowly than one that
         # is written over. So pages are small, and the WAL wraps early.
         self.rows(f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA wal_autocheckpoint = {_WAL_PAGES}")

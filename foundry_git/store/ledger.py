@@ -187,10 +187,16 @@ class Ledger:
             return self._extend(first.id, None, 0, facts)
 
     def append(
-        self, run_id: str, facts: Sequence[Fact], *, token: int, guard: Callable[[Head], None]
+        self,
+        run_id: str,
+        facts: Sequence[Fact],
+        *,
+        token: int,
+        guard: Callable[[Head], None],
+        synced: bool = True,
     ) -> State:
-        """Add events under `token`, if it is current and `guard` lets them. Durable on return."""
-        with self.database.transaction():
+        """Add events under `token`, if it is current and `guard` lets them."""
+        with self.database.transaction(synced=synced):
             state = self.state(run_id)
             guard(state.head)
             if (needed := format_for(facts)) > state.head.format:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from typing import Self
 
@@ -34,7 +34,6 @@ from foundry_git.store.pins import pin
 from foundry_git.store.runs import Runs, new_nonce
 
 BATCH_EVENTS = 100
-_SYNCED = nullcontext()
 _URGENT = (EffectCompleted, EffectAbandoned)
 
 
@@ -213,11 +212,10 @@ class Session:
         try:
             if raises_format:
                 self._send()
-            ledger = self.runs.ledger
-            with ledger.database.unsynced() if self._may_skip_sync(writes, facts) else _SYNCED:
-                self.state = ledger.append(
-                    self.run_id, facts, token=self.token, guard=self._check_fence
-                )
+            synced = not self._may_skip_sync(writes, facts)
+            self.state = self.runs.ledger.append(
+                self.run_id, facts, token=self.token, guard=self._check_fence, synced=synced
+            )
             if raises_format:
                 self._send()
             if self.remote and any(isinstance(fact, _URGENT) for fact in facts):

@@ -53,9 +53,14 @@ def test_only_the_start_of_an_idempotent_effect_of_a_batching_controller_is_unsy
 
 
 def test_the_journal_is_never_given_an_unsynced_event(store, monkeypatch):
-    steps, unsynced, flush = [], Database.unsynced, session.flush_journal
+    steps, transaction, flush = [], Database.transaction, session.flush_journal
+
+    def noted(database, *, synced=True):
+        steps.append("" if synced else "u")
+        return transaction(database, synced=synced)
+
     monkeypatch.setattr(session, "BATCH_EVENTS", 4)
-    monkeypatch.setattr(Database, "unsynced", lambda db: steps.append("u") or unsynced(db))
+    monkeypatch.setattr(Database, "transaction", noted)
     monkeypatch.setattr(session, "flush_journal", lambda *args: steps.append("f") or flush(*args))
     with store.control(RUN) as controller:
         for number in range(9):

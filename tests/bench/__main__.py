@@ -23,6 +23,7 @@ CASES = {
     "effects": throughput.effects,
     "async": throughput.at_once,
     "steps": throughput.steps,
+    "profile": throughput.profile,
     "replay": throughput.replay,
     "wide": throughput.wide,
     "back-ends": back_ends.second,

@@ -2,8 +2,9 @@
 
 import json
 import shutil
+import statistics
 
-from tests.bench.harness import at_most, faster, row
+from tests.bench.harness import at_most, duration, faster, row
 
 EFFECTS, STEPS, FILES = 1000, 50, 20_000
 CRASHED = 9
@@ -88,6 +89,18 @@ def steps(bench):
     faster(work, took["foundry"], "`dvc repro`", took["dvc"])
     faster(work, took["foundry"], "DBOS calling the shell, with no snapshots", took["dbos"], 1)
     faster(work, took["foundry"], "Imports, the commands and Git's snapshots alone", took["floor"])
+
+
+def profile(bench):
+    """Where the time of `effects` and `steps` goes."""
+    for mode, steps in ("effects", ()), ("idempotent", ()), ("steps", _work_steps(STEPS)):
+        command = bench.program("profile_foundry", mode, EFFECTS)
+        said = (bench.run(bench.repository(steps), *command).stdout for _ in range(bench.rounds))
+        rounds = [json.loads(text.splitlines()[-1]) for text in said]
+        parts = {part: statistics.median(one[part] for one in rounds) for part in rounds[0]}
+        for part in sorted(parts, key=parts.get, reverse=True):
+            share = f"{parts[part] / sum(parts.values()):.0%}"
+            row(f"{mode}: {part}", duration(parts[part]), ratio=share)
 
 
 def replay(bench):
