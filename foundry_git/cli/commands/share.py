@@ -47,6 +47,6 @@ def _move(call: Invocation, moved_from: str, remote: str | None, *, gone: bool) 
     if states:
         text = (
             f"{count(len(states), 'run')} moved to {states[0].head.remote}\n"
-            "next, in every other clone: git remote set-url origin URL && git foundry fetch"
+            "next, in every clone: git remote set-url origin URL && git foundry fetch"
         )
     call.result([summarise(call.repo, state) for state in states], text)
