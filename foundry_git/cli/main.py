@@ -72,11 +72,19 @@ class _Commands(click.Group):
     "git foundry",
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog='\b\nExample:\n  git foundry init\n  git foundry run "Fix the overflow in the parser"',
+    epilog="\b\nExample:\n"
+    '  git foundry run "Fix the overflow in the parser" --id fix\n'
+    "  git foundry inbox\n"
+    "  git foundry review fix\n"
+    "  git foundry approve fix --request 3fa9c2e1\n"
+    "  git foundry land",
 )
 @click.version_option(package_name="foundry-git", message="git foundry %(version)s")
 def foundry() -> None:
     """Run multi-step work on a repository: through crashes, across machines, with proof.
+
+    A story says what you want done. A profile, in .foundry/profiles.toml, lists the steps that do
+    it. A run takes one story through those steps. Start with `git foundry demo` or `init`.
 
     Every command takes -h, for its options and an example, and --json.
     """

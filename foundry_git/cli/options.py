@@ -21,7 +21,7 @@ def or_none(_: click.Context, __: click.Parameter, text: str) -> str | None:
     return None if text.lower() == "none" else text
 
 
-def remote(help: str = "Look on this Git remote.") -> Callable[[F], F]:
+def remote(help: str = "Fetch the run from this Git remote first.") -> Callable[[F], F]:
     return click.option("--remote", metavar="R", help=help)
 
 
@@ -54,12 +54,18 @@ token = click.option(
     "--token", type=int, required=True, metavar="N", help="The token from `lease acquire`."
 )
 request = click.option(
-    "--request", required=True, metavar="DIGEST", help="The request, by 8 or more hex digits."
+    "--request",
+    required=True,
+    metavar="DIGEST",
+    help="The digest that `review` shows; 8 or more digits.",
 )
 run_id = click.option(
-    "--id", "run_id", metavar="ID", help="The run's id; repeating a call carries on."
+    "--id",
+    "run_id",
+    metavar="ID",
+    help="Name the run. The same call again resumes it, and starts no other.",
 )
-detach = _detach("Drive in the background; return once the lease is held.")
+detach = _detach("Carry on in the background, and return once it has started.")
 resume = together(
     click.option("--resume", is_flag=True, help="Then carry the run on."),
     _detach("As --resume, in the background."),
@@ -85,9 +91,11 @@ sealing = together(
     click.option("--story-file", metavar="F", help="Read the story from a file; - for stdin."),
     run_id,
     click.option("--profile", metavar="P", help="The profile to follow (default: default)."),
-    click.option("--overlay", metavar="FILE|NAME", help="An overlay file, or a saved overlay."),
+    click.option("--overlay", metavar="FILE|NAME", help="Adjust the profile with this overlay."),
     click.option("--base", metavar="REV", help="The commit to start from (default: HEAD)."),
-    click.option("--from", "source", metavar="REV", help="Start with this revision's commits."),
+    click.option(
+        "--from", "source", metavar="REV", help="Take your own commits, up to REV, as the change."
+    ),
     click.option("--after", metavar="RUN", help="Build on this run, before it has landed."),
     click.option("-m", "--message", metavar="TEXT", help="The commit message."),
     share_through,
@@ -95,22 +103,22 @@ sealing = together(
 runners = click.option(
     "--runner",
     "runners",
-    metavar="R",
+    metavar="NAME",
     multiple=True,
     default=[DEFAULT_RUNNER],
-    help="Do this runner's steps.",
+    help="Do the steps that have this runner (default: default). Repeatable.",
 )
 trust = click.option(
     "--trust",
     "trust_branches",
     metavar="BRANCH",
     multiple=True,
-    help="Trust this branch in place of the default one.",
+    help="Run fetched plans based on this branch, not on the default one.",
 )
 driving = together(
     runners,
     click.option("--rebase", is_flag=True, help="Rebase when the target branch has moved."),
     click.option("--waiting-ok", is_flag=True, help="Ask nothing, and exit 0 if the run waits."),
-    ttl("The lease's length."),
+    ttl("How long the run's lease lasts unrenewed, such as 10m."),
     detach,
 )

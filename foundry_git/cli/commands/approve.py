@@ -23,7 +23,10 @@ def approve_command(
     rebase: bool,
     remote: str | None,
 ) -> int:
-    """Approve the request that is open now."""
+    """Approve a run, exactly as `review` showed it.
+
+    This only records the approval. Add --resume, or use `land`, to carry the run on.
+    """
     state = approve(call.runs, run, request, sign=sign, remote=remote, rebase=rebase)
     warn_of_hand_edits(call.runs, state.head.id, call.reporter)
     if state.head.request and abbreviates(request, state.head.request.digest):  # others must sign

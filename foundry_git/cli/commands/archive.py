@@ -25,7 +25,11 @@ from foundry_git.operations.archive import Archival, archive
 )
 @options.remote("Take this remote's runs too, fetched or not.")
 @click.option("--bundle", metavar="FILE", help="First save the whole runs in this Git bundle.")
-@click.option("--no-stubs", is_flag=True, help="Your word that the first release is not in use.")
+@click.option(
+    "--no-stubs",
+    is_flag=True,
+    help="Leave no stub refs. Safe only if no clone uses the first release.",
+)
 @click.option("--dry-run", is_flag=True, help="Say what would be archived, and change nothing.")
 def archive_command(
     call: Invocation,

@@ -14,7 +14,11 @@ from foundry_git.operations.forget import Forgotten, forget
 @command("forget", example="git foundry forget fix-overflow --yes")
 @click.argument("run")
 @options.remote("Take it from this remote too.")
-@click.option("--no-stubs", is_flag=True, help="Your word that the first release is not in use.")
+@click.option(
+    "--no-stubs",
+    is_flag=True,
+    help="Leave no stub refs. Safe only if no clone uses the first release.",
+)
 @click.option("--yes", is_flag=True, help="Do not ask.")
 def forget_command(
     call: Invocation, run: str, remote: str | None, no_stubs: bool, yes: bool

@@ -20,7 +20,7 @@ from foundry_git.operations.resume import Drive
 @options.run_id
 @click.option("--step", metavar="S", help="Go back to before this step, and do it again.")
 @click.option("--profile", metavar="P", help="The profile to follow (default: that of RUN).")
-@click.option("--overlay", metavar="FILE|NAME", help="An overlay file, or a saved overlay.")
+@click.option("--overlay", metavar="FILE|NAME", help="Adjust the profile with this overlay.")
 @params
 @click.option("--replace", is_flag=True, help="Cancel RUN.")
 @click.option("--repeat-effects", is_flag=True, help="Go ahead even if an effect could repeat.")

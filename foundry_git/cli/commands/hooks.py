@@ -8,7 +8,7 @@ from foundry_git.model.errors import Hint, Usage
 from foundry_git.operations import hooks
 
 hooks_command = command_group(
-    "hooks", "Check lineage at every push.", example="git foundry hooks install"
+    "hooks", "Verify commits at every push.", example="git foundry hooks install"
 )
 
 

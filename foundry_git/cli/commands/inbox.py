@@ -25,7 +25,7 @@ from foundry_git.operations.values import Run
 def inbox_command(
     call: Invocation, remote: str | None, web: bool, port: int | None, no_open: bool
 ) -> None:
-    """List the runs that need a person, the oldest need first."""
+    """List the runs that need a person, the longest wait first."""
     if web:
         _serve(call, remote, port, open_browser=not no_open)
         return

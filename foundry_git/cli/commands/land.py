@@ -21,13 +21,15 @@ from foundry_git.operations.status import summarise
 
 @command("land", example="git foundry land --jobs 4\ngit foundry land --remote origin --runner ci")
 @click.argument("run_ids", metavar="[RUN]...", nargs=-1)
-@click.option("--jobs", type=int, metavar="N", help="Runs to test at once (default: the cores).")
-@options.remote("Land the runs that this Git remote decides for.")
+@click.option(
+    "--jobs", type=int, metavar="N", help="Runs to test at once (default: one for each core)."
+)
+@options.remote("Land the runs that are shared on this Git remote.")
 @options.runners
-@click.option("--dry-run", is_flag=True, help="Show the order, and who would step out.")
+@click.option("--dry-run", is_flag=True, help="Show the order, and which runs could not land.")
 @options.trust
 @click.option("--waiting-ok", is_flag=True, help="Exit 0 if runs are left waiting.")
-@options.ttl("The leases' length.")
+@options.ttl("How long each run's lease lasts unrenewed, such as 10m.")
 @options.detach
 def land_command(
     call: Invocation,
@@ -37,10 +39,10 @@ def land_command(
     waiting_ok: bool,
     **how_keys: Any,
 ) -> int:
-    """Land approved runs in order, testing them ahead.
+    """Land approved runs in order, each tested on the one before.
 
-    Each lands on the exact tree that it was tested on. One that fails or has a conflict steps
-    out for its repair, and the others go on. This never approves anything.
+    Each lands on the exact tree that it was tested on. One that fails or has a conflict is set
+    aside for repair, and the others go on. This never approves anything.
     """
     how = Drive(**how_keys)
     if dry_run:

@@ -22,13 +22,13 @@ from foundry_git.operations.values import Run, Status
     type=click.Choice(get_args(Status)),
     metavar="S",
     multiple=True,
-    help="Only runs with this status.",
+    help="Only runs with this status, such as waiting or failed.",
 )
 @options.remote("List the runs on this Git remote.")
 @click.option(
     "--runner",
     "runners",
-    metavar="R",
+    metavar="NAME",
     multiple=True,
     help="Only runs that are ready, or stuck, for this runner.",
 )
@@ -42,7 +42,7 @@ from foundry_git.operations.values import Run, Status
     "wait_s",
     metavar="DURATION",
     callback=options.seconds,
-    help="First wait until each lease is renewed or ends.",
+    help="First wait to see whether each running run's controller is alive.",
 )
 @click.option(
     "--limit",

@@ -38,7 +38,7 @@ def once_command(
     idempotent: bool,
     wait_s: float | None,
 ) -> None:
-    """Run a command unless its KEY has been done."""
+    """Run a command, unless one has succeeded under that KEY."""
     # Were `--` optional, an unset $KEY would make the command's first word the key.
     if key.startswith("-") and words[:1] == ("--",):
         words = words[1:]

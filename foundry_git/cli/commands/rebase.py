@@ -8,6 +8,10 @@ from foundry_git.operations.rebase import rebase
 @options.run
 @options.remote()
 def rebase_command(call: Invocation, run: str, remote: str | None) -> None:
-    """Move a run onto its target's tip. Tests repeat, and approvals that do not carry."""
+    """Move a run onto the tip of the branch that it will land on.
+
+    Its tests run again. You are asked again too, unless the checkpoint has `carry` and the change
+    is still the same.
+    """
     state = rebase(call.runs, run, remote=remote, reporter=call.reporter)
     call.show_run(state, f"the base is {short(state.head.base)}")

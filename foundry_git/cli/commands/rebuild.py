@@ -12,10 +12,10 @@ from foundry_git.operations.rebuild import rebuild
 @command("rebuild", example="git foundry rebuild\ngit foundry rebuild --from-refs")
 @click.option("--from-refs", is_flag=True, help="Recompute the ledger from the journals too.")
 def rebuild_command(call: Invocation, from_refs: bool) -> None:
-    """Recompute projections from events, keeping a copy of the ledger.
+    """Recompute each run's cached state from its events.
 
-    With --from-refs, events come from the journals, followed by the valid ones that only the
-    ledger has. A damaged journal is written again from the ledger.
+    A copy of the ledger is kept first. With --from-refs, events come from the journals, followed by
+    the valid ones that only the ledger has. A damaged journal is written again from the ledger.
     """
     progress = partial(call.reporter.progress, "rebuilding")
     done = rebuild(call.repo, from_refs=from_refs, progress=progress)

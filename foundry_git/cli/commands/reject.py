@@ -16,6 +16,6 @@ from foundry_git.operations.decide import reject
 def reject_command(
     call: Invocation, run: str, request: str, message: str, resume: bool, remote: str | None
 ) -> int:
-    """Reject the request that is open now, and say why."""
+    """Reject the request that `review` showed, and say why."""
     state = reject(call.runs, run, request, message, remote=remote)
     return after_decision(call, state, f"rejected {short(request)}", remote, then_resume=resume)

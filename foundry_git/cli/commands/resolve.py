@@ -29,7 +29,10 @@ def resolve_command(
     token: int | None,
     remote: str | None,
 ) -> None:
-    """Settle an effect in doubt, on your word."""
+    """Say whether an effect that is in doubt has happened.
+
+    KEY is the name of the effect step, or the key that your own controller reserved.
+    """
     if done == retry or (retry and result_file):
         resolve = shlex.join(["git", "foundry", "resolve", run, key])
         raise Usage(

@@ -15,15 +15,27 @@ from foundry_git.operations.resume import Drive, resume_all
     example="git foundry resume fix-overflow\ngit foundry resume --all --remote origin --runner ci",
 )
 @options.optional_run
-@click.option("--all", "every", is_flag=True, help="Resume every run that is ready and not held.")
-@options.remote("The Git remote that decides for the run.")
+@click.option(
+    "--all", "every", is_flag=True, help="Resume every run that is idle and needs no person."
+)
+@options.remote("The Git remote that the run is shared on.")
 @click.option("--takeover", is_flag=True, help="Take the lease even if another controller has it.")
 @click.option(
-    "--wait", "wait_s", metavar="DURATION", callback=options.seconds, help="Wait out a lease."
+    "--wait",
+    "wait_s",
+    metavar="DURATION",
+    callback=options.seconds,
+    help="Wait this long for another controller's lease to end.",
 )
-@click.option("--out-of-order", is_flag=True, help="Act even if the order of landings is broken.")
+@click.option(
+    "--out-of-order", is_flag=True, help="Do the steps after landing even if they are out of turn."
+)
 @options.trust
-@click.option("--trust-plan", metavar="DIGEST", help="Allow this plan's overlay commands.")
+@click.option(
+    "--trust-plan",
+    metavar="DIGEST",
+    help="Allow the commands that an overlay put in this fetched plan.",
+)
 @options.driving
 def resume_command(
     call: Invocation,

@@ -10,7 +10,7 @@ from foundry_git.views.review import review_run
 @options.optional_run
 @options.remote()
 def review_command(call: Invocation, run: str | None, remote: str | None) -> None:
-    """Show a run's change, its tests, and what approval sets off."""
+    """Show a run's change, its tests, and what follows approval."""
     review = review_run(call.runs, run, remote)
     if call.json:
         fields = msgspec.to_builtins(review.summary())

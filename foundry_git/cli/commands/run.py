@@ -22,8 +22,8 @@ def run_command(
 ) -> int:
     """Take a story through the steps of a profile.
 
-    The run starts from the last commit, in a workspace of its own. At a checkpoint on a terminal,
-    it shows the review and asks; elsewhere it exits with status 3.
+    The run starts from the last commit, in a workspace of its own. When it needs approval, it
+    shows the review and asks. With no terminal, it exits with status 3 instead.
     """
     how = Drive(
         runners=runners,

@@ -10,5 +10,5 @@ from foundry_git.cli.params_option import params
 @options.sealing
 @params
 def seal_command(call: Invocation, **sealing_options: Any) -> None:
-    """Seal a plan for a story, and run nothing."""
+    """Create a run, as `run` does, but start no step."""
     call.show_run(seal_story(call, **sealing_options))

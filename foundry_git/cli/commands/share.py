@@ -16,7 +16,7 @@ from foundry_git.operations.share import share
 @options.remote("The Git remote (default: the one that git push uses).")
 @click.option("--restore", is_flag=True, help="Put the run back on a remote that has lost it.")
 @click.option("--moved-from", metavar="OLD", help="Move every run from this remote or address.")
-@click.option("--gone", is_flag=True, help="Your word that nobody can push to OLD any more.")
+@click.option("--gone", is_flag=True, help="Promise that nobody can push to OLD any more.")
 def share_command(
     call: Invocation,
     run: str | None,
@@ -25,7 +25,10 @@ def share_command(
     moved_from: str | None,
     gone: bool,
 ) -> None:
-    """Push a run to the one remote that decides for it from now on."""
+    """Push a run to a remote, so that other clones can carry it on.
+
+    From then on the run belongs to that one remote.
+    """
     if moved_from is not None:
         if run is not None or restore:
             raise Usage("--moved-from moves every run", "leave out the run and --restore")
