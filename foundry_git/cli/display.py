@@ -101,11 +101,9 @@ def _why(run: Run, state: State) -> str:
     if verb == "await-edit" and state.head.conflict:
         paths = one_line(some_of(state.head.conflict.paths))
         return f" for a person to settle the conflict in {paths}"
-    return (
-        f" {one_line(steps[0].waiting_text(state.head))}"
-        if run.status == "waiting" and steps
-        else ""
-    )
+    if run.status == "waiting" and steps:
+        return f" {one_line(steps[0].waiting_text(state.head))}"
+    return " to be resumed" * ((run.status, run.needs) == ("waiting", "resume"))
 
 
 def value_text(value: object) -> str:

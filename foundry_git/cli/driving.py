@@ -8,6 +8,7 @@ from foundry_git.cli.display import run_text
 from foundry_git.cli.invocation import Invocation
 from foundry_git.model import limits
 from foundry_git.model.errors import Hint, Usage
+from foundry_git.model.keys import DEFAULT_RUNNER
 from foundry_git.model.state import State
 from foundry_git.model.text import decode, some_of
 from foundry_git.operations import start
@@ -32,6 +33,11 @@ def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int
             state = call.runs.get(run_id)  # it may have one more of the signatures that it needs
             break
         state = resume(call.runs, run_id, replace(how, takeover=False), call.reporter)
+    if DEFAULT_RUNNER not in how.runners and summarise(call.repo, state).needs == "resume":
+        call.reporter.note(
+            f"the next step is for the runner {DEFAULT_RUNNER}; "
+            f"to do it here too, add --runner {DEFAULT_RUNNER}"
+        )
     call.show_run(state)
     return 0 if waiting_ok or state.head.outcome else WAITING
 

@@ -92,7 +92,9 @@ def foundry() -> None:
 
 def main() -> NoReturn:
     _fill_closed_streams()
-    args = sys.argv[1:] or ["-h"]
+    args = sys.argv[1:] or ["help"]
+    if args[0] == "help":  # as in `git help commit`
+        args = [*args[1:], "-h"]
     # Known before parsing, so that a wrong call is reported as JSON too.
     call = Invocation(json="--json" in args)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

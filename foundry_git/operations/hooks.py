@@ -83,6 +83,8 @@ def _check(repo: Repo, updates: list[Update], remote: str | None, warn: Warn) ->
     refusals = Push(repo, updates, remote, warn).refusals()
     if not refusals:
         return
+    from foundry_git.store.archive import ARCHIVE_REFS
+
     refused = [refusal.finding for refusal in refusals if refusal.finding]
     hints = []
     if unknown := [finding for finding in refused if finding.verdict == "unknown"]:
@@ -99,7 +101,9 @@ def _check(repo: Repo, updates: list[Update], remote: str | None, warn: Warn) ->
             if old and new and repo.find(old) and profile_changes_between(repo, old, new):
                 where += f" --profile {_profile_for_profiles(repo, old)}"
             hints += hints_for(of_ref, f"git foundry run --from {short(new)} {where}")
-    if any(ref.startswith("refs/foundry") for ref, _, _ in refusals):
+    if any(ref.startswith(ARCHIVE_REFS) for ref, _, _ in refusals):
+        hints.append(Hint("change the archive only with git foundry archive and forget"))
+    elif any(ref.startswith("refs/foundry") for ref, _, _ in refusals):
         hints.append(
             Hint("leave refs/foundry/ out of the push; to send a run", "git foundry share RUN")
         )

@@ -164,7 +164,9 @@ def advance(context: Context, *, rebase: bool, until: Callable[[], bool] = lambd
             if not rebases_left:
                 raise
             rebases_left -= 1
-            context.reporter.step_ended(steps[0].name, ok=False, detail="the target has moved")
+            context.reporter.step_ended(
+                steps[0].name, ok=False, detail="the target moved; rebasing"
+            )
             rebase_run(session, context.trust, context.reporter)
 
 

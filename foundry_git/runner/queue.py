@@ -138,7 +138,7 @@ def _land(line: QueueLine, position: Position, context: Context, failed_on: Oid 
             if not tries_left:
                 raise
             land = _due(context)[0].name
-            context.reporter.step_ended(land, ok=False, detail="the target has moved")
+            context.reporter.step_ended(land, ok=False, detail="the target moved; rebasing")
     return ev.RunStopped("waiting")
 
 

@@ -30,6 +30,10 @@ def test_everyday_commands_come_before_plumbing(project):
     assert text.index("  run ") < text.index("  verify ") < text.index("  lease ")
 
 
+def test_help_is_another_way_to_ask_for_h(project):
+    assert project.foundry("help", "land").stdout == project.foundry("land", "-h").stdout
+
+
 @pytest.mark.parametrize("page", manual.PAGES)
 def test_the_generated_pages_are_current(page):
     is_current = (manual.DOCS / page).read_text() == manual.PAGES[page]()

@@ -46,7 +46,7 @@ from foundry_git.operations.values import Run, Status
 )
 @click.option(
     "--limit",
-    type=click.IntRange(0, 2**31),
+    type=click.IntRange(min=0),
     default=100,
     metavar="N",
     help="At most this many (default 100); 0 for all.",
@@ -68,7 +68,7 @@ def list_command(
         found: Iterator[Run] = (run for run in every if not statuses or run.status in statuses)
     else:
         found = list_runs(call.runs, remote, call.reporter, statuses=statuses, runners=runners)
-    page = list(islice(found, limit or None))
+    page = list(islice(found, min(limit, sys.maxsize) or None))
     ways_on = [f"next: {run.next}" for run in page if stuck and run.next]
     call.result(page, "\n".join([display.list_text(page), *ways_on]))
     if next(found, None):

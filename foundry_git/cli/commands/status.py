@@ -18,4 +18,6 @@ def status_command(call: Invocation, run: str | None, remote: str | None) -> Non
     text = display.status_text(summary, state, len(more["effects"]), more["orphans"])
     if summary.status == "interrupted" and controller_output(call.repo.home, summary.id):
         text += f"\nwhy it stopped: git foundry logs {summary.id}"
+    if remote is None and summary.shared_through and state.head.can_go_on and not summary.archived:
+        text += "\nthis is what this clone last saw; for the latest, add --remote NAME"
     call.result(msgspec.to_builtins(summary) | more, text)

@@ -201,7 +201,8 @@ def test_the_server_hook_guards_the_archive(world):
     assert "stays taken" in declined(host.remote.push_many, back)
     gone = {shard_ref("fix"): Move(world.tip(shard_ref("fix")), None)}
     assert "evidence" in declined(host.remote.push_many, gone)
-    assert "administrator" in declined(laptop.call, "forget", "job")
+    said = declined(laptop.call, "forget", "job")
+    assert "administrator" in said and "git foundry share" not in said
     assert laptop.call("get_run", "job").archived
 
     server.foundry("forget", "job", "--yes", **ON_THE_SERVER)
