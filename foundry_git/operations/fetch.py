@@ -1,7 +1,7 @@
 """`fetch`: taking runs from a remote."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
@@ -16,12 +16,14 @@ from foundry_git.model.errors import (
     RunExists,
     SchemaTooNew,
 )
+from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
 from foundry_git.model.moving import is_closed
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.operations.share import named_revisions
 from foundry_git.store import remote_sync
+from foundry_git.store.archive import Archived
 from foundry_git.store.archive_host import Host
 from foundry_git.store.moved_hosts import HostMoved
 from foundry_git.store.retire import retire
@@ -114,6 +116,21 @@ def remote_states(
     return sorted(states, key=lambda state: state.head.created_at, reverse=True), too_new
 
 
+def archived_there(runs: Runs, name: str, journals: Collection[str]) -> set[str]:
+    """This clone's runs that the remote has archived or forgotten. It still has `journals`."""
+    remote = Remote(runs.repo, name)
+    missing = [h for h in runs.heads() if h.id not in journals and remote.is_at(h.remote)]
+    archive = Host(runs.repo, remote)
+    archive.read(head.id for head in missing)
+    return {head.id for head, _ in _entries_of(missing, archive)}
+
+
+def _entries_of(heads: Iterable[Head], archive: Host) -> Iterator[tuple[Head, Archived]]:
+    for head in heads:
+        if (found := archive.get(head.id)) and found.row.origin == head.origin:
+            yield head, found
+
+
 def _fetch_revisions(runs: Runs, remote: Remote, run_ids: list[str]) -> None:
     """A shallow clone wants no old artifacts; it asks for one with --remote."""
     if runs.repo.shallow_commits():
@@ -132,8 +149,7 @@ def _catch_up_with_archive(runs: Runs, remote: Remote, tips: Collection[str]) ->
     archive.refresh([*(head.id for head in shared), *tips])
     gone = [
         (head, found)
-        for head in shared
-        if (found := archive.get(head.id)) and found.row.origin == head.origin
+        for head, found in _entries_of(shared, archive)
         if found.row.is_forgotten or head.id not in tips
     ]
     retire(runs, gone)

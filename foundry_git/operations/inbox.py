@@ -22,7 +22,7 @@ from foundry_git.model.state import State
 from foundry_git.model.text import some_of
 from foundry_git.operations.awaited import Others, with_awaited
 from foundry_git.operations.logs import is_detached
-from foundry_git.operations.status import all_states, summarise
+from foundry_git.operations.status import summarise
 from foundry_git.operations.values import Run
 from foundry_git.store import leases
 from foundry_git.store.runs import Runs
@@ -49,6 +49,7 @@ class Shared(NamedTuple):
 
     remote: str
     states: list[State]
+    archived: set[str]  # runs of which this clone still has a copy; the forgotten ones too
 
 
 def inbox(runs: Runs, remote: str | None, reporter: Reporter) -> list[Entry]:
@@ -60,7 +61,9 @@ def fetch_shared(runs: Runs, remote: str | None, reporter: Reporter) -> Shared |
     """Read the remote's runs. Nothing goes into the ledger."""
     if remote is None:
         return None
-    states, too_new = all_states(runs, remote, reporter)
+    from foundry_git.operations.fetch import archived_there, remote_states
+
+    states, too_new = remote_states(runs.repo, remote, reporter)
     news = []
     for state in states:
         ours = _ours(runs, state.head.id)
@@ -68,19 +71,19 @@ def fetch_shared(runs: Runs, remote: str | None, reporter: Reporter) -> Shared |
             reporter.warning(f"{remote}'s run {ours.id} is left out: another run here has its id")
         elif _is_news(runs, state.head):
             news.append(state)
-    for fault in too_new().values():
+    for fault in too_new.values():
         reporter.warning(f"{fault.message}; it is left out")
-    return Shared(remote, news)
+    return Shared(remote, news, archived_there(runs, remote, {s.head.id for s in states}))
 
 
 def overview(runs: Runs, shared: Shared | None, reporter: Reporter, *, ended: int = 10) -> Overview:
     """Every open run, and the last few that ended."""
     heads = [*runs.open_heads(), *runs.last_ended(ended)]
-    too_new = runs.too_new()
-    for fault in too_new.values():
+    for fault in runs.too_new().values():
         reporter.warning(f"{fault.message}; it is left out")
     theirs, others = _with_shared(runs, shared)
-    states = {head.id: runs.ledger.state_of(head) for head in heads if head.id not in too_new}
+    left_out = _left_out(runs, shared)
+    states = {head.id: runs.ledger.state_of(head) for head in heads if head.id not in left_out}
     states |= theirs
     entries = {
         name: _entry(runs, state, others, shared if name in theirs else None)
@@ -102,13 +105,13 @@ def overview(runs: Runs, shared: Shared | None, reporter: Reporter, *, ended: in
 
 def search(runs: Runs, text: str, shared: Shared | None = None, *, limit: int = 50) -> list[Entry]:
     """The runs that have every word of `text` in their id or title, the latest first."""
-    words, too_new = text.casefold().split(), runs.too_new()
+    words, left_out = text.casefold().split(), _left_out(runs, shared)
 
     def matches(run_id: str, title: str) -> bool:
         return all(word in f"{run_id} {title}".casefold() for word in words)
 
     theirs, others = _with_shared(runs, shared)
-    ids = (n for n, title in runs.titles() if n not in too_new and matches(n, title))
+    ids = (n for n, title in runs.titles() if n not in left_out and matches(n, title))
     ours = filter(None, (_ours(runs, name) for name in islice(ids, limit)))
     states = {head.id: runs.ledger.state_of(head) for head in ours}
     states |= {name: one for name, one in theirs.items() if matches(name, one.head.title)}
@@ -132,6 +135,11 @@ def _needs_a_person(runs: Runs, one: Entry) -> bool:
     if one.run.needs == "resume":  # a detached `land` may have yet to come to it
         return not is_detached(runs.repo.home, one.state.head)
     return one.run.needs not in (None, "runner", "parent")
+
+
+def _left_out(runs: Runs, shared: Shared | None) -> set[str]:
+    """The runs of which this clone's copy is known to be out of date for good."""
+    return {*runs.too_new(), *(shared.archived if shared else ())}
 
 
 def _ours(runs: Runs, run_id: str) -> Head | None:

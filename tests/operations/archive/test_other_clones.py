@@ -29,8 +29,9 @@ from tests.operations.archive.support import (
     set_up,
     verdict,
 )
-from tests.operations.remote.support import FULL, NOTE, Clone
+from tests.operations.remote.support import FULL, NOTE, REVIEW, Clone
 from tests.release.first_release import FirstRelease
+from tests.web.support import serving
 
 RACES = list(product(["archive", "forget"], ["archive", "forget"], [False, True]))
 ON_THE_SERVER = {"env": {"GIT_DIR": "."}}
@@ -57,6 +58,25 @@ def test_a_stale_clone_cannot_bring_a_run_back(world, verb, stubs):
 
     assert world.server.git("for-each-ref") == before
     assert stale.call("list_runs") == [] and stale.call("fsck").problems == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("verb", "stubs"), [("archive", True), ("forget", False)])
+def test_the_inbox_leaves_out_a_stale_copy_when_it_asks_the_remote(world, verb, stubs):
+    laptop = world.laptop
+    world.profile(WORK, REVIEW)
+    for run in ("fix", "lost", "open"):
+        world.shared(run=run)
+    other = world.clone()
+    other.call("cancel", "fix", remote="origin")
+    other.call(verb, ["fix"] if verb == "archive" else "fix", stubs=stubs)
+    world.server.git("update-ref", "-d", "refs/foundry/runs/lost")
+
+    assert [run.id for run in laptop.call("inbox", remote="origin")] == ["lost", "open"]
+    with serving(laptop, "origin") as served:
+        for page in (served.get(), served.get(q="Fix it")):
+            assert "/runs/open" in page.text and "/runs/fix" not in page.text
+    assert laptop.call("get_run", "fix").status == "waiting"  # only `fetch` drops the copy
 
 
 @pytest.mark.slow
