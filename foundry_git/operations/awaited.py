@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
-from foundry_git.model.errors import FormatTooNew
+from foundry_git.model.errors import FormatTooNew, RefConflict
 from foundry_git.model.head import Head
 from foundry_git.model.stack import forks_in_its_place, is_on_its_target, parent_ended, stage_of
 from foundry_git.model.state import State
@@ -47,19 +47,33 @@ def with_awaited(run: Run, state: State, others: Others) -> Run:
     return run
 
 
-def _with_parent(run: Run, state: State, others: Others) -> Run:
+def has_lost_its_parent(state: State, others: Others) -> bool:
+    """Whether it builds on a run that will never land, and that has no one fork in its place."""
+    with suppress(FormatTooNew):
+        return isinstance(_parent_of(state.without_prediction(), others), RefConflict)
+    return False
+
+
+def _parent_of(state: State, others: Others) -> State | RefConflict | None:
+    """The run that it builds on, or that one's fork; or else the error that driving it gives."""
     known = state.head.stacked_on
     parent = others.find(known.run) if known else None
+    if parent is None or parent.head.can_go_on or is_on_its_target(parent):
+        return parent
+    forks = forks_in_its_place(others.forks(), parent.head.id)
+    if len(forks) != 1:
+        return parent_ended(state, parent.head, forks)
+    return others.find(forks[0]) or parent
+
+
+def _with_parent(run: Run, state: State, others: Others) -> Run:
+    known, parent = state.head.stacked_on, _parent_of(state, others)
     if known is None or parent is None:
         return run
-    if not (parent.head.can_go_on or is_on_its_target(parent)):
-        forks = forks_in_its_place(others.forks(), known.run)
-        if len(forks) != 1:
-            error = parent_ended(state, parent.head, forks)
-            problem = ProblemSummary(error.code, error.message, error.hint)
-            command = error.hints[-1].command
-            return replace(run, status="blocked", needs="attention", problem=problem, next=command)
-        parent = others.find(forks[0]) or parent
+    if isinstance(parent, RefConflict):
+        problem = ProblemSummary(parent.code, parent.message, parent.hint)
+        command = parent.hints[-1].command
+        return replace(run, status="blocked", needs="attention", problem=problem, next=command)
     parent = parent.without_prediction()
     has_done_its_work = known.stage == "working" and stage_of(parent) != "working"
     if is_on_its_target(parent) or has_done_its_work:

@@ -14,6 +14,7 @@ from foundry_git.model.queue import is_queued, queue_step
 from foundry_git.model.schedule import next_action
 from foundry_git.model.state import State
 from foundry_git.operations import inbox
+from foundry_git.operations.awaited import Others, has_lost_its_parent
 from foundry_git.operations.logs import (
     AttemptLog,
     attempt_logs,
@@ -131,7 +132,7 @@ def show(visit: Visit, notice: Notice | None = None) -> Response:
         asking=actions.asking(state) if entry.run.needs or state.head.request else "",
         controller_said=log_text(said.encode()),
         message=dict(review.texts).get("Commit message"),
-        offers=_offers(review, entry.run, is_driven=is_driven),
+        offers=_offers(runs, review, entry.run, is_driven=is_driven),
         earlier=earlier,
         was_answered=was_answered,
         since=since,
@@ -183,13 +184,16 @@ def _first_parts(repo: Repo, paged: PagedDiff) -> Iterator[tuple[tuple[int, int]
             yield (number, index), blocks_of(repo, file, paged.rows(number, index), whole=False)
 
 
-def _offers(review: RunReview, run: Run, *, is_driven: bool) -> Offers:
+def _offers(runs: Runs, review: RunReview, run: Run, *, is_driven: bool) -> Offers:
     head, plan, request = review.head, review.plan, run.request
     land, code = queue_step(plan), run.problem.code if run.problem else None
     lands_next = False
     if land and review.checkpoint and not head.landed:
         lands_next = plan.steps_of(Checkpoint, before=land.name)[-1:] == [review.checkpoint]
-    can_drive = run.needs in ("attention", "resume", "merge", "parent") and not is_driven
+    # Only `rebase`, or a fork of its parent, moves such a run on. The page shows both commands.
+    is_stuck = code == RefConflict.code and has_lost_its_parent(review.state, Others.here(runs))
+    needs = None if is_stuck else run.needs
+    can_drive = needs in ("attention", "resume", "merge", "parent") and not is_driven
     can_land = can_drive and is_queued(review.state) and not head.is_fixed
     can_land = can_land and code in (None, RefConflict.code)
     has_work = any(step.changes_candidate for step in plan.steps) and not head.is_fixed
@@ -200,7 +204,7 @@ def _offers(review: RunReview, run: Run, *, is_driven: bool) -> Offers:
         land=can_land,
         resume=can_drive and not can_land,
         rebase=code == RefConflict.code,
-        reply=has_work and run.needs in ("answer", "attention", "conflict", "merge"),
+        reply=has_work and needs in ("answer", "attention", "conflict", "merge"),
         resolve=run.in_doubt if run.needs == "decision" else (),
         publish_again=due[0].name if due else None,
     )

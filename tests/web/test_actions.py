@@ -1,6 +1,7 @@
 """Every button, pressed over HTTP. Those that start a controller are slow."""
 
 import json
+import re
 import subprocess
 from hashlib import sha256
 
@@ -8,6 +9,7 @@ import pytest
 
 from foundry_git.web import shared_runs
 from tests.helpers import step, wait_for
+from tests.operations.queue_support import AGENT, CARRY, landed, start
 from tests.runner.support import LAND, REVIEW, Driver, agent, check, effect, lines, work
 from tests.views.support import propose
 from tests.web.support import serving, settled, waiting
@@ -135,6 +137,30 @@ def test_a_failed_run_is_resumed_and_a_signed_approval_lands_on_a_moved_main(dri
     assert settled(driver).status == "succeeded"
     assert driver.events("checkpoint.approved")[0]["data"]["signature"]
     assert " verified " in project.foundry("verify", "main").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("was_resumed", [False, True])
+def test_the_child_of_a_cancelled_run_gets_no_button_that_must_fail(
+    project, world, served, was_resumed
+):
+    project.profile(AGENT, CARRY, LAND)
+    parent, child = start(project, "a", approve=False), start(project, "b", after="a")
+    parent.cancel()
+    if was_resumed:
+        child.refused("REF_CONFLICT", child.resume)
+
+    page = served.get("runs", "b")
+    assert re.findall('name="action" value="([^"]*)"', page.text) == ["cancel"]
+    assert "git foundry fork a" in page.words and "git foundry rebase b" in page.words
+
+    parent.id = parent.call("fork").id
+    parent.resume()
+    parent.approve()
+    parent.resume()
+    served.act("land", "b")
+    wait_for(lambda: child.status().status == "succeeded")
+    assert landed(project) == [parent.id, "b"]
 
 
 @pytest.mark.slow
