@@ -1,5 +1,4 @@
 import sys
-from contextlib import suppress
 from functools import partial
 
 import click
@@ -41,13 +40,18 @@ def forget_command(
 
 def _ask(call: Invocation, plan: Forgotten) -> None:
     what = f"this takes run {plan.id} out for good, {_places(plan)}; its commits will not verify"
-    if can_ask(call):
-        say(f"{what}\n{_out_of_reach(plan)}", to=sys.stdout)
-        with suppress(EOFError, UnicodeDecodeError):
-            if input("Type the run's id to go on: ").strip() == plan.id:
-                return
+    if not can_ask(call):
+        raise Usage(f"{what}\nnothing was changed", "to go on, add --yes")
+    say(f"{what}\n{_out_of_reach(plan)}", to=sys.stdout)
+    try:
+        answer = input("Type the run's id to go on: ").strip()
+    except UnicodeDecodeError:
+        answer = ""
+    except EOFError:
+        say("", to=sys.stdout)  # the terminal has not ended the question's line
+        answer = ""
+    if answer != plan.id:
         raise Usage("that is not the run's id; nothing was changed", "run the command again")
-    raise Usage(f"{what}\nnothing was changed", "to go on, add --yes")
 
 
 def _places(done: Forgotten) -> str:

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.cli.support import Terminal
 from tests.helpers import step
 from tests.operations.archive.support import (
     LAND,
@@ -22,6 +23,8 @@ from tests.operations.archive.support import (
     verdict,
 )
 from tests.operations.remote.support import REVIEW
+
+END_OF_INPUT = "\x04"
 
 
 @pytest.mark.parametrize(("remote", "is_archived"), [("origin", True), (None, False)])
@@ -52,6 +55,41 @@ def test_it_leaves_the_ledgers_files_and_the_shards_history(world, remote, is_ar
     shutil.rmtree(laptop.path / ".git/foundry")
     refusal("RUN_EXISTS", job, laptop, "job", None)
     laptop.call("forget", "job")
+
+
+@pytest.mark.slow
+def test_on_a_terminal_only_the_runs_id_is_a_yes(world):
+    laptop, question = world.laptop, "Type the run's id to go on:"
+    job(laptop)
+
+    def answer(keys, status):
+        with Terminal(["git-foundry", "forget", "job"], laptop.path) as terminal:
+            terminal.expect(question)
+            terminal.type(keys)
+            assert terminal.wait() == status
+            return terminal.text
+
+    before = laptop.events("job"), world.server.git("for-each-ref")
+    for keys in ("no\n", "yes\n", "\n", END_OF_INPUT):
+        shown = answer(keys, 2)
+        assert "\nerror[USAGE]" in shown and "nothing was changed" in shown
+        assert (laptop.events("job"), world.server.git("for-each-ref")) == before
+    warning, _, result = answer(" job\n", 0).partition(question)
+    assert "for good, here and on origin" in warning and "out of reach:" in warning
+    assert "forgot job, here and on origin" in result
+    assert "forgotten" in refusal("NOT_FOUND", laptop.call, "get_run", "job").message
+
+
+@pytest.mark.slow
+def test_where_no_person_can_answer_it_refuses_without_asking(world):
+    laptop, command = world.laptop, "git-foundry forget job"
+    job(laptop, remote=None)
+    for line in (f"echo job | {command}", f"{command} | cat", f"CI=1 {command}"):
+        with Terminal(["bash", "-o", "pipefail", "-c", line], laptop.path) as terminal:
+            assert terminal.wait() == 2
+            assert "add --yes" in terminal.text and "Type" not in terminal.text
+    assert "add --yes" in laptop.foundry("forget", "job", status=2).stderr
+    assert laptop.call("get_run", "job").status == "succeeded"
 
 
 @pytest.mark.slow
