@@ -176,6 +176,23 @@ def test_a_reader_needs_no_ledger_and_can_record_nothing(project, waiting):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("closed", [".", ".git/foundry/ledger.sqlite3"])
+def test_a_reader_sees_what_is_in_a_wal_whose_index_is_gone(project, closed):
+    home = project.path / ".git/foundry"
+    project.foundry("create", "Do it", "--id", "first")
+    killed = {"GIT_FOUNDRY_FAILPOINT": "ledger.committed:1:kill"}
+    project.foundry("create", "Only in the WAL", "--id", "second", status=-9, env=killed)
+    (home / "ledger.sqlite3-shm").unlink()  # backup tools often leave it out
+    close(project.path / closed)
+    before = {path: path.read_bytes() for path in home.glob("ledger*")}
+    try:
+        assert "Only in the WAL" in unprivileged.foundry(project, "list").stdout
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", project.path], check=True)
+    assert {path: path.read_bytes() for path in home.glob("ledger*")} == before
+
+
+@pytest.mark.slow
 def test_a_reader_sees_what_a_live_writer_has_committed(members):
     app = Project.create(members[0].folder / "app")
     with Store.open(app.path) as store, store.control(store.create_run("Go").id) as controller:
