@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from types import TracebackType
@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from foundry_git.api.arguments import own_disk_errors
 from foundry_git.api.effect_call import Answer, Done, EffectCall, NotDone
-from foundry_git.model import events as ev
 from foundry_git.model.effect_events import completion_conflict
-from foundry_git.model.errors import EffectInDoubt, FoundryError
-from foundry_git.model.head import Problem
+from foundry_git.model.errors import FoundryError
 from foundry_git.model.ids import Digest
 from foundry_git.model.schedule import ended
 from foundry_git.operations import plumbing
 from foundry_git.operations.open_run import Opened
+from foundry_git.operations.stopping import stopping_on_error
 from foundry_git.operations.values import Revision
 from foundry_git.store import effects, guarded_ref_update
 from foundry_git.store.session import Session
@@ -295,17 +294,10 @@ def control(
     if session is None:
         yield Controller(opened, None)
         return
-    try:
+    with stopping_on_error(session):
         with disk_errors():
             session.push_if_urgent()
         yield Controller(opened, session)
-    except BaseException as error:
-        stop = ev.RunStopped("interrupted")
-        if isinstance(error, EffectInDoubt):
-            stop = ev.RunStopped("blocked", Problem.of(error))
-        with suppress(FoundryError, OSError), session:
-            session.release(stop)
-        raise
     with disk_errors(), session:
         session.release()
 

@@ -1,8 +1,7 @@
 """`once`: doing something one time for a key, however many clones ask."""
 
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -25,7 +24,7 @@ from foundry_git.model.errors import (
     RunExists,
     Usage,
 )
-from foundry_git.model.head import Head, Problem
+from foundry_git.model.head import Head
 from foundry_git.model.ids import Digest, Oid
 from foundry_git.model.once import EFFECT, PLAN, clean_key, run_id_of
 from foundry_git.model.reporter import Reporter
@@ -34,6 +33,7 @@ from foundry_git.operations import start
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.open_run import Opened, open_run
 from foundry_git.operations.sealing import find_run
+from foundry_git.operations.stopping import stopping_on_error
 from foundry_git.operations.waiting import when_free
 from foundry_git.store import effects, leases
 from foundry_git.store.runs import Runs
@@ -90,7 +90,7 @@ def once(
         raise _explained(error, runs, key, work) from None
     if isinstance(session, Outcome):
         return session
-    with _stopping_on_error(session):
+    with stopping_on_error(session):
         done = work.act(session)
     try:
         with session:
@@ -145,7 +145,7 @@ def _claim(runs: Runs, key: str, work: Work, remote: str | None) -> Session | Ou
         holds = leases.steps_file(runs.repo, head.id)
         raise LeaseHeld(f"a process of an earlier try is still running, with {holds} open")
     session = opened.acquire_lease()
-    with _stopping_on_error(session):
+    with stopping_on_error(session):
         if not session.head.outcome:
             probe = partial(work.probe, session) if work.has_probe else None
             result = effects.begin(
@@ -209,19 +209,6 @@ def doubt_while_running(state: State, failure: str = "") -> EffectInDoubt:
     error = in_doubt(state, EFFECT, f"; {failure}" * bool(failure) + "; it is still running")
     error.hints.insert(0, Hint("wait for its processes to end, or end them"))
     return error
-
-
-@contextmanager
-def _stopping_on_error(session: Session) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        stop = ev.RunStopped("interrupted")
-        if isinstance(error, EffectInDoubt):
-            stop = ev.RunStopped("blocked", Problem.of(error))
-        with suppress(FoundryError, OSError), session:
-            session.release(stop)
-        raise
 
 
 def _ended(head: Head) -> FoundryError:
