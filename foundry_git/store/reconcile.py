@@ -1,9 +1,6 @@
 """Bringing a ledger and a journal that differ back into agreement, from whichever is sound."""
 
-from contextlib import suppress
-
 from foundry_git.git.objects import Unreadable
-from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import StoreBusy
 from foundry_git.model.ids import Digest
@@ -12,6 +9,7 @@ from foundry_git.store.flush import diverged, flush_journal
 from foundry_git.store.journal import Journal, local_journal
 from foundry_git.store.ledger import Ledger
 from foundry_git.store.local_flags import SUSPECT
+from foundry_git.store.orphans import keep_as_orphan
 
 _TRIES = 20
 
@@ -76,8 +74,7 @@ def rewrite_journal(repo: Repo, ledger: Ledger, run_id: str) -> None:
     tip = repo.refs.read(ref)
     # A ref to a chain with a hole in it would stop `git gc`, so only a whole one gets a name.
     if tip and not repo.git.attempt("rev-list", "--objects", "--quiet", tip).returncode:
-        with suppress(RefMoved):
-            repo.refs.move(locations.orphan_ref(run_id, tip), expected=None, new=tip)
+        keep_as_orphan(repo, run_id, tip)
     flush_journal(repo, ledger, run_id, replacing=tip)
 
 

@@ -31,6 +31,7 @@ from foundry_git.store.archive import ARCHIVE_REFS, supersedes
 from foundry_git.store.archive_host import FIRST_DEPTH, Host
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import Batch, Journal, local_journal
+from foundry_git.store.orphans import keep_as_orphan
 from foundry_git.store.reconcile import import_journal, reconcile_run, shared_prefix
 from foundry_git.store.retire import retire
 from foundry_git.store.runs import Runs
@@ -255,17 +256,11 @@ def _undo_higher_format(runs: Runs, ours: Journal, declined: RemoteDeclined) -> 
     why = f"this needs format {ours.tip.format}: upgrade git foundry in the hook that declined it"
     declined.hints.insert(0, Hint(why))
     if theirs:
-        _keep_as_orphan(repo, ours)
+        keep_as_orphan(repo, run_id, ours.tip.oid)
         if import_journal(runs.ledger, theirs, after=theirs.tip.seq, expected=ours.tip.digest):
             failpoints.reach("share.imported")
             repo.refs.move(locations.RUNS + run_id, expected=ours.tip.oid, new=theirs.tip.oid)
             declined.message += f"\nrun {run_id} is back at event {theirs.tip.seq}, as it is there"
-
-
-def _keep_as_orphan(repo: Repo, journal: Journal) -> None:
-    with suppress(RefMoved):
-        tip = journal.tip.oid
-        repo.refs.move(locations.orphan_ref(journal.run_id, tip), expected=None, new=tip)
 
 
 def _take(
@@ -356,7 +351,7 @@ def _try_to_take(
         if ours.contains(theirs.tip.oid) and not unvouched:
             return True
         if common < ours.tip.seq:
-            _keep_as_orphan(repo, ours)
+            keep_as_orphan(repo, run_id, ours.tip.oid)
     last = ours.tip.digest if ours else None
     if not decides:
         with suppress(RefMoved):

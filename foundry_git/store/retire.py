@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 
 from foundry_git.git.bulk_refs import delete_refs
-from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
 from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
 from foundry_git.store import leases, locations
 from foundry_git.store.archive import Archived
 from foundry_git.store.flush import flush_journal
+from foundry_git.store.orphans import keep_as_orphan
 from foundry_git.store.runs import Runs
 from foundry_git.store.stub import stub_oid
 
@@ -26,9 +25,7 @@ def retire(runs: Runs, copies: Iterable[tuple[Head, Archived]]) -> set[str]:
     repo, copies = runs.repo, list(copies)
     for head, found in copies:
         if not found.holds(head.seq, head.digest):
-            tip = flush_journal(repo, runs.ledger, head.id).oid
-            with suppress(RefMoved):
-                repo.refs.move(locations.orphan_ref(head.id, tip), expected=None, new=tip)
+            keep_as_orphan(repo, head.id, flush_journal(repo, runs.ledger, head.id).oid)
         if head.lease:
             leases.fence(repo, head.lease.nonce)
     gone = runs.ledger.remove({head.id: head.digest for head, _ in copies})
