@@ -15,7 +15,7 @@ import click
 from foundry_git.cli.invocation import Invocation
 from foundry_git.model.errors import FoundryError, Interrupted, Usage
 from foundry_git.model.text import did_you_mean
-from foundry_git.system.files import disk_error
+from foundry_git.operations.faults import as_foundry_error
 
 #: Each is a module in `commands/`. Only the one that is called gets imported.
 SECTIONS = {
@@ -108,7 +108,7 @@ def main() -> NoReturn:
     except (Exception, KeyboardInterrupt) as raised:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
-        error = _as_foundry_error(raised, call)
+        error = _error_to_show(raised, call)
         status = error.exit_status
         with suppress(OSError):
             call.fail(error)
@@ -170,23 +170,10 @@ def _wrong_call(error: click.UsageError) -> Usage:
     return Usage(message[:1].lower() + message[1:].removesuffix("."), f"{near}see {path} -h")
 
 
-def _as_foundry_error(raised: BaseException, call: Invocation) -> FoundryError:
-    if isinstance(raised, FoundryError):
-        return raised
+def _error_to_show(raised: BaseException, call: Invocation) -> FoundryError:
     if isinstance(raised, KeyboardInterrupt | click.Abort):
         hint = f"git foundry status {call.run_id}" if call.run_id else "run the command again"
         return Interrupted("interrupted; what was recorded is kept", hint)
     if isinstance(raised, click.UsageError):
         return _wrong_call(raised)
-    if isinstance(raised, OSError):
-        return disk_error(raised)
-    import traceback
-
-    if os.environ.get("GIT_FOUNDRY_DEBUG"):
-        traceback.print_exception(raised)
-    place = traceback.extract_tb(raised.__traceback__)[-1]
-    return FoundryError(
-        f"a bug in Foundry: {raised!r} at {os.path.basename(place.filename)}:{place.lineno}",
-        "what was recorded is kept; please report this, with GIT_FOUNDRY_DEBUG=1 and "
-        "git foundry doctor --bundle evidence.tar.gz",
-    )
+    return as_foundry_error(raised)

@@ -1,7 +1,5 @@
 """The page's addresses, and the one place that handles its errors. Only POST changes a run."""
 
-import os
-import traceback
 from collections.abc import Callable
 from contextlib import closing
 from urllib.parse import parse_qsl
@@ -14,8 +12,8 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from foundry_git.model import limits
-from foundry_git.model.errors import FoundryError, NotFound, Usage
-from foundry_git.system.files import disk_error
+from foundry_git.model.errors import NotFound, Usage
+from foundry_git.operations.faults import as_foundry_error
 from foundry_git.views.html import stylesheet
 from foundry_git.web import fragments, front_page, run_page
 from foundry_git.web.site import Site, Visit
@@ -78,17 +76,6 @@ def _answer(visit: Visit, view: View) -> Response:
 
 
 def _error_page(visit: Visit, raised: Exception) -> Response:
-    if isinstance(raised, FoundryError):
-        error = raised
-    elif isinstance(raised, OSError):
-        error = disk_error(raised)
-    else:
-        if os.environ.get("GIT_FOUNDRY_DEBUG"):
-            traceback.print_exception(raised)
-        place = traceback.extract_tb(raised.__traceback__)[-1]
-        error = FoundryError(
-            f"a bug in Foundry: {raised!r} at {os.path.basename(place.filename)}:{place.lineno}",
-            "what was recorded is kept; please report this, with GIT_FOUNDRY_DEBUG=1",
-        )
+    error = as_foundry_error(raised)
     status = 404 if isinstance(error, NotFound) else _STATUS_BY_EXIT.get(error.exit_status, 500)
     return visit.page("error.html", status, error=error)
