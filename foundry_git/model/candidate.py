@@ -14,6 +14,7 @@ from foundry_git.model.kinds.land import (
     LandingReopened,
     has_open_pull_request,
     land_step,
+    outside_steps_but_landing,
     target_branch,
 )
 from foundry_git.model.plan import Plan
@@ -214,7 +215,7 @@ def edit_refusal(state: State) -> FoundryError | None:
 def for_other_trees(state: State) -> list[Step]:
     """The outside steps, and the outputs that they are given, that were made for another tree."""
     plan, head = state.plan, state.head
-    takers = [step for step in plan.steps if step.acts_outside and step != land_step(plan)]
+    takers = outside_steps_but_landing(plan)
     given = {
         s.name for last in takers[-1:] for s in plan.before(last.name) if head.steps[s.name].outputs
     }

@@ -56,3 +56,8 @@ class RevisionLink(Record, frozen=True):
     name: Name
     digest: Digest
     oid: Oid
+
+
+def revision_named_by(fact: object) -> RevisionLink | None:
+    """The revision that an event publishes, or the overlay's that a run was sealed with."""
+    return getattr(fact, "revision", None) or getattr(fact, "overlay_revision", None)

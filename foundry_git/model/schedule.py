@@ -67,8 +67,11 @@ def resume_command(state: State) -> str:
     if head.problem:
         verb, steps = "run", tuple(s for s in plan.steps if head.steps[s.name].status == "failed")
     runner = steps[0].runner if steps and verb in ("run", "await-parent") else DEFAULT_RUNNER
-    flag = "" if runner == DEFAULT_RUNNER else f" --runner {shlex.quote(runner)}"
-    return f"git foundry resume {head.id}{flag}"
+    return f"git foundry resume {head.id}{runner_flag(runner)}"
+
+
+def runner_flag(runner: str) -> str:
+    return "" if runner == DEFAULT_RUNNER else f" --runner {shlex.quote(runner)}"
 
 
 def next_gated(state: State) -> str | None:

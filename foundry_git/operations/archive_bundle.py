@@ -9,6 +9,7 @@ from foundry_git.git.bulk_import import NewCommit, write_commits
 from foundry_git.git.command import check_not_killed, failure, git_environment
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import Hint, Usage
+from foundry_git.model.evidence import revision_named_by
 from foundry_git.model.fold import parse_event
 from foundry_git.model.ids import Oid, is_name
 from foundry_git.store import locations
@@ -62,7 +63,7 @@ def _revisions(repo: Repo, journals: Sequence[Journal]) -> dict[str, Oid]:
     for line in (line for journal in journals for line in journal.lines()):
         if b'evision":{' in line:
             fact = parse_event(line, "an event").fact
-            if link := getattr(fact, "revision", None) or getattr(fact, "overlay_revision", None):
+            if link := revision_named_by(fact):
                 named.add(locations.REVISIONS[link.kind] + link.name)
     listed = repo.list_refs(*locations.REVISIONS.values())
     return {ref: tip for ref, tip in listed.items() if ref in named}

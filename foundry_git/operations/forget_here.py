@@ -14,6 +14,7 @@ from foundry_git.model.errors import Hint, Integrity, SchemaTooNew, StoreBusy
 from foundry_git.model.ids import Oid
 from foundry_git.model.reporter import Reporter
 from foundry_git.operations.notify import LOG_NAME
+from foundry_git.operations.rebuild import rebuild_lock
 from foundry_git.runner.workspaces import Workspaces
 from foundry_git.store import locations
 from foundry_git.store.archive import Row, known_shards
@@ -22,7 +23,7 @@ from foundry_git.store.database import LEDGER_NAME, Database, check_pages
 from foundry_git.store.ledger import Ledger
 from foundry_git.store.retire import drop_refs
 from foundry_git.store.runs import Runs
-from foundry_git.system import failpoints, files, locks
+from foundry_git.system import failpoints, files
 
 
 def remove_damaged_objects(repo: Repo, objects: Collection[Oid]) -> None:
@@ -46,7 +47,7 @@ def purge(runs: Runs, run_id: str, tombstone: Row, reporter: Reporter) -> list[H
         left.append(Hint("a commit that was made by hand", f"git update-ref -d {ref}"))
     _rewrite_fetched_shards(repo, run_id, tombstone)
     # `rebuild` makes the copies, so none is made from the old pages meanwhile.
-    with locks.exclusive(repo.locks_dir / "rebuild", "rebuilding the ledger"):
+    with rebuild_lock(repo):
         if not runs.ledger.compact():
             raise StoreBusy(
                 f"run {run_id} is forgotten, but a reader keeps the ledger's old pages in use",

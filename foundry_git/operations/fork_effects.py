@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from foundry_git.model.archived import ArchivedState, RunArchived
 from foundry_git.model.errors import Hint, Usage
-from foundry_git.model.kinds.land import land_step
+from foundry_git.model.kinds.land import outside_steps_but_landing
 from foundry_git.model.plan import Plan
 from foundry_git.model.schedule import fork_command
 from foundry_git.model.state import State
@@ -44,7 +44,7 @@ def check_no_repeat(runs: Runs, parent: State, plan: Plan, *, replacing: bool) -
 
 def _effects(plan: Plan) -> list[Step]:
     """A landing is left out: the branch takes a change only once."""
-    return [step for step in plan.steps if step.acts_outside and step != land_step(plan)]
+    return outside_steps_but_landing(plan)
 
 
 def _family(runs: Runs, parent: State) -> Iterator[State]:

@@ -15,7 +15,7 @@ from foundry_git.lineage.plan_snapshot import read_snapshot
 from foundry_git.model import codec, fold
 from foundry_git.model import events as ev
 from foundry_git.model.errors import FormatTooNew, Integrity, Usage
-from foundry_git.model.evidence import RevisionLink
+from foundry_git.model.evidence import RevisionLink, revision_named_by
 from foundry_git.model.fact import Event
 from foundry_git.model.ids import Digest, Oid, digest_of, short
 from foundry_git.model.kinds.test import Test, TestFinished, TestResult
@@ -268,7 +268,7 @@ class _RunChecker:
             if (fact.attachments() or fact.commits()) and event.digest not in self.examined:
                 self.examined.add(event.digest)
                 self._examine(event, state)
-            if link := getattr(fact, "revision", None) or getattr(fact, "overlay_revision", None):
+            if link := revision_named_by(fact):
                 self.links.setdefault(link, event.seq)
             self.is_shared |= isinstance(fact, ev.RunShared)
             self.seq, self.most = event.seq, max(self.most, event.seq)

@@ -12,7 +12,13 @@ from foundry_git.model.keys import DEFAULT_RUNNER
 from foundry_git.model.kinds.checkpoint import Checkpoint, approve_command
 from foundry_git.model.kinds.land import always_rebases, land_step
 from foundry_git.model.queue import is_queued
-from foundry_git.model.schedule import fork_command, next_action, resume_command, reword_command
+from foundry_git.model.schedule import (
+    fork_command,
+    next_action,
+    resume_command,
+    reword_command,
+    runner_flag,
+)
 from foundry_git.model.state import State
 from foundry_git.model.step import AWAITING_A_PERSON
 from foundry_git.operations.values import Need, Status
@@ -57,8 +63,7 @@ def ready_to_go_on(state: State) -> Next:
     runner = steps[0].runner if steps else DEFAULT_RUNNER
     command = resume_command(state)
     if _is_for_the_queue(state):
-        flag = "" if runner == DEFAULT_RUNNER else f" --runner {shlex.quote(runner)}"
-        command = f"git foundry land {state.head.id}{flag}"
+        command = f"git foundry land {state.head.id}{runner_flag(runner)}"
     return Next("resume" if runner == DEFAULT_RUNNER else "runner", command)
 
 

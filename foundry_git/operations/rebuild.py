@@ -1,7 +1,7 @@
 """`rebuild`: mending the ledger. What was there is copied first, and no valid event is dropped."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -60,7 +60,7 @@ def rebuild(repo: Repo, *, from_refs: bool, progress: Callable[[int, int], None]
     is_sound = _is_sound(path, from_refs)
     if not path.exists() and not journal_ids(repo):
         return done
-    with locks.exclusive(repo.locks_dir / "rebuild", "rebuilding the ledger"):
+    with rebuild_lock(repo):
         if not is_sound:
             _check_unused(repo)
         if path.exists():
@@ -89,6 +89,10 @@ def rebuild(repo: Repo, *, from_refs: bool, progress: Callable[[int, int], None]
             target.replace(path)
             files.sync(path.parent)
     return done
+
+
+def rebuild_lock(repo: Repo) -> AbstractContextManager[int]:
+    return locks.exclusive(repo.locks_dir / "rebuild", "rebuilding the ledger")
 
 
 def _is_sound(path: Path, from_refs: bool) -> bool:

@@ -166,6 +166,10 @@ def land_step(plan: Plan) -> Land | None:
     return next(iter(plan.steps_of(Land)), None)
 
 
+def outside_steps_but_landing(plan: Plan) -> list[Step]:
+    return [step for step in plan.steps if step.acts_outside and step != land_step(plan)]
+
+
 def target_branch(plan: Plan) -> str | None:
     """The branch that the run's change is for, and that a rebase follows."""
     land = land_step(plan)
