@@ -188,7 +188,7 @@ class RunIndex:
     def _make_whole(self, run_id: str) -> None:
         """The first fetch of a shallow clone may have cut a long journal."""
         if self._remote and self._repo.shallow_commits():
-            from foundry_git.store.remote_sync import fetch_journal
+            from foundry_git.store.remote_journal import fetch_journal
 
             self.prefetch([run_id])
             if tip := self._fetched[run_id]:

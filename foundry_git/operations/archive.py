@@ -24,9 +24,10 @@ from foundry_git.operations.archive_bundle import check_can_bundle, write_bundle
 from foundry_git.operations.archive_survey import Copy, Survey, is_needed_by
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.runner.workspaces import Workspaces, workspaces_dir
-from foundry_git.store import locations, remote_sync
+from foundry_git.store import locations
 from foundry_git.store.archive_host import Addition, Host
 from foundry_git.store.ledger import now
+from foundry_git.store.remote_choice import default_remote
 from foundry_git.store.retire import drop_refs, retire, run_of
 from foundry_git.store.runs import Runs
 from foundry_git.system import failpoints, files
@@ -118,7 +119,7 @@ class _Archiver:
 
     def _usual_host(self) -> Host:
         with suppress(NotFound):
-            return self._survey.host(remote_sync.default_remote(self._repo, None))
+            return self._survey.host(default_remote(self._repo, None))
         return self._survey.own
 
     def _is_asked_for(self, head: Head) -> bool:

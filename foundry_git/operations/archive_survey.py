@@ -11,10 +11,11 @@ from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
 from foundry_git.model.moving import is_closed
 from foundry_git.model.reporter import Reporter
-from foundry_git.store import leases, remote_sync
+from foundry_git.store import leases
 from foundry_git.store.archive_host import Addition, Host
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import Journal
+from foundry_git.store.remote_journal import fetch_journal
 from foundry_git.store.runs import Runs
 
 
@@ -99,7 +100,7 @@ class Survey:
     def _copy(self, host: Host, run_id: str, tip: Oid | None) -> Copy | None:
         runs, head = self._runs, self._heads.get(run_id)
         if host.remote:
-            journal = remote_sync.fetch_journal(host.remote, run_id, tip=tip)
+            journal = fetch_journal(host.remote, run_id, tip=tip)
         else:
             journal = Journal(self._repo.objects, run_id, tip) if tip else None
         if journal and head and journal.tip.digest == head.digest:

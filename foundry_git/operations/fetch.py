@@ -26,6 +26,8 @@ from foundry_git.store import remote_sync
 from foundry_git.store.archive import Archived
 from foundry_git.store.archive_host import Host
 from foundry_git.store.moved_hosts import HostMoved
+from foundry_git.store.remote_choice import deciding_remote, default_remote
+from foundry_git.store.remote_journal import check_shared, fetch_journal
 from foundry_git.store.retire import retire
 from foundry_git.store.revisions import RevisionLog
 from foundry_git.store.runs import Runs
@@ -52,9 +54,9 @@ def fetch_journals(
     """Bring journals alone. A run that cannot be taken is raised once the others have been."""
     known = runs.find(run_id) if run_id is not None else None
     if known and known.head.remote and remote_name is None:
-        remote = remote_sync.deciding_remote(runs.repo, known.head, None)
+        remote = deciding_remote(runs.repo, known.head, None)
     else:
-        remote = remote_sync.default_remote(runs.repo, remote_name)
+        remote = default_remote(runs.repo, remote_name)
     taken, faults = [], list[FoundryError]()
     tips = fetch_tips(remote) if run_id is None else {run_id: None}
     archive = _catch_up_with_archive(runs, remote, tips) if run_id is None else None
@@ -102,9 +104,9 @@ def remote_states(
     remote, states, too_new = Remote(repo, name), [], {}
     for run_id, tip in fetch_tips(remote).items():
         try:
-            if journal := remote_sync.fetch_journal(remote, run_id, tip=tip):
+            if journal := fetch_journal(remote, run_id, tip=tip):
                 replayed = journal.replay()
-                remote_sync.check_shared(remote, replayed.head)
+                check_shared(remote, replayed.head)
                 states.append(State(replayed.plan, replayed.head))
         except FormatTooNew as fault:
             too_new[run_id] = fault
@@ -159,7 +161,7 @@ def _catch_up_with_archive(runs: Runs, remote: Remote, tips: Collection[str]) ->
 def _take(runs: Runs, remote: Remote, run_id: str, tip: Oid | None, archive: Host | None) -> bool:
     known = runs.find(run_id)
     if known and remote_sync.was_accepted(runs, run_id):
-        remote_sync.deciding_remote(runs.repo, known.head, remote.name)
+        deciding_remote(runs.repo, known.head, remote.name)
     return remote_sync.sync(runs, remote, run_id, tip=tip, archive=archive)
 
 

@@ -20,9 +20,10 @@ from foundry_git.operations import forget_here
 from foundry_git.operations.archive_survey import Survey, is_needed_by
 from foundry_git.operations.forget_holders import Holdings, holdings_of, other_holders
 from foundry_git.operations.inside_step import refuse_inside_step
-from foundry_git.store import local_flags, locations, moved_hosts, remote_sync
+from foundry_git.store import local_flags, locations, moved_hosts
 from foundry_git.store.archive import Archived, Row, known_shards
 from foundry_git.store.archive_host import Host
+from foundry_git.store.remote_choice import deciding_remote, default_remote
 from foundry_git.store.retire import refs_of
 from foundry_git.store.runs import Runs
 from foundry_git.system import failpoints
@@ -89,15 +90,13 @@ class _Forgetter:
                     raise moved_hosts.moved(repo, f"run {self._id}", deciding.remote, new)
                 hosts.append(there)
         elif self._ours:
-            hosts.append(
-                survey.host(remote_sync.deciding_remote(repo, self._ours.head, remote_name))
-            )
+            hosts.append(survey.host(deciding_remote(repo, self._ours.head, remote_name)))
         elif not hosts:
             with suppress(NotFound):
-                hosts.append(survey.host(remote_sync.default_remote(repo, None)))
+                hosts.append(survey.host(default_remote(repo, None)))
         if hosts == [survey.own] and not self._ours:  # `share` may have sent its evidence
             with suppress(NotFound, Usage):
-                usual = remote_sync.default_remote(repo, None, pushing=True)
+                usual = default_remote(repo, None, pushing=True)
                 if usual.name in self._other_remotes([]):
                     hosts.append(survey.host(usual))
         return list(dict.fromkeys(hosts))

@@ -10,9 +10,9 @@ from foundry_git.model.schedule import fork_command
 from foundry_git.model.state import State
 from foundry_git.model.step import Step
 from foundry_git.operations.open_run import open_run
-from foundry_git.store import remote_sync
 from foundry_git.store.archive import known_shards
 from foundry_git.store.archive_host import Host
+from foundry_git.store.remote_choice import deciding_remote
 from foundry_git.store.runs import Runs
 
 _AGAIN = Hint("if doing it again is what you want, add --repeat-effects")
@@ -55,7 +55,7 @@ def _family(runs: Runs, parent: State) -> Iterator[State]:
         seen.add(name)
         yield (state := _relative(runs, name))
     if parent.head.remote:  # an archived fork has no journal that `fetch` would have brought
-        Host(runs.repo, remote_sync.deciding_remote(runs.repo, parent.head, None)).read()
+        Host(runs.repo, deciding_remote(runs.repo, parent.head, None)).read()
     shards = known_shards(runs.repo).values()
     forks = {name: row.parent for shard in shards for _, name, row in shard if row.parent}
     forks |= {head.id: head.parent for head in runs.heads() if head.parent}

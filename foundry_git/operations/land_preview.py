@@ -18,7 +18,8 @@ from foundry_git.operations.resume import Drive
 from foundry_git.operations.status import summarise
 from foundry_git.runner.prediction import forecast
 from foundry_git.runner.stack import find_parent
-from foundry_git.store import leases, remote_sync
+from foundry_git.store import leases
+from foundry_git.store.remote_choice import deciding_remote
 from foundry_git.store.runs import Runs
 
 
@@ -34,7 +35,7 @@ def preview(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) 
     for queue in queues(runs, run_ids, how, reporter):
         head, remote = queue[0].head, named_remote(runs.repo, how.remote)
         if head.remote and remote is None:
-            remote = remote_sync.deciding_remote(runs.repo, head, None)
+            remote = deciding_remote(runs.repo, head, None)
         branch = Branch(runs.repo, remote, target_branch(queue[0].plan) or "")
         top, ahead = branch.tip(), list[str]()
         for state in queue:

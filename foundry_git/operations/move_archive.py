@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable
 from foundry_git.git.remote import Remote
 from foundry_git.model.errors import FoundryError, RunExists
 from foundry_git.model.ids import Oid
-from foundry_git.store import moved_hosts, remote_sync
+from foundry_git.store import moved_hosts
 from foundry_git.store.archive import ARCHIVE_REFS, Archived, Shard, supersedes
 from foundry_git.store.archive_host import Addition, Host
+from foundry_git.store.remote_journal import fetch_journal
 from foundry_git.store.revisions import RevisionLog
 
 
@@ -30,11 +31,7 @@ def copy_entries(
     due, replaced = [], dict[str, Oid | None]()
     for found in entries:
         run_id, tip = found.run_id, tips.get(found.run_id)
-        if (
-            journal := tip and remote_sync.fetch_journal(new.remote, run_id)
-            if tip != new.stub
-            else None
-        ):
+        if journal := tip and fetch_journal(new.remote, run_id) if tip != new.stub else None:
             head = journal.replay().head
             if head.origin != found.row.origin:
                 faults.append(_other_run(new, run_id))

@@ -48,6 +48,7 @@ from foundry_git.store.archive import Archived
 from foundry_git.store.archive_host import Host
 from foundry_git.store.journal import write_batch
 from foundry_git.store.ledger import now
+from foundry_git.store.remote_choice import default_remote
 from foundry_git.store.runs import Runs, new_nonce
 
 _ROUNDS = 12
@@ -64,7 +65,7 @@ def move_runs(
     """
     repo = runs.repo
     refuse_inside_step(repo, "move runs to another host")
-    new = remote_sync.default_remote(repo, remote_name, pushing=True)
+    new = default_remote(repo, remote_name, pushing=True)
     old, identities = _old_host(repo, moved_from, gone=gone)
     if any(map(new.is_at, identities)):
         raise Usage(

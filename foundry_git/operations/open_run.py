@@ -13,6 +13,7 @@ from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.runner.pull_request import check_not_merged
 from foundry_git.store import leases, remote_sync
 from foundry_git.store.flush import flush_journal
+from foundry_git.store.remote_choice import deciding_remote, default_remote
 from foundry_git.store.runs import Runs
 from foundry_git.store.session import Session
 
@@ -68,7 +69,7 @@ def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
         state = runs.ledger.state(run_id)
     if state.head.remote is None:
         return Opened(runs, state, None)
-    remote = remote_sync.deciding_remote(runs.repo, state.head, remote_name)
+    remote = deciding_remote(runs.repo, state.head, remote_name)
     if not (fetched and remote_sync.was_accepted(runs, run_id)):  # what came may be a fork's copy
         remote_sync.sync(runs, remote, run_id)
     return Opened(runs, runs.ledger.state(run_id), remote)
@@ -79,7 +80,7 @@ def with_token(runs: Runs, run_id: str, token: int) -> Session:
     state = runs.caught_up(run_id)
     if not state.plan.is_external:
         refuse_inside_step(runs.repo, "use the token of a run's controller")
-    remote = remote_sync.deciding_remote(runs.repo, state.head, None) if state.head.remote else None
+    remote = deciding_remote(runs.repo, state.head, None) if state.head.remote else None
     if remote:
         remote_sync.sync(runs, remote, run_id)
         state = runs.get(run_id)
@@ -88,7 +89,7 @@ def with_token(runs: Runs, run_id: str, token: int) -> Session:
 
 def _fetch_unknown(runs: Runs, run_id: str, remote_name: str | None) -> None:
     try:
-        remote = remote_sync.default_remote(runs.repo, remote_name)
+        remote = default_remote(runs.repo, remote_name)
         if remote_sync.sync(runs, remote, run_id):
             return
     except RunArchived:

@@ -24,8 +24,9 @@ from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.open_run import open_run, with_token
 from foundry_git.operations.values import Revision
 from foundry_git.operations.waiting import when_free
-from foundry_git.store import effects, guarded_publish, guarded_ref_update, leases, remote_sync
+from foundry_git.store import effects, guarded_publish, guarded_ref_update, leases
 from foundry_git.store.guarded_publish import provenance_of
+from foundry_git.store.remote_choice import deciding_remote
 from foundry_git.store.revisions import RevisionLog
 from foundry_git.store.runs import Runs
 from foundry_git.store.session import Session
@@ -124,7 +125,7 @@ def publish_with_token(
                 f"run {run_id} is not shared, so it publishes here",
                 Hint(command=f"git foundry share {run_id}"),
             )
-        remote_sync.deciding_remote(runs.repo, session.head, remote)
+        deciding_remote(runs.repo, session.head, remote)
     with session.flushing():
         return publish(runs, session.state, session.remote, session, name, path, expected)
 

@@ -35,6 +35,7 @@ from foundry_git.operations.share import share
 from foundry_git.store import remote_sync
 from foundry_git.store.archive import in_own_archive
 from foundry_git.store.archive_host import Host
+from foundry_git.store.remote_choice import deciding_remote
 from foundry_git.store.remote_sync import Inputs
 from foundry_git.store.revisions import RevisionLog, content_of
 from foundry_git.store.runs import Runs
@@ -184,7 +185,7 @@ def find_run(
     state = runs.find(run_id)
     if remote:
         if state and state.head.remote:
-            remote_sync.deciding_remote(runs.repo, state.head, remote.name)
+            deciding_remote(runs.repo, state.head, remote.name)
         with suppress(RunArchived):
             remote_sync.sync(runs, remote, run_id, twin_by=partial(_inputs, same))
         state = runs.find(run_id)
@@ -224,7 +225,7 @@ def _check_archived_there(runs: Runs, state: State, remote: Remote) -> None:
     if own := in_own_archive(runs.repo, head.id):
         share_evidence(own, remote)
     elif not remote.is_at(head.remote) and Host(runs.repo, remote).get(head.id) is None:
-        remote_sync.deciding_remote(runs.repo, head, remote.name, offline=True)
+        deciding_remote(runs.repo, head, remote.name, offline=True)
 
 
 def _share_or_join(runs: Runs, run_id: str, remote: Remote, inputs: Inputs) -> None:

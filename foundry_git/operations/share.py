@@ -15,6 +15,7 @@ from foundry_git.operations.move_archive import share_evidence
 from foundry_git.operations.open_run import Opened
 from foundry_git.store import moved_hosts, remote_sync
 from foundry_git.store.archive import in_own_archive
+from foundry_git.store.remote_choice import deciding_remote, default_remote
 from foundry_git.store.revisions import RevisionLog
 from foundry_git.store.runs import Runs
 
@@ -24,13 +25,13 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
     if restore:
         refuse_inside_step(runs.repo, "restore a run on its remote")
     if runs.find(run_id) is None and (found := in_own_archive(runs.repo, run_id)):
-        share_evidence(found, remote_sync.default_remote(runs.repo, remote_name, pushing=True))
+        share_evidence(found, default_remote(runs.repo, remote_name, pushing=True))
         return found.state()
     state = runs.verified(run_id)
     if state.head.remote:
-        remote = remote_sync.deciding_remote(runs.repo, state.head, remote_name)
+        remote = deciding_remote(runs.repo, state.head, remote_name)
     else:
-        remote = remote_sync.default_remote(runs.repo, remote_name, pushing=True)
+        remote = default_remote(runs.repo, remote_name, pushing=True)
     parent = state.head.stacked_on and runs.find(state.head.stacked_on.run)
     if parent and not (parent.head.remote or state.head.remote or parent.head.landed):
         raise not_shared(run_id, parent, remote)

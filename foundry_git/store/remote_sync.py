@@ -1,21 +1,16 @@
 """Runs that a Git remote decides for. Its copy of the journal moves only by compare-and-set."""
 
-import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
-from foundry_git.git.names import usual_remote
-from foundry_git.git.objects import Unreadable
 from foundry_git.git.refs import RefMoved
-from foundry_git.git.remote import Remote, remote_at, usable_remotes
+from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import (
     Fenced,
     FormatTooNew,
-    FoundryError,
     Hint,
     Integrity,
-    NotFound,
     RemoteDeclined,
     RemoteMismatch,
     RemoteUnavailable,
@@ -28,11 +23,14 @@ from foundry_git.model.moving import is_closed
 from foundry_git.model.state import State
 from foundry_git.store import local_flags, locations, moved_hosts
 from foundry_git.store.archive import ARCHIVE_REFS, supersedes
-from foundry_git.store.archive_host import FIRST_DEPTH, Host
+from foundry_git.store.archive_host import Host
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import Batch, Journal, local_journal
 from foundry_git.store.orphans import keep_as_orphan
 from foundry_git.store.reconcile import import_journal, reconcile_run, shared_prefix
+from foundry_git.store.remote_choice import deciding_remote as deciding_remote
+from foundry_git.store.remote_choice import recorded_remote
+from foundry_git.store.remote_journal import check_shared, fetch_journal
 from foundry_git.store.retire import retire
 from foundry_git.store.runs import Runs
 from foundry_git.store.stub import stub_oid
@@ -45,94 +43,6 @@ _COPIED = locations.REMOTES + "-copied/"
 
 #: What a caller asked for, as a run shows it. Two runs with one id and equal inputs are twins.
 Inputs = Callable[[State], dict[str, object]]
-
-
-def default_remote(repo: Repo, name: str | None, *, pushing: bool = False) -> Remote:
-    """The named remote; else the one that `git fetch`, or `git push`, would take."""
-    if name is None:
-        name = usual_remote(repo, pushing=pushing)
-        if name not in repo.remote_names() and (found := remote_at(repo, name)):
-            return found
-    return Remote(repo, name)
-
-
-def deciding_remote(repo: Repo, head: Head, name: str | None, *, offline: bool = False) -> Remote:
-    """The remote of this clone that decides for a shared run. It follows a move, unless offline."""
-    if name is None:
-        if recorded := _recorded_remote(repo, head):
-            return recorded
-        which = "this clone has no such remote"
-    elif (remote := Remote(repo, name)).is_at(head.remote):
-        return remote
-    else:
-        which = f"{name} is {remote.identity}"
-    if not offline and (new := _moved_to(repo, head, name)):
-        return new
-    raise RemoteMismatch(
-        f"run {head.id} is shared through {head.remote}, and {which}; "
-        "a copy from anywhere else can be read, but not continued",
-        Hint("if the project has moved", "git foundry share --moved-from OLD --remote NEW"),
-        "use that remote (git remote add NAME URL); if this is the same repository under "
-        "another address: git config remote.NAME.foundryIdentity " + shlex.quote(head.remote or ""),
-    )
-
-
-def _recorded_remote(repo: Repo, head: Head) -> Remote | None:
-    return next((remote for remote in usable_remotes(repo) if remote.is_at(head.remote)), None)
-
-
-def _moved_to(repo: Repo, head: Head, name: str | None) -> Remote | None:
-    """That remote, if the run has moved there."""
-    try:
-        new = default_remote(repo, name)
-        there = _head_on(new, head)
-        if there is None and _recorded_remote(repo, head) is None:
-            found = Host(repo, new).get(head.id)  # the archive has moved too
-            return new if found and found.row.origin == head.origin else None
-    except FoundryError:  # the mismatch is the thing to report
-        return None
-    if there is None or not new.is_at(there.remote) or is_closed(there):
-        return None
-    # Anyone can write a move into a fork's copy. While the old host can be asked, it decides.
-    if old := _recorded_remote(repo, head):
-        try:
-            left = _head_on(old, head)
-        except RemoteUnavailable as error:
-            why = f"{new.name} says that the run has moved there; if {old.name} is gone"
-            error.hints.append(Hint(why, f"git remote remove {shlex.quote(old.name)}"))
-            raise
-        return new if left and is_closed(left) else None
-    return new
-
-
-def _head_on(remote: Remote, ours: Head) -> Head | None:
-    journal = fetch_journal(remote, ours.id)
-    head = journal.replay().head if journal else None
-    return head if head and head.origin == ours.origin else None
-
-
-def fetch_journal(remote: Remote, run_id: str, *, tip: Oid | None = None) -> Journal | None:
-    """The remote's journal, whole even in a shallow clone. Pass `tip` if it was just fetched."""
-    repo, ref = remote.repo, locations.RUNS + run_id
-    if tip is None:
-        # With an earlier copy to build on, a plain fetch brings only what is new.
-        have_some = repo.refs.read(remote.tracking(ref)) or repo.refs.read(ref)
-        tip = remote.fetch(ref, depth=None if have_some else FIRST_DEPTH)
-    for _ in range(_TRIES):
-        if tip is None or tip == stub_oid(repo.formats):
-            return None
-        journal = Journal(repo.objects, run_id, tip)
-        cut = repo.shallow_commits()
-        try:
-            if cut.isdisjoint(batch.oid for batch in journal.batches[1:]):
-                return journal
-        except Unreadable:
-            if not cut:
-                raise
-        tip = remote.fetch(ref, depth=journal.tip.number + 2)
-    raise Integrity(
-        f"the journal of run {run_id} on {remote.name} is not whole", Hint(command="git fsck")
-    )
 
 
 def sync(
@@ -210,15 +120,6 @@ def _has_source(repo: Repo, oid: Oid) -> bool:
     """False for the base of a key of `once`, which has no files and no history."""
     commit = repo.objects.commit(oid)
     return bool(commit.parents) or commit.tree != repo.empty_tree
-
-
-def check_shared(remote: Remote, head: Head) -> None:
-    """Refuse a journal that reached the remote by a plain `git push`."""
-    if head.remote is None:
-        raise NotFound(
-            f"run {head.id} was copied to {remote.name} but never shared; no remote decides for it",
-            Hint("where it was sealed", f"git foundry share {head.id}"),
-        )
 
 
 def overtaken(run_id: str, who: str) -> Fenced:
@@ -320,7 +221,7 @@ def _check_archive(
                 f"the archive of {remote.name} has a different run with the id {run_id}",
                 "seal yours again under another --id",
             )
-    if remote.is_at(head.remote) or _recorded_remote(repo, head) is None:
+    if remote.is_at(head.remote) or recorded_remote(repo, head) is None:
         retire(runs, [(head, found)])
     raise found.error
 

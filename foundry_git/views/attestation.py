@@ -33,8 +33,8 @@ from foundry_git.model.isolation import isolated_steps
 from foundry_git.model.kinds.checkpoint import change_checkpoints
 from foundry_git.model.state import State
 from foundry_git.operations.outputs import list_outputs, sha256_of
-from foundry_git.store import remote_sync
 from foundry_git.store.flush import flush_journal
+from foundry_git.store.remote_choice import deciding_remote
 from foundry_git.store.revisions import RevisionLog, content_of, read_revision
 from foundry_git.store.runs import Runs
 
@@ -107,7 +107,7 @@ def _source(repo: Repo, head: Head, remote: Remote | None, warn: Warn) -> str | 
     names = repo.remote_names()
     name = remote.name if remote else names[0] if len(names) == 1 else "origin"
     with suppress(FoundryError):  # a mirror's clone has no such remote
-        name = remote_sync.deciding_remote(repo, head, None).name if head.remote else name
+        name = deciding_remote(repo, head, None).name if head.remote else name
     address = public_address(repo, name)
     if address is None and name in names:
         warn(f"the source repository is left out: the address of {name} may hold a credential")

@@ -30,7 +30,7 @@ from foundry_git.model.state import State
 from foundry_git.model.step import CommandStep
 from foundry_git.operations.values import Run
 from foundry_git.runner.prediction import forecast
-from foundry_git.store import remote_sync
+from foundry_git.store.remote_choice import deciding_remote
 from foundry_git.store.runs import Runs
 from foundry_git.views.diffs import LINK, SUBMODULE, File
 from foundry_git.views.script_usage import Scripts
@@ -311,5 +311,5 @@ def about_target(repo: Repo, state: State, *, fetch: bool) -> Iterator[ReviewWar
 def _remote(repo: Repo, state: State) -> Remote | None:
     with suppress(RemoteMismatch):
         if state.head.remote:
-            return remote_sync.deciding_remote(repo, state.head, None, offline=True)
+            return deciding_remote(repo, state.head, None, offline=True)
     return None

@@ -9,7 +9,7 @@ from foundry_git.git.addresses import identities_of
 from foundry_git.git.names import default_branch_name
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from foundry_git.store.remote_sync import default_remote
+from foundry_git.store.remote_choice import default_remote
 from tests.helpers import step
 from tests.operations.remote.support import RELEASE, RUN_REF, TEST, WORK, Clone, script
 
