@@ -98,6 +98,21 @@ def project(tmp_path):
 
 
 @pytest.fixture
+def background():
+    """Start `git-foundry` processes that end with the test, even suspended ones."""
+    started = []
+
+    def start(project, *args, **options):
+        started.append(project.start(*args, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
 def driver(project):
     return Driver(project)
 

@@ -12,6 +12,7 @@ from foundry_git.model.ids import digest_of
 from tests import fork_server
 
 TIMEOUT_S = 120  # only ever reached by a hang
+FULL = os.environ.get("FOUNDRY_TEST_FULL") == "1"
 
 
 def step(name, kind, **keys):

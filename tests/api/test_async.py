@@ -1,6 +1,5 @@
 import asyncio
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -16,6 +15,7 @@ from foundry_git.store.database import Database
 from foundry_git.store.session import Session
 from foundry_git.system import failpoints
 from tests.helpers import TIMEOUT_S
+from tests.programs import needs
 from tests.store.support import RUN, ledger_lines, refused
 
 
@@ -342,7 +342,7 @@ asyncio.run(main(int(sys.argv[1])))
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
+@needs("strace")
 def test_32_at_a_time_take_under_half_a_sync_each(project, tmp_path):
     trace = tmp_path / "trace"
     strace = ("strace", "-fo", trace, "-etrace=fsync,fdatasync")

@@ -1,7 +1,6 @@
 """Which writes of a Python controller are synced, as the kernel sees it."""
 
 import re
-import shutil
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 
 from foundry_git.store import session
 from foundry_git.store.database import Database
+from tests.programs import needs
 from tests.store.support import RUN, refused
 
 # It prints "<" before each call, "!" inside the function, and ">" once the call has returned.
@@ -37,7 +37,7 @@ with Store.open() as store:
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
+@needs("strace")
 def test_only_the_start_of_an_idempotent_effect_of_a_batching_controller_is_unsynced(
     project, tmp_path
 ):

@@ -5,14 +5,12 @@ import os
 import pty
 import re
 import select
-import shutil
 import struct
 import subprocess
 import termios
 from contextlib import suppress
 
 import pyte
-import pytest
 
 from tests.helpers import TIMEOUT_S, step, wait_for
 
@@ -21,22 +19,10 @@ REVIEW = step("review", "checkpoint", repair="implement")
 LAND = step("land", "land")
 
 
-def needs(*programs):
-    missing = [name for name in programs if not shutil.which(name)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
-
-
 def masked(text):
     """`text` without what differs from one run to the next."""
     text = re.sub(r"\b([0-9a-f]{12}|[0-9a-f]{40}|[0-9a-f]{64})\b", "ID", text)
     return re.sub(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d(:[\d.]+Z?)?", "TIME", text)
-
-
-def script(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
-    return path
 
 
 class Terminal:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.support import needs
+from tests.programs import needs
 
 AIDER = os.environ.get("FOUNDRY_TEST_AIDER")
 MODEL = "openai/scripted"

@@ -4,8 +4,9 @@ import subprocess
 
 import pytest
 
-from tests.cli.support import LAND, REVIEW, WORK, Terminal, needs
+from tests.cli.support import LAND, REVIEW, WORK, Terminal
 from tests.helpers import step
+from tests.programs import needs, ssh_key
 
 QUESTION = "[l]eave? [l]"
 RUN = ["git-foundry", "run", "Add a line", "--id", "r"]
@@ -137,8 +138,7 @@ def test_a_signed_checkpoint_is_signed_with_the_passphrase_asked_in_view(project
 @needs("ssh-keygen")
 def test_the_first_of_two_signers_is_asked_only_once(project, tmp_path):
     key = tmp_path / "key"
-    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", key], check=True)
-    project.commit({".foundry/allowed_signers": "first " + key.with_suffix(".pub").read_text()})
+    project.commit({".foundry/allowed_signers": "first " + ssh_key(key)})
     project.git("config", "foundry.signingKey", key)
     project.profile(WORK, REVIEW | {"signed": True, "approvals": 2}, LAND)
     with Terminal(RUN, project.path) as terminal:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.support import LAND, WORK, Terminal, needs
+from tests.cli.support import LAND, WORK, Terminal
+from tests.programs import needs
 
 PREFIXES = ("/usr", "/usr/local", "/opt/homebrew")
 BASH_COMPLETION = next(

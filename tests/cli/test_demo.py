@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.support import masked, script
+from tests.cli.support import masked
 from tests.helpers import Project
+from tests.programs import script
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,9 +6,10 @@ import subprocess
 import pytest
 
 from tests.cli.manual import DOCS
-from tests.cli.support import LAND, REVIEW, masked, needs, script
+from tests.cli.support import LAND, REVIEW, masked
 from tests.config.sources import profiles
 from tests.helpers import step
+from tests.programs import needs, script
 
 pytestmark = needs("make")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.cli.support import script
 from tests.helpers import Project, step
+from tests.programs import script
 
 PROFILE, WORKFLOW = ".foundry/profiles.toml", ".github/workflows/foundry.yml"
 

@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from tests.cli.support import needs, script
+from tests.programs import needs, script
 
 PROFILE = ".foundry/profiles.toml"
 # Each file must have no "bad", and a "messy" one is rewritten.

@@ -6,11 +6,10 @@ import pytest
 
 from foundry_git.model.ids import digest_of
 from tests.helpers import step
+from tests.operations.test_start import RUN_KEYS
 from tests.store.support import RUN, acquire, journal_lines, ledger_lines
 
 TOKEN = "--token", 1
-RUN_KEYS = {"id", "status", "planDigest", "sealedBase", "base", "candidate", "tree", "steps"}
-RUN_KEYS |= {"request", "inDoubt", "lease", "next"}
 REVISION_KEYS = {"name", "digest", "contentDigest", "predecessor", "oid", "run"}
 OVERLAY = '# mine\ngeneration = 2\n[steps.work]\nrun = "false"\n'
 

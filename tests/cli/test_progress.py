@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from foundry_git.cli import progress
-from tests.cli.support import LAND, WORK, Terminal, masked, script
+from tests.cli.support import LAND, WORK, Terminal, masked
 from tests.helpers import step, wait_for
 from tests.operations.queue_support import AGENT, CARRY, landed, start
+from tests.programs import script
 
 RUN = ["git-foundry", "run", "Add a line", "--id", "r"]
 

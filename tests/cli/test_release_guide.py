@@ -15,8 +15,9 @@ from wsgiref.simple_server import WSGIRequestHandler, make_server
 import pytest
 
 from tests.cli.manual import DOCS
-from tests.cli.support import masked, needs
+from tests.cli.support import masked
 from tests.helpers import TIMEOUT_S
+from tests.programs import needs, ssh_key
 
 pytestmark = [pytest.mark.slow, needs("make", "ssh-keygen")]
 NEEDS_EXTRA = "needs pip install -e '.[slow]'"
@@ -119,8 +120,7 @@ def test_the_approved_bytes_reach_each_index_once(project, tmp_path, monkeypatch
     signers = ""
     for name in ("release", "security"):
         key = tmp_path / name
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
-        signers += f"{name}@example.com {key.with_suffix('.pub').read_text()}"
+        signers += f"{name}@example.com {ssh_key(key)}"
     build, sign, killed_job, next_job, afterwards = SESSIONS
     reader = Reader()
 

@@ -21,7 +21,8 @@ from tests import repository_kinds
 from tests.helpers import TIMEOUT_S
 from tests.operations.recovery import syscalls
 from tests.operations.recovery.damage import loose, overwrite
-from tests.store.support import race
+from tests.programs import needs
+from tests.store.support import CREATES_EACH_REF, race
 
 OURS, MAIN = "refs/foundry/runs/a", "refs/heads/main"
 WHO = "A <a@example.com> 0 +0000"
@@ -132,17 +133,7 @@ def test_threads_share_one_back_end(repo):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sha256", "reftable"], indirect=True)
 def test_racing_moves_have_one_winner_beside_plain_git(repo, spawn, project):
-    code = """
-        from foundry_git.git.refs import RefMoved
-        repo = Store.open()._repo
-        mine = repo.objects.write_blob(str(os.getpid()).encode())
-        while ref := hear():
-            try:
-                say(repo.refs.move(ref, expected=None, new=mine) or mine)
-            except RefMoved:
-                say(None)
-    """
-    children, head = [spawn(code) for _ in range(3)], project.git("rev-parse", "@")
+    children, head = [spawn(CREATES_EACH_REF) for _ in range(3)], project.git("rev-parse", "@")
     with ThreadPoolExecutor(1) as pool:
         for number in range(25):
             ref = f"refs/foundry/pins/race-{number}"
@@ -199,7 +190,7 @@ def children():
     return {int(pid) for pid in listed.split()}
 
 
-@pytest.mark.skipif(not shutil.which("pgrep"), reason="needs pgrep")
+@needs("pgrep")
 @pytest.mark.parametrize("kind", ["sha256"], indirect=True)
 def test_processes_are_kept_restarted_and_ended(kind, project):
     gc.collect()

@@ -7,8 +7,8 @@ import pytest
 from foundry_git.git.objects import FILE, TREE, Entry, Unreadable
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import Integrity
-from tests.cli.support import script
 from tests.operations.recovery.damage import DAMAGES, loose, overwrite
+from tests.programs import script
 
 
 @pytest.mark.slow

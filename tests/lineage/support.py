@@ -1,10 +1,7 @@
 """A project with a server, and the means to push to it and to forge its journals."""
 
-import shutil
 import subprocess
 from datetime import UTC, datetime
-
-import pytest
 
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import hook_install
@@ -21,11 +18,6 @@ SIGNED = step("review", "checkpoint", signed=True)
 LAND = step("land", "land")
 PUBLISH = step("publish", "publish", artifact="build", **{"from": "test/built.txt"})
 STEPS = (WORK, TEST, REVIEW, LAND, PUBLISH)
-
-
-def needs(*programs):
-    missing = [name for name in programs if not shutil.which(name)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)} on the PATH")
 
 
 class World(Project):

@@ -1,6 +1,5 @@
 """Checkpoints that need several people, or certain ones."""
 
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +15,8 @@ from foundry_git.model.ids import digest_of
 from foundry_git.model.kinds.checkpoint import Checkpoint, CheckpointSigned
 from foundry_git.model.plan import SIGNERS_PATH
 from tests.config.sources import overlay_file, profiles, refusal
-from tests.lineage.support import LAND, REVIEW, SIGNED, TEST, WORK, World, needs
+from tests.lineage.support import LAND, REVIEW, SIGNED, TEST, WORK, World
+from tests.programs import needs, ssh_key
 from tests.runner.support import Driver, effect, lines
 
 pytestmark = needs("ssh-keygen")
@@ -28,8 +28,7 @@ ONE_EACH = "first {a}\nsecond {b}\nthird {c}\n"
 def keys(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     for name in "abcd":
-        command = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name]
-        subprocess.run(command, check=True)
+        ssh_key(folder / name)
     return folder
 
 

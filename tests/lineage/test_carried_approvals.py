@@ -8,6 +8,7 @@ import pytest
 from foundry_git.lineage import carried_approvals
 from foundry_git.runner.steps import checkpoint
 from tests.operations.queue_support import CARRY, NUMBERS
+from tests.programs import ssh_key
 from tests.runner.support import LAND, check, effect, statuses, work
 
 BLOCK = "".join(f"same {n}\n" for n in range(7))
@@ -31,7 +32,7 @@ def rebased(project, driver, mine, theirs, *more, review=CARRY):
 
 @pytest.fixture
 def signer(project, tmp_path):
-    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / "key"], check=True)
+    ssh_key(tmp_path / "key")
     project.git("config", "user.signingkey", tmp_path / "key")
     project.commit({".foundry/allowed_signers": "me " + (tmp_path / "key.pub").read_text()})
 

@@ -11,7 +11,8 @@ from foundry_git.model.errors import Usage
 from foundry_git.model.ids import digest_of
 from foundry_git.model.kinds.checkpoint import CheckpointApproved
 from tests.helpers import wait_for
-from tests.lineage.support import LAND, RUNS, SIGNED, TEST, WORK, needs
+from tests.lineage.support import LAND, RUNS, SIGNED, TEST, WORK
+from tests.programs import needs
 
 REQUEST = digest_of(b"a request")
 UNSIGNED = "is not signed by anyone in the trusted branch's"

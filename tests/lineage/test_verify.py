@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.lineage.support import RUNS, STEPS, World, needs
+from tests.lineage.support import RUNS, STEPS, World
+from tests.programs import needs
 
 
 def documented_workflow():

@@ -15,9 +15,9 @@ from foundry_git import Store
 from foundry_git.model.errors import FoundryError
 from foundry_git.operations import notify
 from tests.cli.manual import DOCS
-from tests.cli.support import needs, script
 from tests.operations.notify_support import is_notifying, listen, notices
 from tests.operations.queue_support import AGENT, CARRY, TEST, land, start
+from tests.programs import needs, script
 from tests.runner.support import LAND, REVIEW, Driver, check, effect, work
 
 

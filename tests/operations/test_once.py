@@ -16,9 +16,9 @@ from foundry_git.model.once import run_id_of
 from foundry_git.model.reporter import Reporter
 from foundry_git.store.session import Session
 from tests.api.test_docs import DOCS, blocks, output
-from tests.cli.support import script
 from tests.cli.test_docs import follow
 from tests.helpers import TIMEOUT_S, Project
+from tests.programs import script
 from tests.runner.support import Driver, check, effect, lines
 from tests.store.support import RUN, refused
 

@@ -13,6 +13,7 @@ import pytest
 from foundry_git import Store
 from tests.helpers import TIMEOUT_S, Project
 from tests.operations.test_start import listing
+from tests.programs import ssh_key
 from tests.runner import unprivileged
 from tests.runner.support import LAND, REVIEW, check, work
 
@@ -123,8 +124,7 @@ def test_two_users_take_turns_at_one_run(kind, members):
 @pytest.mark.slow
 def test_a_user_for_whom_ssh_keygen_cannot_start_gets_no_verdict(members):
     app, key = Project.create(members[0].folder / "app"), members[0].folder / "key"
-    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", key], check=True)
-    app.commit({".foundry/allowed_signers": f"owner {key.with_suffix('.pub').read_text()}"})
+    app.commit({".foundry/allowed_signers": f"owner {ssh_key(key)}"})
     app.profile(work(), REVIEW | {"signed": True}, LAND)
     app.git("config", "foundry.signingKey", key)
     app.foundry("run", "Do it", "--id", "fix", status=3)

@@ -5,9 +5,9 @@ import pytest
 from foundry_git import Store
 from tests import repository_kinds
 from tests.cli import test_docs
-from tests.cli.support import needs
 from tests.helpers import step
 from tests.lineage.support import World
+from tests.programs import needs
 
 STEPS = (
     step("implement", "work", run='echo "$GIT_FOUNDRY_RUN" > "$GIT_FOUNDRY_RUN.txt"'),

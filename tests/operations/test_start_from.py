@@ -1,7 +1,6 @@
 """A person's own branch is tested, reviewed and landed, under the target's profile."""
 
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -11,6 +10,7 @@ from foundry_git.model import events as ev
 from foundry_git.model.candidate import CandidateSet
 from foundry_git.model.errors import Integrity
 from tests.model.script import RELEASE, TEST, Script, oid
+from tests.programs import needs, ssh_key
 from tests.runner.support import LAND, REVIEW, agent, check, effect, lines, statuses, work
 
 PROFILES = ".foundry/profiles.toml"
@@ -148,12 +148,10 @@ def test_profile_changes_need_a_review_of_the_change_and_no_work(project, driver
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("ssh-keygen"), reason="needs ssh-keygen on the PATH")
+@needs("ssh-keygen")
 def test_a_change_to_the_profile_and_signers_is_judged_by_the_old_ones(project, driver, tmp_path):
     for name in ("old", "new"):
-        subprocess.run(
-            ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / name], check=True
-        )
+        ssh_key(tmp_path / name)
     signers = {
         name: {".foundry/allowed_signers": f"{name} {(tmp_path / f'{name}.pub').read_text()}"}
         for name in ("old", "new")

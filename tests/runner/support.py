@@ -60,6 +60,13 @@ class Listener(Reporter):
         self.warnings.append(text)
 
 
+def refusal(code, call, *args, **options):
+    with pytest.raises(FoundryError) as raised:
+        call(*args, **options)
+    assert raised.value.code == code, raised.value.message
+    return raised.value
+
+
 class Driver:
     """One run of a project. Every call opens the store afresh, as a command would."""
 
@@ -83,11 +90,7 @@ class Driver:
         self.seal()
         return self.resume()
 
-    def refused(self, code, call, *args, **keys):
-        with pytest.raises(FoundryError) as raised:
-            call(*args, **keys)
-        assert raised.value.code == code, raised.value.message
-        return raised.value
+    refused = staticmethod(refusal)
 
     def stops(self, code, *steps, **keys):
         return self.refused(code, self.run, *steps, **keys)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.support import needs, script
+from tests.programs import needs, script, ssh_key
 from tests.runner.support import LAND, REVIEW, agent, check, effect, lines, work
 from tests.store.test_formats import OLD_HOOK
 
@@ -89,8 +89,7 @@ def test_a_message_that_a_hook_refuses_is_mended_with_no_new_work(project, drive
 
 def sign_with_ssh(project, world, passphrase=""):
     key = world / "key"
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", passphrase, "-f", key], check=True)
-    (world / "signers").write_text(f"test@example.com {(world / 'key.pub').read_text()}")
+    (world / "signers").write_text(f"test@example.com {ssh_key(key, passphrase)}")
     counting = script(
         world / "keygen", f'[ "$2" != sign ] || echo x >> {world}/asked; exec ssh-keygen "$@"'
     )

@@ -1,6 +1,5 @@
 """Outputs and logs: exact bytes, bounded memory, and quick refusals."""
 
-import os
 import random
 import resource
 import sys
@@ -8,10 +7,9 @@ import sys
 import pytest
 
 from foundry_git.model import limits
-from tests.helpers import step
+from tests.helpers import FULL, step
 from tests.runner.support import check, effect, work
 
-FULL = os.environ.get("FOUNDRY_TEST_FULL") == "1"
 MEMORY_CAP_BYTES = 192 * limits.MIB
 needs_a_cap = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 

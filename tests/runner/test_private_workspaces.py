@@ -1,10 +1,8 @@
 """A private workspace is a repository of the step's own, which behaves as the user's does."""
 
-import shutil
-
 import pytest
 
-from tests.cli.support import script
+from tests.programs import needs, script
 from tests.runner.isolation_support import both_levels, own_things, pooled
 from tests.runner.support import LAND, REVIEW, Driver, check, effect, lines, work
 
@@ -131,7 +129,7 @@ def test_any_kind_of_clone_serves(project, isolation, flag):
 
 @slow
 @both_levels
-@pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not on the PATH")
+@needs("git-lfs")
 def test_new_large_files_reach_the_users_store(project, driver, isolation):
     project.git("lfs", "install", "--local")
     project.commit({".gitattributes": "*.bin filter=lfs\n", "old.bin": "old\n"})
@@ -143,7 +141,7 @@ def test_new_large_files_reach_the_users_store(project, driver, isolation):
 
 @slow
 @pytest.mark.parametrize("isolation", ["none", "private"])
-@pytest.mark.skipif(not shutil.which("git-crypt"), reason="git-crypt is not on the PATH")
+@needs("git-crypt")
 def test_an_unlocked_git_crypt_repository_serves(project, driver, isolation):
     project.git("crypt", "init")
     project.commit({".gitattributes": "secret filter=git-crypt\n", "secret": "plain\n"})

@@ -3,8 +3,8 @@
 import os
 import signal
 import sys
-from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
@@ -67,18 +67,8 @@ def lingering(world):
 
 
 @pytest.fixture
-def start(project):
-    """Start commands that are sure to be gone when the test ends."""
-    started = []
-
-    def start(*args, **options):
-        started.append(project.start(*args, **options))
-        return started[-1]
-
-    yield start
-    for process in started:
-        with process, suppress(ProcessLookupError):
-            process.kill()
+def start(project, background):
+    return partial(background, project)
 
 
 def end_of(process):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.helpers import Project
 from tests.operations.test_start import listing
+from tests.programs import needs
 from tests.runner.support import LAND, Driver, check, effect, lines, work
 
 STORY = work("echo more >> app.txt; echo more >> far/file"), check("grep -q deep far/file"), LAND
@@ -201,7 +202,7 @@ def test_a_required_filter_that_fails_stops_the_run_until_it_is_mended(project, 
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed")
+@needs("git-lfs")
 def test_lfs_files_are_real_in_workspaces_and_pointers_in_the_candidate(project, driver):
     project.git("lfs", "install", "--local")
     project.commit({".gitattributes": "*.bin filter=lfs -text\n", "x.bin": "large\n"})

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.cli.support import script
 from tests.helpers import wait_for
+from tests.programs import script
 from tests.runner.isolation_support import needs_sandbox, pool_of
 from tests.runner.support import LAND, REVIEW, check, effect, work
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.cli.support import script
 from tests.helpers import Project, wait_for
+from tests.programs import script
 from tests.runner.isolation_support import needs_sandbox
 from tests.runner.support import LAND, Driver, check, effect, lines, work
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from pytest import MonkeyPatch
 
 from tests import repository_kinds
 from tests.helpers import Project
+from tests.programs import ssh_key
 
 CLONES = ("a", "b")
 FILES = ("a.txt", "b.txt", "c.txt")
@@ -73,8 +73,7 @@ def _make_template(root):
     world, signers = root / "world", ""
     for person in CLONES:
         key = root / f"key-{person}"
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
-        signers += f"{principal(person)} {key.with_suffix('.pub').read_text()}"
+        signers += f"{principal(person)} {ssh_key(key)}"
     first = Project(world / "a")
     first.path.mkdir(parents=True)
     first.git("init", "-q", "--template=")

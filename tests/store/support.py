@@ -90,6 +90,19 @@ def store(runs):
     return Store(runs)
 
 
+#: For a child: it tries to create each ref that it hears, and says its own value if it won.
+CREATES_EACH_REF = """
+    from foundry_git.git.refs import RefMoved
+    repo = Store.open()._repo
+    mine = repo.objects.write_blob(str(os.getpid()).encode())
+    while ref := hear():
+        try:
+            say(repo.refs.move(ref, expected=None, new=mine) or mine)
+        except RefMoved:
+            say(None)
+"""
+
+
 def race(children, value=None):
     """Let waiting children go together, and return what each says."""
     for child in children:

@@ -1,17 +1,16 @@
 """Five processes compete for one run while they are paused and woken at random."""
 
 import json
-import os
 import random
 import time
 from collections import Counter
 
 import pytest
 
-from tests.helpers import TIMEOUT_S
+from tests.helpers import FULL, TIMEOUT_S
 from tests.store.support import RUN, journal_lines, ledger_lines
 
-WRITES = 10_500 if os.environ.get("FOUNDRY_TEST_FULL") else 500
+WRITES = 10_500 if FULL else 500
 TTL_S = 0.1
 
 WRITER = f"""

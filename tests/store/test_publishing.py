@@ -5,7 +5,7 @@ import pytest
 from foundry_git.git.objects import Unreadable
 from foundry_git.model.effect_events import EffectReserved
 from foundry_git.store import guarded_ref_update
-from tests.store.support import RUN, acquire, race, refused
+from tests.store.support import CREATES_EACH_REF, RUN, acquire, race, refused
 
 BRANCH = "refs/heads/deployed"
 
@@ -41,17 +41,7 @@ def test_each_race_of_runs_for_a_ref_has_one_winner(spawn, project, commits):
 
 @pytest.mark.slow
 def test_racing_moves_lose_no_update_while_refs_are_packed(spawn, runs, project):
-    code = """
-        from foundry_git.git.refs import RefMoved
-        repo = Store.open()._repo
-        mine = repo.objects.write_blob(str(os.getpid()).encode())
-        while ref := hear():
-            try:
-                say(repo.refs.move(ref, expected=None, new=mine) or mine)
-            except RefMoved:
-                say(None)
-    """
-    children = [spawn(code) for _ in range(4)]
+    children = [spawn(CREATES_EACH_REF) for _ in range(4)]
     for number in range(100):
         ref = f"refs/foundry/pins/race-{number}"
         for child in children:

@@ -1,6 +1,5 @@
 """What a review warns of."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,8 +8,8 @@ from msgspec.structs import replace
 from foundry_git.cli import main
 from foundry_git.cli.invocation import Invocation
 from foundry_git.config import expansion
-from tests.cli.support import needs
 from tests.helpers import step
+from tests.programs import needs, ssh_key
 from tests.views.support import (
     CHECKPOINT,
     LAND,
@@ -157,8 +156,7 @@ def test_a_plan_that_the_committed_profile_does_not_give_is_called_out(project, 
 @needs("ssh-keygen")
 def test_an_approval_whose_signer_is_no_longer_listed_shows_as_a_refusal(project, tmp_path):
     key = tmp_path / "key"
-    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", key], check=True)
-    signers = "test@example.com " + key.with_suffix(".pub").read_text()
+    signers = "test@example.com " + ssh_key(key)
     project.commit({".foundry/allowed_signers": signers})
     project.git("config", "user.signingkey", key)
     project.profile(TEST, STOP | {"signed": True}, step("release", "effect", run="true"))

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from hashlib import sha256
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 from foundry_git.web import shared_runs
 from tests.helpers import step, wait_for
 from tests.operations.queue_support import AGENT, CARRY, landed, start
+from tests.programs import ssh_key
 from tests.runner.support import LAND, REVIEW, Driver, agent, check, effect, lines, work
 from tests.views.support import propose
 from tests.web.support import serving, settled, waiting
@@ -120,8 +120,7 @@ def test_a_word_on_an_effect_holds_only_for_the_try_that_was_shown(driver, serve
 @pytest.mark.slow
 def test_a_failed_run_is_resumed_and_a_signed_approval_lands_on_a_moved_main(driver, served, world):
     project, key = driver.project, world / "key"
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
-    public = key.with_suffix(".pub").read_text()
+    public = ssh_key(key)
     project.commit({".foundry/allowed_signers": f"test@example.com {public}"})
     signed = step("review", "checkpoint", signed=True, carry=True)
     driver.stops("STEP_FAILED", work(), check('test -e "$WORLD/mended"'), signed, LAND)
@@ -194,10 +193,7 @@ def test_a_colleagues_run_is_listed_and_approved_and_ours_stays_unshared(driver,
 def test_two_people_sign_a_release_and_one_publishes_over_a_newer_artifact(driver, served, world):
     project, listed = driver.project, ""
     for name in "ab":
-        subprocess.run(
-            ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", world / name], check=True
-        )
-        listed += f"{name}@example.com {(world / f'{name}.pub').read_text()}"
+        listed += f"{name}@example.com {ssh_key(world / name)}"
     project.commit({".foundry/allowed_signers": listed})
     driver.run(
         check('echo built > "$GIT_FOUNDRY_OUT/pkg"', name="build"),

@@ -13,8 +13,8 @@ import pytest
 from foundry_git.model.step import INSIDE_VARIABLE
 from foundry_git.web import owner_only
 from foundry_git.web.server import listen, serve
-from tests.cli.support import script
 from tests.helpers import TIMEOUT_S, wait_for
+from tests.programs import script
 from tests.runner.support import REVIEW, check, work
 from tests.web.support import Served, settled, waiting
 

@@ -1,3 +1,3 @@
-from tests.operations.remote.conftest import background, network, world
+from tests.operations.remote.conftest import network, world
 
-__all__ = ["background", "network", "world"]
+__all__ = ["network", "world"]

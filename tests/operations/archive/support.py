@@ -3,9 +3,7 @@
 import itertools
 import subprocess
 
-import pytest
-
-from foundry_git import FoundryError, Store
+from foundry_git import Store
 from foundry_git.store.archive import shard_ref
 from tests.helpers import step
 from tests.operations.remote.support import NOTE
@@ -58,13 +56,6 @@ def neighbour(run):
 
 def refs(project, prefix="refs/foundry/"):
     return project.git("for-each-ref", "--format=%(refname)", prefix).split()
-
-
-def refusal(code, call, *args, **options):
-    with pytest.raises(FoundryError) as raised:
-        call(*args, **options)
-    assert raised.value.code == code, raised.value.message
-    return raised.value
 
 
 def verdict(clone, revision="HEAD", **options):

@@ -20,11 +20,11 @@ from tests.operations.archive.support import (
     job,
     objects_hold,
     refs,
-    refusal,
     set_up,
     verdict,
 )
 from tests.operations.remote.support import REVIEW, Clone
+from tests.runner.support import refusal
 
 
 def test_the_evidence_stays_and_the_rest_goes(world):

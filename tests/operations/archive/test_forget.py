@@ -18,11 +18,11 @@ from tests.operations.archive.support import (
     neighbour,
     objects_hold,
     refs,
-    refusal,
     set_up,
     verdict,
 )
 from tests.operations.remote.support import REVIEW
+from tests.runner.support import refusal
 
 END_OF_INPUT = "\x04"
 

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from foundry_git import FoundryError
+from tests.helpers import FULL
 from tests.operations.archive.support import (
     SECRET,
     files_holding,
@@ -16,7 +17,6 @@ from tests.operations.archive.support import (
     set_up,
     verdict,
 )
-from tests.operations.remote.support import FULL
 
 pytestmark = pytest.mark.slow
 

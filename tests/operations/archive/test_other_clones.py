@@ -13,7 +13,7 @@ from foundry_git.lineage.archive_entry import entry_for
 from foundry_git.store.archive import Row, shard_ref
 from foundry_git.store.archive_host import Addition, Host
 from foundry_git.store.journal import local_journal
-from tests.helpers import Project, step
+from tests.helpers import FULL, Project, step
 from tests.operations.archive.support import (
     LAND,
     RELEASE,
@@ -25,12 +25,12 @@ from tests.operations.archive.support import (
     neighbour,
     objects_hold,
     refs,
-    refusal,
     set_up,
     verdict,
 )
-from tests.operations.remote.support import FULL, NOTE, REVIEW, Clone
+from tests.operations.remote.support import NOTE, REVIEW, Clone
 from tests.release.first_release import FirstRelease
+from tests.runner.support import refusal
 from tests.web.support import serving
 
 RACES = list(product(["archive", "forget"], ["archive", "forget"], [False, True]))

@@ -20,7 +20,6 @@ from foundry_git.store.ledger import Ledger
 from foundry_git.store.runs import Runs
 from tests.helpers import Project, step
 
-FULL = os.environ.get("FOUNDRY_TEST_FULL") == "1"
 RUN = "story"
 COMMANDS = ("run", "approve", "resume")
 LANDED = {"app.txt": "one\nfirst\nsecond\n", "lib/new.txt": "new\n"}

@@ -1,13 +1,12 @@
 """A command that changes a run's course can be killed at any write, and given again."""
 
-import os
 import shutil
 import subprocess
 
 import pytest
 
 from foundry_git import Store
-from tests.helpers import Project
+from tests.helpers import FULL, Project
 from tests.runner.support import LAND, Driver, work
 
 pytestmark = pytest.mark.slow
@@ -43,7 +42,7 @@ def test_a_kill_at_any_write_loses_nothing(tmp_path, command, shared):
     shutil.copytree(top, saved, symlinks=True)
     words = [*command.split(), *(["--remote", remote] if remote else [])]
     listed = project.foundry(*words, env={"GIT_FOUNDRY_FAILPOINT": "*:0:list"}).stderr
-    stride = 1 if os.environ.get("FOUNDRY_TEST_FULL") else 7
+    stride = 1 if FULL else 7
 
     for point in range(1 + shared, listed.count("failpoint ") + 1, stride):
         shutil.rmtree(top)

@@ -1,6 +1,5 @@
 """A detached controller can be killed at any write. The inbox shows it, and no notice repeats."""
 
-import os
 import shutil
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from foundry_git import Store
 from foundry_git.git.repo import Repo
 from foundry_git.store import leases
-from tests.helpers import Project
+from tests.helpers import FULL, Project
 from tests.operations.notify_support import listen, notices, wait_for_detached
 from tests.runner.support import LAND, REVIEW, Driver, effect, lines, work
 
@@ -35,7 +34,7 @@ def test_a_kill_at_any_write_is_seen_and_repeats_no_notice(tmp_path, monkeypatch
     listed = project.foundry("resume", "r", "--waiting-ok", env=_at("*:0:list")).stderr
     notices(project, world)
     points = listed.count("failpoint ")
-    stride = 1 if os.environ.get("FOUNDRY_TEST_FULL") else points // 3
+    stride = 1 if FULL else points // 3
     told = [("r", "approval")] * (stage == "approval") + [("r", "succeeded")]
 
     for point in range(1, points + 1, stride):

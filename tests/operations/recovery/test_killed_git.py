@@ -9,7 +9,8 @@ from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.change import patch_ids
 from foundry_git.model.errors import StoreIo
-from tests.operations.recovery.story import COMMANDS, FULL, RUN
+from tests.helpers import FULL
+from tests.operations.recovery.story import COMMANDS, RUN
 
 
 def shim(folder, body, program="git"):

@@ -1,13 +1,12 @@
 """The queue can be killed at any write, and `land` again finishes what it began."""
 
-import os
 import shutil
 
 import pytest
 
 from foundry_git.git.repo import Repo
 from foundry_git.store import leases
-from tests.helpers import Project
+from tests.helpers import FULL, Project
 from tests.operations.queue_support import (
     AGENT,
     CARRY,
@@ -44,7 +43,7 @@ def test_a_queue_killed_at_any_write_lands_each_run_once(tmp_path, monkeypatch, 
     words = ["land", "--jobs", "3", *(["--remote", remote] if remote else [])]
     listed = project.foundry(*words, env={"GIT_FOUNDRY_FAILPOINT": "*:0:list"}, status=3).stderr
     points = listed.count("failpoint ")
-    stride = 1 if os.environ.get("FOUNDRY_TEST_FULL") else points // 5
+    stride = 1 if FULL else points // 5
 
     for point in range(stride // 2 + 1, points + 1, stride):
         shutil.rmtree(top)

@@ -4,15 +4,13 @@ FOUNDRY_TEST_FULL=1 skips no point.
 """
 
 import shutil
-import subprocess
 from itertools import count
 
 import pytest
 
 from foundry_git import Store
-from tests.helpers import Project, step
-from tests.lineage.support import needs
-from tests.operations.recovery.story import FULL
+from tests.helpers import FULL, Project, step
+from tests.programs import needs, ssh_key
 from tests.runner.support import check, effect, lines
 from tests.stateful import commands
 
@@ -101,9 +99,7 @@ def test_a_release_keeps_its_value_and_needs_both_signers_after_a_kill_at_any_wr
     first, second, shipped = sweep.first, sweep.second, sweep.top / "shipped"
     listed = ""
     for name in ("first", "second"):
-        keygen = ("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / name)
-        subprocess.run(keygen, check=True)
-        listed += f"{name} {(tmp_path / f'{name}.pub').read_text()}"
+        listed += f"{name} {ssh_key(tmp_path / name)}"
     first.commit({".foundry/allowed_signers": listed})
     first.profile(
         check('echo "$GIT_FOUNDRY_PARAM_VERSION" > "$GIT_FOUNDRY_OUT/version"', "build"),

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import foundry_git
-from tests.helpers import TIMEOUT_S
+from tests.helpers import FULL, TIMEOUT_S
 from tests.operations.recovery import syscalls
-from tests.operations.recovery.story import COMMANDS, FULL, RUN, Story
+from tests.operations.recovery.story import COMMANDS, RUN, Story
 
 NAMES = (
     "checkout.followed",

@@ -20,18 +20,3 @@ def network(tmp_path, monkeypatch):
     made = Network(tmp_path / "network")
     monkeypatch.setenv("PATH", f"{made.path}{os.pathsep}{os.environ['PATH']}")
     return made
-
-
-@pytest.fixture
-def background():
-    """Start `git-foundry` processes that end with the test, even suspended ones."""
-    started = []
-
-    def start(project, *args, **options):
-        started.append(project.start(*args, **options))
-        return started[-1]
-
-    yield start
-    for process in started:
-        with process:
-            process.kill()

@@ -1,7 +1,6 @@
 """A bare remote, a laptop, fresh CI clones, and a network that fails on cue."""
 
 import json
-import os
 import shlex
 import shutil
 from contextlib import closing, contextmanager
@@ -12,8 +11,8 @@ from foundry_git.git.repo import Repo
 from foundry_git.operations import decide
 from foundry_git.store.runs import Runs
 from tests.helpers import Project, step
+from tests.programs import script
 
-FULL = os.environ.get("FOUNDRY_TEST_FULL") == "1"
 RUN_REF = "refs/foundry/runs/fix"
 CI = ("--remote", "origin", "--runner", "ci")
 
@@ -26,13 +25,6 @@ NOTE = 'echo "$GIT_FOUNDRY_RUN $GIT_FOUNDRY_COMMIT" >> "$EFFECTS"'
 RELEASE = step("release", "effect", run=NOTE, runner="ci")
 PROBE = 'grep -q "^$GIT_FOUNDRY_RUN " "$EFFECTS" || exit 10'
 STORY = (WORK, TEST, REVIEW, LAND, RELEASE)
-
-
-def script(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
-    return path
 
 
 class Clone(Project):

@@ -1,6 +1,5 @@
 """Remotes, names and the default branch mean what they mean to Git."""
 
-import shutil
 import subprocess
 
 import pytest
@@ -11,7 +10,8 @@ from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.store.remote_choice import default_remote
 from tests.helpers import step
-from tests.operations.remote.support import RELEASE, RUN_REF, TEST, WORK, Clone, script
+from tests.operations.remote.support import RELEASE, RUN_REF, TEST, WORK, Clone
+from tests.programs import needs, script
 
 FORK = {"branch.main.pushRemote": "a", "remote.pushDefault": "b", "branch.main.remote": "c"}
 
@@ -69,7 +69,7 @@ def test_a_shorthand_is_the_address_that_it_stands_for(world):
     assert Remote(Repo(world.laptop.path), "origin").identity == plain
 
 
-@pytest.mark.skipif(not shutil.which("ssh"), reason="ssh is not on the PATH")
+@needs("ssh")
 @pytest.mark.parametrize(
     ("url", "real", "recorded"),
     [

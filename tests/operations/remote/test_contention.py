@@ -10,8 +10,8 @@ import pytest
 
 from foundry_git.model import errors
 from foundry_git.operations.open_run import open_run
-from tests.helpers import TIMEOUT_S, step, wait_for
-from tests.operations.remote.support import CI, FULL, NOTE, PROBE, RELEASE, RUN_REF
+from tests.helpers import FULL, TIMEOUT_S, step, wait_for
+from tests.operations.remote.support import CI, NOTE, PROBE, RELEASE, RUN_REF
 
 #: Says which process it is, then waits for the test.
 HELD = (

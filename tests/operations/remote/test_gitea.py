@@ -8,8 +8,9 @@ import tomlkit
 from tests.helpers import step, wait_for
 from tests.operations.remote import gitea
 from tests.operations.remote.support import CI, LAND, PUBLISH, RELEASE, REVIEW, TEST, WORK
+from tests.programs import needs
 
-pytestmark = pytest.mark.skipif(not shutil.which("gitea"), reason="gitea is not on the PATH")
+pytestmark = needs("gitea")
 
 #: Each call adds a line to a file that is named for the run.
 ADD = step("work", "work", run='echo line >> "$GIT_FOUNDRY_RUN"')

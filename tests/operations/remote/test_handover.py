@@ -20,8 +20,8 @@ from tests.operations.remote.support import (
     STORY,
     TEST,
     WORK,
-    script,
 )
+from tests.programs import needs, script
 
 
 @pytest.mark.slow
@@ -204,7 +204,7 @@ def test_a_bare_clone_resumes(world):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed")
+@needs("git-lfs")
 def test_lfs_content_in_a_candidate_travels_with_the_run(world):
     laptop = world.laptop
     laptop.git("lfs", "install")

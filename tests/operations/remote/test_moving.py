@@ -13,10 +13,9 @@ from foundry_git.model import errors
 from foundry_git.model.reporter import Reporter
 from foundry_git.operations.move_runs import move_runs
 from foundry_git.operations.share import share
-from tests.helpers import TIMEOUT_S
+from tests.helpers import FULL, TIMEOUT_S
 from tests.operations.remote.support import (
     CI,
-    FULL,
     LAND,
     PUBLISH,
     RELEASE,
@@ -25,8 +24,8 @@ from tests.operations.remote.support import (
     TEST,
     WORK,
     Clone,
-    script,
 )
+from tests.programs import script
 
 MOVE = ("share", "--moved-from", "origin", "--remote", "new")
 RACES = [(rival, nth) for rival in ("job", "same move", "other move") for nth in (1, 2, 3, 4)]

@@ -9,9 +9,9 @@ import pytest
 from foundry_git.model import errors
 from foundry_git.operations import decide
 from foundry_git.operations.resolve import resolve_effect
+from tests.helpers import FULL
 from tests.operations.remote.support import (
     CI,
-    FULL,
     LAND,
     NOTE,
     PUBLISH,

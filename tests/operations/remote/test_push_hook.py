@@ -11,7 +11,8 @@ from foundry_git.git.push_hook import CONFIG_HOOKS_SINCE
 from foundry_git.model import errors
 from tests.helpers import step
 from tests.lineage.conftest import each_git
-from tests.operations.remote.support import RUN_REF, WORK, script
+from tests.operations.remote.support import RUN_REF, WORK
+from tests.programs import script
 
 __all__ = ["each_git"]
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from foundry_git.git import remote
+from tests.helpers import FULL
 from tests.operations.queue_support import (
     AGENT,
     CARRY,
@@ -15,7 +16,6 @@ from tests.operations.queue_support import (
     landed,
     start,
 )
-from tests.operations.remote.support import FULL
 from tests.runner.support import LAND, Driver, lines
 
 LIMIT = "echo 'API rate limit exceeded' >&2; exit 1"

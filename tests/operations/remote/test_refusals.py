@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from foundry_git.model import errors
-from tests.operations.remote.support import CI, RELEASE, RUN_REF, STORY, script
+from tests.operations.remote.support import CI, RELEASE, RUN_REF, STORY
+from tests.programs import script
 
 
 @pytest.mark.slow

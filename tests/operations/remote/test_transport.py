@@ -13,7 +13,8 @@ from foundry_git.git.addresses import identity_of
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.model import errors
-from tests.operations.remote.support import RELEASE, script
+from tests.operations.remote.support import RELEASE
+from tests.programs import script
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ from foundry_git.operations.open_run import open_run
 from foundry_git.operations.stuck_runs import stuck_runs, wait_out_leases
 from foundry_git.store.session import Session
 from tests.helpers import TIMEOUT_S
-from tests.operations.remote.support import CI, LAND, NOTE, RELEASE, REVIEW, TEST, WORK, script
+from tests.operations.remote.support import CI, LAND, NOTE, RELEASE, REVIEW, TEST, WORK
+from tests.programs import needs, script
 
 ROOT = Path(__file__).parents[3]
 OFFLINE = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
@@ -99,7 +100,7 @@ def test_a_secrets_name_cannot_be_an_expression():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on the PATH")
+@needs("actionlint")
 @pytest.mark.parametrize("secrets", [[], ["GITHUB_TOKEN", "NPM_TOKEN"]])
 @pytest.mark.parametrize("lands", [False, True])
 def test_it_passes_actionlint(secrets, lands):
