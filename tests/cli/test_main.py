@@ -74,7 +74,7 @@ def test_a_near_miss_gets_a_suggestion(typed, hint):
     call = Invocation(json=False)
     with pytest.raises(Exception) as raised:
         main._dispatch(call, shlex.split(typed))
-    error = main._as_foundry_error(raised.value, call)
+    error = main._error_to_show(raised.value, call)
     assert (error.code, error.hint) == ("USAGE", hint)
 
 
