@@ -37,7 +37,7 @@ def run(
     repo: Repo, remote: str, url: str, ref: str, *, old: Oid | None, new: Oid, timeout_s: float
 ) -> subprocess.CompletedProcess[bytes] | None:
     """Give the hooks what Git would give them for this push. None if there are none."""
-    folder = Path(repo.git.text("rev-parse", "--path-format=absolute", "--git-path", "hooks"))
+    folder = repo.hooks_dir()
     script, configured = folder / _HOOK, _configured(repo)
     if not configured and not os.access(script, os.X_OK):
         return None

@@ -170,6 +170,9 @@ class Repo:
         if (version := git_version()) < GIT_FLOOR:
             raise RepoFormat(f"Git {'.'.join(map(str, version))} is too old", no_git().hint)
 
+    def hooks_dir(self) -> Path:
+        return Path(self.git.text("rev-parse", "--path-format=absolute", "--git-path", "hooks"))
+
     def config(self, name: str) -> str | None:
         value = self.git.ask("config", "--get", name)
         return None if value is None else os.fsdecode(value).removesuffix("\n")

@@ -66,9 +66,9 @@ class Head:
 
     def moves_since(self, since_ns: int) -> list[tuple[str, str]]:
         """Each commit that it has been at since `forget_log`, and the reason that Git noted."""
-        if _written_ns(log := self._folder / "logs/HEAD") > since_ns:
+        if files.written_ns(log := self._folder / "logs/HEAD") > since_ns:
             return re.findall(r"(?m)^\w+ (\w+) [^\t\n]*\t(.+)", os.fsdecode(log.read_bytes()))
-        if _written_ns(self._folder / "HEAD") > since_ns:  # reflogs are turned off
+        if files.written_ns(self._folder / "HEAD") > since_ns:  # reflogs are turned off
             return [(f"worktrees/{self._admin.name}/HEAD", "unknown")]
         return []
 
@@ -139,7 +139,7 @@ class _ReftableHead(Head):
             self._set = (self._forgotten, at) if at else None
 
     def moves_since(self, since_ns: int) -> list[tuple[str, str]]:
-        if _written_ns(self._list) <= since_ns:
+        if files.written_ns(self._list) <= since_ns:
             return []
         flags = ("--walk-reflogs", "--no-show-signature", "--format=%H %gs")
         listed = self._git.attempt("log", *flags, "HEAD", "--").stdout
@@ -167,9 +167,3 @@ def write_shared(path: Path, data: bytes) -> None:
     """Every user's Git reads the records of every worktree."""
     files.write_atomically(path, data)
     permissions.inherit(path)
-
-
-def _written_ns(path: Path) -> int:
-    with suppress(OSError):
-        return path.stat().st_mtime_ns
-    return 0

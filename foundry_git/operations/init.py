@@ -38,9 +38,8 @@ def init(repo: Repo, *, agent: str | None, test: str | None, ci: bool) -> Writte
         raise Usage("there is no checkout here to write a profile in", "cd into a checkout")
     texts, notes, project = dict[str, str](), list[str](), None
     if not os.path.lexists(root / PROFILES_PATH):
-        hooks = root / repo.git.text("rev-parse", "--path-format=absolute", "--git-path", "hooks")
         texts[PROFILES_PATH], project, found = starter_profile(
-            root, agent=agent, test=test, hooks=hooks
+            root, agent=agent, test=test, hooks=repo.hooks_dir()
         )
         notes += found
     elif not ci or agent is not None or test is not None:

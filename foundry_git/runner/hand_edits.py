@@ -17,6 +17,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.git.worktree import Worktree
 from foundry_git.model.errors import Integrity, StepFailed, StoreIo
 from foundry_git.model.ids import short
+from foundry_git.system import files
 
 MARK_SUFFIX = ".left"
 _SMALL_ENTRIES = 500
@@ -63,8 +64,8 @@ def find(repo: Repo, worktree: Worktree, stop_after: StopAfter) -> Edits | None:
 def _left_ns(worktree: Worktree, stop_after: StopAfter) -> int | None:
     """When the last command left; None while one may be at work."""
     # Every release writes this file anew for each command.
-    began_ns = _written_ns(worktree.beside(".io") / "story.md")
-    marked_ns = _written_ns(_mark(worktree))
+    began_ns = files.written_ns(worktree.beside(".io") / "story.md")
+    marked_ns = files.written_ns(_mark(worktree))
     if began_ns > marked_ns:
         return stop_after(began_ns)
     with suppress(FileNotFoundError):
@@ -111,12 +112,6 @@ def _commits(repo: Repo, worktree: Worktree, since_ns: int) -> list[str]:
 
 def _mark(worktree: Worktree) -> Path:
     return worktree.beside(MARK_SUFFIX)
-
-
-def _written_ns(path: Path) -> int:
-    with suppress(OSError):
-        return path.stat().st_mtime_ns
-    return 0
 
 
 def _is_younger(top: Path, path: Path, since_ns: int) -> bool:

@@ -7,6 +7,7 @@ from foundry_git.model.archived import RunArchived
 from foundry_git.model.errors import NotFound
 from foundry_git.model.state import State
 from foundry_git.store import remote_sync
+from foundry_git.store.remote_choice import deciding_remote
 from foundry_git.store.runs import Runs
 
 
@@ -14,7 +15,7 @@ def read_other_run(runs: Runs, remote: Remote | None, run_id: str) -> State | No
     """It is fetched first, unless it is this clone's alone or can no longer change."""
     state = runs.find(run_id)
     if state and state.head.remote:
-        remote = remote_sync.deciding_remote(runs.repo, state.head, None)
+        remote = deciding_remote(runs.repo, state.head, None)
     if remote and (state is None or (state.head.remote and state.head.can_go_on)):
         with suppress(NotFound):  # it was copied there, and never shared; or it is archived
             remote_sync.sync(runs, remote, run_id)

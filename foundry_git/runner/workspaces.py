@@ -139,8 +139,7 @@ class Workspaces:
 
     def edited(self) -> dict[Path, list[str]]:
         """What a person has changed in each workspace. Changes no file of theirs."""
-        paths = [*(lock.with_suffix("") for lock in self._lock_files()), *self.stranded()]
-        every = [Worktree(self.repo, path) for path in paths]
+        every = self._own_worktrees()
         every += [self._worktree_in(s) for s in self.pool.slots() if s.last_run() == self.run_id]
         return {one.path: edits.names for one in every if (edits := self.edits_in(one))}
 
@@ -153,8 +152,11 @@ class Workspaces:
 
     def linked(self) -> list[Path]:
         """The run's own workspaces that Git lists."""
+        return [one.path for one in self._own_worktrees() if one.admin.exists()]
+
+    def _own_worktrees(self) -> list[Worktree]:
         paths = [*(lock.with_suffix("") for lock in self._lock_files()), *self.stranded()]
-        return [path for path in paths if Worktree(self.repo, path).admin.exists()]
+        return [Worktree(self.repo, path) for path in paths]
 
     def owes_teardown(self) -> bool:
         return any(self.root.glob("*" + TEARDOWN_SUFFIX))

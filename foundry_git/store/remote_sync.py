@@ -28,7 +28,6 @@ from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import Batch, Journal, local_journal
 from foundry_git.store.orphans import keep_as_orphan
 from foundry_git.store.reconcile import import_journal, reconcile_run, shared_prefix
-from foundry_git.store.remote_choice import deciding_remote as deciding_remote
 from foundry_git.store.remote_choice import recorded_remote
 from foundry_git.store.remote_journal import check_shared, fetch_journal
 from foundry_git.store.retire import retire

@@ -139,6 +139,13 @@ def unused(path: Path) -> Path:
     return next(choice for choice in choices if not os.path.lexists(choice))
 
 
+def written_ns(path: Path) -> int:
+    """When its content last changed; 0 if it is not there."""
+    with suppress(OSError):
+        return path.stat().st_mtime_ns
+    return 0
+
+
 def is_regular(path: Path) -> bool:
     """Whether it is a file, and no link, pipe or device."""
     return path.is_file() and not path.is_symlink()

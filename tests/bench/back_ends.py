@@ -1,10 +1,11 @@
 """The second back end beside pygit2. Needs FOUNDRY_TEST_CURRENT_GIT, whose Git serves all rows."""
 
 import os
+from functools import partial
 from unittest import mock
 
 from tests.bench.harness import at_most
-from tests.bench.throughput import EFFECTS, STEPS, _work_steps
+from tests.bench.throughput import EFFECTS, STEPS, time_steps, timed_loop
 
 KINDS = {
     "pygit2": ("sha1", "files"),
@@ -14,12 +15,7 @@ KINDS = {
 
 
 def second(bench):
-    def effects():
-        command = bench.program("with_foundry", "effects", EFFECTS)
-        return float(bench.run(bench.repository(), *command).stdout)
-
-    def steps():
-        return bench.run(bench.repository(_work_steps(STEPS)), "git", "foundry", "run", "x").seconds
+    effects, steps = timed_loop(bench, "with_foundry", "effects"), partial(time_steps, bench)
 
     def within(kind, measure):
         path = os.pathsep.join([os.environ["FOUNDRY_TEST_CURRENT_GIT"], bench.env["PATH"]])

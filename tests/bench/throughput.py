@@ -3,6 +3,7 @@
 import json
 import shutil
 import statistics
+from functools import partial
 
 from tests.bench.harness import at_most, duration, faster, row
 
@@ -10,15 +11,15 @@ EFFECTS, STEPS, FILES = 1000, 50, 20_000
 CRASHED = 9
 
 
-def _loop(bench, name, mode):
+def timed_loop(bench, name, mode):
     command = bench.program(name, mode, EFFECTS)
     return lambda: float(bench.run(bench.repository(), *command).stdout)
 
 
 def effects(bench):
     names = ("with_foundry", "with_dbos", "with_langgraph", "with_sqlite")
-    loops = {name: _loop(bench, name, "effects") for name in names}
-    loops["idempotent"] = _loop(bench, "with_foundry", "idempotent")
+    loops = {name: timed_loop(bench, name, "effects") for name in names}
+    loops["idempotent"] = timed_loop(bench, "with_foundry", "idempotent")
     took = bench.medians(loops, bench.rounds * 3)
     guarded, idempotent = f"{EFFECTS:,} no-op effects", f"{EFFECTS:,} that are idempotent"
     for work, ours, times in ((guarded, "with_foundry", 2), (idempotent, "idempotent", 3)):
@@ -35,7 +36,9 @@ def effects(bench):
 
 def at_once(bench):
     names = ("with_foundry", "with_dbos")
-    took = bench.medians({name: _loop(bench, name, "async") for name in names}, bench.rounds * 3)
+    took = bench.medians(
+        {name: timed_loop(bench, name, "async") for name in names}, bench.rounds * 3
+    )
     work = f"{EFFECTS:,} async no-op effects, 32 at a time"
     faster(work, took["with_foundry"], "DBOS's async steps", took["with_dbos"], 3)
     if shutil.which("strace"):
@@ -57,9 +60,12 @@ def _work_steps(count):
     return [{"name": f"s{n}", "kind": "work", "run": f"echo {n} > f{n}"} for n in range(count)]
 
 
+def time_steps(bench):
+    return bench.run(bench.repository(_work_steps(STEPS)), "git", "foundry", "run", "x").seconds
+
+
 def steps(bench):
-    def foundry():
-        return bench.run(bench.repository(_work_steps(STEPS)), "git", "foundry", "run", "x").seconds
+    foundry = partial(time_steps, bench)
 
     def dvc():
         path = bench.repository()
