@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import suppress
 from importlib import import_module
+from itertools import takewhile
 from typing import NoReturn
 
 import click
@@ -94,7 +95,9 @@ def main() -> NoReturn:
     _fill_closed_streams()
     args = sys.argv[1:] or ["help"]
     if args[0] == "help":  # as in `git help commit`
-        args = [*args[1:], "-h"]
+        # After an option, or after `--`, "-h" could pass for a value, and the command would run.
+        names = takewhile(lambda word: not word.startswith("-"), args)
+        args = [*(name for name in names if name != "help"), "-h"]
     # Known before parsing, so that a wrong call is reported as JSON too.
     call = Invocation(json="--json" in args)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -63,7 +63,7 @@ run_id = click.option(
     "--id",
     "run_id",
     metavar="ID",
-    help="Name the run. The same call again resumes it, and starts no other.",
+    help="Name the run. The same call again uses that run, and starts no other.",
 )
 detach = _detach("Carry on in the background, and return once it has started.")
 resume = together(

@@ -17,7 +17,7 @@ def objection(repo: Repo, ref: str, *, old: Oid | None, new: Oid | None) -> str 
     folder, _, name = ref.rpartition("/")
     kinds = {prefix: kind for kind, prefix in locations.REVISIONS.items()}
     if f"{folder}/" not in (locations.RUNS, *kinds) or not is_name(name):
-        return new and "only runs, artifacts and overlays are shared under refs/foundry/"
+        return new and "only runs, their archive, artifacts and overlays are shared"
     if new is None:
         return "it is evidence, and may not be deleted"
     try:

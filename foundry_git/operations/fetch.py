@@ -118,13 +118,21 @@ def remote_states(
     return sorted(states, key=lambda state: state.head.created_at, reverse=True), too_new
 
 
-def archived_there(runs: Runs, name: str, journals: Collection[str]) -> set[str]:
+def archived_there(
+    runs: Runs, name: str, journals: Collection[str], reporter: Reporter
+) -> set[str]:
     """This clone's runs that the remote has archived or forgotten. It still has `journals`."""
     remote = Remote(runs.repo, name)
     missing = [h for h in runs.heads() if h.id not in journals and remote.is_at(h.remote)]
     archive = Host(runs.repo, remote)
     archive.read(head.id for head in missing)
-    return {head.id for head, _ in _entries_of(missing, archive)}
+    gone = set()
+    for head in missing:
+        try:
+            gone |= {head.id for _ in _entries_of([head], archive)}
+        except _ONE_RUNS_FAULT as fault:
+            reporter.warning(f"cannot tell whether run {head.id} is archived: {fault.message}")
+    return gone
 
 
 def _entries_of(heads: Iterable[Head], archive: Host) -> Iterator[tuple[Head, Archived]]:

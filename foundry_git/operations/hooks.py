@@ -101,9 +101,10 @@ def _check(repo: Repo, updates: list[Update], remote: str | None, warn: Warn) ->
             if old and new and repo.find(old) and profile_changes_between(repo, old, new):
                 where += f" --profile {_profile_for_profiles(repo, old)}"
             hints += hints_for(of_ref, f"git foundry run --from {short(new)} {where}")
-    if any(ref.startswith(ARCHIVE_REFS) for ref, _, _ in refusals):
+    ours = {ref for ref, _, _ in refusals if ref.startswith("refs/foundry")}
+    if shards := {ref for ref in ours if ref.startswith(ARCHIVE_REFS)}:
         hints.append(Hint("change the archive only with git foundry archive and forget"))
-    elif any(ref.startswith("refs/foundry") for ref, _, _ in refusals):
+    if ours - shards:
         hints.append(
             Hint("leave refs/foundry/ out of the push; to send a run", "git foundry share RUN")
         )

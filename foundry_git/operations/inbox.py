@@ -73,7 +73,8 @@ def fetch_shared(runs: Runs, remote: str | None, reporter: Reporter) -> Shared |
             news.append(state)
     for fault in too_new.values():
         reporter.warning(f"{fault.message}; it is left out")
-    return Shared(remote, news, archived_there(runs, remote, {s.head.id for s in states}))
+    journals = {state.head.id for state in states}
+    return Shared(remote, news, archived_there(runs, remote, journals, reporter))
 
 
 def overview(runs: Runs, shared: Shared | None, reporter: Reporter, *, ended: int = 10) -> Overview:

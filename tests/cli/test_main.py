@@ -31,7 +31,8 @@ def test_everyday_commands_come_before_plumbing(project):
 
 
 def test_help_is_another_way_to_ask_for_h(project):
-    assert project.foundry("help", "land").stdout == project.foundry("land", "-h").stdout
+    for name, *more in ("land",), ("land", "--trust"), ("run", "--"):
+        assert project.foundry("help", name, *more).stdout == project.foundry(name, "-h").stdout
 
 
 @pytest.mark.parametrize("page", manual.PAGES)

@@ -47,7 +47,7 @@ def test_a_damaged_or_misnamed_journal_is_refused(world):
 
 @pytest.mark.parametrize("ref", ["/pins/x", "/remotes/origin/runs/fix", "/runs/fix/x", ""])
 def test_only_runs_and_revisions_belong_on_a_server(world, ref):
-    world.refused(f"{RUN}:refs/foundry{ref}", saying="only runs, artifacts and overlays")
+    world.refused(f"{RUN}:refs/foundry{ref}", saying="only runs, their archive, artifacts")
 
 
 @pytest.mark.slow

@@ -78,6 +78,13 @@ def test_the_inbox_leaves_out_a_stale_copy_when_it_asks_the_remote(world, verb, 
             assert "/runs/open" in page.text and "/runs/fix" not in page.text
     assert laptop.call("get_run", "fix").status == "waiting"  # only `fetch` drops the copy
 
+    git = world.server.git
+    index = git("hash-object", "-w", "--stdin", input='{"format":99}')
+    tree = git("mktree", input=f"100644 blob {index}\tindex.json\n")
+    git("update-ref", shard_ref("fix"), git("commit-tree", "-m", "Newer", tree))
+    done = laptop.foundry("inbox", "--remote", "origin")
+    assert "cannot tell whether run fix is archived" in done.stderr and "open" in done.stdout
+
 
 @pytest.mark.slow
 @pytest.mark.skipif("FOUNDRY_TEST_REPOSITORY" in os.environ, reason="it reads only the usual kind")
