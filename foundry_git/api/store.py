@@ -517,7 +517,6 @@ class Store:
         older_than_s: float | None = None,
         remote: str | None = None,
         bundle: Path | str | None = None,
-        stubs: bool = True,
         dry_run: bool = False,
     ) -> Archival:
         """Keep the evidence of those runs, or of all that ended that long ago, and drop the rest.
@@ -531,13 +530,12 @@ class Store:
             older_than_s=older_than_s,
             remote_name=remote,
             bundle=None if bundle is None else Path(bundle),
-            stubs=stubs,
             dry_run=dry_run,
         )
 
-    def forget(self, run_id: str, *, remote: str | None = None, stubs: bool = True) -> Forgotten:
+    def forget(self, run_id: str, *, remote: str | None = None) -> Forgotten:
         """Take a finished run out for good, evidence and all. This does not ask."""
-        return forget(self._runs, run_id, _WARNINGS, remote_name=remote, stubs=stubs)
+        return forget(self._runs, run_id, _WARNINGS, remote_name=remote)
 
     def fsck(self) -> FsckReport:
         """Check every run and revision, and change nothing."""

@@ -68,9 +68,13 @@ class Param(Shape, frozen=True, kw_only=True):
 class Profile(Shape, frozen=True, kw_only=True):
     """A named list of steps."""
 
-    isolation: Annotated[
-        Isolation, key("What work and test steps are kept from reaching.", '"private"')
-    ] = "none"
+    isolation: (
+        Annotated[
+            Isolation,
+            key("What work and test steps may reach. By default, private.", '"sandbox"'),
+        ]
+        | None
+    ) = None
     writable: Annotated[
         tuple[OutsidePath, ...],
         key("Paths outside the workspace that a sandboxed step may write.", '["~/.npm"]'),

@@ -1,5 +1,6 @@
 """A profile and an overlay into a plan. Verifiers repeat this, so it depends on bytes alone."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -30,6 +31,7 @@ from foundry_git.model.errors import (
     Usage,
 )
 from foundry_git.model.ids import Digest, Oid, check_name, digest_of, is_name, short
+from foundry_git.model.keys import Isolation
 from foundry_git.model.kinds.work import Work
 from foundry_git.model.plan import PROFILES_PATH, Plan
 from foundry_git.model.step import CommandStep, Step, check_steps
@@ -38,6 +40,12 @@ from foundry_git.model.text import decode, did_you_mean
 DEFAULT_PROFILE = "default"
 #: What `resolve` raises when a profile and an overlay give no plan.
 UNRESOLVED = (BaselineMismatch, ConfigInvalid, LimitExceeded, NotFound, Usage)
+
+#: What a plan stores for a profile's `isolation`, where that is not the key's own value. A plan
+#: from before format 3 is worked out again with the defaults that it was sealed with.
+StoredIsolation = Mapping[Isolation | None, Isolation | msgspec.UnsetType]
+_TODAY: StoredIsolation = {None: "private"}
+_BEFORE_FORMAT_3: StoredIsolation = {None: msgspec.UNSET, "none": msgspec.UNSET}
 
 
 class Source(Protocol):
@@ -70,6 +78,7 @@ def resolve(
     profile: str | None,
     overlay: OverlayFile | None,
     params: Given | None = None,
+    defaults: StoredIsolation = _TODAY,
 ) -> Resolved:
     """The plan at `base`. Without `profile`, the overlay's is used, or else "default"."""
     overlay_place = Place(overlay.name if overlay else "")
@@ -107,7 +116,7 @@ def resolve(
         steps=tuple(steps),
         allow_profile_changes=chosen.allow_profile_changes or msgspec.UNSET,
         setup_files=chosen.setup_files or msgspec.UNSET,
-        isolation=msgspec.UNSET if chosen.isolation == "none" else chosen.isolation,
+        isolation=defaults.get(chosen.isolation, chosen.isolation or msgspec.UNSET),
         writable=chosen.writable or msgspec.UNSET,
         hide=chosen.hide or msgspec.UNSET,
         teardown=chosen.teardown or msgspec.UNSET,
@@ -273,4 +282,5 @@ def resolve_again(source: Source, plan: Plan, base: Oid, overlay: bytes | None) 
         profile=plan.profile,
         overlay=None if overlay is None else OverlayFile("the sealed overlay", overlay),
         params=Given(plan.values),
+        defaults=_TODAY if plan.isolation else _BEFORE_FORMAT_3,
     ).plan

@@ -28,7 +28,7 @@ class RunRebased(Fact, frozen=True):
     base: Oid
     candidate: Oid
     tree: Oid
-    conflict: str | None  # only the first release wrote this: feedback for the last work step
+    conflict: str | None  # only format 1 has this: feedback for the last work step
 
     def apply(self, state: State, event: Event) -> None:
         head = state.head
@@ -51,7 +51,7 @@ class BaseReplaced(Fact, frozen=True):
     """Another commit with the same tree is the base, as after signing. All evidence stays."""
 
     type = "base.replaced"
-    since_format, keeps_prediction = 2, True
+    keeps_prediction = True
     base: Oid
     candidate: Oid
 
@@ -70,7 +70,7 @@ class CandidateSet(Fact, frozen=True):
     """A person's own change: from `run --from`, `amend` or `fork`."""
 
     type = "candidate.set"
-    since_format, may_seal = 2, True
+    may_seal = True
 
     candidate: Oid
     tree: Oid
@@ -91,7 +91,7 @@ class CandidateSet(Fact, frozen=True):
 
 class MessageSet(Fact, frozen=True):
     type = "message.set"
-    since_format, may_seal = 2, True
+    may_seal = True
 
     message: str
 
@@ -104,7 +104,6 @@ class CandidateReworded(Fact, frozen=True):
     """The same tree on the same base, with another message or a signature. All evidence stays."""
 
     type = "candidate.reworded"
-    since_format = 2
 
     candidate: Oid
     for_landing: bool
@@ -120,7 +119,6 @@ class PlanRechecked(Fact, frozen=True):
     """The profile at the run's base gives the same plan, so lineage follows that commit."""
 
     type = "plan.rechecked"
-    since_format = 2
 
     base: Oid
 
@@ -131,7 +129,7 @@ class PlanRechecked(Fact, frozen=True):
 
 class ConflictMarked(Fact, frozen=True):
     type = "conflict.marked"
-    since_format, may_seal = 2, True
+    may_seal = True
 
     paths: tuple[str, ...]
     labels: tuple[Oid, Oid]
@@ -149,7 +147,6 @@ class ConflictMarked(Fact, frozen=True):
 
 class ConflictSettled(Fact, frozen=True):
     type = "conflict.settled"
-    since_format = 2
 
     def apply(self, state: State, event: Event) -> None:
         require(state.head.conflict, "there is no conflict")

@@ -1,5 +1,6 @@
 """The events that any run has: its start, its leases, its attempts and its end."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 import msgspec
@@ -50,7 +51,7 @@ class BaseSet(Fact, frozen=True):
 
 
 class FormatRaised(Fact, frozen=True):
-    """The ledger writes this before the first event that the journal's format cannot hold."""
+    """The events from here on are in that format."""
 
     type = "format.raised"
     is_bookkeeping = True
@@ -64,7 +65,7 @@ class FormatRaised(Fact, frozen=True):
 
 class RunForked(Fact, frozen=True):
     type = "run.forked"
-    since_format, may_seal = 2, True
+    may_seal = True
 
     parent: Name
 
@@ -104,6 +105,8 @@ class LeaseAcquired(Fact, frozen=True):
             head.stop = head.stop or Stop("interrupted")
         head.token = event.token
         head.lease = Lease(event.token, **msgspec.structs.asdict(self))
+        if head.format < 3:  # there, a lease that never ends stands for `run.moved`
+            head.is_closed = self.expires_at == datetime(9998, 1, 1, tzinfo=UTC)
 
 
 class LeaseRenewed(Fact, frozen=True):
@@ -123,6 +126,8 @@ class LeaseReleased(Fact, frozen=True):
 
     def apply(self, state: State, event: Event) -> None:
         state.head.lease = None
+        if state.head.format < 3:  # there, this stands for `run.arrived` too
+            state.head.is_closed = False
 
 
 class StepStarted(Fact, frozen=True):
@@ -222,6 +227,18 @@ class RunFinished(Fact, frozen=True):
                 done.status = "interrupted"
 
 
+class RebaseChosen(Fact, frozen=True):
+    """A person has asked for `--rebase`, in this command and in all later ones."""
+
+    type = "rebase.chosen"
+
+    def apply(self, state: State, event: Event) -> None:
+        state.head.rebases = True
+
+
+ALWAYS_REBASE = RebaseChosen()
+
+
 class Custom(Fact, frozen=True):
     """A caller's own event. Only `data` is stored; `name` becomes the event's type."""
 
@@ -229,9 +246,5 @@ class Custom(Fact, frozen=True):
     data: msgspec.Raw
 
     def apply(self, state: State, event: Event) -> None:
-        if self.name == ALWAYS_REBASE.name and not state.plan.is_external:
-            state.head.rebases = True
-
-
-#: Not a type of its own, so that `run --rebase` leaves a journal readable by older releases.
-ALWAYS_REBASE = Custom("x.foundry.rebase", msgspec.Raw(b"{}"))
+        if state.head.format < 3 and self.name == "x.foundry.rebase" and not state.plan.is_external:
+            state.head.rebases = True  # there, it stands for `rebase.chosen`

@@ -1,6 +1,5 @@
 """Events: one JSON line each, chained by the digest of the line before."""
 
-from collections.abc import Iterable
 from datetime import datetime
 from functools import cache
 from typing import Annotated, ClassVar, NamedTuple
@@ -13,8 +12,8 @@ from foundry_git.model.errors import FormatTooNew, require
 from foundry_git.model.ids import Digest, Oid
 from foundry_git.model.state import State
 
-#: The newest journal format that this release reads.
-FORMAT = 2
+#: The journal format that this release writes. It reads this one and every earlier one.
+FORMAT = 3
 
 Time = Annotated[datetime, msgspec.Meta(tz=True)]
 
@@ -30,14 +29,9 @@ class Fact(Record, frozen=True):
     may_seal: ClassVar[bool] = False
     #: It may happen on a predicted base. Any other event first takes the run back to its own.
     keeps_prediction: ClassVar[bool] = False
-    since_format: ClassVar[int] = 1
 
     def apply(self, state: State, event: "Event") -> None:
         """Change `state` as this event does, or raise if it may not follow."""
-
-    def lowest_format(self) -> int:
-        """The oldest journal format that can hold this event."""
-        return self.since_format
 
     def attachments(self) -> dict[str, Oid]:
         """The blobs and trees that the journal keeps for this event, by file name."""
@@ -88,7 +82,3 @@ def check_format(data: bytes | msgspec.Raw, what: str, newest: int) -> None:
 def check_time(time: datetime) -> None:
     """Beyond these years, some time zone or Git itself cannot express it."""
     require(not time.utcoffset() and 1970 <= time.year < 9999, "a time is UTC, from 1970 on")
-
-
-def format_for(facts: Iterable[Fact]) -> int:
-    return max((fact.lowest_format() for fact in facts), default=1)

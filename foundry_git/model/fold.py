@@ -5,13 +5,13 @@ What it accepts is part of the journal format: a later release may accept more, 
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
-from foundry_git.model import candidate, codec, effect_events, limits, queue, stack  # noqa: F401 (events)
+from foundry_git.model import candidate, codec, effect_events, limits, moving, queue, stack  # noqa: F401 (events)
 from foundry_git.model import events as ev
 from foundry_git.model.candidate import check_profile_changes
 from foundry_git.model.config_place import Place
@@ -52,13 +52,13 @@ def apply(state: State | None, event: Event) -> State:
     require(event.seq == head.seq + 1, f"it is numbered {event.seq}, after {head.seq}")
     require(event.prev == head.digest, f"it is not chained to event {head.seq}, as that is stored")
     require((head.tree is None) == isinstance(fact, ev.BaseSet), "the base is set once, second")
-    require(fact.lowest_format() <= head.format, f"format {head.format} has no such event")
     sealing = head.token == event.token == 0 and fact.may_seal
     if not sealing and not isinstance(fact, ev.LeaseAcquired):
         check_token(head, event.token)
     if not sealing and not fact.is_bookkeeping:
         if head.outcome and not fact.may_follow_the_end:
             raise ended(head)
+        require(not head.is_closed, "the run has moved to another host")
         head.started, head.stop = True, None
         if not isinstance(fact, ev.RunStopped):
             head.moved_at = event.time
@@ -101,6 +101,14 @@ def history(run_id: str, lines: Iterable[bytes]) -> Iterator[tuple[Event, State]
 
 def replay(run_id: str, lines: Iterable[bytes]) -> State:
     return deque(history(run_id, lines), maxlen=1)[0][1]
+
+
+def in_current_format(head: Head, facts: Sequence[Fact]) -> Sequence[Fact]:
+    """Return `facts`, with the event that raises the journal's format if it is an older one."""
+    if head.format == FORMAT:
+        return facts
+    at = 1 if isinstance(facts[0], ev.LeaseAcquired) else 0  # only a lease's holder may write
+    return [*facts[:at], ev.FormatRaised(FORMAT), *facts[at:]]
 
 
 def encode_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact) -> bytes:
@@ -164,7 +172,6 @@ def _seal(event: Event) -> State:
     plan = plan_of(fact)
     require({"plan.json", "story.md"} <= fact.files.keys(), "its snapshot is incomplete")
     check_plan(plan)
-    require(plan.lowest_format() <= fact.format, f"format {fact.format} has no such plan")
     head = Head(
         id=fact.id,
         title=fact.title,

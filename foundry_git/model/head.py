@@ -14,7 +14,7 @@ from foundry_git.model.text import storable
 
 #: Raise this whenever the same events would give a different `Head`. The ledger keeps heads only
 #: as a cache, and computes one of any other layout again.
-LAYOUT = 6
+LAYOUT = 7
 
 Outcome = Literal["succeeded", "failed", "rejected", "cancelled"]
 SnapshotFile = Literal["plan.json", "story.md", "profiles.toml", "overlay.toml"]
@@ -166,6 +166,7 @@ class Head(Struct, omit_defaults=True):
     token: int = 0
     lease: Lease | None = None
     remote: str | None = None
+    is_closed: bool = False  # it is on its way to `remote`, from another host
     started: bool = False
     landed: bool = False
     steps: dict[str, StepState] = field(default_factory=dict)

@@ -18,7 +18,10 @@ def isolated_steps(state: State) -> list[Isolated]:
     """Those that have run in this run. Work that a person or another run did is not among them."""
     plan, steps = state.plan, state.head.steps
     return [
-        Isolated(step.name, plan.isolation_of(step), step.has_network())
+        # A plan from before format 3 that names no isolation may have run without any.
+        Isolated(
+            step.name, plan.isolation_of(step) if plan.isolation else "none", step.has_network()
+        )
         for step in plan.steps_of(CommandStep)
         if steps[step.name].attempts
     ]

@@ -1,26 +1,41 @@
-"""A run's move to another host, in the events of format 1.
+"""A run's move to another host: it is closed on the old one, and then opened on the new one."""
 
-The old host's journal ends with a lease that never expires, under which the run changes its
-remote. Every release that reads it therefore stops, and names the new host. On the new host, one
-more event releases that lease.
-"""
-
-from datetime import UTC, datetime
-
-from foundry_git.model import events as ev
-from foundry_git.model import limits
-from foundry_git.model.fact import Fact
+from foundry_git.model.errors import Hint, RemoteMismatch, require
+from foundry_git.model.fact import Event, Fact
 from foundry_git.model.head import Head
+from foundry_git.model.state import State
 
-_NEVER = datetime(9998, 1, 1, tzinfo=UTC)
+
+class RunMoved(Fact, frozen=True):
+    """That remote decides for the run from now on. Nothing happens until it has arrived there."""
+
+    type = "run.moved"
+    is_bookkeeping = True
+
+    remote: str
+
+    def apply(self, state: State, event: Event) -> None:
+        require(state.head.remote, "only a shared run moves")
+        state.head.remote, state.head.is_closed = self.remote, True
 
 
-def closing(new_host: str, nonce: str) -> list[Fact]:
-    holder = f"its move to {new_host}"
-    lease = ev.LeaseAcquired(holder, nonce, limits.DURATION_S, _NEVER, locked=False, batching=False)
-    return [lease, ev.RunShared(None), ev.RunShared(new_host)]
+class RunArrived(Fact, frozen=True):
+    """Only the new host has this event, so the old host's copy stays closed."""
+
+    type = "run.arrived"
+    is_bookkeeping = True
+
+    def apply(self, state: State, event: Event) -> None:
+        state.head.is_closed = False
 
 
 def is_closed(head: Head) -> bool:
-    """Whether this is the copy that a move left on the old host. `head.remote` is the new one."""
-    return head.lease is not None and head.lease.expires_at == _NEVER
+    return head.is_closed
+
+
+def check_not_closed(head: Head) -> None:
+    if head.is_closed:
+        raise RemoteMismatch(
+            f"run {head.id} is on its way to {head.remote}; nothing was written",
+            Hint("to finish that move", "git foundry share --moved-from OLD --remote NEW"),
+        )

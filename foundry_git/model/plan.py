@@ -31,22 +31,14 @@ class Plan(Record, frozen=True):
     protect: tuple[str, ...] = ()  # besides .foundry/, which always is
     steps: tuple[Step, ...] = ()
     custom: Any = None  # the caller's own JSON, for a run without a profile
-    allow_profile_changes: Literal[True] | UnsetType = UNSET  # format 1 ends before this field
+    allow_profile_changes: Literal[True] | UnsetType = UNSET
     setup_files: tuple[str, ...] | UnsetType = UNSET
-    isolation: Literal["private", "sandbox"] | UnsetType = UNSET
+    isolation: Isolation | UnsetType = UNSET  # before format 3, "none" was left out
     writable: tuple[str, ...] | UnsetType = UNSET
     hide: tuple[str, ...] | UnsetType = UNSET
     teardown: str | UnsetType = UNSET
     params: dict[str, str] | UnsetType = UNSET
     left_out: tuple[LeftOut, ...] | UnsetType = UNSET
-
-    def lowest_format(self) -> int:
-        newer = (self.allow_profile_changes, self.setup_files, self.isolation, self.writable)
-        own = 2 if any((*newer, self.hide, self.teardown, self.params, self.left_out)) else 1
-        return max([own, *(step.lowest_format() for step in self.steps)])
-
-    def format_to_run(self) -> int:
-        return max([self.lowest_format(), *(step.format_to_run() for step in self.steps)])
 
     @property
     def is_external(self) -> bool:
@@ -70,7 +62,7 @@ class Plan(Record, frozen=True):
 
     def isolation_of(self, step: Step) -> Isolation:
         """A step that exists to reach outside is never isolated."""
-        return self.isolation if self.isolation and not step.acts_outside else "none"
+        return "none" if step.acts_outside else self.isolation or "private"
 
     def step(self, name: str) -> Step | None:
         return next((step for step in self.steps if step.name == name), None)

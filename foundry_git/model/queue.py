@@ -18,7 +18,7 @@ class BasePredicted(Fact, frozen=True):
     """The run's own change, on what the target will be once the runs ahead of it have landed."""
 
     type = "base.predicted"
-    since_format, keeps_prediction = 2, True
+    keeps_prediction = True
     run: Name  # whose candidate the base is
     base: Oid
     candidate: Oid
@@ -43,14 +43,12 @@ class PredictionDropped(Fact, frozen=True):
     """The fold has taken the run back to its own base before this is applied."""
 
     type = "prediction.dropped"
-    since_format = 2
 
 
 class LandingOrdered(Fact, frozen=True):
     """Its outside steps after landing are held until the run that landed before it has ended."""
 
     type = "landing.ordered"
-    since_format = 2
     after: Name | None
 
     def apply(self, state: State, event: Event) -> None:
@@ -61,7 +59,6 @@ class LandingOrdered(Fact, frozen=True):
 
 class HoldLifted(Fact, frozen=True):
     type = "hold.lifted"
-    since_format = 2
     by: str | None  # the person who would not wait
 
     def apply(self, state: State, event: Event) -> None:

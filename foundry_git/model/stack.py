@@ -18,7 +18,7 @@ class RunStacked(Fact, frozen=True):
     """Its base is that run's candidate, as last seen. Moving the base takes the run off it."""
 
     type = "run.stacked"
-    since_format, may_seal = 2, True
+    may_seal = True
     run: Name
     stage: ParentStage
     base: Oid

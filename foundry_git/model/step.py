@@ -54,14 +54,6 @@ class Step(Record, frozen=True, omit_defaults=True):
         """The step with the defaults that depend on the branch which the run starts from."""
         return self
 
-    def lowest_format(self) -> int:
-        """The oldest journal format whose plans have the keys that this step sets."""
-        return 1
-
-    def format_to_run(self) -> int:
-        """The format that a new run gets. An older release may read a step that it cannot do."""
-        return self.lowest_format()
-
     def overlay_keys(self) -> tuple[str, ...]:
         """The keys that an overlay may change."""
         return ()

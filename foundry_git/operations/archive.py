@@ -17,7 +17,6 @@ from foundry_git.lineage.archive_entry import entry_for
 from foundry_git.model.errors import FoundryError, Hint, Integrity, NotFound, Usage
 from foundry_git.model.head import Head
 from foundry_git.model.ids import check_name
-from foundry_git.model.moving import is_closed
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.text import one_line, some_of
 from foundry_git.operations.archive_bundle import check_can_bundle, write_bundle
@@ -50,11 +49,10 @@ def archive(
     older_than_s: float | None,
     remote_name: str | None,
     bundle: Path | None,
-    stubs: bool,
     dry_run: bool,
 ) -> Archival:
     """Those runs, or all that ended that long ago: this clone's, and those of a named remote."""
-    if (run_ids and older_than_s is not None) or (stubs and not run_ids and older_than_s is None):
+    if (run_ids and older_than_s is not None) or (not run_ids and older_than_s is None):
         raise Usage(
             "either name the runs to archive, or give --older-than",
             Hint(command="git foundry archive --older-than 30d --dry-run"),
@@ -66,8 +64,8 @@ def archive(
     if bundle:
         check_can_bundle(runs.repo, bundle)
     archiver = _Archiver(runs, set(run_ids), older_than_s, reporter, Archival(dry_run))
-    archiver.choose(remote_name, stubs=stubs)
-    return archiver.preview(stubs=stubs) if dry_run else archiver.carry_out(bundle, stubs=stubs)
+    archiver.choose(remote_name)
+    return archiver.preview() if dry_run else archiver.carry_out(bundle)
 
 
 class _Archiver:
@@ -91,7 +89,7 @@ class _Archiver:
 
     # Choosing
 
-    def choose(self, remote_name: str | None, *, stubs: bool) -> None:
+    def choose(self, remote_name: str | None) -> None:
         survey, wanted = self._survey, dict[Host, set[str]]()
         for head, *_ in self._here.values():
             if not self._is_asked_for(head):
@@ -108,7 +106,7 @@ class _Archiver:
                 head.id for head, *_ in survey.copies(host).values() if self._is_asked_for(head)
             )
             wanted.setdefault(host, set()).update(there, unknown)
-        elif unknown - self._earlier or not (stubs or any(host.remote for host in wanted)):
+        elif unknown - self._earlier:
             wanted.setdefault(self._usual_host(), set()).update(unknown)
         for host, run_ids in wanted.items():
             self._choose_on(host, run_ids)
@@ -149,7 +147,7 @@ class _Archiver:
 
     def _why_not(self, host: Host, head: Head) -> Hint | None:
         ours = self._ours(head)
-        if is_closed(head) or (host.remote and head.remote and not host.remote.is_at(head.remote)):
+        if head.is_closed or (host.remote and head.remote and not host.remote.is_at(head.remote)):
             return Hint(f"{host.name} has only a copy, and {head.remote} decides for it")
         if ours and ours.seq > head.seq:
             return Hint(f"{host.name} lacks its last events", f"git foundry share {head.id}")
@@ -182,14 +180,14 @@ class _Archiver:
         stale = (head.id for heads in self._stale.values() for head in heads)
         return {*(run_id for due in self._due.values() for run_id in due), *stale, *self._earlier}
 
-    def preview(self, *, stubs: bool) -> Archival:
+    def preview(self) -> Archival:
         self._done.archived = sorted(self._chosen())
-        self._done.stubs_removed = 0 if stubs else sum(len(host.stubs()) for host in self._due)
+        self._done.stubs_removed = sum(len(host.stubs()) for host in self._due)
         return self._done
 
     # Doing it
 
-    def carry_out(self, bundle: Path | None, *, stubs: bool) -> Archival:
+    def carry_out(self, bundle: Path | None) -> Archival:
         runs, repo = self._runs, self._repo
         entries = {host: self._entries(due) for host, due in self._due.items()}
         chosen = self._chosen()
@@ -207,7 +205,7 @@ class _Archiver:
                 self._reporter.warning(f"archived earlier, and so not in the bundle: {earlier}")
         try:
             for host, due in self._due.items():
-                self._archive_on(host, due, entries[host], stubs=stubs)
+                self._archive_on(host, due, entries[host])
         except FoundryError as error:
             if self._done.bundle:
                 error.hints.append(Hint(f"keep {bundle}: it has every run that was to be archived"))
@@ -232,9 +230,7 @@ class _Archiver:
             self._reporter.progress("collecting evidence", number, total)
         return entries
 
-    def _archive_on(
-        self, host: Host, due: dict[str, Copy], entries: dict[str, Addition], *, stubs: bool
-    ) -> None:
+    def _archive_on(self, host: Host, due: dict[str, Copy], entries: dict[str, Addition]) -> None:
         host.add(entries[run_id] for run_id in due)
         failpoints.reach("archive.added")
         for run_id, (head, *_) in list(due.items()):
@@ -243,15 +239,14 @@ class _Archiver:
         # The ledger is the commit point of a run that is not shared, and the ref of one that is.
         alone = {n: c.head.digest for n, c in due.items() if not (host.remote or c.head.remote)}
         tips = {run_id: copy.journal.tip.oid for run_id, copy in due.items() if run_id not in alone}
-        removed = host.remove_journals(tips, stubs=stubs)
+        removed = host.remove_journals(tips)
         failpoints.reach("archive.removed")
         self._retire(host, [*(due[run_id].head for run_id in removed), *self._stale.get(host, ())])
         if alone:
             removed |= self._runs.ledger.remove(alone)
         for run_id in due.keys() - removed:
             self._leave(run_id, "it went on while it was being archived")
-        if not stubs:
-            self._done.stubs_removed += len(host.remove_journals(host.stubs(), stubs=False))
+        self._done.stubs_removed += len(host.remove_journals(host.stubs()))
 
     def _retire(self, host: Host, heads: list[Head]) -> None:
         runs, copies = self._runs, []

@@ -18,7 +18,6 @@ from foundry_git.model.errors import (
 )
 from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
-from foundry_git.model.moving import is_closed
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.operations.share import named_revisions
@@ -112,9 +111,9 @@ def remote_states(
             too_new[run_id] = fault
         except _ONE_RUNS_FAULT as fault:
             reporter.warning(f"run {run_id} is left out: {fault.message}")
-    for host in {state.head.remote for state in states if is_closed(state.head)}:
+    for host in {state.head.remote for state in states if state.head.is_closed}:
         reporter.warning(f"runs have moved from {name} to {host}, and are left out")
-    states = [state for state in states if not is_closed(state.head)]
+    states = [state for state in states if not state.head.is_closed]
     return sorted(states, key=lambda state: state.head.created_at, reverse=True), too_new
 
 

@@ -45,7 +45,6 @@ def forget(
     reporter: Reporter,
     *,
     remote_name: str | None,
-    stubs: bool,
     confirm: Callable[[Forgotten], None] = lambda _: None,
 ) -> Forgotten:
     """`confirm` is shown what will be out of reach before anything changes, and may raise."""
@@ -54,7 +53,7 @@ def forget(
     forgetter = _Forgetter(runs, run_id, remote_name, reporter)
     done, holdings = forgetter.foresee()
     confirm(done)
-    forgetter.carry_out(done, holdings, stubs=stubs)
+    forgetter.carry_out(done, holdings)
     return done
 
 
@@ -170,7 +169,7 @@ class _Forgetter:
         names = (name for name in self._repo.remote_names() if name not in handled)
         return [n for n in names if any(r.startswith(f"{locations.REMOTES}{n}/") for r in refs)]
 
-    def carry_out(self, done: Forgotten, holdings: Holdings, *, stubs: bool) -> None:
+    def carry_out(self, done: Forgotten, holdings: Holdings) -> None:
         runs, run_id = self._runs, self._id
         # Now, since nothing says which objects were the run's once its events have gone.
         forget_here.remove_damaged_objects(self._repo, holdings.objects)
@@ -183,7 +182,7 @@ class _Forgetter:
                 declined.hints.insert(0, Hint("if it has the hook, run this there", there))
                 raise
             failpoints.reach("archive.added")
-            self._remove_journal(host, stubs=stubs)
+            self._remove_journal(host)
             failpoints.reach("archive.removed")
         head = self._ours.head if self._ours else None
         is_ours_alone = head and head.remote is None
@@ -193,17 +192,15 @@ class _Forgetter:
         left = forget_here.purge(runs, run_id, self._tombstone, self._reporter)
         done.out_of_reach += map(str, left)
 
-    def _remove_journal(self, host: Host, *, stubs: bool) -> None:
+    def _remove_journal(self, host: Host) -> None:
         copy = self._copies.get(host)
         if host.remote or (copy and copy.head.remote):
             tip = copy.journal.tip.oid if copy else host.journal_tips().get(self._id)
             if copy or tip == host.stub or not (tip or host in self._entries):
-                if not host.remove_journals({self._id: tip}, stubs=stubs):
+                if not host.remove_journals({self._id: tip}):
                     raise self._went_on()
             elif tip:
                 raise self._went_on()
-        if not stubs:
-            host.remove_journals(host.stubs(), stubs=False)
 
     def _went_on(self) -> LeaseHeld:
         return LeaseHeld(

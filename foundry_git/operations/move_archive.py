@@ -1,6 +1,6 @@
 """Taking evidence to another host: a whole archive in a move, or one run that was never shared."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from foundry_git.git.remote import Remote
 from foundry_git.model.errors import FoundryError, RunExists
@@ -23,7 +23,7 @@ def last_fetched(remotes: Iterable[Remote]) -> list[Archived]:
 
 
 def copy_entries(
-    entries: Iterable[Archived], new: Host, *, stubs: Collection[str], hooks: bool = False
+    entries: Iterable[Archived], new: Host, *, hooks: bool = False
 ) -> list[FoundryError]:
     """Put them in that host's archive. Returns the faults of those whose ids are taken there."""
     assert new.remote is not None
@@ -31,7 +31,7 @@ def copy_entries(
     due, replaced = [], dict[str, Oid | None]()
     for found in entries:
         run_id, tip = found.run_id, tips.get(found.run_id)
-        if journal := tip and fetch_journal(new.remote, run_id) if tip != new.stub else None:
+        if tip not in (None, new.stub) and (journal := fetch_journal(new.remote, run_id)):
             head = journal.replay().head
             if head.origin != found.row.origin:
                 faults.append(_other_run(new, run_id))
@@ -41,7 +41,8 @@ def copy_entries(
             ):
                 continue
         due.append(found)
-        replaced |= {run_id: tip} if journal or (run_id in stubs and not tip) else {}
+        if tip:
+            replaced[run_id] = tip
     new.add(map(Addition.copy_of, due), hooks=hooks)
     for found in due:
         there = new.get(found.run_id)
@@ -49,7 +50,7 @@ def copy_entries(
             faults.append(_other_run(new, found.run_id))
         elif there and found.row.is_forgotten and not there.row.is_forgotten:
             new.forget(found.run_id, found.row)
-    new.remove_journals(replaced, stubs=True)
+    new.remove_journals(replaced)
     return faults
 
 
@@ -60,7 +61,7 @@ def share_evidence(found: Archived, remote: Remote) -> None:
     for done in found.state().head.steps.values():
         if (link := done.revision) and repo.objects.exists(link.oid):
             RevisionLog(repo, link.kind, link.name, remote).offer(link)
-    for fault in copy_entries([found], Host(repo, remote), stubs=[found.run_id], hooks=True):
+    for fault in copy_entries([found], Host(repo, remote), hooks=True):
         raise fault
 
 

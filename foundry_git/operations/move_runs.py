@@ -7,7 +7,7 @@ is finished by the same command, in any clone, and at no moment can both hosts d
 
 import os
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from foundry_git.git.addresses import identity_of
@@ -34,7 +34,6 @@ from foundry_git.model.errors import (
 )
 from foundry_git.model.fact import Fact
 from foundry_git.model.ids import Oid, is_name
-from foundry_git.model.moving import is_closed
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.model.text import did_you_mean, some_of
@@ -166,10 +165,7 @@ class _Mover:
     def _copy_archive(self, archived: Mapping[str, Archived]) -> list[FoundryError]:
         if not archived:
             return []
-        stubs: Collection[str] = archived
-        if self._old and self._can_read:
-            stubs = Host(self._repo, self._old).stubs()
-        return copy_entries(archived.values(), Host(self._repo, self._new), stubs=stubs)
+        return copy_entries(archived.values(), Host(self._repo, self._new))
 
     def _fetched(self, prefix: str) -> dict[str, Oid]:
         """By name: what this clone last saw under `prefix`, if the old host may not answer."""
@@ -182,7 +178,7 @@ class _Mover:
         }
 
     def _check_not_held(self, due: list[Due], *, has_begun: bool) -> None:
-        heads = (one.source.head for one in due if not is_closed(one.source.head))
+        heads = (one.source.head for one in due if not one.source.head.is_closed)
         if held := [head for head in heads if leases.is_live(self._repo, head.lease)]:
             lease = leases.held(held[0], held[0].lease).message if held[0].lease else ""
             others = f"; so are {some_of([head.id for head in held[1:]])}" if held[1:] else ""
@@ -210,8 +206,7 @@ class _Mover:
         new_host, tips = self._new.identity, dict[str, Oid]()
         for source, _ in due:
             self._ask_hook(source)
-            facts = moving.closing(new_host, new_nonce())
-            tips[source.head.id] = self._extended(source, facts, token=source.head.token + 1)
+            tips[source.head.id] = self._extended(source, moving.RunMoved(new_host))
         if self._old and self._can_close:
             try:
                 if not self._new.is_at(chosen := moved_hosts.post(self._old, new_host)):
@@ -230,15 +225,16 @@ class _Mover:
         moved_hosts.post(self._new, None)
         moves = {}
         for one in due:
-            tip = self._extended(one.source, [ev.LeaseReleased()], token=one.source.head.token)
-            moves[one.source.ref] = one.to(tip)
+            moves[one.source.ref] = one.to(self._extended(one.source, moving.RunArrived()))
         self._new.push_many(moves)
 
-    def _extended(self, copy: Copy, facts: Sequence[Fact], *, token: int) -> Oid:
+    def _extended(self, copy: Copy, fact: Fact) -> Oid:
         """The journal with one more batch. The ledger learns of it from the remote."""
         state, events, time = State(copy.state.plan, copy.head.copy()), [], now()
-        for fact in facts:
-            line = fold.encode_event(state.head.seq + 1, time, token, state.head.digest, fact)
+        holder, token = leases.holder_name(self._repo), state.head.token + 1
+        lease = ev.LeaseAcquired(holder, new_nonce(), 1, time, locked=False, batching=False)
+        for one in fold.in_current_format(state.head, [lease, fact, ev.LeaseReleased()]):
+            line = fold.encode_event(state.head.seq + 1, time, token, state.head.digest, one)
             events.append(fold.parse_event(line, "the new event"))
             fold.apply(state, events[-1])
         head = state.head
@@ -289,7 +285,7 @@ class _Mover:
             moved_hosts.post(new, None)
         for state in survey.arrived:
             try:
-                if runs.find(state.head.id) and not is_closed(state.head):
+                if runs.find(state.head.id) and not state.head.is_closed:
                     tip = self._repo.refs.read(new.tracking(locations.RUNS + state.head.id))
                     remote_sync.sync(runs, new, state.head.id, tip=tip)
             except _ONE_RUNS_FAULT as fault:

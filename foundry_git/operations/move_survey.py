@@ -8,7 +8,6 @@ from foundry_git.git.remote import Remote
 from foundry_git.model.errors import FoundryError, Hint, Integrity, RunExists, SchemaTooNew
 from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
-from foundry_git.model.moving import is_closed
 from foundry_git.model.state import State
 from foundry_git.operations.fetch import fetch_tips
 from foundry_git.store import locations, remote_sync
@@ -74,7 +73,7 @@ class Surveyor:
                 at_old, at_new, *ours = (
                     self._at(run_id, tips.get(run_id)) for tips in (on_old, on_new, self._seen, own)
                 )
-                if at_old and is_closed(at_old.head) and not self._is_leaving(at_old):
+                if at_old and at_old.head.is_closed and not self._is_leaving(at_old):
                     self._place_closed(found, at_old, at_new)
                 elif leaving := [c for c in (at_old, at_new, *ours) if c and self._is_leaving(c)]:
                     self._place_leaving(found, leaving, at_old, at_new)
@@ -112,7 +111,7 @@ class Surveyor:
             found.warnings.append(f"run {run_id} has moved to {closed.head.remote} already")
         elif closed.holds(at_new):
             here = self._runs.find(run_id)
-            if here and new.is_at(here.head.remote) and not is_closed(here.head):
+            if here and new.is_at(here.head.remote) and not here.head.is_closed:
                 # It was open there once. If it has been lost since, this says so.
                 remote_sync.sync(self._runs, new, run_id)
             found.to_open.append(Due(closed, at_new))
@@ -133,11 +132,11 @@ class Surveyor:
 
     def _is_leaving(self, copy: Copy) -> bool:
         """One that was on its way to the old host turns back only on a person's word."""
-        return copy.head.remote in self._old and (self._gone or not is_closed(copy.head))
+        return copy.head.remote in self._old and (self._gone or not copy.head.is_closed)
 
     def _has_arrived(self, at_new: Copy, source: Copy) -> bool:
         head = at_new.head
-        is_open = self._new.is_at(head.remote) and not is_closed(head)
+        is_open = self._new.is_at(head.remote) and not head.is_closed
         return is_open and head.origin == source.head.origin
 
     def _at(self, run_id: str, tip: Oid | None) -> Copy | None:

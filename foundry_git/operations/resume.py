@@ -51,7 +51,7 @@ from foundry_git.operations.waiting import when_free
 from foundry_git.runner.context import Choices
 from foundry_git.runner.driver import Course, as_far_as_it_goes, drive
 from foundry_git.runner.landing_order import unended_before
-from foundry_git.runner.pull_request import find_merge, may_rebase_unasked
+from foundry_git.runner.pull_request import find_merge
 from foundry_git.runner.stack import has_parent_moved
 from foundry_git.store import leases
 from foundry_git.store.runs import Runs
@@ -167,8 +167,6 @@ def carry_on(opened: Opened, how: Drive, reporter: Reporter, queue: Course | Non
         state = runs.ledger.state(run_id)
     else:
         state = opened.flush()
-    if how.rebase and has_open_pull_request(state) and not may_rebase_unasked(state):
-        reporter.note(f"to update the pull request's branch: git foundry rebase {run_id}")
     check_outcome(runs.repo, state)
     return state
 
@@ -207,7 +205,7 @@ def _needs_a_controller(opened: Opened, how: Drive) -> bool:
     if verb == "await-merge":
         if find_merge(runs.repo, remote, state):
             return True
-        rebases = rebases and has_open_pull_request(state) and may_rebase_unasked(state)
+        rebases = rebases and has_open_pull_request(state)
         return rebases and Branch(runs.repo, remote, target_branch(plan) or "").tip() != head.base
     if verb in AWAITING_A_PERSON:
         return rebases and verb == "await-approval"

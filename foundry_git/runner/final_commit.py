@@ -11,9 +11,8 @@ from foundry_git.git.commit_signing import (
 from foundry_git.git.objects import Commit
 from foundry_git.lineage.change import claims_in, with_claim
 from foundry_git.model.candidate import CandidateReworded
-from foundry_git.model.errors import Hint, RemoteDeclined, StepFailed
+from foundry_git.model.errors import Hint, StepFailed
 from foundry_git.model.ids import Oid
-from foundry_git.model.kinds.checkpoint import Checkpoint
 from foundry_git.model.kinds.land import Land
 from foundry_git.model.schedule import reword_command
 from foundry_git.runner.context import Context
@@ -26,22 +25,14 @@ def finish_commit(context: Context, step: Land) -> None:
         return
     commit = repo.objects.commit(head.candidate)
     message = _final_message(context, step, commit.message)
-    final = _signed(context, step, commit, message) if wants_signature(repo) else None
+    final = _signed(context, commit, message) if wants_signature(repo) else None
     if final is None and message != commit.message:
         committer = repo.stamp("COMMITTER")
         final = repo.objects.write_commit_as(
             commit.tree, [head.base], message, author=commit.author, committer=committer
         )
-    if final is None:
-        return
-    try:
+    if final is not None:
         session.append(CandidateReworded(session.pin(lambda: final), for_landing=True))
-    except RemoteDeclined:
-        # An older server hook declines format 2. This profile landed there before, and still does.
-        session.state = session.runs.ledger.state(head.id)
-        if session.head.format > 1:
-            raise
-        context.reporter.warning("the commit lands unsigned: the remote needs a newer git foundry")
 
 
 def _final_message(context: Context, step: Land, message: str) -> str:
@@ -60,23 +51,12 @@ def _final_message(context: Context, step: Land, message: str) -> str:
     return message if is_claimed else with_claim(message, head.id, head.plan_digest)
 
 
-def _signed(context: Context, step: Land, commit: Commit, message: str) -> Oid | None:
-    """A profile with no key of format 2 and no checkpoint must go on landing with nobody there."""
-    plan = context.plan
-    is_newer = plan.lowest_format() > 1
-    may_ask = has_terminal() and (is_newer or bool(plan.steps_of(Checkpoint, before=step.name)))
+def _signed(context: Context, commit: Commit, message: str) -> Oid:
+    repo, base = context.repo, context.head.base
     try:
         return signed_commit(
-            context.repo,
-            commit.tree,
-            context.head.base,
-            message,
-            author=commit.author,
-            may_ask=may_ask,
+            repo, commit.tree, base, message, author=commit.author, may_ask=has_terminal()
         )
     except NotSigned as error:
-        if may_ask or is_newer:
-            error.hints.append(context.resume_hint("then"))
-            raise
-        context.reporter.warning(f"{error.message}; it lands unsigned")
-        return None
+        error.hints.append(context.resume_hint("then"))
+        raise

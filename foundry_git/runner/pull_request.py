@@ -47,8 +47,4 @@ def check_not_merged(repo: Repo, remote: Remote | None, state: State) -> None:
 
 
 def may_rebase_unasked(state: State) -> bool:
-    """Whether --rebase reaches an open pull request.
-
-    Jobs that were written for format 1 count on `resume --rebase` leaving one alone.
-    """
-    return state.plan.lowest_format() > 1
+    return True

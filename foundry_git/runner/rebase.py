@@ -67,8 +67,7 @@ def move_base(session: Session, reporter: Reporter, base: Oid, then: Sequence[Fa
     state, head = session.state, session.head
     session.pin(lambda: base)
     assert head.tree is not None
-    # Format 1 has no event for it, and there a rebase has always asked again.
-    if head.format > 1 and repo.objects.commit(head.base).tree == tree:
+    if repo.objects.commit(head.base).tree == tree:
         candidate = (
             head.candidate if base == head.base else make_candidate(session, head.tree, base)
         )

@@ -34,7 +34,7 @@ from foundry_git.store.archive import (
     shard_ref,
 )
 from foundry_git.store.journal import EVENTS_FILE
-from foundry_git.store.stub import stub_oid, write_stub
+from foundry_git.store.stub import stub_oid
 
 if TYPE_CHECKING:
     from foundry_git.git.remote import Remote
@@ -219,10 +219,9 @@ class Host:
                 self.fetch_kept(one.row for one in found.shard if one.run_id != run_id)
                 self._publish({ref: without(found, tombstone)})
 
-    def remove_journals(self, tips: Mapping[str, Oid | None], *, stubs: bool) -> set[str]:
-        """Replace or delete each run's ref, if it is still at that tip. Returns those that went."""
-        new = write_stub(self.repo.objects) if stubs and tips else None
-        moves = {locations.RUNS + name: Move(tip, new) for name, tip in tips.items() if tip != new}
+    def remove_journals(self, tips: Mapping[str, Oid | None]) -> set[str]:
+        """Delete each run's ref, if it is still at that tip. Returns those that went."""
+        moves = {locations.RUNS + name: Move(tip, None) for name, tip in tips.items() if tip}
         found = self._move(moves)
         stay = {ref for ref, tip in found.items() if tip not in (None, self.stub)}
         return {name for name in tips if locations.RUNS + name not in stay}

@@ -20,11 +20,12 @@ from foundry_git.model.errors import (
     StoreIo,
     Usage,
 )
-from foundry_git.model.fact import FORMAT, Event, Fact, format_for
+from foundry_git.model.fact import FORMAT, Event, Fact
 from foundry_git.model.fold import encode_event, parse_event
 from foundry_git.model.head import LAYOUT, Completion, Head
 from foundry_git.model.ids import Digest, digest_of
 from foundry_git.model.kinds.land import LandingReopened
+from foundry_git.model.moving import check_not_closed
 from foundry_git.model.plan import Plan
 from foundry_git.model.state import State
 from foundry_git.store import endings, local_flags
@@ -199,9 +200,8 @@ class Ledger:
         with self.database.transaction(synced=synced):
             state = self.state(run_id)
             guard(state.head)
-            if (needed := format_for(facts)) > state.head.format:
-                facts = [ev.FormatRaised(needed), *facts]
-            return self._extend(run_id, state, token, facts)
+            check_not_closed(state.head)
+            return self._extend(run_id, state, token, fold.in_current_format(state.head, facts))
 
     def adopt(
         self,

@@ -1,7 +1,7 @@
 """The notice on a host whose runs have moved, which keeps new runs from starting there.
 
 Without it, a stale clone could start an id, or a key of `once`, that is also used on the new host.
-It is an artifact, since that is a ref which every release's server hook accepts.
+It is an artifact, so it moves by compare-and-set and the server hook checks it.
 """
 
 import shlex

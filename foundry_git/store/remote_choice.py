@@ -12,7 +12,6 @@ from foundry_git.model.errors import (
     RemoteUnavailable,
 )
 from foundry_git.model.head import Head
-from foundry_git.model.moving import is_closed
 from foundry_git.store.archive_host import Host
 from foundry_git.store.remote_journal import fetch_journal
 
@@ -61,7 +60,7 @@ def _moved_to(repo: Repo, head: Head, name: str | None) -> Remote | None:
             return new if found and found.row.origin == head.origin else None
     except FoundryError:  # the mismatch is the thing to report
         return None
-    if there is None or not new.is_at(there.remote) or is_closed(there):
+    if there is None or not new.is_at(there.remote) or there.is_closed:
         return None
     # Anyone can write a move into a fork's copy. While the old host can be asked, it decides.
     if old := recorded_remote(repo, head):
@@ -71,7 +70,7 @@ def _moved_to(repo: Repo, head: Head, name: str | None) -> Remote | None:
             why = f"{new.name} says that the run has moved there; if {old.name} is gone"
             error.hints.append(Hint(why, f"git remote remove {shlex.quote(old.name)}"))
             raise
-        return new if left and is_closed(left) else None
+        return new if left and left.is_closed else None
     return new
 
 

@@ -19,7 +19,6 @@ from foundry_git.model.errors import (
 )
 from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
-from foundry_git.model.moving import is_closed
 from foundry_git.model.state import State
 from foundry_git.store import local_flags, locations, moved_hosts
 from foundry_git.store.archive import ARCHIVE_REFS, supersedes
@@ -88,13 +87,9 @@ def push(runs: Runs, remote: Remote, ours: Head) -> bool:
             # The user's pre-push hook runs when source leaves the machine, not for each renewal.
             news = Journal(repo.objects, run_id, tip.oid).since(seq)
             hooks = any(_has_source(repo, oid) for batch in news for oid in batch.parents[1:])
-            try:
-                there = remote.push(
-                    locations.RUNS + run_id, expected=expected, new=tip.oid, hooks=hooks
-                )
-            except RemoteDeclined as declined:
-                _undo_higher_format(runs, Journal(repo.objects, run_id, tip.oid), declined)
-                raise
+            there = remote.push(
+                locations.RUNS + run_id, expected=expected, new=tip.oid, hooks=hooks
+            )
             try:
                 if there != tip.oid:
                     _take(runs, remote, run_id, fetch_journal(remote, run_id), None, None)
@@ -143,26 +138,6 @@ def accepted_seq(runs: Runs, run_id: str) -> int:
     return (_accepted(runs, run_id) or (0, None))[0]
 
 
-def _undo_higher_format(runs: Runs, ours: Journal, declined: RemoteDeclined) -> None:
-    """If the declined push raised the format, go back to what the remote has accepted.
-
-    An older server hook would decline every later push too, and the run could never go on.
-    """
-    repo, run_id = runs.repo, ours.run_id
-    accepted = _accepted(runs, run_id)
-    theirs = Journal(repo.objects, run_id, accepted[1]) if accepted else None
-    if ours.tip.format == (theirs.tip.format if theirs else 1):
-        return
-    why = f"this needs format {ours.tip.format}: upgrade git foundry in the hook that declined it"
-    declined.hints.insert(0, Hint(why))
-    if theirs:
-        keep_as_orphan(repo, run_id, ours.tip.oid)
-        if import_journal(runs.ledger, theirs, after=theirs.tip.seq, expected=ours.tip.digest):
-            failpoints.reach("share.imported")
-            repo.refs.move(locations.RUNS + run_id, expected=ours.tip.oid, new=theirs.tip.oid)
-            declined.message += f"\nrun {run_id} is back at event {theirs.tip.seq}, as it is there"
-
-
 def _take(
     runs: Runs,
     remote: Remote,
@@ -183,7 +158,7 @@ def _take(
     replayed = theirs.replay()
     their_head = replayed.head
     check_shared(remote, their_head)
-    if is_closed(their_head):
+    if their_head.is_closed:
         raise moved_hosts.moved(runs.repo, f"run {run_id}", remote, their_head.remote or "")
     if not accepted:  # whoever put it there may have died before looking, or used plain Git
         _check_archive(runs, archive, run_id, (their_head, theirs.tip.oid), twin_by)
@@ -211,7 +186,7 @@ def _check_archive(
         raise found.error
     if there and (ours := local_journal(repo, run_id)) and ours.contains(there[1]):
         with suppress(RemoteDeclined):  # no clone will drive it in any case
-            archive.remove_journals({run_id: there[1]}, stubs=True)
+            archive.remove_journals({run_id: there[1]})
     head = state.head
     if head.origin != found.row.origin:
         may_give_way = not (head.started or found.row.is_forgotten or was_accepted(runs, run_id))

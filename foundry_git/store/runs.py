@@ -17,7 +17,7 @@ from foundry_git.model import events as ev
 from foundry_git.model.archived import ArchivedState, RunArchived
 from foundry_git.model.errors import FormatTooNew, FoundryError, Hint, Integrity, NotFound, Usage
 from foundry_git.model.evidence import RevisionLink
-from foundry_git.model.fact import FORMAT, Fact, format_for
+from foundry_git.model.fact import FORMAT, Fact
 from foundry_git.model.head import Head, SnapshotFile
 from foundry_git.model.ids import Digest, check_name, digest_of
 from foundry_git.model.kinds.publish import PredecessorSet
@@ -203,9 +203,8 @@ class Runs:
         }
         base = pin(repo, run_id, lambda: plan.sealed_base)
         digest, raw = digest_of(plan_json), msgspec.Raw(plan_json)
-        version = max(plan.format_to_run(), format_for(more))
         facts = [
-            ev.RunSealed(version, run_id, new_nonce(), title, raw, digest, blobs, overlay_revision),
+            ev.RunSealed(FORMAT, run_id, new_nonce(), title, raw, digest, blobs, overlay_revision),
             ev.BaseSet(base, repo.objects.commit(base).tree),
             *(PredecessorSet(*item) for item in predecessors.items()),
             *more,

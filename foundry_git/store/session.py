@@ -22,7 +22,7 @@ from foundry_git.model.errors import (
     StoreBusy,
     StoreIo,
 )
-from foundry_git.model.fact import Fact, format_for
+from foundry_git.model.fact import Fact
 from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
 from foundry_git.model.schedule import resume_command
@@ -202,22 +202,12 @@ class Session:
         if not writes:
             return
         facts = [fact for write in writes for fact in write.facts]
-        # A remote may decline a higher format. Pushing before and after means that the run
-        # then loses these events alone.
-        raises_format = self.remote and format_for(facts) > self.head.format
-        if raises_format and writes[1:]:
-            self._write_apart(writes)
-            return
         error = None
         try:
-            if raises_format:
-                self._send()
             synced = not self._may_skip_sync(writes, facts)
             self.state = self.runs.ledger.append(
                 self.run_id, facts, token=self.token, guard=self._check_fence, synced=synced
             )
-            if raises_format:
-                self._send()
             if self.remote and any(isinstance(fact, _URGENT) for fact in facts):
                 self._urgent_seq = self.head.seq
         except Exception as raised:

@@ -1,13 +1,12 @@
-"""What an archived run leaves at its journal's ref, for the release that knows of no archive.
+"""Recognising a stub: the commit that format 2 left at the ref of an archived run.
 
-That release reads it as a journal in too new a format, and stops. It is the same commit for every
-run, so a listing of refs is enough to pass over it.
+It is the same commit for every run, so a listing of refs is enough to pass over it. `archive`
+removes those that it finds.
 """
 
 from functools import cache
 
 from foundry_git.git.formats import Formats
-from foundry_git.git.objects import Objects
 from foundry_git.git.repo import FOUNDRY_IDENTITY
 from foundry_git.model.ids import Oid
 
@@ -20,8 +19,3 @@ def stub_oid(formats: Formats) -> Oid:
     tree = formats.oid_of("tree", b"")
     text = f"tree {tree}\nauthor {_STAMP}\ncommitter {_STAMP}\n\n{_MESSAGE}"
     return formats.oid_of("commit", text.encode())
-
-
-def write_stub(objects: Objects) -> Oid:
-    tree = objects.write_tree({})
-    return objects.write_commit_as(tree, (), _MESSAGE, author=_STAMP, committer=_STAMP)

@@ -4,8 +4,6 @@ import os
 import shutil
 from functools import cache
 
-from foundry_git.git.repo import Repo
-from foundry_git.store.stub import write_stub
 from tests.bench.harness import at_most, duration, row
 from tests.bench.many_runs import STORY
 
@@ -38,7 +36,7 @@ def _store(bench, runs):
         pushes = bench.folder() / "pushes"
         counting = f"echo >> {pushes}; git-receive-pack"
         bench.run(laptop, "git", "config", "remote.origin.receivepack", counting)
-        flags = ("--older-than", "0s", *SHARED, "--no-stubs")
+        flags = ("--older-than", "0s", *SHARED)
         done = bench.run(laptop, "git", "foundry", "archive", *flags)
         assert f"archived {runs:,} runs" in done.stdout, done.stdout
         took = f"{duration(done.seconds)}, {len(pushes.read_text())} pushes"
@@ -51,17 +49,6 @@ def _store(bench, runs):
     return laptop, origin
 
 
-def _with_stubs(bench, origin):
-    """A copy of that remote, as if the runs had left stubs and it had packed its refs since."""
-    copy = bench.folder() / "origin"
-    shutil.copytree(origin, copy)
-    stub = write_stub(Repo(copy, is_git_dir=True).objects)
-    orders = "".join(f"create refs/foundry/runs/run-{n} {stub}\n" for n in range(RUNS - 1))
-    bench.run(copy, "git", "update-ref", "--stdin", stdin=orders)
-    bench.run(copy, "git", "pack-refs", "--all")
-    return copy
-
-
 def fetch(bench):
     """In the clone that archived them, before any `git gc`."""
     places = {"many": _store(bench, RUNS)[0], "none": _store(bench, 0)[0]}
@@ -70,7 +57,7 @@ def fetch(bench):
         for name, place in places.items()
     }
     took = bench.medians(contenders, bench.rounds * 5)
-    work = f"What {RUNS:,} archived runs with no stubs add to `git fetch`"
+    work = f"What {RUNS:,} archived runs add to `git fetch`"
     at_most(work, max(0.0, took["many"] - took["none"]), "a fetch with none", took["none"], 2)
 
 
@@ -93,11 +80,9 @@ def ci(bench):
         return measure
 
     none, many = _store(bench, 0)[1], _store(bench, RUNS)[1]
-    jobs = {"no stubs": job(many, many), "stubs": job(_with_stubs(bench, many), many)}
-    took = bench.medians({None: job(none, none), **jobs}, bench.rounds * 2)
-    for stubs in jobs:
-        work = f"A fresh CI clone finds its work among {RUNS:,} archived runs, with {stubs}"
-        at_most(work, took[stubs], "among none", took[None], 1.5)
+    took = bench.medians({"none": job(none, none), "many": job(many, many)}, bench.rounds * 2)
+    work = f"A fresh CI clone finds its work among {RUNS:,} archived runs"
+    at_most(work, took["many"], "among none", took["none"], 1.5)
 
 
 def verify(bench, commits=100):

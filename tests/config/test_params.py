@@ -39,14 +39,13 @@ def plan_with(*steps, declared=BOTH, overlay=None, **values):
 def test_a_profile_without_parameters_gives_the_plan_that_it_always_gave():
     plan = plan_of(profiles(*STORY[:-1], EFFECT | {"env": {"FORMAT": "{version}"}}))
     assert plan.steps[-1].env == {"FORMAT": "{version}"}
-    assert plan.lowest_format() == 1
     assert not any(word in encode(plan) for word in (b"params", b"leftOut", b"matrix", b"when"))
 
 
 def test_values_and_defaults_are_sealed_and_come_out_the_same_again():
     history = History(profiles(BUILD, EFFECT | STABLE, params=BOTH))
     plan = history.resolve(params=Given({"version": "2.1"})).plan
-    assert (plan.params, plan.lowest_format()) == ({"version": "2.1", "channel": "beta"}, 2)
+    assert plan.params == {"version": "2.1", "channel": "beta"}
     assert resolve_again(history, plan, history.tip, None) == plan
 
 
@@ -191,7 +190,6 @@ def test_a_matrix_becomes_parallel_tests_that_have_their_own_values():
     last = plan.steps[-2]
     assert (last.parallel, last.runner, last.env) == (True, "mac", {"WHAT": "PyPy 3 2.1"})
     assert plan.variables_for(last)["GIT_FOUNDRY_PARAM_PYTHON"] == "PyPy 3"
-    assert plan_of(profiles(BUILD | {"matrix": matrix})).lowest_format() == 2
 
 
 @pytest.mark.parametrize(

@@ -161,14 +161,14 @@ def test_an_open_request_stays_while_its_approval_would_carry(project, driver):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["run", "approve"])
-def test_rebase_is_remembered_and_leaves_the_journal_in_format_1(project, driver, where):
+def test_rebase_is_remembered(project, driver, where):
     project.profile(work(), check(), CARRY | {"carry": False}, LAND)
     project.foundry("run", "Do it", "--id", "r", *["--rebase"] * (where == "run"), status=3)
     for name, flag in (("a", "--rebase" if where == "approve" else "--resume"), ("b", "--resume")):
         project.commit({name: ""})
         project.foundry("approve", "r", "--request", driver.status().request.digest, flag, status=3)
     assert project.approve("r", "--resume")["status"] == "succeeded"
-    assert driver.events("format.raised") == [] and driver.events()[0]["data"]["format"] == 1
+    assert len(driver.events("rebase.chosen")) == 1
 
 
 @pytest.mark.slow

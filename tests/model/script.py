@@ -8,6 +8,7 @@ import msgspec
 from foundry_git.model import codec, fold
 from foundry_git.model import events as ev
 from foundry_git.model.effect_events import EffectCompleted, EffectReserved, step_request_digest
+from foundry_git.model.fact import FORMAT
 from foundry_git.model.fold import parse_event
 from foundry_git.model.head import Problem
 from foundry_git.model.ids import digest_of
@@ -54,12 +55,12 @@ def completed(key, result="", **keys):
 class Script:
     """A sealed run under its first lease. With no steps, it has no profile."""
 
-    def __init__(self, *steps):
+    def __init__(self, *steps, format=FORMAT):
         plan = codec.encode(Plan(DIGEST, BASE, profile="default" if steps else None, steps=steps))
         files = {"plan.json": oid(3), "story.md": oid(4)}
         raw = msgspec.Raw(plan)
         self.state, self.lines = None, []
-        self.add(ev.RunSealed(1, "run", "0" * 32, "Title", raw, digest_of(plan), files, None))
+        self.add(ev.RunSealed(format, "run", "0" * 32, "Title", raw, digest_of(plan), files, None))
         self.add(ev.BaseSet(BASE, TREE))
         self.add(lease())
 

@@ -271,6 +271,6 @@ def test_a_title_cannot_carry_a_trailer_into_a_commit():
 
 
 def test_a_newer_format_is_not_taken_for_damage():
-    line = Script().lines[0].replace(b'"format":1', b'"format":99,"colour":"blue"')
+    line = Script().lines[0].replace(b'"format":3', b'"format":99,"colour":"blue"')
     with pytest.raises(errors.SchemaTooNew):
         fold.replay("run", [line])

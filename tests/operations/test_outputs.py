@@ -55,7 +55,6 @@ def test_the_approver_sees_and_can_fetch_what_is_then_published(project, driver,
 
     driver.approve()
     driver.resume()
-    assert driver.events("run.sealed")[0]["data"]["format"] == 2  # format 1 has no globs
     statement = driver.call("attest")
     assert "output/build/bin/tool" in str(statement["predicate"]["runDetails"]["byproducts"])
     subject = statement["subject"][1]

@@ -6,7 +6,6 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from foundry_git.model import events as ev
 from foundry_git.model.candidate import CandidateSet
 from foundry_git.model.errors import Integrity
 from tests.model.script import RELEASE, TEST, Script, oid
@@ -81,7 +80,7 @@ def test_a_profile_that_would_ship_or_verify_any_branch_refuses_it(project, driv
 def test_the_fold_refuses_such_a_candidate_too():
     with pytest.raises(Integrity, match="takes no change"):
         script = Script(replace(TEST, repair=None), RELEASE)
-        script.add(ev.FormatRaised(2), CandidateSet(oid(7), oid(8), oid(7), "someone"))
+        script.add(CandidateSet(oid(7), oid(8), oid(7), "someone"))
 
 
 @pytest.mark.parametrize(

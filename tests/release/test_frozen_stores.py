@@ -5,7 +5,7 @@ import json
 import pytest
 
 from foundry_git import Store
-from foundry_git.model.fact import FORMAT, Fact
+from foundry_git.model.fact import FORMAT
 from tests.helpers import Project
 from tests.release import format_2
 from tests.release.freeze import FIXTURES, describe, thaw
@@ -26,8 +26,8 @@ def cut_to(found, expected):
     return found
 
 
-def test_every_format_has_a_frozen_store():
-    assert len(list(FIXTURES.glob("format-*/store.tar.gz"))) == FORMAT
+def test_every_earlier_format_has_a_frozen_store():
+    assert all(any(FIXTURES.glob(f"format-{n}-*/store.tar.gz")) for n in range(1, FORMAT))
 
 
 @pytest.mark.parametrize("ledger", ["kept", "lost"])
@@ -56,6 +56,9 @@ def test_its_local_runs_carry_on_and_repeat_nothing(frozen, tmp_path):
     assert project.approve("waiting", "--resume")["status"] == "succeeded"
     assert (project.path / "waiting.txt").read_text() == "2\n"
     assert (tmp_path / "releases").read_text() == "waiting\n"
+    assert project.json("verify")["commits"][0]["verdict"] == "verified"
+    raised = [event for event in project.events("waiting") if event["type"] == "format.raised"]
+    assert raised[-1]["data"] == {"format": FORMAT}
     with Store.open(project.path) as store, store.control("program") as controller:
         assert controller.effect("charge", pytest.fail, request={"cents": 100}) == {"receipt": 7}
         controller.finish()
@@ -79,9 +82,18 @@ def team(tmp_path, world):
     return Project(tmp_path / "team")
 
 
-def test_the_store_of_format_2_uses_every_event_that_is_new_in_it(team):
-    new = {fact.type for fact in Fact.__subclasses__() if fact.since_format == 2}
-    assert new and new <= format_2.event_types(team)
+def test_archive_removes_the_stubs_of_format_2_and_their_ids_stay_taken(team):
+    server = Project(team.path.with_suffix(".git"))
+
+    def stubs():
+        return server.git("for-each-ref", "--format=%(subject)").count("This run is archived")
+
+    before = stubs()
+    done = team.json("archive", "--older-than", "366d", "--remote", "origin")
+    assert done["stubsRemoved"] == before > 0
+    assert stubs() == 0
+    again = ("run", "Again", "--id", "forgotten", "--remote", "origin")
+    assert team.error(*again)["code"] == "RUN_EXISTS"
 
 
 @pytest.mark.slow

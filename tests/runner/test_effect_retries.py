@@ -27,7 +27,6 @@ def test_an_effect_is_tried_again_after_pauses_that_double(driver, world, pauses
 
     assert (statuses(run), pauses) == ({"release": ("succeeded", 3)}, [5, 10])
     assert len(set(lines(world / "tries"))) == 1
-    assert driver.events("run.sealed")[0]["data"]["format"] == 2
     assert "release" in driver.call("report", format="markdown")
 
 

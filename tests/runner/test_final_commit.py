@@ -8,7 +8,6 @@ import pytest
 
 from tests.programs import needs, script, ssh_key
 from tests.runner.support import LAND, REVIEW, agent, check, effect, lines, work
-from tests.store.test_formats import OLD_HOOK
 
 SAYS = 'touch a; printf "fix: say it\\n\\nCloses: #1\\n" > "$GIT_FOUNDRY_MESSAGE"'
 COMMITS = "touch a; git add a; git commit -qm 'feat: add a' -m 'Because.'"
@@ -126,27 +125,14 @@ def test_the_key_is_asked_for_once_however_often_the_landing_is_tried(project, d
 
 @pytest.mark.slow
 @needs("ssh-keygen")
-@pytest.mark.parametrize("keys", [{}, {"signoff": True}], ids=["as before", "with a new key"])
-def test_with_nobody_there_a_locked_key_is_never_waited_for(project, world, monkeypatch, keys):
-    base = project.profile(work(), LAND | keys)
+def test_with_nobody_there_a_locked_key_is_never_waited_for(project, world, monkeypatch):
+    base = project.profile(work(), LAND)
     sign_with_ssh(project, world, "locked")
     monkeypatch.setenv("SSH_ASKPASS", str(script(world / "askpass", f"touch {world}/prompted")))
     monkeypatch.setenv("SSH_ASKPASS_REQUIRE", "force")
-    done = project.foundry("run", "Do it", status=5 if keys else 0)
+    done = project.foundry("run", "Do it", status=5)
     assert "could not be signed" in done.stderr and not (world / "prompted").exists()
-    assert (project.git("rev-parse", "main") == base) == bool(keys)
-
-
-@needs("ssh-keygen")
-def test_an_older_server_still_takes_the_landing_of_an_older_profile(project, driver, world):
-    project.profile(work(), LAND)
-    origin = project.add_origin()
-    (origin.path / "hooks/pre-receive").write_text(OLD_HOOK)
-    (origin.path / "hooks/pre-receive").chmod(0o755)
-    sign_with_ssh(project, world)
-    driver.seal(remote="origin")
-    assert driver.resume().candidate == origin.git("rev-parse", "main")
-    assert "lands unsigned" in driver.heard.warnings[0]
+    assert project.git("rev-parse", "main") == base
 
 
 @pytest.mark.slow
@@ -164,7 +150,7 @@ def test_gpg_signs_and_opens_no_window(project, world, monkeypatch, passphrase):
                 [*batch, "--quick-gen-key", "Test User <test@example.com>", "ed25519"], check=True
             )
             project.git("config", "commit.gpgsign", "true")
-            project.foundry("run", "Do it")
+            project.foundry("run", "Do it", status=5 if passphrase else 0)
             assert project.git("show", "-s", "--format=%G?") == ("N" if passphrase else "G")
             assert not (world / "prompted").exists()
         finally:

@@ -92,18 +92,6 @@ def test_the_merge_of_an_earlier_version_does_not_pass_for_the_edit(project, ori
     assert run.rebase().base == first and run.changes() == ["edit"]
 
 
-def test_resume_with_rebase_leaves_the_pull_request_of_a_format_1_profile_alone(project, world):
-    project.profile(AGENT, REVIEW, PULL_REQUEST)
-    run = start(project, "r")
-    pushed = run.resume().candidate
-    project.commit({"moved": ""})
-    assert run.resume(rebase=True).candidate == pushed
-    run.rebase()
-    run.resume()
-    run.approve()
-    assert run.resume().candidate == project.git("rev-parse", "foundry/r") != pushed
-
-
 @pytest.mark.parametrize("review", [CARRY, REVIEW])
 def test_a_merge_that_brings_back_what_main_dropped_is_approved_again(project, world, review):
     project.profile(AGENT, TEST, review, PULL_REQUEST)

@@ -3,18 +3,20 @@
 import json
 import re
 from contextlib import closing
+from datetime import UTC, datetime
 
+import msgspec
 import pytest
 
 from foundry_git import Store
 from foundry_git.git.repo import Repo
 from foundry_git.model import errors
 from foundry_git.model import events as ev
-from foundry_git.model.candidate import PlanRechecked
 from foundry_git.model.fact import FORMAT
+from foundry_git.model.moving import RunArrived, RunMoved
 from foundry_git.store.runs import Runs
 from tests.helpers import Project
-from tests.model.script import BASE, WORK, Script
+from tests.model.script import WORK, Script, lease
 from tests.runner.support import LAND, REVIEW, check, work
 
 NEWER = FORMAT + 1
@@ -54,13 +56,9 @@ def origin(project, tmp_path):
     return Project(tmp_path / "origin.git")
 
 
-def test_a_run_that_uses_nothing_new_stays_in_format_1(project, driver):
-    driver.run(work(), check(), REVIEW, LAND)
-    project.commit({"other.txt": "x\n"})
-    driver.resume(rebase=True)
-    driver.approve()
-    assert driver.resume().status == "succeeded"
-    assert formats(project, "r") == {"1"}
+def test_every_batch_is_in_the_current_format(project, driver):
+    driver.run(work(), LAND)
+    assert formats(project, "r") == {str(FORMAT)}
 
 
 @pytest.mark.slow
@@ -136,39 +134,36 @@ def test_an_unknown_key_stops_only_the_profile_that_has_it(project):
     assert error["code"] == "CONFIG_INVALID" and "warpDrive" in error["message"]
 
 
-OLD_HOOK = """#!/bin/sh
-while read old new ref; do
-    ! git show -s --format=%B "$new" | grep -q 'Foundry-Format: [^1]' || exit 1
-done
-"""
-
-
-@pytest.mark.slow
-def test_a_format_rises_partway_and_goes_back_if_the_server_declines_it(project, origin):
+def test_a_servers_refusal_is_reported_in_its_own_words(project, origin):
     hook = origin.path / "hooks/pre-receive"
-    hook.write_text(OLD_HOOK)
+    hook.write_text("#!/bin/sh\necho read-only for maintenance >&2; exit 1\n")
     hook.chmod(0o755)
-    request = project.json("run", "Do it", "--id", "r", "--remote", "origin", status=3)["request"]
-    project.git("commit", "-q", "--amend", "-m", "Rewritten")
-    project.git("push", "-qf", "origin", "main")
-
-    error = project.error("rebase", "r")
-    assert error["code"] == "REMOTE_DECLINED" and "format 2: upgrade" in error["hint"]
-    run = project.json("status", "r")
-    assert (run["request"], run["lease"], formats(project, "r")) == (request, None, {"1"})
-    project.foundry("fsck")
-
-    hook.unlink()
-    origin.foundry("hooks", "install", "--server")
-    project.foundry("resume", "r", "--rebase", status=3)
-    assert formats(project, "r") == formats(origin, "r") == {"1", "2"}
-    assert project.approve("r", "--resume")["status"] == "succeeded"
+    error = project.error("seal", "Do it", "--remote", "origin")
+    assert error["code"] == "REMOTE_DECLINED"
+    assert "read-only for maintenance" in error["message"]
+    assert "format" not in error["hint"]
 
 
-def test_an_event_needs_the_format_that_has_it():
-    script = Script(WORK)
-    with pytest.raises(errors.Integrity, match="format 1 has no such event"):
-        script.add(PlanRechecked(BASE))
-    assert script.add(ev.FormatRaised(2), PlanRechecked(BASE)).head.format == 2
+def test_a_format_only_rises_and_only_to_one_that_is_known():
+    script = Script(WORK, format=1)
+    assert script.add(ev.FormatRaised(FORMAT)).head.format == FORMAT
+    with pytest.raises(errors.Integrity):
+        script.add(ev.FormatRaised(2))
     with pytest.raises(errors.SchemaTooNew):
         script.add(ev.FormatRaised(NEWER))
+
+
+@pytest.mark.parametrize("format", [1, 2, FORMAT])
+def test_only_older_formats_hide_facts_in_other_events(format):
+    script = Script(WORK, format=format)
+    script.add(ev.Custom("x.foundry.rebase", msgspec.Raw(b"{}")))
+    script.add(lease(2, expires_at=datetime(9998, 1, 1, tzinfo=UTC)))
+    assert script.head.rebases == script.head.is_closed == (format < 3)
+    assert not script.add(ev.LeaseReleased()).head.is_closed
+
+
+def test_nothing_happens_to_a_run_between_two_hosts():
+    script = Script(WORK).add(ev.RunShared("old"), RunMoved("new"))
+    with pytest.raises(errors.Integrity):
+        script.add(ev.StepStarted("work", 1))
+    assert script.add(RunArrived(), ev.StepStarted("work", 1)).head.remote == "new"

@@ -12,7 +12,6 @@ from foundry_git.git.objects import FILE, Entry
 from foundry_git.git.repo import FOUNDRY_IDENTITY
 from foundry_git.model import fold
 from foundry_git.model.errors import Integrity, SchemaTooNew
-from foundry_git.model.fold import FACT_TYPES
 from foundry_git.model.ids import digest_of
 from foundry_git.store.journal import EVENTS_FILE, Journal
 from tests.model.script import STORY, Script
@@ -147,7 +146,7 @@ def test_a_commit_holds_just_what_its_events_name(runs, project):
 
 
 def test_a_newer_journal_is_refused_and_nothing_is_written(runs, project):
-    newer = recommit(runs, message=lambda text: text.replace("Format: 1", "Format: 99"))
+    newer = recommit(runs, message=lambda text: text.replace("Format: 3", "Format: 99"))
     project.git("update-ref", JOURNAL, newer)
     runs.close()
     before = stored_files(project)
@@ -159,11 +158,7 @@ def test_a_newer_journal_is_refused_and_nothing_is_written(runs, project):
     assert runs.ledger.ids() == []
 
 
-FORMAT_2 = {name for name, kind in FACT_TYPES.items() if kind.since_format > 1} | {"format.raised"}
-
-
 def test_a_history_in_format_1_stays_valid():
     """Never write this file again: it stands for the journals that users have."""
     lines = Path(__file__).with_name("format-1.jsonl").read_bytes().splitlines()
     assert fold.replay("run", lines).head.outcome == "succeeded"
-    assert {json.loads(line)["type"] for line in lines} == {*FACT_TYPES, "x.note"} - FORMAT_2

@@ -25,11 +25,6 @@ from foundry_git.operations.archive import Archival, archive
 )
 @options.remote("Take this remote's runs too, fetched or not.")
 @click.option("--bundle", metavar="FILE", help="First save the whole runs in this Git bundle.")
-@click.option(
-    "--no-stubs",
-    is_flag=True,
-    help="Leave no stub refs. Safe only if no clone uses the first release.",
-)
 @click.option("--dry-run", is_flag=True, help="Say what would be archived, and change nothing.")
 def archive_command(
     call: Invocation,
@@ -37,7 +32,6 @@ def archive_command(
     older_than: float | None,
     remote: str | None,
     bundle: str | None,
-    no_stubs: bool,
     dry_run: bool,
 ) -> None:
     """Keep finished runs' evidence, and drop the rest.
@@ -52,7 +46,6 @@ def archive_command(
         older_than_s=older_than,
         remote_name=remote,
         bundle=None if bundle is None else Path(bundle),
-        stubs=not no_stubs,
         dry_run=dry_run,
     )
     reasons = [f"{run_id} is left alone: {why}" for run_id, why in done.left_alone.items()]

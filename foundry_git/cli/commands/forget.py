@@ -13,15 +13,8 @@ from foundry_git.operations.forget import Forgotten, forget
 @command("forget", example="git foundry forget fix-overflow --yes")
 @click.argument("run")
 @options.remote("Take it from this remote too.")
-@click.option(
-    "--no-stubs",
-    is_flag=True,
-    help="Leave no stub refs. Safe only if no clone uses the first release.",
-)
 @click.option("--yes", is_flag=True, help="Do not ask.")
-def forget_command(
-    call: Invocation, run: str, remote: str | None, no_stubs: bool, yes: bool
-) -> None:
+def forget_command(call: Invocation, run: str, remote: str | None, yes: bool) -> None:
     """Take a finished run out for good, evidence and all.
 
     It goes from this clone and from the remote that decides for it. Its commits no longer verify,
@@ -32,7 +25,6 @@ def forget_command(
         run,
         call.reporter,
         remote_name=remote,
-        stubs=not no_stubs,
         confirm=(lambda _: None) if yes else partial(_ask, call),
     )
     call.result(done, f"forgot {run}, {_places(done)}\n{_out_of_reach(done)}")

@@ -86,10 +86,6 @@ class Checkpoint(Step, frozen=True):
                 "move this step below the one that writes into $GIT_FOUNDRY_OUT, or remove covers",
             )
 
-    def lowest_format(self) -> int:
-        is_newer = self.covers != "change" or self.carry or self.approvals > 1 or self.signers
-        return 2 if is_newer else 1
-
     def asks_no_less_than(self, other: "Checkpoint") -> bool:
         """Whether the people who can pass this checkpoint could pass `other` too."""
         if (self.covers, other.covers) == ("outputs", "change"):
@@ -170,7 +166,6 @@ class CheckpointSigned(Fact, frozen=True):
     """One of the several signatures that the open request needs. An approval follows the last."""
 
     type = "checkpoint.signed"
-    since_format = 2
     request: Digest
     by: str
     signer: str
@@ -206,7 +201,7 @@ class CheckpointCarried(Fact, frozen=True):
     """The person's last approval is of this very change. The gate checks that against the trees."""
 
     type = "checkpoint.carried"
-    since_format, keeps_prediction = 2, True
+    keeps_prediction = True
     step: Name
     request: Digest
 
@@ -228,7 +223,6 @@ class CheckpointWithdrawn(Fact, frozen=True):
     """The approved tree was merged onto another base, which makes it another change."""
 
     type = "checkpoint.withdrawn"
-    since_format = 2
     step: Name
 
     def apply(self, state: State, event: Event) -> None:

@@ -48,9 +48,6 @@ class Effect(CommandStep, frozen=True):
                 "add a probe that says whether it is done; if twice is harmless, idempotent = true",
             )
 
-    def lowest_format(self) -> int:
-        return 2 if self.retries else 1
-
     def candidate_changed(self, head: Head) -> None:
         """It is not done again. What it did stays with the tree which it was done for."""
 

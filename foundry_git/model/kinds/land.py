@@ -66,9 +66,6 @@ class Land(Step, frozen=True):
                 'for a pull request, add branch = "foundry/{run}"; otherwise remove mergedInto',
             )
 
-    def lowest_format(self) -> int:
-        return 2 if self.commit_hooks or self.signoff or self.rebase else 1
-
     def started_from(self, branch: str | None, place: Place) -> Self:
         if self.branch:
             return self
@@ -141,7 +138,6 @@ class LandingReopened(Fact, frozen=True):
     """The pull request is to get a new candidate, so the land step is due again."""
 
     type = "landing.reopened"
-    since_format = 2
     key: str
 
     def apply(self, state: State, event: Event) -> None:

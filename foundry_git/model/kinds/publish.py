@@ -40,10 +40,6 @@ class Publish(Step, frozen=True):
     def producer(self) -> str:
         return self.source.partition("/")[0]
 
-    def format_to_run(self) -> int:
-        """The first release took a glob for a file's name. Brackets alone are likely to be one."""
-        return 2 if {"*", "?"} & {*self.source} else 1
-
     def matches(self, written: Collection[str]) -> list[str]:
         """Those of its producer's files that `from` names. A file of that very name comes first."""
         wanted = self.source.partition("/")[2]

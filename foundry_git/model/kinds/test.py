@@ -80,9 +80,6 @@ class Test(CommandStep, frozen=True):
     def own_values(self) -> dict[str, str]:
         return self.matrix
 
-    def lowest_format(self) -> int:
-        return 2 if self.paths or self.retries or self.matrix or not self.network else 1
-
     def pause_s(self, head: Head) -> float:
         """How long to wait before the attempt that is due."""
         return pause_before(head.steps[self.name].retries, self.backoff_s)
@@ -188,7 +185,7 @@ class TestSkipped(Fact, frozen=True):
     """The change touches nothing that the test depends on. The gate checks that again."""
 
     type = "test.skipped"
-    since_format, keeps_prediction = 2, True
+    keeps_prediction = True
     step: Name
     tree: Oid
 

@@ -56,9 +56,6 @@ class Work(CommandStep, frozen=True):
     def has_network(self) -> bool:
         return self.network
 
-    def lowest_format(self) -> int:
-        return 2 if self.briefing or not self.network else 1
-
     def overlay_keys(self) -> tuple[str, ...]:
         return ("run", "prompt", "env", "timeout")
 
@@ -101,7 +98,6 @@ class WorkAsked(Fact, frozen=True):
     """The step has a question. Its work so far is the candidate, and it is not finished."""
 
     type = "work.asked"
-    since_format = 2
 
     step: Name
     attempt: int
@@ -123,7 +119,7 @@ class WorkSkipped(Fact, frozen=True):
     """A person, or the run that this one is a fork of, has done the step's work."""
 
     type = "work.skipped"
-    since_format, may_seal = 2, True
+    may_seal = True
 
     step: Name
     outputs: Oid | None
@@ -142,7 +138,7 @@ class WorkReturned(Fact, frozen=True):
     """These work steps are to be done again, for another reason than a test or a rejection."""
 
     type = "work.returned"
-    since_format, may_seal = 2, True
+    may_seal = True
 
     steps: tuple[Name, ...]
     reason: ReturnReason

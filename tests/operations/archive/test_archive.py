@@ -60,7 +60,7 @@ def test_a_carried_approval_verifies_in_a_shallow_clone(world, protocol):
     laptop.accept(request=finish(world).request.digest)
     world.push_to_main({"other.txt": "other\n"})
     assert laptop.call("resume", "fix", rebase=True).status == "succeeded"
-    laptop.call("archive", ["fix"], stubs=False)
+    laptop.call("archive", ["fix"])
     world.server.git("gc", "-q", "--prune=now")
     ci = world.ci()
     ci.git("config", "protocol.version", protocol)
@@ -159,7 +159,7 @@ def test_a_repeated_job_gets_its_answer_and_does_nothing(world):
     laptop = world.laptop
     set_up(world)
     finish(world)
-    laptop.foundry("archive", "fix", "--no-stubs")
+    laptop.foundry("archive", "fix")
     for clone in (laptop, world.clone()):
         again = clone.json("run", "Do fix", "--id", "fix", "--remote", "origin")
         assert (again["status"], again["archived"]) == ("succeeded", True)
@@ -178,12 +178,12 @@ def test_a_key_of_once_keeps_its_result(world, remote):
         return "sent"
 
     world.laptop.call("once", "mail", send, **where)
-    (run_id,) = world.laptop.call("archive", older_than_s=0, stubs=False).archived
+    (run_id,) = world.laptop.call("archive", older_than_s=0).archived
     clone = world.ci() if remote else world.laptop
     shutil.rmtree(world.laptop.path / ".git/foundry")
     assert clone.call("once", "mail", send, **where) == "sent"
     refusal("EFFECT_REQUEST_CONFLICT", clone.call, "once", "mail", send, request=1, **where)
-    clone.call("forget", run_id, stubs=False)
+    clone.call("forget", run_id)
     clone = world.ci() if remote else world.laptop
     assert "forgotten" in refusal("RUN_EXISTS", clone.call, "once", "mail", send, **where).message
     assert calls == [1]

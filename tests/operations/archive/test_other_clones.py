@@ -1,6 +1,5 @@
 """Stale clones, races, the server's hook, and a move to another host."""
 
-import os
 import shlex
 from itertools import product
 
@@ -15,8 +14,6 @@ from foundry_git.store.archive_host import Addition, Host
 from foundry_git.store.journal import local_journal
 from tests.helpers import FULL, Project, step
 from tests.operations.archive.support import (
-    LAND,
-    RELEASE,
     SECRET,
     TEST,
     WORK,
@@ -29,7 +26,6 @@ from tests.operations.archive.support import (
     verdict,
 )
 from tests.operations.remote.support import NOTE, REVIEW, Clone
-from tests.release.first_release import FirstRelease
 from tests.runner.support import refusal
 from tests.web.support import serving
 
@@ -42,16 +38,16 @@ def command(clone, *words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("verb", "stubs"), [("archive", False), ("forget", True)])
-def test_a_stale_clone_cannot_bring_a_run_back(world, verb, stubs):
+@pytest.mark.parametrize("verb", ["archive", "forget"])
+def test_a_stale_clone_cannot_bring_a_run_back(world, verb):
     world.profile(TEST)
     world.laptop.call("create_run", "A job", run_id="job", remote="origin")
     stale, restoring = world.clone(), world.clone()
     stale.call("fetch"), restoring.call("fetch")
     job(world.laptop)
-    world.laptop.call(verb, ["job"] if verb == "archive" else "job", stubs=stubs)
+    world.laptop.call(verb, ["job"] if verb == "archive" else "job")
     before = world.server.git("for-each-ref")
-    assert bool(world.tip("refs/foundry/runs/job")) == stubs
+    assert not world.tip("refs/foundry/runs/job")
 
     refusal("NOT_FOUND", stale.call, "control", "job")
     refusal("NOT_FOUND", restoring.call, "share", "job", restore=True)
@@ -61,15 +57,15 @@ def test_a_stale_clone_cannot_bring_a_run_back(world, verb, stubs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("verb", "stubs"), [("archive", True), ("forget", False)])
-def test_the_inbox_leaves_out_a_stale_copy_when_it_asks_the_remote(world, verb, stubs):
+@pytest.mark.parametrize("verb", ["archive", "forget"])
+def test_the_inbox_leaves_out_a_stale_copy_when_it_asks_the_remote(world, verb):
     laptop = world.laptop
     world.profile(WORK, REVIEW)
     for run in ("fix", "lost", "open"):
         world.shared(run=run)
     other = world.clone()
     other.call("cancel", "fix", remote="origin")
-    other.call(verb, ["fix"] if verb == "archive" else "fix", stubs=stubs)
+    other.call(verb, ["fix"] if verb == "archive" else "fix")
     world.server.git("update-ref", "-d", "refs/foundry/runs/lost")
 
     assert [run.id for run in laptop.call("inbox", remote="origin")] == ["lost", "open"]
@@ -87,37 +83,13 @@ def test_the_inbox_leaves_out_a_stale_copy_when_it_asks_the_remote(world, verb, 
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("FOUNDRY_TEST_REPOSITORY" in os.environ, reason="it reads only the usual kind")
-def test_the_first_release_stops_at_a_stub(world, tmp_path_factory):
-    old = FirstRelease(tmp_path_factory.mktemp("first"))
-    set_up(world, WORK, LAND, RELEASE)
-    stale, fresh = world.clone(), world.clone()
-    call = ("Do fix", "--id", "fix", "--remote", "origin")
-    old(stale, "seal", *call)
-    world.laptop.call("resume", "fix", remote="origin")
-    world.laptop.call("archive", ["fix"])
-    before = world.server.git("for-each-ref")
-    for clone, args in (
-        (stale, ("resume", "fix")),
-        (stale, ("share", "fix", "--restore")),
-        (fresh, ("run", *call)),
-    ):
-        assert "SCHEMA_TOO_NEW" in old(clone, *args, status=5).stderr
-    assert len(world.effects()) == 1 and world.server.git("for-each-ref") == before
-    old(world.clone(), "run", "Other", "--id", "other", "--remote", "origin")
-
-    assert world.laptop.call("archive", stubs=False).stubs_removed == 1
-    assert refs(world.server, "refs/foundry/runs") == ["refs/foundry/runs/other"]
-
-
-@pytest.mark.slow
 def test_fetch_hides_a_forgotten_run_that_was_archived_here_or_pushed_back(world):
     world.profile(TEST)
     laptop, stale = world.laptop, world.clone()
     job(laptop)
     stale.call("fetch")
     laptop.call("archive", ["job"])
-    world.clone().call("forget", "job", stubs=False)
+    world.clone().call("forget", "job")
     assert laptop.call("fetch") == []
     assert refusal("NOT_FOUND", laptop.call, "get_run", "job").is_forgotten
     stale.git("push", "-q", "origin", "refs/foundry/runs/job")
@@ -146,7 +118,7 @@ def test_a_forks_archive_does_not_speak_for_the_home_remote(world):
 def test_whoever_wins_a_freed_ref_looks_in_the_archive_again(world, network, is_killed):
     world.profile(step("mail", "effect", run=NOTE))
     slow, call = world.clone(), ("run", "Mail", "--id", "mail", "--remote", "origin")
-    rival = command(world.laptop, *call) + " && git-foundry archive mail --no-stubs"
+    rival = command(world.laptop, *call) + " && git-foundry archive mail"
     with network.before_push(1, rival):
         if is_killed:
             slow.foundry(*call, status=-9, env={"GIT_FOUNDRY_FAILPOINT": "push.after:1:kill"})
@@ -208,8 +180,7 @@ def test_the_server_hook_guards_the_archive(world):
     def declined(call, *args, **options):
         return refusal("REMOTE_DECLINED", call, *args, **options).message
 
-    for stubs in (True, False):
-        assert "evidence" in declined(host.remove_journals, {"fix": journal.tip.oid}, stubs=stubs)
+    assert "evidence" in declined(host.remove_journals, {"fix": journal.tip.oid})
     state, entry = entry_for(journal.history())
     story = {name: one for name, one in entry.files.items() if name == "story.md"}
     assert "just what its events name" in declined(host.add, [entry._replace(files=story)])
@@ -222,7 +193,7 @@ def test_the_server_hook_guards_the_archive(world):
     assert "journal holds" in declined(Host(theirs, Remote(theirs, "origin")).add, additions)
     assert "administrator" in declined(host.add, [Addition("fix", Row(state.head.origin))])
 
-    assert laptop.call("archive", ["fix", "job"], stubs=False).archived == ["fix", "job"]
+    assert laptop.call("archive", ["fix", "job"]).archived == ["fix", "job"]
     laptop.git("push", "-q", "origin", f"{candidate}:refs/heads/main")
     back = {"refs/foundry/runs/fix": Move(None, journal.tip.oid)}
     assert "stays taken" in declined(host.remote.push_many, back)

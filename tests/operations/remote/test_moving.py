@@ -1,19 +1,14 @@
 """Runs move to another host, and at no moment can both hosts drive one."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from foundry_git.git.repo import Repo
 from foundry_git.model import errors
 from foundry_git.model.reporter import Reporter
 from foundry_git.operations.move_runs import move_runs
 from foundry_git.operations.share import share
-from tests.helpers import FULL, TIMEOUT_S
+from tests.helpers import FULL
 from tests.operations.remote.support import (
     CI,
     LAND,
@@ -29,7 +24,6 @@ from tests.programs import script
 
 MOVE = ("share", "--moved-from", "origin", "--remote", "new")
 RACES = [(rival, nth) for rival in ("job", "same move", "other move") for nth in (1, 2, 3, 4)]
-OLD_RELEASE = "3d63b50"
 
 
 class Notes(Reporter):
@@ -87,7 +81,6 @@ def test_a_run_goes_on_at_the_new_host_and_stale_clones_say_where(world):
     assert stale.resume_ci().shared_through == f"{world.path}/new"
     assert world.laptop.call("resume", "fix").status == "succeeded"
     assert len(world.effects()) == 1
-    assert "Foundry-Format: 1\n" in host.git("log", "-1", RUN_REF)
 
 
 @pytest.mark.slow
@@ -257,36 +250,3 @@ def test_a_move_that_is_killed_at_any_write_is_finished_by_the_same_command(worl
         assert drives(job_on(world, host)) and not drives(world.ci())
         assert world.laptop.call("fetch", "fix", remote="new")[0].status == "succeeded"
         assert len(world.effects()) == 1, (nth, name)
-
-
-@pytest.mark.slow
-def test_the_first_release_stops_on_the_old_host_and_goes_on_at_the_new(world, tmp_path):
-    root = Path(__file__).parents[3]
-    git = ["git", "-c", "safe.directory=*", "-C", root]
-    archive = subprocess.run([*git, "archive", OLD_RELEASE, "foundry_git"], capture_output=True)
-    if archive.returncode or Repo(world.laptop.path).formats[:2] != ("sha1", "files"):
-        pytest.skip("needs that release in this checkout's history, and a repository it can open")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
-
-    def old_release(clone, *args):
-        return subprocess.run(
-            [sys.executable, "-P", "-m", "foundry_git", *args, *CI],
-            cwd=clone.path,
-            env=os.environ | {"PYTHONPATH": str(tmp_path)},
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT_S,
-        )
-
-    world.shared(REVIEW, RELEASE)
-    stale, host = world.ci(), new_host(world)
-    assert old_release(stale, "resume", "fix").returncode == 3
-    assert "no option" in old_release(stale, *MOVE).stderr
-    world.laptop.accept()
-    move(world.laptop)
-    for clone in (stale, stale, world.ci()):
-        done = old_release(clone, "resume", "fix")
-        assert done.returncode == 4 and f"{world.path}/new" in done.stderr, done.stderr
-    assert world.effects() == []
-    assert old_release(job_on(world, host), "resume", "fix").returncode == 0
-    assert len(world.effects()) == 1
