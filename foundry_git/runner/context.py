@@ -17,6 +17,7 @@ from foundry_git.model.keys import DEFAULT_RUNNER
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.schedule import resume_command
 from foundry_git.model.step import Step
+from foundry_git.runner.secrets import Secrets
 from foundry_git.runner.supervisor_client import Supervisors
 from foundry_git.runner.workspaces import Workspaces
 from foundry_git.store.session import Session
@@ -43,6 +44,7 @@ class Context:
         self.workspaces = Workspaces(
             session.runs, session.run_id, reporter, is_sandboxed=self.plan.isolation == "sandbox"
         )
+        self.secrets = Secrets(session, self.workspaces)
 
     @property
     def head(self) -> Head:
@@ -63,6 +65,7 @@ class Context:
 
     def fail(self, step: Step, error: FoundryError, log: Oid | None = None) -> None:
         """Record that the step, and so the run, has failed."""
+        self.secrets.mask_error(error)
         hints = error.hints or [Hint(command=f"git foundry logs {self.run_id} --step {step.name}")]
         failure = type(error)(
             f"step {step.name!r} failed: {error.message}",

@@ -3,6 +3,7 @@
 Starting a run and resuming one are this same loop.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from importlib import import_module
@@ -15,11 +16,12 @@ from foundry_git.lineage.trust import Trust
 from foundry_git.model import errors
 from foundry_git.model import events as ev
 from foundry_git.model.candidate import rebase_refusal
-from foundry_git.model.effect_events import EffectExited
+from foundry_git.model.effect_events import EffectExited, in_doubt
 from foundry_git.model.errors import FoundryError
 from foundry_git.model.fact import Fact
 from foundry_git.model.head import Problem
 from foundry_git.model.kinds.checkpoint import Checkpoint
+from foundry_git.model.kinds.effect import Effect
 from foundry_git.model.kinds.land import always_rebases, land_step, target_branch
 from foundry_git.model.kinds.test import Test
 from foundry_git.model.queue import PredictionDropped
@@ -77,6 +79,9 @@ def drive(
             assert error is not None
             context.supervisors.stop()
             with suppress(FoundryError, OSError):
+                if isinstance(error, FoundryError):
+                    context.secrets.mask_error(error)
+            with suppress(FoundryError, OSError):
                 if isinstance(error, errors.Fenced):
                     with cancelling(session.repo, session.run_id):
                         pass  # wait until a cancel that took the lease has recorded the run's end
@@ -110,8 +115,8 @@ def as_far_as_it_goes(context: Context) -> Fact:
 def _recover(context: Context) -> None:
     session, head, plan = context.session, context.head, context.plan
     # An effect in doubt reports that itself, which says more than "still running" would.
-    in_doubt = any(s.name in head.reserved and not s.is_repeatable() for s in plan.steps)
-    if not in_doubt and not leases.commands_ended(context.repo, head.id):
+    is_in_doubt = any(s.name in head.reserved and not s.is_repeatable() for s in plan.steps)
+    if not is_in_doubt and not leases.commands_ended(context.repo, head.id):
         holds = leases.steps_file(context.repo, head.id)
         raise errors.LeaseHeld(
             f"a command from an earlier attempt of run {head.id} is still running",
@@ -216,6 +221,10 @@ def _runner_of(step: Step) -> ModuleType:
 
 def _run(context: Context, steps: tuple[Step, ...]) -> None:
     step = steps[0]
+    for other in steps:
+        _require_secrets(context, other)
+    if isinstance(step, CommandStep):
+        context.secrets.look_at_the_target()
     if step.is_gated:
         _gate(context, step.name)
     elif any(isinstance(other, CommandStep) and other.secrets for other in steps):
@@ -229,6 +238,20 @@ def _run(context: Context, steps: tuple[Step, ...]) -> None:
             runner.run(context, step)
     except (errors.StepFailed, errors.LimitExceeded) as error:
         context.fail(step, error)
+
+
+def _require_secrets(context: Context, step: Step) -> None:
+    """Stop the run where it is if the step lacks one. That fails nothing, and hides no doubt."""
+    listed = step.secrets if isinstance(step, CommandStep) else ()
+    if not (missing := ", ".join(name for name in listed if not os.environ.get(name))):
+        return
+    hint = context.resume_hint(f"set {missing} in the environment, then")
+    if step.name in context.head.reserved:
+        doubt = in_doubt(context.session.state, step.name, f", and {missing} is not set here")
+        if isinstance(step, Effect) and (step.probe or step.idempotent):
+            doubt.hints.insert(0, hint)
+        raise doubt
+    raise errors.NotFound(f"step {step.name!r} needs {missing}, which is not set here", hint)
 
 
 def _gate(context: Context, before: str | None) -> None:

@@ -1,6 +1,5 @@
 """A command's log: secrets masked, whole in Foundry Home, and as much in Git as the step asks."""
 
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -9,49 +8,21 @@ from blake3 import blake3
 from foundry_git.model import limits
 from foundry_git.model.ids import Digest, Oid
 from foundry_git.model.keys import LogMode
+from foundry_git.runner.masking import Masker
 from foundry_git.store.session import Session
 from foundry_git.system import files, permissions
 
-_MASK = b"***"
-_SHORTEST_LINE = 8  # of a secret with several lines; shorter ones, such as "}", are not secret
-
-
-class Masker:
-    """Replaces secrets in a stream, wherever the chunks happen to be cut."""
-
-    def __init__(self, secrets: Iterable[bytes]) -> None:
-        wanted = set()
-        for secret in secrets:
-            lines = [line.strip() for line in secret.splitlines()]
-            wanted |= {secret.strip(), *(line for line in lines if len(line) >= _SHORTEST_LINE)}
-        self._secrets = sorted(filter(None, wanted), key=len, reverse=True)
-        self._pattern = re.compile(b"|".join(map(re.escape, self._secrets)))
-        self._held = b""
-
-    def feed(self, chunk: bytes) -> bytes:
-        if not self._secrets:
-            return chunk
-        data = self._held + chunk
-        starts = range(max(0, len(data) - len(self._secrets[0]) + 1), len(data))
-        cut = next((at for at in starts if self._could_begin(data[at:])), len(data))
-        for found in self._pattern.finditer(data):
-            if found.start() < cut < found.end():
-                cut = found.start()
-        self._held = data[cut:]
-        return self._pattern.sub(_MASK, data[:cut])
-
-    def finish(self) -> bytes:
-        held, self._held = self._held, b""
-        return self._pattern.sub(_MASK, held) if held else b""
-
-    def _could_begin(self, end: bytes) -> bool:
-        return any(len(secret) > len(end) and secret.startswith(end) for secret in self._secrets)
-
 
 class Log:
-    def __init__(self, path: Path, secrets: Iterable[bytes], show: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, path: Path, masker: Masker | Iterable[bytes], show: Callable[[bytes], None]
+    ) -> None:
         permissions.make_folder(path.parent)
-        self.path, self._show, self._masker = path, show, Masker(secrets)
+        self.path, self._show, self._masker = (
+            path,
+            show,
+            masker if isinstance(masker, Masker) else Masker(masker),
+        )
         # Appending keeps what an earlier probe, which used up no attempt, had to say.
         self._file = path.open("ab", buffering=0)
         permissions.inherit(path)

@@ -3,7 +3,8 @@
 import os
 import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,6 +12,7 @@ from foundry_git.git.objects import EXECUTABLE, FILE, TREE, Entry, Objects
 from foundry_git.model import limits
 from foundry_git.model.errors import LimitExceeded, StepFailed
 from foundry_git.model.ids import Oid
+from foundry_git.runner.secrets import Secrets
 from foundry_git.store.session import Session
 from foundry_git.system import files
 
@@ -21,17 +23,22 @@ _RESERVED_NAME = re.compile(
     re.IGNORECASE,
 )
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # to macOS
-# Of a secret with several lines. Shorter ones, like its "-----BEGIN", are in harmless files too.
-_TELLING_LINE_BYTES = 40
 
 
 def is_reserved(name: str) -> bool:
     return bool(_RESERVED_NAME.search(_INVISIBLE.sub("", name)))
 
 
-def store_outputs(session: Session, folder: Path, secrets: Mapping[str, bytes]) -> Oid | None:
-    """The folder as a pinned tree; None if it holds no file. `secrets` are values, by name."""
-    if not _check(folder, _telltales(secrets)):
+def store_outputs(
+    session: Session, folder: Path, secrets: Secrets | Mapping[str, bytes]
+) -> Oid | None:
+    """Store the folder as a pinned tree; None if it holds no file."""
+    if not isinstance(secrets, Secrets):
+        from foundry_git.model.reporter import Reporter
+        from foundry_git.runner.workspaces import Workspaces
+
+        secrets = Secrets(session, Workspaces(session.runs, session.run_id, Reporter()))
+    if not _check(folder, partial(secrets.held_by, base=session.head.base)):
         return None
 
     def write() -> Oid:
@@ -52,7 +59,7 @@ def extract(objects: Objects, tree: Oid, folder: Path) -> None:
             path.chmod(0o755)
 
 
-def _check(folder: Path, telltales: Mapping[bytes, str]) -> bool:
+def _check(folder: Path, secrets_in: Callable[[Iterable[bytes]], list[str]]) -> bool:
     """Refuse what cannot be recorded, before any of it is. Returns whether there is a file."""
     count = size_bytes = 0
     has_file = False
@@ -67,8 +74,8 @@ def _check(folder: Path, telltales: Mapping[bytes, str]) -> bool:
     for parent, folders, names in os.walk(folder, onerror=unreadable):
         for path in (Path(parent, name) for name in (*folders, *names)):
             shown = path.relative_to(folder)
-            if secret := _secret_in(os.fsencode(shown), telltales):
-                raise _leak("the name of one of its outputs", secret)
+            if held := secrets_in([os.fsencode(shown)]):
+                raise _leak("the name of one of its outputs", held[0])
             try:
                 found = path.lstat()
                 if is_file := stat.S_ISREG(found.st_mode):
@@ -88,38 +95,15 @@ def _check(folder: Path, telltales: Mapping[bytes, str]) -> bool:
                     "put them in one archive",
                 )
             limits.check_size("its output", size_bytes, limits.FILE_BYTES, "write less")
-            if is_file and telltales and (secret := _secret_in_file(path, telltales)):
-                raise _leak(f"its output {shown}", secret)
+            if is_file and (held := secrets_in(files.chunks_of(path))):
+                raise _leak(f"its output {shown}", held[0])
     return has_file
-
-
-def _telltales(secrets: Mapping[str, bytes]) -> dict[bytes, str]:
-    """The bytes that give a secret away, and its name."""
-    found: dict[bytes, str] = {}
-    for name, value in secrets.items():
-        lines = (line.strip() for line in value.splitlines())
-        long = (one for one in lines if len(one) >= _TELLING_LINE_BYTES)
-        found |= dict.fromkeys(filter(None, (value.strip(), *long)), name)
-    return found
-
-
-def _secret_in(data: bytes, telltales: Mapping[bytes, str]) -> str | None:
-    return next((name for value, name in telltales.items() if value in data), None)
-
-
-def _secret_in_file(path: Path, telltales: Mapping[bytes, str]) -> str | None:
-    overlap_bytes, data = max(map(len, telltales)), b""
-    for chunk in files.chunks_of(path):
-        data = data[-overlap_bytes:] + chunk
-        if name := _secret_in(data, telltales):
-            return name
-    return None
 
 
 def _leak(what: str, secret: str) -> StepFailed:
     return StepFailed(
-        f"{what} holds the value of its secret {secret}, so no output was stored",
-        f"keep it out of $GIT_FOUNDRY_OUT; if {secret} is no secret, take it out of `secrets`",
+        f"{what} holds the value of the secret {secret}, so no output was stored",
+        f"keep it out of $GIT_FOUNDRY_OUT; if {secret} is no secret, unset it or commit its value",
     )
 
 

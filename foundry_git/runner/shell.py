@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import Literal
 
 from foundry_git.git.command import outside_environment
 from foundry_git.model.errors import FoundryError
@@ -13,7 +14,6 @@ from foundry_git.model.params import PARAM_PREFIX
 from foundry_git.model.step import INSIDE_VARIABLE, CommandStep
 from foundry_git.runner.context import Context
 from foundry_git.runner.editable_installs import python_path_for
-from foundry_git.runner.logs import Masker
 from foundry_git.runner.supervisor_client import Ending, Supervisors
 from foundry_git.runner.workspace import Workspace
 from foundry_git.system import bubblewrap
@@ -21,7 +21,10 @@ from foundry_git.system import bubblewrap
 _LONGEST_TEARDOWN_S = 600.0
 _SAID_BYTES = 2000
 # The file shows that the sandbox was made: bubblewrap's own failure is exit status 1 too.
-_IN_SANDBOX = ': > "$0" && exec /bin/sh -c "$1" sh'
+_IN_SANDBOX = ': > "$0" && exec "$@"'
+
+#: Only `run` and `probe` are the step's own. The others get no secret, and always have the network.
+Role = Literal["run", "probe", "setup", "teardown"]
 
 
 class Shell:
@@ -32,25 +35,23 @@ class Shell:
     ) -> None:
         self._context, self._step, self._workspace = context, step, workspace
         self.isolation = context.plan.isolation_of(step)
-        self.secrets = context.plan.secrets
+        self.secrets = context.secrets.names
+        self.masked = context.secrets.masked
         #: More variables for the command, without their prefix.
         self.variables: dict[str, object] = {"ATTEMPT": number, "COMMIT": context.head.candidate}
-
-    def masked(self, text: str) -> str:
-        masker = Masker(os.fsencode(os.environ.get(name, "")) for name in self.secrets)
-        return (masker.feed(text.encode()) + masker.finish()).decode(errors="replace")
 
     def run(
         self,
         command: str,
         *,
-        is_the_steps_own: bool,
+        role: Role = "run",
+        is_the_steps_own: bool = True,
         stdin: Path | None = None,
         output: Callable[[bytes], None],
     ) -> Ending:
-        """`setup` is not the step's own: it gets no secret, and always has the network."""
+        role = role if is_the_steps_own else "setup"
         supervisors, timeout_s = self._context.supervisors, self._step.timeout_s
-        return self._run(supervisors, command, is_the_steps_own, stdin, output, timeout_s)
+        return self._run(supervisors, command, role, stdin, output, timeout_s)
 
     def tear_down(self) -> None:
         """If the workspace is owed that. It needs no lease, so it follows a cancel too."""
@@ -64,7 +65,7 @@ class Shell:
                 try:
                     workspace.scratch.mkdir(exist_ok=True)
                     ending = self._run(
-                        own, context.plan.teardown, False, None, _tail(said), timeout_s
+                        own, context.plan.teardown, "teardown", None, _tail(said), timeout_s
                     )
                     failure = ending.failure
                 except (FoundryError, OSError) as error:
@@ -73,7 +74,7 @@ class Shell:
                 words = self.masked(said.decode(errors="replace")).strip().split("\n")[-1]
                 context.reporter.warning(
                     f"the teardown after {self._step.name!r} failed: {failure}"
-                    + f" ({words})" * bool(words)
+                    + (f" ({words})" if words else "")
                 )
         workspace.teardown_mark.unlink(missing_ok=True)
 
@@ -81,13 +82,15 @@ class Shell:
         self,
         supervisors: Supervisors,
         command: str,
-        is_the_steps_own: bool,
+        role: Role,
         stdin: Path | None,
         output: Callable[[bytes], None],
         timeout_s: float,
     ) -> Ending:
         workspace, step, said = self._workspace, self._step, bytearray()
-        words = ["/bin/sh", "-c", command]
+        is_the_steps_own = role in ("run", "probe")
+        # A probe answers with its exit status, and a teardown should get as far as it can.
+        shell = words = ["/bin/sh", "-ec" if role in ("run", "setup") else "-c", command, "sh"]
         env: Mapping[str, str] = self._environment(with_secrets=is_the_steps_own)
         started = workspace.scratch / f"started-{os.urandom(8).hex()}"
         if self.isolation == "sandbox":
@@ -96,7 +99,7 @@ class Shell:
             mounts = sandbox.mounts_for(self._context.workspaces, self._context.plan, workspace)
             has_network = step.has_network() or not is_the_steps_own
             words = bubblewrap.command(mounts, workspace.path, has_network=has_network)
-            words += ["/bin/sh", "-c", _IN_SANDBOX, str(started), command]
+            words += ["/bin/sh", "-c", _IN_SANDBOX, str(started), *shell]
             env = sandbox.environment_for(self._context.workspaces, env, {*step.env, *step.secrets})
         keep = _tail(said)
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foundry_git.runner.logs import Masker
+from foundry_git.runner.masking import Masker
 from tests.runner.support import check, effect, lines, work
 
 SECRET = "s3cr3t-$'\"-value"

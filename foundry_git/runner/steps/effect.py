@@ -12,7 +12,7 @@ from foundry_git.model.errors import EffectInDoubt, FoundryError, LimitExceeded,
 from foundry_git.model.ids import Oid
 from foundry_git.model.kinds.effect import COMMAND_RESULT, NOT_DONE_EXIT_CODE, Effect
 from foundry_git.model.retries import pause_before
-from foundry_git.runner.attempt import Attempt, check_secrets, open_workspace
+from foundry_git.runner.attempt import Attempt, open_workspace
 from foundry_git.runner.context import Context
 from foundry_git.runner.supervisor_client import Ending, NotStarted
 from foundry_git.store import effects
@@ -24,7 +24,6 @@ def run(context: Context, step: Effect) -> None:
     session, key = context.session, step.name
     if key in context.head.reserved and not (step.probe or step.idempotent):
         raise in_doubt(session.state, key)
-    check_secrets(step)
     # The ledger counts each start of the command. A try that only asks the probe is counted here.
     tries = context.head.steps[key].retries
     if tries:

@@ -1,0 +1,113 @@
+"""A run's secrets: the variables to withhold from its steps, and the values never to store."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache, cached_property, partial
+
+from foundry_git.git.objects import GITLINK
+from foundry_git.lineage.branches import Branch
+from foundry_git.lineage.declared_secrets import declared_secrets
+from foundry_git.model.errors import FoundryError, Hint, RemoteUnavailable
+from foundry_git.model.ids import Oid
+from foundry_git.model.kinds.land import target_branch
+from foundry_git.runner import credentials
+from foundry_git.runner.masking import Finder, Masker
+from foundry_git.runner.workspaces import Workspaces
+from foundry_git.store.session import Session
+from foundry_git.system import files
+
+_LFS_POINTER = re.compile(rb"version https://git-lfs\S*\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")
+
+
+class Secrets:
+    def __init__(self, session: Session, workspaces: Workspaces) -> None:
+        self._session, self._repo, self._workspaces = session, session.repo, workspaces
+        self._holds = cache(self._commit_holds)
+        self._has_looked = False
+
+    def look_at_the_target(self) -> None:
+        """Learn the names that a shared run's target has now. Call this before any command."""
+        session, plan = self._session, self._session.state.plan
+        branch = target_branch(plan) or plan.start_branch
+        if session.remote and branch and not self._has_looked:
+            self._has_looked = True
+            with suppress(RemoteUnavailable):  # the last copy of it serves
+                Branch(self._repo, session.remote, branch).tip()
+            for name in ("names", "_values", "_finder"):
+                vars(self).pop(name, None)
+
+    @cached_property
+    def names(self) -> set[str]:
+        """The variables that reach only the steps that list them."""
+        return declared_secrets(self._repo, self._session.state, self._session.remote)
+
+    def masker(self) -> Masker:
+        return Masker(self._values)
+
+    def masked(self, text: str) -> str:
+        masker = self.masker()
+        return (masker.feed(os.fsencode(text)) + masker.finish()).decode(errors="replace")
+
+    def mask_error(self, error: FoundryError) -> None:
+        """Mask its message and its advice. The commands in its hints must stay as they are."""
+        error.message = self.masked(error.message)
+        error.args = (error.message,)
+        error.hints = [Hint(self.masked(reason), command) for reason, command in error.hints]
+
+    def held_by(self, chunks: Iterable[bytes], base: Oid) -> list[str]:
+        """Return the names of those in the stream. A value that `base` holds is no secret."""
+        found, is_old = self._finder.forms_in(chunks), partial(self._holds, base)
+        new = (value for form, value in found.items() if not (is_old(value) or is_old(form)))
+        return sorted({self._values[value] for value in new})
+
+    def in_change(self, base: Oid, tree: Oid, message: str = "") -> list[str]:
+        """Return "NAME in PATH" for each secret that `tree` or `message` adds to `base`."""
+        if not self._values:
+            return []
+        places = [(name, "the commit message") for name in self.held_by([message.encode()], base)]
+        for path, blob in self._changed_files(base, tree):
+            in_name = self.held_by([os.fsencode(path)], base)
+            places += [(name, f"the name of {path}") for name in in_name]
+            places += [(name, path) for name in self.held_by(self._content(blob), base)]
+        return [f"{name} in {self.masked(place)}" for name, place in places]
+
+    @cached_property
+    def _values(self) -> dict[bytes, str]:
+        """Every value that is known, with a name for it."""
+        repo, names = self._repo, self.names
+        found = [
+            *credentials.in_git_settings(repo, self._workspaces.template.settings),
+            *credentials.in_files(repo, self._workspaces.included, names),
+            *credentials.in_variables(repo, os.environ),
+            *((name, os.fsencode(os.environ.get(name, ""))) for name in sorted(names)),
+        ]
+        return {value.strip(): name for name, value in found if value.strip()}
+
+    @cached_property
+    def _finder(self) -> Finder:
+        return Finder(self._values)
+
+    def _commit_holds(self, commit: Oid, value: bytes) -> bool:
+        # On standard input, since any user of the machine can read a command's arguments.
+        flags = ("-q", "-F", "--all-match", "--no-textconv", "--no-recurse-submodules", "-f", "-")
+        lines = b"".join(line + b"\n" for line in value.splitlines() if line.strip())
+        return self._repo.git.ask("grep", *flags, commit, "--", ":/", stdin=lines) is not None
+
+    def _changed_files(self, base: Oid, tree: Oid) -> Iterator[tuple[str, Oid]]:
+        git = self._repo.git.with_index(self._repo.git_dir / "no-index")
+        rows = git.fields("diff-tree", "-r", "-z", "--no-renames", "--diff-filter=d", base, tree)
+        for facts, path in zip(rows[::2], rows[1::2], strict=True):
+            _, mode, _, blob, _ = facts.split()
+            if int(mode, 8) != GITLINK:
+                yield path, Oid(blob)
+
+    def _content(self, blob: Oid) -> Iterator[bytes]:
+        """Yield its bytes and, if it points to a file of Git LFS, that file's too."""
+        for chunk in self._repo.objects.stream(blob):
+            yield chunk
+            if pointer := _LFS_POINTER.match(chunk):
+                name = pointer[1].decode()
+                path = self._repo.common_dir / "lfs/objects" / name[:2] / name[2:4] / name
+                yield from files.chunks_of(path) if path.is_file() else ()
