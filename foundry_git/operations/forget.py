@@ -6,7 +6,6 @@ The order is that of `archive`: the tombstone, the journal's ref on its host, th
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from msgspec import Struct, field
 
@@ -18,9 +17,10 @@ from foundry_git.model.reporter import Reporter
 from foundry_git.model.text import some_of
 from foundry_git.operations import forget_here
 from foundry_git.operations.archive_survey import Survey, is_needed_by
+from foundry_git.operations.checkout import last_checkout
 from foundry_git.operations.forget_holders import Holdings, holdings_of, other_holders
 from foundry_git.operations.inside_step import refuse_inside_step
-from foundry_git.store import local_flags, locations, moved_hosts
+from foundry_git.store import locations, moved_hosts
 from foundry_git.store.archive import Archived, Row, known_shards
 from foundry_git.store.archive_host import Host
 from foundry_git.store.remote_choice import deciding_remote, default_remote
@@ -154,9 +154,10 @@ class _Forgetter:
             hints += [Hint(f"what it published as {some_of(sorted(holdings.artifacts))}")]
         if others := done.also_held_by:
             hints += [Hint(f"objects that other runs hold too: {some_of(others, 10)}")]
-        checkout = runs.ledger_path.exists() and runs.ledger.flag(self._id, local_flags.CHECKOUT)
-        if checkout and Path(checkout).exists():
-            hints += [Hint("your checkout of it", f"git worktree remove {shlex.quote(checkout)}")]
+        checkout = runs.ledger_path.exists() and last_checkout(runs, self._id)
+        if checkout and checkout.exists():
+            remove = f"git worktree remove {shlex.quote(str(checkout))}"
+            hints += [Hint("your checkout of it", remove)]
         for name in done.remotes:
             hints += [Hint(f"objects that {name} has yet to collect; on a forge, ask its support")]
         return [*hints, Hint("objects that Git has yet to collect here", "git gc --prune=now")]

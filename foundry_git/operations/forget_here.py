@@ -38,8 +38,9 @@ def purge(runs: Runs, run_id: str, tombstone: Row, reporter: Reporter) -> list[H
     left = list(_remove_workspaces(Workspaces(runs, run_id, reporter), again))
     if (logs := locations.logs_dir(repo.home, run_id)).exists():
         files.remove_tree(logs)
-    if _mentions(notify_log := repo.home / LOG_NAME, run_id):
-        notify_log.unlink(missing_ok=True)
+    for path in (repo.home / LOG_NAME, repo.home / "report.html"):
+        if _mentions(path, run_id):
+            path.unlink(missing_ok=True)
     failpoints.reach("forget.folders")
     drop_refs(repo, [run_id])
     delete_refs(repo, repo.list_refs(f"{locations.ORPHANS}{run_id}/"))

@@ -1,12 +1,14 @@
 """`logs`: what a run's commands printed."""
 
 import os
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from foundry_git.git.repo import Repo
 from foundry_git.model import fold, limits
 from foundry_git.model.errors import Hint, NotFound
 from foundry_git.model.head import Head
@@ -17,7 +19,7 @@ from foundry_git.operations.values import LogChunk
 from foundry_git.store import leases
 from foundry_git.store.locations import log_path, logs_dir
 from foundry_git.store.runs import Runs
-from foundry_git.system import files, locks
+from foundry_git.system import files, locks, permissions
 
 _FOLLOW_PAUSE_S = 0.2
 _CONTROLLER_BYTES = 64 * limits.KIB
@@ -139,3 +141,11 @@ def _attempts(runs: Runs, state: State) -> dict[tuple[str, int], Oid | None]:
     for name, done in runs.ledger.head(run_id).steps.items():
         found.setdefault((name, done.attempts + 1), None)
     return found
+
+
+def report_file(repo: Repo, run_id: str) -> Path:
+    """Choose a file for the run's report. It quotes the logs, so it goes whenever they do."""
+    if not permissions.can_write(repo.home):
+        return Path(tempfile.mkdtemp(prefix="git-foundry-")) / "report.html"
+    permissions.make_folder(folder := logs_dir(repo.home, run_id))
+    return folder / "report.html"

@@ -118,7 +118,7 @@ def test_an_output_that_holds_a_secret_fails_the_step_unstored(
     monkeypatch.setenv("TOKEN", SECRET + "\n")
     run = f'OUT=$GIT_FOUNDRY_OUT TOKEN=$(echo "$TOKEN"); echo x > "$OUT/fine"; {write}'
     error = driver.stops("STEP_FAILED", kind(run, secrets=["TOKEN"]))
-    assert "holds the value of its secret TOKEN" in error.message and SECRET not in error.message
+    assert "holds the value of the secret TOKEN" in error.message and SECRET not in error.message
     assert SECRET.encode() not in every_object(project)
     assert driver.call("outputs") == []
 
@@ -128,7 +128,7 @@ def test_an_effect_whose_output_holds_a_secret_is_done_without_it(project, drive
     harmless = check('echo "$KEY" | head -1 > "$GIT_FOUNDRY_OUT/x"', secrets=["KEY"])
     leaky = effect('echo $KEY > "$GIT_FOUNDRY_OUT/receipt"', secrets=["KEY"])
     assert driver.run(harmless, leaky).status == "succeeded"
-    assert "holds the value of its secret KEY" in driver.heard.warnings[-1]
+    assert "holds the value of the secret KEY" in driver.heard.warnings[-1]
     assert SECRET.encode() not in every_object(project)
 
 

@@ -1,5 +1,4 @@
 import sys
-import tempfile
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +7,7 @@ import click
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, write
 from foundry_git.model.errors import Usage
+from foundry_git.operations.logs import report_file
 from foundry_git.system import permissions
 from foundry_git.views.report import render_report
 from foundry_git.views.review import review_run
@@ -41,7 +41,7 @@ def report_command(
     review = review_run(call.runs, run, remote)
     content = render_report(review, form)
     if output is None and form == "html" and sys.stdout.isatty() and not call.json:
-        path = _default_file(call.repo.home)  # a page is of no use on a terminal
+        path = report_file(call.repo, review.head.id)  # a page is of no use on a terminal
     fields = {"id": review.head.id, "format": form, "path": None, "content": content}
     if path:
         try:
@@ -56,8 +56,3 @@ def report_command(
         call.result(fields, "")
     else:
         write(content.encode())
-
-
-def _default_file(home: Path) -> Path:
-    folder = home if permissions.can_write(home) else Path(tempfile.mkdtemp(prefix="git-foundry-"))
-    return folder / "report.html"

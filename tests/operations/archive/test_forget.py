@@ -151,3 +151,22 @@ def test_it_names_the_runs_that_hold_the_same_objects(world):
     laptop.call("archive", ["forked"])
     assert laptop.call("forget", "fix").also_held_by == ["forked", "same-output"]
     assert len(refs(laptop, "refs/foundry/runs")) == 2
+
+
+@pytest.mark.parametrize("verb", [("forget", "--yes"), ("archive",)], ids=lambda verb: verb[0])
+def test_a_report_goes_with_the_logs_that_it_quotes(project, driver, verb):
+    driver.run(step("test", "test", run="echo LEAK$((6 * 7))"))
+    with Terminal(["git-foundry", "report", driver.id], project.path) as terminal:
+        assert terminal.wait() == 0
+    home = project.path / ".git/foundry"
+    assert any(b"LEAK42" in path.read_bytes() for path in home.rglob("report.html"))
+    project.foundry(*verb, driver.id)
+    assert not files_holding(project.path, "LEAK42")
+
+
+def test_it_names_the_checkout_that_a_person_made(project, driver, tmp_path):
+    driver.run(step("work", "work", run="touch new"), REVIEW)
+    project.foundry("checkout", driver.id, tmp_path / "mine")
+    project.foundry("cancel", driver.id)
+    named = project.json("forget", driver.id, "--yes")["outOfReach"]
+    assert f"your checkout of it: git worktree remove {tmp_path / 'mine'}" in named
