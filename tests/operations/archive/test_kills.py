@@ -57,5 +57,5 @@ def test_a_kill_at_every_write(world, remote, args):
         assert (report.runs, report.problems, report.notes) == (0, [], []), points[number]
         assert not objects_hold(laptop, SECRET) and not objects_hold(world.server, SECRET)
         assert not files_holding(laptop.path, SECRET)
-        assert len(refs(world.server, "refs/foundry/runs")) == (2 if remote else 0)
+        assert refs(world.server, "refs/foundry/runs") == []
         assert laptop.call("get_run", near).archived

@@ -219,7 +219,7 @@ def test_an_administrator_archives_and_forgets_on_the_server(world):
     server.foundry("forget", "job", "--yes", **ON_THE_SERVER)
     assert server.json("archive", "--older-than", "0s", **ON_THE_SERVER)["archived"] == ["fix"]
     assert not objects_hold(server, SECRET) and not objects_hold(server, SECRET[::-1])
-    assert len(refs(server, "refs/foundry/runs")) == 2
+    assert refs(server, "refs/foundry/runs") == []
     for maintenance in ("fsck", "rebuild", "prune", "list"):
         assert "warning" not in server.foundry(maintenance, **ON_THE_SERVER).stderr
     assert laptop.call("fetch") == laptop.call("list_runs") == []
@@ -248,7 +248,8 @@ def test_a_move_takes_the_archive_along(world, is_gone):
 
     moved = mover.json("share", "--moved-from", "origin", "--remote", "new", *["--gone"] * is_gone)
 
-    assert [run["id"] for run in moved] == ["open"] and len(refs(new, "refs/foundry/runs")) == 3
+    assert [run["id"] for run in moved] == ["open"]
+    assert refs(new, "refs/foundry/runs") == ["refs/foundry/runs/open"]
     fresh = Clone(new.clone("fresh", "--depth=1").path)
     assert verdict(fresh, remote="origin") == "verified"
     refusal("RUN_EXISTS", job, fresh, "secret")
