@@ -1,7 +1,9 @@
-"""Commit messages: a short title, trailers, and the messages of commits that become one."""
+"""Commit messages: reading them, and giving them a short title, trailers and co-authors."""
 
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from foundry_git.git.command import Git
@@ -9,7 +11,20 @@ from foundry_git.model.errors import LimitExceeded
 from foundry_git.model.ids import Oid
 from foundry_git.model.text import title_of
 
-_TRAILER = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]*: .*")
+#: With none of the user's settings, which could rename trailers or take "#12" for a comment.
+_PARSER = Git(
+    Path("/"),
+    ("-c", "core.commentChar=\x01"),
+    {
+        "GIT_DIR": os.devnull,
+        "GIT_CONFIG_GLOBAL": os.devnull,
+        "GIT_CONFIG_NOSYSTEM": "1",
+        "GIT_CONFIG_COUNT": "0",
+        "GIT_CONFIG_PARAMETERS": "",
+    },
+)
+#: Git takes these for trailers too: an address, and the title of a commit that was squashed in.
+_NO_TRAILER = re.compile(r"\w+://|(build|chore|ci|docs|feat|fix|perf|refactor|revert|style|test): ")
 _MOST_COMMITS = 10_000
 
 
@@ -20,6 +35,19 @@ class Wording(NamedTuple):
     author: str | None = None  # with a time; None for the user, now
 
 
+class Original(NamedTuple):
+    """One of the commits that a change was made in."""
+
+    oid: Oid
+    author: str  # with a time
+    message: str
+
+
+class Parts(NamedTuple):
+    text: str
+    trailers: list[str]  # as they were written, each with the lines that continue it
+
+
 def with_short_title(text: str) -> str:
     """`text` whole, below a title of its own if its first line will not do for one."""
     title, (first, _, rest) = title_of(text), text.partition("\n")
@@ -27,13 +55,38 @@ def with_short_title(text: str) -> str:
     return f"{title}\n\n{body}".strip()
 
 
+def split_trailers(message: str) -> Parts:
+    """Take the trailers off a message. Other lines of their paragraph stay with the text."""
+    lines = message.strip().split("\n")
+    start = max((number for number, line in enumerate(lines) if not line.strip()), default=0)
+    keys = set()
+    if start and any(":" in line for line in lines[start:]):
+        # Git only reads here. If it wrote the message, it would respell the user's own lines.
+        data = f"{message.strip()}\n".encode(errors="replace")
+        parsed = _PARSER.text("interpret-trailers", "--parse", "--no-divider", stdin=data)
+        keys = {line.partition(":")[0] for line in parsed.split("\n") if line}
+    text, trailers = lines[:start], list[list[str]]()
+    is_trailer = False
+    for line in lines[start:]:
+        if is_trailer and line[0].isspace():
+            trailers[-1].append(line)
+            continue
+        key, colon, _ = line.partition(":")
+        is_trailer = bool(colon) and key.rstrip() in keys and not _NO_TRAILER.match(line)
+        if is_trailer:
+            trailers.append([line])
+        else:
+            text.append(line)
+    return Parts("\n".join(text).rstrip(), ["\n".join(one) for one in trailers])
+
+
 def with_trailers(message: str, trailers: Iterable[str]) -> str:
     """Add those that it lacks, in its own block of trailers if it ends in one."""
-    message = message.strip()
-    _, gap, last = message.rpartition("\n\n")
-    has_block = gap and all(map(_TRAILER.fullmatch, last.split("\n")))
-    new = [line for line in dict.fromkeys(trailers) if not (has_block and line in last.split("\n"))]
-    return "\n".join([message, *[""] * (not has_block), *new]) if new else message
+    message, wanted = message.strip(), dict.fromkeys(trailers)
+    present = set(split_trailers(message).trailers if wanted else ())
+    if not (new := [one for one in wanted if one not in present]):
+        return message
+    return message + ("\n" if present else "\n\n") + "\n".join(new)
 
 
 def with_co_authors(wording: Wording, authors: Iterable[str]) -> Wording:
@@ -50,21 +103,21 @@ def person(stamp: str) -> str:
     return stamp.rpartition(">")[0] + ">"
 
 
-def commits_in(git: Git, old: Oid, new: str) -> list[Wording]:
+def commits_in(git: Git, old: Oid, new: str) -> list[Original]:
     """What `new` has and `old` lacks, oldest first. Merges count only if they are all."""
     flags = ("--reverse", "--topo-order", "--no-commit-header", "--encoding=UTF-8", "--date=raw")
     for merges in ("--no-merges", "--merges"):
         query = (
             merges,
             f"--max-count={_MOST_COMMITS + 1}",
-            "--format=%an <%ae> %ad%x00%B%x00",
+            "--format=%H%x00%an <%ae> %ad%x00%B%x00",
             new,
             f"^{old}",
             "--",
         )
         fields = git.output("rev-list", *flags, *query).decode(errors="replace").split("\0")
-        pairs = zip(fields[::2], fields[1::2], strict=False)
-        if found := [Wording(message.strip(), author.lstrip("\n")) for author, message in pairs]:
+        rows = zip(fields[::3], fields[1::3], fields[2::3], strict=False)
+        if found := [Original(Oid(oid.strip()), by, text.strip()) for oid, by, text in rows]:
             break
     if len(found) > _MOST_COMMITS:
         raise LimitExceeded(
@@ -72,12 +125,3 @@ def commits_in(git: Git, old: Oid, new: str) -> list[Wording]:
             "squash them, or check which branch it is for",
         )
     return found
-
-
-def squashed(commits: Sequence[Wording]) -> Wording:
-    """One commit for them all: by the first author, with the others as co-authors."""
-    message = "\n\n".join(dict.fromkeys(commit.message for commit in commits if commit.message))
-    return with_co_authors(
-        Wording(message or "(no message)", commits[0].author),
-        [c.author for c in commits if c.author],
-    )

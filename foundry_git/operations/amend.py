@@ -2,14 +2,16 @@
 
 import shlex
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
-from foundry_git.git.commit_message import commits_in, with_co_authors
+from foundry_git.git.commit_message import Original, Wording, with_co_authors
 from foundry_git.git.edit_checkout import EditCheckout
 from foundry_git.git.merge import marks_left, replay
 from foundry_git.git.names import warn_if_ambiguous
 from foundry_git.git.repo import Repo
+from foundry_git.git.squash import squashed_message
 from foundry_git.lineage.protected_paths import refuse_protected
 from foundry_git.model import fold, limits
 from foundry_git.model.candidate import (
@@ -33,7 +35,7 @@ from foundry_git.operations.checkout import check_can_edit, last_checkout
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.open_run import open_run
 from foundry_git.runner.builds import builds_in, builds_to_repeat
-from foundry_git.runner.candidate_commit import reworded, wording_of, write_candidate
+from foundry_git.runner.candidate_commit import own_commits, reworded, wording_of, write_candidate
 from foundry_git.runner.rebase import warn_of_other_trees
 from foundry_git.store import local_flags
 from foundry_git.store.pins import pin
@@ -43,8 +45,10 @@ from foundry_git.store.runs import Runs
 class _Edit(NamedTuple):
     on: Oid  # the candidate that it was made on
     commit: Oid
-    authors: list[str]
+    commits: list[Original]  # those that the person made
     checkout: EditCheckout | None
+    #: The first of `commits` is the candidate itself, as after `git commit --amend`.
+    is_rewrite: bool = False
 
 
 def amend(
@@ -101,15 +105,18 @@ def _facts(runs: Runs, state: State, edit: _Edit | None, message: str | None) ->
     repo, head = runs.repo, state.head
     assert head.tree is not None
     tree = _merged(repo, head, edit) if edit else head.tree
-    wording = wording_of(repo, state)
+    before = wording_of(repo, state)
+    wording = _with_commits(before, edit) if edit else before
     facts: list[Fact] = []
-    if message is not None and message != head.message:
+    if message is not None and (message != head.message or wording != before):
         wording, facts = reworded(wording, message), [MessageSet(message)]
+    elif head.message and wording != before:  # or a fork would go back to the earlier one
+        facts = [MessageSet(wording.message)]
     write = partial(write_candidate, repo, head.id, head.plan_digest, tree, head.base)
     # A conflict that has no marks may be right as it is.
     is_settling = head.conflict or (head.pushed and edit and edit.commit not in head.pushed)
     if edit is None or (tree == head.tree and not (is_settling and message is None)):
-        if facts and head.candidate != head.base:
+        if (facts or wording != before) and head.candidate != head.base:
             facts.append(CandidateReworded(write(wording), for_landing=False))
         return facts
     check_can_edit(runs, state)
@@ -119,7 +126,9 @@ def _facts(runs: Runs, state: State, edit: _Edit | None, message: str | None) ->
             Hint("to drop the change", f"git foundry cancel {head.id}"),
         )
     refuse_protected(repo, state.plan, head.base, tree)
-    candidate = write(with_co_authors(wording, edit.authors))
+    authors = [one.author for one in edit.commits]
+    authors += [repo.stamp("AUTHOR")] if edit.checkout else []
+    candidate = write(with_co_authors(wording, authors))
     facts.append(CandidateSet(candidate, tree, edit.commit, str(repo.identity)))
     if head.conflict:
         if marks := marks_left(repo, head.base, candidate, head.conflict.labels):
@@ -136,6 +145,16 @@ def _facts(runs: Runs, state: State, edit: _Edit | None, message: str | None) ->
         if has_begun and done.status not in ("succeeded", "waiting") and step.name not in builds:
             facts.append(WorkSkipped(step.name, done.outputs, done.made_for or tree))
     return facts + builds_to_repeat(runs, state)
+
+
+def _with_commits(wording: Wording, edit: _Edit) -> Wording:
+    """Squash the messages of the person's commits into the candidate's."""
+    if not edit.commits:
+        return wording
+    candidate = [] if edit.is_rewrite else [Original(edit.on, "", wording.message)]
+    # A `fixup!` may name a commit that an earlier `amend` has squashed already.
+    message = squashed_message([*candidate, *edit.commits], drop_markers=True)
+    return wording._replace(message=message or wording.message)
 
 
 def _merged(repo: Repo, head: Head, edit: _Edit) -> Oid:
@@ -177,7 +196,7 @@ def _find_edit(runs: Runs, state: State, source: str | None) -> _Edit | None:
             Hint(command=f"git foundry checkout {run_id}"),
         )
     if on := _made_on(runs, state, commit):
-        return _Edit(on, commit, _authors(repo, on, commit), None)
+        return _Edit(on, commit, own_commits(repo.git, on, commit), None)
     raise Usage(
         f"{source} does not descend from a candidate of run {run_id}; nothing was recorded",
         Hint("to edit the candidate", f"git foundry checkout {run_id}"),
@@ -197,28 +216,27 @@ def _made_on(runs: Runs, state: State, commit: Oid) -> Oid | None:
     return next((on for on in latest_first if runs.repo.is_ancestor(on, commit)), None)
 
 
-def _authors(repo: Repo, on: Oid, commit: Oid) -> list[str]:
-    return [one.author for one in commits_in(repo.git, on, commit) if one.author]
-
-
 def _edit_in(runs: Runs, state: State, edits: EditCheckout) -> _Edit:
     repo = runs.repo
-    on, tree, tip, user = edits.record[1], edits.snapshot(), edits.head(), repo.stamp("AUTHOR")
-    authors = [user]
-    if tip and not repo.is_ancestor(on, tip):
-        # The person may have switched to a branch that they made on an older candidate.
-        older = _made_on(runs, state, tip)
-        on = older if older and not repo.is_ancestor(older, on) else on
-    if tip and repo.is_ancestor(on, tip):
-        authors = [*_authors(repo, on, tip), user]
-        if tree == repo.objects.commit(tip).tree:
-            return _Edit(on, tip, authors, edits)
+    on, tree, user = edits.record[1], edits.snapshot(), repo.stamp("AUTHOR")
+    tip = edits.head() or on
+    # The person may have switched to a branch that they made on an older candidate.
+    made_on = on if repo.is_ancestor(on, tip) else _made_on(runs, state, tip)
+    if made_on and not repo.is_ancestor(made_on, on):
+        on = made_on
+    commits = own_commits(repo.git, on, tip)
+    if made_on is None:  # `git commit --amend` and `git rebase` keep the author and the date
+        author = wording_of(repo, state).author
+        commits = list(dropwhile(lambda one: one.author != author, commits))
+    edit = partial(_Edit, on, commits=commits, checkout=edits, is_rewrite=made_on is None)
+    if made_on == on and tree == repo.objects.commit(tip).tree:
+        return edit(tip)
     if tree == repo.objects.commit(on).tree:
-        return _Edit(on, on, authors, edits)
+        return edit(on)
     write = partial(
         repo.objects.write_commit_as, tree, [on], "Edit by hand\n", author=user, committer=user
     )
-    return _Edit(on, pin(repo, state.head.id, write), authors, edits)
+    return edit(pin(repo, state.head.id, write))
 
 
 def _was_amended_last(runs: Runs, head: Head) -> bool:
@@ -226,6 +244,8 @@ def _was_amended_last(runs: Runs, head: Head) -> bool:
         event = runs.ledger.event(head.id, seq)
         if isinstance(event.fact, CandidateSet):
             return event.token > 0
+        if isinstance(event.fact, CandidateReworded):
+            return not event.fact.for_landing
         if not (
             event.fact.is_bookkeeping
             or isinstance(event.fact, WorkSkipped | WorkReturned | ConflictSettled)

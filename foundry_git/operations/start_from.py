@@ -1,11 +1,11 @@
 """`run --from`: a run that starts with a person's own commits."""
 
-from foundry_git.git.commit_message import Wording, commits_in, squashed
+from foundry_git.git.commit_message import Wording
 from foundry_git.git.merge import Replayed, replay
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
+from foundry_git.git.squash import squashed, squashed_message
 from foundry_git.lineage.branches import Branch, default_branch
-from foundry_git.lineage.change import without_claims
 from foundry_git.lineage.protected_paths import refuse_protected
 from foundry_git.model.candidate import CandidateSet, MessageSet, check_takes_a_change
 from foundry_git.model.errors import Hint, Usage
@@ -28,7 +28,7 @@ from foundry_git.operations.sealing import (
     seal_draft,
 )
 from foundry_git.operations.start_after import Footing, footing_on, is_trusted
-from foundry_git.runner.candidate_commit import reworded, write_candidate
+from foundry_git.runner.candidate_commit import own_commits, reworded, write_candidate
 from foundry_git.runner.conflicts import conflict_facts
 from foundry_git.store.runs import Runs
 
@@ -73,14 +73,9 @@ def seal_from(
             "name the branch with your commits; for the remote's copy of the target, add --remote",
         )
     refuse_protected(repo, plan, fork_point, source)
-    commits = [
-        one._replace(message=without_claims(one.message))
-        for one in commits_in(repo.git, tip, source)
-    ]
+    commits = own_commits(repo.git, tip, source)
     wording = squashed(commits)
-    draft = draft.with_story(
-        story or "\n\n".join(one.message for one in commits).strip() or wording.message
-    )
+    draft = draft.with_story(story or squashed_message(commits) or wording.message)
     run_id = draft.choose_id(run_id)
     wording = reworded(wording, message) if message else wording
     facts += [MessageSet(message)] if message else []

@@ -3,8 +3,10 @@
 import re
 from functools import partial
 
-from foundry_git.git.commit_message import Wording, with_trailers
+from foundry_git.git.command import Git
+from foundry_git.git.commit_message import Original, Wording, commits_in, with_trailers
 from foundry_git.git.repo import Repo
+from foundry_git.git.squash import squashed_message
 from foundry_git.lineage.change import story_message, with_claim, without_claims
 from foundry_git.lineage.plan_snapshot import read_story
 from foundry_git.model.ids import Digest, Oid
@@ -43,7 +45,17 @@ def wording_of(repo: Repo, state: State) -> Wording:
     return Wording(without_claims(commit.message), commit.author)
 
 
+def own_commits(git: Git, old: Oid, new: str) -> list[Original]:
+    """List what `new` has and `old` lacks, oldest first, without the trailers of any run."""
+    return [one._replace(message=without_claims(one.message)) for one in commits_in(git, old, new)]
+
+
+def message_of_commits(git: Git, old: Oid, new: str) -> str:
+    """Squash the messages of what `new` has and `old` lacks. Empty if there are none."""
+    return squashed_message(own_commits(git, old, new))
+
+
 def reworded(wording: Wording, message: str) -> Wording:
-    """Another message, which still credits the co-authors."""
-    credits = re.findall(r"(?im)^Co-authored-by: .*$", wording.message)
+    """Give it another message, which keeps its co-authors and sign-offs."""
+    credits = re.findall(r"(?im)^(?:Co-authored|Signed-off)-by: .*$", wording.message)
     return wording._replace(message=with_trailers(message, credits))
