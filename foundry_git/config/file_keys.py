@@ -87,7 +87,7 @@ class Profile(Shape, frozen=True, kw_only=True):
     ) = None
     setup_files: Annotated[
         tuple[Pathspec, ...],
-        key("Git pathspecs that setup reads. Runs that agree on them share it.", '["uv.lock"]'),
+        key("Git pathspecs that setup reads. They decide when keep is reused.", '["uv.lock"]'),
     ] = ()
     teardown: (
         Annotated[Command, key("Runs after a step, however it ended.", '"docker compose down"')]

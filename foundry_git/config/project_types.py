@@ -1,16 +1,20 @@
 """Recognising a project, and how to set it up and test it in a clean checkout.
 
-A setup command runs again after every cleaning, and must leave tracked files alone. It asks in the
-checkout whether there is a lock file, since the one in the user's folder may not be committed.
+A setup command runs under `sh -e` after every cleaning, so it must be quick on an existing install
+and leave tracked files alone. It asks in the checkout whether there is a lock file, since the one
+in the user's folder may not be committed. Its files are named by pattern, so that those which the
+project gains later count too.
 """
 
 import json
 import os
 import re
 import shlex
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from foundry_git.config.requirements_files import with_included
 from foundry_git.config.toml_file import Table, parse
 from foundry_git.model import limits
 from foundry_git.model.config_place import Place
@@ -25,7 +29,13 @@ _REQUIREMENTS = (
 )
 _PYTHON_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "tox.ini", *_REQUIREMENTS)
 _PYTEST_FILES = ("pytest.ini", "pytest.toml", "conftest.py", "tests/conftest.py")
-_NPM_FILES = (":(glob)**/package.json", "package-lock.json", "npm-shrinkwrap.json", ".npmrc")
+# In a Git pathspec, `*` matches a slash too.
+_NPM_FILES = (
+    *("*package.json", "*package-lock.json", "*npm-shrinkwrap.json", "yarn.lock", "*.npmrc"),
+    *(".nvmrc", ".node-version", "*.tgz", "patches/"),
+)
+_PIP_FILES = ("*requirements*.txt", "*constraints*.txt", "*.whl")
+_PACKAGING_FILES = ("*pyproject.toml", ":(glob)**/setup.py", "*setup.cfg", ".python-version")
 _PACKAGE_FILES = ("pyproject.toml", "setup.py")
 # Not `activate`, which holds the path at which the environment was made.
 _USE_VENV = 'export VIRTUAL_ENV="$PWD/.venv" PATH="$PWD/.venv/bin:$PATH"'
@@ -75,7 +85,7 @@ def _recognise(root: Path, test: str) -> Project:
     if _has(root, "Cargo.toml"):
         setup = "test -f Cargo.lock || cargo generate-lockfile"
         return Project("cargo", "cargo test", setup, ("target",))._replace(
-            setup_files=(":(glob)**/Cargo.toml", "Cargo.lock", "rust-toolchain*", ".cargo/"),
+            setup_files=(":(glob)**/Cargo.toml", "Cargo.lock", "rust-toolchain*", "*.cargo/*"),
             writable=("~/.cargo/registry", "~/.cargo/git"),
         )
     if _has(root, "go.mod"):
@@ -91,13 +101,21 @@ def _recognise(root: Path, test: str) -> Project:
 
 def _builds_on_install(root: Path) -> str | None:
     """The file which shows that an install may put something made from any file in a kept path."""
-    signs = {
-        "package.json": r'"(pre|post)?install"\s*:',
-        "pyproject.toml": r"build-backend\s*=\s*.(maturin|scikit_build|mesonpy)",
-    }
-    return next(
-        (n for n, sign in signs.items() if re.search(sign, read_other(root / n) or "")), None
-    )
+    manifests = [root / "package.json", *_workspace_manifests(root)]
+    signs = dict.fromkeys(manifests, r'"(pre|post)?install"\s*:')
+    signs[root / "pyproject.toml"] = r"build-backend\s*=\s*.(maturin|scikit_build|mesonpy)"
+    found = (path for path, sign in signs.items() if re.search(sign, read_other(path) or ""))
+    return next((str(path.relative_to(root)) for path in found), None)
+
+
+def _workspace_manifests(root: Path) -> list[Path]:
+    try:
+        listed = _table(json.loads(read_other(root / "package.json") or "{}")).get("workspaces")
+        patterns = listed.get("packages") if isinstance(listed, dict) else listed
+        found = {path for one in patterns or () for path in root.glob(f"{one}/package.json")}
+    except (ValueError, TypeError, RecursionError, NotImplementedError, OSError):
+        return []  # npm will say what is wrong with it
+    return sorted(path for path in found if "node_modules" not in path.relative_to(root).parts)
 
 
 def _python_sources(root: Path) -> list[str]:
@@ -176,18 +194,30 @@ def _python(root: Path, files: dict[str, str]) -> Project:
     extra = _for_tests(_table(pyproject, "project", "optional-dependencies"))
     group = _for_tests(_table(pyproject, "dependency-groups"))
     tools = _table(pyproject, "tool")
+    is_built = "setup.py" in files or "build-system" in pyproject
     if _has(root, "uv.lock") or ("uv" in tools and "project" in pyproject):
-        project = _uv(pyproject, extra, group)
+        project = _uv(pyproject, extra, group, is_built=is_built)
     else:
         project = _pip(files, pyproject, extra, group)
         if "poetry" in tools:
             notes.append("setup uses pip, which does not install Poetry's dependency groups")
     if _may_track_egg_info(root):
-        setup = str(project.setup).removeprefix("set -e\n")
         restore = "git checkout -q -- '*.egg-info/*' 2>/dev/null || true"
-        project = project._replace(setup=f"set -e\n{setup}\n{restore}")
-    read = sorted({*files, "pyproject.toml", ".python-version"} - {"tox.ini"})
-    return project._replace(notes=tuple(notes), setup_files=(*read, *project.setup_files))
+        project = project._replace(setup=f"{project.setup}\n{restore}")
+    read = (*_PACKAGING_FILES, *_PIP_FILES, *project.setup_files, *_other_lists(root, files, tools))
+    return project._replace(notes=tuple(notes), setup_files=read)
+
+
+def _other_lists(root: Path, files: dict[str, str], tools: Table) -> list[str]:
+    """Return pathspecs for the lists of requirements that have no usual name."""
+    dynamic = _table(tools, "setuptools", "dynamic")
+    names = [name for name in _REQUIREMENTS if name in files]
+    for table in (dynamic.get("dependencies"), *_table(dynamic, "optional-dependencies").values()):
+        named = _table(table).get("file", [])
+        names += map(str, named if isinstance(named, list) else [named])
+    found = with_included(filter(str.isprintable, names), lambda name: read_other(root / name))
+    others = sorted(name for name in found if not any(fnmatchcase(name, p) for p in _PIP_FILES))
+    return [f":(literal){name}" if re.search(r"[][*?:\\]", name) else name for name in others]
 
 
 def _may_track_egg_info(root: Path) -> bool:
@@ -196,7 +226,7 @@ def _may_track_egg_info(root: Path) -> bool:
     return bool(found) and ".egg" not in (read_other(root / ".gitignore") or "")
 
 
-def _uv(pyproject: Table, extra: str | None, group: str | None) -> Project:
+def _uv(pyproject: Table, extra: str | None, group: str | None, *, is_built: bool) -> Project:
     sync = ["uv", "sync", "--frozen"]
     sync += ["--all-packages"] if _table(pyproject, "tool", "uv", "workspace") else []
     sync += ["--extra", extra] if extra else []
@@ -207,13 +237,16 @@ def _uv(pyproject: Table, extra: str | None, group: str | None) -> Project:
         _table(pyproject, "dependency-groups").get(group or ""),
         _table(pyproject, "tool", "uv").get("dev-dependencies"),
     )
-    commands = ["set -e", _UV_IN_WORKSPACE, "test -f uv.lock || uv lock", shlex.join(sync)]
+    if is_built and isinstance(name := _table(pyproject, "project").get("name"), str):
+        sync += ["--reinstall-package", name]  # its build may write files that cleaning removes
+    commands = [_UV_IN_WORKSPACE, "test -f uv.lock || uv lock", shlex.join(sync)]
     if "pytest" not in str(installed):  # or `pytest` would be the user's own, further along PATH
+        commands[-1] += " --inexact"
         commands.append("uv pip install -q --python .venv pytest")
     test, setup = "uv run --no-sync python -m pytest", "\n".join(commands)
     before_test = (_UV_IN_WORKSPACE, _USE_VENV)
     return Project("pytest with uv", test, setup, (".venv",), before_test=before_test)._replace(
-        setup_files=("uv.lock", "*/pyproject.toml"), writable=("~/.cache/uv",)
+        setup_files=("uv.lock", "uv.toml"), writable=("~/.cache/uv",)
     )
 
 
@@ -231,10 +264,10 @@ def _pip(files: dict[str, str], pyproject: Table, extra: str | None, group: str 
         wanted += ["--group", group]
     commands = [
         "test -x .venv/bin/pip || python3 -m venv .venv",
-        "echo '*' > .venv/.gitignore",
+        "test -f .venv/.gitignore || echo '*' > .venv/.gitignore",
         *(f".venv/bin/python -m pip install -q {shlex.join(args)}" for args in (*installs, wanted)),
     ]
-    setup = "\n".join(("set -e", *commands))
+    setup = "\n".join(commands)
     test = ".venv/bin/python -m pytest"
     keep = (".venv", "*.egg-info", "src/*.egg-info") if "-e" in wanted else (".venv",)
     return Project("pytest with pip", test, setup, keep, before_test=(_USE_VENV,))._replace(

@@ -104,8 +104,9 @@ def _header(project: Project, writable: list[str]) -> str:
         text += "# Ignored paths that survive the cleaning.\n"
         text += tomlkit.dumps({"keep": list(project.keep)})
     if project.setup_files:
-        text += "# While these files stay the same, those paths pass from run to run.\n"
-        text += tomlkit.dumps({"setupFiles": list(project.setup_files)})
+        text += "# What setup reads. Those paths are reused only while these files stay the same.\n"
+        files = tomlkit.item(list(project.setup_files)).multiline(len(project.setup_files) > 6)
+        text += tomlkit.dumps({"setupFiles": files})
     return text
 
 

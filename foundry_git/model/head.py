@@ -14,7 +14,7 @@ from foundry_git.model.text import storable
 
 #: Raise this whenever the same events would give a different `Head`. The ledger keeps heads only
 #: as a cache, and computes one of any other layout again.
-LAYOUT = 7
+LAYOUT = 8
 
 Outcome = Literal["succeeded", "failed", "rejected", "cancelled"]
 SnapshotFile = Literal["plan.json", "story.md", "profiles.toml", "overlay.toml"]
@@ -178,6 +178,7 @@ class Head(Struct, omit_defaults=True):
     outcome: Outcome | None = None
     conflict: Conflict | None = None
     question: str | None = None  # of the work step that is waiting
+    ignored: tuple[str, ...] = ()  # new files that work left out of the candidate
     parent: str | None = None  # the run that this one is a fork of
     source: Oid | None = None  # the commit whose change it started with
     message: str | None = None  # a person's own, for the commit

@@ -1,9 +1,9 @@
 """One attempt of a step's command: its checkout, its files and its log."""
 
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Self
 
@@ -16,22 +16,20 @@ from foundry_git.model.step import CommandStep
 from foundry_git.model.text import some_of
 from foundry_git.runner import outputs
 from foundry_git.runner.context import Context
-from foundry_git.runner.kept_paths import KeptPaths
+from foundry_git.runner.ignored_files import MOST_NAMED, left_out_as_ignored
+from foundry_git.runner.kept_paths import KeptPaths, variant_of
 from foundry_git.runner.logs import Log
 from foundry_git.runner.outside_paths import explanations
-from foundry_git.runner.shell import Shell
+from foundry_git.runner.shell import Role, Shell
 from foundry_git.runner.supervisor_client import Ending
 from foundry_git.runner.workspace import Workspace
 from foundry_git.store.locations import log_path
 from foundry_git.system import bubblewrap, files
 
-
-def check_secrets(step: CommandStep) -> None:
-    if missing := [name for name in step.secrets if not os.environ.get(name)]:
-        raise StepFailed(
-            f"its secret {', '.join(missing)} is not set; nothing was run",
-            f"set {', '.join(missing)} in the environment",
-        )
+_IGNORED = """
+These new files were left out of your change because Git ignores them, so the test lacked them: {}
+If the change needs one, write it again if it is gone, and mend .gitignore or use `git add -f`.
+"""
 
 
 def open_workspace(context: Context, step: CommandStep, name: str) -> Workspace:
@@ -42,7 +40,7 @@ def open_workspace(context: Context, step: CommandStep, name: str) -> Workspace:
     kept = None
     if isolation != "none":
         kept = KeptPaths(session.runs, session.state, step, context.head.candidate)
-    workspace = context.workspaces.get(name, kept)
+    workspace = context.workspaces.get(name + variant_of(context.plan, step), kept)
     if workspace.teardown_mark.exists():  # a controller was killed before it
         Shell(context, step, context.head.steps[step.name].attempts, workspace).tear_down()
     return workspace
@@ -54,15 +52,17 @@ class Attempt:
     ) -> None:
         self._context, self.step, self.number, self.workspace = context, step, number, workspace
         self._shell = Shell(context, step, number, workspace)
-        self.masked, self.variables = self._shell.masked, self._shell.variables
+        self.masked, self.variables = context.secrets.masked, self._shell.variables
         self.log = Log(
             log_path(context.repo.home, context.run_id, step.name, number),
-            [os.fsencode(os.environ.get(name, "")) for name in self._shell.secrets],
+            context.secrets.masker(),
             partial(context.reporter.step_output, step.name),
         )
         self._commit = context.head.candidate
         self.feedback_file = workspace.scratch / "feedback"
         self._out = workspace.out
+        #: Why the command's last result in this attempt was not taken. It ends the feedback.
+        self.refusal = ""
 
     def __enter__(self) -> Self:
         return self
@@ -75,45 +75,58 @@ class Attempt:
             self.workspace.leave()
             self.log.close()
 
+    def is_ready(self) -> bool:
+        """Tell whether earlier work left the candidate here, and set up as this step needs it."""
+        workspace = self.workspace
+        return workspace.ready_at == self._commit and self._kept().has_recipe_of(workspace.worktree)
+
     def check_out(self, *, set_up: bool = True, commit: Oid | None = None) -> None:
-        """A clean checkout, by default of the candidate. Raises `StepFailed` if `setup` fails."""
-        context, workspace = self._context, self.workspace
+        """Make a clean checkout, by default of the candidate, and run `setup` there.
+
+        Raises `StepFailed` if `setup` fails.
+        """
+        context, workspace, keep = self._context, self.workspace, self._context.plan.keep
         context.supervisors.warm_up()
         self._commit = self.variables["COMMIT"] = commit or context.head.candidate
-        kept, is_warm = self._check_out(context.plan.keep)
+        kept = self._kept()
+        paths = self._check_out(kept, keep)
         if not (context.plan.setup and set_up):
             return
-        if is_warm:
-            self._note(f"{some_of(context.plan.keep)} kept; no setup needed")
-        else:
-            self._note("running the profile's setup")  # or a slow install looks like a slow agent
-            try:
-                self._set_up(context.plan.setup, kept)
-            except StepFailed:
-                if not (kept and kept.are_present):
-                    raise
-                self._note(f"setup failed; trying it without {some_of(context.plan.keep)}")
-                self._set_up(context.plan.setup, self._check_out(())[0])
+        # Without this note, a slow install looks like a slow agent.
+        on_what = f", with {some_of(keep)} kept" if kept.are_present else ""
+        self._note(f"running the profile's setup{on_what}")
+        try:
+            self._set_up(context.plan.setup)
+        except StepFailed:
+            if not kept.are_present:
+                raise
+            self._note(f"setup failed; trying it without {some_of(keep)}")
+            self._check_out(kept, ())
+            self._set_up(context.plan.setup)
+        if kept.are_present:
+            kept.note_setup(workspace.worktree, paths)
         if self.step.changes_candidate:
             workspace.left_out += workspace.worktree.extras()
 
-    def _check_out(self, keep: tuple[str, ...]) -> tuple[KeptPaths | None, bool]:
-        """The kept paths, if it is a private workspace, and whether they make `setup` needless."""
-        session, workspace, kept = self._context.session, self.workspace, None
+    def _kept(self) -> KeptPaths:
+        session = self._context.session
+        return KeptPaths(session.runs, session.state, self.step, self._commit)
+
+    def _check_out(self, kept: KeptPaths, keep: tuple[str, ...]) -> list[str]:
+        """Clean the workspace, and return the kept paths that it had."""
+        workspace, worktree = self.workspace, self.workspace.worktree
         self._shell.tear_down()  # of a probe, or of a setup that failed
         workspace.check_out(self._commit, keep=keep)
-        if self._shell.isolation != "none":
-            kept = KeptPaths(session.runs, session.state, self.step, self._commit)
-        is_warm = kept is not None and kept.admit(workspace.worktree)
+        is_linked = self._shell.isolation == "none"  # a private one has listed them already
+        paths = worktree.untracked_paths() if keep and is_linked else worktree.kept
+        kept.admit(worktree, paths)
         workspace.include(self._context.workspaces.included)
-        return kept, is_warm
+        return paths
 
-    def _set_up(self, command: str, kept: KeptPaths | None) -> None:
-        workspace = self.workspace
-        with kept.setting_up(workspace.worktree, workspace.left_out) if kept else nullcontext():
-            if failure := self.run(command, is_the_steps_own=False).failure:
-                raise StepFailed(f"the profile's setup failed: {failure}")
-            self.check_unchanged("the profile's setup")
+    def _set_up(self, command: str) -> None:
+        if failure := self.run(command, role="setup").failure:
+            raise StepFailed(f"the profile's setup failed: {failure}")
+        self.check_unchanged("the profile's setup")
 
     def _note(self, text: str) -> None:
         self._context.reporter.note(f"{self.step.name}: {text}")
@@ -131,7 +144,8 @@ class Attempt:
         self._out.mkdir(parents=True)
         (scratch / "in").mkdir()
         (scratch / "story.md").write_bytes(context.story)
-        for earlier in context.plan.before(self.step.name):
+        # Tests that run together get nothing from each other, whichever of them ends first.
+        for earlier in dropwhile(self.step.runs_beside, context.plan.before(self.step.name)[::-1]):
             if tree := context.head.steps[earlier.name].outputs:
                 outputs.extract(context.repo.objects, tree, scratch / "in" / earlier.name)
         with self.feedback_file.open("wb") as file:
@@ -142,19 +156,20 @@ class Attempt:
                 elif feedback is not given[0]:
                     file.write(b"\n")
                 file.writelines(self._feedback_chunks(feedback))
+            has_failed_test = any(feedback.step for feedback in given)
+            if has_failed_test and (names := left_out_as_ignored(context.repo, context.head)):
+                file.write(_IGNORED.format(some_of(names, MOST_NAMED)).encode())
+            if self.refusal:
+                file.write(f"\n{self.refusal}\n".encode())
 
-    def run(
-        self, command: str, *, stdin: Path | None = None, is_the_steps_own: bool = True
-    ) -> Ending:
+    def run(self, command: str, *, stdin: Path | None = None, role: Role = "run") -> Ending:
         context, workspace = self._context, self.workspace
         if stdin is None:
             self.lay_out_files()
         context.session.push_if_urgent()
         if context.plan.teardown:
             workspace.teardown_mark.touch()
-        ending = self._shell.run(
-            command, is_the_steps_own=is_the_steps_own, stdin=stdin, output=self.log.write
-        )
+        ending = self._shell.run(command, role=role, stdin=stdin, output=self.log.write)
         self.log.end_command()
         if ending.failure:
             with suppress(FoundryError, OSError):  # it may have wrecked its workspace
@@ -168,8 +183,7 @@ class Attempt:
         return self.log.store(self._context.session, self.step.log)
 
     def store_outputs(self) -> Oid | None:
-        secrets = {name: os.fsencode(os.environ.get(name, "")) for name in self.step.secrets}
-        return outputs.store_outputs(self._context.session, self._out, secrets)
+        return outputs.store_outputs(self._context.session, self._out, self._context.secrets)
 
     def _feedback_chunks(self, feedback: Feedback) -> Iterator[bytes]:
         """A failed test's whole output where this machine has it, or else what Git has of it."""

@@ -4,7 +4,9 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from foundry_git.git.repo import Repo
@@ -37,6 +39,24 @@ def editable_warning(repo: Repo, plan: Plan) -> str | None:
                     "test command with `. .venv/bin/activate &&`"
                 )
     return None
+
+
+def python_variables(repo: Repo, workspace: Path, env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that lead a step's Python to `workspace`, and not to the checkout."""
+    inherited = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
+    entries = [_in_workspace(repo, workspace, entry) for entry in inherited]
+    if not _is_installable(repo):
+        return {"PYTHONPATH": os.pathsep.join(entries)} if entries else {}
+    folders = (workspace, *_checkouts(repo))
+    return {
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("python_start")), *entries]),
+        "GIT_FOUNDRY_PYTHON_SOURCES": "\n".join(map(os.path.realpath, folders)),
+    }
+
+
+@lru_cache(maxsize=1)
+def _is_installable(repo: Repo) -> bool:
+    return bool(repo.checkout and repo.git.attempt("ls-files", "--", *_PROJECT_FILES).stdout)
 
 
 def python_path_for(repo: Repo, workspace: Path, inherited: str) -> str:

@@ -1,26 +1,30 @@
-"""Whether the `keep` paths that a private workspace holds may serve the next command.
+"""Whether the `keep` paths that a workspace holds may serve the next command.
 
-Whatever ran there may have changed them. So each checkout records who is about to run, and a
+They serve only the recipe that made them, since few installers remove what is no longer asked for.
+And whatever ran there may have changed them. So each checkout records who is about to run, and a
 fingerprint by which the next checkout can tell whether they did.
 """
 
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 from blake3 import blake3
 
+from foundry_git.config.requirements_files import with_included
 from foundry_git.git.worktree import Worktree
-from foundry_git.model.errors import FoundryError
-from foundry_git.model.ids import Oid, digest_of
+from foundry_git.model import limits
+from foundry_git.model.errors import FoundryError, LimitExceeded
+from foundry_git.model.ids import Digest, Oid, digest_of, short
 from foundry_git.model.kinds.checkpoint import change_checkpoints
+from foundry_git.model.plan import Plan
 from foundry_git.model.stack import is_on_its_target
 from foundry_git.model.state import State
 from foundry_git.model.step import CommandStep
+from foundry_git.runner.pool import MOST_POOLED
 from foundry_git.store.runs import Runs
 from foundry_git.system import files
 
@@ -33,14 +37,27 @@ class _User(msgspec.Struct, frozen=True):
 
 
 class _Record(msgspec.Struct, frozen=True):
-    #: Of `setup` and its files. None: the paths serve one run only.
-    recipe: str | None
+    recipe: str
+    variant: str
     user: _User
     #: As `user` found them, and who had changed them last by then.
     fingerprint: str
     changed_by: _User | None
-    #: Of the step's variables, and the paths; once `setup` has left nothing but these.
-    set_up: str | None = None
+
+
+def variant_of(plan: Plan, step: CommandStep) -> str:
+    """Return a suffix for the name of the step's workspace, if its variables call for its own.
+
+    Steps with different variables would otherwise keep removing each other's kept paths.
+    """
+
+    def variant(one: CommandStep) -> str:
+        return f"-{short(_digest(one.env, one.own_values()))[:6]}"
+
+    if not plan.keep:
+        return ""
+    alike = (s for s in plan.steps_of(CommandStep) if s.changes_candidate == step.changes_candidate)
+    return variant(step) if 1 < len({*map(variant, alike)}) <= MOST_POOLED else ""
 
 
 class KeptPaths:
@@ -50,6 +67,7 @@ class KeptPaths:
         self._runs, self._state, self._step, self._commit = runs, state, step, commit
         self._user = _User(state.head.id, runs.repo.objects.commit(commit).tree)
         plan = state.plan
+        self._variant = variant_of(plan, step)
         together = [s for s in plan.steps_of(CommandStep) if s.changes_candidate]
         #: Whether `admit` left any there.
         self.are_present = False
@@ -58,14 +76,18 @@ class KeptPaths:
     @property
     def role(self) -> str:
         """Workspaces of different roles never change places."""
-        return "secret-" * self._has_secrets + ("work" if self._step.changes_candidate else "test")
+        kind = "work" if self._step.changes_candidate else "test"
+        return f"secret-{kind}" if self._has_secrets else kind
 
     def worth(self, admin: Path) -> int:
         """A guess, for choosing among workspaces: 2 if its paths will serve, 1 if they may.
 
-        -1 if this test would remove paths that can serve later ones, once their run has landed.
+        -1 if this step would remove paths that can serve another variant, or that can serve later
+        tests once their run has landed.
         """
         record = _read(admin)
+        if record and self._variant and record.variant not in ("", self._variant):
+            return -1
         if not (record and self._may_pass(record)):
             return 0
         if self._is_trusted(record.user):
@@ -76,44 +98,39 @@ class KeptPaths:
             return 0
         return -1 if (other := self._other(record.user)) and not other.head.outcome else 0
 
-    def admit(self, worktree: Worktree) -> bool:
-        """Remove them from a clean checkout unless they may serve. True if `setup` is done."""
-        paths, record = worktree.kept, _read(worktree.admin)
-        fingerprint = _fingerprint(worktree.path, paths)
-        changed_by = set_up = None
+    def admit(self, worktree: Worktree, paths: list[str]) -> None:
+        """Remove the kept `paths` from a clean checkout, unless they may serve."""
+        record, fingerprint = _read(worktree.admin), _fingerprint(worktree.path, paths)
+        changed_by = None
         if record and paths and self._may_pass(record):
             changed_by = record.changed_by if fingerprint == record.fingerprint else record.user
-        if record and changed_by and self._is_trusted(changed_by):
-            is_same = record.recipe and record.recipe == self._recipe
-            set_up = record.set_up if is_same and record.set_up == self._digest(paths) else None
-        elif not (changed_by and self._step.changes_candidate):  # what work does is tested anyway
+        # What work does is tested anyway.
+        if not (changed_by and (self._step.changes_candidate or self._is_trusted(changed_by))):
             for path in paths:
                 _remove(worktree, path)
             fingerprint, changed_by = "", None
         self.are_present = changed_by is not None
-        _write(worktree, _Record(self._recipe, self._user, fingerprint, changed_by, set_up))
-        return set_up is not None and not self._state.plan.teardown
+        _write(worktree, _Record(self._recipe, self._variant, self._user, fingerprint, changed_by))
 
-    @contextmanager
-    def setting_up(self, worktree: Worktree, included: list[str]) -> Iterator[None]:
-        """If `setup` succeeds in here, and all that it left is kept, it need not run again."""
-        top, patterns = worktree.path, [f"--exclude=/{path}" for path in self._state.plan.keep]
-        unlisted = [".git/config", ".git/hooks", ".git/info", *worktree.gitlinks()]
-        before = _fingerprint(top, unlisted)
-        yield
-        if [*top.parent.iterdir()] != [top] or _fingerprint(top, unlisted) != before:
-            return
-        others = partial(worktree.git.fields, "ls-files", "-z", "--others", *patterns)
-        paths = worktree.untracked_paths(*patterns)
-        ours = {f"{above}/" for path in paths + included for above in Path(path).parents}
-        lost = {*others(), *others("--directory")} - ours - set(included)
-        if (record := _read(worktree.admin)) and not lost:
-            _write(worktree, msgspec.structs.replace(record, set_up=self._digest(paths)))
+    def note_setup(self, worktree: Worktree, paths: list[str]) -> None:
+        """Put what `setup` did to admitted paths down to the recipe, and not to the candidate.
+
+        npm and pip write to an install even when it is complete, so every repair would otherwise
+        start cold. In a sandbox the candidate is not trusted that far: `setup` may run its code.
+        """
+        is_exempt = self._state.plan.isolation_of(self._step) != "sandbox"
+        if is_exempt and not self._step.changes_candidate and (record := _read(worktree.admin)):
+            fingerprint = _fingerprint(worktree.path, paths)
+            _write(worktree, msgspec.structs.replace(record, fingerprint=fingerprint))
+
+    def has_recipe_of(self, worktree: Worktree) -> bool:
+        """Tell whether the last checkout there was made for the same recipe."""
+        record = _read(worktree.admin)
+        return record is not None and record.recipe == self._recipe
 
     def _may_pass(self, record: _Record) -> bool:
-        if record.user.run == self._user.run:
-            return True
-        return not self._has_secrets and record.recipe is not None and record.recipe == self._recipe
+        is_for_this_run = record.user.run == self._user.run or not self._has_secrets
+        return is_for_this_run and record.recipe == self._recipe
 
     def _is_trusted(self, user: _User) -> bool:
         """It is this very candidate, or one that a person approved, or one that landed."""
@@ -130,19 +147,36 @@ class KeptPaths:
         return None
 
     @cached_property
-    def _recipe(self) -> str | None:
-        plan = self._state.plan
-        if not (plan.setup_files and plan.keep):
-            return None
-        repo = self._runs.repo
-        query = ("-r", "-z", repo.empty_tree, self._commit, "--", *plan.setup_files)
-        listed = repo.git.output("diff-tree", *query)
-        rest = msgspec.json.encode([plan.setup, plan.keep, plan.isolation])
-        return digest_of(listed + rest) if listed else None
+    def _recipe(self) -> str:
+        """Return a digest of all that decides what `setup` installs."""
+        plan, step = self._state.plan, self._step
+        if not (plan.setup or plan.keep):
+            return ""
+        given = step.env | plan.variables_for(step)
+        read = self._setup_files() or self._user.tree
+        return _digest(plan.setup, plan.keep, plan.isolation_of(step), given, read)
 
-    def _digest(self, paths: list[str]) -> str:
-        given = self._step.env | self._state.plan.variables_for(self._step)
-        return digest_of(os.fsencode(repr((sorted(given.items()), paths))))
+    def _setup_files(self) -> list[object] | None:
+        """List the content of `setupFiles`, and of the requirements files that those include."""
+        repo, pathspecs = self._runs.repo, self._state.plan.setup_files
+        query = ("diff-tree", "-r", "-z", repo.empty_tree, self._commit, "--", *(pathspecs or ()))
+        if not (pathspecs and (rows := repo.git.fields(*query))):
+            return None
+
+        def read(path: str) -> str | None:
+            data = repo.read_file(self._commit, path, limits.CONFIG_BYTES)
+            return None if data is None else data.decode("utf-8-sig", errors="replace")
+
+        try:
+            lists = with_included((p for p in rows[1::2] if p.endswith((".txt", ".in"))), read)
+        except LimitExceeded:
+            return None
+        return [rows, sorted(lists.items())]
+
+
+def _digest(*values: object) -> Digest:
+    ordered = [sorted(one.items()) if isinstance(one, dict) else one for one in values]
+    return digest_of(ascii(ordered).encode())
 
 
 def _approved_trees(state: State) -> list[Oid]:

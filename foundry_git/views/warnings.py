@@ -29,6 +29,7 @@ from foundry_git.model.stack import is_on_its_target
 from foundry_git.model.state import State
 from foundry_git.model.step import CommandStep
 from foundry_git.operations.values import Run
+from foundry_git.runner.ignored_files import left_out_as_ignored
 from foundry_git.runner.prediction import forecast
 from foundry_git.store.remote_choice import deciding_remote
 from foundry_git.store.runs import Runs
@@ -95,6 +96,11 @@ def about_files(repo: Repo, state: State, files: list[File]) -> Iterator[ReviewW
             profile_changes_between(repo, state.head.base, state.head.candidate)
             if state.plan.allow_profile_changes is True
             else [],
+        ),
+        (
+            "ignored-files",
+            "New files left out because Git ignores them",
+            left_out_as_ignored(repo, state.head),
         ),
         ("conflict-marks", "Conflict marks added", [f.name for f in files if f.conflict_marks]),
         (

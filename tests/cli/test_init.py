@@ -119,5 +119,5 @@ def test_it_writes_warm_private_workspaces_unless_an_install_builds(project, scr
     profile = tomllib.loads((project.path / ".foundry/profiles.toml").read_text())["profiles"]
     keys = profile["default"]
     assert (keys["isolation"], keys["writable"]) == ("private", ["~/.codex", "~/.npm"])
-    is_warm = "package-lock.json" in keys.get("setupFiles", ())
+    is_warm = "*package-lock.json" in keys.get("setupFiles", ())
     assert is_warm == (script == "build") != any("setupFiles" in note for note in notes)

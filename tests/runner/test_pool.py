@@ -44,11 +44,11 @@ def story(project, name, text=None, *, lands=True):
 
 
 @both_levels
-def test_a_run_after_one_that_landed_needs_no_setup(project, world, warm, isolation):
+def test_a_run_after_one_that_landed_sets_up_on_its_kept_paths(project, world, warm, isolation):
     warm(isolation=isolation)
     story(project, "a")
     assert story(project, "b").verdict() == "verified"
-    assert lines(world / "cold") == ["a work", "a test"] and len(lines(world / "setups")) == 2
+    assert lines(world / "cold") == ["a work", "a test"] and len(lines(world / "setups")) == 4
 
 
 @slow
@@ -70,25 +70,13 @@ def test_without_setup_files_nothing_passes(project, world, warm, keys):
     assert len(lines(world / "cold")) == 4
 
 
-@slow
-@pytest.mark.parametrize(
-    "keys",
-    [
-        *({"setup": f"{SETUP}; {more}"} for more in ("touch a.o", "mkdir o", "git config my.a b")),
-        {"teardown": "true"},
-    ],
-)
-def test_a_setup_that_does_more_than_fill_the_kept_paths_runs_again(project, world, warm, keys):
-    warm(**keys)
-    story(project, "a"), story(project, "b")
-    assert (len(lines(world / "cold")), len(lines(world / "setups"))) == (2, 4)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("then", ["another run", pytest.param("a repair", marks=slow)])
 def test_what_a_rejected_candidate_left_reaches_no_test(project, warm, then):
     project.commit({"src/file": "1\n", "same-size": "1\n"})
-    look = "ls deps; ls -A src; ls ..|wc -l; cat same-size; git stash list; git config my.own"
+    look = (
+        "ls deps; ls -A src; ls ..|wc -l; cat same-size; git stash list; git config my.own || true"
+    )
     repair = work(
         'if test -s "$GIT_FOUNDRY_FEEDBACK"; then rm code; else sh "$GIT_FOUNDRY_STORY"; fi'
     )
@@ -224,7 +212,7 @@ def test_a_test_spares_the_paths_of_a_run_that_may_yet_land(project, world, warm
     assert lines(world / "cold") == ["a work", "a test", "b test"]
 
 
-def test_a_warm_run_looks_at_every_file_only_five_times(project, warm, monkeypatch):
+def test_a_warm_run_looks_at_every_file_only_seven_times(project, warm, monkeypatch):
     warm(STORY, check(), LAND)
     story(project, "a", "echo a >> app.txt")
     calls, attempt = [], Git.attempt
@@ -239,7 +227,14 @@ def test_a_warm_run_looks_at_every_file_only_five_times(project, warm, monkeypat
     assert warm_run.verdict() == "verified"
     stat_all = ("status", "diff-files", "diff-index", "add", "read-tree", "update-index", "clean")
     passes = [name for name in calls if name in stat_all]
-    assert passes == ["status", "diff-files", "add", "diff-files", "diff-index"]
+    assert passes == [
+        "status",
+        "diff-files",
+        "diff-index",
+        "add",
+        "diff-files",
+        *["diff-index"] * 2,
+    ]
 
 
 @slow

@@ -9,7 +9,7 @@ COUNT = "echo $GIT_FOUNDRY_ATTEMPT > app.txt"
 
 def test_the_candidate_is_one_commit_whether_or_not_the_step_commits(project, driver):
     commits = "echo a > a; git add a; git commit -qm one; git switch -qc side; echo b > b"
-    run = driver.run(work(commits), work("git rm -q app.txt", "second"), LAND)
+    run = driver.run(work(commits), work("git rm -q app.txt", "second"), LAND, isolation="none")
 
     assert project.git("rev-parse", "main", "main~").split() == [run.candidate, run.base]
     assert driver.changes() == ["a", "app.txt", "b"]
@@ -45,7 +45,7 @@ def test_a_command_gets_the_documented_variables(driver, world, monkeypatch):
     env = dict(line.partition("=")[::2] for line in lines(world / "env"))
     ours = {name[12:]: value for name, value in env.items() if name.startswith("GIT_FOUNDRY_")}
     named = {"RUN": "r", "STEP": "test", "ATTEMPT": "1", "BASE": run.base, "COMMIT": run.candidate}
-    named |= {"BRANCH": "main", "CHECKOUT": str(driver.cwd), "ISOLATION": "none"}
+    named |= {"BRANCH": "main", "CHECKOUT": str(driver.cwd), "ISOLATION": "private"}
     assert ours.items() >= named.items()
     assert ours.keys() - named.keys() == {
         "STORY",
@@ -144,6 +144,7 @@ def test_a_step_may_replace_its_git_link(driver):
         work("rm .git; git init -q; echo x > new"),
         check("test -f new && rm .git"),
         check("git diff --quiet HEAD", "again"),
+        isolation="none",
     )
     assert driver.changes() == ["new"]
 

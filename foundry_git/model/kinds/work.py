@@ -115,6 +115,18 @@ class WorkAsked(Fact, frozen=True):
         done.status, state.head.question = "waiting", self.question
 
 
+class WorkLeftOut(Fact, frozen=True):
+    """All the new files that the work so far has left out of the candidate, as ignored."""
+
+    type = "work.left_out"
+    may_seal = True
+
+    paths: tuple[str, ...]  # the first of them; a folder ends in a slash
+
+    def apply(self, state: State, event: Event) -> None:
+        state.head.ignored = self.paths
+
+
 class WorkSkipped(Fact, frozen=True):
     """A person, or the run that this one is a fork of, has done the step's work."""
 

@@ -10,8 +10,9 @@ from foundry_git.model.ids import digest_of, short
 from foundry_git.model.kinds.test import Test, TestFinished, TestResult, TestSkipped
 from foundry_git.model.schedule import fork_command
 from foundry_git.model.text import storable
-from foundry_git.runner.attempt import Attempt, check_secrets, open_workspace
+from foundry_git.runner.attempt import Attempt, open_workspace
 from foundry_git.runner.context import Context
+from foundry_git.runner.kept_paths import variant_of
 from foundry_git.system import files
 
 MOST_AT_ONCE = 16
@@ -42,21 +43,17 @@ def run_together(context: Context, steps: tuple[Test, ...]) -> None:
 
     from foundry_git.system.threads import wait_for_all
 
-    for step in steps:
-        try:
-            check_secrets(step)
-        except StepFailed as error:
-            context.fail(step, error)
-            return
     context.session.push_if_urgent()
-    free_slots = list(range(MOST_AT_ONCE, 0, -1))
+    variants = {step.name: variant_of(context.plan, step) for step in steps}
+    free_slots = {variant: list(range(MOST_AT_ONCE, 0, -1)) for variant in variants.values()}
 
     def run_in_a_slot(step: Test) -> None:
-        slot = free_slots.pop()
+        free = free_slots[variants[step.name]]
+        slot = free.pop()
         try:
             run(context, step, slot)
         finally:
-            free_slots.append(slot)
+            free.append(slot)
 
     with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
         try:
@@ -69,7 +66,6 @@ def run_together(context: Context, steps: tuple[Test, ...]) -> None:
 
 
 def run(context: Context, step: Test, slot: int = 1) -> None:
-    check_secrets(step)
     context.supervisors.pause(step.pause_s(context.head))
     session, number = context.session, context.next_attempt(step)
     workspace = open_workspace(context, step, f"check-{slot}")
@@ -86,7 +82,7 @@ def run(context: Context, step: Test, slot: int = 1) -> None:
             attempt.check_unchanged("it")
             outputs = attempt.store_outputs()
         except StepFailed as error:
-            failure = storable(error.message)
+            failure = storable(attempt.masked(error.message))
         except LimitExceeded as error:
             context.fail(step, error, attempt.store_log())
             return

@@ -4,10 +4,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from foundry_git.git.commit_message import Wording, commits_in, with_short_title
+from foundry_git.git.commit_message import Wording, with_short_title
 from foundry_git.git.repo import FOUNDRY_IDENTITY
-from foundry_git.lineage.change import story_message, without_claims
+from foundry_git.lineage.change import story_message
 from foundry_git.lineage.protected_paths import protected_between
 from foundry_git.model import events as ev
 from foundry_git.model import limits
@@ -24,8 +25,8 @@ from foundry_git.model.fact import Fact
 from foundry_git.model.ids import Oid, short
 from foundry_git.model.kinds.work import Work, WorkAsked, WorkFinished
 from foundry_git.model.text import decode, some_of, storable
-from foundry_git.runner.attempt import Attempt, check_secrets, open_workspace
-from foundry_git.runner.candidate_commit import make_candidate, wording_of
+from foundry_git.runner.attempt import Attempt, open_workspace
+from foundry_git.runner.candidate_commit import make_candidate, message_of_commits, wording_of
 from foundry_git.runner.context import Context
 from foundry_git.runner.returning_work import paths_by_work_step, returning, steps_to_tell
 from foundry_git.runner.step_notes import Notes, notes_in
@@ -35,10 +36,18 @@ from foundry_git.store.reconcile import set_aside_damage
 from foundry_git.system import files
 
 _PROTECTED_RETURNS = 2
+_SECRET_RETURNS = 2
+
+
+class _Result(NamedTuple):
+    """What the command has left. None of it is recorded yet."""
+
+    tree: Oid
+    question: str | None = None
+    wording: Wording | None = None
 
 
 def run(context: Context, step: Work) -> None:
-    check_secrets(step)
     workspace, number = open_workspace(context, step, "work"), context.next_attempt(step)
     may_idle = step.allow_empty or _has_done_its_part(context, step)
     _save_unfinished(context, workspace)
@@ -76,11 +85,9 @@ def _finish(
     detail = (
         "it has a question" if isinstance(fact, WorkAsked) else f"candidate {short(fact.candidate)}"
     )
-    context.reporter.step_ended(
-        step.name,
-        ok=True,
-        detail=detail + "; it changes protected paths, so it is sent back" * bool(sent_back),
-    )
+    if sent_back:
+        detail += "; it changes protected paths, so it is sent back"
+    context.reporter.step_ended(step.name, ok=True, detail=detail)
 
 
 def _return_protected(context: Context, step: Work, candidate: Oid) -> list[Fact]:
@@ -135,9 +142,57 @@ def _work(
     context: Context, step: Work, attempt: Attempt, may_idle: bool
 ) -> WorkFinished | WorkAsked:
     workspace, head = attempt.workspace, context.head
-    if workspace.ready_at != head.candidate:
+    if not attempt.is_ready():
         _check_out(context, attempt)
-    notes = Notes(attempt)
+    tree, question, wording = _run_until_free_of_secrets(context, step, attempt)
+    outputs = None if question else attempt.store_outputs()
+    if tree == head.tree and not (outputs or question or may_idle):
+        workspace.end_attempt(head.candidate)
+        raise _no_change(context, step)
+    candidate = head.candidate
+    if tree != head.tree or wording:
+        candidate = make_candidate(context.session, tree, head.base, wording)
+    if question:
+        return WorkAsked(step.name, attempt.number, candidate, tree, question, attempt.store_log())
+    return WorkFinished(step.name, attempt.number, candidate, tree, attempt.store_log(), outputs)
+
+
+def _run_until_free_of_secrets(context: Context, step: Work, attempt: Attempt) -> _Result:
+    """Run the command, and again on its own files for as long as they hold a secret.
+
+    All this is one attempt. The journal keeps every candidate, so such a tree never becomes one.
+    """
+    notes, head, secrets = Notes(attempt), context.head, context.secrets
+    question = wording = None
+    for returns_left in reversed(range(_SECRET_RETURNS + 1)):
+        result = _run_command(context, step, attempt, notes)
+        question, wording = result.question or question, result.wording or wording
+        message = wording.message if wording else ""
+        if not (leaks := secrets.in_change(head.base, result.tree, message)):
+            # Cut only now, or part of a secret could pass the search.
+            wording = wording and wording._replace(message=message[: limits.MESSAGE_BYTES])
+            return _Result(result.tree, question, wording)
+        found = storable(some_of(leaks, 20))
+        if not returns_left:
+            break
+        if secrets.held_by([message.encode()], head.base):
+            wording = None
+        attempt.workspace.worktree.set_head(head.candidate)  # its own commits may hold it too
+        attempt.refusal = (
+            f"Your change was not taken, because it holds the value of a secret: {found}\n"
+            "Your files are still in place. Take the value out of them and out of the commit "
+            "message, and keep the rest."
+        )
+        attempt.log.write(f"\n==> sent back, since it holds a secret: {found} <==\n".encode())
+        context.reporter.warning(f"{step.name}: its change holds a secret ({found}); sent back")
+    raise StepFailed(
+        f"its change holds the value of a secret ({found}), so it was not recorded",
+        "have the step read the value from its environment, or write it only to an ignored file",
+    )
+
+
+def _run_command(context: Context, step: Work, attempt: Attempt, notes: Notes) -> _Result:
+    workspace = attempt.workspace
     stdin = _write_stdin(context, attempt, step.prompt, notes.briefing() if step.briefing else b"")
     workspace.begin_attempt(f"{step.name}-{attempt.number}")
     exit_code, failure = attempt.run(step.run, stdin=stdin)
@@ -152,16 +207,9 @@ def _work(
         workspace.left_out += notes_in(attempt)
     if failure and not question:
         raise StepFailed(failure)
-    tree, outputs = _snapshot(context, workspace), None if question else attempt.store_outputs()
-    if tree == head.tree and not (outputs or question or may_idle):
-        workspace.end_attempt(head.candidate)
-        raise _no_change(context, step)
-    candidate, wording = head.candidate, _new_wording(context, attempt, message)
-    if tree != head.tree or wording:
-        candidate = make_candidate(context.session, tree, head.base, wording)
-    if question:
-        return WorkAsked(step.name, attempt.number, candidate, tree, question, attempt.store_log())
-    return WorkFinished(step.name, attempt.number, candidate, tree, attempt.store_log(), outputs)
+    tree = _snapshot(context, workspace)
+    question = question and attempt.masked(question)
+    return _Result(tree, question, _new_wording(context, attempt, message))
 
 
 def _new_wording(context: Context, attempt: Attempt, message: str | None) -> Wording | None:
@@ -177,11 +225,8 @@ def _new_wording(context: Context, attempt: Attempt, message: str | None) -> Wor
     if message:
         return now._replace(message=with_short_title(message))
     with suppress(StoreIo, LimitExceeded):  # it may have left HEAD anywhere, or nowhere
-        commits = commits_in(git, head.candidate, last)
-        if text := "\n\n".join(
-            dict.fromkeys(without_claims(one.message) for one in commits)
-        ).strip():
-            return now._replace(message=attempt.masked(text[: limits.MESSAGE_BYTES]))
+        if text := message_of_commits(git, head.candidate, last):
+            return now._replace(message=text)
     return None
 
 
@@ -230,7 +275,7 @@ def _write_stdin(context: Context, attempt: Attempt, prompt: str | None, briefin
         parts.insert(0, decode(text or b"", prompt).encode())
     if size_bytes := attempt.feedback_file.stat().st_size:
         heading = b"Your earlier change is in place, and needs more work. Feedback on it"
-        if context.head.candidate == context.head.base:
+        if context.head.candidate == context.head.base and not attempt.refusal:
             heading = b"Feedback on your earlier attempt"
         if size_bytes > limits.LOG_TAIL_BYTES:
             heading += b" (the end of %s)" % bytes(attempt.feedback_file)
