@@ -59,6 +59,7 @@ def isolate(monkeypatch, home):
         "[init]\ndefaultBranch = main\n[gc]\nauto = 0\n[maintenance]\nauto = false\n"
     )
     monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home / ".cache"))  # or workspaces go to /var/tmp
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
     if kind := os.environ.get("FOUNDRY_TEST_REPOSITORY"):
         repository_kinds.use(kind, monkeypatch)

@@ -4,7 +4,7 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ContextDecorator, suppress
 from itertools import count
 from pathlib import Path
@@ -16,6 +16,7 @@ from foundry_git.model.text import decode
 CHUNK_BYTES = 1024 * 1024
 UNDELETABLE_PREFIX = "undeletable-"
 _IN_USE = (errno.EBUSY, errno.ENOTEMPTY, errno.EROFS)  # something is mounted, or still writing
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 DISK_HINT = "check free space and permissions, then run the command again; nothing recorded is lost"
 
 
@@ -86,23 +87,80 @@ def read_input(path: Path | str, limit_bytes: int) -> bytes:
 
 
 def remove_tree(path: Path) -> None:
-    """Remove `path` if it is there, read-only folders (as Go leaves them) included."""
-    import shutil
+    """Remove `path` if it is there, however deep, read-only folders (as Go leaves them) included.
 
-    if path.is_symlink() or (path.exists() and not path.is_dir()):
-        path.unlink()
-    shutil.rmtree(path, ignore_errors=True)
-    if path.exists():
-        with suppress(OSError):  # what belongs to another user is reported below
-            path.chmod(0o700)
-        for folder, names, _ in os.walk(path):
-            for child in (Path(folder, name) for name in names):
-                with suppress(OSError):
-                    if not child.is_symlink():
-                        child.chmod(0o700)
-        shutil.rmtree(path, ignore_errors=True)
-    if path.exists():
-        shutil.rmtree(path)
+    It removes all that it can before it raises. `shutil.rmtree` would stop at the recursion limit.
+    """
+    if not os.path.lexists(path):
+        return
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    open_up(path)
+    troubles: list[OSError] = []
+    with suppress(FileNotFoundError):  # another process has removed it
+        _empty(path, troubles)
+        if troubles:
+            raise OSError(troubles[0].errno, troubles[0].strerror, str(path))
+        path.rmdir()
+
+
+def _empty(top: Path, troubles: list[OSError]) -> None:
+    """Remove what is in a folder. One descriptor moves about, so no path grows too long."""
+    here = os.open(top, _FOLDER)
+    above: list[tuple[os.stat_result, list[str]]] = []
+    try:
+        folders = _remove_files(here, troubles)
+        while folders or above:
+            if folders:
+                try:
+                    below = _open_folder(folders[-1], here)
+                except OSError:
+                    _try(os.rmdir, folders.pop(), here, troubles)
+                    continue
+                above.append((os.fstat(here), folders))
+                here = _step(here, below)
+                folders = _remove_files(here, troubles)
+            else:
+                expected, folders = above.pop()
+                here = _step(here, os.open("..", _FOLDER, dir_fd=here))
+                if not os.path.samestat(os.fstat(here), expected):
+                    raise OSError(errno.EBUSY, "a folder in it was moved meanwhile", str(top))
+                _try(os.rmdir, folders.pop(), here, troubles)
+    finally:
+        os.close(here)
+
+
+def _step(old: int, new: int) -> int:
+    os.close(old)
+    return new
+
+
+def _open_folder(name: str, parent: int) -> int:
+    mode = os.lstat(name, dir_fd=parent).st_mode
+    if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
+        os.chmod(name, stat.S_IRWXU, dir_fd=parent)
+    return os.open(name, _FOLDER, dir_fd=parent)
+
+
+def _remove_files(folder: int, troubles: list[OSError]) -> list[str]:
+    """Remove all but the folders in `folder`, and return their names."""
+    folders = []
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir(follow_symlinks=False):
+            folders.append(entry.name)
+        else:
+            _try(os.unlink, entry.name, folder, troubles)
+    return folders
+
+
+def _try(remove: Callable[..., None], name: str, folder: int, troubles: list[OSError]) -> None:
+    try:
+        remove(name, dir_fd=folder)
+    except FileNotFoundError:
+        pass
+    except OSError as cause:
+        troubles.append(cause)
 
 
 def open_up(folder: Path) -> None:

@@ -45,6 +45,7 @@ class Rig:
         self._env = self.tools.env | {
             "PATH": os.pathsep.join(path),
             "HOME": str(home),
+            "XDG_CACHE_HOME": str(home / ".cache"),
             "GIT_CONFIG_NOSYSTEM": "1",
         }
 

@@ -39,6 +39,7 @@ class Bench:
         )
         path = os.pathsep.join([str(self.ours), str(self.peers), os.environ["PATH"]])
         self.env = {"HOME": str(home), "PATH": path, "GIT_CONFIG_NOSYSTEM": "1", **NO_TELEMETRY}
+        self.env["XDG_CACHE_HOME"] = str(home / ".cache")
 
     def _environment(self, name, *requirements):
         folder = self.root / name

@@ -37,6 +37,7 @@ def test_aider_takes_a_story_from_init_through_a_repair_to_a_landing(project, is
     env = {
         "PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}",
         "HOME": str(isolated),
+        "XDG_CACHE_HOME": str(isolated / ".cache"),
         "GIT_CONFIG_NOSYSTEM": "1",
         "AIDER_MODEL": MODEL,
         "OPENAI_API_KEY": "unused",

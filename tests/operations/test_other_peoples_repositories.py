@@ -78,7 +78,12 @@ class Member:
         done = subprocess.run(
             ["setpriv", *become, *reading, *command],
             cwd=self.folder / cwd,
-            env={**os.environ, "HOME": str(self.home), **env},
+            env={
+                **os.environ,
+                "HOME": str(self.home),
+                "XDG_CACHE_HOME": f"{self.home}/.cache",
+                **env,
+            },
             umask=0o022,
             capture_output=True,
             text=True,

@@ -47,7 +47,7 @@ class Member:
         done = subprocess.run(
             [*self._as, *words],
             cwd=self.project.path,
-            env=os.environ | {"HOME": str(self.home)},
+            env=os.environ | {"HOME": str(self.home), "XDG_CACHE_HOME": f"{self.home}/.cache"},
             umask=umask,
             capture_output=True,
             text=True,

@@ -44,6 +44,7 @@ def scratch(kind="plain"):
         environment = {
             "PATH": os.environ["PATH"],
             "HOME": str(root),
+            "XDG_CACHE_HOME": str(root / ".cache"),
             "GIT_CONFIG_NOSYSTEM": "1",
             "STEPS": str(Path(__file__).resolve().parent / "steps"),
             "WORLD": str(root / "world"),

@@ -60,6 +60,7 @@ class Story:
         foreign = ("GIT_", "XDG_", "GITHUB_")
         env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         env |= {"HOME": str(self.root / "home"), "OUTSIDE": str(self.outside)}
+        env["XDG_CACHE_HOME"] = str(self.root / "home" / ".cache")
         with mock.patch.dict(os.environ, env | {"GIT_CONFIG_NOSYSTEM": "1"}, clear=True):
             yield self
 
