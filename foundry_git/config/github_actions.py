@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 
 from foundry_git.model.errors import Usage
 
 WORKFLOW_PATH = ".github/workflows/foundry.yml"
+#: Names that count as secrets even if no profile lists them any longer.
+SECRETS_VARIABLE = "GIT_FOUNDRY_SECRETS"
 
 _HEAD = """\
 # Carries on the shared runs whose next step has runner = "ci".
@@ -88,7 +90,7 @@ _READY_STEP = """\
         # A matrix holds 256 jobs at most. The next workflow run takes the rest.
         run: |
           git foundry list --remote origin --runner ci --limit 256 --json > "$RUNNER_TEMP/runs.json"
-          runs=$(jq -c 'map(.id)' "$RUNNER_TEMP/runs.json")
+          runs=$(jq -c 'map({id, profile})' "$RUNNER_TEMP/runs.json")
           echo "runs=$runs" >> "$GITHUB_OUTPUT"
 """
 
@@ -166,7 +168,7 @@ _RESUME_JOB = """\
       matrix:
         run: ${{{{ fromJSON({ready}) }}}}
     env:
-      GIT_FOUNDRY_RUN: ${{{{ matrix.run }}}}
+      GIT_FOUNDRY_RUN: ${{{{ matrix.run.id }}}}
     steps:
 """
 
@@ -201,23 +203,27 @@ _CHECK_STEP = """\
 """
 
 
-def github_workflow(*, branch: str, secrets: Sequence[str], lands: bool = False) -> str:
-    """The workflow for a repository's default `branch`. With `lands`, it works the queue too.
+def github_workflow(
+    *, branch: str, secrets: Mapping[str, Collection[str]], landing: Collection[str] = ()
+) -> str:
+    """Return the workflow for a repository's default `branch`.
 
-    Only the steps that drive runs get `secrets`.
+    `secrets` has the names for each profile. It works the queue for the profiles in `landing`.
     """
     # These two are the only pattern characters that a branch name may hold.
     pattern = re.sub(r"[+!]", r"\\\g<0>", branch)
-    env, reading_steps = _secrets_block(secrets), "    steps:\n" + _CHECKOUT + _INSTALL
+    lands, reading_steps = bool(landing), "    steps:\n" + _CHECKOUT + _INSTALL
     parts = [_HEAD.format(branch=json.dumps(pattern, ensure_ascii=False))]
     parts += ["  list:\n", _READING_JOB, _LIST_OUTPUTS, reading_steps, _WAIT_STEP, _READY_STEP]
     parts += [_BUSY_STEP.format(queued=_IF_QUEUED if lands else "")]
     if lands:
+        env = _env_block({name: _value(name) for one in landing for name in secrets.get(one, ())})
         parts += [_LAND_JOB, _WHOLE_CHECKOUT, _INSTALL, _LAND_STEP, env]
         parts += [_SUMMARY_OF_FILE.format(step="land", file="landed.txt"), _READY_STEP]
         parts += [_RESUME_JOB.format(after="land", ready=_READY_AFTER_LANDING)]
     else:
         parts += [_RESUME_JOB.format(after="list", ready=_READY)]
+    env = _env_block(_for_the_runs_profile(secrets))
     parts += [_WHOLE_CHECKOUT, _INSTALL, _RESUME_STEP, env, _RESUME_SUMMARY_STEP]
     parts += [_CHECK_JOB.format(land="land, " if lands else ""), _READING_JOB, reading_steps]
     return "".join([*parts, _CHECK_STEP, _SUMMARY_OF_FILE.format(step="check", file="stuck.txt")])
@@ -233,11 +239,27 @@ def repository_secret(name: str) -> str | None:
     return f"FOUNDRY_{name}" if name.upper().startswith("GITHUB_") else name
 
 
-def _secrets_block(secrets: Sequence[str]) -> str:
-    lines = []
-    for name in sorted(set(secrets)):
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise Usage(f"{name!r} cannot be the name of a secret", "use letters, digits and _")
-        value = f"secrets.{stored}" if (stored := repository_secret(name)) else "github.token"
-        lines.append(f'          "{name}": ${{{{ {value} }}}}\n')
-    return "        env:\n" + "".join(lines) if lines else ""
+def _for_the_runs_profile(secrets: Mapping[str, Collection[str]]) -> dict[str, str]:
+    """Return expressions that are empty in the job of a run of any other profile."""
+    conditions: dict[str, list[str]] = {}
+    for profile, names in secrets.items():
+        for name in set(names):
+            conditions.setdefault(name, []).append(f"matrix.run.profile == '{profile}'")
+    return {
+        name: f"({' || '.join(any_of)}) && {_value(name)} || ''"
+        for name, any_of in conditions.items()
+    }
+
+
+def _value(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise Usage(f"{name!r} cannot be the name of a secret", "use letters, digits and _")
+    return f"secrets.{stored}" if (stored := repository_secret(name)) else "github.token"
+
+
+def _env_block(expressions: Mapping[str, str]) -> str:
+    if not (names := sorted(expressions)):
+        return ""
+    lines = [f'"{name}": ${{{{ {expressions[name]} }}}}' for name in names]
+    lines.append(f'{SECRETS_VARIABLE}: "{" ".join(names)}" # each reaches only steps that list it')
+    return "        env:\n" + "".join(f"          {line}\n" for line in lines)

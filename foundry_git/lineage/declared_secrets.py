@@ -1,8 +1,10 @@
 """Which variables the repository's profiles declare as secrets."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 
+from foundry_git.config.github_actions import SECRETS_VARIABLE
 from foundry_git.config.toml_file import parse
 from foundry_git.git.names import default_branch_name
 from foundry_git.git.remote import Remote
@@ -13,23 +15,22 @@ from foundry_git.model.config_place import Place
 from foundry_git.model.errors import ConfigInvalid, LimitExceeded, NotFound
 from foundry_git.model.ids import Oid
 from foundry_git.model.kinds.land import target_branch
-from foundry_git.model.plan import PROFILES_PATH
-from foundry_git.model.state import State
+from foundry_git.model.plan import PROFILES_PATH, Plan
 
 
-def declared_secrets(repo: Repo, state: State, remote: Remote | None = None) -> set[str]:
+def declared_secrets(repo: Repo, plan: Plan, base: Oid, remote: Remote | None) -> set[str]:
     """Return the names in any profile at the run's bases, its target and the default branch.
 
     The branches are taken as this clone last saw them.
     """
-    plan, head = state.plan, state.head
-    commits = {state.plan_base, head.base, plan.baseline_ref, *known_default_tips(repo)}
+    commits = {plan.sealed_base, base, plan.baseline_ref, *known_default_tips(repo)}
     branch = target_branch(plan) or plan.start_branch
     commits.update(known_tips(repo, branch) if branch else ())
     if remote:
         names = filter(None, (branch, default_branch_name(repo, remote.name)))
         commits.update(repo.refs.read(remote.tracking(f"refs/heads/{name}")) for name in names)
-    return plan.secrets.union(*(_names_at(repo, commit) for commit in commits if commit))
+    given = os.environ.get(SECRETS_VARIABLE, "").split()
+    return plan.secrets.union(given, *(_names_at(repo, commit) for commit in commits if commit))
 
 
 def _names_at(repo: Repo, commit: Oid) -> set[str]:

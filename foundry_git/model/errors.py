@@ -140,6 +140,10 @@ class UntrustedPlan(FoundryError, code="UNTRUSTED_PLAN", exit_status=4):
     """A fetched plan may not run here."""
 
 
+class SecretMissing(FoundryError, code="SECRET_MISSING", exit_status=4):
+    """A secret that the next step lists is not set."""
+
+
 class RemoteMismatch(FoundryError, code="REMOTE_MISMATCH", exit_status=4):
     """A different remote decides for this run."""
 

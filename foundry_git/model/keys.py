@@ -40,7 +40,9 @@ Path = Annotated[str, checked(key_checks.path, minLength=1)]
 OutsidePath = Annotated[str, checked(key_checks.outside_path, pattern="^(/|~/|~$)")]
 Pathspec = Annotated[str, checked(key_checks.pathspec, minLength=1)]
 StepName = Annotated[Name, key("The step's name, unique in its profile.", '"test"')]
-Run = Annotated[Command, key("The command, given to `sh -c`.", '"make test"')]
+Run = Annotated[
+    Command, key("The command, given to `sh -e`: a line that fails ends it.", '"make test"')
+]
 Timeout = Annotated[
     str, checked(key_checks.duration), key('How long the command may take: "90s", "2h".', '"30m"')
 ]
@@ -50,7 +52,10 @@ Env = Annotated[
 ]
 Secrets = Annotated[
     tuple[Variable, ...],
-    key("Names of variables that only this step gets, masked in its logs.", '["NPM_TOKEN"]'),
+    key(
+        "Names of variables that reach only the steps that list them, and are never stored.",
+        '["NPM_TOKEN"]',
+    ),
 ]
 Log = Annotated[LogMode, key("How much of the command's output goes into Git.", '"tail"')]
 Network = Annotated[

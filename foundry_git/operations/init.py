@@ -60,18 +60,19 @@ def _workflow(repo: Repo, root: Path, profile: bytes, notes: list[str]) -> str:
     if os.path.lexists(root / WORKFLOW_PATH):
         raise _exists(WORKFLOW_PATH, "leave out --ci, or move that file aside for a new one")
     profile = profile or read_input(root / PROFILES_PATH, limits.CONFIG_BYTES)
-    steps: list[Step] = []
-    lands, tests_elsewhere = False, set[str]()
-    for found in read_profiles(profile, Place(PROFILES_PATH)).values():
+    secrets: dict[str, list[str]] = {}  # for each profile that has a step for CI
+    landing, tests_elsewhere = list[str](), set[str]()
+    for name, found in read_profiles(profile, Place(PROFILES_PATH)).items():
         if isinstance(found, FoundryError):  # the workflow would lack that profile's secrets
             raise found
         every = [
             replace(step, runner=_CI_RUNNER) if may_be_for(_CI_RUNNER, found, keys) else step
             for keys, step in zip(found.steps, steps_of(found), strict=True)
         ]
-        steps += [step for step in every if step.runner == _CI_RUNNER]
+        if ours := [step for step in every if step.runner == _CI_RUNNER]:
+            secrets[name] = [one for s in ours if isinstance(s, CommandStep) for one in s.secrets]
         if land := next(filter(_queues_in_ci, every), None):
-            lands = True
+            landing.append(name)
             tests = (step for step in every[: every.index(land)] if isinstance(step, Test))
             tests_elsewhere |= {step.name for step in tests if step.runner != _CI_RUNNER}
     if tests_elsewhere:
@@ -79,14 +80,14 @@ def _workflow(repo: Repo, root: Path, profile: bytes, notes: list[str]) -> str:
             f'give {", ".join(sorted(tests_elsewhere))} runner = "{_CI_RUNNER}" too, '
             "or CI cannot land a run once its target has moved"
         )
-    if not steps:
+    if not secrets:
         notes.append(f'CI does only the steps with runner = "{_CI_RUNNER}"; none has that yet')
-    secrets = sorted({name for s in steps if isinstance(s, CommandStep) for name in s.secrets})
-    if to_set := [stored for name in secrets if (stored := repository_secret(name))]:
+    names = sorted({name for listed in secrets.values() for name in listed})
+    if to_set := [stored for name in names if (stored := repository_secret(name))]:
         notes.append(f"on GitHub, set the repository secrets {', '.join(to_set)}")
     notes.append("on GitHub, set the variable GIT_FOUNDRY_REQUIREMENT, as the workflow explains")
     branch = default_branch_name(repo) or branch_at(repo, "HEAD") or "main"
-    return github_workflow(branch=branch, secrets=secrets, lands=lands)
+    return github_workflow(branch=branch, secrets=secrets, landing=landing)
 
 
 def _queues_in_ci(step: Step) -> bool:

@@ -17,6 +17,7 @@ from foundry_git.model.errors import (
     LeaseHeld,
     RefConflict,
     RemoteUnavailable,
+    SecretMissing,
     Usage,
     error_types,
 )
@@ -43,7 +44,7 @@ MOST_JOBS = 64
 #: How often one command takes a run through a repair, if the target keeps setting it back.
 _MOST_REPAIRS = 5
 #: After these, `land` tries again. A run that is blocked by anything else needs a person.
-_PASSING = (RefConflict.code, CheckoutDirty.code)
+_PASSING = (RefConflict.code, CheckoutDirty.code, SecretMissing.code)
 
 #: By run: the error that stopped it, if one did. Those that landed come first, in that order.
 Landings = dict[str, FoundryError | None]

@@ -4,6 +4,7 @@ A need is news if the run did not have it when its lease was given up the time b
 say so, and so every clone agrees on it without a record of what was sent.
 """
 
+import os
 import tempfile
 from contextlib import suppress
 from functools import partial
@@ -37,7 +38,7 @@ def _notify(runs: Runs, command: str, state: State) -> None:
     try:
         run = summarise(runs.repo, state)
         if _is_news(runs, run, state):
-            _start(runs.repo, command, run)
+            _start(runs.repo, command, run, _environment(runs.repo, state))
     except (FoundryError, OSError) as error:
         runs.repo.warn(f"foundry.notify was not called for run {state.head.id}: {error}")
 
@@ -88,7 +89,14 @@ def _was_left(state: State) -> bool:
     return stop is not None and (stop.status == "interrupted" or not is_between_turns)
 
 
-def _start(repo: Repo, command: str, run: Run) -> None:
+def _environment(repo: Repo, state: State) -> dict[str, str]:
+    from foundry_git.lineage.declared_secrets import declared_secrets  # it loads the TOML reader
+
+    withheld = declared_secrets(repo, state.plan, state.head.base, None)
+    return {name: value for name, value in os.environ.items() if name not in withheld}
+
+
+def _start(repo: Repo, command: str, run: Run, env: dict[str, str]) -> None:
     """Nothing waits for the command. Its input is a file, so that not even writing it can block."""
     path = repo.home / LOG_NAME
     with suppress(FileNotFoundError):
@@ -100,4 +108,4 @@ def _start(repo: Repo, command: str, run: Run) -> None:
         given.seek(0)
         arguments = ["-S", notifier.__file__, run.id, str(TIMEOUT_S), command]
         streams = {"stdin": given, "stdout": log, "stderr": log, "pass_fds": [lock]}
-        background.start_python(arguments, cwd=repo.git.cwd, **streams)
+        background.start_python(arguments, cwd=repo.git.cwd, env=env, **streams)

@@ -62,10 +62,11 @@ class Command(Work):
         return False if status == NOT_DONE_EXIT_CODE else None
 
     def act(self, session: Session) -> EffectCompleted:
-        with _passing_signals_on() as caught:
+        with _passing_signals_on() as caught, _lock_to_inherit(session) as lock:
             status = _wait(session, self._start(session), caught)
-        if status == 0:
-            return effects.completion(EFFECT, COMMAND_RESULT, by="controller")
+            if status == 0:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # what it has detached is no longer the run's
+                return effects.completion(EFFECT, COMMAND_RESULT, by="controller")
         failure = f"exit code {status}" if status > 0 else f"it was killed by signal {-status}"
         # A recorded exit lets a probe's "not done" be believed, so it waits for every process.
         if is_running(session.repo, session.run_id):
@@ -86,10 +87,6 @@ class Command(Work):
         raise error
 
     def _start(self, session: Session) -> subprocess.Popen[bytes]:
-        # The command holds this lock, so that it shows as running even if we are killed.
-        steps_file = leases.steps_file(session.repo, session.run_id)
-        with open(locks.wait_for_lock(steps_file, "checking for commands", shared=True)) as file:
-            lock = fcntl.fcntl(file, fcntl.F_DUPFD, _HIGH_DESCRIPTOR)
         try:
             # The caller's other descriptors stay open too, as `<(...)` needs.
             return subprocess.Popen(
@@ -101,14 +98,24 @@ class Command(Work):
             else:
                 effects.abandon(session, EFFECT, "it could not be started")
             raise self._cannot_start(f"{cause.strerror} (is its #! line right?)") from None
-        finally:
-            os.close(lock)
 
     def _cannot_start(self, why: str) -> NotFound:
         return NotFound(
             f"cannot run {self._words[0][:200]!r}: {why}; nothing was run",
             "COMMAND is not given to a shell; for pipes or several commands: -- sh -c '...'",
         )
+
+
+@contextmanager
+def _lock_to_inherit(session: Session) -> Iterator[int]:
+    """The command holds this lock, so that it shows as running even if we are killed."""
+    steps_file = leases.steps_file(session.repo, session.run_id)
+    with open(locks.wait_for_lock(steps_file, "checking for commands", shared=True)) as file:
+        lock = fcntl.fcntl(file, fcntl.F_DUPFD, _HIGH_DESCRIPTOR)
+    try:
+        yield lock
+    finally:
+        os.close(lock)
 
 
 def _environment(session: Session) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """What every step needs while one controller drives one run."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,11 +9,12 @@ from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.plan_snapshot import read_snapshot
 from foundry_git.lineage.trust import Trust
 from foundry_git.model import events as ev
-from foundry_git.model.errors import FoundryError, Hint
+from foundry_git.model.errors import FoundryError, Hint, RemoteUnavailable
 from foundry_git.model.fact import Fact
 from foundry_git.model.head import Head, Problem
 from foundry_git.model.ids import Oid
 from foundry_git.model.keys import DEFAULT_RUNNER
+from foundry_git.model.kinds.land import target_branch
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.schedule import resume_command
 from foundry_git.model.step import Step
@@ -44,7 +45,8 @@ class Context:
         self.workspaces = Workspaces(
             session.runs, session.run_id, reporter, is_sandboxed=self.plan.isolation == "sandbox"
         )
-        self.secrets = Secrets(session, self.workspaces)
+        self.secrets = Secrets(self.repo, self.plan, session.head.base, session.remote)
+        self._secrets_learnt_on: Oid | None = None
 
     @property
     def head(self) -> Head:
@@ -56,6 +58,16 @@ class Context:
 
     def branch(self, name: str) -> Branch:
         return Branch(self.repo, self.session.remote, name)
+
+    def learn_secrets(self) -> None:
+        """Take in the secrets that the target declares by now. Call this before any command."""
+        base, remote = self.head.base, self.session.remote
+        if self._secrets_learnt_on == base:
+            return
+        if remote and (name := target_branch(self.plan) or self.plan.start_branch):
+            with suppress(RemoteUnavailable):  # the last copy of it serves
+                self.branch(name).tip()
+        self.secrets, self._secrets_learnt_on = Secrets(self.repo, self.plan, base, remote), base
 
     def next_attempt(self, step: Step) -> int:
         return self.head.steps[step.name].attempts + 1

@@ -58,9 +58,9 @@ def in_files(repo: Repo, paths: Iterable[str], declared: Collection[str]) -> Ite
             yield from ((f"{name} of {path}", value) for name, value in found)
 
 
-def in_git_settings(repo: Repo, found: Iterable[settings.Setting]) -> Iterator[Named]:
+def in_git_settings(repo: Repo) -> Iterator[Named]:
     """Yield those that a step would print with `git config --list`, such as a CI job's token."""
-    for key, value, *_ in found:
+    for key, value, *_ in settings.read(repo.git):
         if value and settings.is_credential(key, value):
             name = "a Git setting"  # its key may hold the credential
             # Of "Authorization: basic X", the last word.

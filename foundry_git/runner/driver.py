@@ -23,17 +23,14 @@ from foundry_git.model.head import Problem
 from foundry_git.model.kinds.checkpoint import Checkpoint
 from foundry_git.model.kinds.effect import Effect
 from foundry_git.model.kinds.land import always_rebases, land_step, target_branch
-from foundry_git.model.kinds.test import Test
 from foundry_git.model.queue import PredictionDropped
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.schedule import Action, next_action
 from foundry_git.model.step import CommandStep, Step
 from foundry_git.runner.conflicts import check_conflict, is_due_for_a_check
 from foundry_git.runner.context import Choices, Context, cancelling
-from foundry_git.runner.editable_installs import editable_warning
 from foundry_git.runner.landing_order import check_not_overtaken, lift_hold
 from foundry_git.runner.prediction import forecast
-from foundry_git.runner.pull_request import may_rebase_unasked
 from foundry_git.runner.rebase import rebase_run
 from foundry_git.runner.stack import follow_parent
 from foundry_git.runner.steps import checkpoint, land
@@ -55,6 +52,7 @@ _BLOCKING = (
     errors.ProfileChanged,
     errors.RefConflict,
     errors.SandboxUnavailable,
+    errors.SecretMissing,
 )
 
 
@@ -127,9 +125,6 @@ def _recover(context: Context) -> None:
     if head.outcome:
         check_not_overtaken(context)
     context.record_interruptions(*([ev.RunReopened()] if head.outcome else []))
-    tests_left = not all(head.has_succeeded(step.name) for step in plan.steps_of(Test))
-    if tests_left and (warning := editable_warning(context.repo, plan)):
-        context.reporter.warning(warning)
 
 
 def advance(context: Context, *, rebase: bool, until: Callable[[], bool] = lambda: False) -> Fact:
@@ -200,10 +195,8 @@ def _rebased_in_time(context: Context, action: Action) -> bool:
         return False
     step, tip = action.steps[0], None
     if step == lands:
-        for_a_forge = lands.owns_branch and may_rebase_unasked(state)
-        if not (
-            for_a_forge or (action.verb == "run" and step.runner not in context.choices.runners)
-        ):
+        is_for_another_runner = action.verb == "run" and step.runner not in context.choices.runners
+        if not (lands.owns_branch or is_for_another_runner):
             return False
     elif not isinstance(step, Checkpoint):
         return False
@@ -224,7 +217,7 @@ def _run(context: Context, steps: tuple[Step, ...]) -> None:
     for other in steps:
         _require_secrets(context, other)
     if isinstance(step, CommandStep):
-        context.secrets.look_at_the_target()
+        context.learn_secrets()
     if step.is_gated:
         _gate(context, step.name)
     elif any(isinstance(other, CommandStep) and other.secrets for other in steps):
@@ -251,7 +244,7 @@ def _require_secrets(context: Context, step: Step) -> None:
         if isinstance(step, Effect) and (step.probe or step.idempotent):
             doubt.hints.insert(0, hint)
         raise doubt
-    raise errors.NotFound(f"step {step.name!r} needs {missing}, which is not set here", hint)
+    raise errors.SecretMissing(f"step {step.name!r} needs {missing}, which is not set here", hint)
 
 
 def _gate(context: Context, before: str | None) -> None:

@@ -1,6 +1,6 @@
 """A command's log: secrets masked, whole in Foundry Home, and as much in Git as the step asks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from blake3 import blake3
@@ -14,15 +14,9 @@ from foundry_git.system import files, permissions
 
 
 class Log:
-    def __init__(
-        self, path: Path, masker: Masker | Iterable[bytes], show: Callable[[bytes], None]
-    ) -> None:
+    def __init__(self, path: Path, masker: Masker, show: Callable[[bytes], None]) -> None:
         permissions.make_folder(path.parent)
-        self.path, self._show, self._masker = (
-            path,
-            show,
-            masker if isinstance(masker, Masker) else Masker(masker),
-        )
+        self.path, self._show, self._masker = path, show, masker
         # Appending keeps what an earlier probe, which used up no attempt, had to say.
         self._file = path.open("ab", buffering=0)
         permissions.inherit(path)

@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -29,15 +29,8 @@ def is_reserved(name: str) -> bool:
     return bool(_RESERVED_NAME.search(_INVISIBLE.sub("", name)))
 
 
-def store_outputs(
-    session: Session, folder: Path, secrets: Secrets | Mapping[str, bytes]
-) -> Oid | None:
+def store_outputs(session: Session, folder: Path, secrets: Secrets) -> Oid | None:
     """Store the folder as a pinned tree; None if it holds no file."""
-    if not isinstance(secrets, Secrets):
-        from foundry_git.model.reporter import Reporter
-        from foundry_git.runner.workspaces import Workspaces
-
-        secrets = Secrets(session, Workspaces(session.runs, session.run_id, Reporter()))
     if not _check(folder, partial(secrets.held_by, base=session.head.base)):
         return None
 

@@ -44,7 +44,3 @@ def check_not_merged(repo: Repo, remote: Remote | None, state: State) -> None:
             "stays as it is",
             Hint(command=resume_command(state)),
         )
-
-
-def may_rebase_unasked(state: State) -> bool:
-    return True

@@ -22,8 +22,23 @@ _TEMPORARY = ("/tmp", "/var/tmp", "/run", "/dev/shm")
 _CREDENTIALS = (
     *("~/.ssh", "~/.gnupg", "~/.docker", "~/.netrc", "~/.local/share/keyrings"),
     *("~/.git-credentials", "~/.git-credential-cache", "~/.cache/git/credential", "~/.gcm"),
+    *("~/.aws", "~/.kube", "~/.config/gcloud", "~/.azure", "~/.oci", "~/.vault-token"),
+    *("~/.terraformrc", "~/.terraform.d/credentials.tfrc.json", "~/.pulumi/credentials.json"),
+    *("~/.pypirc", "~/.gem/credentials", "~/.local/share/gem/credentials"),
 )
-_IN_CONFIG_HOME = ("git/credentials", "gh", "hub", "glab-cli", "tea", "github-copilot")
+_FILES_WITHOUT_SUFFIX = (
+    ".npmrc",
+    ".pypirc",
+    ".netrc",
+    ".terraformrc",
+    ".vault-token",
+    "credentials",
+)
+_IN_CARGO_HOME = ("credentials", "credentials.toml")
+_IN_CONFIG_HOME = (
+    *("git/credentials", "gh", "hub", "glab-cli", "tea", "github-copilot"),
+    *("doctl", "pypoetry/auth.toml", "containers/auth.json", "helm/registry"),
+)
 #: They hold a forge's cookies, and the address of the inbox page with its token.
 _BROWSERS = ("~/.mozilla", "~/.cache/mozilla", "~/snap/firefox", "~/snap/chromium", "~/.var/app")
 _BROWSERS_IN_CONFIG_HOME = (
@@ -35,6 +50,13 @@ _PLACE_VARIABLES = (
     *("SSH_AUTH_SOCK", "XDG_RUNTIME_DIR", "GNUPGHOME"),
     *("GH_CONFIG_DIR", "NETRC", "GIT_SSL_KEY"),
 )
+#: These move a tool's credentials. They stay set, since `writable` may list that place.
+_MOVING_VARIABLES = (
+    *("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG", "AZURE_CONFIG_DIR"),
+    *("KUBECONFIG", "DOCKER_CONFIG"),
+)
+_NPM_CREDENTIAL = re.compile(rb"(?m)^[^=\n]*(_authToken|_auth|_password)[ \t]*=.*")
 _PLACE_SETTING = re.compile(r"(user|foundry)\.signingkey|http\.(.*\.)?(cookiefile|sslkey)")
 #: Among a command's words, each after a NUL.
 _PLACE_OPTION = re.compile(r"\0(?:--file[=\0]|-i\0?|(?:-o)?(?i:IdentityFile)[= ]+)([^\0]+)")
@@ -42,6 +64,9 @@ _CREDENTIAL_VARIABLE = re.compile(
     r"(GH|GITHUB|GH_ENTERPRISE|GITHUB_ENTERPRISE|GITLAB|GL|GITEA|FORGEJO|CI_JOB)_TOKEN"
     r"|ACTIONS_\w*TOKEN|CI_(REPOSITORY_URL|\w*_PASSWORD)|(GIT|SSH)_ASKPASS|SSH_AGENT_PID"
     r"|DOCKER_HOST|DBUS_SESSION_BUS_ADDRESS|GIT_CONFIG_(COUNT|PARAMETERS|KEY_\d+|VALUE_\d+)"
+    r"|AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN)|(AZURE|ARM)_CLIENT_SECRET|VAULT_TOKEN"
+    r"|CLOUDSDK_AUTH_ACCESS_TOKEN|GOOGLE_CREDENTIALS|GEM_HOST_API_KEY|TWINE_PASSWORD"
+    r"|(NPM|NODE_AUTH|UV_PUBLISH|CARGO_REGISTRY)_TOKEN|POETRY_PYPI_TOKEN_\w+"
 )
 
 
@@ -56,6 +81,7 @@ def mounts_for(run: Workspaces, plan: Plan, workspace: Workspace) -> dict[Path, 
             mounts |= {path: Mount("read")} if _holding(mounts, path) else {}
     mounts |= dict.fromkeys(hidden, Mount("hide"))
     mounts |= _cleaned_settings(run, workspace, mounts)
+    mounts |= _cleaned_npm_settings(workspace, mounts)
     mounts |= dict.fromkeys(_found(_borrowed_objects(repo)), Mount("read"))
     mounts |= dict.fromkeys(_found(map(_made, plan.writable or ())), Mount("write"))
     mounts |= dict.fromkeys(_found(plan.hide or ()), Mount("hide"))
@@ -77,6 +103,9 @@ def _hidden_by_default(run: Workspaces) -> Iterator[Path | str]:
     yield from _CREDENTIALS + _BROWSERS
     yield from (config / name for name in _IN_CONFIG_HOME + _BROWSERS_IN_CONFIG_HOME)
     yield from (os.environ.get(name, "") for name in _PLACE_VARIABLES)
+    yield from (Path(os.environ.get("CARGO_HOME") or "~/.cargo", name) for name in _IN_CARGO_HOME)
+    for name in _MOVING_VARIABLES:
+        yield from os.environ.get(name, "").split(os.pathsep)
     commands = [os.environ.get("GIT_SSH_COMMAND", "")]
     for one in run.template.settings:
         if _PLACE_SETTING.fullmatch(one.key) and one.value:
@@ -90,7 +119,7 @@ def _hidden_by_default(run: Workspaces) -> Iterator[Path | str]:
 
 
 def environment_for(run: Workspaces, env: Mapping[str, str], own: set[str]) -> dict[str, str]:
-    """Without the credentials of forges and of Git, unless they are the step's `own`."""
+    """Drop the credentials of Git, forges, clouds and registries, but for the step's `own`."""
     kept = {
         name: value
         for name, value in env.items()
@@ -121,7 +150,8 @@ def _holding(mounts: dict[Path, Mount], path: Path) -> Mount | None:
 def _made(name: str) -> Path:
     """A missing path is made as a folder, unless it is named like a file."""
     path = Path(os.path.expanduser(name))
-    if not (path.suffix or os.path.lexists(path)):
+    is_a_file = path.suffix or path.name in _FILES_WITHOUT_SUFFIX
+    if not (is_a_file or os.path.lexists(path)):
         try:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as cause:
@@ -167,4 +197,16 @@ def _cleaned_settings(
             copy = workspace.worktree.admin / f"config-{number}"
             files.write_atomically(copy, settings.as_file(settings.without_credentials(found)))
             cleaned[path] = Mount("read", copy)
+    return cleaned
+
+
+def _cleaned_npm_settings(workspace: Workspace, mounts: dict[Path, Mount]) -> dict[Path, Mount]:
+    """A copy without credentials. Hiding the file would send installs to another registry."""
+    cleaned = {}
+    for path in _found([os.environ.get("NPM_CONFIG_USERCONFIG") or "~/.npmrc"]):
+        if (holding := _holding(mounts, path)) is None or holding.how == "read":
+            with suppress(PermissionError, IsADirectoryError):
+                copy = workspace.worktree.admin / "npmrc"
+                files.write_atomically(copy, _NPM_CREDENTIAL.sub(b"", path.read_bytes()))
+                cleaned[path] = Mount("read", copy)
     return cleaned

@@ -3,52 +3,50 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cache, cached_property, partial
 
 from foundry_git.git.objects import GITLINK
-from foundry_git.lineage.branches import Branch
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
 from foundry_git.lineage.declared_secrets import declared_secrets
-from foundry_git.model.errors import FoundryError, Hint, RemoteUnavailable
+from foundry_git.model.errors import FoundryError, GateFailed, Hint
 from foundry_git.model.ids import Oid
-from foundry_git.model.kinds.land import target_branch
-from foundry_git.runner import credentials
+from foundry_git.model.plan import Plan
+from foundry_git.model.text import some_of
+from foundry_git.runner import credentials, included_files
 from foundry_git.runner.masking import Finder, Masker
-from foundry_git.runner.workspaces import Workspaces
-from foundry_git.store.session import Session
 from foundry_git.system import files
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S*\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")
 
 
-class Secrets:
-    def __init__(self, session: Session, workspaces: Workspaces) -> None:
-        self._session, self._repo, self._workspaces = session, session.repo, workspaces
-        self._holds = cache(self._commit_holds)
-        self._has_looked = False
+def refuse_secrets(repo: Repo, plan: Plan, base: Oid, tree: Oid, message: str) -> None:
+    """Refuse a person's change that holds a secret, since sharing its run would push that."""
+    if found := Secrets(repo, plan, base, None).in_change(base, tree, message):
+        raise GateFailed(
+            f"that change holds the value of a secret ({some_of(found)}); nothing was recorded",
+            "take the value out; if it is no secret, unset that variable for this command",
+        )
 
-    def look_at_the_target(self) -> None:
-        """Learn the names that a shared run's target has now. Call this before any command."""
-        session, plan = self._session, self._session.state.plan
-        branch = target_branch(plan) or plan.start_branch
-        if session.remote and branch and not self._has_looked:
-            self._has_looked = True
-            with suppress(RemoteUnavailable):  # the last copy of it serves
-                Branch(self._repo, session.remote, branch).tip()
-            for name in ("names", "_values", "_finder"):
-                vars(self).pop(name, None)
+
+class Secrets:
+    """Nothing is read until it is needed."""
+
+    def __init__(self, repo: Repo, plan: Plan, base: Oid, remote: Remote | None) -> None:
+        self._repo, self._plan, self._base, self._remote = repo, plan, base, remote
+        self._holds = cache(self._commit_holds)
 
     @cached_property
     def names(self) -> set[str]:
         """The variables that reach only the steps that list them."""
-        return declared_secrets(self._repo, self._session.state, self._session.remote)
+        return declared_secrets(self._repo, self._plan, self._base, self._remote)
 
     def masker(self) -> Masker:
         return Masker(self._values)
 
     def masked(self, text: str) -> str:
-        masker = self.masker()
-        return (masker.feed(os.fsencode(text)) + masker.finish()).decode(errors="replace")
+        masker, data = self.masker(), text.encode(errors="surrogateescape")
+        return (masker.feed(data) + masker.finish()).decode(errors="surrogateescape")
 
     def mask_error(self, error: FoundryError) -> None:
         """Mask its message and its advice. The commands in its hints must stay as they are."""
@@ -78,8 +76,8 @@ class Secrets:
         """Every value that is known, with a name for it."""
         repo, names = self._repo, self.names
         found = [
-            *credentials.in_git_settings(repo, self._workspaces.template.settings),
-            *credentials.in_files(repo, self._workspaces.included, names),
+            *credentials.in_git_settings(repo),
+            *credentials.in_files(repo, included_files.listed(repo), names),
             *credentials.in_variables(repo, os.environ),
             *((name, os.fsencode(os.environ.get(name, ""))) for name in sorted(names)),
         ]

@@ -1,6 +1,7 @@
 """How a step's commands are started: their variables, their sandbox, and the teardown after."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -13,7 +14,7 @@ from foundry_git.model.kinds.land import target_branch
 from foundry_git.model.params import PARAM_PREFIX
 from foundry_git.model.step import INSIDE_VARIABLE, CommandStep
 from foundry_git.runner.context import Context
-from foundry_git.runner.editable_installs import python_path_for
+from foundry_git.runner.editable_installs import python_variables
 from foundry_git.runner.supervisor_client import Ending, Supervisors
 from foundry_git.runner.workspace import Workspace
 from foundry_git.system import bubblewrap
@@ -22,6 +23,12 @@ _LONGEST_TEARDOWN_S = 600.0
 _SAID_BYTES = 2000
 # The file shows that the sandbox was made: bubblewrap's own failure is exit status 1 too.
 _IN_SANDBOX = ': > "$0" && exec "$@"'
+_ASKED_FOR_A_TERMINAL = re.compile(
+    rb"/dev/tty|device is not a TTY|terminal (prompts disabled|is required)|no tty present"
+    rb"|Inappropriate ioctl for device|could not read (Username|Password)|code EOTP"
+    rb"|EOF when reading a line|GetPassWarning"
+)
+_WITHOUT_A_TERMINAL = "give it a token in `secrets`, or run it with `git foundry once`"
 
 #: Only `run` and `probe` are the step's own. The others get no secret, and always have the network.
 Role = Literal["run", "probe", "setup", "teardown"]
@@ -35,8 +42,6 @@ class Shell:
     ) -> None:
         self._context, self._step, self._workspace = context, step, workspace
         self.isolation = context.plan.isolation_of(step)
-        self.secrets = context.secrets.names
-        self.masked = context.secrets.masked
         #: More variables for the command, without their prefix.
         self.variables: dict[str, object] = {"ATTEMPT": number, "COMMIT": context.head.candidate}
 
@@ -44,12 +49,10 @@ class Shell:
         self,
         command: str,
         *,
-        role: Role = "run",
-        is_the_steps_own: bool = True,
+        role: Role,
         stdin: Path | None = None,
         output: Callable[[bytes], None],
     ) -> Ending:
-        role = role if is_the_steps_own else "setup"
         supervisors, timeout_s = self._context.supervisors, self._step.timeout_s
         return self._run(supervisors, command, role, stdin, output, timeout_s)
 
@@ -71,7 +74,9 @@ class Shell:
                 except (FoundryError, OSError) as error:
                     failure = str(error)
             if failure:
-                words = self.masked(said.decode(errors="replace")).strip().split("\n")[-1]
+                words = (
+                    context.secrets.masked(said.decode(errors="replace")).strip().split("\n")[-1]
+                )
                 context.reporter.warning(
                     f"the teardown after {self._step.name!r} failed: {failure}"
                     + (f" ({words})" if words else "")
@@ -109,7 +114,13 @@ class Shell:
 
         try:
             ending = supervisors.run(
-                words, cwd=workspace.path, env=env, stdin=stdin, timeout_s=timeout_s, output=relay
+                words,
+                cwd=workspace.path,
+                env=env,
+                stdin=stdin,
+                timeout_s=timeout_s,
+                output=relay,
+                may_detach=role == "run" and step.acts_outside,
             )
         finally:
             workspace.worktree.reclaim_folders()
@@ -119,11 +130,16 @@ class Shell:
                 said.decode(errors="replace"),
                 "check that path, and the profile's writable and hide, then resume the run",
             )
+        if ending.failure and _ASKED_FOR_A_TERMINAL.search(said):
+            why = "it seems to have wanted a terminal, which no step has"
+            self._context.reporter.warning(f"{step.name}: {why}; {_WITHOUT_A_TERMINAL}")
+            return ending._replace(failure=f"{ending.failure}; {why}")
         return ending
 
     def _environment(self, *, with_secrets: bool) -> dict[str, str]:
         context, step, workspace = self._context, self._step, self._workspace
         repo, head, scratch = context.repo, context.head, workspace.scratch
+        effect_key = f"{head.id}-{step.name}-{short(head.origin)}"
         ours: dict[str, object] = {
             "RUN": head.id,
             "STEP": step.name,
@@ -136,21 +152,20 @@ class Shell:
             "FEEDBACK": scratch / "feedback",
             "OUT": workspace.out,
             "IN": scratch / "in",
-            "EFFECT_KEY": f"{head.id}-{step.name}-{short(head.origin)}" * step.acts_outside or None,
+            "EFFECT_KEY": effect_key if step.acts_outside else None,
             "MESSAGE": None,
             "QUESTION": None,
         }
         ours = {f"GIT_FOUNDRY_{name}": value for name, value in (ours | self.variables).items()}
         # This controller may itself be a step of some run.
-        hidden = {*ours, *self.secrets - set(step.secrets if with_secrets else ())}
+        hidden = {*ours, *context.secrets.names - set(step.secrets if with_secrets else ())}
         env = {name: value for name, value in outside_environment().items() if name not in hidden}
         env = {name: value for name, value in env.items() if not name.startswith(PARAM_PREFIX)}
-        if inherited := env.get("PYTHONPATH"):
-            env["PYTHONPATH"] = python_path_for(repo, workspace.path, inherited)
         env |= {**step.env, **context.plan.variables_for(step), "PWD": str(workspace.path)}
+        env |= python_variables(repo, workspace.path, env)
         if not step.acts_outside:
             inside = [os.environ.get(INSIDE_VARIABLE), repo.common_dir]
-            inside += [workspace.path / ".git"] * (self.isolation != "none")
+            inside += [] if self.isolation == "none" else [workspace.path / ".git"]
             env[INSIDE_VARIABLE] = "\n".join(map(str, filter(None, inside)))
         return env | {name: str(value) for name, value in ours.items() if value is not None}
 

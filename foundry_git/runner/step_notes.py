@@ -52,7 +52,7 @@ class Notes:
         except (Usage, LimitExceeded) as error:
             raise StepFailed(f"its {what.lower()} cannot be read: {error.message}") from None
         path.unlink()
-        return self._attempt.masked(text.replace("\0", "")).strip() or None
+        return text.replace("\0", "").strip() or None
 
     def has_question(self) -> bool:
         path = self._paths["QUESTION"]

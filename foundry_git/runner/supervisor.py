@@ -3,8 +3,10 @@
 It runs as a script in a session of its own, so that it outlives the controller, and uses only the
 standard library, so that it starts fast. It ends a command's whole process tree when the command
 exits, times out or loses its lease, and when the controller's socket closes: SIGKILL does that too.
+Only what an effect that succeeded has left running is let go.
 """
 
+import fcntl
 import marshal
 import os
 import select
@@ -38,7 +40,10 @@ def main(channel: socket.socket) -> None:
         body = channel.recv(size, socket.MSG_WAITALL) if size else b""
         if not size or len(body) < size:
             return
-        channel.sendall(marshal.dumps(_serve(channel, signals, descriptors, *marshal.loads(body))))
+        how, code = _serve(channel, signals, descriptors, *marshal.loads(body))
+        channel.sendall(marshal.dumps((how, code)))
+        if how == "detached":  # those are our children, and the next command's end would be theirs
+            return
 
 
 def _serve(
@@ -51,6 +56,7 @@ def _serve(
     timeout_s: float,
     lease_file: bytes,
     lease_expires: bool,
+    may_detach: bool,
 ) -> tuple[str, int]:
     """Run one command. Returns how it ended, and its exit status or an errno."""
     stdin, output, steps_lock = descriptors
@@ -74,6 +80,9 @@ def _serve(
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
         )
         ending = _watch(channel, signals, child, timeout_s, lease_file, lease_expires)
+        if may_detach and ending == ("exited", 0):
+            fcntl.flock(steps_lock, fcntl.LOCK_UN)  # for every process that has inherited it
+            return ("detached", 0) if _has_children() else ending
         return ending if _end_tree(child) else ("survivors", 0)
     except OSError as cause:
         return "unstartable", cause.errno or 0
@@ -114,14 +123,21 @@ def _lease_is_lost(path: bytes, expires: bool) -> bool:
     return fenced or (expires and expires_at < time.time())
 
 
+def _has_children() -> bool:
+    """Reap those that have ended, and return whether any is left."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
 def _end_tree(group: int) -> bool:
     """End every descendant. Only our own unreaped children are signalled, so no pid is a guess."""
     start, warned = time.monotonic(), set[int]()
     while (waited_s := time.monotonic() - start) < _GIVE_UP_S:
-        try:
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:
+        if not _has_children():
             if sys.platform == "linux":
                 return True
             # With no subreaper, the group is all that we can reach. It gets the same grace.

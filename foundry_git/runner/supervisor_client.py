@@ -21,9 +21,11 @@ from foundry_git.store import leases
 from foundry_git.store.session import Session
 from foundry_git.system import locks
 
+_PIPE_BYTES = 1024 * 1024  # the most that a pipe can be made to hold
+
 
 class Ending(NamedTuple):
-    """How a command ended. Every process that it started is gone."""
+    """How a command ended. Every process that it started is gone, or was let go."""
 
     exit_code: int | None  # None if it did not end by itself
     failure: str | None
@@ -57,7 +59,9 @@ class Supervisors:
         stdin: Path | None,
         timeout_s: float,
         output: Callable[[bytes], None],
+        may_detach: bool,
     ) -> Ending:
+        """Run a command. With `may_detach`, what it leaves running after a success goes on."""
         session = self._session
         lease_file = leases.lease_file(session.repo, session.lease.nonce)
         request = (
@@ -67,18 +71,20 @@ class Supervisors:
             timeout_s,
             os.fsencode(lease_file) if self._is_leased else b"",
             session.remote is not None,
+            may_detach,
         )
         channel = self._take()
         reader, writer = os.pipe()
         try:
             self._send(channel, marshal.dumps(request), stdin, writer)
-            reply = _relay(channel, reader, output)
+            how, code = _relay(channel, reader, output)
+            if may_detach and how in ("exited", "detached"):
+                _discard_the_rest(reader)
         except BaseException:
             _stop(channel)
             raise
         finally:
             os.close(reader)
-        how, code = marshal.loads(reply) if reply else ("lost", 0)
         if how in ("exited", "timeout", "unstartable"):
             self._idle.append(channel)
         elif how == "lost":
@@ -118,7 +124,7 @@ class Supervisors:
                 channel.close()
 
     def _ending(self, how: str, code: int, timeout_s: float) -> Ending:
-        if how == "exited":
+        if how in ("exited", "detached"):
             killed = f"it was killed by signal {-code}"
             return Ending(code, None if code == 0 else f"exit code {code}" if code > 0 else killed)
         if how == "timeout":
@@ -174,13 +180,13 @@ class Supervisors:
             return ours
 
 
-def _relay(channel: socket.socket, reader: int, output: Callable[[bytes], None]) -> bytes:
+def _relay(channel: socket.socket, reader: int, output: Callable[[bytes], None]) -> tuple[str, int]:
     """Pass the command's output on until the supervisor answers, and return that answer."""
     with selectors.DefaultSelector() as selector:
         selector.register(channel, selectors.EVENT_READ)
         selector.register(reader, selectors.EVENT_READ)
         while all(key.fd == reader for key, _ in selector.select()):
-            if chunk := os.read(reader, 256 * 1024):
+            if chunk := os.read(reader, _PIPE_BYTES):
                 output(chunk)
             else:
                 selector.unregister(reader)
@@ -189,9 +195,23 @@ def _relay(channel: socket.socket, reader: int, output: Callable[[bytes], None])
         reply = channel.recv(4096)
     os.set_blocking(reader, False)
     with suppress(BlockingIOError):
-        while reply and (chunk := os.read(reader, 256 * 1024)):
+        # One read takes all that is there. A detached process may never stop writing more.
+        if reply and (chunk := os.read(reader, _PIPE_BYTES)):
             output(chunk)
-    return reply
+    return marshal.loads(reply) if reply else ("lost", 0)
+
+
+def _discard_the_rest(reader: int) -> None:
+    """Give a detached process a reader for as long as it writes, or SIGPIPE would end it."""
+    with suppress(BlockingIOError):
+        if not os.read(reader, 1):
+            return
+    os.set_blocking(reader, True)
+    # The shell exits at once, so that `cat` is nobody's child to wait for.
+    words, nowhere = ["/bin/sh", "-c", "exec 3<&0; command -p cat <&3 &"], subprocess.DEVNULL
+    subprocess.run(
+        words, stdin=reader, stdout=nowhere, stderr=nowhere, cwd="/", env={}, start_new_session=True
+    )
 
 
 def _end_session(leader: int) -> None:

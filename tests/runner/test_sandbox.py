@@ -45,7 +45,11 @@ def test_only_its_own_folders_and_writable_can_be_written(project, driver, isola
 def test_credentials_the_checkout_and_hide_cannot_be_read(project, driver, isolated, monkeypatch):
     secret = (".ssh/id", ".git-credentials", ".config/gh/hosts.yml", ".netrc", "key", "cloud/key")
     secret += ("tls", "ssh-1", "ssh-2", ".mozilla/cookies", ".config/chromium/History")
+    secret += (".aws/credentials", ".kube/config", ".config/gcloud/db", ".azure/tokens", ".pypirc")
+    secret += (".cargo/credentials.toml", "cluster")
     project.write({isolated / name: "s3cret" for name in (*secret, "plain")} | {".env": "s3cret"})
+    project.write({isolated / ".npmrc": "registry=https://r.test/\n//r.test/:_authToken=s3cret\n"})
+    project.write({isolated / ".oci/config": "s3cret"})
     project.git("config", "user.signingkey", "~/key.pub")
     project.git("config", "http.https://example.com.sslKey", "~/tls")
     project.git("config", "core.sshCommand", "ssh -i~/ssh-1 -o IdentityFile=$HOME/ssh-2")
@@ -55,15 +59,19 @@ def test_credentials_the_checkout_and_hide_cannot_be_read(project, driver, isola
     project.git("remote", "add", "origin", "https://me:s3cret@example.com/a")
     given = {"GITHUB_TOKEN": "s3cret", "GH_TOKEN": "asked-for", "GIT_CONFIG_COUNT": "1"}
     given |= {"GIT_CONFIG_KEY_0": "http.extraheader", "GIT_CONFIG_VALUE_0": "s3cret"}
+    given |= {"AWS_SECRET_ACCESS_KEY": "s3cret", "KUBECONFIG": f"/absent:{isolated}/cluster"}
+    given |= {"CARGO_HOME": ""}
     for name, value in given.items():
         monkeypatch.setenv(name, value)
     wanted = "grep 's3[c]ret'"
-    tries = {name: f"{wanted} ~/{name}" for name in (*secret, "plain", ".gitconfig")}
+    tries = {name: f"{wanted} ~/{name}" for name in (*secret, "plain", ".gitconfig", ".npmrc")}
     tries |= {"checkout": f"{wanted} {project.path}/.env", "ledger": f"ls {project.path}/.git/f*"}
     tries |= {"config": f"git config -l | {wanted}", "env": f"{wanted} /proc/*/environ"}
     tries |= {"own-secret": 'test "$GH_TOKEN"', "name": "git config user.name"}
-    found = those_that_work(driver, tries, {"secrets": ["GH_TOKEN"]}, hide=["~/cloud"])
-    assert found == ["plain", "own-secret", "name"]
+    tries |= {"registry": "grep ^registry ~/.npmrc", "listed": f"{wanted} ~/.oci/config"}
+    keys = {"hide": ["~/cloud"], "writable": ["~/.cargo", "~/.oci"]}
+    found = those_that_work(driver, tries, {"secrets": ["GH_TOKEN"]}, **keys)
+    assert found == ["plain", "own-secret", "name", "registry", "listed"]
 
 
 @slow

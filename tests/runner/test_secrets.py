@@ -1,45 +1,40 @@
+"""Which steps get a secret, and that its value is stored nowhere."""
+
 import subprocess
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from foundry_git.runner.masking import Masker
-from tests.runner.support import check, effect, lines, work
+from foundry_git.git.repo import Repo
+from foundry_git.runner import credentials
+from tests.helpers import wait_for
+from tests.runner.support import LAND, check, effect, lines, statuses, work
 
+PROFILES = ".foundry/profiles.toml"
+RELEASE_PROFILE = """
+[profiles.release]
+steps = [{ name = "publish", kind = "effect", run = "true", secrets = ["REGISTRY"] }]
+"""
+LONG = "made-up-0123456789abcdefghij"
 SECRET = "s3cr3t-$'\"-value"
 
 
-def masked(secrets, *chunks):
-    masker = Masker(secrets)
-    return b"".join(map(masker.feed, chunks)) + masker.finish()
+def tell(who, name="REGISTRY"):
+    return f'echo "{who} ${{{name}:-none}}" >> "$WORLD/seen"'
 
 
-def pieces(max_size):
-    return st.text("abc", min_size=1, max_size=max_size).map(str.encode)
+def declare_elsewhere(project, text=RELEASE_PROFILE):
+    project.commit({PROFILES: (project.path / PROFILES).read_text() + text})
 
 
-@pytest.mark.slow
-@given(st.lists(pieces(5), min_size=1, max_size=3), st.lists(pieces(6), max_size=8))
-def test_masking_does_not_depend_on_where_the_stream_is_cut(secrets, chunks):
-    result = masked(secrets, *chunks)
-
-    assert result == masked(secrets, b"".join(chunks))
-    assert not any(secret in result for secret in secrets)
-
-
-def test_each_line_of_a_long_secret_is_masked():
-    key = b'{\n  "key": "0123456789"\n}\n'
-    assert masked([key, b""], b'> {\r\n> "key": "0123456789"\r\n') == b"> {\r\n> ***\r\n"
+def is_stored(project, value):
+    every_object = ["git", "cat-file", "--batch-all-objects", "--batch"]
+    return value.encode() in subprocess.check_output(every_object, cwd=project.path)
 
 
 def test_a_secret_reaches_its_step_and_probe_and_nothing_else(driver, world, monkeypatch):
-    monkeypatch.setenv("TOKEN", SECRET)
+    monkeypatch.setenv("REGISTRY", SECRET)
 
-    def tell(who):
-        return f'echo "{who} ${{TOKEN:-none}}" >> "$WORLD/seen"'
-
-    release = effect(tell("effect"), probe=f"{tell('probe')}; exit 10", secrets=["TOKEN"])
+    release = effect(tell("effect"), probe=f"{tell('probe')}; exit 10", secrets=["REGISTRY"])
     driver.run(work(f"{tell('work')}; touch x"), check(tell("test")), release, setup=tell("setup"))
 
     without = {"setup none", "work none", "test none"}
@@ -65,13 +60,157 @@ def test_a_printed_secret_is_stored_and_shown_nowhere(project, isolated, world):
     assert not any(b"s3cr3t" in data for data in [*stored, (done.stdout + done.stderr).encode()])
 
 
-def test_a_missing_secret_fails_the_step_before_anything_is_reserved(driver, monkeypatch):
+def test_another_profiles_secret_reaches_no_command(project, driver, world, monkeypatch):
+    monkeypatch.setenv("REGISTRY", SECRET)
+    tests = [check(tell(name), name=name, parallel=True) for name in ("one", "two")]
+    release = effect(tell("effect"), probe=f"{tell('probe')}; exit 10")
+    steps = (work(f"{tell('work')}; touch x"), *tests, release)
+    project.profile(*steps, setup=tell("setup"), teardown=tell("teardown"))
+    declare_elsewhere(project)
+    driver.run()
+
+    everyone = ("setup", "work", "teardown", "one", "two", "probe", "effect")
+    assert set(lines(world / "seen")) == {f"{who} none" for who in everyone}
+
+
+@pytest.mark.parametrize("then", ["", "unknown = 1\n", "[not toml\n"])
+def test_a_secret_that_the_target_declares_later_is_withheld(
+    project, driver, world, monkeypatch, then
+):
+    monkeypatch.setenv("REGISTRY", SECRET)
+    project.profile(check(tell("test")))
+    driver.seal()
+    declare_elsewhere(project)
+    if then:
+        declare_elsewhere(project, then)
+    driver.resume()
+
+    assert lines(world / "seen") == ["test none"]
+
+
+def test_a_secret_that_only_the_remotes_target_declares_is_withheld(
+    project, driver, world, monkeypatch
+):
+    monkeypatch.setenv("REGISTRY", SECRET)
+    project.profile(check(tell("test")))
+    project.git("clone", "-q", "--bare", ".", world / "remote")
+    project.git("remote", "add", "origin", world / "remote")
+    driver.seal(remote="origin")
+    declare_elsewhere(project)
+    project.git("push", "-q", world / "remote", "main")
+    project.git("reset", "-q", "--hard", "HEAD~")
+    driver.resume()
+
+    assert lines(world / "seen") == ["test none"]
+
+
+def test_a_secret_that_only_the_workflow_still_names_is_withheld(driver, world, monkeypatch):
+    monkeypatch.setenv("REGISTRY", SECRET)
+    monkeypatch.setenv("GIT_FOUNDRY_SECRETS", "OTHER REGISTRY")
+    driver.run(check(tell("test")))
+
+    assert lines(world / "seen") == ["test none"]
+
+
+def test_the_notifier_gets_no_secret(project, world, monkeypatch):
+    monkeypatch.setenv("REGISTRY", SECRET)
+    project.profile(check())
+    declare_elsewhere(project)
+    project.git("config", "foundry.notify", tell("notifier"))
+    project.foundry("run", "Do it")
+
+    assert wait_for(lambda: lines(world / "seen")) == ["notifier none"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_one"),
+    [
+        ("GITHUB_TOKEN", LONG, True),
+        ("PGPASSWORD", LONG, True),
+        ("OPENAI_API_KEY", LONG, True),
+        ("npm_config__authToken", LONG, True),
+        ("SLACK_WEBHOOK_URL", f"https://chat.test/{LONG}", True),
+        ("AWS_SECRET_ACCESS_KEY", f"/{LONG}/x", True),
+        ("DATABASE_URL", f"postgres://app:{LONG}@db.test/app", True),
+        ("DATABASE_URL", "postgres://postgres:postgres@db.test/app", False),
+        ("GITHUB_TOKEN", LONG[:15], False),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "/etc/no-such-folder/key.json", False),
+        ("SSH_KEY", "~/.ssh/id_ed25519_work", False),
+        ("TOKEN_ENDPOINT", "https://login.test/token", False),
+        ("TOKENIZERS_MODEL", LONG, False),
+        ("GIT_AUTHOR_EMAIL", LONG, False),
+        ("GIT_CONFIG_KEY_0", LONG, False),
+        ("GIT_FOUNDRY_EFFECT_KEY", LONG, False),
+    ],
+)
+def test_which_variables_are_credentials(project, name, value, is_one):
+    assert bool(list(credentials.in_variables(Repo(project.path), {name: value}))) == is_one
+
+
+def test_credentials_that_no_profile_declares_are_masked(project, driver, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", f"shell-{LONG}")
+    project.commit({".gitignore": ".env\n", ".worktreeinclude": ".env\n"})
+    others = "PAY=sk_abcdef0123456789\nDB=app_development_db\n"
+    project.write({".env": f'export DB_PASSWORD="file {LONG}" # ours\n{others}'})
+    project.git("config", "http.extraheader", f"Authorization: basic git-{LONG}")
+    driver.run(check("echo $GITHUB_TOKEN; cat .env; git config http.extraheader"))
+
+    assert driver.log("test").decode().splitlines() == [
+        "***",
+        'export DB_PASSWORD="***" # ours',
+        "PAY=***",
+        "DB=app_development_db",
+        "Authorization: basic ***",
+    ]
+
+
+def test_a_recorded_problem_is_masked(project, driver, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", LONG)
+    error = driver.stops("STEP_FAILED", work('git init -q "$GITHUB_TOKEN"'))
+
+    assert "***" in error.message
+    assert LONG not in str(error) + str(driver.events())
+
+
+@pytest.mark.parametrize("written", ["echo $GITHUB_TOKEN", "env | base64"])
+def test_an_output_that_holds_a_credential_is_refused(project, driver, monkeypatch, written):
+    monkeypatch.setenv("GITHUB_TOKEN", LONG * 4)
+    error = driver.stops("STEP_FAILED", check(f'{written} > "$GIT_FOUNDRY_OUT/x"'))
+
+    assert "GITHUB_TOKEN" in error.message
+    assert not is_stored(project, LONG)
+
+
+def test_a_value_that_the_base_holds_is_no_secret(project, driver, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", LONG)
+    project.commit({"tests/fixture.txt": f"token: {LONG}\n"})
+    copy = 'echo $GITHUB_TOKEN | tee copy > "$GIT_FOUNDRY_OUT/x"'
+    driver.cwd = project.path / "tests"
+
+    assert driver.run(work(copy), LAND).status == "succeeded"
+
+
+def test_a_missing_secret_stops_the_run_where_it_is(project, driver, monkeypatch):
     monkeypatch.setenv("TOKEN", "")
-    assert "TOKEN" in driver.stops("STEP_FAILED", effect("true", secrets=["TOKEN"])).message
-    assert driver.events("effect.reserved") == []
+    error = driver.stops("SECRET_MISSING", check(), effect("true", secrets=["TOKEN"]))
+    assert "TOKEN" in error.message
+    run = driver.status()
+    assert (run.status, run.problem.code) == ("blocked", "SECRET_MISSING")
+    assert statuses(run) == {"test": ("succeeded", 1), "release": ("pending", 0)}
 
     monkeypatch.setenv("TOKEN", SECRET)
     assert driver.resume().status == "succeeded"
+
+
+@pytest.mark.parametrize("keys", [{"probe": "exit 3"}, {"idempotent": True}, {}])
+def test_a_missing_secret_hides_no_doubt(driver, monkeypatch, keys):
+    monkeypatch.setenv("TOKEN", SECRET)
+    driver.stops("EFFECT_IN_DOUBT", effect("false", secrets=["TOKEN"], **keys))
+    monkeypatch.delenv("TOKEN")
+
+    assert "TOKEN" in driver.refused("EFFECT_IN_DOUBT", driver.resume).message
+    run = driver.status()
+    assert (run.status, list(run.in_doubt)) == ("blocked", ["release"])
 
 
 def test_a_changed_protected_script_is_never_given_a_secret(project, driver, world, monkeypatch):

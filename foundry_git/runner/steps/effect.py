@@ -41,7 +41,7 @@ def run(context: Context, step: Effect) -> None:
 
 def _back_off(context: Context, step: Effect, retry: int, pause_s: float) -> None:
     if retry <= step.retries:
-        when = f" in {round(pause_s, 1):g} s" * (pause_s > 0)
+        when = f" in {round(pause_s, 1):g} s" if pause_s > 0 else ""
         context.reporter.note(f"{step.name}: retry {retry} of {step.retries} follows{when}")
         context.supervisors.pause(pause_s)
 
@@ -100,7 +100,7 @@ def _ask_probe(context: Context, step: Effect, attempt: Attempt) -> effects.Foun
     assert step.probe is not None
     try:
         attempt.check_out()
-        exit_code = attempt.run(step.probe).exit_code
+        exit_code = attempt.run(step.probe, role="probe").exit_code
     except (StepFailed, LimitExceeded) as error:
         if step.name not in context.head.reserved:
             raise

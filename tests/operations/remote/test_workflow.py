@@ -30,18 +30,25 @@ OFFLINE = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
 
 
 def test_no_value_is_pasted_into_a_script_and_only_the_resume_step_gets_secrets():
-    workflow = yaml.safe_load(github_workflow(branch="main", secrets=["NO", "NPM_TOKEN", "NO"]))
+    secrets = {"a": ["NO", "NPM_TOKEN", "NO"], "b": ["NO"]}
+    workflow = yaml.safe_load(github_workflow(branch="main", secrets=secrets))
     steps = [step for job in workflow["jobs"].values() for step in job["steps"]]
     assert not any("${{" in step.get("run", "") for step in steps)
     (resume,) = [step for step in steps if "secrets." in str(step)]
-    assert resume["env"] == {"NO": "${{ secrets.NO }}", "NPM_TOKEN": "${{ secrets.NPM_TOKEN }}"}
+    assert resume["env"] == {
+        "NO": "${{ (matrix.run.profile == 'a' || matrix.run.profile == 'b') && secrets.NO || '' }}",
+        "NPM_TOKEN": "${{ (matrix.run.profile == 'a') && secrets.NPM_TOKEN || '' }}",
+        "GIT_FOUNDRY_SECRETS": "NO NPM_TOKEN",
+    }
     assert workflow["permissions"] == {}
     granted = [job["permissions"] for job in workflow["jobs"].values()]
     assert granted == [{"contents": "read"}, {"contents": "write"}, {"contents": "read"}]
 
 
 def test_the_queue_goes_first_and_alone_and_its_failure_stops_no_other_job():
-    jobs = yaml.safe_load(github_workflow(branch="main", secrets=["KEY"], lands=True))["jobs"]
+    secrets = {"a": ["KEY"], "release": ["OTHER"]}
+    jobs = yaml.safe_load(github_workflow(branch="main", secrets=secrets, landing=["a"]))["jobs"]
+    assert "secrets.KEY" in str(jobs["land"]) and "OTHER" not in str(jobs["land"])
     steps = [step for job in jobs.values() for step in job["steps"]]
     assert not any("${{" in step.get("run", "") for step in steps)
     assert [step["name"] for step in steps if "secrets." in str(step)] == ["Land", "Resume"]
@@ -56,11 +63,11 @@ def test_nobody_is_asked_for_a_secret_that_github_would_refuse(project):
     notes = project.json("init", "--ci", "github")["notes"]
     assert "on GitHub, set the repository secrets FOUNDRY_GITHUB_PAT, KEY" in notes
     text = (project.path / WORKFLOW_PATH).read_text()
-    assert '"GITHUB_TOKEN": ${{ github.token }}' in text and "secrets.GITHUB_" not in text
+    assert "&& github.token ||" in text and "secrets.GITHUB_" not in text
 
 
 def test_the_jobs_that_run_steps_have_tags_and_history():
-    jobs = yaml.safe_load(github_workflow(branch="main", secrets=[], lands=True))["jobs"]
+    jobs = yaml.safe_load(github_workflow(branch="main", secrets={}, landing=["a"]))["jobs"]
     assert all(jobs[name]["steps"][0]["with"] == {"fetch-depth": 0} for name in ("land", "resume"))
 
 
@@ -89,29 +96,29 @@ def test_a_run_is_stuck_for_the_runner_of_the_step_at_fault(world, steps, whose)
     [("main", "main"), ("1.10", "1.10"), ('a"],#{é}', 'a"],#{é}'), ("!c++", r"\!c\+\+")],
 )
 def test_it_starts_on_dispatch_on_a_schedule_and_on_pushes_to_the_branch(branch, pattern):
-    triggers = yaml.safe_load(github_workflow(branch=branch, secrets=[]))[True]  # YAML 1.1's `on`
+    triggers = yaml.safe_load(github_workflow(branch=branch, secrets={}))[True]  # YAML 1.1's `on`
     assert triggers.keys() == {"workflow_dispatch", "schedule", "push"}
     assert triggers["push"] == {"branches": [pattern]}
 
 
 def test_a_secrets_name_cannot_be_an_expression():
     with pytest.raises(Usage):
-        github_workflow(branch="main", secrets=["A }} ${{ github.token"])
+        github_workflow(branch="main", secrets={"a": ["A }} ${{ github.token"]})
 
 
 @pytest.mark.slow
 @needs("actionlint")
-@pytest.mark.parametrize("secrets", [[], ["GITHUB_TOKEN", "NPM_TOKEN"]])
-@pytest.mark.parametrize("lands", [False, True])
-def test_it_passes_actionlint(secrets, lands):
-    text = github_workflow(branch="c++", secrets=secrets, lands=lands)
+@pytest.mark.parametrize("secrets", [{}, {"a": ["GITHUB_TOKEN", "NPM_TOKEN"]}])
+@pytest.mark.parametrize("landing", [[], ["a"]])
+def test_it_passes_actionlint(secrets, landing):
+    text = github_workflow(branch="c++", secrets=secrets, landing=landing)
     done = subprocess.run(["actionlint", "-"], input=text, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
 
 
 @pytest.mark.slow
 def test_the_run_of_a_job_that_was_just_killed_is_waited_for_and_then_reported(world):
-    steps = yaml.safe_load(github_workflow(branch="main", secrets=[]))["jobs"]["list"]["steps"]
+    steps = yaml.safe_load(github_workflow(branch="main", secrets={}))["jobs"]["list"]["steps"]
     assert "--wait 15m" in steps[2]["run"] and steps[3]["id"] == "ready"
     world.shared(RELEASE)
     killed = {"GIT_FOUNDRY_FAILPOINT": "push.after:1:kill"}
@@ -142,7 +149,8 @@ def act(world, tmp_path):
         pytest.skip("act and jq are not both on the PATH")
     if not shutil.which("unshare") or subprocess.run([*OFFLINE, "true"]).returncode:
         pytest.skip("unshare cannot take the network away here")
-    world.laptop.commit({WORKFLOW_PATH: github_workflow(branch="main", secrets=["NPM_TOKEN"])})
+    secrets = {"default": ["NPM_TOKEN"], "other": ["OTHER"]}
+    world.laptop.commit({WORKFLOW_PATH: github_workflow(branch="main", secrets=secrets)})
     # With no package index, the wheel borrows its dependencies from this environment.
     pip = {"PIP_NO_INDEX": "1", "PIP_NO_DEPS": "1", "PIP_IGNORE_INSTALLED": "1"}
     env = pip | {"PYTHONPATH": sysconfig.get_path("purelib"), "ACT_DISABLE_VERSION_CHECK": "1"}
@@ -193,7 +201,7 @@ def test_it_says_what_to_set_when_the_requirement_is_missing(world, act):
     status, said = act()
     assert status != 0 and "Failure - Main Install git foundry" in said
     # On a busy machine, act drops the output of a step that fails at once.
-    steps = yaml.safe_load(github_workflow(branch="main", secrets=[]))["jobs"]["list"]["steps"]
+    steps = yaml.safe_load(github_workflow(branch="main", secrets={}))["jobs"]["list"]["steps"]
     text = next(step["run"] for step in steps if step.get("name") == "Install git foundry")
     done = subprocess.run(["bash", "-ec", text], env={}, capture_output=True, text=True)
     assert done.returncode == 1
@@ -209,11 +217,13 @@ def test_it_installs_the_requirement_and_an_idle_repository_costs_one_job(world,
 
 @pytest.mark.slow
 def test_it_finishes_the_approved_run_and_does_nothing_the_second_time(world, act, installed):
-    release = RELEASE | {"run": f'[ "$NPM_TOKEN" = made-up ] && {NOTE}', "secrets": ["NPM_TOKEN"]}
+    # The job of this profile's run does not have the other's secret at all.
+    only_ours = '! grep -qa OTHER=not-ours /proc/$PPID/environ && [ "$NPM_TOKEN" = made-up ]'
+    release = RELEASE | {"run": f"{only_ours} && {NOTE}", "secrets": ["NPM_TOKEN"]}
     run = world.approved(WORK, TEST, REVIEW, LAND, release)
     world.shared(run="unapproved")
 
-    status, said = act("--var", installed, "--secret", "NPM_TOKEN=made-up")
+    status, said = act("--var", installed, "-s", "NPM_TOKEN=made-up", "-s", "OTHER=not-ours")
 
     assert status == 0, said
     assert (world.effects(), world.tip("main")) == ([f"fix {run.candidate}"], run.candidate)
