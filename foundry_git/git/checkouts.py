@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
-from foundry_git.git import plain_move, small_move
+from foundry_git.git import ignored_files, plain_move, small_move
 from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.find_checkouts import Place, find_checkouts
 from foundry_git.git.repo import Repo
@@ -130,6 +130,7 @@ class _Checkout:
                     f"the landing changes files in {there}, where you may not write",
                     "have its owner open it to you, or resume the run as that user",
                 )
+        ignored_files.refuse_to_overwrite(self._users, changes, "move those aside")
         if self._index.exists() and plain_move.is_plain(repo, self._users, self._dir, old, changes):
             self._copy_index()
             with suppress(StoreIo):  # `read-tree` says why
@@ -148,10 +149,12 @@ class _Checkout:
         else:
             if changes is not None:  # a file was edited since the rehearsal
                 self._start_draft()
+            changes = small_move.changes_between(self._git, old, new)
+            advice = "the branch has moved, so move that file aside"
+            ignored_files.refuse_to_overwrite(self._git, changes, advice)
             done = self._git.attempt("read-tree", "-m", "-u", old, new)
             if done.returncode:
-                raise self._refusal(done.stderr, "the branch has moved, so move that file aside")
-            changes = small_move.changes_between(self._git, old, new)
+                raise self._refusal(done.stderr, advice)
         failpoints.reach("checkout.written")
         moved = {Path(one.path) for one in changes}
         for path in moved.union(*(path.parents for path in moved)):  # deletions must last too
