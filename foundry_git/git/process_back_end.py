@@ -1,10 +1,11 @@
 """The second back end: long-lived `git` processes, for whatever libgit2 cannot serve."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from foundry_git.git import hooks
 from foundry_git.git.back_end import Failed, MoveFailed, Symbolic
 from foundry_git.git.command import Git, failure, said
 from foundry_git.git.formats import Formats
@@ -13,9 +14,6 @@ from foundry_git.model.ids import Oid
 from foundry_git.system import failpoints, files
 
 _SETTINGS = (
-    # libgit2 runs no hook either.
-    f"core.hooksPath={os.devnull}",
-    "hook.reference-transaction.enabled=false",
     "core.warnAmbiguousRefs=false",
     "reftable.lockTimeout=100",  # `Refs` does the waiting
 )
@@ -24,10 +22,12 @@ _SETTINGS = (
 class ProcessBackEnd:
     name = "git"
 
-    def __init__(self, common_dir: Path, formats: Formats) -> None:
+    def __init__(
+        self, common_dir: Path, formats: Formats, settings: Mapping[str, str] = {}
+    ) -> None:
         self._objects_dir, self._formats = f"{common_dir}/objects", formats
         git = Git(common_dir, (f"--git-dir={common_dir}",), {"GIT_NO_LAZY_FETCH": "1"})
-        self._git = git = git.with_config(*_SETTINGS)
+        self._git = git = git.with_config(*_SETTINGS, *hooks.turned_off(settings))  # as libgit2
         self._reader = LongLived(git, "cat-file", "--batch-command")
         self._mover = LongLived(git, "update-ref", "--no-deref", "--stdin")
         writing = ("hash-object", "-w", "--no-filters", "--literally", "--stdin-paths", "-t")

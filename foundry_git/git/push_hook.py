@@ -14,15 +14,14 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from foundry_git.git import settings
+from foundry_git.git import hooks, settings
 from foundry_git.git.bounded import has_terminal, run_bounded
-from foundry_git.git.command import Git, git_version
+from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
 from foundry_git.model.ids import Oid
 from foundry_git.system import files
 
 SHIM_MARK = b"# git-foundry-shim:"
-CONFIG_HOOKS_SINCE = (2, 54)
 
 _HOOK = "pre-push"
 _STOCK_LFS = re.compile(
@@ -38,7 +37,7 @@ def run(
 ) -> subprocess.CompletedProcess[bytes] | None:
     """Give the hooks what Git would give them for this push. None if there are none."""
     folder = repo.hooks_dir()
-    script, configured = folder / _HOOK, _configured(repo)
+    script, configured = folder / _HOOK, hooks.configured(repo.git, _HOOK)
     if not configured and not os.access(script, os.X_OK):
         return None
     top = Path(tempfile.mkdtemp(prefix="foundry-pre-push-")).resolve()
@@ -52,7 +51,7 @@ def run(
         line = os.fsencode(f"{new} {new} {ref} {old or '0' * len(new)}\n")
         if configured:
             (top / ".input").write_bytes(line)
-            args = ["hook", "run", f"--to-stdin={top / '.input'}", _HOOK, "--"]
+            args = ["hook", "run", "--ignore-missing", f"--to-stdin={top / '.input'}", _HOOK, "--"]
         else:  # `git hook run` passes no input before Git 2.40
             args = ["-c", f"alias.foundry-hook=!{shlex.quote(str(script))}", "foundry-hook"]
         unattended = not has_terminal()
@@ -81,15 +80,6 @@ def _restore_stash(repo: Repo, before: list[str]) -> None:
         repo.git.output("update-ref", "--create-reflog", "-m", message, "refs/stash", oid)
 
 
-def _configured(repo: Repo) -> set[str]:
-    """The names of the pre-push hooks in Git's settings."""
-    listed = repo.git.ask("config", "-z", "--get-regexp", r"^hook\..*\.event$", f"^{_HOOK}$")
-    if not listed or git_version() < CONFIG_HOOKS_SINCE:
-        return set()
-    keys = (item.partition("\n")[0] for item in os.fsdecode(listed).split("\0") if item)
-    return {key.removeprefix("hook.").removesuffix(".event") for key in keys}
-
-
 def _only_reads(script: Path) -> bool:
     """Whether it is Foundry's own hook or that of Git LFS, which need no checkout of their own."""
     if not script.is_file():
@@ -101,7 +91,7 @@ def _only_reads(script: Path) -> bool:
     return bool(_STOCK_LFS.fullmatch(text))
 
 
-def _check_out(repo: Repo, path: Path, hooks: Path, *, is_new_journal: bool) -> Git:
+def _check_out(repo: Repo, path: Path, folder: Path, *, is_new_journal: bool) -> Git:
     """A worktree that is registered nowhere, so that a kill leaves nothing in the repository.
 
     Its `.git` is a folder. With a file there, Git would export GIT_DIR, and a test suite that the
@@ -117,12 +107,12 @@ def _check_out(repo: Repo, path: Path, hooks: Path, *, is_new_journal: bool) -> 
         shutil.copyfile(repo.git_dir / "info/sparse-checkout", own / "info/sparse-checkout")
     for state in repo.filter_folders:
         (own / state.name).symlink_to(state)
-    git = Git(path, env=_missing_settings(repo, path, hooks))
+    git = Git(path, env=_missing_settings(repo, path, folder))
     # Named outright, since the user's `core.worktree` must not lead these to the user's files.
     quiet = git._replace(
         options=(f"--git-dir={own}", f"--work-tree={path}"),
         env={**git.env, "GIT_LFS_SKIP_SMUDGE": "1"},
-    ).with_config("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false")
+    ).with_config(*hooks.turned_off(repo.settings), "core.fsmonitor=false", "core.splitIndex=false")
     if head:
         quiet.output("update-ref", "--no-deref", "HEAD", head)
         quiet.output("read-tree", "--reset", "-u", "--no-recurse-submodules", head)
@@ -134,7 +124,7 @@ def _check_out(repo: Repo, path: Path, hooks: Path, *, is_new_journal: bool) -> 
     return git
 
 
-def _missing_settings(repo: Repo, path: Path, hooks: Path) -> dict[str, str]:
+def _missing_settings(repo: Repo, path: Path, folder: Path) -> dict[str, str]:
     """As variables: what Git reads only in the user's checkout, such as a job's credential."""
     there = {one[:2] for one in settings.read(Git(path))}
     missing = [
@@ -143,7 +133,7 @@ def _missing_settings(repo: Repo, path: Path, hooks: Path) -> dict[str, str]:
         if one[:2] not in there and not _PER_CHECKOUT.match(one.key)
     ]
     if "core.hookspath" in repo.settings:  # it may be relative, and its folder not committed
-        missing.append(("core.hookspath", str(hooks)))
+        missing.append(("core.hookspath", str(folder)))
     return settings.as_variables(missing)
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from foundry_git.git.command import git_version
-from foundry_git.git.push_hook import CONFIG_HOOKS_SINCE
+from foundry_git.git.hooks import CONFIG_HOOKS_SINCE
 from foundry_git.model import errors
 from tests.helpers import step
 from tests.lineage.conftest import each_git
