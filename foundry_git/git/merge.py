@@ -2,11 +2,14 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
+from foundry_git.git import hooks, small_move
 from foundry_git.git.command import failure
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
 from foundry_git.model import limits
@@ -24,10 +27,7 @@ class Replayed(NamedTuple):
 def replay(repo: Repo, *, base: Oid, candidate: Oid, onto: Oid) -> Replayed:
     # Before Git 2.40 merge-tree takes no merge base. A stand-in for `onto` whose parent is the
     # base names it, even if `onto` does not follow the base, or a shallow clone cannot see that.
-    onto_tree, epoch = repo.objects.commit(onto).tree, datetime.fromtimestamp(0, UTC)
-    stand_in = repo.objects.write_commit(
-        onto_tree, [base], "Replay\n", author=FOUNDRY_IDENTITY, when=epoch
-    )
+    stand_in = _stand_in(repo, repo.objects.commit(onto).tree, base)
     git = repo.git.with_config("merge.conflictStyle=merge")
     done = git.attempt(
         "merge-tree", "--write-tree", "-z", "--name-only", "--no-messages", stand_in, candidate
@@ -39,6 +39,37 @@ def replay(repo: Repo, *, base: Oid, candidate: Oid, onto: Oid) -> Replayed:
     paths = {re.sub(rf"~(?:{stand_in}|{candidate})\Z", "", path) for path in conflicts}
     # Some conflicts, such as a folder that was renamed two ways, belong to no file.
     return Replayed(Oid(tree), sorted(paths) or ["."] * done.returncode, (stand_in, candidate))
+
+
+def replay_clean_files(repo: Repo, old: Oid, new: Oid, onto: Oid, *, otherwise: Oid) -> Oid:
+    """Make a commit of `onto` with the change from `old` to `new`, which need not be related.
+
+    A file that has a conflict is taken from `otherwise`.
+    """
+    candidate = _stand_in(repo, repo.objects.commit(new).tree, old)
+    tree, conflicts, labels = replay(repo, base=old, candidate=candidate, onto=onto)
+    if conflicts:
+        disputed, set_aside = set(conflicts), tuple(f"~{label}" for label in labels)
+        clean = [
+            one
+            for one in small_move.changes_between(repo.git, otherwise, tree)
+            if not one.path.endswith(set_aside)
+            and disputed.isdisjoint([one.path, *map(str, Path(one.path).parents)])
+        ]
+        git = repo.git.with_config(*hooks.turned_off(repo.settings), "core.splitIndex=false")
+        with tempfile.TemporaryDirectory() as folder:
+            git = git.with_index(Path(folder, "index"))
+            git.output("read-tree", otherwise)
+            small_move.stage(git, clean)
+            tree = Oid(git.text("write-tree", "--missing-ok"))
+    return _stand_in(repo, tree, onto)
+
+
+def _stand_in(repo: Repo, tree: Oid, parent: Oid) -> Oid:
+    epoch = datetime.fromtimestamp(0, UTC)
+    return repo.objects.write_commit(
+        tree, [parent], "Replay\n", author=FOUNDRY_IDENTITY, when=epoch
+    )
 
 
 def marks_left(repo: Repo, base: Oid, candidate: Oid, labels: Sequence[Oid]) -> dict[str, str]:

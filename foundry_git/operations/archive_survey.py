@@ -1,6 +1,6 @@
 """What `archive` and `forget` ask first: where a run is decided, and whether it may go."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
 from foundry_git.model.moving import is_closed
 from foundry_git.model.reporter import Reporter
+from foundry_git.model.stack import forks_in_its_place
 from foundry_git.store import leases
 from foundry_git.store.archive_host import Addition, Host
 from foundry_git.store.flush import flush_journal
@@ -72,17 +73,19 @@ class Survey:
             for run_id, (head, *_) in copies.items():
                 if run_id not in latest or latest[run_id].seq < head.seq:
                     latest[run_id] = head
-        return {
-            needed: head.id
-            for head in latest.values()
-            if head.can_go_on and head.id not in leaving
-            for needed in (
-                head.stacked_on and head.stacked_on.run,
-                head.parent,
-                head.is_held and head.lands_after,
-            )
-            if needed
-        }
+        forks = sorted(
+            (head for head in latest.values() if head.parent), key=lambda h: h.created_at
+        )
+        needs: dict[str, str] = {}
+        for head in latest.values():
+            if head.can_go_on and head.id not in leaving:
+                needed = [
+                    head.parent,
+                    *_parents(head, latest, forks),
+                    *_landed_before(head, latest),
+                ]
+                needs |= dict.fromkeys(filter(None, needed), head.id)
+        return needs
 
     def why_unfinished(self, head: Head) -> Hint | None:
         if leases.is_live(self._repo, head.lease) and not is_closed(head):
@@ -118,6 +121,26 @@ class Survey:
             return None
         state, entry = entry_for(journal.history())
         return Copy(state.head, journal, entry)
+
+
+def _parents(head: Head, heads: Mapping[str, Head], forks: Sequence[Head]) -> Iterator[str]:
+    """Yield the run that it builds on, the forks that may take its place, and those between."""
+    if not head.stacked_on:
+        return
+    yield (parent := head.stacked_on.run)
+    for name in forks_in_its_place(forks, parent):
+        while name != parent:
+            yield name
+            name = heads[name].parent or parent
+
+
+def _landed_before(head: Head, heads: Mapping[str, Head]) -> set[str]:
+    """Return the runs whose steps after landing it waits for, by way of others too."""
+    found: set[str] = set()
+    while head.is_held and head.lands_after and head.lands_after not in found:
+        found.add(head.lands_after)
+        head = heads.get(head.lands_after, head)
+    return found
 
 
 def is_needed_by(other: str) -> Hint:

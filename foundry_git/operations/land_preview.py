@@ -16,6 +16,7 @@ from foundry_git.model.state import State
 from foundry_git.operations.land import is_due, queues
 from foundry_git.operations.resume import Drive
 from foundry_git.operations.status import summarise
+from foundry_git.runner.own_change import own_change
 from foundry_git.runner.prediction import forecast
 from foundry_git.runner.stack import find_parent
 from foundry_git.store import leases
@@ -70,7 +71,7 @@ def _fate(
         parent = find_parent(runs, branch.remote, head.stacked_on.run)
         if not (parent and is_on_its_target(parent)):
             return f"steps out: run {head.stacked_on.run} has not landed", None
-    tree, obstacle = forecast(runs.repo, state, top)
+    tree, obstacle = forecast(runs.repo, state, top, own=own_change(runs, state))
     if obstacle:
         return f"steps out: {obstacle}", None
     where = f"after {ahead[-1]}" if ahead else f"on {branch}"

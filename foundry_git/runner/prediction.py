@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from foundry_git.config.policy import same_profile
-from foundry_git.git.merge import replay
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.approvers import signers_of
 from foundry_git.lineage.carried_approvals import differences
@@ -17,6 +16,7 @@ from foundry_git.model.state import State
 from foundry_git.model.text import some_of
 from foundry_git.runner.candidate_commit import make_candidate, wording_of
 from foundry_git.runner.context import Context
+from foundry_git.runner.own_change import OwnChange
 from foundry_git.store.session import Session
 
 
@@ -26,9 +26,17 @@ class Forecast(NamedTuple):
     obstacle: str | None
 
 
-def forecast(repo: Repo, state: State, base: Oid, *, before_asking: bool = False) -> Forecast:
+def forecast(
+    repo: Repo,
+    state: State,
+    base: Oid,
+    *,
+    own: OwnChange | None = None,
+    before_asking: bool = False,
+) -> Forecast:
     """From the run's own last candidate: an earlier prediction may have absorbed a hunk.
 
+    `own`: its change, which in a stack may be more than that candidate's diff.
     `before_asking`: suppose that the approvals which it lacks are given to that candidate.
     """
     state = state.without_prediction()
@@ -41,7 +49,7 @@ def forecast(repo: Repo, state: State, base: Oid, *, before_asking: bool = False
             if not done.approval and (one := done.earlier_approval)
         )
         return Forecast(head.tree, "it has changed since its approval" if is_edited else None)
-    tree, conflicts, _ = replay(repo, base=head.base, candidate=head.candidate, onto=base)
+    tree, conflicts, _ = (own or OwnChange(head.base, head.candidate)).replay(repo, base)
     if conflicts:
         return Forecast(tree, f"it has a conflict in {some_of(conflicts)}")
     has_new_profiles = repo.changed_paths(state.plan_base, base, f":(top){PROFILES_PATH}")

@@ -16,6 +16,7 @@ from foundry_git.model.step import Step
 from foundry_git.runner.builds import builds_in
 from foundry_git.runner.context import Context
 from foundry_git.runner.driver import MOST_REBASES, advance
+from foundry_git.runner.own_change import own_change
 from foundry_git.runner.prediction import forecast, is_approved, predict
 from foundry_git.runner.queue_line import Offer, Position, QueueLine
 from foundry_git.runner.rebase import rebase_run
@@ -75,7 +76,7 @@ def _test_ahead(line: QueueLine, position: Position, context: Context, ahead: Of
     if own.head.is_fixed or has_work_left(own.head, own.plan.steps):
         line.wait_for_the_front(position)
         return True
-    tree, obstacle = forecast(context.repo, own, ahead.commit)
+    tree, obstacle = forecast(context.repo, own, ahead.commit, own=own_change(session.runs, own))
     if parent and not (line.holds(parent.run, position) or _parent_has_landed(context)):
         obstacle = f"run {parent.run} has not landed"
     if obstacle:
@@ -147,7 +148,8 @@ def _why_it_steps_out(context: Context, tip: Oid, failed_on: Oid | None) -> str 
         return f"run {parent.run} has not landed"
     if _tree(context, tip) == failed_on:
         return "it did not pass on this base"
-    return forecast(context.repo, context.session.state, tip).obstacle
+    state = context.session.state
+    return forecast(context.repo, state, tip, own=own_change(context.session.runs, state)).obstacle
 
 
 def _parent_has_landed(context: Context, tip: Oid | None = None) -> bool:

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 
 from foundry_git.config.policy import same_profile
-from foundry_git.git.merge import replay
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
 from foundry_git.lineage.trust import Trust
-from foundry_git.model import fold
 from foundry_git.model.candidate import (
     BaseReplaced,
     PlanRechecked,
@@ -29,6 +27,7 @@ from foundry_git.model.text import some_of
 from foundry_git.runner.builds import builds_to_repeat
 from foundry_git.runner.candidate_commit import make_candidate
 from foundry_git.runner.conflicts import conflict_facts
+from foundry_git.runner.own_change import own_change
 from foundry_git.runner.pull_request import check_not_merged
 from foundry_git.runner.returning_work import paths_by_work_step
 from foundry_git.store.session import Session
@@ -73,32 +72,17 @@ def move_base(session: Session, reporter: Reporter, base: Oid, then: Sequence[Fa
         )
         session.append(*reopening(state), BaseReplaced(base, candidate), *then)
         return
-    old_base, old = _as_written(session) if head.stacked_on else (head.base, head.candidate)
-    merge = replay(repo, base=old_base, candidate=old, onto=base)
+    own = own_change(session.runs, state)
+    merge = own.replay(repo, base)
     repo.objects.sync_new(merge.tree, tree)
     facts = [RunRebased(base, make_candidate(session, merge.tree, base), merge.tree, None), *then]
     if merge.conflicts:
         changed = paths_by_work_step(session.runs, head.id)
-        facts += conflict_facts(repo, state.plan, changed, old_base, merge)
+        facts += conflict_facts(repo, state.plan, changed, own.base, merge)
     session.append(*reopening(state), *facts, *builds_to_repeat(session.runs, state))
     how = f"with a conflict in {some_of(merge.conflicts)}" if merge.conflicts else "cleanly"
     reporter.note(f"rebased onto {short(base)} {how}")
     warn_of_other_trees(session.state, reporter)
-
-
-def _as_written(session: Session) -> tuple[Oid, Oid]:
-    """The base and candidate of the run's last own edit.
-
-    A parent may take up one of the run's hunks and then drop it, so later ones may lack that.
-    """
-    found, tree = (session.head.base, session.head.candidate), None
-    for event, state in fold.history(session.run_id, session.runs.ledger.lines(session.run_id)):
-        head = state.without_prediction().head
-        has_moved = isinstance(event.fact, RunRebased | BaseReplaced)
-        if head.conflict or (head.tree != tree and not has_moved):
-            found = head.base, head.candidate
-        tree = head.tree
-    return found
 
 
 def recheck_plan(repo: Repo, state: State, branch: Branch, base: Oid) -> list[Fact]:

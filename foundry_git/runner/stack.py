@@ -93,7 +93,7 @@ def stacked_on(
 def _stage(runs: Runs, trust: Trust, remote: Remote | None, parent: State) -> ParentStage:
     """That of the whole stack below, from its evidence. Raises unless each run is trusted."""
     stages, state = {stage_of(parent)}, parent
-    for _ in range(MOST_STACKED):
+    for _ in range(MOST_STACKED - 1):  # the run on top counts too
         trust.check(state, ())
         try:
             check_gate(runs.repo, remote, trust, state, step_after_approval(state.plan))

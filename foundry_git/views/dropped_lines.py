@@ -33,8 +33,8 @@ def _dropped(repo: Repo, rebase: Rebase, now: Diff) -> list[str]:
     missing = Counter(change for _, change in made)
     # Later work may have put a line back, and the target may have made the same change.
     missing = (missing - _count(repo, after, missing)) & (missing - _count(repo, now, missing))
-    if missing:
-        missing -= _count(repo, Diff(repo, rebase.old_base, rebase.base), missing)
+    if missing:  # today's base counts, since one in between may have had the line only for a time
+        missing -= _count(repo, Diff(repo, rebase.old_base, now.old), missing)
     # If only some of several equal lines are gone, they are those of a file that had a conflict.
     made.sort(key=lambda item: item[0] not in rebase.conflicts)
     found = []
