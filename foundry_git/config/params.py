@@ -1,10 +1,10 @@
 """A profile's parameters: their declarations, and the values that a run gives them."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from foundry_git.config.file_keys import Param
+from foundry_git.config.patterns import MATCH_CPU_S, matching
 from foundry_git.model import key_checks
 from foundry_git.model.config_place import Place, quoted
 from foundry_git.model.errors import ConfigInvalid, Usage
@@ -53,10 +53,11 @@ def misfit(param: Param, value: str) -> str | None:
     """Why the parameter cannot have that value, if it cannot."""
     if param.choices and value not in param.choices:
         return "is not one of its choices"
-    # ASCII, or `\d` would take the digits of every script, and differ from one Python to the next.
-    if param.pattern is not None and not re.fullmatch(param.pattern, value, re.ASCII):
-        return "does not match its pattern"
-    return None
+    if param.pattern is None:
+        return None
+    if (found := matching(param.pattern, tuple(param.choices) or (value,))) is None:
+        return f"takes its pattern more than {MATCH_CPU_S} s to check (avoid repeats like (a+)+)"
+    return None if value in found else "does not match its pattern"
 
 
 def values_for(declared: Mapping[str, Param], given: Given, profile: str) -> dict[str, str]:

@@ -21,6 +21,7 @@ from foundry_git.model import limits
 from foundry_git.model.ids import Oid
 
 _CONTEXT_LINES = 3
+_FEW_PLACES = 8
 
 
 class _Change(NamedTuple):
@@ -118,14 +119,38 @@ def _patched(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
 
 
 class _Finder:
+    """Looks for lines in a row by the rarest of them, or by the rarest run of 2, 4, 8... lines."""
+
     def __init__(self, lines: list[bytes]) -> None:
-        self._lines, self._numbers = lines, defaultdict[bytes, list[int]](list)
-        for number, line in enumerate(lines):
-            self._numbers[line].append(number)
+        self._lines, self._hashes = lines, [hash(line) for line in lines]
+        #: For runs of 1, 2, 4... lines: where each starts, by its hash. Made when first needed.
+        self._starts = [_by_value(self._hashes)]
 
     def places(self, wanted: list[bytes]) -> list[int]:
-        """The first two at which these lines occur in a row. Only the rarest is searched for."""
-        offset = min(range(len(wanted)), key=lambda at: len(self._numbers[wanted[at]]))
-        starts = (number - offset for number in self._numbers[wanted[offset]] if number >= offset)
+        """Return the first two at which these lines occur in a row."""
+        hashes, level = [hash(line) for line in wanted], 0
+        while True:
+            counts = [len(self._starts[level].get(one, ())) for one in hashes]
+            width = 2**level
+            if min(counts) <= _FEW_PLACES or 2 * width > len(wanted):
+                break
+            hashes, level = _doubled(hashes, width), level + 1
+            if level == len(self._starts):
+                self._hashes = _doubled(self._hashes, width)
+                self._starts.append(_by_value(self._hashes))
+        offset = counts.index(min(counts))
+        starts = (at - offset for at in self._starts[level].get(hashes[offset], ()) if at >= offset)
         found = (at for at in starts if self._lines[at : at + len(wanted)] == wanted)
         return list(islice(found, 2))
+
+
+def _doubled(hashes: list[int], width: int) -> list[int]:
+    """Turn the hashes of all runs of `width` lines into those of the runs twice as long."""
+    return list(map(hash, zip(hashes, hashes[width:], strict=False)))
+
+
+def _by_value(values: list[int]) -> dict[int, list[int]]:
+    found = defaultdict[int, list[int]](list)
+    for position, value in enumerate(values):
+        found[value].append(position)
+    return found
