@@ -5,12 +5,14 @@ import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from foundry_git.git import file_modes
+from foundry_git.git.objects import EXECUTABLE, FILE, Entry
 from foundry_git.git.remote import named_remote
 from foundry_git.git.repo import Repo
 from foundry_git.model import limits
 from foundry_git.model.errors import NotFound, Usage
 from foundry_git.model.evidence import Provenance, RevisionKind, RevisionRecord
-from foundry_git.model.ids import Digest, Oid, parse_digest
+from foundry_git.model.ids import Digest, parse_digest
 from foundry_git.model.reporter import Reporter, watched
 from foundry_git.operations.values import Revision
 from foundry_git.store.revisions import RevisionLog, StoredRevision, content_of
@@ -42,7 +44,7 @@ def describe_file(
     expected: str | None,
     provenance: Provenance | None,
     reporter: Reporter,
-) -> tuple[RevisionRecord, Callable[[], Oid]]:
+) -> tuple[RevisionRecord, Callable[[], Entry]]:
     """The record that publishing the file would make, and a function that stores its bytes."""
     predecessor: Digest | None = None
     if expected is not None:
@@ -52,13 +54,13 @@ def describe_file(
     chunks = watched(reporter, f"reading {path.name}", files.chunks_of(path), seen[0])
     record = revisions.describe(chunks, path.name, expected=predecessor, provenance=provenance)
 
-    def store() -> Oid:
+    def store() -> Entry:
         reporter.progress(f"storing {path.name}", 0, seen[0])
         blob = revisions.repo.objects.write_file(path)
         reporter.progress(f"storing {path.name}", seen[0], seen[0])
         if _identify(path) != seen:
             raise Usage(f"{path} changed while it was being read", "publish it once it is complete")
-        return blob
+        return Entry(EXECUTABLE if path.stat().st_mode & stat.S_IXUSR else FILE, blob)
 
     return record, store
 
@@ -78,8 +80,21 @@ def content(
     revisions: RevisionLog, revision: str | None, reporter: Reporter
 ) -> tuple[Revision, Iterator[bytes]]:
     stored = revisions.get(revision)
+    return as_value(stored), _chunks(revisions, stored, reporter)
+
+
+def save(revisions: RevisionLog, revision: str | None, path: Path, reporter: Reporter) -> Revision:
+    """Write a revision to `path`, which is executable if the published file was."""
+    stored = revisions.get(revision)
+    files.write_out(path, _chunks(revisions, stored, reporter))
+    if stored.is_executable and path.is_file():
+        file_modes.set_executable(path, wanted=True)
+    return as_value(stored)
+
+
+def _chunks(revisions: RevisionLog, stored: StoredRevision, reporter: Reporter) -> Iterator[bytes]:
     chunks = content_of(revisions.repo.objects, stored)
-    return as_value(stored), watched(reporter, revisions.name, chunks, stored.record.size_bytes)
+    return watched(reporter, revisions.name, chunks, stored.record.size_bytes)
 
 
 def _identify(path: Path) -> tuple[int, int, int]:

@@ -6,6 +6,7 @@ from typing import Literal
 from foundry_git.config import overlay_pinning
 from foundry_git.config.overlay_pinning import check_overlay
 from foundry_git.config.resolve import OverlayFile
+from foundry_git.git.objects import FILE, Entry
 from foundry_git.git.repo import Repo
 from foundry_git.model import limits
 from foundry_git.model.ids import Oid, parse_digest
@@ -21,7 +22,8 @@ def save_overlay(revisions: RevisionLog, path: Path, expected: str | None) -> Re
     check_overlay(OverlayFile(str(path), data))
     predecessor = None if expected is None else parse_digest("the expected revision", expected)
     record = revisions.describe([data], path.name, expected=predecessor, provenance=None)
-    return as_value(revisions.publish(record, lambda: revisions.repo.objects.write_blob(data)))
+    objects = revisions.repo.objects
+    return as_value(revisions.publish(record, lambda: Entry(FILE, objects.write_blob(data))))
 
 
 def set_generation(repo: Repo, path: Path, generation: Literal[1, 2]) -> Oid | None:

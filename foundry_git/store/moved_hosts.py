@@ -7,6 +7,7 @@ It is an artifact, so it moves by compare-and-set and the server hook checks it.
 import shlex
 from contextlib import suppress
 
+from foundry_git.git.objects import FILE, Entry
 from foundry_git.git.remote import Remote, usable_remotes
 from foundry_git.git.repo import Repo
 from foundry_git.model import codec, limits
@@ -63,7 +64,7 @@ def post(remote: Remote, new_host: str | None) -> str | None:
     data = codec.encode(_Notice(remote.identities, new_host))
     record = log.describe([data], "moved.json", expected=latest and latest.digest, provenance=None)
     with suppress(ArtifactConflict):
-        log.publish(record, lambda: remote.repo.objects.write_blob(data))
+        log.publish(record, lambda: Entry(FILE, remote.repo.objects.write_blob(data)))
         return new_host
     return moved_to(remote)
 

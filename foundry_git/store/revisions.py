@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from foundry_git.git.objects import FILE, Entry, Objects, Unreadable
+from foundry_git.git.objects import EXECUTABLE, FILE, Entry, Objects, Unreadable
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
@@ -38,6 +38,7 @@ class StoredRevision(NamedTuple):
     oid: Oid
     content: Oid
     parent: Oid | None
+    is_executable: bool
 
     @property
     def link(self) -> RevisionLink:
@@ -60,7 +61,8 @@ def read_revision(objects: Objects, kind: RevisionKind, name: str, oid: Oid) -> 
     if not sound:
         raise Integrity(f"{what} does not match its record", FSCK_HINT)
     parent = commit.parents[0] if commit.parents else None
-    return StoredRevision(record, digest, oid, entries[CONTENT_FILE].oid, parent)
+    mode, content = entries[CONTENT_FILE]
+    return StoredRevision(record, digest, oid, content, parent, mode == EXECUTABLE)
 
 
 def content_of(objects: Objects, revision: StoredRevision) -> Iterator[bytes]:
@@ -145,7 +147,7 @@ class RevisionLog:
             _FORMAT, self.kind, self.name, file_name, digest, size_bytes, expected, provenance
         )
 
-    def publish(self, record: RevisionRecord, content: Callable[[], Oid]) -> StoredRevision:
+    def publish(self, record: RevisionRecord, content: Callable[[], Entry]) -> StoredRevision:
         """Add a revision, only if the latest is the record's predecessor. Durable on return."""
         current = self.latest()
         if (current.digest if current else None) != record.predecessor:
@@ -196,7 +198,7 @@ class RevisionLog:
     def _write(
         self,
         record: RevisionRecord,
-        content: Callable[[], Oid],
+        content: Callable[[], Entry],
         parent: Oid | None,
         nonce: str,
         when: datetime,
@@ -207,11 +209,14 @@ class RevisionLog:
         message = f"{self.name}: {short(digest)}\n\nFoundry-Revision: {digest}\n"
         message += f"Foundry-Nonce: {nonce}\n"
         for _ in range(3):  # `git gc --prune=now` may come between two of these writes
-            blobs = {CONTENT_FILE: content(), RECORD_FILE: objects.write_blob(data)}
-            tree = objects.write_tree({name: Entry(FILE, oid) for name, oid in blobs.items()})
+            file = content()
+            entries = {CONTENT_FILE: file, RECORD_FILE: Entry(FILE, objects.write_blob(data))}
+            tree = objects.write_tree(entries)
             parents = [parent] if parent else []
             oid = objects.write_commit(tree, parents, message, author=self.repo.identity, when=when)
-            revision = StoredRevision(record, digest, oid, blobs[CONTENT_FILE], parent)
+            revision = StoredRevision(
+                record, digest, oid, file.oid, parent, file.mode == EXECUTABLE
+            )
             if self._is_whole(revision):
                 return revision
         raise Unreadable("new Git objects keep going missing", FSCK_HINT)

@@ -9,7 +9,6 @@ from foundry_git.cli.invocation import Invocation, command, command_group
 from foundry_git.model.errors import Hint, Usage
 from foundry_git.model.ids import short
 from foundry_git.operations import artifacts, plumbing
-from foundry_git.system import files
 
 artifact_command = command_group(
     "artifact",
@@ -74,11 +73,12 @@ def _get(
 ) -> None:
     """Write out a revision's content, checked against its digest."""
     revisions = artifacts.revision_log(call.repo, "artifact", name, remote)
-    found, chunks = artifacts.content(revisions, revision, call.reporter)
     if output:
-        files.write_out(output, chunks)
+        found = artifacts.save(revisions, revision, output, call.reporter)
         call.result(found, f"{output}: revision {short(found.digest)} of {name}")
-    elif call.json:
+        return
+    found, chunks = artifacts.content(revisions, revision, call.reporter)
+    if call.json:
         call.result(found, "")
     elif sys.stdout.isatty():
         words = ["git", "foundry", "artifact", "get", name, "--revision", short(found.digest)]

@@ -50,7 +50,7 @@ def run(context: Context, step: Publish) -> None:
     request = step_request_digest(head, step)
     try:
         digest = guarded_publish.publish(
-            session, revisions, record, lambda: blob, step.name, request
+            session, revisions, record, lambda: written[path], step.name, request
         )
     except ArtifactConflict as error:
         retry = (
