@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from foundry_git.git.bounded import run_bounded
@@ -23,14 +24,18 @@ class NotSigned(StoreIo):
     """The key is missing, locked or was refused."""
 
 
-def after_message_hooks(repo: Repo, message: str) -> str:
-    """The message as `prepare-commit-msg` and `commit-msg` leave it. Raises if one refuses it."""
+def after_message_hooks(repo: Repo, message: str, *, withheld: Collection[str]) -> str:
+    """Return the message as `prepare-commit-msg` and `commit-msg` leave it, or raise their refusal.
+
+    The `withheld` variables are empty for them.
+    """
+    env = dict.fromkeys(withheld, "") | {"GIT_EDITOR": ":"}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "COMMIT_EDITMSG")
         path.write_bytes(message.encode())
         for hook, *more in (("prepare-commit-msg", "message"), ("commit-msg",)):
             args = ["hook", "run", "--ignore-missing", hook, "--", str(path), *more]
-            done = _run(repo, args, {"GIT_EDITOR": ":"}, b"", _HOOK_TIMEOUT_S)
+            done = _run(repo, args, env, b"", _HOOK_TIMEOUT_S)
             if done.returncode:
                 raise StepFailed(f"the {hook} hook refused the commit message: {said(done.stderr)}")
         text = repo.git.output("stripspace", stdin=path.read_bytes()).decode(errors="replace")

@@ -37,6 +37,7 @@ from foundry_git.operations.open_run import open_run
 from foundry_git.runner.builds import builds_in, builds_to_repeat
 from foundry_git.runner.candidate_commit import own_commits, reworded, wording_of, write_candidate
 from foundry_git.runner.rebase import warn_of_other_trees
+from foundry_git.runner.secrets import refuse_secrets
 from foundry_git.store import local_flags
 from foundry_git.store.pins import pin
 from foundry_git.store.runs import Runs
@@ -112,6 +113,7 @@ def _facts(runs: Runs, state: State, edit: _Edit | None, message: str | None) ->
         wording, facts = reworded(wording, message), [MessageSet(message)]
     elif head.message and wording != before:  # or a fork would go back to the earlier one
         facts = [MessageSet(wording.message)]
+    refuse_secrets(repo, state.plan, head.base, tree, wording.message if wording != before else "")
     write = partial(write_candidate, repo, head.id, head.plan_digest, tree, head.base)
     # A conflict that has no marks may be right as it is.
     is_settling = head.conflict or (head.pushed and edit and edit.commit not in head.pushed)

@@ -30,6 +30,7 @@ from foundry_git.operations.sealing import (
 from foundry_git.operations.start_after import Footing, footing_on, is_trusted
 from foundry_git.runner.candidate_commit import own_commits, reworded, write_candidate
 from foundry_git.runner.conflicts import conflict_facts
+from foundry_git.runner.secrets import refuse_secrets
 from foundry_git.store.runs import Runs
 
 #: Not the base, which is wherever the target's tip was at the first call.
@@ -74,6 +75,8 @@ def seal_from(
         )
     refuse_protected(repo, plan, fork_point, source)
     commits = own_commits(repo.git, tip, source)
+    messages = "\n".join([message or "", *(one.message for one in commits)])
+    refuse_secrets(repo, plan, tip, merge.tree, messages)
     wording = squashed(commits)
     draft = draft.with_story(story or squashed_message(commits) or wording.message)
     run_id = draft.choose_id(run_id)

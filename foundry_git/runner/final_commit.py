@@ -43,7 +43,7 @@ def _final_message(context: Context, step: Land, message: str) -> str:
         )
     if step.commit_hooks:
         try:
-            message = after_message_hooks(repo, message)
+            message = after_message_hooks(repo, message, withheld=context.secrets.names)
         except StepFailed as refused:
             refused.hints.append(Hint("to give it another", reword_command(head)))
             raise
