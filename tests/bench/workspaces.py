@@ -15,6 +15,8 @@ STEPS = [
     {"name": "test", "kind": "test", "run": "true"},
     {"name": "land", "kind": "land"},
 ]
+AGENT = """date +%s%N >> notes
+if test -e broken; then rm broken; elif grep -q Break "$GIT_FOUNDRY_STORY"; then touch broken; fi"""
 #: How to fetch each project's source release, how to test it, and what an install makes.
 PROJECTS = {
     "minimist 1.2.8 (npm)": (
@@ -76,29 +78,35 @@ def _real_project(bench, name, isolation):
     document = tomlkit.parse((path / ".foundry/profiles.toml").read_text()).unwrap()
     profile = document["profiles"]["default"]
     profile["steps"] = [step for step in profile["steps"] if step["kind"] != "checkpoint"]
-    profile["isolation"], profile["steps"][0]["run"] = isolation, STEPS[0]["run"]
+    agent, test = profile["steps"][:2]
+    profile["isolation"], agent["run"] = isolation, AGENT
+    test["run"] += "\ntest ! -e broken"
     (path / ".foundry/profiles.toml").write_text(tomlkit.dumps(document))
     bench.run(path, "sh", "-c", "git add -A && git commit -qm Start")
     return path
 
 
 def installs(bench):
-    """An install is cold if it writes again a file that the first one wrote."""
+    """Time a first and a second run, and a third whose first test fails and is repaired.
+
+    An install is cold if it writes again a file that the first one wrote.
+    """
     for name, (*_, made) in PROJECTS.items():
         path, pool = _real_project(bench, name, "private"), bench.root / "home/.cache/git-foundry"
         took, stamps = [], []
-        for _ in range(2):
-            took.append(_story(bench, path))
+        for story in ("Add a note", "Add a note", "Break it"):
+            took.append(bench.run(path, "git", "foundry", "run", story).seconds)
             found = sorted(pool.glob(f"{path.name.replace('.', '_')}-*/.pool/*/*/{made}"))
             stamps.append([one.stat().st_mtime_ns for one in found])
         bench.run(path, "git", "foundry", "prune")
-        row(
-            f"A second run in {name}",
-            duration(took[1]),
-            f"The first: {duration(took[0])}",
-            target="no cold install",
-            met=len(stamps[0]) == 2 and stamps[0] == stamps[1],
-        )
+        for number, what in ((1, "A second run"), (2, "A run with one repair")):
+            row(
+                f"{what} in {name}",
+                duration(took[number]),
+                f"The first: {duration(took[0])}",
+                target="no cold install",
+                met=len(stamps[0]) == 2 and stamps[0] == stamps[number],
+            )
 
 
 def sandbox(bench):

@@ -35,7 +35,7 @@ def start(root, files=None, agent="claude", test=None):
 
 def shell(command, cwd, **options):
     return subprocess.run(
-        ["/bin/sh", "-c", command],
+        ["/bin/sh", "-ec", command],
         cwd=cwd,
         capture_output=True,
         text=True,
@@ -81,6 +81,37 @@ def test_a_project_is_recognised(tmp_path, files, name, words):
     assert [step.kind for step in plan.steps] == ["work", "test", "checkpoint", "land"]
     assert plan.step("test").repair == plan.step("review").repair == "implement"
     assert plan.step("implement").briefing and not plan.step("land").commit_hooks
+
+
+@pytest.mark.parametrize(
+    ("files", "read"),
+    [
+        (
+            {"requirements.txt": "-r deps/a.pip", "deps/a.pip": "-c pins", "deps/pins": ""},
+            ["deps/a.pip", "deps/pins", "requirements/later.txt", "lib/setup.py", "w/a.whl"],
+        ),
+        (
+            {"pyproject.toml": "[tool.setuptools.dynamic]\ndependencies.file = 'a*'", "a*": ""},
+            ["a*", "setup.cfg", ".python-version", "constraints.txt"],
+        ),
+        ({"pyproject.toml": GROUPS, "uv.lock": ""}, ["uv.toml", "packages/a/pyproject.toml"]),
+        ({"package.json": PACKAGE}, ["a/b/package.json", "a/.npmrc", "patches/a", "v/a.tgz"]),
+        ({"Cargo.toml": CARGO}, ["a/Cargo.toml", ".cargo/config.toml", "rust-toolchain.toml"]),
+    ],
+)
+def test_setup_files_match_what_an_install_reads_even_if_it_comes_later(project, files, read):
+    _, plan = start(project.path, files)
+    project.commit(dict.fromkeys([*read, "about.txt", "src/main.py"], ""))
+    matched = set(project.git("ls-files", "--", *plan.setup_files).splitlines())
+    assert matched - set(files) == set(read) - set(files)
+    assert matched >= set(read)
+
+
+@pytest.mark.parametrize("workspaces", ['["packages/*"]', '{"packages": ["/", 1]}', "7"])
+def test_a_workspace_that_builds_on_install_leaves_setup_files_out(tmp_path, workspaces):
+    files = {"package.json": f'{{"workspaces": {workspaces}}}'}
+    files["packages/a/package.json"] = '{"scripts": {"postinstall": "make"}}'
+    assert bool(start(tmp_path, files)[1].setup_files) == ("packages/*" not in workspaces)
 
 
 def test_setup_leaves_the_egg_info_of_a_committed_source_release_as_it_was(project):

@@ -31,6 +31,51 @@ def test_pythonpath_still_leads_to_ignored_dependencies(project, driver, monkeyp
     assert driver.run(check(IMPORT)).status == "succeeded"
 
 
+#: How each kind of editable install leads to `SRC`: by a path, or by an import hook.
+INSTALLS = {
+    "path": "SRC",
+    "hook": "import sys; sys.path.append('TOOLS'); from editables.redirector import "
+    "RedirectingFinder as F; F.install(); F.map_module('app', 'SRC/app/__init__.py')",
+}
+
+
+@pytest.fixture
+def own_env(tmp_path):
+    """The user's own environment: its Python, which is not on PATH, and its site-packages."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    [site] = (tmp_path / "env").glob("lib/*/site-packages")
+    return f"{tmp_path}/env/bin/python -B", site
+
+
+@pytest.mark.parametrize("kind", INSTALLS)
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ("echo 'print(\"candidate\")' > py/src/app/part.py", b"candidate\n"),
+        ("rm py/src/app/part.py", b"No module named 'app.part'\n"),
+        ("rm -r py/src", b"No module named 'app'\n"),
+    ],
+)
+def test_an_editable_install_leads_to_the_workspace(project, driver, own_env, kind, change, said):
+    (python, site), tools = own_env, pytest.importorskip("editables").__path__[0]
+    files = {"py/src/app/__init__.py": "", "py/src/app/part.py": "print('checkout')"}
+    project.commit({"py/pyproject.toml": PYPROJECT, **files})
+    line = INSTALLS[kind].replace("SRC", str(project.path / "py/src"))
+    (site / "app.pth").write_text(line.replace("TOOLS", os.path.dirname(tools)))
+    driver.run(work(change), check(f"cd /; {python} -c 'import app.part' || true"))
+    assert driver.log("test").endswith(said)
+
+
+def test_ignored_dependencies_and_the_users_sitecustomize_stay(project, driver, own_env):
+    python, site = own_env
+    project.commit({"pyproject.toml": PYPROJECT, ".gitignore": "vendor/\n"})
+    project.write({"vendor/dep.py": "print('dep')", "vendor/sitecustomize.py": "print('mine')"})
+    (site / "dep.pth").write_text(str(project.path / "vendor"))
+    driver.run(check(f"{python} -c 'import dep'"))
+    assert driver.log("test").endswith(b"dep\n")
+    assert driver.log("test").startswith(subprocess.check_output(f"{python} -c ''", shell=True))
+
+
 @pytest.mark.parametrize(
     ("folder", "files", "test"),
     [

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -254,31 +253,3 @@ def test_a_repository_that_git_cannot_read_is_refused_before_any_write(project):
 
 def test_a_repository_whose_path_has_a_line_break_is_refused(tmp_path):
     Driver(Project.create(tmp_path / "two\nlines")).stops("REPO_FORMAT")
-
-
-@pytest.mark.slow
-def test_an_editable_install_of_the_checkout_draws_a_warning(project, tmp_path, monkeypatch):
-    backend = '[build-system]\nrequires = []\nbuild-backend = "hatchling.build"\n'
-    described = f'{backend}[project]\nname = "sample"\nversion = "1"\n'
-    project.commit({"py/pyproject.toml": described, "py/src/sample/__init__.py": ""})
-    project.profile(check('python -c "import sample; print(sample.__file__)" || true'))
-    quiet = Driver(project, "before")
-    quiet.run()
-    build = f"from hatchling.build import build_editable as b; print(b({str(tmp_path)!r}))"
-    wheel = subprocess.check_output(
-        [sys.executable, "-c", build], cwd=project.path / "py", text=True
-    )
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
-    [site] = (tmp_path / "env").glob("lib/*/site-packages")
-    shutil.unpack_archive(tmp_path / wheel.strip(), site, "zip")
-    monkeypatch.setenv("PATH", str(tmp_path / "env/bin"), prepend=os.pathsep)
-    warned, isolating = Driver(project), Driver(project, "isolating")
-    warned.run()
-    setup, unused = "python -m venv --without-pip .venv", Driver(project, "unused")
-    isolating.run(check(".venv/bin/python -V"), setup=setup)
-    unused.run(check("python -V"), setup=setup)
-
-    assert str(project.path).encode() in warned.log("test")
-    assert f"import from {project.path}" in warned.heard.warnings[0]
-    assert unused.heard.warnings == warned.heard.warnings
-    assert quiet.heard.warnings == isolating.heard.warnings == []
