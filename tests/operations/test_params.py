@@ -164,7 +164,7 @@ def test_the_workflow_gets_the_secrets_of_a_step_that_a_value_may_send_to_ci(pro
 @pytest.mark.slow
 def test_what_setup_made_for_one_value_is_no_warm_start_for_another(project, world):
     project.commit({".gitignore": "made\n"})
-    setup = 'echo "$GIT_FOUNDRY_PARAM_VERSION" | tee made >> "$WORLD/set-up"'
+    setup = 'test -e made || echo "$GIT_FOUNDRY_PARAM_VERSION" | tee made >> "$WORLD/set-up"'
     keys = {"isolation": "private", "setup": setup, "keep": ["made"], "setupFiles": ["app.txt"]}
     project.profile(work('cp made "$GIT_FOUNDRY_RUN"'), LAND, params=PARAMS, **keys)
     for name, version in (("first", "1"), ("warm", "1"), ("other", "2")):
