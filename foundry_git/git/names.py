@@ -2,7 +2,7 @@
 
 import os
 
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, could_be_revision
 
 USUAL_BRANCHES = ("main", "master")
 _HEADS = "refs/heads/"
@@ -68,7 +68,7 @@ def warn_if_ambiguous(repo: Repo, revision: str) -> None:
 
 def _is_ambiguous(repo: Repo, name: str) -> bool:
     both = (_HEADS + name, f"refs/tags/{name}")
-    return name != "HEAD" and "\0" not in name and repo.list_refs(*both).keys() >= set(both)
+    return name != "HEAD" and could_be_revision(name) and repo.list_refs(*both).keys() >= set(both)
 
 
 def _head_of(repo: Repo, remote: str) -> str | None:

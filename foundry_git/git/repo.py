@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _SHARING = dict.fromkeys(("", "1", "true", "yes", "on", "group"), 0o660) | dict.fromkeys(
     ("2", "all", "world", "everybody"), 0o664
 )
+_LONGEST_REVISION = 4096
 _GITS_OWN = {"foundry", "hooks", "info", "lfs", "logs", "modules", "objects", "refs", "worktrees"}
 
 
@@ -178,8 +179,10 @@ class Repo:
         return None if value is None else os.fsdecode(value).removesuffix("\n")
 
     def find(self, revision: str, kind: str = "commit") -> Oid | None:
-        """The object of that kind which `revision` leads to, if it is here."""
-        return Oid(self._parse(f"{revision}^{{{kind}}}")) or None
+        """Return the object of that kind which `revision` leads to, if it is here."""
+        if ":" in revision:  # after a colon, Git would take a suffix for part of the path or text
+            revision = self._parse(revision)
+        return Oid(revision and self._parse(f"{revision}^{{{kind}}}")) or None
 
     def commit(self, revision: str) -> Oid:
         if oid := self.find(revision):
@@ -188,7 +191,7 @@ class Repo:
             raise NotFound(
                 "this repository has no commit yet", Hint(command="git add . && git commit")
             )
-        raise NotFound(f"{revision!r} is not a commit here", "check the name, or git fetch")
+        raise NotFound(f"{revision[:200]!r} is not a commit here", "check the name, or git fetch")
 
     def branch_of(self, revision: str) -> str | None:
         """The branch that `revision` names: `main` for main, origin/main, or HEAD when on it."""
@@ -197,7 +200,9 @@ class Repo:
         return found[1] if found else None
 
     def _parse(self, revision: str, *flags: str) -> str:
-        """What `rev-parse` makes of a name; empty if it names nothing."""
+        """Return what `rev-parse` makes of a name; empty unless it names one object."""
+        if not could_be_revision(revision):
+            return ""
         args = ("rev-parse", "-q", "--verify", *flags, "--end-of-options", revision)
         if "@{" in revision or ":" in revision:  # Git calls a wrong name of these forms fatal
             done = self.git.attempt(*args)
@@ -253,6 +258,14 @@ class Repo:
         flags = ("-r", "-z", "--name-only", "--no-renames", "--ignore-submodules=none")
         git = self.git.with_index(self.git_dir / "no-index")  # it would read the user's for nothing
         return git.fields("diff-tree", *flags, old, new, "--", *pathspecs)
+
+
+def could_be_revision(text: str) -> bool:
+    """Tell whether `text` can be given to Git as one revision. `^A` means "all but A"."""
+    is_passable = len(text) <= _LONGEST_REVISION and not re.search(
+        "[\0\ud800-\udc7f\udd00-\udfff]", text
+    )
+    return is_passable and not text.startswith("^")
 
 
 def _octal(text: str) -> int:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.change import claims_in
+from foundry_git.model.head import Head
 from foundry_git.model.ids import Oid
 
 
@@ -32,6 +33,12 @@ def between(repo: Repo, old: Oid | None, new: Oid, *flags: str) -> list[Commit]:
 def first_parent_line(repo: Repo, old: Oid | None, new: Oid) -> list[Commit]:
     """The first parents from `new` back to where they meet those of `old`, newest first."""
     return between(repo, old, new, "--first-parent", "--exclude-first-parent-only")
+
+
+def names_run(repo: Repo, head: Head) -> bool:
+    """Tell whether a run has landed, and the commit that it landed or merged names it."""
+    brought = between(repo, head.base, head.candidate) if head.landed else []
+    return any(head.id in commit.runs and head.plan_digest in commit.plans for commit in brought)
 
 
 def _listed(repo: Repo, *args: str) -> list[Commit]:

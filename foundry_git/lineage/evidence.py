@@ -1,9 +1,13 @@
 """A candidate's evidence, read again from Git: its test results and its signatures."""
 
+from collections.abc import Callable, Iterable
+
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.approvers import signers_of
+from foundry_git.lineage.acceptance import Standing
+from foundry_git.lineage.approvers import signatures_in, signers_of
 from foundry_git.lineage.carried_approvals import check_approval
 from foundry_git.lineage.protected_paths import check_protected
+from foundry_git.lineage.signatures import limit_on_key
 from foundry_git.lineage.skipped_tests import may_skip
 from foundry_git.model import codec
 from foundry_git.model.errors import FSCK_HINT, GateFailed, Hint, Integrity
@@ -15,12 +19,18 @@ from foundry_git.model.schedule import require_gate
 from foundry_git.model.state import State
 from foundry_git.model.text import some_of
 
+#: For a checkpoint: what its approval may answer to. It is enough that one of them takes it.
+Standings = Callable[[Checkpoint], Iterable[Standing]]
+
 
 class SignatureRefused(GateFailed):
-    def __init__(self, run_id: str, step: Checkpoint, signers: list[str]) -> None:
+    def __init__(
+        self, run_id: str, step: Checkpoint, signers: list[str], limit: str | None
+    ) -> None:
         who = f"{step.approvals} different people" if signers else "anyone"
-        who += f" from among {some_of(step.signers)}" * bool(step.signers)
-        only = f", only by {', '.join(signers)}" * bool(signers)
+        who += f" from among {some_of(step.signers)}" if step.signers else ""
+        only = f", only by {', '.join(signers)}" if signers else ""
+        only += f"; a listed key does not count, since {limit}" if limit else ""
         super().__init__(
             f"the approval at {step.name!r} is not signed by {who} in the trusted branch's "
             f"{SIGNERS_PATH}{only}",
@@ -50,19 +60,29 @@ def check_evidence(repo: Repo, state: State, before: str | None) -> None:
     check_protected(repo, state)
 
 
-def check_signatures(
-    repo: Repo, state: State, before: str | None, trusted: Oid | None
+def check_signed(
+    repo: Repo, state: State, before: str | None, standings: Standings
 ) -> dict[str, list[str]]:
-    """The signers of each earlier `signed` checkpoint, by the signers at commit `trusted`."""
-    signers = {}
-    for step in state.plan.steps_of(Checkpoint, before=before):
-        if not step.signed:
-            continue
-        approval = state.head.steps[step.name].approval
-        signers[step.name] = signers_of(repo, step, approval, trusted) if approval else []
-        if len(signers[step.name]) < step.approvals:
-            raise SignatureRefused(state.head.id, step, signers[step.name])
-    return signers
+    """Return the signers of each earlier `signed` checkpoint, or raise if one has too few."""
+    steps = (step for step in state.plan.steps_of(Checkpoint, before=before) if step.signed)
+    return {step.name: _signers(repo, state, step, standings(step)) for step in steps}
+
+
+def _signers(
+    repo: Repo, state: State, step: Checkpoint, standings: Iterable[Standing]
+) -> list[str]:
+    approval, signers, limit = state.head.steps[step.name].approval, list[str](), None
+    if approval is None:
+        raise SignatureRefused(state.head.id, step, signers, limit)
+    request = approval.request.digest
+    for standing in standings:
+        at, trusted = standing.time_for(repo, approval.time), standing.trusted
+        signers = signers_of(repo, step, approval, trusted, at)
+        if len(signers) >= step.approvals:
+            return signers
+        for signature in signatures_in(approval):
+            limit = limit or limit_on_key(repo, signature, request, trusted, at=at)
+    raise SignatureRefused(state.head.id, step, signers, limit)
 
 
 def read_test_result(repo: Repo, state: State, name: str) -> TestResult:
@@ -93,3 +113,7 @@ def _check_test(repo: Repo, state: State, step: Test) -> None:
             f"on tree {short(head.tree)}",
             FSCK_HINT,
         )
+
+
+def check_signatures(repo: Repo, state: State, before: str | None, trusted: str | None) -> None:
+    check_signed(repo, state, before, lambda _: [Standing(Oid(trusted) if trusted else None)])

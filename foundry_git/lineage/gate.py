@@ -1,19 +1,22 @@
 """The gate: whether a candidate may be shown for approval, landed or acted on."""
 
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
+from foundry_git.lineage.acceptance import Standing
 from foundry_git.lineage.branches import Branch
-from foundry_git.lineage.evidence import check_evidence, check_signatures
+from foundry_git.lineage.commits import names_run
+from foundry_git.lineage.evidence import check_evidence, check_signed
 from foundry_git.lineage.required_signers import check_still_enough
 from foundry_git.lineage.run_index import GatePass
 from foundry_git.lineage.trust import Trust
 from foundry_git.lineage.verdicts import MissingHistory
-from foundry_git.lineage.verify import Verifier
+from foundry_git.lineage.verify import Verifier, lands_with_the_commit
 from foundry_git.model.candidate import profile_changed
 from foundry_git.model.errors import GateFailed, Hint, LineageBroken
-from foundry_git.model.ids import short
+from foundry_git.model.ids import Oid, short
 from foundry_git.model.kinds.checkpoint import Checkpoint
 from foundry_git.model.kinds.land import Land, target_branch
 from foundry_git.model.schedule import resume_command
@@ -27,14 +30,41 @@ def check_gate(
     """The whole gate before a step (None: the run's end), as a controller runs it."""
     check_evidence(repo, state, before)
     trusted = cache(partial(trust.signers_commit, state))  # it may take a fetch
-    if any(step.signed for step in state.plan.steps_of(Checkpoint, before=before)):
-        check_signatures(repo, state, before, trusted())
+    check_approvals(repo, remote, state, before, trusted)
     # One that is in doubt has been let through, and must still be able to ask its probe.
     step = state.plan.step(before) if before and before not in state.head.reserved else None
     if remote and step and step.acts_outside and not isinstance(step, Land):
         check_still_enough(repo, state, step.name, trusted())
     if remote:
         _check_on_remote(repo, remote, state, before)
+
+
+def check_approvals(
+    repo: Repo,
+    remote: Remote | None,
+    state: State,
+    before: str | None,
+    trusted: Callable[[], Oid | None],
+) -> None:
+    """Check the signatures that a step needs, by the signers at `trusted()` and today's date.
+
+    An approval that landed on a protected branch also holds if it did when it landed.
+    """
+
+    def standings(step: Checkpoint) -> Iterator[Standing]:
+        yield Standing(trusted())
+        # Anyone can write a journal that says it landed some old commit, so the commit must agree.
+        if lands_with_the_commit(state, step) and names_run(repo, state.head):
+            yield from Verifier(repo, remote, repo.warn).as_accepted(state)
+
+    check_signed(repo, state, before, standings)
+
+
+def check_finished(repo: Repo, remote: Remote | None, state: State, before: str | None) -> None:
+    """Run the gate for a run that has landed or succeeded, and ended, as `attest` does."""
+    check_evidence(repo, state, before)
+    verifier = Verifier(repo, remote, repo.warn)
+    check_signed(repo, state, before, partial(verifier.in_retrospect, state))
 
 
 def check_landing(repo: Repo, remote: Remote | None, state: State, step: Land) -> None:

@@ -14,8 +14,9 @@ from foundry_git.config.policy import Policy
 from foundry_git.git.names import branch_at, default_branch_name
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import commits
+from foundry_git.lineage.acceptance import Accepted, Standing
 from foundry_git.lineage.findings import Finding
-from foundry_git.lineage.trusted_policy import Policies, Warn, default_tip
+from foundry_git.lineage.trusted_policy import Policies, Warn, default_tip, tips_under
 from foundry_git.model.errors import FormatTooNew, Hint, Usage
 from foundry_git.model.ids import Oid, is_name, short
 from foundry_git.store import locations
@@ -151,16 +152,27 @@ class Push:
             yield Refusal(ref, rewrites(update.old))
             return
         claims = (c for c in commits.between(repo, since, new) if c.runs or c.cut)
-        refused = 0
+        # The first push has no branch before it, so it is taken as the history that it shows.
+        accepted = Accepted(repo, self._protected(trusted) if trusted else [[new]], since)
+        joining, refused = {commit.oid for commit in line} if old else set(), 0
         for commit in {commit.oid: commit for commit in (*line, *claims)}.values():
-            # The first push has no branch before it, so each commit answers to its parent.
-            at = trusted or next(iter(commit.parents), None)
-            rules = policy if trusted or commit.cut else self._policies.at(at)
-            finding = replace(self._judge.judge(commit, at, rules), required=True)
+            standings = accepted.standings(commit, as_first_parent=commit.oid in joining)
+            rules = [(one, self._policies.at(one.trusted, quietly=True)) for one in standings]
+            finding = self._judge.judge(commit, rules or [(Standing(trusted), policy)])
+            finding = replace(finding, required=True)
             if finding.refused:
                 yield Refusal(ref, finding.reason, finding)
                 if (refused := refused + 1) == MOST_REFUSED:
                     return
+
+    def _protected(self, target: Oid) -> Iterator[list[Oid]]:
+        """Yield the protected branches as they are before this push."""
+        repo, default, places = self._repo, self._default_name, [self._branches]
+        # What goes to a fork was accepted in the repository that our default branch follows.
+        if self._remote and (followed := repo.config(f"branch.{default}.remote")):
+            places.append(f"refs/remotes/{followed}/")
+        for name in self._policies.protected(default, self._default, target):
+            yield tips_under(repo, dict.fromkeys(places), name)
 
     def _protection(self, name: str, old: Oid | None) -> tuple[Oid | None, Policy] | None:
         """The commit whose policy protects the branch, with that policy; None if none does."""

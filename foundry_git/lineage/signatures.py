@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,13 @@ _WILDCARD = re.compile(r"[*?]")
 _LINE = re.compile(
     r'\s*+(?!#)(?P<names>"[^"]*+"|\S++)(?P<options>.*?)\s(?P<key>AAAA[A-Za-z0-9+/]++=*)'
 )
+#: What `ssh-keygen` says of a key that is listed with a limit, and what that means.
+_LIMITS = {
+    b"signature namespace": f"its line there has `namespaces` without {NAMESPACE}",
+    b"has expired": "its `valid-before` had passed",
+    b"not yet valid": "its `valid-after` had not come",
+    b"no valid principals": "its certificate has expired, or is not for a listed name",
+}
 
 
 class ProgramMissing(Usage):
@@ -88,31 +96,78 @@ def people_in(listed: str) -> list[frozenset[str]] | None:
 
 
 def identify(
-    repo: Repo, signature: str, request: Digest, trusted: Oid | None, *, among: Sequence[str] = ()
+    repo: Repo,
+    signature: str,
+    request: Digest,
+    trusted: Oid | None,
+    *,
+    among: Sequence[str] = (),
+    at: datetime | None = None,
 ) -> Signer | None:
-    """Who, of the signers at commit `trusted`, signed exactly this request.
+    """Find who, of the signers at commit `trusted`, signed exactly this request.
 
-    With `among`, only those principals are tried.
+    With `among`, only those principals are tried. The key must be valid `at` that time, or now.
     """
+    found = _check(repo, signature, request, trusted, among, at)
+    return found if isinstance(found, Signer) else None
+
+
+def limit_on_key(
+    repo: Repo, signature: str, request: Digest, trusted: Oid | None, *, at: datetime | None = None
+) -> str | None:
+    """Say why a key that is listed may not make this signature, if that is the case."""
+    found = _check(repo, signature, request, trusted, (), at)
+    return None if isinstance(found, Signer) else found
+
+
+def _check(
+    repo: Repo,
+    signature: str,
+    request: Digest,
+    trusted: Oid | None,
+    among: Sequence[str],
+    at: datetime | None,
+) -> Signer | str | None:
     if (listed := read_signers(repo, trusted)) is None:
         return None
     with tempfile.TemporaryDirectory() as folder:
         signers, signed = Path(folder, "signers"), Path(folder, "signature")
         signers.write_bytes(listed.encode() + b"\n")
         signed.write_bytes(signature.encode())
-        files = ["-f", str(signers), "-s", str(signed)]
-        found = _run(["ssh-keygen", "-Y", "find-principals", *files], b"")
+        options = ["-f", str(signers), "-s", str(signed)]
+        options += [f"-Overify-time={at.astimezone(UTC):%Y%m%d%H%M%S}"] if at else []
+
+        def keygen(*words: str) -> subprocess.CompletedProcess[bytes]:
+            # A date in the file must mean the same to a laptop, the server and CI.
+            return _run(["ssh-keygen", "-Y", *words, *options], request.encode(), TZ="UTC")
+
+        done = keygen("find-principals")
         # These are only from the first line with that key, so any of `among` may be right too.
-        names = os.fsdecode(found.stdout).splitlines()
+        names = [] if done.returncode else os.fsdecode(done.stdout).splitlines()
         likely_first = sorted(among, key=lambda name: name not in names) or names
-        for name in [] if found.returncode else likely_first:
+        for name in likely_first if names else ():
             # Only the exit status counts: it prints "Good signature" for unknown keys too.
-            command = ["ssh-keygen", "-Y", "verify", "-n", NAMESPACE, "-I", name, *files]
-            if (done := _run(command, request.encode())).returncode == 0:
-                key = os.fsdecode(done.stdout).strip().rpartition(" ")[2]  # its fingerprint
-                marks = {key, *map(str.casefold, (name, *names))}
-                return Signer(name, key, _linked(_lines_with(listed), marks))
-    return None
+            verify = ("verify", "-n", NAMESPACE, "-I", name)
+            if (done := keygen(*verify)).returncode:
+                continue
+            revoked = _revocation_file(repo)
+            if revoked and keygen(*verify, "-r", revoked).returncode:
+                return f"{revoked} (gpg.ssh.revocationFile) revokes it, or is not a list of keys"
+            key = os.fsdecode(done.stdout).strip().rpartition(" ")[2]  # its fingerprint
+            marks = {key, *map(str.casefold, (name, *names))}
+            return Signer(name, key, _linked(_lines_with(listed), marks))
+    return next((why for words, why in _LIMITS.items() if words in done.stderr), None)
+
+
+def _revocation_file(repo: Repo) -> str | None:
+    """Return Git's list of revoked keys. As in Git, one that is missing revokes nothing."""
+    setting = repo.git.ask("config", "--type=path", "--get", "gpg.ssh.revocationFile") or b""
+    if not (name := os.fsdecode(setting).removesuffix("\n")):
+        return None
+    path = repo.git.cwd / name
+    if not path.exists():
+        repo.warn(f"gpg.ssh.revocationFile is {path}, which does not exist")
+    return str(path) if path.exists() and path.stat().st_size else None
 
 
 def _lines_with(listed: str) -> dict[str, list[set[str]]]:
@@ -148,12 +203,12 @@ def _marks_in(line: str) -> set[str]:
     return marks
 
 
-def _run(command: list[str], stdin: bytes | None) -> subprocess.CompletedProcess[bytes]:
+def _run(command: list[str], stdin: bytes | None, **env: str) -> subprocess.CompletedProcess[bytes]:
     try:
-        done = subprocess.run(command, input=stdin, capture_output=True)
+        done = subprocess.run(command, input=stdin, capture_output=True, env=os.environ | env)
     except FileNotFoundError:
         message = f"signed approvals need {command[0]}, which is not on the PATH"
-        raise ProgramMissing(message, "install OpenSSH 8.2 or later") from None
+        raise ProgramMissing(message, "install OpenSSH 8.7 or later") from None
     check_not_killed(command[0], done.returncode)
     if done.returncode and b"No user exists for uid" in done.stderr:  # as in some containers
         message = f"{command[0]} cannot start: {said(done.stderr)}"

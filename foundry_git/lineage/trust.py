@@ -6,7 +6,9 @@ from functools import cached_property
 from foundry_git.git.names import USUAL_BRANCHES, default_branch_name
 from foundry_git.git.remote import Remote
 from foundry_git.lineage.branches import Branch
+from foundry_git.lineage.commits import names_run
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
+from foundry_git.lineage.protected_paths import profile_changes_between
 from foundry_git.model.candidate import rebase_refusal
 from foundry_git.model.errors import Hint, UntrustedPlan
 from foundry_git.model.ids import Oid, abbreviates, short
@@ -73,15 +75,23 @@ class Trust:
             self._ledger.set_flag(state.head.id, flag, "chosen")
 
     def signers_commit(self, state: State) -> Oid | None:
-        """The tip of the branch whose `allowed_signers` counts."""
-        if state.head.landed and state.plan.allow_profile_changes is True:
-            return state.head.base  # the signers that it brought do not judge it
+        """Return the tip of the branch whose `allowed_signers` counts."""
         names = [branch.name for branch in self._branches]
         if not names and self._remote is None:
             names = [default_branch_name(self._repo) or "main", *USUAL_BRANCHES]
             names.append(target_branch(state.plan) or "main")
         tips = (Branch(self._repo, self._remote, name).tip() for name in names)
-        return next(filter(None, tips), None)
+        tip = next(filter(None, tips), None)
+        # The signers that a run brought do not judge it.
+        return state.head.base if tip and self._has_its_settings(tip, state) else tip
+
+    def _has_its_settings(self, tip: Oid, state: State) -> bool:
+        """Tell whether `.foundry` at `tip` is still just as this run landed it there."""
+        repo, head = self._repo, state.head
+        if state.plan.allow_profile_changes is not True or not names_run(repo, head):
+            return False
+        is_there = repo.is_ancestor(head.candidate, tip)
+        return bool(is_there) and not profile_changes_between(repo, head.candidate, tip)
 
     @cached_property
     def _branches(self) -> list[Branch]:

@@ -1,11 +1,10 @@
 """Which commit's policy and signers count. It is never one that the commit being judged brings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 
 from foundry_git.config.policy import Policy, read_policy
 from foundry_git.git.names import USUAL_BRANCHES, default_branch_name, home_remote
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.commits import Commit
 from foundry_git.model.errors import ConfigInvalid, LimitExceeded
 from foundry_git.model.ids import Oid, short
 from foundry_git.model.plan import PROFILES_PATH
@@ -31,6 +30,31 @@ class Policies:
             self._warned.add(warning)
             self._warn(warning)
         return policy
+
+    def at_each(self, commits: Collection[Oid]) -> dict[Oid, Policy]:
+        """Return the policy at each commit, reading each version of the file once."""
+        found, by_settings = {}, dict[str, Policy]()
+        for commit, settings in settings_at(self._repo, commits).items():
+            found[commit] = by_settings.get(settings) or self.at(commit, quietly=True)
+            if commit in self._known and not self._known[commit][1]:
+                by_settings[settings] = found[commit]
+        return found
+
+    def protected(
+        self, default: str | None, default_tip: Oid | None, target: Oid | None
+    ) -> list[str]:
+        """Name the branches whose acceptance of a commit counts, the default one first.
+
+        `target` is the tip of the branch that commits are about to land on, if they are.
+        """
+        policy = self.at(default_tip, quietly=True)
+        own = self.at(target, quietly=True) if target else None
+        names = [default] if default else []
+        if own and not all(one.protects(default, default=default) for one in (own, policy)):
+            # Anyone can push to the default branch, so neither it nor its list is believed.
+            policy, names = own, []
+        # Both usual names are listed unasked, and on a forge anyone may create the unused one.
+        return names + [name for name in policy.branches if name not in (default, *USUAL_BRANCHES)]
 
     def _read(self, commit: Oid | None) -> tuple[Policy, str]:
         repo = self._repo
@@ -70,8 +94,12 @@ def known_default_tips(repo: Repo) -> list[Oid]:
 
 
 def known_tips(repo: Repo, name: str) -> list[Oid]:
-    """A branch as this clone knows it: the remote's copy, then its own."""
-    refs = [at + name for at in _copies(repo)]
+    """Return a branch as this clone knows it: the remote's copy, then its own."""
+    return tips_under(repo, _copies(repo), name)
+
+
+def tips_under(repo: Repo, prefixes: Iterable[str], name: str) -> list[Oid]:
+    refs = [prefix + name for prefix in prefixes]
     return list(filter(None, map(repo.list_refs(*refs).get, refs)))
 
 
@@ -79,19 +107,8 @@ def _copies(repo: Repo) -> tuple[str, str]:
     return f"refs/remotes/{home_remote(repo)}/", "refs/heads/"
 
 
-def before_joining(repo: Repo, commit: Commit, tip: Oid) -> Oid | None:
-    """The branch at `tip` as it was just before `commit` joined it; None if it never did."""
-    if not repo.is_ancestor(commit.oid, tip):
-        return None
-    parent, span = commit.parents[0], f"{commit.oid}..{tip}"
-    later = set(repo.git.text("rev-list", "--ancestry-path", span).split())
-    rows = repo.git.text("rev-list", "--first-parent", "--parents", span).splitlines()
-    holders = [row.split()[:2] for row in rows if row.split()[0] in later]
-    if not holders or holders[-1][1] == commit.oid:
-        return parent
-    merge, before = holders[-1]
-    # `git pull` makes the branch's own history a second parent, and the merge keeps its settings.
-    theirs, kept = (
-        repo.git.output("ls-tree", "--full-tree", at, "--", ".foundry") for at in (parent, merge)
-    )
-    return parent if theirs == kept else Oid(before)
+def settings_at(repo: Repo, commits: Collection[Oid]) -> dict[Oid, str]:
+    """Return the id of each commit's `.foundry` folder, or "" where it has none."""
+    asked = "".join(f"{commit}:.foundry\n" for commit in commits).encode()
+    rows = repo.git.text("cat-file", "--batch-check=%(objectname)", stdin=asked).splitlines()
+    return {oid: "" if " " in row else row for oid, row in zip(commits, rows, strict=True)}

@@ -8,10 +8,11 @@ from foundry_git.config.policy import Policy, same_profile
 from foundry_git.config.resolve import UNRESOLVED, committed_profile, steps_of
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.repo import Repo
+from foundry_git.lineage.acceptance import Standing
 from foundry_git.lineage.carried_approvals import check_approval
 from foundry_git.lineage.change import patch_ids, same_patch
 from foundry_git.lineage.commits import Commit
-from foundry_git.lineage.evidence import check_evidence, check_signatures
+from foundry_git.lineage.evidence import Standings, check_evidence, check_signed
 from foundry_git.lineage.findings import Approved, Chain, Finding, Published, Tested, Verdict
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
 from foundry_git.lineage.run_index import GatePass, Recorded, RunIndex
@@ -42,7 +43,7 @@ _CANNOT_TELL = (MissingHistory, Unreadable, errors.SchemaTooNew)
 _UNSOUND = (LineageBroken, errors.GateFailed, errors.Integrity, *UNRESOLVED)
 
 
-def check_gate_pass(repo: Repo, gate_pass: GatePass, trusted: Oid | None) -> dict[str, list[str]]:
+def check_gate_pass(repo: Repo, gate_pass: GatePass, standings: Standings) -> dict[str, list[str]]:
     """Run the gate again as it stood, and recompute the plan. Returns the signers, by step."""
     state, before = gate_pass
     plan, head = state.plan, state.head
@@ -55,34 +56,38 @@ def check_gate_pass(repo: Repo, gate_pass: GatePass, trusted: Oid | None) -> dic
     check_evidence(repo, state, before)
     for step in change_checkpoints(plan, before=before) if head.landed else ():
         check_approval(repo, state, step)  # a merge may have moved the base, and kept the approval
-    return check_signatures(repo, state, before, trusted)
+    return check_signed(repo, state, before, standings)
 
 
 class Judge:
     def __init__(self, repo: Repo, index: RunIndex) -> None:
         self._repo, self._index = repo, index
 
-    def judge(self, commit: Commit, trusted: Oid | None, policy: Policy) -> Finding:
-        """`trusted` is the protected branch as it was before the commit came to it."""
+    def judge(self, commit: Commit, rules: Iterable[tuple[Standing, Policy]]) -> Finding:
+        """Give the best verdict under any of `rules`: one for each branch that it answers to."""
         if commit.cut:
             why = "history is missing: this clone is cut off at that commit"
             return _finding(commit, "unknown", next(iter(commit.runs), None), why)
-        case = Case(self._repo, self._index, commit, trusted, policy)
-        if not commit.runs:
-            return case.search()
-        # Each run that a commit names must support it, whatever other runs might.
-        for run_id in commit.runs:
-            if (finding := case.named(run_id)).verdict != "verified":
-                break
-        return finding
+        found = _best(Case(self._repo, self._index, commit, *one).finding() for one in rules)
+        assert found is not None
+        return found
 
 
 class Case:
     def __init__(
-        self, repo: Repo, index: RunIndex, commit: Commit, trusted: Oid | None, policy: Policy
+        self, repo: Repo, index: RunIndex, commit: Commit, standing: Standing, policy: Policy
     ) -> None:
         self.repo, self.index, self.commit = repo, index, commit
-        self.trusted, self.policy = trusted, policy
+        self.standing, self.trusted, self.policy = standing, standing.trusted, policy
+
+    def finding(self) -> Finding:
+        if not self.commit.runs:
+            return self.search()
+        # Each run that a commit names must support it, whatever other runs might.
+        for run_id in self.commit.runs:
+            if (finding := self.named(run_id)).verdict != "verified":
+                break
+        return finding
 
     def named(self, run_id: str) -> Finding:
         commit = self.commit
@@ -148,7 +153,7 @@ class Case:
         head = gate_pass.state.head
         try:
             self.check_profile(gate_pass)
-            signers = check_gate_pass(self.repo, gate_pass, self.trusted)
+            signers = check_gate_pass(self.repo, gate_pass, lambda _: [self.standing])
         except (*_CANNOT_TELL, *_UNSOUND) as cause:
             return self._failure(head.id, cause)
         chain = _chain(run.state, gate_pass, signers)

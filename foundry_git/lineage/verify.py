@@ -1,16 +1,23 @@
 """`verify`: the verdicts on a commit or a range, in any clone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from foundry_git.git.names import USUAL_BRANCHES, default_branch_name, warn_if_ambiguous
+from foundry_git.config.policy import Policy
+from foundry_git.git.names import (
+    USUAL_BRANCHES,
+    default_branch_name,
+    home_remote,
+    warn_if_ambiguous,
+)
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import commits, trusted_policy
+from foundry_git.lineage.acceptance import Accepted, Standing
 from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.findings import Finding
 from foundry_git.lineage.push_check import rewrites
@@ -20,7 +27,9 @@ from foundry_git.lineage.verdicts import Case, Judge, check_gate_pass
 from foundry_git.model.errors import ConfigInvalid, NotFound, Usage
 from foundry_git.model.ids import Oid
 from foundry_git.model.key_checks import is_branch
-from foundry_git.model.kinds.land import target_branch
+from foundry_git.model.kinds.checkpoint import Checkpoint
+from foundry_git.model.kinds.land import land_step, target_branch
+from foundry_git.model.state import State
 
 Require = Literal["foundry", "all"]
 
@@ -33,6 +42,7 @@ class Report(NamedTuple):
 class Verifier:
     def __init__(self, repo: Repo, remote: Remote | None, warn: Warn) -> None:
         self._repo, self._remote, self._warn = repo, remote, warn
+        self._tips: dict[str, list[Oid]] = {}
 
     def verify(self, revisions: str, require: Require | None) -> Report:
         """Judge REV or A..B. With a remote, a shallow clone is deepened until it can tell."""
@@ -54,83 +64,131 @@ class Verifier:
             if not (unsure or report.objection) or not next(deeper, False):
                 return report
 
-    def trusted_for(self, commit: commits.Commit) -> Oid | None:
-        """A protected branch just before `commit` joined it, or else the default branch's tip."""
-        if not commit.parents:
-            return None
+    def as_accepted(self, state: State) -> Iterator[Standing]:
+        """Yield how each protected branch that holds a run's candidate stood when it took it."""
+        head = state.head
+        # From the base, not the parent: with no work step they differ, and it may list the signer.
+        commit = commits.one(self._repo, head.candidate)._replace(parents=(head.base,))
+        since = head.base if head.base != head.candidate else None
+        return Accepted(self._repo, self._protected(commit.oid), since).standings(commit)
+
+    def in_retrospect(self, state: State, step: Checkpoint) -> Iterator[Standing]:
+        """Yield what an approval answers to once its run has landed or succeeded."""
+        repo, head = self._repo, state.head
         first = None
-        for tip in self._protected_tips(commit.oid):
-            first = first or tip
-            if before := trusted_policy.before_joining(self._repo, commit, tip):
-                return before
-        return first or commit.parents[0]
+        for standing in self.as_accepted(state):
+            first = first or standing
+            yield standing
+        approval = head.steps[step.name].approval
+        copies = self._tips_of(self._default) if self._default else []
+        if first is None:
+            yield Standing(next(iter(copies), head.base))
+        elif copies and approval and not lands_with_the_commit(state, step):
+            # It came after the commit, and so may its signer have.
+            tip = next((at for at in copies if repo.is_ancestor(head.candidate, at)), copies[0])
+            until = f"--min-age={int(first.time_for(repo, approval.time).timestamp())}"
+            if then := repo.git.text("rev-list", "-1", "--first-parent", until, tip, "--"):
+                yield first._replace(trusted=Oid(then))
 
     def check_landing(self, gate_pass: GatePass) -> None:
         """Raise unless the candidate would be `verified` once it is on its target branch."""
         repo, (state, _) = self._repo, gate_pass
         base, target = state.head.base, target_branch(state.plan)
         # A protected branch that is at the base now is the one just before the commit joins it.
-        protected = list(self._protected_tips(base))
+        protected = list(chain.from_iterable(self._protected(base)))
         trusted = base if base in protected or not protected else protected[0]
         if not state.plan.baseline_ref:  # a pinned overlay lands, and the policy says if it counts
             policy, joins = Policies(repo, self._warn).at(trusted, quietly=True), trusted
             # A branch that is not protected may keep a profile of its own.
-            if not policy.protects(target, default=self._default_name()):
+            if not policy.protects(target, default=self._default):
                 policy = policy._replace(profiles=None)
                 joins = (target and Branch(repo, self._remote, target).tip()) or base
             commit = commits.one(repo, state.head.candidate)
-            Case(repo, RunIndex(repo), commit, joins, policy).check_profile(gate_pass)
-        check_gate_pass(repo, gate_pass, trusted)
+            Case(repo, RunIndex(repo), commit, Standing(joins), policy).check_profile(gate_pass)
+        check_gate_pass(repo, gate_pass, lambda _: [Standing(trusted)])
 
-    def _protected_tips(self, wanted: Oid) -> Iterator[Oid]:
-        """The default branch and those that its policy names, each deep enough to show `wanted`."""
+    def _protected(self, wanted: Oid, target: Oid | None = None) -> Iterator[list[Oid]]:
+        """Yield the tips of each protected branch's copies, deep enough to show `wanted`.
+
+        `target` is the tip of the branch that it is about to land on, if it is.
+        """
+        remote = self._remote
+        for name in self._protected_names(target):
+            tips = self._tips_of(name)
+            if target and not remote and self._pushed_tip(name) == target:
+                continue  # what our own copy has beyond that is yet to be pushed
+            if remote and tips:
+                remote.holds(name, tips[0], wanted)
+            yield tips
+
+    def _protected_names(self, target: Oid | None) -> list[str]:
+        default = self._default
+        tip = next(iter(self._tips_of(default)), None) if default else None
+        return Policies(self._repo, self._warn).protected(default, tip, target)
+
+    def _tips_of(self, name: str) -> list[Oid]:
+        """Return the remote's tip of a branch; with no remote, the copies that this clone has."""
         repo, remote = self._repo, self._remote
-        if remote is None:
-            defaults = trusted_policy.known_default_tips(repo)
-        elif self._default:
-            defaults = [self._default[1]]
-            self._default[0].holds(wanted, defaults[0])
-        else:
-            return
-        yield from defaults
-        listed = Policies(repo, self._warn).at(next(iter(defaults), None), quietly=True).branches
-        # Both usual names are listed unasked, and on a forge anyone may create the unused one.
-        for name in (name for name in listed if name not in USUAL_BRANCHES):
-            if remote is None:
-                yield from trusted_policy.known_tips(repo, name)
-            elif tip := (branch := Branch(repo, remote, name)).tip():
-                branch.holds(wanted, tip)
-                yield tip
+        if name not in self._tips:
+            if remote:
+                self._tips[name] = [*filter(None, [Branch(repo, remote, name).tip()])]
+            elif name == self._default:
+                self._tips[name] = trusted_policy.known_default_tips(repo)
+            else:
+                self._tips[name] = trusted_policy.known_tips(repo, name)
+        return self._tips[name]
+
+    def _pushed_tip(self, name: str) -> Oid | None:
+        return self._repo.find(f"refs/remotes/{home_remote(self._repo)}/{name}")
 
     def _attempt(self, revisions: str, require: Require | None) -> Report:
-        repo = self._repo
         start, dots, end = revisions.partition("..")
-        old = self._commit(start or "HEAD") if dots else None
-        new = self._commit((end if dots else start) or "HEAD")
-        if old:
-            trusted: Oid | None = old
-            judged = commits.between(repo, old, new)
-        else:
-            trusted = self.trusted_for(commits.one(repo, new))
-            judged = [commits.one(repo, new)]  # read again, since that may have fetched its parent
-        policy = Policies(repo, self._warn).at(None if not old and judged[0].cut else trusted)
-        line, objection = [], None
-        if (require or policy.require) == "all":
-            line = commits.first_parent_line(repo, old, new) if old else judged
-            # A merge that has A as its second parent could put back any older tree.
-            if old and line and line[-1].parents[:1] != (old,) and repo.is_ancestor(old, new):
-                objection = rewrites(old)
-        index = RunIndex(repo, remote=self._remote)
-        index.prefetch(name for commit in judged if not commit.cut for name in commit.runs)
-        judge, on_line = Judge(repo, index), {c.oid for c in line}
-        findings = [
-            replace(
-                judge.judge(commit, trusted, policy),
-                required=bool(commit.runs or commit.cut or commit.oid in on_line),
+        if not dots:
+            return Report([self._judge_one(self._commit(start or "HEAD"), require)], None)
+        return self._judge_range(
+            self._commit(start or "HEAD"), self._commit(end or "HEAD"), require
+        )
+
+    def _judge_one(self, oid: Oid, require: Require | None) -> Finding:
+        repo, policies = self._repo, Policies(self._repo, self._warn)
+        branches = list(self._protected(oid))
+        default = next(chain.from_iterable(branches), None)
+        commit = commits.one(repo, oid)  # only now, since that may have fetched its parent
+        parent = None if commit.cut else next(iter(commit.parents), None)
+        accepted = Accepted(repo, branches, parent)
+        standings = [*accepted.standings(commit)] or [Standing(parent and (default or parent))]
+        rules = [(one, policies.at(one.trusted)) for one in standings]
+        is_strict = (require or rules[0][1].require) == "all"
+        return _judged(self._judge([commit]), commit, rules, must_verify=is_strict)
+
+    def _judge_range(self, old: Oid, new: Oid, require: Require | None) -> Report:
+        """Judge what was accepted as its branch stood then, and the rest as landing on `old`."""
+        repo, policies = self._repo, Policies(self._repo, self._warn)
+        policy = policies.at(old)
+        names = dict.fromkeys((*self._protected_names(None), *self._protected_names(old)))
+        target = old if any(old in self._tips_of(name) for name in names) else None
+        accepted = Accepted(repo, self._protected(new, target), old)
+        judged, line = commits.between(repo, old, new), commits.first_parent_line(repo, old, new)
+        is_strict, on_line = (require or policy.require) == "all", {c.oid for c in line}
+        joining = on_line if target and is_strict else set()
+        standings = [[*accepted.standings(c, as_first_parent=c.oid in joining)] for c in judged]
+        then = policies.at_each({one.trusted or old for each in standings for one in each})
+        judge, findings = self._judge(judged), []
+        for commit, each in zip(judged, standings, strict=True):
+            rules = [(one, then[one.trusted or old]) for one in each] or [(Standing(old), policy)]
+            must = commit.oid in on_line and (require or rules[0][1].require) == "all"
+            findings.append(
+                _judged(judge, commit, rules, must_verify=must or commit.oid in joining)
             )
-            for commit in judged
-        ]
-        return Report(findings, objection)
+        # A merge that has A as its second parent could put back any older tree.
+        if is_strict and line and line[-1].parents[:1] != (old,) and repo.is_ancestor(old, new):
+            return Report(findings, rewrites(old))
+        return Report(findings, None)
+
+    def _judge(self, judged: list[commits.Commit]) -> Judge:
+        index = RunIndex(self._repo, remote=self._remote)
+        index.prefetch(name for commit in judged if not commit.cut for name in commit.runs)
+        return Judge(self._repo, index)
 
     def _commit(self, revision: str) -> Oid:
         repo, remote = self._repo, self._remote
@@ -143,19 +201,29 @@ class Verifier:
 
     def _deepening(self) -> Iterator[bool]:
         if self._remote and self._repo.shallow_commits() and self._default:
-            for _ in islice(self._remote.deepening(self._default[0].name), 1, None):
+            for _ in islice(self._remote.deepening(self._default), 1, None):
                 yield True
 
-    def _default_name(self) -> str | None:
+    @cached_property
+    def _default(self) -> str | None:
         if self._remote is None:
             return default_branch_name(self._repo)
-        return self._default[0].name if self._default else None
+        names = filter(None, (self._remote.default_branch(), *USUAL_BRANCHES))
+        return next(filter(self._tips_of, names), None)
 
-    @cached_property
-    def _default(self) -> tuple[Branch, Oid] | None:
-        assert self._remote is not None
-        for name in dict.fromkeys(filter(None, (self._remote.default_branch(), *USUAL_BRANCHES))):
-            branch = Branch(self._repo, self._remote, name)
-            if tip := branch.tip():
-                return branch, tip
-        return None
+
+def lands_with_the_commit(state: State, step: Checkpoint) -> bool:
+    """Tell whether a checkpoint's approval is one that landing its run's change took."""
+    land, head = land_step(state.plan), state.head
+    return bool(land and step in state.plan.before(land.name) and head.candidate != head.base)
+
+
+def _judged(
+    judge: Judge,
+    commit: commits.Commit,
+    rules: Iterable[tuple[Standing, Policy]],
+    *,
+    must_verify: bool,
+) -> Finding:
+    required = bool(commit.runs or commit.cut or must_verify)
+    return replace(judge.judge(commit, rules), required=required)

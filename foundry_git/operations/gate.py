@@ -1,7 +1,9 @@
 """`gate`: asking whether a run's candidate would pass now."""
 
-from foundry_git.lineage.gate import check_gate
+from foundry_git.git.remote import named_remote
+from foundry_git.lineage.gate import check_finished, check_gate
 from foundry_git.lineage.trust import Trust
+from foundry_git.model.archived import RunArchived
 from foundry_git.model.errors import GateFailed, Hint
 from foundry_git.model.ids import Digest, abbreviates, short
 from foundry_git.model.kinds.checkpoint import approve_command
@@ -17,7 +19,10 @@ def ask_gate(
 ) -> State:
     """Run the gate as it stands before the next gated step, and change nothing."""
     run_id = runs.get(None).head.id if run_id is None else run_id
-    _, state, deciding = open_run(runs, run_id, remote)
+    try:
+        _, state, deciding = open_run(runs, run_id, remote)
+    except RunArchived:
+        state, deciding = runs.get_or_archived(run_id), named_remote(runs.repo, remote)
     head, plan = state.head, state.plan
     if plan.is_external:
         hint = Hint("to seal a run that has one", 'git foundry seal "what to do"')
@@ -32,7 +37,10 @@ def ask_gate(
         message = f"test {names} has" if len(lacking) == 1 else f"tests {names} have"
         go_on = approve_command(state) + " --resume" if head.request else resume_command(state)
         raise GateFailed(f"{message} no pass on tree {short(head.tree)}", Hint(command=go_on))
-    check_gate(runs.repo, deciding, Trust(runs, deciding), state, before)
+    if head.outcome == "succeeded" or (head.landed and not head.can_go_on):
+        check_finished(runs.repo, deciding, state, before)
+    else:
+        check_gate(runs.repo, deciding, Trust(runs, deciding), state, before)
     tests = [step.name for step in plan.steps_of(Test, before=before)]
     digests = [head.steps[name].test_result_digest or Digest("") for name in tests]
     if test_result_digest is not None and not any(

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +11,6 @@ import msgspec
 from foundry_git.git.public_address import public_address
 from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.repo import Repo
-from foundry_git.lineage import commits
 from foundry_git.lineage.run_index import GatePass, Recorded, RunIndex
 from foundry_git.lineage.trusted_policy import Warn
 from foundry_git.lineage.verdicts import check_gate_pass
@@ -54,10 +54,8 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
     run = _find(RunIndex(repo, remote=remote), check_name("run id", run_id))
     gate_pass = _last_gate_pass(run)
     plan, head = run.state.plan, run.state.head
-    # From the base, not the parent: with no work step they differ, and it may list the signer.
-    candidate = commits.one(repo, head.candidate)._replace(parents=(head.base,))
-    trusted = Verifier(repo, remote, warn).trusted_for(candidate)
-    signers = check_gate_pass(repo, gate_pass, trusted)
+    standings = partial(Verifier(repo, remote, warn).in_retrospect, gate_pass.state)
+    signers = check_gate_pass(repo, gate_pass, standings)
     links = revisions_for(head, head.tree)
     for done in head.steps.values():
         if done.revision and done.revision not in links:

@@ -77,6 +77,7 @@ def test_a_changed_profile_may_arrive_with_a_run_that_a_listed_key_approved(sign
 @pytest.mark.slow
 def test_a_profile_that_was_never_signed_may_arrive_changed_but_not_renamed(signed):
     before = signed.profile(WORK, LAND)
+    signed.administer()
     text = signed.git("show", "HEAD:.foundry/profiles.toml")
     signed.commit({".foundry/profiles.toml": f"{text}\n[profiles.default]\nkeep = ['x']\n"})
     signed.json("run", "Changed")

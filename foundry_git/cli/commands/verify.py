@@ -25,7 +25,8 @@ def verify_command(
 ) -> None:
     """Trace commits back to their approvals, tests and plans.
 
-    For A..B, the policy and the signers are those at A.
+    A commit that a protected branch has accepted is judged as that branch stood then. In A..B,
+    any other is judged by the policy and the signers at A.
     """
     found = verify(call.repo, revisions, require, remote, warn)
     text = "\n".join(map(_finding_text, found.commits)) or f"there are no commits in {revisions}"
