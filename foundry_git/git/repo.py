@@ -64,7 +64,8 @@ class Repo:
         self.git = Git(self.checkout or self.git_dir, tuple(options))
 
         wanted = (
-            r"^(foundry|filter|extensions)\.|^core\.(hookspath|sharedrepository)$|foundryidentity$"
+            r"^(foundry|filter|extensions|hook)\.|foundryidentity$"
+            r"|^core\.(filemode|hookspath|sharedrepository)$"
         )
         listed = os.fsdecode(self.git.ask("config", "-z", "--get-regexp", wanted) or b"")
         #: `foundry.*` settings and a few of Git's, by lower-case name.
@@ -114,7 +115,7 @@ class Repo:
                 self.against_libgit2.append(str(cause))
         from foundry_git.git.process_back_end import ProcessBackEnd
 
-        return ProcessBackEnd(self.common_dir, self.formats)
+        return ProcessBackEnd(self.common_dir, self.formats, self.settings)
 
     @cached_property
     def empty_tree(self) -> Oid:
