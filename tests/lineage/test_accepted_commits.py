@@ -194,7 +194,9 @@ def test_an_expired_key_lands_nothing_though_it_approved_in_time(signed, next_we
     assert signed.verdict("origin/main..main").verdict == "broken"
     for repo, remote in ((signed, "origin"), (signed.server, None)):
         update = Update("refs/heads/main", tip, landed)
-        (refusal,) = Push(Repo(repo.path, is_git_dir=not remote), [update], remote, print).refusals()
+        (refusal,) = Push(
+            Repo(repo.path, is_git_dir=not remote), [update], remote, print
+        ).refusals()
         assert UNSIGNED in refusal.reason
 
 

@@ -169,10 +169,11 @@ def test_both_signatures_are_carried_through_the_queue(team):
 @pytest.mark.parametrize("weaker", [{"approvals": 1}, {"signers": ["first", "second", "third"]}])
 def test_a_push_cannot_ease_the_checkpoint_for_itself(team, weaker):
     strict = TWO | {"signers": ["first", "second"]}
-    before = team.project.profile(WORK, strict, LAND)
+    team.project.profile(WORK, strict, LAND)
+    team.project.add_origin()
     request = team.run(WORK, strict | weaker, LAND).request.digest
     team.sign("a"), team.sign("b", request), team.resume()
-    assert "takes fewer or other signers" in team.finding(f"{before}..main").reason
+    assert "takes fewer or other signers" in team.finding("origin/main..main").reason
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ def test_the_chain_is_shown_in_a_fresh_clone_with_no_ledger(pushed):
         "  plan      ID, profile default\n"
         "  base      ID\n"
         "  test      test passed on tree ID, result ID\n"
+        "  isolation private for implement, test\n"
         "  approval  review by Test User <test@example.com> (not authenticated), request ID\n"
         "  artifact  build ID\n"
     )
