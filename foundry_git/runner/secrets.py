@@ -34,6 +34,7 @@ class Secrets:
 
     def __init__(self, repo: Repo, plan: Plan, base: Oid, remote: Remote | None) -> None:
         self._repo, self._plan, self._base, self._remote = repo, plan, base, remote
+        self._git = repo.git.with_index(repo.git_dir / "no-index")  # the user's is of no use here
         self._holds = cache(self._commit_holds)
 
     @cached_property
@@ -91,11 +92,15 @@ class Secrets:
         # On standard input, since any user of the machine can read a command's arguments.
         flags = ("-q", "-F", "--all-match", "--no-textconv", "--no-recurse-submodules", "-f", "-")
         lines = b"".join(line + b"\n" for line in value.splitlines() if line.strip())
-        return self._repo.git.ask("grep", *flags, commit, "--", ":/", stdin=lines) is not None
+        if self._git.ask("grep", *flags, commit, "--", ":/", stdin=lines) is not None:
+            return True
+        return value in self._git.output(
+            "ls-tree", "-r", "-z", "--full-tree", "--name-only", commit
+        )
 
     def _changed_files(self, base: Oid, tree: Oid) -> Iterator[tuple[str, Oid]]:
-        git = self._repo.git.with_index(self._repo.git_dir / "no-index")
-        rows = git.fields("diff-tree", "-r", "-z", "--no-renames", "--diff-filter=d", base, tree)
+        flags = ("-r", "-z", "--no-renames", "--diff-filter=d")
+        rows = self._git.fields("diff-tree", *flags, base, tree)
         for facts, path in zip(rows[::2], rows[1::2], strict=True):
             _, mode, _, blob, _ = facts.split()
             if int(mode, 8) != GITLINK:

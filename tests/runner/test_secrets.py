@@ -7,7 +7,8 @@ import pytest
 from foundry_git.git.repo import Repo
 from foundry_git.runner import credentials
 from tests.helpers import wait_for
-from tests.runner.support import LAND, check, effect, lines, statuses, work
+from tests.programs import script
+from tests.runner.support import LAND, REVIEW, check, effect, lines, statuses, work
 
 PROFILES = ".foundry/profiles.toml"
 RELEASE_PROFILE = """
@@ -112,6 +113,16 @@ def test_a_secret_that_only_the_workflow_still_names_is_withheld(driver, world, 
     assert lines(world / "seen") == ["test none"]
 
 
+def test_the_hooks_of_a_commits_message_get_no_secret(project, driver, world, monkeypatch):
+    monkeypatch.setenv("REGISTRY", SECRET)
+    project.profile(work(), LAND | {"commitHooks": True})
+    declare_elsewhere(project)
+    script(project.path / ".git/hooks/commit-msg", tell("hook"))
+    driver.run()
+
+    assert lines(world / "seen") == ["hook none"]
+
+
 def test_the_notifier_gets_no_secret(project, world, monkeypatch):
     monkeypatch.setenv("REGISTRY", SECRET)
     project.profile(check())
@@ -181,13 +192,37 @@ def test_an_output_that_holds_a_credential_is_refused(project, driver, monkeypat
     assert not is_stored(project, LONG)
 
 
-def test_a_value_that_the_base_holds_is_no_secret(project, driver, monkeypatch):
+@pytest.mark.parametrize("held", [{"old/fixture": f"token: {LONG}\n"}, {f"old/{LONG}": ""}])
+@pytest.mark.parametrize("where", ["a folder", "a bare repository"])
+def test_a_value_that_the_base_holds_is_no_secret(project, driver, world, monkeypatch, held, where):
     monkeypatch.setenv("GITHUB_TOKEN", LONG)
-    project.commit({"tests/fixture.txt": f"token: {LONG}\n"})
-    copy = 'echo $GITHUB_TOKEN | tee copy > "$GIT_FOUNDRY_OUT/x"'
-    driver.cwd = project.path / "tests"
+    project.commit(held | {"docs/index.md": ""})
+    project.profile(work('echo $GITHUB_TOKEN | tee copy > "$GIT_FOUNDRY_OUT/x"'), LAND)
+    driver.cwd = project.path / "docs"
+    if where == "a bare repository":
+        project.git("clone", "-q", "--bare", ".", world / "bare")
+        driver.cwd = world / "bare"
 
-    assert driver.run(work(copy), LAND).status == "succeeded"
+    assert driver.run().status == "succeeded"
+
+
+@pytest.mark.parametrize("command", ["amend", "run"])
+def test_a_persons_change_that_holds_one_is_refused(project, driver, monkeypatch, command):
+    monkeypatch.setenv("GITHUB_TOKEN", LONG)
+    candidate = driver.run(work(), REVIEW, LAND).candidate
+    project.git("switch", "-qc", "mine", candidate)
+    project.commit({".npmrc": f"_authToken={LONG}\n"})
+    error = project.error(command, *(["r"] if command == "amend" else []), "--from", "mine")
+
+    assert error["code"] == "GATE_FAILED" and "GITHUB_TOKEN in .npmrc" in error["message"]
+    assert driver.status().candidate == candidate
+
+
+def test_resuming_all_tries_a_run_again_that_lacked_a_secret(project, driver):
+    driver.stops("SECRET_MISSING", effect("true", secrets=["TOKEN"]))
+    project.foundry("resume", "--all", env={"TOKEN": SECRET})
+
+    assert driver.status().status == "succeeded"
 
 
 def test_a_missing_secret_stops_the_run_where_it_is(project, driver, monkeypatch):
