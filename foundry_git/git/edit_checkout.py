@@ -4,9 +4,11 @@ import os
 from contextlib import closing
 from pathlib import Path
 
+from foundry_git.git import ignored_files, small_move
 from foundry_git.git.command import Git
+from foundry_git.git.private_repository import Template
 from foundry_git.git.repo import Repo
-from foundry_git.git.worktree import Worktree
+from foundry_git.git.worktree import Worktree, free_admin
 from foundry_git.git.worktree_head import write_shared
 from foundry_git.model.errors import StepFailed, Usage
 from foundry_git.model.ids import Oid
@@ -18,7 +20,10 @@ _RECORD = "foundry-edit"
 class EditCheckout:
     def __init__(self, repo: Repo, path: Path, admin: Path | None = None) -> None:
         self._repo, self.path = repo, path
-        self._worktree = Worktree(repo, path, admin=admin)
+        template = Template(repo, with_credentials=True)
+        self._worktree = Worktree(
+            repo, path, template, admin=admin or free_admin(repo, path), is_a_persons=True
+        )
 
     @classmethod
     def at(cls, repo: Repo, path: Path) -> "EditCheckout | None":
@@ -49,7 +54,10 @@ class EditCheckout:
 
     def show(self, run: str, commit: Oid, files_of: Oid) -> None:
         """Replace the tracked files. Ignored ones, such as a virtual environment, stay."""
-        self._worktree.git.output("read-tree", "--reset", "-u", files_of)
+        git = self._worktree.git
+        changes = small_move.changes_between(git, git.text("write-tree"), files_of)
+        ignored_files.refuse_to_overwrite(git, changes, "move those aside, or name a new folder")
+        git.output("read-tree", "--reset", "-u", files_of)
         self._set_head(commit)
         self._remember(run, commit)
 
@@ -63,6 +71,7 @@ class EditCheckout:
         """The tree of its files, committed or not, less the ignored ones."""
         known = self._repo.objects.commit(self.record[1]).tree
         try:
+            self._worktree.follow_staged_modes(known)
             tree = self._worktree.snapshot(leave_out=(), keep=())
             _, has_new_gitlinks = self._repo.objects.sync_new(tree, known)
             nested = has_new_gitlinks or (self.path / ".gitmodules").exists()

@@ -6,6 +6,7 @@ It borrows the objects, and copies the refs, settings and hooks. Nothing in it i
 import os
 import re
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -46,8 +47,14 @@ _SHAPES_FILES = (
 class Template:
     """What every private repository of one controller starts from."""
 
-    def __init__(self, repo: Repo, *, with_credentials: bool) -> None:
+    def __init__(
+        self, repo: Repo, *, with_credentials: bool, withheld: Collection[str] = ()
+    ) -> None:
         self._repo, self.with_credentials = repo, with_credentials
+        # A filter may be a script of the candidate's. LFS is not, and may need a token.
+        has_filter = any(re.match(r"filter\.(?!lfs\.)", key) for key in repo.settings)
+        #: Empty values for the secrets that the controller's own Git must not hand on there.
+        self.blanked = dict.fromkeys(withheld if has_filter else (), "")
 
     @cached_property
     def settings(self) -> list[Setting]:
@@ -112,15 +119,8 @@ class Template:
     @cached_property
     def _only_here(self) -> list[Setting]:
         """Those that Git would not read in another folder: local ones, and conditional includes."""
-        everywhere = set(settings.read(Git(Path("/"))))
-        found, keys = [], set()
-        for one in self.settings:
-            # A later setting that overrides one of them must go on doing so.
-            is_wanted = one not in everywhere or one.key in keys
-            if is_wanted and one.scope != "command" and not _NOT_COPIED.match(one.key):
-                found.append(one)
-                keys.add(one.key)
-        return found
+        found = settings.lacking(self.settings, settings.read(Git(Path("/"))))
+        return [one for one in found if not _NOT_COPIED.match(one.key)]
 
     def _with_whole_url(self, one: Setting) -> Setting:
         if one.key.startswith("remote.") and one.key.endswith(".url") and one.value:

@@ -12,7 +12,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from foundry_git.git import nested_repositories, small_move, submodule_work, submodules
+from foundry_git.git import (
+    index_flags,
+    nested_repositories,
+    private_commits,
+    small_move,
+    submodule_work,
+    submodules,
+)
 from foundry_git.git.command import Git, nul_list, said
 from foundry_git.git.inventory import Changes, Inventory, is_special
 from foundry_git.git.private_repository import Template
@@ -26,6 +33,7 @@ from foundry_git.system import failpoints, files, permissions
 _LASTING = ("config", "hooks", "modules", "lfs")
 #: Every version of the index stores a submodule's mode as these bytes.
 _GITLINK_MODE = small_move.GITLINK.to_bytes(4, "big")
+_LEADS_ELSEWHERE = re.compile(r"(?i)(\A|/)(\.\.|\.git|)(/|\Z)")
 _TRACKED_THOUGH_IGNORED = ("ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
 
 
@@ -37,17 +45,23 @@ def admins_dir(repo: Repo) -> Path:
 class PrivateWorktree(Worktree):
     """The folder above `path` is the step's too, so that `setup` can make `../NAME` lead on."""
 
-    def __init__(self, repo: Repo, path: Path, template: Template, lock: int | None = None) -> None:
-        super().__init__(repo, path, lock=lock, admin=admins_dir(repo) / path.name)
-        self._template, self._own = template, path / ".git"
+    def __init__(
+        self, repo: Repo, path: Path, template: Template, *, lock: int | None = None
+    ) -> None:
+        super().__init__(repo, path, template, lock=lock, admin=admins_dir(repo) / path.name)
+        self._own = path / ".git"
         #: What the search for hand edits found, which the checkout after it need not find again.
         self._changes: Changes | None = None
         self._gitlinks: tuple[bytes | None, list[str]] = (None, [])
         # After a power cut the index is restored from the inventory, so syncing it is no use.
         self.git = self.git.with_config("core.fsync=committed,reference")
 
-    def beside(self, suffix: str) -> Path:
-        return self.path.parent.with_suffix(suffix)
+    @property
+    def variables(self) -> dict[str, str]:
+        return {}  # its own config has them
+
+    def hold(self) -> None:
+        """Git does not list it, so nothing prunes it."""
 
     def is_intact(self) -> bool:
         return (self._admin / "commondir").exists() and self.head.exists() and _is_folder(self.path)
@@ -63,8 +77,7 @@ class PrivateWorktree(Worktree):
         failpoints.reach("worktree.created")
 
     def check_out(self, commit: Oid, *, keep: Sequence[str]) -> None:
-        self._forget_operations()
-        self._share_filter_folders()
+        self._prepare_admin()
         super().set_head(commit)
         inventory = self._inventory()
         missing, strays = self._remove_changes(inventory)
@@ -140,12 +153,21 @@ class PrivateWorktree(Worktree):
         if ref := re.fullmatch(r"ref: (refs/[^\0]+)", head):
             packed = re.search(rf"(?m)^(\w+) {re.escape(ref[1])}$", self._read("packed-refs"))
             head = self._read(ref[1]).strip() or (packed[1] if packed else "")
-        borrowing = self.git._replace(env={"GIT_ALTERNATE_OBJECT_DIRECTORIES": ".git/objects"})
+        borrowing = private_commits.borrowing(self.git, self._own)
         is_oid = re.fullmatch(f"[0-9a-f]{{{2 * self._repo.formats.oid_bytes}}}", head)
         return borrowing, head if is_oid else "HEAD"
 
+    def new_commits(self, since_ns: int, held: Sequence[str]) -> list[Oid]:
+        start = self.head.detached_at() if self.is_intact() else None
+        held = [*held, start] if start else held
+        return private_commits.find(self._repo, self._own, since_ns, held)
+
+    def bring_home(self, commits: Sequence[Oid]) -> None:
+        private_commits.bring_home(self._repo, self._own, commits)
+
     def snapshot(self, *, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
         self._take_back_index()
+        self._undo_sparse_checkout()
         self._follow_forced_paths()
         try:
             return super().snapshot(leave_out=leave_out, keep=keep)
@@ -158,8 +180,7 @@ class PrivateWorktree(Worktree):
 
     def differences(self, since_ns: int) -> list[str]:
         self._disarm()
-        has_commits = _is_folder(self._own) and any(self._own.glob("objects/??"))
-        return super().differences(since_ns) + [".git/objects"] * has_commits
+        return super().differences(since_ns)
 
     def _may_differ(self, since_ns: int) -> set[str] | None:
         inventory, self._changes = self._inventory(), None
@@ -183,27 +204,26 @@ class PrivateWorktree(Worktree):
         self._disarm()
         return super().extras()
 
-    def save_as(self, destination: Path) -> None:
-        """Its repository goes along, with the commits and stashes that were made there."""
-        with suppress(OSError, StepFailed, StoreIo):  # the files matter most
-            self._disarm()
-        with suppress(OSError):
-            nested_repositories.disarm(self.path, self.path, with_credentials=False)
-            if _is_folder(self._own):
-                files.remove_tree(self._own / "hooks")
-        self._unregister()
-        self.path.rename(destination)
+    def submodule_folders(self) -> dict[str, Path]:
+        found = super().submodule_folders()
+        return {path: one for path, one in found.items() if one.is_relative_to(self.path)}
+
+    def detach_submodules(self) -> None:
+        self._disarm()
+        submodule_work.detach(self.git, self._own)
 
     def remove(self) -> Path | None:
-        self._unregister()
         files.discard(self.beside(".used"))
-        return files.discard(self.path.parent)
+        return super().remove()
 
     def _take_back_index(self) -> None:
         if not self.path.is_dir():
             raise StepFailed("it removed its own workspace")
         (self._admin / "index.lock").unlink(missing_ok=True)
         self._disarm()
+
+    def _commands_index(self) -> Path | None:
+        return self._own / "index" if _is_folder(self._own) else None
 
     def _unregister(self) -> None:
         (self._admin / "commondir").unlink(missing_ok=True)
@@ -221,6 +241,20 @@ class PrivateWorktree(Worktree):
             if self.is_direct(f".git/{name}") and files.is_regular(path):
                 return os.fsdecode(files.tail_of(path, 64 * files.CHUNK_BYTES))
         return ""
+
+    def _undo_sparse_checkout(self) -> None:
+        """Write the files that a step's sparse checkout left out, so none counts as deleted."""
+        index = self._own / "index"
+        if not (self._read("info/sparse-checkout") and files.is_regular(index)):
+            return
+        theirs = private_commits.borrowing(self.git, self._own).with_index(index)
+        with suppress(StoreIo):  # `_follow_forced_paths` says what is wrong with that index
+            skipped = [path for path, mark in index_flags.marked(theirs).items() if mark in "Ss"]
+            inside = (path for path in skipped if not _LEADS_ELSEWHERE.search(path))
+            absent = nul_list([path for path in inside if not os.path.lexists(self.path / path)])
+            flags = ("--ignore-skip-worktree-bits", "-z", "--stdin")
+            if theirs.attempt("checkout-index", *flags, stdin=absent).returncode:
+                raise StepFailed("it left a sparse checkout whose other files cannot be restored")
 
     def _follow_forced_paths(self) -> None:
         """The step's `git add -f` and `git rm --cached` decide whether an ignored file is work."""

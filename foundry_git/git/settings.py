@@ -40,6 +40,17 @@ def last(settings: Iterable[Setting], key: str) -> str | None:
     return values[-1] if values else None
 
 
+def lacking(wanted: Iterable[Setting], present: Iterable[Setting]) -> list[Setting]:
+    """Return the `wanted` settings that are not `present`, less those of the environment."""
+    there, found, keys = {one[:3] for one in present}, [], set()
+    for one in wanted:
+        # A later setting that overrides one of them must go on doing so.
+        if (one[:3] not in there or one.key in keys) and one.scope != "command":
+            found.append(one)
+            keys.add(one.key)
+    return found
+
+
 def is_credential(key: str, value: str | None) -> bool:
     return bool(_CREDENTIAL.match(key) or _without_user(key, value) != value)
 

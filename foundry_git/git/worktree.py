@@ -5,20 +5,31 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, suppress
+from itertools import count
 from pathlib import Path
 
-from foundry_git.git import index_flags, nested_repositories, small_move, submodule_work, submodules
+from foundry_git.git import (
+    file_modes,
+    hooks,
+    index_flags,
+    nested_repositories,
+    private_commits,
+    small_move,
+    submodule_work,
+    submodules,
+    worktree_settings,
+)
 from foundry_git.git.command import Git, failure, nul_list, said
+from foundry_git.git.private_repository import Template
 from foundry_git.git.repo import Repo
 from foundry_git.git.worktree_head import head_of, write_shared
-from foundry_git.git.worktree_links import linked_admin
-from foundry_git.model.errors import StepFailed, StoreIo
+from foundry_git.git.worktree_links import linked_admin, listed_checkout
+from foundry_git.model.errors import StepFailed
 from foundry_git.model.ids import Oid, digest_of, short
 from foundry_git.model.text import some_of
 from foundry_git.system import failpoints, files, locks, permissions, pipes
 
 _SETTINGS = (
-    "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
     "core.sparseCheckout=false",  # a test result is for the whole tree
     "core.splitIndex=false",
@@ -28,6 +39,7 @@ _SETTINGS = (
     "core.trustctime=true",
     "submodule.recurse=false",
 )
+_WHY_LOCKED = b"git foundry is using it; if it was killed, resume the run or git foundry prune\n"
 _PATHS_AT_ONCE = 100
 _OPENED_BY_GIT = (".gitignore", ".gitattributes", ".gitmodules")
 # What `git add` says when the files are at fault, and not the disk.
@@ -55,18 +67,53 @@ def ignored_among(git: Git, paths: Sequence[str], *, untracked: bool = False) ->
     return {path.removeprefix("./") for path in os.fsdecode(asked or b"").split("\0") if path}
 
 
+def _name_for(path: Path) -> str:
+    return f"foundry-{short(digest_of(os.fsencode(path)))}"
+
+
+def free_admin(repo: Repo, path: Path) -> Path:
+    """Return a Git folder for a new worktree at `path`: none that serves one moved from there."""
+    first = repo.common_dir / "worktrees" / _name_for(path)
+    choices = (first.with_name(f"{first.name}-{n}") if n > 1 else first for n in count(1))
+    return next(one for one in choices if not one.exists() or linked_admin(path) == one.resolve())
+
+
+def forget_purged(repo: Repo, cache: Path) -> None:
+    """Unregister the worktrees in `cache` whose folders are gone, even if they were left locked."""
+    for record in repo.common_dir.glob("worktrees/foundry-*/gitdir"):
+        with suppress(OSError):
+            path = listed_checkout(record.parent)
+            if path.is_relative_to(cache) and not os.path.lexists(path.parent.with_suffix(".lock")):
+                template = Template(repo, with_credentials=False)
+                if not path.exists():
+                    Worktree(repo, path, template, admin=record.parent)._unregister()
+
+
 class Worktree:
     def __init__(
-        self, repo: Repo, path: Path, *, lock: int | None = None, admin: Path | None = None
+        self,
+        repo: Repo,
+        path: Path,
+        template: Template,
+        *,
+        lock: int | None = None,
+        admin: Path | None = None,
+        is_a_persons: bool = False,
     ) -> None:
-        self._repo, self.path = repo, path
-        name = f"foundry-{short(digest_of(os.fsencode(path)))}"
+        self._repo, self.path, self._template = repo, path, template
+        name = admin.name if admin else _name_for(path)
         self._admin = admin or repo.common_dir / "worktrees" / name
         self._staging = repo.common_dir / "foundry" / "staging" / name
-        self._settings = tuple(word for setting in _SETTINGS for word in ("-c", setting))
+        chosen = (*_SETTINGS, *hooks.turned_off(repo.settings))
+        if not is_a_persons:  # in theirs, their own `core.fileMode` holds
+            chosen += file_modes.workspace_settings(repo.settings, path)
+        self._settings = tuple(word for setting in chosen for word in ("-c", setting))
         # Named outright: a step may have deleted or replaced the `.git` file.
         where = (f"--git-dir={self._admin}", f"--work-tree={path}")
-        self.git = Git(path, (*self._settings, *where), pass_fds=() if lock is None else (lock,))
+        self._variables = worktree_settings.variables(repo, self._admin)
+        env, fds = template.blanked | self._variables, () if lock is None else (lock,)
+        self.git = Git(path, (*self._settings, *where), env, fds)
+        self._is_held = False
         self.head = head_of(repo, self._admin, self._settings, self.git.pass_fds)
         #: The untracked paths that the last checkout left in a private workspace.
         self.kept: list[str] = []
@@ -78,9 +125,25 @@ class Worktree:
         """Its own Git folder."""
         return self._admin
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those that give a command's Git the settings of the user's checkout."""
+        return self._variables if (self._admin / worktree_settings.FILE).exists() else {}
+
     def beside(self, suffix: str) -> Path:
-        """The path for a file of the controller's about this worktree."""
-        return self.path.with_suffix(suffix)
+        """The path for a file of the controller's about a workspace, out of a step's reach."""
+        return self.path.parent.with_suffix(suffix)
+
+    def hold(self) -> None:
+        """Keep it from the `git worktree prune` of a user who cannot see its folder."""
+        self._is_held = True
+        if self._admin.is_dir():
+            write_shared(self._admin / "locked", _WHY_LOCKED)
+
+    def release(self) -> None:
+        self.head.close()
+        if self._is_held:
+            (self._admin / "locked").unlink(missing_ok=True)
 
     def is_linked(self) -> bool:
         """Whether `create` has begun in this folder."""
@@ -106,6 +169,8 @@ class Worktree:
             staged.create(commit)
         for name, text in (("commondir", "../.."), ("gitdir", self.path / ".git")):
             write_shared(self._staging / name, os.fsencode(text) + b"\n")
+        if self._is_held:
+            write_shared(self._staging / "locked", _WHY_LOCKED)
         failpoints.reach("worktree.staged")
         with worktree_list_lock(self._repo):
             for tries_left in reversed(range(5)):
@@ -120,8 +185,7 @@ class Worktree:
 
     def check_out(self, commit: Oid, *, keep: Sequence[str]) -> None:
         """Make the folder hold `commit` and nothing else, but for the `keep` paths."""
-        self._forget_operations()
-        self._share_filter_folders()
+        self._prepare_admin()
         self.set_head(commit)
         if index_flags.marked(self.git):  # a reset would leave them as some command made them
             self.forget_index(commit)
@@ -141,6 +205,25 @@ class Worktree:
         """How to read the commits that a command made here, and the last of them."""
         return self.git, self.head.detached_at() or "HEAD"
 
+    def last_commit(self) -> str:
+        """Return the commit at which a command left HEAD; empty if that is none."""
+        git, last = self.history()
+        if last == "HEAD":
+            return git.attempt("rev-parse", "-q", "--verify", last).stdout.decode().strip()
+        return last
+
+    def new_commits(self, since_ns: int, held: Sequence[str]) -> list[Oid]:
+        """Return the latest commit of each line of work since then, less the history of `held`.
+
+        Branches and the stash are the user's own here, so only HEAD's reflog goes with it.
+        """
+        moves = self.head.moves_since(since_ns)
+        made = {commit for commit, why in moves if not why.startswith(("checkout:", "reset:"))}
+        return private_commits.latest_of(self._repo.git, made, set(held))
+
+    def bring_home(self, commits: Sequence[Oid]) -> None:
+        """Make sure that the user's repository has the objects of those commits."""
+
     def set_head(self, commit: Oid) -> None:
         self.head.set(commit)
 
@@ -156,6 +239,16 @@ class Worktree:
         tree = Oid(self.git.text("write-tree"))
         self._unmarked = self._index_version()
         return tree
+
+    def follow_staged_modes(self, known: Oid) -> None:
+        """Let the next snapshot keep what `git add --chmod` has changed since that tree."""
+        self._take_back_index()
+        if index := self._commands_index():
+            file_modes.follow_index(self.git, index, known)
+
+    def _commands_index(self) -> Path | None:
+        """Return the index that a command's own `git` uses here."""
+        return self._admin / "index"
 
     def is_direct(self, path: str) -> bool:
         """Whether no symbolic link lies on the way to `path`."""
@@ -191,13 +284,12 @@ class Worktree:
         return [row[3:] for row in rows if row.startswith(("?? ", "!! "))]
 
     def differences(self, since_ns: int) -> list[str]:
-        """The paths that are not as in HEAD, less what is in ignored folders. Writes nothing.
+        """The paths that are not as in HEAD, ignored or not; a folder stands for all in it.
 
         Files that have not changed since that moment may be left out.
         """
-        flags = ("--untracked-files=all", "--ignored=matching", "--ignore-submodules=none")
-        rows = self._status(flags, self._may_differ(since_ns))
-        return [row[3:] for row in rows if not (row.startswith("!! ") and row.endswith("/"))]
+        flags = ("--untracked-files=normal", "--ignored=matching", "--ignore-submodules=none")
+        return [row[3:] for row in self._status(flags, self._may_differ(since_ns))]
 
     def gitlinks(self) -> list[str]:
         return nested_repositories.gitlinks(self.git)
@@ -214,19 +306,19 @@ class Worktree:
         pathspecs = (f":(glob){glob.rstrip('/')}{end}" for glob in globs for end in ("", "/**"))
         return self.git.fields("ls-files", "-z", *flags, "--", *pathspecs)
 
-    def save_as(self, destination: Path) -> None:
-        """Keep the files, as a plain folder that Git no longer knows."""
-        with suppress(OSError, StoreIo):  # the files matter most
-            submodule_work.detach(self._unbound(), self._admin)
-        self._unregister()
-        with suppress(PermissionError):
-            files.remove_tree(self.path / ".git")
-        self.path.rename(destination)
+    def submodule_folders(self) -> dict[str, Path]:
+        """Return the Git folder of each submodule, by its path."""
+        paths = self.gitlinks() if (self.path / ".gitmodules").exists() else []
+        return {path: linked_admin(self.path / path) for path in paths}
+
+    def detach_submodules(self) -> None:
+        """Move each submodule's Git folder into its checkout. The workspace is then unusable."""
+        submodule_work.detach(self.git, self._admin)
 
     def remove(self) -> Path | None:
-        """Returns where the files are that could not be removed, if there are any."""
+        """Remove it and the folder above. Returns where that left what cannot be removed."""
         self._unregister()
-        return files.discard(self.path)
+        return files.discard(self.path.parent)
 
     def _status(self, flags: Sequence[str], paths: set[str] | None) -> list[str]:
         if paths == set():
@@ -247,7 +339,15 @@ class Worktree:
         if done.returncode or _UNOPENED_FOLDER.search(os.fsdecode(done.stderr)):
             raise failure("clean", done.stderr)
 
-    def _share_filter_folders(self) -> None:
+    def _prepare_admin(self) -> None:
+        """Clear what commands left in its Git folder, and give it what the user's has."""
+        for name in ("index.lock", "MERGE_HEAD"):  # files, however refs are stored
+            (self._admin / name).unlink(missing_ok=True)
+        self.head.unlock()
+        self.head.forget_operations()
+        for name in ("rebase-merge", "rebase-apply", "info", worktree_settings.FILE):
+            files.remove_tree(self._admin / name)
+        worktree_settings.write(self._repo, self._admin, self.path, self._template.settings)
         for folder in self._repo.filter_folders:
             if not (link := self._admin / folder.name).exists():
                 link.unlink(missing_ok=True)  # the repository has been moved
@@ -319,14 +419,6 @@ class Worktree:
             failpoints.reach("worktree.unregistered")
             files.discard(self._staging)
         self.head.remove()
-
-    def _forget_operations(self) -> None:
-        for name in ("index.lock", "MERGE_HEAD"):  # files, however refs are stored
-            (self._admin / name).unlink(missing_ok=True)
-        self.head.unlock()
-        self.head.forget_operations()
-        for name in ("rebase-merge", "rebase-apply", "config.worktree", "info"):
-            files.remove_tree(self._admin / name)
 
     def _unbound(self) -> Git:
         """For submodules, where Git must find the repository from the folder."""

@@ -4,9 +4,9 @@ The order is: the bundle, the archive's shards, the journals' refs on their host
 clone's copies. So a kill loses nothing, and the same command finishes the job.
 """
 
-import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -22,7 +22,7 @@ from foundry_git.model.text import one_line, some_of
 from foundry_git.operations.archive_bundle import check_can_bundle, write_bundle
 from foundry_git.operations.archive_survey import Copy, Survey, is_needed_by
 from foundry_git.operations.inside_step import refuse_inside_step
-from foundry_git.runner.workspaces import Workspaces, workspaces_dir
+from foundry_git.runner.workspaces import remove_finished
 from foundry_git.store import locations
 from foundry_git.store.archive_host import Addition, Host
 from foundry_git.store.ledger import now
@@ -261,14 +261,11 @@ class _Archiver:
 
     def _remove_folders(self, run_ids: Collection[str]) -> None:
         """Edits made by hand stay, as they do in `prune`."""
-        runs, home = self._runs, self._repo.home
-        folders = workspaces_dir(self._repo), locations.logs_dir(home, "")
-        with_workspaces, with_logs = ({*os.listdir(f)} if f.is_dir() else set() for f in folders)
-        for run_id in sorted((with_workspaces | with_logs).intersection(run_ids)):
+        run_ids, logs = set(run_ids), locations.logs_dir(self._repo.home, "").glob("*/")
+        removals = [partial(remove_finished, self._runs, run_ids, self._reporter)]
+        removals += [partial(files.remove_tree, one) for one in logs if one.name in run_ids]
+        for remove in removals:
             try:
-                if run_id in with_workspaces:
-                    Workspaces(runs, run_id, self._reporter).remove(saved_too=True)
-                if run_id in with_logs:
-                    files.remove_tree(locations.logs_dir(home, run_id))
+                remove()
             except OSError as cause:
                 self._reporter.warning(f"{cause.filename} could not be removed: {cause.strerror}")

@@ -15,6 +15,7 @@ from foundry_git.model.ids import Oid
 from foundry_git.model.reporter import Reporter
 from foundry_git.operations.notify import LOG_NAME
 from foundry_git.operations.rebuild import rebuild_lock
+from foundry_git.runner import saved_work
 from foundry_git.runner.workspaces import Workspaces
 from foundry_git.store import locations
 from foundry_git.store.archive import Row, known_shards
@@ -44,8 +45,6 @@ def purge(runs: Runs, run_id: str, tombstone: Row, reporter: Reporter) -> list[H
     failpoints.reach("forget.folders")
     drop_refs(repo, [run_id])
     delete_refs(repo, repo.list_refs(f"{locations.ORPHANS}{run_id}/"))
-    for ref in repo.list_refs(f"{locations.EDITED}{run_id}/"):
-        left.append(Hint("a commit that was made by hand", f"git update-ref -d {ref}"))
     _rewrite_fetched_shards(repo, run_id, tombstone)
     # `rebuild` makes the copies, so none is made from the old pages meanwhile.
     with rebuild_lock(repo):
@@ -63,12 +62,17 @@ def purge(runs: Runs, run_id: str, tombstone: Row, reporter: Reporter) -> list[H
 
 def _remove_workspaces(workspaces: Workspaces, again: str) -> Iterator[Hint]:
     """The whole pool goes, since a later run may have been handed this one's kept paths."""
+    repo, run_ids = workspaces.repo, [workspaces.run_id]
     for slot in workspaces.every_slot():
-        if not workspaces.remove_pooled(slot):
+        if (slot.last_run() in run_ids or not slot.is_linked) and not workspaces.remove_slot(slot):
             yield Hint(f"{slot.folder}, which is in use; once it is not", again)
-    workspaces.remove(saved_too=True)
-    for path in filter(Path.exists, (workspaces.root, *workspaces.stranded())):
-        yield Hint("a workspace that may hold your own edits", f"rm -r {shlex.quote(str(path))}")
+    workspaces.remove()  # it names those that it may not remove
+    saved_work.remove(repo, locations.SAVED_KIND, run_ids)  # last, since a removal may save
+    for place in saved_work.places(repo, locations.EDITED_KIND, run_ids):
+        if place.startswith(locations.EDITED):
+            yield Hint("a commit that was made by hand", f"git update-ref -d {place}")
+        else:
+            yield Hint("edits that were made by hand", f"rm -r {shlex.quote(place)}")
 
 
 def _rewrite_fetched_shards(repo: Repo, run_id: str, tombstone: Row) -> None:

@@ -3,18 +3,20 @@
 import os
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from msgspec import Struct, field
 
 from foundry_git.git.repo import Repo
+from foundry_git.git.worktree import forget_purged
 from foundry_git.model.errors import Integrity, SchemaTooNew
 from foundry_git.model.fold import parse_event
 from foundry_git.model.head import Head
 from foundry_git.model.reporter import Reporter
 from foundry_git.operations.inside_step import refuse_inside_step
-from foundry_git.runner.workspace import EDITED_PREFIX, warn_of_undeletable
+from foundry_git.runner import saved_work
+from foundry_git.runner.pool import Slot
+from foundry_git.runner.workspace import warn_of_undeletable
 from foundry_git.runner.workspaces import Workspaces
 from foundry_git.store import leases, locations
 from foundry_git.store.flush import diverged
@@ -25,6 +27,8 @@ from foundry_git.system import files, locks
 
 #: A pin whose run does not exist belongs to a sealing that is under way, or that was killed.
 _SEALING_S = 3600
+#: Under this name goes what is saved from a workspace whose run is unknown. No run can have it.
+_NO_RUN = "_unknown"
 
 
 class Pruned(Struct, rename="camel"):
@@ -33,7 +37,9 @@ class Pruned(Struct, rename="camel"):
     logs: list[str] = field(default_factory=list)
     pins: list[str] = field(default_factory=list)
     lock_files: list[str] = field(default_factory=list)
-    #: What stays of those runs: edits made by hand, and what could not be removed.
+    #: The folders and refs that held work of steps which no candidate took.
+    saved: list[str] = field(default_factory=list)
+    #: What stays: edits made by hand, a failed run's saved work, and what could not be removed.
     kept: list[str] = field(default_factory=list)
 
 
@@ -48,17 +54,28 @@ def prune(
     free = [path for path in sorted(repo.locks_dir.glob("*")) if _is_free(path)]
     pins = repo.refs.names(locations.PINS)
     heads, unsure = _survey(runs, reporter)
-    _prune_pool(Workspaces(runs, "pool", reporter), older_than_s, done)
-    for head in heads.values():
-        is_old = not older_than_s or (now() - head.updated_at).total_seconds() >= older_than_s
-        if _is_finished(repo, head) and is_old:
-            _prune_run(runs, head.id, reporter, done)
-        elif workspaces and is_old:
-            _prune_idle_workspaces(Workspaces(runs, head.id, reporter), head, done)
-    for run_id in sorted(runs.ledger.archived_ids()) if runs.ledger_path.exists() else ():
-        folders = locations.logs_dir(repo.home, run_id), Workspaces(runs, run_id, reporter).root
-        if any(map(Path.exists, folders)):  # another clone has archived it
-            _prune_run(runs, run_id, reporter, done)
+    archived = runs.ledger.archived_ids() if runs.ledger_path.exists() else ()
+    old = {
+        head.id: head
+        for head in heads.values()
+        if not older_than_s or (now() - head.updated_at).total_seconds() >= older_than_s
+    }
+    finished = {*archived, *(head.id for head in old.values() if _is_finished(repo, head))}
+    pool = Workspaces(runs, _NO_RUN, reporter)
+    slots = pool.every_slot()
+    for slot in slots:  # they go first, since removing one may save what it holds
+        run_id = slot.last_run() or _NO_RUN
+        if not slot.is_linked or not (run_id in heads or run_id in unsure):
+            goes = time.time_ns() - files.written_ns(slot.lock_file) >= older_than_s * 1e9
+        else:
+            is_wanted = workspaces and run_id in old
+            goes = run_id in finished or (is_wanted and _is_idle(pool, slot, old[run_id], done))
+        if goes:
+            _prune_slot(pool, slot, done)
+    if not dry_run:
+        _tidy_cache(pool, slots, done)
+    failed = {head.id for head in old.values() if head.outcome == "failed"}
+    _prune_runs(repo, finished, failed, reporter, done)
     _prune_pins(runs, pins, heads, unsure, done)
     if not unsure:  # a run that cannot be read may need any of them
         _prune_lock_files(repo, free, heads, done)
@@ -94,83 +111,62 @@ def _is_finished(repo: Repo, head: Head) -> bool:
     return bool(head.outcome) and not head.reserved and not leases.is_live(repo, head.lease)
 
 
-def _prune_pool(workspaces: Workspaces, older_than_s: float, done: Pruned) -> None:
-    """It goes first, since what it holds of a run is set aside in that run's folder."""
-    slots = workspaces.every_slot()
-    for slot in slots:
-        try:
-            if older_than_s and time.time() - slot.lock_file.stat().st_mtime < older_than_s:
-                continue
-            if (
-                not locks.is_held(slot.lock_file)
-                if done.dry_run
-                else workspaces.remove_pooled(slot)
-            ):
-                done.workspaces.append(str(slot.folder))
-        except OSError as cause:
-            workspaces.reporter.warning(f"{slot.folder} could not be removed: {cause.strerror}")
-    if done.dry_run:
-        return
-    for root in {workspaces.pool.root, *(slot.folder.parent for slot in slots)}:
-        for path in root.glob(files.UNDELETABLE_PREFIX + "*"):
-            try:
-                files.remove_tree(path)
-            except OSError:
-                warn_of_undeletable(workspaces.reporter, path)
-        with suppress(OSError):
-            root.rmdir()
-            root.parent.rmdir()
-
-
-def _prune_idle_workspaces(workspaces: Workspaces, head: Head, done: Pruned) -> None:
-    """The run checks its candidate out again when it goes on. What it has saved stays."""
-    if not (paths := workspaces.linked()):
-        return
-    repo, why = workspaces.repo, None
-    has_commands = locks.is_held(leases.steps_file(repo, head.id), by_sharers=True)
-    if has_commands or leases.is_live(repo, head.lease):
+def _is_idle(pool: Workspaces, slot: Slot, head: Head, done: Pruned) -> bool:
+    """Whether the run can check its candidate out again when it goes on. If not, says why."""
+    has_commands = locks.is_held(leases.steps_file(pool.repo, head.id), by_sharers=True)
+    if has_commands or leases.is_live(pool.repo, head.lease):
         why = "it is running"
     elif head.reserved:
         why = f"an effect is in doubt; see git foundry status {head.id}"
-    elif workspaces.owes_teardown():
+    elif slot.teardown_mark.exists():
         why = f"its teardown has yet to run; git foundry resume {head.id}"
-    elif not done.dry_run:
-        try:
-            workspaces.remove(saved_too=False)
-        except OSError as cause:
-            why = cause.strerror
-    if why:
-        workspaces.reporter.warning(f"the workspaces of run {head.id} stay: {why}")
-    for path in paths:
-        stays = why if done.dry_run else path.exists()
-        (done.kept if stays else done.workspaces).append(str(path))
+    else:
+        return True
+    pool.reporter.warning(f"a workspace of run {head.id} stays: {why}")
+    done.kept.append(str(slot.path))
+    return False
 
 
-def _prune_run(runs: Runs, run_id: str, reporter: Reporter, done: Pruned) -> None:
-    workspaces = Workspaces(runs, run_id, reporter)
-    logs = locations.logs_dir(runs.repo.home, run_id)
-    for folder, remove, removed in (
-        (workspaces.root, partial(workspaces.remove, saved_too=True), done.workspaces),
-        (logs, partial(files.remove_tree, logs), done.logs),
-    ):
-        stranded = workspaces.stranded() if folder == workspaces.root else []
-        if not folder.exists() and not stranded:
-            continue
-        if done.dry_run:
-            kept = [*folder.glob(EDITED_PREFIX + "*"), *workspaces.edited()]
-            kept = kept if folder == workspaces.root else []
-            kept += [
-                path for path in stranded if path not in kept and not workspaces.may_remove(path)
-            ]
-        else:
+def _prune_slot(pool: Workspaces, slot: Slot, done: Pruned) -> None:
+    try:
+        if not locks.is_held(slot.lock_file) if done.dry_run else pool.remove_slot(slot):
+            done.workspaces.append(str(slot.path))
+    except OSError as cause:  # one run's leftovers must not keep all the others'
+        pool.reporter.warning(f"{slot.path} could not be removed: {cause.strerror}")
+        done.kept.append(str(slot.path))
+
+
+def _tidy_cache(pool: Workspaces, slots: list[Slot], done: Pruned) -> None:
+    for root in sorted({pool.pool.root, *(slot.folder.parent for slot in slots)}):
+        for path in sorted(root.glob(files.UNDELETABLE_PREFIX + "*")):
             try:
-                remove()
-            except OSError as cause:  # one run's leftovers must not keep all the others'
-                reporter.warning(f"{folder} could not be removed: {cause.strerror}")
-            kept = [*sorted(folder.glob("*")), *filter(Path.exists, stranded)]
-        done.kept += map(str, kept)
-        if not kept and (done.dry_run or not folder.exists()):
-            removed += sorted({str(path.parent) for path in stranded}) or [str(folder)]
+                files.remove_tree(path)
+            except OSError:
+                warn_of_undeletable(pool.reporter, path)
+                done.kept.append(str(path))
+        with suppress(OSError):
+            root.rmdir()
+    forget_purged(pool.repo, pool.pool.root.parent)
+
+
+def _prune_runs(
+    repo: Repo, finished: set[str], failed: set[str], reporter: Reporter, done: Pruned
+) -> None:
+    """Remove logs and saved work. A failed run can still go on, so what it saved stays."""
+    done.kept += saved_work.places(repo, locations.SAVED_KIND, failed & finished)
+    done.kept += saved_work.places(repo, locations.EDITED_KIND, finished)
+    done.saved += saved_work.places(repo, locations.SAVED_KIND, finished - failed)
+    if not done.dry_run:
+        saved_work.remove(repo, locations.SAVED_KIND, finished - failed)
+    for logs in sorted(locations.logs_dir(repo.home, "").glob("*/")):
+        if logs.name in finished:
+            try:
+                if not done.dry_run:
+                    files.remove_tree(logs)
+                done.logs.append(str(logs))
+            except OSError as cause:
+                reporter.warning(f"{logs} could not be removed: {cause.strerror}")
+                done.kept.append(str(logs))
 
 
 def _prune_pins(

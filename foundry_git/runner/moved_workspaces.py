@@ -6,54 +6,40 @@ says which Git folder made it, in a way that a rename keeps and a copy does not.
 
 import json
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from foundry_git.git.private_worktree import admins_dir
 from foundry_git.git.repo import Repo
-from foundry_git.git.worktree import Worktree
-from foundry_git.git.worktree_links import linked_admin, listed_checkout
-from foundry_git.runner.pool import OWNER_SUFFIX, POOL_NAME, Slot
+from foundry_git.runner.pool import Slot, slots_in
 from foundry_git.system.file_identity import FileIdentity, identify
 
 
-def claim(repo: Repo, note: Path) -> None:
-    with suppress(OSError):  # without it, the workspace is only reported after a move
-        note.write_text(json.dumps(_identity(repo)))
+def claim(repo: Repo, slot: Slot) -> None:
+    with suppress(OSError):  # without it, the workspace is not found after a move
+        slot.owner_file.write_text(json.dumps([str(repo.common_dir), _identity(repo)]))
 
 
-def is_claimed(repo: Repo, note: Path) -> bool:
-    try:
-        maker = FileIdentity(*json.loads(note.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return False
-    return maker.is_same_file(_identity(repo))
+def is_claimed(repo: Repo, slot: Slot) -> bool:
+    maker = _maker(slot)
+    return maker is not None and maker[1].is_same_file(_identity(repo))
 
 
-def stranded(repo: Repo, root: Path) -> Iterator[Path]:
-    """The workspaces of the run of `root` that are elsewhere, and that no other repository has."""
-    for record in sorted(repo.common_dir.glob("worktrees/foundry-*/gitdir")):
-        with suppress(OSError):
-            path = listed_checkout(record.parent)
-            is_elsewhere = path.parent.name == root.name and path.parent != root
-            if is_elsewhere and _is_this_users(path.with_suffix(".lock")):
-                admin = linked_admin(path)
-                if not admin.exists() or admin.samefile(Worktree(repo, path).admin):
-                    yield path
+def has_lost_its_maker(slot: Slot) -> bool:
+    maker = _maker(slot)
+    return maker is not None and not maker[0].exists()
 
 
-def stranded_slots(repo: Repo, pool: Path) -> list[Slot]:
-    """Those that it had at other paths, in the same cache as `pool`."""
-    notes = sorted(pool.parents[1].glob(f"*/{POOL_NAME}/*{OWNER_SUFFIX}"))
-    slots = (Slot(note.with_suffix("")) for note in notes if note.parent != pool)
-    ours = (slot for slot in slots if (admins_dir(repo) / slot.path.name).is_dir())
-    return [slot for slot in ours if is_claimed(repo, slot.owner_file)]
+def of_other_paths(pool: Path, role: str) -> list[Slot]:
+    """List the slots of all the user's repositories but the one whose pool this is."""
+    others = (folder for folder in sorted(pool.parent.glob("*/")) if folder != pool)
+    return [slot for folder in others for slot in slots_in(folder, role)]
 
 
-def _is_this_users(path: Path) -> bool:
-    """In a shared repository, each user has workspaces in a cache of their own."""
-    return path.is_file() and path.stat().st_uid == os.geteuid()
+def _maker(slot: Slot) -> tuple[Path, FileIdentity] | None:
+    with suppress(OSError, ValueError, TypeError):
+        path, identity = json.loads(slot.owner_file.read_bytes())
+        return Path(path), FileIdentity(*identity)
+    return None
 
 
 def _identity(repo: Repo) -> FileIdentity:

@@ -1,4 +1,4 @@
-"""The private workspaces of a repository. Each has a fixed path, and serves run after run.
+"""The workspaces of a repository. A private one has a fixed path, and serves run after run.
 
 A slot is a folder, and files beside it of the same name. Its lock file names the last run there.
 """
@@ -10,43 +10,74 @@ from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from foundry_git.model.ids import digest_of, is_name, short
+from foundry_git.model.ids import is_name
+from foundry_git.runner.cache_folder import key_of
 from foundry_git.store import leases
 from foundry_git.store.runs import Runs
 from foundry_git.system import locks
 
-POOL_NAME = ".pool"  # no run has this id
-TEARDOWN_SUFFIX = ".teardown"
-OWNER_SUFFIX = ".owner"
 #: Of each role. More are made when more are needed at once, and removed afterwards.
 MOST_POOLED = 8
+_LINKED = "run_"
 
 
-def unique_name(name: str, place: Path) -> str:
-    """Docker Compose and others name what they make after the folder in which they run."""
-    return f"{name}-{short(digest_of(os.fsencode(place)))[:8]}"
+def linked_prefix(run_id: str) -> str:
+    """Return how the roles of a run's linked worktrees start. They serve no other run."""
+    return _LINKED + key_of(run_id)
 
 
 class Slot(NamedTuple):
+    #: Named for its role and its number.
     folder: Path
 
     @property
     def path(self) -> Path:
-        """The workspace."""
-        return self.folder / unique_name(self.folder.name, self.folder)
-
-    @property
-    def lock_file(self) -> Path:
-        return self.folder.with_suffix(".lock")
-
-    @property
-    def owner_file(self) -> Path:
-        """It tells whose slot this is, after the repository has moved."""
-        return self.folder.with_suffix(OWNER_SUFFIX)
+        """The workspace. Docker Compose and others name what they make after that folder."""
+        return self.folder / f"{self.folder.name.split('-')[-2]}-{key_of(self.folder)}"
 
     @property
     def number(self) -> int:
         return int(self.folder.name.rpartition("-")[2])
+
+    @property
+    def is_linked(self) -> bool:
+        return self.folder.name.startswith(_LINKED)
+
+    def beside(self, suffix: str) -> Path:
+        return self.folder.with_suffix(suffix)
+
+    @property
+    def lock_file(self) -> Path:
+        return self.beside(".lock")
+
+    @property
+    def owner_file(self) -> Path:
+        """It tells whose slot this is, after the repository has moved."""
+        return self.beside(".owner")
+
+    @property
+    def reusable_mark(self) -> Path:
+        """Without it the workspace is made anew. Being its oldest file, a purge takes it first."""
+        return self.beside(".made")
+
+    @property
+    def attempt_mark(self) -> Path:
+        """It is there from the start of an attempt at work until that is recorded or saved."""
+        return self.beside(".attempt")
+
+    @property
+    def left_mark(self) -> Path:
+        """It is dated when the last command left, and is empty while one may be at work."""
+        return self.beside(".left")
+
+    @property
+    def teardown_mark(self) -> Path:
+        """It is there from a step's first command until the profile's teardown has run."""
+        return self.beside(".teardown")
+
+    def remove_marks(self) -> None:
+        for path in (self.reusable_mark, self.left_mark, self.owner_file, self.lock_file):
+            path.unlink(missing_ok=True)
 
     def last_run(self) -> str | None:
         with suppress(OSError):
@@ -54,15 +85,27 @@ class Slot(NamedTuple):
             return name if is_name(name) else None
         return None
 
+    def give_to(self, run_id: str) -> None:
+        if self.last_run() == run_id:
+            self.lock_file.touch()  # a purge, and `prune --older-than`, go by its age
+        else:
+            self.lock_file.write_text(run_id)
+
+
+def slots_in(root: Path, role: str = "*") -> list[Slot]:
+    """List them by their lock files, or by their folders where a purge has taken those."""
+    found = {Slot(path.with_suffix("")) for path in root.glob(f"{role}-[1-9]*")}
+    ours = (slot for slot in found if slot.folder.name.rpartition("-")[2].isdecimal())
+    ours = (slot for slot in ours if slot.lock_file.is_file() or os.path.isdir(slot.path))
+    return sorted(ours, key=lambda slot: (slot.number, slot.folder))
+
 
 class Pool:
     def __init__(self, runs: Runs, root: Path) -> None:
         self._runs, self.root = runs, root
 
     def slots(self, role: str = "*") -> list[Slot]:
-        found = (Slot(lock.with_suffix("")) for lock in self.root.glob(f"{role}-*.lock"))
-        ours = (slot for slot in found if slot.folder.name.rpartition("-")[2].isdecimal())
-        return sorted(ours, key=lambda slot: (slot.number, slot.folder))
+        return slots_in(self.root, role)
 
     def take(self, role: str, run_id: str, worth: Callable[[Slot], int]) -> tuple[Slot, int]:
         """The free slot that is worth most to the run, and its lock. A new one is worth 0."""
@@ -70,7 +113,7 @@ class Pool:
 
         def rank(slot: Slot) -> tuple[bool, int, bool, bool]:
             is_own = slot.last_run() == run_id
-            return is_own and _owes_teardown(slot), known.get(slot, 0), is_own, slot in known
+            return is_own and slot.teardown_mark.exists(), known.get(slot, 0), is_own, slot in known
 
         def choices() -> Iterator[Slot]:
             every = (Slot(self.root / f"{role}-{number}") for number in count(1))
@@ -94,9 +137,5 @@ class Pool:
     def _is_needed_by(self, slot: Slot, run_id: str) -> bool:
         if locks.is_held(leases.steps_file(self._runs.repo, run_id), by_sharers=True):
             return True  # those commands may be here
-        state = self._runs.find(run_id) if _owes_teardown(slot) else None
+        state = self._runs.find(run_id) if slot.teardown_mark.exists() else None
         return bool(state and not state.head.outcome)
-
-
-def _owes_teardown(slot: Slot) -> bool:
-    return slot.folder.with_suffix(TEARDOWN_SUFFIX).exists()

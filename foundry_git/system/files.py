@@ -16,6 +16,8 @@ from foundry_git.model.text import decode
 CHUNK_BYTES = 1024 * 1024
 UNDELETABLE_PREFIX = "undeletable-"
 _IN_USE = (errno.EBUSY, errno.ENOTEMPTY, errno.EROFS)  # something is mounted, or still writing
+#: What is wrong with one path, and not with the disk.
+BAD_PATH = (errno.EACCES, errno.EPERM, errno.ENAMETOOLONG, errno.EISDIR)
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 DISK_HINT = "check free space and permissions, then run the command again; nothing recorded is lost"
 

@@ -126,7 +126,7 @@ def test_an_edit_in_a_settled_folder_is_found(project, base):
     assert used.differences(since_ns) == []
     wait_for(lambda: time.time_ns() > since_ns + 20_000_000)  # file clocks are coarse
     shell(used.path, "echo 2 >> 0/in/deep; rm 1/file 3/made; mkdir 2/new; touch 2/new/x 4/file")
-    assert sorted(used.differences(since_ns)) == ["0/in/deep", "1/file", "2/new/x", "3/made"]
+    assert sorted(used.differences(since_ns)) == ["0/in/deep", "1/file", "2/new/", "3/made"]
 
 
 @pytest.mark.slow

@@ -4,8 +4,8 @@ import pytest
 
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import SandboxUnavailable
-from foundry_git.runner.pool import POOL_NAME
-from foundry_git.runner.workspaces import workspaces_dir
+from foundry_git.runner.cache_folder import workspaces_dir
+from foundry_git.runner.pool import Slot
 from foundry_git.system import bubblewrap
 
 
@@ -22,16 +22,16 @@ needs_sandbox = pytest.mark.skipif(bool(NO_SANDBOX), reason=NO_SANDBOX)
 both_levels = pytest.mark.parametrize(
     "isolation", ["private", pytest.param("sandbox", marks=[needs_sandbox, pytest.mark.slow])]
 )
+linked_and_private = pytest.mark.parametrize("isolation", ["none", "private"])
 
 
 def pool_of(project):
-    return workspaces_dir(Repo(project.path)) / POOL_NAME
+    return workspaces_dir(Repo(project.path))
 
 
 def pooled(project, slot="work-1"):
     """The workspace in that slot."""
-    (path,) = (pool_of(project) / slot).glob(f"{slot}-*")
-    return path
+    return Slot(pool_of(project) / slot).path
 
 
 def own_things(project):

@@ -13,9 +13,9 @@ from foundry_git.operations import cancel, decide, resume
 from foundry_git.operations.gate import ask_gate
 from foundry_git.operations.rebase import rebase as rebase_operation
 from foundry_git.operations.resolve import resolve_effect
-from foundry_git.runner.pool import unique_name
-from foundry_git.runner.workspaces import workspaces_dir
-from foundry_git.store.locations import log_path
+from foundry_git.runner.cache_folder import workspaces_dir
+from foundry_git.runner.pool import slots_in
+from foundry_git.store.locations import log_path, saved_dir
 from foundry_git.store.runs import Runs
 from tests.helpers import step
 
@@ -160,8 +160,21 @@ class Driver:
 
     @property
     def workspaces(self):
-        return workspaces_dir(Repo(self.cwd)) / self.id
+        """The folder of all the repository's workspaces."""
+        return workspaces_dir(Repo(self.cwd))
 
-    def workspace(self, name, prefix=""):
-        """One of the run's own, or what that is renamed to."""
-        return self.workspaces / (prefix + unique_name(name, self.workspaces))
+    def workspace(self, role):
+        """The first workspace of that role ("work", "test" or "check") that this run used last."""
+        slots = (slot for slot in slots_in(self.workspaces) if slot.last_run() == self.id)
+        return next(slot.path for slot in slots if slot.path.name.startswith(role))
+
+    def linked_workspaces(self):
+        return [slot.path for slot in slots_in(self.workspaces) if slot.is_linked]
+
+    def saved(self, name="work-1"):
+        """Where the files of that attempt are saved."""
+        return saved_dir(Repo(self.cwd).home, self.id) / name
+
+    def edited(self):
+        """The folders that hold edits made by hand."""
+        return sorted(saved_dir(Repo(self.cwd).home, self.id, "edited").glob("*"))

@@ -144,9 +144,7 @@ def test_the_pool_is_bounded_and_prune_empties_it(project, driver, world):
     with Store.open(project.path) as store:
         assert store.prune(older_than_s=3600).workspaces == []
         assert store.prune(dry_run=True).workspaces == store.prune().workspaces != []
-    assert not pool_of(project).parent.exists() and not os.listdir(
-        project.path / ".git/foundry/pool"
-    )
+    assert not pool_of(project).exists() and not os.listdir(project.path / ".git/foundry/pool")
 
 
 @slow
@@ -159,7 +157,7 @@ def test_a_killed_attempt_is_saved_for_its_own_run(project, warm):
     a = Driver(project, "a")
     assert leases.commands_ended(Repo(project.path), "a")
     assert story(project, "b", lands=False).changes() == ["b"]
-    assert (a.workspaces / "saved-work-1/half").exists() and not (pooled(project) / "half").exists()
+    assert (a.saved() / "half").exists() and not (pooled(project) / "half").exists()
     assert a.resume().request and a.changes() == ["half"]
 
 
@@ -187,9 +185,10 @@ def test_a_wrecked_workspace_holds_up_no_run(project, warm, wreck):
 @slow
 def test_a_slot_whose_files_cannot_be_set_aside_is_passed_over(project, warm):
     warm()
-    a = story(project, "a", lands=False)
-    (pool_of(project) / "work-1.attempt").write_text("work-1")
-    a.workspaces.write_text("in the way")
+    story(project, "a", lands=False)
+    (pool_of(project) / "work-1.attempt").touch()
+    os.utime(pool_of(project) / "work-1.attempt", (1, 1))
+    (project.path / ".git/foundry/saved").write_text("in the way")
     b = story(project, "b")
     assert "work-1 is passed over" in b.heard.warnings[0] and (pooled(project) / "a").exists()
     assert b.verdict() == "verified"
@@ -251,5 +250,5 @@ def test_prune_empties_the_pool_from_before_a_move_but_not_an_originals(project,
     if how == "copied":
         assert edit.exists()
     else:
-        assert not old.parent.exists() and not os.listdir(there / ".git/foundry/pool")
-        assert list(Driver(Project(there), "a").workspaces.glob("edited-*/mine"))
+        assert not old.exists() and not os.listdir(there / ".git/foundry/pool")
+        assert (Driver(Project(there), "a").edited()[0] / "mine").exists()

@@ -7,7 +7,7 @@ from tests.runner.isolation_support import both_levels, own_things, pooled
 from tests.runner.support import LAND, REVIEW, Driver, check, effect, lines, work
 
 slow = pytest.mark.slow
-CARELESS = """git stash pop; git push origin HEAD:main; git push "$ORIGIN" HEAD:refs/heads/x
+CARELESS = """set +e; git stash pop; git push origin HEAD:main; git push "$ORIGIN" HEAD:refs/heads/x
     git branch -f main HEAD~; git tag v9; git config user.name Other; git gc -q --prune=now
     echo 'exit 1' > "$(git rev-parse --git-path hooks)/pre-commit"; echo mine >> app.txt"""
 
@@ -16,7 +16,8 @@ CARELESS = """git stash pop; git push origin HEAD:main; git push "$ORIGIN" HEAD:
 def test_a_careless_step_changes_nothing_of_the_users(project, driver, isolation):
     origin = project.add_origin()
     careless = work(CARELESS, env={"ORIGIN": str(origin.path)})
-    project.profile(careless, REVIEW, isolation=isolation, writable=[str(origin.path)])
+    keys = {"isolation": isolation} if isolation == "sandbox" else {}  # private is the default
+    project.profile(careless, REVIEW, writable=[str(origin.path)], **keys)
     project.write({"app.txt": "a draft\n"})
     project.git("stash", "-q")
     before = own_things(project), origin.git("for-each-ref")
@@ -161,9 +162,11 @@ def test_an_edit_by_hand_is_set_aside_when_another_run_needs_the_workspace(proje
     assert "not part of the approval" in said
     other = Driver(project, "other")
     other.run()
-    kept = type(project)(driver.workspaces / f"edited-{folder.name}")
-    assert str(kept.path) in other.heard.warnings[0] and other.show("app.txt") == "one\nmore"
-    assert "mine" in ((kept.path / "app.txt").read_text() + kept.git("log", "-1")).lower()
+    refs = project.git("for-each-ref", "--format=%(refname)", "refs/foundry/edited/r").split()
+    (kept,) = [*driver.edited(), *refs]
+    assert str(kept) in other.heard.warnings[0] and other.show("app.txt") == "one\nmore"
+    found = project.git("log", "-1", kept) if refs else (kept / "app.txt").read_text()
+    assert "mine" in found.lower()
 
 
 @slow

@@ -147,7 +147,7 @@ def test_a_killed_controller_leaves_no_orphan_and_lands_no_partial_edit(
     assert driver.resume().status == "succeeded"
     assert not lingering.alive
     assert driver.changes() == ["try2"]
-    assert (driver.workspaces / "saved-work-1/try1").exists()
+    assert (driver.saved() / "try1").exists()
 
 
 @linux_only

@@ -2,6 +2,7 @@ import pytest
 
 from tests.helpers import Project
 from tests.runner import unprivileged
+from tests.runner.isolation_support import linked_and_private
 from tests.runner.support import LAND, check, work
 
 OUT = 'cd "$GIT_FOUNDRY_OUT"'
@@ -24,13 +25,13 @@ slow = pytest.mark.slow
 )
 def test_what_cannot_be_read_fails_the_step_and_is_kept(project, driver, command, named):
     project.commit({"lib/old": "old\n"})
-    base = project.profile(work(f"echo more >> app.txt; {command}"), LAND)
+    isolation = "none" if command.endswith(" 0 .") else "private"  # which opens those again
+    base = project.profile(work(f"echo more >> app.txt; {command}"), LAND, isolation=isolation)
     done = unprivileged.foundry(project, "run", "Do it", "--id", "r", status=1)
 
     assert named in done.stderr and project.git("rev-parse", "main") == base
-    (driver.workspaces / "saved-work-1").chmod(0o700)
-    assert (driver.workspaces / "saved-work-1/app.txt").read_text() == "one\nmore\n"
-    assert (driver.workspaces / "saved-work-1.out").exists() == (OUT in command)
+    assert (driver.saved() / "app.txt").read_text() == "one\nmore\n"
+    assert driver.saved("work-1.out").exists() == (OUT in command)
 
 
 @slow
@@ -42,18 +43,26 @@ def test_an_unreadable_folder_that_is_ignored_or_from_setup_is_no_fault(project)
 
 
 @pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])
-def test_a_mark_in_the_index_hides_no_change(project, driver, flag):
+@linked_and_private
+def test_a_mark_in_the_index_hides_no_change(project, driver, flag, isolation):
     project.commit({"gone": "x\n"})
     hide = f"git update-index {flag} app.txt"
     steps = work(f"{hide} gone; echo two > app.txt; rm gone"), check(f"{hide}; echo 3 > app.txt")
 
-    assert "changed tracked files (app.txt)" in driver.stops("STEP_FAILED", *steps).message
+    assert (
+        "changed tracked files (app.txt)"
+        in driver.stops("STEP_FAILED", *steps, isolation=isolation).message
+    )
     assert driver.changes() == ["app.txt", "gone"]
 
 
-def test_a_steps_sparse_checkout_deletes_nothing(project, driver):
+@linked_and_private
+def test_a_steps_sparse_checkout_deletes_nothing(project, driver, isolation):
     project.commit({"far/file": "x\n"})
-    driver.run(work("git sparse-checkout set near && test ! -e far && echo two > app.txt"))
+    driver.run(
+        work("git sparse-checkout set near && test ! -e far && echo two > app.txt"),
+        isolation=isolation,
+    )
     assert driver.changes() == ["app.txt"]
 
 
@@ -74,10 +83,16 @@ def library(project, tmp_path):
         pytest.param("git reset -q @^; git stash -q", marks=slow),
     ],
 )
-def test_a_commit_that_only_the_workspaces_submodule_has_is_refused_and_kept(driver, library, then):
+@linked_and_private
+def test_a_commit_that_only_the_workspaces_submodule_has_is_refused_and_kept(
+    driver, library, then, isolation
+):
     step = work(f"touch new; cd lib; echo precious > app.txt; git commit -qam Bump; {then}")
-    assert "exists nowhere else" in driver.stops("STEP_FAILED", step, LAND).message
-    saved = Project(driver.workspaces / "saved-work-1/lib")
+    assert (
+        "exists nowhere else"
+        in driver.stops("STEP_FAILED", step, LAND, isolation=isolation).message
+    )
+    saved = Project(driver.saved() / "lib")
     assert "+precious" in saved.git("log", "--all", "-m", "-p")
 
 

@@ -21,7 +21,7 @@ def test_the_candidate_is_one_commit_whether_or_not_the_step_commits(project, dr
         f"Foundry-Plan: {run.plan_digest}",
     ]
     assert project.git("rev-parse", "side") != run.candidate
-    assert not driver.workspaces.exists()
+    assert not driver.linked_workspaces()
 
 
 def test_prompt_and_story_arrive_on_stdin_and_never_meet_a_shell(project, driver, world):
@@ -122,7 +122,7 @@ def test_a_failed_attempt_is_saved_and_none_of_it_is_reused(driver):
     driver.resume()
 
     assert driver.changes() == ["first", "try2"]
-    assert (driver.workspaces / "saved-work-1/try1").exists()
+    assert (driver.saved() / "try1").exists()
 
 
 @pytest.mark.parametrize(

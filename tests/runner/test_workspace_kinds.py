@@ -71,7 +71,7 @@ def test_a_commit_made_by_hand_is_kept_wherever_refs_are(tmp_path, monkeypatch, 
         project = Project.create(tmp_path / "project")
     project.git("config", "core.logAllRefUpdates", str(storage != "reftable"))
     driver = Driver(project)
-    driver.run(COMMITS, check(), REVIEW, LAND)
+    driver.run(COMMITS, check(), REVIEW, LAND, isolation="none")
     project.git("gc", "-q")
     by_hand(driver.workspace("work"), MINE)
     assert approved(driver).status == "succeeded" and len(driver.heard.warnings) == 1
@@ -87,7 +87,7 @@ def test_a_pick_that_a_test_left_half_done_is_gone_for_the_next(modern):
     pick = "git cherry-pick main || git rev-parse CHERRY_PICK_HEAD"
     lock = "touch $(git rev-parse --git-dir)/reftable/tables.list.lock"
     steps = check(f"{pick} && {lock}"), check("! git rev-parse CHERRY_PICK_HEAD", "next")
-    assert Driver(modern).run(work(), *steps).status == "succeeded"
+    assert Driver(modern).run(work(), *steps, isolation="none").status == "succeeded"
 
 
 @slow
@@ -110,7 +110,15 @@ def test_a_checkout_is_edited_and_a_pick_under_way_stops_the_landing(modern):
 def test_relative_links_lead_to_the_same_workspaces_and_checkouts(modern, tmp_path):
     modern.git("config", "worktree.useRelativePaths", "true")
     driver = Driver(modern)
-    driver.run(work(), check("touch kept"), REVIEW, effect("test -e kept"), LAND, keep=["kept"])
+    driver.run(
+        work(),
+        check("touch kept"),
+        REVIEW,
+        effect("test -e kept"),
+        LAND,
+        keep=["kept"],
+        isolation="none",
+    )
     modern.git("switch", "-qd")
     modern.git("worktree", "add", "-q", tmp_path / "other", "main")
     modern.git("worktree", "repair")
@@ -142,20 +150,20 @@ def test_waiting_runs_go_on_after_git_refs_migrate(tmp_path, monkeypatch, old, n
     project.git("refs", "migrate", f"--ref-format={new}")  # Git does not list the pool
     assert approved(private).status == "succeeded" and private.heard.warnings == []
 
-    linked.run(work(), check(), REVIEW, LAND, effect("true"))
-    by_hand(linked.workspace("work"), "touch mine")
-    assert str(linked.workspace("work")) in prune(project, workspaces=True, dry_run=True).workspaces
-    assert str(linked.workspace("work")) in project.json("prune", "--workspaces")["workspaces"]
+    linked.run(work(), check(), REVIEW, LAND, effect("true"), isolation="none")
+    by_hand(folder := linked.workspace("work"), "touch mine")
+    assert str(folder) in prune(project, workspaces=True, dry_run=True).workspaces
+    assert str(folder) in project.json("prune", "--workspaces")["workspaces"]
     project.git("refs", "migrate", f"--ref-format={old}")
     assert approved(linked).status == "succeeded" and linked.verdict() == "verified"
-    assert (linked.workspace("work", "edited-") / "mine").exists()
+    assert (linked.edited()[0] / "mine").exists()
     project.foundry("fsck")
 
 
 @slow
 def test_prune_leaves_the_workspace_of_a_running_step(project, world):
     os.mkfifo(world / "go")
-    project.profile(work('cat "$WORLD/go" > new'))
+    project.profile(work('cat "$WORLD/go" > new'), isolation="none")
     with project.start("run", "Do it", "--id", "r") as process:
         with (world / "go").open("w") as go:
             assert prune(project, workspaces=True).kept == [str(Driver(project).workspace("work"))]
@@ -174,7 +182,7 @@ def test_a_step_may_convert_its_private_repository(modern):
 @pytest.mark.parametrize("name", [".gitignore", pytest.param(".gitattributes", marks=slow)])
 def test_a_named_pipe_that_git_would_open_holds_up_no_linked_workspace(driver, name):
     pipes = f"mkdir d; touch d/new; mkfifo d/{name}"
-    driver.run(work(pipes), check("test -p own"), setup="mkfifo own")
+    driver.run(work(pipes), check("test -p own"), setup="mkfifo own", isolation="none")
     assert driver.changes() == ["d/new"] and driver.status().status == "succeeded"
 
 

@@ -22,9 +22,10 @@ from foundry_git.operations.prune import prune
 def prune_command(
     call: Invocation, older_than: float | None, workspaces: bool, dry_run: bool
 ) -> None:
-    """Remove idle workspaces and finished runs' logs, and pack refs.
+    """Remove idle workspaces and finished runs' logs and saved work, and pack refs.
 
     Journals and revisions always stay, and so does everything of a run with an effect in doubt.
+    So do edits made by hand, and the saved work of a failed run until it is cancelled.
     """
     done = prune(
         call.runs,
@@ -34,8 +35,9 @@ def prune_command(
         workspaces=workspaces,
     )
     verb = "would remove" if dry_run else "removed"
-    lines = [f"{verb} {one_line(path)}" for path in (*done.workspaces, *done.logs)]
+    lines = [f"{verb} {one_line(path)}" for path in (*done.workspaces, *done.saved, *done.logs)]
     for items, noun in ((done.pins, "leftover pin"), (done.lock_files, "lock file")):
-        lines += [f"{verb} {count(len(items), noun)}"] * bool(items)
+        if items:
+            lines.append(f"{verb} {count(len(items), noun)}")
     lines += [f"{'would keep' if dry_run else 'kept'} {one_line(path)}" for path in done.kept]
     call.result(done, "\n".join(lines) or "nothing to remove")
