@@ -34,7 +34,7 @@ def find_checkouts(repo: Repo, ref: str) -> tuple[list[Place], CheckoutDirty | N
         place = _place_at(_path_of(fields), repo)
         if place and place.common_dir == repo.common_dir.resolve() and _is_on(place, ref):
             found[place.git_dir] = place
-        elif not (place and _is_the_originals(place, repo)):
+        elif not (_is_the_originals(place, repo) if place else _is_bare(_path_of(fields), repo)):
             missing.append(fields)
     if here := _here(repo, ref):
         if here.git_dir not in found:  # it was moved, or has a separate Git folder
@@ -94,6 +94,14 @@ def _place_at(path: Path, repo: Repo) -> Place | None:
 def _is_on(place: Place, ref: str) -> bool:
     git = Git(place.git_dir, (f"--git-dir={place.git_dir}",))
     return git.ask("symbolic-ref", "-q", "HEAD") == os.fsencode(ref) + b"\n"
+
+
+def _is_bare(path: Path, repo: Repo) -> bool:
+    """Git lists a bare repository as a checkout if this worktree's config says it is not bare."""
+    common = repo.common_dir.resolve()
+    if path != _listed_path(Place(common, common, common)):
+        return False
+    return Git(common, (f"--git-dir={common}",)).text("rev-parse", "--is-bare-repository") == "true"
 
 
 def _is_the_originals(place: Place, repo: Repo) -> bool:

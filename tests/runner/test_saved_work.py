@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 
@@ -152,7 +153,15 @@ def test_a_kill_while_saving_loses_nothing(project, driver):
     assert (driver.saved() / "half").exists() and len(saved_refs(project)) == 1
 
 
+@pytest.fixture
+def removed_afterwards(tmp_path, isolated):
+    """pytest cannot remove folders that deep, should the test leave any."""
+    yield
+    subprocess.run(["rm", "-rf", tmp_path / "project", isolated / ".cache"], check=True)
+
+
 @slow
+@pytest.mark.usefixtures("removed_afterwards")
 @linked_and_private
 @pytest.mark.parametrize(
     "step",
