@@ -38,10 +38,17 @@ class Controller:
     """
 
     def __init__(self, opened: Opened, session: Session | None) -> None:
-        self._opened, self._session = opened, session
+        self._opened, self._held = opened, session
         self._runs, self._run_id = opened.runs, opened.state.head.id
         self._turns = Turns()
         self._async: AsyncEffects | None = None
+
+    @property
+    def _session(self) -> Session | None:
+        """The lease, which only the process that took it may use. None once the run has ended."""
+        if self._held:
+            self._held.check_process()
+        return self._held
 
     @overload
     def effect(
@@ -84,7 +91,7 @@ class Controller:
         effects.check_key(key)
         call = EffectCall(key, request, returns)
         call.check_functions(function, probe, may_be_async=False)
-        with self._turns.take(key), own_disk_errors():
+        with self._turn(key), own_disk_errors():
             if (session := self._session) is None:
                 return call.value(self._replay(call))
             with session.acting():
@@ -175,7 +182,7 @@ class Controller:
     def publish(self, name: str, path: Path | str, *, expected: str | None) -> Revision:
         """Publish a file as the revision of artifact `name` that follows `expected`."""
         runs, state, remote = self._opened
-        with self._turns.take(f"artifact {name}"):
+        with self._turn(f"artifact {name}"):
             return plumbing.publish(runs, state, remote, self._session, name, Path(path), expected)
 
     @disk_errors()
@@ -183,7 +190,7 @@ class Controller:
         """Move `ref` to `new` only if it is at `expected`; None means it must not exist."""
         old, target = plumbing.ref_move(self._runs.repo, expected, new)
         key, request = guarded_ref_update.ref_update_key(ref, old, target)
-        with self._turns.take(key):
+        with self._turn(key):
             if self._recorded(key, request) is None:
                 guarded_ref_update.update_ref(self._writer(), ref, expected=old, new=target)
 
@@ -191,7 +198,12 @@ class Controller:
     def finish(self, *, failed: bool = False) -> None:
         """End the run. From here on, this controller only replays."""
         plumbing.finish(self._runs, self._run_id, self._session, failed=failed)
-        self._session = None
+        self._held = None
+
+    def _turn(self, key: str) -> AbstractContextManager[object]:
+        if self._held:  # first: in a forked process, a thread that is gone may hold the turn
+            self._held.check_process()
+        return self._turns.take(key)
 
     def _replay(self, call: EffectCall) -> str:
         """On a run that has ended."""

@@ -7,7 +7,8 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
+from io import BufferedReader
+from typing import IO, cast
 
 from foundry_git.git.back_end import Failed
 from foundry_git.git.command import Git, check_not_killed, git_environment, said
@@ -19,7 +20,7 @@ class Process:
     """One start of the command."""
 
     def __init__(self, git: Git, args: tuple[str, ...]) -> None:
-        self._name, self.parent_pid = f"git {args[0]}", os.getpid()
+        self._name = f"git {args[0]}"
         # Files with no name, so that a kill leaves nothing behind.
         self._errors, self._input = (tempfile.TemporaryFile(buffering=0) for _ in range(2))  # noqa: SIM115
         self._child = subprocess.Popen(
@@ -36,12 +37,19 @@ class Process:
         )
         assert self._child.stdin is not None and self._child.stdout is not None
         self._requests, self._answers = self._child.stdin, self._child.stdout
-        self.stop = weakref.finalize(
-            self, _stop, self._child, self.parent_pid, self._errors, self._input
-        )
+        self.stop = weakref.finalize(self, _stop, self._child, self._errors, self._input)
 
     def is_running(self) -> bool:
-        return self.parent_pid == os.getpid() and self._child.poll() is None
+        return self._child.poll() is None
+
+    def leave_to_parent(self) -> None:
+        """Close a forked process's copies of the pipes, and send nothing that they had buffered."""
+        if self.stop.detach():
+            for pipe in (self._requests, self._answers):
+                cast("BufferedReader", pipe).raw.close()
+            self._errors.close()
+            self._input.close()
+            self._child.returncode = 0  # it is not this process's to wait for
 
     def as_file(self, data: bytes) -> bytes:
         """A path at which the process finds `data`, until the next call."""
@@ -81,18 +89,17 @@ class Process:
         return Failed(said(self._errors.read()) or f"{self._name} gave no reason")
 
 
-def _stop(child: "subprocess.Popen[bytes]", parent_pid: int, *files: IO[bytes]) -> None:
+def _stop(child: "subprocess.Popen[bytes]", *files: IO[bytes]) -> None:
     for file in (child.stdin, child.stdout, *files):
         with suppress(OSError):
             assert file is not None
             file.close()
-    if parent_pid == os.getpid():  # a forked copy of Foundry leaves it to its parent
-        child.terminate()  # its input does not end while such a copy has that open
-        try:
-            child.wait(_STOP_S)
-        except subprocess.TimeoutExpired:  # and it may have inherited an ignored SIGTERM
-            child.kill()
-            child.wait()
+    child.terminate()
+    try:
+        child.wait(_STOP_S)
+    except subprocess.TimeoutExpired:  # it may have inherited an ignored SIGTERM
+        child.kill()
+        child.wait()
 
 
 class LongLived:
@@ -102,6 +109,7 @@ class LongLived:
         self._git, self._args = git, args
         self._turn = threading.RLock()
         self._process: Process | None = None
+        _all.add(self)
 
     @contextmanager
     def turn(self) -> Iterator[Process]:
@@ -121,3 +129,17 @@ class LongLived:
             if self._process:
                 self._process.stop()
             self._process = None
+
+
+_all: weakref.WeakSet[LongLived] = weakref.WeakSet()
+
+
+def _start_afresh() -> None:
+    """Give a forked process commands of its own. A thread that it lacks may hold a turn."""
+    for command in _all:
+        if command._process:
+            command._process.leave_to_parent()
+        command._turn, command._process = threading.RLock(), None
+
+
+os.register_at_fork(after_in_child=_start_afresh)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -23,7 +24,6 @@ from foundry_git.store.ledger_copy import LedgerCopy
 from foundry_git.system import failpoints, files, locks, permissions
 
 LEDGER_NAME = "ledger.sqlite3"
-SCHEMA_VERSION = 1
 SQLITE_FLOOR = (3, 51, 3)  # earlier versions can corrupt a WAL database
 REBUILD_COMMAND = "git foundry doctor --bundle evidence.tar.gz && git foundry rebuild --from-refs"
 REBUILD_HINT = Hint(command=REBUILD_COMMAND)
@@ -33,7 +33,7 @@ _PAGE_BYTES, _WAL_PAGES = 2048, 500
 _BEGIN = "BEGIN IMMEDIATE; PRAGMA user_version"
 _SET_SYNCING = {True: "PRAGMA synchronous = FULL; ", False: "PRAGMA synchronous = NORMAL; "}
 
-_SCHEMA = f"""
+_SCHEMA_1 = """
 CREATE TABLE events (
     run TEXT NOT NULL, seq INTEGER NOT NULL, digest TEXT NOT NULL, line TEXT NOT NULL,
     PRIMARY KEY (run, seq)
@@ -51,9 +51,32 @@ CREATE TABLE effects (
 CREATE TABLE marks (
     run TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (run, name)
 ) WITHOUT ROWID;
-
-PRAGMA user_version = {SCHEMA_VERSION};
 """
+_SCHEMA_2 = """
+-- Schema 1 could have this table as a cache, kept by triggers.
+DROP TRIGGER IF EXISTS run_added;
+DROP TRIGGER IF EXISTS run_changed;
+DROP TRIGGER IF EXISTS run_removed;
+DROP TABLE IF EXISTS endings;
+
+-- When each run ended; NULL while it can go on or is in doubt. It is a table of its own, since an
+-- index on `runs` would add a page to every sync.
+CREATE TABLE endings (number INTEGER PRIMARY KEY, ended_at TEXT);
+CREATE INDEX endings_by_time ON endings (ended_at);
+INSERT INTO endings SELECT number, CASE
+    WHEN NOT json_valid(head) THEN NULL
+    WHEN head ->> 'outcome' IS NULL OR head ->> 'reserved' IS NOT NULL THEN NULL
+    WHEN head ->> 'outcome' = 'failed' AND head ->> 'steps' IS NOT NULL THEN NULL
+    ELSE coalesce(head ->> 'moved_at', head ->> 'updated_at')
+END FROM runs;
+"""
+#: Each takes a ledger to the next schema. A new ledger has schema 0.
+_MIGRATIONS = (_SCHEMA_1, _SCHEMA_2)
+SCHEMA_VERSION = len(_MIGRATIONS)
+
+
+def _migration_from(version: int) -> str:
+    return f"{''.join(_MIGRATIONS[version:])} PRAGMA user_version = {SCHEMA_VERSION}"
 
 
 def sqlite_version() -> tuple[int, ...]:
@@ -80,43 +103,74 @@ class Database:
         check_floor()
         self.path, self._turn = path, threading.RLock()
         self._name = str(path)
-        self._copy = None
+        self._copy, self._is_read_only, self._is_closed = None, read_only, False
         self._is_syncing: bool | None = None  # None: it is not known
+        self._opened: apsw.Connection | None = None  # None: it is opened at its next use
+        with _registering:
+            _databases.add(self)
         if not (permissions.can_write(path) and permissions.can_write(path.parent)):
             self._copy = LedgerCopy(path)
-            self._connection = self._fresh_copy(self._copy)
+            self._opened = self._fresh_copy(self._copy)
             return
         is_new = not path.exists()
         if is_new and not read_only:
             permissions.make_folder(path.parent)
-        flags = apsw.SQLITE_OPEN_READWRITE | (0 if read_only else apsw.SQLITE_OPEN_CREATE)
+        with self._turn:
+            self._opened = self._connect(may_create=not read_only)
+            try:
+                self._inode = self._inode_now()
+                permissions.inherit(path)  # SQLite passes its mode on to the files beside it
+                self._prepare()
+                if is_new:
+                    files.sync(path.parent.parent)
+            except BaseException:
+                self.close()
+                raise
+
+    def _connect(self, *, may_create: bool) -> apsw.Connection:
+        flags = apsw.SQLITE_OPEN_READWRITE | (apsw.SQLITE_OPEN_CREATE if may_create else 0)
         # A read-only connection leaves a crashed WAL as it is, but cannot remove one that it made.
-        if read_only and Path(f"{path}-wal").exists():
+        if self._is_read_only and Path(f"{self.path}-wal").exists():
             flags = apsw.SQLITE_OPEN_READONLY
         try:
-            self._connection = apsw.Connection(self._name, flags=flags)
+            connection = apsw.Connection(self._name, flags=flags)
         except apsw.Error as cause:
             raise self._translate(cause) from None
-        try:
-            self._inode = self._inode_now()
-            permissions.inherit(path)  # SQLite passes its mode on to the files beside it
-            self._connection.set_busy_timeout(int(locks.BUSY_TIMEOUT_S * 1000))
-            self._prepare(read_only)
-            if is_new:
-                files.sync(path.parent.parent)
-        except BaseException:
-            self._connection.close()
-            raise
+        connection.set_busy_timeout(int(locks.BUSY_TIMEOUT_S * 1000))
+        return connection
+
+    @property
+    def _connection(self) -> apsw.Connection:
+        """The connection, opened again if a process fork has closed it. Hold `_turn` for this."""
+        if self._opened is None and self._copy:
+            self._opened = self._fresh_copy(self._copy)
+        if self._opened is None:
+            self._check_same_file()
+            self._opened = self._connect(may_create=False)
+            try:
+                self._prepare()
+            except BaseException:
+                self._disconnect()
+                raise
+        return self._opened
+
+    def _disconnect(self) -> None:
+        connection, self._opened = self._opened, None
+        if connection is not None:
+            with suppress(apsw.Error):
+                connection.close()
 
     def close(self) -> None:
         with self._turn, suppress(apsw.Error):
-            self._connection.close()
+            self._is_closed = True
+            if self._opened is not None:
+                self._opened.close()
 
     def rows(self, sql: str, *values: Any) -> list[Any]:
         with self._turn:
             try:
                 if self._copy and not self._connection.in_transaction and self._copy.is_stale():
-                    self._connection = self._fresh_copy(self._copy)
+                    self._opened = self._fresh_copy(self._copy)
                 return self._connection.execute(sql, values).fetchall()
             except (apsw.Error, UnicodeDecodeError) as cause:
                 raise self._translate(cause) from None
@@ -145,17 +199,19 @@ class Database:
                 self.rows("COMMIT")
             except BaseException:
                 with suppress(apsw.ConnectionClosedError):
-                    if self._connection.in_transaction:
+                    if self._opened is not None and self._opened.in_transaction:
                         self.rows("ROLLBACK")
                 raise
         failpoints.reach("ledger.committed")
 
     def _begin(self, synced: bool) -> None:
+        _ = self._connection  # first, since opening it sets how it syncs
         sql = _BEGIN if synced == self._is_syncing else _SET_SYNCING[synced] + _BEGIN
         self._is_syncing = None  # a signal may come in between
         version = self.value(sql)
         self._is_syncing = synced
-        self._check_still_ours(version)
+        self._check_same_file()
+        self._check_version(version)  # a newer Foundry may have migrated it meanwhile
 
     def check_writable(self) -> None:
         """Call this before recording anything that is not known elsewhere."""
@@ -176,14 +232,13 @@ class Database:
         except apsw.Error as cause:
             raise self._translate(cause) from None
 
-    def _check_still_ours(self, version: int) -> None:
-        """SQLite would go on committing to a deleted file, and past a newer Foundry's upgrade."""
+    def _check_same_file(self) -> None:
+        """Raise if the file was replaced, since SQLite would go on committing to a deleted one."""
         if not self._copy and self._inode_now() != self._inode:
             raise Integrity(
                 f"{self.path} was removed or replaced while in use; nothing was written",
                 "run the command again",
             )
-        self._check_version(version)
 
     def _inode_now(self) -> int | None:
         try:
@@ -194,15 +249,15 @@ class Database:
     def _fresh_copy(self, copy: LedgerCopy) -> apsw.Connection:
         try:
             connection = copy.take()
-            if self._check_version(connection.pragma("user_version")) == 0:
-                connection.execute(_SCHEMA).fetchall()
+            version = self._check_version(connection.pragma("user_version"))
+            connection.execute(_migration_from(version)).fetchall()
         except apsw.Error as cause:
             raise self._translate(cause) from None
         return connection
 
-    def _prepare(self, read_only: bool) -> None:
+    def _prepare(self) -> None:
         version = self._version()
-        if read_only:
+        if self._is_read_only:
             self.rows("PRAGMA query_only = ON")
             return
         self.rows("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
@@ -211,10 +266,9 @@ class Database:
         # is written over. So pages are small, and the WAL wraps early.
         self.rows(f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA wal_autocheckpoint = {_WAL_PAGES}")
         self._switch_to_wal()
-        if version == 0:
+        if version < SCHEMA_VERSION:
             with self.transaction():
-                if self._version() == 0:
-                    self.rows(_SCHEMA)
+                self.rows(_migration_from(self._version()))
 
     def _version(self) -> int:
         return self._check_version(self._when_free("PRAGMA user_version"))
@@ -246,6 +300,36 @@ class Database:
             return Integrity(f"{self.path} is damaged: {cause}", REBUILD_HINT)
         hint = f"{files.DISK_HINT}\non a network file system, {LOCAL_DISK_HINT}"
         return StoreIo(f"{self.path}: {cause}", hint)
+
+
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_registering = threading.RLock()
+_held_for_fork: list[Database] = []
+
+
+def _disconnect_all() -> None:
+    """Close every connection before a process fork, once its thread has finished with it.
+
+    A child inherits SQLite's record of its file locks, but not the locks. Even a connection that
+    it opened itself would then hold none, and another process would delete the WAL under it.
+    """
+    _registering.acquire()
+    for database in list(_databases):
+        database._turn.acquire()
+        _held_for_fork.append(database)
+        if not database._is_closed:
+            database._disconnect()
+
+
+def _release_all() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop()._turn.release()
+    _registering.release()
+
+
+os.register_at_fork(
+    before=_disconnect_all, after_in_parent=_release_all, after_in_child=_release_all
+)
 
 
 def check_pages(database: Database) -> None:

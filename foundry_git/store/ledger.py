@@ -28,7 +28,7 @@ from foundry_git.model.kinds.land import LandingReopened
 from foundry_git.model.moving import check_not_closed
 from foundry_git.model.plan import Plan
 from foundry_git.model.state import State
-from foundry_git.store import endings, local_flags
+from foundry_git.store import local_flags
 from foundry_git.store.database import REBUILD_COMMAND, Database
 
 _PAGE = 256
@@ -84,11 +84,16 @@ class Ledger:
 
     def open_heads(self) -> list[Head]:
         """The runs that can go on or are in doubt, the latest first. No other run is read."""
-        return list(self._decode_all(endings.open_runs(self.database)))
+        return self._by_ending("ended_at IS NULL ORDER BY number DESC")
 
     def last_ended(self, most: int) -> list[Head]:
         """Of the runs that are not open, those that ended last, the latest first."""
-        return list(self._decode_all(endings.last_ended(self.database, most)))
+        return self._by_ending("ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", most)
+
+    def _by_ending(self, which: str, *values: object) -> list[Head]:
+        # CROSS JOIN makes SQLite start from the left table.
+        sql = "SELECT id, CAST(head AS BLOB) FROM endings CROSS JOIN runs USING (number) WHERE "
+        return list(self._decode_all(self.database.rows(sql + which, *values)))
 
     def forks(self) -> list[Head]:
         """The runs that are forks, the earliest first."""
@@ -229,6 +234,7 @@ class Ledger:
             effects = (_effect_row(run_id, *item) for item in state.completed.items())
             self.database.insert_many(_INSERT_EFFECT, effects)
             self._save_head(state.head)
+            self._save_ending(state.head)
             for name, value in flags.items():
                 self._set_flag(run_id, name, value)
         return True
@@ -245,6 +251,8 @@ class Ledger:
             for run_id in gone:
                 for table in ("events", "effects", "marks"):
                     self.database.rows(f"DELETE FROM {table} WHERE run = ?", run_id)
+                number = "(SELECT number FROM runs WHERE id = ?)"
+                self.database.rows(f"DELETE FROM endings WHERE number = {number}", run_id)
                 self.database.rows("DELETE FROM runs WHERE id = ?", run_id)
                 self._set_flag(run_id, local_flags.ARCHIVED, "yes")
         return gone
@@ -301,7 +309,7 @@ class Ledger:
 
     def _extend(self, run_id: str, state: State | None, token: int, facts: Sequence[Fact]) -> State:
         self.database.check_writable()
-        time = now()
+        time, was_open = now(), state is not None and _ended_at(state.head) is None
         for fact in facts:
             key = getattr(fact, "key", "")
             is_open = state is not None and key in state.head.reserved
@@ -320,6 +328,8 @@ class Ledger:
                 self.database.rows("DELETE FROM effects WHERE run = ? AND key = ?", run_id, key)
         assert state is not None
         self._save_head(state.head)
+        if not was_open or _ended_at(state.head):
+            self._save_ending(state.head)
         return state
 
     def _decode_all(self, rows: Iterable[tuple[str, bytes]]) -> Iterator[Head]:
@@ -357,6 +367,17 @@ class Ledger:
             head.id,
             data,
         )
+
+    def _save_ending(self, head: Head) -> None:
+        sql = "INSERT OR REPLACE INTO endings SELECT number, ? FROM runs WHERE id = ?"
+        self.database.rows(sql, _ended_at(head), head.id)
+
+
+def _ended_at(head: Head) -> str | None:
+    """Return when the run ended; None while it can go on or is in doubt."""
+    if not head.outcome or head.reserved or (head.outcome == "failed" and head.steps):
+        return None
+    return str(msgspec.to_builtins(head.moved_at or head.updated_at))
 
 
 def _readable_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact) -> Event:

@@ -21,6 +21,7 @@ from foundry_git.model.errors import (
     RemoteUnavailable,
     StoreBusy,
     StoreIo,
+    Usage,
 )
 from foundry_git.model.fact import Fact
 from foundry_git.model.head import Head
@@ -62,6 +63,7 @@ class Session:
         self.lease = state.head.lease
         #: The lease before this one ended in a crash or a takeover.
         self.recovering = False
+        self._pid = os.getpid()
         self._lock: int | None = None
         self._flushed_seq = 0
         self._ever_pushed = True
@@ -156,6 +158,15 @@ class Session:
         """Whether flushes may wait. In a command that borrows a token, they may not."""
         return self.lease.batching and self._lock is not None
 
+    def check_process(self) -> None:
+        """Refuse a forked process. It has the token, but nothing renews or guards it there."""
+        if self._pid != os.getpid():
+            raise Usage(
+                f"run {self.run_id} is controlled by process {self._pid}, of which this one is a "
+                "fork; nothing was written",
+                "call control() after the fork; for many effects at once, use threads or asyncio",
+            )
+
     @contextmanager
     def acting(self) -> Iterator[None]:
         """Keep the lease's lock while acting, so that a release is not taken for death."""
@@ -164,9 +175,10 @@ class Session:
         try:
             yield
         finally:
-            with self._guard:
-                self._actors -= 1
-                self._unlock_if_idle()
+            if self._pid == os.getpid():
+                with self._guard:
+                    self._actors -= 1
+                    self._unlock_if_idle()
 
     def append(self, *facts: Fact, may_be_lost: bool = False) -> State:
         """Record `facts` together. They are in the ledger, on the disk, on return.
@@ -184,6 +196,7 @@ class Session:
 
         Whoever gets the turn writes for every thread that is waiting, so they share one sync.
         """
+        self.check_process()
         ours = [_Write(facts, may_be_lost) for facts in groups]
         try:
             with self._guard:
@@ -288,7 +301,7 @@ class Session:
 
     def release(self, *facts: Fact) -> None:
         """Record `facts`, give up the lease, and put all of it in the journal and on the remote."""
-        if self._released.is_set():
+        if self._released.is_set() or self._pid != os.getpid():  # a fork leaves it to its parent
             return
         with self._writing:
             self.append(*facts, ev.LeaseReleased())
@@ -313,6 +326,8 @@ class Session:
             self._close()
 
     def _close(self) -> None:
+        if self._pid != os.getpid():
+            return
         self._released.set()
         if self._renewer and self._renewer is not threading.current_thread():
             self._renewer.join()

@@ -1,7 +1,7 @@
 """The inbox holds every run that needs a person, and no other."""
 
 import subprocess
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import pytest
 
@@ -10,8 +10,6 @@ from foundry_git.model.errors import FoundryError
 from foundry_git.model.reporter import Reporter
 from foundry_git.operations import inbox as operation
 from foundry_git.operations.logs import attempt_logs, read_log_range
-from foundry_git.store.database import Database
-from foundry_git.store.endings import open_runs
 from foundry_git.store.ledger import Ledger
 from tests.operations.queue_support import AGENT, CARRY, land, start
 from tests.release.freeze import FIXTURES, thaw
@@ -170,33 +168,6 @@ def test_no_settled_run_is_read(project, driver, monkeypatch):
     read, decode = [], Ledger._decode
     monkeypatch.setattr(Ledger, "_decode", lambda *args: read.append(args[1]) or decode(*args))
     assert inbox(project) == [("r", "approval")] and read == ["r"]
-
-
-def test_a_writer_that_knows_only_the_old_tables_keeps_the_inbox_true(project):
-    program(project, "job")
-    assert inbox(project) == []
-    path = project.path / ".git/foundry/ledger.sqlite3"
-    save = "INSERT INTO runs (id, head) VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET head = ?2"
-    with closing(Database(path)) as old:
-        assert old.value("PRAGMA user_version") == 1
-        for head, is_open in [
-            ('{"updated_at":"2026"}', True),
-            ('{"updated_at":"2026","outcome":"failed","steps":{"a":{}}}', True),
-            ('{"updated_at":"2026","outcome":"failed"}', False),
-            ("damaged", True),
-            ('{"updated_at":"2026","outcome":"succeeded"}', False),
-        ]:
-            old.rows(save, "other", head)
-            assert [name for name, _ in open_runs(old)] == ["other"] * is_open, head
-        old.rows("DELETE FROM runs WHERE id = 'other'")
-        assert old.value("SELECT count(*) FROM endings") == 1
-
-
-def test_a_ledger_that_cannot_be_written_is_searched_instead(project):
-    program(project, "job")
-    program(project, "doubt", in_doubt=True)
-    with closing(Database(project.path / ".git/foundry/ledger.sqlite3", read_only=True)) as ledger:
-        assert [name for name, _ in open_runs(ledger)] == ["doubt"]
 
 
 def test_a_released_store_has_an_inbox(tmp_path):

@@ -17,7 +17,7 @@ NOTE = custom_event("x.note", 1)
 
 def test_the_ledger_is_a_synced_wal_with_a_version(runs):
     names = ("journal_mode", "synchronous", "user_version")
-    assert [runs.ledger.database.value(f"PRAGMA {name}") for name in names] == ["wal", 2, 1]
+    assert [runs.ledger.database.value(f"PRAGMA {name}") for name in names] == ["wal", 2, 2]
 
 
 @pytest.mark.slow
@@ -97,13 +97,42 @@ def test_an_event_that_could_not_be_read_back_is_not_written(runs, fact, code):
 @pytest.mark.slow
 def test_a_newer_schema_is_refused_and_nothing_is_written(runs, project):
     session = acquire(runs)
-    runs.ledger.database.rows("PRAGMA user_version = 2")
+    runs.ledger.database.rows("PRAGMA user_version = 3")
     with refused("SCHEMA_TOO_NEW"):  # upgraded under a controller that was running already
         session.append(NOTE)
     runs.close()
     before = stored_files(project)
     for command in (["status"], ["create", "Another"], ["lease", "acquire", RUN, "--takeover"]):
         assert project.error(*command, status=5)["code"] == "SCHEMA_TOO_NEW"
+    assert stored_files(project) == before
+
+
+def as_schema_1(runs):
+    """Close the ledger, leaving it as a release that kept `endings` by triggers did."""
+    runs.ledger.database.rows(
+        "DELETE FROM endings; PRAGMA user_version = 1;"
+        "CREATE TRIGGER run_changed AFTER UPDATE ON runs BEGIN DELETE FROM endings; END"
+    )
+    runs.close()
+
+
+def test_a_ledger_of_schema_1_is_migrated_whole_or_not_at_all(runs, store, project):
+    store.once("ended", lambda: 1)
+    ended = runs.last_ended(9)
+    as_schema_1(runs)
+    project.foundry("list", env={"GIT_FOUNDRY_FAILPOINT": "ledger.before:1:kill"}, status=-9)
+    assert store.fsck().problems == []
+    acquire(runs).release()
+    assert runs.ledger.database.value("PRAGMA user_version") == 2
+    assert [head.id for head in runs.open_heads()] == [RUN]
+    assert runs.last_ended(9) == ended != []
+
+
+def test_a_reader_who_may_not_write_migrates_only_a_copy(runs, project, monkeypatch):
+    as_schema_1(runs)
+    before = stored_files(project)
+    monkeypatch.setattr("foundry_git.system.permissions.can_write", lambda _: False)
+    assert [head.id for head in runs.open_heads()] == [RUN]
     assert stored_files(project) == before
 
 
