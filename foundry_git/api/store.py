@@ -560,9 +560,7 @@ class Store:
     ) -> Revision:
         """Write the latest revision, or the given one, to `path`."""
         revisions = artifacts.revision_log(self._repo, "artifact", name, remote)
-        found, chunks = artifacts.content(revisions, revision, _WARNINGS)
-        files.write_out(Path(path), chunks)
-        return found
+        return artifacts.save(revisions, revision, Path(path), _WARNINGS)
 
     def _summary(self, state: State) -> Run:
         return with_awaited(summarise(self._repo, state), state, Others.here(self._runs))

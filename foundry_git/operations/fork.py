@@ -16,7 +16,7 @@ from foundry_git.model.errors import Hint, LeaseHeld, NotFound, Usage
 from foundry_git.model.fact import Fact
 from foundry_git.model.ids import Oid, short
 from foundry_git.model.kinds.land import target_branch
-from foundry_git.model.kinds.work import Work, WorkSkipped
+from foundry_git.model.kinds.work import Work, WorkLeftOut, WorkSkipped
 from foundry_git.model.params import assignments
 from foundry_git.model.plan import Plan
 from foundry_git.model.reporter import Reporter
@@ -48,6 +48,7 @@ from foundry_git.runner.returning_work import (
     returning,
     steps_to_tell,
 )
+from foundry_git.runner.own_change import own_change
 from foundry_git.runner.stack import find_parent
 from foundry_git.store import leases, local_flags
 from foundry_git.store.pins import pin
@@ -172,7 +173,7 @@ def _inheritance(
     has_landed = head.landed and branch.holds(head.candidate, tip)
     if head.candidate != head.base and not has_landed:
         check_takes_a_change(plan, is_own_work=plan.profile == parent.plan.profile)
-        merge = replay(repo, base=head.base, candidate=head.candidate, onto=tip)
+        merge = own_change(runs, then).replay(repo, tip)
         wording = wording_of(repo, then)
         wording = reworded(wording, parent.head.message) if parent.head.message else wording
         facts += first_candidate(repo, run_id, tip, draft, merge, wording)
@@ -183,6 +184,8 @@ def _inheritance(
     changed = paths_by_work_step(runs, parent.head.id)
     if _old_values(parent, plan):  # what was built for one version must not go out as another
         again |= {name for name in work if head.steps[name].outputs and name not in changed}
+    if head.ignored:
+        facts.append(WorkLeftOut(head.ignored))
     for name in (name for name in work if name not in again):
         done = head.steps[name]
         if done.made_for and isinstance(parent.plan.step(name), Work):

@@ -90,7 +90,9 @@ def is_ready(repo: Repo, state: State, runners: tuple[str, ...], *, rebase: bool
     if head.outcome or plan.is_external or leases.is_live(repo, head.lease):
         return False
     rebase = (rebase or always_rebases(state)) and not head.stacked_on
-    if head.blocked_by and not (rebase and head.blocked_by.code == errors.RefConflict.code):
+    # Another machine, or a later job, may have the secret.
+    retried = (errors.SecretMissing.code, *([errors.RefConflict.code] if rebase else []))
+    if head.blocked_by and head.blocked_by.code not in retried:
         return False
     verb, steps = next_action(plan, head)
     if verb == "await-merge":  # anyone may notice the merge, so it is for whoever acts next

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from foundry_git.git.objects import Entry
 from foundry_git.model import codec
 from foundry_git.model.errors import ArtifactConflict, RemoteDeclined, Usage
 from foundry_git.model.evidence import Provenance, RevisionRecord
@@ -26,7 +27,7 @@ def publish(
     session: Session,
     revisions: RevisionLog,
     record: RevisionRecord,
-    content: Callable[[], Oid],
+    content: Callable[[], Entry],
     key: str,
     request: Digest,
 ) -> Digest:
