@@ -17,6 +17,7 @@ from foundry_git.model.text import typed_text
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.open_run import open_run
 from foundry_git.runner.returning_work import paths_by_work_step, returning, steps_to_tell
+from foundry_git.runner.secrets import masked_feedback
 from foundry_git.store.runs import Runs
 
 _LOG_BYTES = 8 * limits.KIB
@@ -26,7 +27,7 @@ def reply(runs: Runs, run_id: str, message: str, *, remote: str | None) -> State
     refuse_inside_step(runs.repo, "reply to a run")
     message = typed_text(message, "the message", limits.MESSAGE_BYTES)
     opened = open_run(runs, run_id, remote)
-    head = opened.state.head
+    head, message = opened.state.head, masked_feedback(runs.repo, opened.state, message)
     match opened.last_fact():
         case WorkReturned(reason="reply") as last if last.feedback == message:
             return opened.flush()  # said before, perhaps with a push that failed

@@ -68,6 +68,7 @@ class Context:
             with suppress(RemoteUnavailable):  # the last copy of it serves
                 self.branch(name).tip()
         self.secrets, self._secrets_learnt_on = Secrets(self.repo, self.plan, base, remote), base
+        self.workspaces.withheld = self.secrets.names
 
     def next_attempt(self, step: Step) -> int:
         return self.head.steps[step.name].attempts + 1

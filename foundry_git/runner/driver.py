@@ -88,9 +88,9 @@ def drive(
         session.release(last)
         if context.head.outcome == "succeeded":
             try:
-                context.workspaces.remove(saved_too=False)
+                context.workspaces.remove()
             except (FoundryError, OSError) as error:  # the run has succeeded all the same
-                reporter.warning(f"{context.workspaces.root} could not be removed: {error}")
+                reporter.warning(f"the run's workspaces could not be removed: {error}")
 
 
 def as_far_as_it_goes(context: Context) -> Fact:

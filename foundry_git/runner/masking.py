@@ -30,8 +30,8 @@ Span = tuple[int, int]
 class Masker:
     """Masks values, and passwords in URLs, wherever the stream's chunks happen to be cut."""
 
-    def __init__(self, values: Iterable[bytes]) -> None:
-        values = list(values)
+    def __init__(self, values: Collection[bytes], *, in_urls: bool = True) -> None:
+        self._in_urls = in_urls
         self._plain = _Needles(form for one in values for form in _forms(one, _SHORTEST_PART))
         self._base64 = _Needles(form for one in values for form in _base64_forms(one))
         self._kept = b""
@@ -48,7 +48,7 @@ class Masker:
 
     def _mask(self, data: bytes, *, is_last: bool) -> bytes:
         unwrapped, cut = _Unwrapped(data), len(data)
-        spans = [*self._plain.spans(data), *_passwords(data)]
+        spans = [*self._plain.spans(data), *(_passwords(data) if self._in_urls else ())]
         spans += map(unwrapped.span_in_data, self._base64.spans(unwrapped.text))
         if not is_last:
             cut = min(

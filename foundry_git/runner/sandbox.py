@@ -13,6 +13,7 @@ from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import SandboxUnavailable
 from foundry_git.model.plan import Plan
+from foundry_git.runner.cache_folder import cache_dir
 from foundry_git.runner.workspace import Workspace
 from foundry_git.runner.workspaces import Workspaces
 from foundry_git.system import bubblewrap, files
@@ -99,7 +100,7 @@ def mounts_for(run: Workspaces, plan: Plan, workspace: Workspace) -> dict[Path, 
 
 def _hidden_by_default(run: Workspaces) -> Iterator[Path | str]:
     repo, config = run.repo, Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
-    yield from (repo.common_dir, repo.home, *_checkouts(repo), run.root.parents[1])
+    yield from (repo.common_dir, repo.home, *_checkouts(repo), cache_dir(), "~/.cache/git-foundry")
     yield from _CREDENTIALS + _BROWSERS
     yield from (config / name for name in _IN_CONFIG_HOME + _BROWSERS_IN_CONFIG_HOME)
     yield from (os.environ.get(name, "") for name in _PLACE_VARIABLES)

@@ -12,6 +12,7 @@ from foundry_git.lineage.declared_secrets import declared_secrets
 from foundry_git.model.errors import FoundryError, GateFailed, Hint
 from foundry_git.model.ids import Oid
 from foundry_git.model.plan import Plan
+from foundry_git.model.state import State
 from foundry_git.model.text import some_of
 from foundry_git.runner import credentials, included_files
 from foundry_git.runner.masking import Finder, Masker
@@ -27,6 +28,11 @@ def refuse_secrets(repo: Repo, plan: Plan, base: Oid, tree: Oid, message: str) -
             f"that change holds the value of a secret ({some_of(found)}); nothing was recorded",
             "take the value out; if it is no secret, unset that variable for this command",
         )
+
+
+def masked_feedback(repo: Repo, state: State, text: str) -> str:
+    """Mask the secrets in what a person typed. Any other password in a URL may be meant."""
+    return Secrets(repo, state.plan, state.head.base, None).masked(text, in_urls=False)
 
 
 class Secrets:
@@ -45,8 +51,8 @@ class Secrets:
     def masker(self) -> Masker:
         return Masker(self._values)
 
-    def masked(self, text: str) -> str:
-        masker, data = self.masker(), text.encode(errors="surrogateescape")
+    def masked(self, text: str, *, in_urls: bool = True) -> str:
+        masker, data = Masker(self._values, in_urls=in_urls), text.encode(errors="surrogateescape")
         return (masker.feed(data) + masker.finish()).decode(errors="surrogateescape")
 
     def mask_error(self, error: FoundryError) -> None:

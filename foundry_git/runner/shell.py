@@ -161,6 +161,7 @@ class Shell:
         hidden = {*ours, *context.secrets.names - set(step.secrets if with_secrets else ())}
         env = {name: value for name, value in outside_environment().items() if name not in hidden}
         env = {name: value for name, value in env.items() if not name.startswith(PARAM_PREFIX)}
+        env |= workspace.worktree.variables
         env |= {**step.env, **context.plan.variables_for(step), "PWD": str(workspace.path)}
         env |= python_variables(repo, workspace.path, env)
         if not step.acts_outside:

@@ -39,10 +39,6 @@ class Workspaces:
         """Its folder is looked at each time, since a purge may have given the name away."""
         return Pool(self._runs, workspaces_dir(self.repo))
 
-    @property
-    def root(self) -> Path:
-        return self.pool.root / self.run_id
-
     @cached_property
     def template(self) -> Template:
         return Template(self.repo, with_credentials=not self._is_sandboxed, withheld=self.withheld)
@@ -135,7 +131,7 @@ class Workspaces:
                     self.remove_slot(slot)
         self._has_pooled = False
 
-    def remove(self, *, saved_too: bool = False) -> None:
+    def remove(self) -> None:
         """Remove the run's linked workspaces that nobody is using. The pool's stay for others."""
         self.close()
         role = f"{linked_prefix(self.run_id)}-*"

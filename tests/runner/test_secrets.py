@@ -123,6 +123,21 @@ def test_the_hooks_of_a_commits_message_get_no_secret(project, driver, world, mo
     assert lines(world / "seen") == ["hook none"]
 
 
+@pytest.mark.parametrize("isolation", ["private", "none"])
+def test_a_filter_that_the_candidate_may_change_gets_no_secret(
+    project, driver, world, monkeypatch, isolation
+):
+    project.profile(work(), check(), isolation=isolation)
+    declare_elsewhere(project)
+    project.commit({".gitattributes": "app.txt filter=ours\n", "f.sh": f"{tell('filter')}; cat\n"})
+    driver.seal()
+    project.git("config", "filter.ours.clean", "sh f.sh")
+    monkeypatch.setenv("REGISTRY", SECRET)
+    driver.resume()
+
+    assert set(lines(world / "seen")) == {"filter none"}
+
+
 def test_the_notifier_gets_no_secret(project, world, monkeypatch):
     monkeypatch.setenv("REGISTRY", SECRET)
     project.profile(check())
@@ -173,6 +188,15 @@ def test_credentials_that_no_profile_declares_are_masked(project, driver, monkey
         "DB=app_development_db",
         "Authorization: basic ***",
     ]
+
+
+def test_a_reply_is_masked(project, driver, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", LONG)
+    driver.stops("STEP_FAILED", work("false"))
+    driver.call("reply", f"It printed {LONG}. Use db://app:app@localhost")
+
+    feedback = driver.events("work.returned")[-1]["data"]["feedback"]
+    assert feedback == "It printed ***. Use db://app:app@localhost"
 
 
 def test_a_recorded_problem_is_masked(project, driver, monkeypatch):
