@@ -23,7 +23,12 @@ class Starter(NamedTuple):
 
 
 def starter_profile(
-    root: Path, *, agent: str | None, test: str | None, hooks: Path | None = None
+    root: Path,
+    *,
+    agent: str | None,
+    test: str | None,
+    hooks: Path | None = None,
+    has_hook_in_config: bool = False,
 ) -> Starter:
     """A profile for the project in `root`. Nothing is written, and no program is started."""
     if test is not None:
@@ -77,7 +82,7 @@ def starter_profile(
     text += "carry = true  # you are not asked again after a rebase that keeps the same change\n"
     text += _step("land", "land", "Moves the branch that the run started from.")
     text += "rebase = true  # if that branch has moved, rebase and test again\n"
-    is_installed = hooks is not None and has_message_hook(hooks)
+    is_installed = has_hook_in_config or (hooks is not None and has_message_hook(hooks))
     if is_installed or any(manager.has_message_hook for manager in managers):
         text += (
             "commitHooks = true  # your prepare-commit-msg and commit-msg hooks see the message\n"

@@ -179,9 +179,6 @@ class Workspace:
         self._watch()
         self._slot.attempt_mark.unlink(missing_ok=True)
 
-    def save_unfinished(self) -> Path | None:
-        return None
-
     def clear_scratch(self) -> None:
         warn_of_undeletable(self._reporter, files.discard(self.scratch))
 

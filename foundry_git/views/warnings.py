@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -12,7 +13,8 @@ from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.carried_approvals import why_not_carried
-from foundry_git.lineage.evidence import check_evidence, check_signatures
+from foundry_git.lineage.evidence import check_evidence
+from foundry_git.lineage.gate import check_approvals
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
 from foundry_git.lineage.protected_paths import profile_changes_between, protected_changes
 from foundry_git.lineage.skipped_tests import unmatched_paths
@@ -274,8 +276,8 @@ def about_gate(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarni
         ):
             remote = _remote(repo, state)
             if not head.remote or (fetch and remote):  # a shared run's signers are on its remote
-                trusted = Trust(runs, remote).signers_commit(state)
-                check_signatures(repo, state, before, trusted)
+                trusted = partial(Trust(runs, remote).signers_commit, state)
+                check_approvals(repo, remote, state, before, trusted)
     except (GateFailed, Integrity) as cause:
         yield ReviewWarning("gate", "The gate would refuse this candidate", (cause.message,))
 

@@ -96,7 +96,7 @@ def installs(bench):
         took, stamps = [], []
         for story in ("Add a note", "Add a note", "Break it"):
             took.append(bench.run(path, "git", "foundry", "run", story).seconds)
-            found = sorted(pool.glob(f"{path.name.replace('.', '_')}-*/.pool/*/*/{made}"))
+            found = sorted(pool.glob(f"{path.name.replace('.', '_')[:12]}-*/*/*/{made}"))
             stamps.append([one.stat().st_mtime_ns for one in found])
         bench.run(path, "git", "foundry", "prune")
         for number, what in ((1, "A second run"), (2, "A run with one repair")):

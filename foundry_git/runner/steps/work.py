@@ -1,5 +1,6 @@
 """Work steps change the tree. Foundry snapshots it, whether or not the command committed."""
 
+import os
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -23,11 +24,12 @@ from foundry_git.model.errors import (
 )
 from foundry_git.model.fact import Fact
 from foundry_git.model.ids import Oid, short
-from foundry_git.model.kinds.work import Work, WorkAsked, WorkFinished
+from foundry_git.model.kinds.work import Work, WorkAsked, WorkFinished, WorkLeftOut
 from foundry_git.model.text import decode, some_of, storable
 from foundry_git.runner.attempt import Attempt, open_workspace
 from foundry_git.runner.candidate_commit import make_candidate, message_of_commits, wording_of
 from foundry_git.runner.context import Context
+from foundry_git.runner.ignored_files import MOST_NAMED
 from foundry_git.runner.returning_work import paths_by_work_step, returning, steps_to_tell
 from foundry_git.runner.step_notes import Notes, notes_in
 from foundry_git.runner.workspace import Workspace
@@ -50,7 +52,6 @@ class _Result(NamedTuple):
 def run(context: Context, step: Work) -> None:
     workspace, number = open_workspace(context, step, "work"), context.next_attempt(step)
     may_idle = step.allow_empty or _has_done_its_part(context, step)
-    _save_unfinished(context, workspace)
     context.session.append(ev.StepStarted(step.name, number))
     context.reporter.step_started(step.name, number)
     with Attempt(context, step, number, workspace) as attempt:
@@ -60,7 +61,6 @@ def run(context: Context, step: Work) -> None:
             _fail(context, attempt, error)
         else:
             _finish(context, step, workspace, fact)
-    _save_unfinished(context, workspace)
 
 
 def _fail(context: Context, attempt: Attempt, error: FoundryError) -> None:
@@ -144,7 +144,9 @@ def _work(
     workspace, head = attempt.workspace, context.head
     if not attempt.is_ready():
         _check_out(context, attempt)
+    found_here = _present(workspace, head.ignored)
     tree, question, wording = _run_until_free_of_secrets(context, step, attempt)
+    _record_ignored(context, workspace, removed=found_here - _present(workspace, head.ignored))
     outputs = None if question else attempt.store_outputs()
     if tree == head.tree and not (outputs or question or may_idle):
         workspace.end_attempt(head.candidate)
@@ -177,7 +179,7 @@ def _run_until_free_of_secrets(context: Context, step: Work, attempt: Attempt) -
             break
         if secrets.held_by([message.encode()], head.base):
             wording = None
-        attempt.workspace.worktree.set_head(head.candidate)  # its own commits may hold it too
+        attempt.workspace.undo_commits(head.candidate)  # its own commits may hold it too
         attempt.refusal = (
             f"Your change was not taken, because it holds the value of a secret: {found}\n"
             "Your files are still in place. Take the value out of them and out of the commit "
@@ -210,6 +212,21 @@ def _run_command(context: Context, step: Work, attempt: Attempt, notes: Notes) -
     tree = _snapshot(context, workspace)
     question = question and attempt.masked(question)
     return _Result(tree, question, _new_wording(context, attempt, message))
+
+
+def _present(workspace: Workspace, paths: tuple[str, ...]) -> set[str]:
+    return {path for path in paths if os.path.lexists(workspace.path / path)}
+
+
+def _record_ignored(context: Context, workspace: Workspace, *, removed: set[str]) -> None:
+    """Put the names of the new ignored files in the journal, for reviewers in any clone.
+
+    Those of earlier attempts stay, unless this one has `removed` them. A cleaning does not count.
+    """
+    new = {storable(context.secrets.masked(name)) for name in workspace.ignored_work()}
+    names = tuple(sorted((set(context.head.ignored) - removed) | new)[:MOST_NAMED])
+    if names != context.head.ignored:
+        context.session.append(WorkLeftOut(names))
 
 
 def _new_wording(context: Context, attempt: Attempt, message: str | None) -> Wording | None:
@@ -290,6 +307,7 @@ def _snapshot(context: Context, workspace: Workspace) -> Oid:
     assert known is not None
     if not workspace.path.is_dir():
         raise StepFailed("it removed its own workspace")
+    worktree.follow_staged_modes(known)
     for _ in range(2):
         with suppress(Integrity):
             tree = worktree.snapshot(leave_out=workspace.left_out, keep=context.plan.keep)
@@ -307,8 +325,3 @@ def _snapshot(context: Context, workspace: Workspace) -> Oid:
     if nested and (why := worktree.unrecordable(known, tree)):
         raise StepFailed(why)
     return tree
-
-
-def _save_unfinished(context: Context, workspace: Workspace) -> None:
-    if saved := workspace.save_unfinished():
-        context.reporter.note(f"the unfinished attempt is saved for inspection in {saved}")
