@@ -1,5 +1,6 @@
 """A branch as a run sees it: on its remote if the run is shared, and in this repository if not."""
 
+import re
 import shlex
 from typing import NamedTuple
 
@@ -7,8 +8,11 @@ from foundry_git.git.names import USUAL_BRANCHES, default_branch_name
 from foundry_git.git.refs import check_ref_name
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import Hint
+from foundry_git.model.errors import Hint, Usage
 from foundry_git.model.ids import Oid
+
+#: What is not text, or is longer than a file system or libgit2 takes.
+_NO_BRANCH = re.compile("[\0\ud800-\udfff]|[^/]{251}|^.{901}")
 
 
 class Branch(NamedTuple):
@@ -18,6 +22,8 @@ class Branch(NamedTuple):
 
     @property
     def ref(self) -> str:
+        if _NO_BRANCH.search(self.name):
+            raise Usage(f"{self.name[:200]!r} is not the name of a branch", "check the name")
         check_ref_name(f"refs/heads/{self.name}")
         return f"refs/heads/{self.name}"
 

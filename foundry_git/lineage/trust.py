@@ -1,6 +1,7 @@
 """Whether this clone may run a shared run's commands. Anyone who can push can write its refs."""
 
 import shlex
+from collections.abc import Iterator
 from functools import cached_property
 
 from foundry_git.git.names import USUAL_BRANCHES, default_branch_name
@@ -9,6 +10,7 @@ from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.commits import names_run
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
 from foundry_git.lineage.protected_paths import profile_changes_between
+from foundry_git.lineage.trusted_policy import Policies
 from foundry_git.model.candidate import rebase_refusal
 from foundry_git.model.errors import Hint, UntrustedPlan
 from foundry_git.model.ids import Oid, abbreviates, short
@@ -101,8 +103,19 @@ class Trust:
             names = (default,) if default else USUAL_BRANCHES
         return [Branch(self._repo, self._remote, name) for name in names]
 
+    def _trusted_branches(self) -> Iterator[tuple[Branch, Oid | None]]:
+        """Yield each with its tip. Unless some were named, the default branch may list more."""
+        first = None
+        for branch in self._branches:
+            yield branch, (tip := branch.tip())
+            first = first or (tip and (branch.name, tip))
+        if first and not self._named:
+            _, *listed = Policies(self._repo, self._repo.warn).protected(*first, None)
+            for branch in (Branch(self._repo, self._remote, name) for name in listed):
+                yield branch, branch.tip()
+
     def _check_base(self, state: State, base: Oid) -> None:
-        if not any(branch.holds(base, branch.tip()) for branch in self._branches):
+        if not any(branch.holds(base, tip) for branch, tip in self._trusted_branches()):
             head, plan, resume = state.head, state.plan, resume_command(state)
             trusted = " or ".join(map(str, self._branches))
             hints = [Hint("if that commit is yours, push it there, then", resume)]
