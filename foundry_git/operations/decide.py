@@ -30,6 +30,7 @@ from foundry_git.model.state import State
 from foundry_git.model.text import encode, some_of
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.open_run import Opened, open_run
+from foundry_git.runner.secrets import masked_feedback
 from foundry_git.runner.workspace import how_to_edit
 from foundry_git.runner.workspaces import Workspaces
 from foundry_git.store.runs import Runs
@@ -167,6 +168,7 @@ def reject(runs: Runs, run_id: str, request: str, message: str, *, remote: str |
         words = shlex.join(["git", "foundry", "reject", run_id, "--request", request])
         raise Usage("the message is empty", Hint("say what should change", f'{words} -m "TEXT"'))
     opened = open_run(runs, run_id, remote)
+    message = masked_feedback(runs.repo, opened.state, message)
     match opened.last_fact():
         case CheckpointRejected() as last if abbreviates(request, last.request):
             if last.message == message:

@@ -7,7 +7,17 @@ from foundry_git import FoundryError, Store
 NO_COMMIT = [
     *("^HEAD", "^^HEAD", "^", "^HEAD:app.txt", "^@{0}", "HEAD^!", "HEAD^@", "HEAD^-", "HEAD^9"),
     *("HEAD^{tree}", "HEAD^{blob}", "HEAD^{", "HEAD^{/(}", "HEAD:app.txt", "HEAD:", ":app.txt"),
-    *(":/(", ":/no such words", ":", "@{", "@{u}", "@{-9}", "@{999}", "nope@{0}", "HEAD~" + "9" * 30),
+    *(
+        ":/(",
+        ":/no such words",
+        ":",
+        "@{",
+        "@{u}",
+        "@{-9}",
+        "@{999}",
+        "nope@{0}",
+        "HEAD~" + "9" * 30,
+    ),
     *("-", "--", "--all", "--output=x", "*", "refs/heads/*", " ", "HEAD HEAD", "HEAD\nHEAD"),
     *("origin/", "origin/^main", "/", "../..", "0" * 40, "f" * 64, "\udcff", "\ud800", "a\0b"),
     *("x" * 300, "x/" * 1500 + "x", "x" * 200_000, "base^..^HEAD", "^base..", "base..main..HEAD"),
