@@ -11,7 +11,7 @@ from foundry_git.lineage.signatures import limit_on_key
 from foundry_git.lineage.skipped_tests import may_skip
 from foundry_git.model import codec
 from foundry_git.model.errors import FSCK_HINT, GateFailed, Hint, Integrity
-from foundry_git.model.ids import Oid, digest_of, short
+from foundry_git.model.ids import digest_of, short
 from foundry_git.model.kinds.checkpoint import Checkpoint, change_checkpoints
 from foundry_git.model.kinds.test import Test, TestResult
 from foundry_git.model.plan import SIGNERS_PATH
@@ -60,7 +60,7 @@ def check_evidence(repo: Repo, state: State, before: str | None) -> None:
     check_protected(repo, state)
 
 
-def check_signed(
+def check_signatures(
     repo: Repo, state: State, before: str | None, standings: Standings
 ) -> dict[str, list[str]]:
     """Return the signers of each earlier `signed` checkpoint, or raise if one has too few."""
@@ -113,7 +113,3 @@ def _check_test(repo: Repo, state: State, step: Test) -> None:
             f"on tree {short(head.tree)}",
             FSCK_HINT,
         )
-
-
-def check_signatures(repo: Repo, state: State, before: str | None, trusted: str | None) -> None:
-    check_signed(repo, state, before, lambda _: [Standing(Oid(trusted) if trusted else None)])

@@ -8,7 +8,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.lineage.acceptance import Standing
 from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.commits import names_run
-from foundry_git.lineage.evidence import check_evidence, check_signed
+from foundry_git.lineage.evidence import check_evidence, check_signatures
 from foundry_git.lineage.required_signers import check_still_enough
 from foundry_git.lineage.run_index import GatePass
 from foundry_git.lineage.trust import Trust
@@ -57,14 +57,14 @@ def check_approvals(
         if lands_with_the_commit(state, step) and names_run(repo, state.head):
             yield from Verifier(repo, remote, repo.warn).as_accepted(state)
 
-    check_signed(repo, state, before, standings)
+    check_signatures(repo, state, before, standings)
 
 
 def check_finished(repo: Repo, remote: Remote | None, state: State, before: str | None) -> None:
     """Run the gate for a run that has landed or succeeded, and ended, as `attest` does."""
     check_evidence(repo, state, before)
     verifier = Verifier(repo, remote, repo.warn)
-    check_signed(repo, state, before, partial(verifier.in_retrospect, state))
+    check_signatures(repo, state, before, partial(verifier.in_retrospect, state))
 
 
 def check_landing(repo: Repo, remote: Remote | None, state: State, step: Land) -> None:

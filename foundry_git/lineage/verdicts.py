@@ -12,7 +12,7 @@ from foundry_git.lineage.acceptance import Standing
 from foundry_git.lineage.carried_approvals import check_approval
 from foundry_git.lineage.change import patch_ids, same_patch
 from foundry_git.lineage.commits import Commit
-from foundry_git.lineage.evidence import Standings, check_evidence, check_signed
+from foundry_git.lineage.evidence import Standings, check_evidence, check_signatures
 from foundry_git.lineage.findings import Approved, Chain, Finding, Published, Tested, Verdict
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
 from foundry_git.lineage.run_index import GatePass, Recorded, RunIndex
@@ -56,7 +56,7 @@ def check_gate_pass(repo: Repo, gate_pass: GatePass, standings: Standings) -> di
     check_evidence(repo, state, before)
     for step in change_checkpoints(plan, before=before) if head.landed else ():
         check_approval(repo, state, step)  # a merge may have moved the base, and kept the approval
-    return check_signed(repo, state, before, standings)
+    return check_signatures(repo, state, before, standings)
 
 
 class Judge:
