@@ -1,5 +1,6 @@
 """`amend`: taking a person's edit, or another commit message, into a run."""
 
+import os
 import shlex
 from functools import partial
 from itertools import dropwhile
@@ -181,7 +182,7 @@ def _find_edit(runs: Runs, state: State, source: str | None) -> _Edit | None:
     if source is not None:
         path = Path(source).resolve()
         above = (top for top in (path, *path.parents) if (top / ".git").exists())
-        folders = [next(above, None)] if path.is_dir() else []
+        folders = [next(above, None)] if os.path.isdir(path) else []
     for folder in filter(None, folders):
         if edits := EditCheckout.at(repo, folder):
             if edits.record[0] == run_id:

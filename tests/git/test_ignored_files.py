@@ -9,6 +9,7 @@ from foundry_git.git.refs import Refs
 from foundry_git.git.repo import Repo
 from foundry_git.model.errors import CheckoutDirty
 from tests.helpers import Project
+from tests.runner.support import LAND, REVIEW, work
 
 MAIN = "refs/heads/main"
 
@@ -89,3 +90,14 @@ def test_one_that_appears_once_the_branch_has_moved_is_kept(
     (project.path / ".env").rename(project.path / "aside")
     checkouts.finish_move(Repo(project.path), MAIN, old=old, new=new)
     assert [(project.path / n).read_text() for n in ("aside", ".env")] == ["mine\n", "sample\n"]
+
+
+def test_checkout_does_not_bring_a_candidate_over_an_ignored_file(project, driver):
+    project.commit({".gitignore": ".env\n"})
+    run = 'test "$GIT_FOUNDRY_ATTEMPT" = 1 || { touch .env; git add -f .env; }; echo x >> app.txt'
+    driver.run(work(run), REVIEW | {"repair": "work"}, LAND)
+    (mine := driver.call("checkout") / ".env").write_text("mine\n")
+    driver.reject("Add a sample")
+    driver.resume()
+    driver.refused("CHECKOUT_DIRTY", driver.call, "checkout")
+    assert mine.read_text() == "mine\n"
