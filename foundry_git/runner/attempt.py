@@ -90,6 +90,8 @@ class Attempt:
         self._commit = self.variables["COMMIT"] = commit or context.head.candidate
         kept = self._kept()
         paths = self._check_out(kept, keep)
+        if not set_up:  # or later work would take this checkout for one that is set up
+            kept.forget(workspace.worktree)
         if not (context.plan.setup and set_up):
             return
         # Without this note, a slow install looks like a slow agent.

@@ -123,6 +123,10 @@ class KeptPaths:
             fingerprint = _fingerprint(worktree.path, paths)
             _write(worktree, msgspec.structs.replace(record, fingerprint=fingerprint))
 
+    def forget(self, worktree: Worktree) -> None:
+        """Make the checkout, and its kept paths, serve no later step."""
+        _write(worktree, _Record("", "", self._user, "", None))
+
     def has_recipe_of(self, worktree: Worktree) -> bool:
         """Tell whether the last checkout there was made for the same recipe."""
         record = _read(worktree.admin)

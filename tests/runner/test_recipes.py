@@ -9,6 +9,7 @@ from tests.runner.support import LAND, REVIEW, Driver, check, effect, lines, wor
 COLD = 'test -d env || echo $GIT_FOUNDRY_STEP >> "$WORLD/cold"; mkdir -p env'
 #: As pip does, it adds what is listed, removes nothing, and writes even to a complete install.
 INSTALL = f"{COLD}; for name in $(cat deps); do touch env/$name; done"
+FUSSY = f"test ! -e bad; {INSTALL}"
 KEYS = {"setup": INSTALL, "keep": ["env"], "setupFiles": ["deps"]}
 SEE = 'echo $(ls env) >> "$WORLD/seen"'
 REPAIRED = 'test -s "$GIT_FOUNDRY_FEEDBACK"'
@@ -43,6 +44,12 @@ def test_later_work_gets_the_install_of_the_recipe_as_it_is_now(driver, world, i
 def test_later_work_goes_on_in_place_while_the_recipe_holds(driver, world):
     driver.run(work(), work(SEE, "build", allowEmpty=True), **KEYS)
     assert lines(world / "cold") == ["work"]
+
+
+def test_work_that_mends_a_failed_setup_is_followed_by_a_setup(driver, world):
+    steps = work("touch bad; echo y > deps"), work("mv bad good", "mend")
+    driver.run(*steps, work(SEE, "build", allowEmpty=True), **KEYS | {"setup": FUSSY})
+    assert lines(world / "seen") == ["y"]
 
 
 def test_an_effect_and_its_probe_get_the_install_of_their_own_tree(driver, world):
