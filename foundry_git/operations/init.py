@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from foundry_git.config.expansion import may_be_for
 from foundry_git.config.github_actions import WORKFLOW_PATH, github_workflow, repository_secret
+from foundry_git.config.hook_managers import MESSAGE_HOOKS
 from foundry_git.config.resolve import read_profiles, steps_of
 from foundry_git.config.starter_profile import starter_profile
+from foundry_git.git import hooks
 from foundry_git.git.names import branch_at, default_branch_name
 from foundry_git.git.repo import Repo
 from foundry_git.model import limits
@@ -39,7 +41,11 @@ def init(repo: Repo, *, agent: str | None, test: str | None, ci: bool) -> Writte
     texts, notes, project = dict[str, str](), list[str](), None
     if not os.path.lexists(root / PROFILES_PATH):
         texts[PROFILES_PATH], project, found = starter_profile(
-            root, agent=agent, test=test, hooks=repo.hooks_dir()
+            root,
+            agent=agent,
+            test=test,
+            hooks=repo.hooks_dir(),
+            has_hook_in_config=bool(hooks.configured(repo.git, *MESSAGE_HOOKS)),
         )
         notes += found
     elif not ci or agent is not None or test is not None:

@@ -100,7 +100,8 @@ def mounts_for(run: Workspaces, plan: Plan, workspace: Workspace) -> dict[Path, 
 
 def _hidden_by_default(run: Workspaces) -> Iterator[Path | str]:
     repo, config = run.repo, Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
-    yield from (repo.common_dir, repo.home, *_checkouts(repo), cache_dir(), "~/.cache/git-foundry")
+    yield from (repo.common_dir, repo.home, *_checkouts(repo), cache_dir())
+    yield "~/.cache/git-foundry"  # workspaces are there where /var/tmp does not serve
     yield from _CREDENTIALS + _BROWSERS
     yield from (config / name for name in _IN_CONFIG_HOME + _BROWSERS_IN_CONFIG_HOME)
     yield from (os.environ.get(name, "") for name in _PLACE_VARIABLES)

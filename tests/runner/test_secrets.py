@@ -193,7 +193,7 @@ def test_credentials_that_no_profile_declares_are_masked(project, driver, monkey
 def test_a_reply_is_masked(project, driver, monkeypatch):
     monkeypatch.setenv("GITHUB_TOKEN", LONG)
     driver.stops("STEP_FAILED", work("false"))
-    driver.call("reply", f"It printed {LONG}. Use db://app:app@localhost")
+    driver.call("reply", message=f"It printed {LONG}. Use db://app:app@localhost")
 
     feedback = driver.events("work.returned")[-1]["data"]["feedback"]
     assert feedback == "It printed ***. Use db://app:app@localhost"
