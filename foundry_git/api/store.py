@@ -54,7 +54,6 @@ from foundry_git.operations.values import LogChunk, OutputFile, Revision, Run
 from foundry_git.operations.verify import Verification, verify
 from foundry_git.store.leases import check_ttl
 from foundry_git.store.runs import Runs
-from foundry_git.system import files
 from foundry_git.views.attestation import statement
 from foundry_git.views.report import render_report
 from foundry_git.views.review import review_run

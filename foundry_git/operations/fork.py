@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 from foundry_git.config.params import Given
-from foundry_git.git.merge import replay
 from foundry_git.git.remote import named_remote
 from foundry_git.lineage.branches import Branch, default_branch
 from foundry_git.lineage.plan_snapshot import read_story
@@ -43,12 +42,12 @@ from foundry_git.operations.start_from import first_candidate
 from foundry_git.runner.builds import builds_in
 from foundry_git.runner.candidate_commit import reworded, wording_of
 from foundry_git.runner.conflicts import conflict_facts
+from foundry_git.runner.own_change import own_change
 from foundry_git.runner.returning_work import (
     paths_by_work_step,
     returning,
     steps_to_tell,
 )
-from foundry_git.runner.own_change import own_change
 from foundry_git.runner.stack import find_parent
 from foundry_git.store import leases, local_flags
 from foundry_git.store.pins import pin

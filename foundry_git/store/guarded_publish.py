@@ -6,7 +6,7 @@ from foundry_git.git.objects import Entry
 from foundry_git.model import codec
 from foundry_git.model.errors import ArtifactConflict, RemoteDeclined, Usage
 from foundry_git.model.evidence import Provenance, RevisionRecord
-from foundry_git.model.ids import Digest, Oid, digest_of
+from foundry_git.model.ids import Digest, digest_of
 from foundry_git.model.state import State
 from foundry_git.store import effects
 from foundry_git.store.revisions import RevisionLog
