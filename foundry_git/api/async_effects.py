@@ -125,7 +125,12 @@ class AsyncEffects:
         async with self._turn(call.key):
             with session.acting(), Patience() as patience:
                 look_up = partial(
-                    effects.look_up, session, call.key, call.request, has_probe=probe is not None
+                    effects.look_up,
+                    session,
+                    call.key,
+                    call.request,
+                    has_probe=probe is not None,
+                    idempotent=idempotent,
                 )
                 known = await patience.wait(self._submit(look_up))
                 if isinstance(known, str):
@@ -138,6 +143,7 @@ class AsyncEffects:
                 await patience.wait(self._submit(_Write(session, facts, may_be_lost)))
                 if isinstance(finding, effects.Found):
                     return finding.result
+                effects.check_not_doubted(session, facts)
                 return await self._act(session, call, function, facts[-1], patience)
 
     async def close(self, patience: Patience, error: BaseException | None) -> None:

@@ -44,7 +44,7 @@ from foundry_git.operations.land import land
 from foundry_git.operations.land_preview import preview
 from foundry_git.operations.logs import read_logs
 from foundry_git.operations.move_runs import move_runs
-from foundry_git.operations.open_run import open_run
+from foundry_git.operations.open_run import keep_local, open_run
 from foundry_git.operations.outputs import copy_outputs, list_outputs
 from foundry_git.operations.prune import Pruned, prune
 from foundry_git.operations.reply import reply
@@ -54,6 +54,7 @@ from foundry_git.operations.values import LogChunk, OutputFile, Revision, Run
 from foundry_git.operations.verify import Verification, verify
 from foundry_git.store.leases import check_ttl
 from foundry_git.store.runs import Runs
+from foundry_git.system import forks
 from foundry_git.views.attestation import statement
 from foundry_git.views.report import render_report
 from foundry_git.views.review import review_run
@@ -66,6 +67,7 @@ class _LoggedWarnings(Reporter):
 
 
 _WARNINGS = _LoggedWarnings()
+forks.prepare()
 
 T = TypeVar("T")
 
@@ -98,10 +100,18 @@ class Store:
     # Runs that your program drives
 
     def create_run(
-        self, story: str, *, run_id: str | None = None, plan: Any = None, remote: str | None = None
+        self,
+        story: str,
+        *,
+        run_id: str | None = None,
+        plan: Any = None,
+        remote: str | None = None,
+        local: bool = False,
     ) -> Run:
         """A new run, or the one that has this id, story and plan."""
-        state = start.create(self._runs, story, run_id=run_id, plan=plan, remote_name=remote)
+        state = start.create(
+            self._runs, story, run_id=run_id, plan=plan, remote_name=remote, local=local
+        )
         return self._summary(state)
 
     def control(
@@ -196,6 +206,7 @@ class Store:
         message: str | None = None,
         after: str | None = None,
         params: Mapping[str, str] | None = None,
+        local: bool = False,
     ) -> Run:
         """A new run of a committed profile, or the one that was sealed so under this id."""
         state = start.seal(
@@ -208,6 +219,7 @@ class Store:
             source=source,
             message=message,
             after=after,
+            local=local,
             params=params,
             remote_name=remote,
             reporter=_WARNINGS,
@@ -228,6 +240,7 @@ class Store:
         ttl_s: float | None = None,
         out_of_order: bool = False,
         detach: bool = False,
+        local: bool = False,
     ) -> Run:
         """Carry the run on until it has succeeded or is waiting. Any other end is raised.
 
@@ -244,6 +257,8 @@ class Store:
             wait_s=wait_s,
             ttl_s=ttl_s,
         )
+        if local:
+            keep_local(self._runs, run_id, remote)
         if detach:
             resume_detached(self._runs, run_id, how, _WARNINGS)
             return self.get_run(run_id)
@@ -368,6 +383,7 @@ class Store:
         repeat_effects: bool = False,
         remote: str | None = None,
         params: Mapping[str, str] | None = None,
+        local: bool = False,
     ) -> Run:
         """Seal a new run that starts with the work of `parent`, under today's profile."""
         state = fork(
@@ -379,6 +395,7 @@ class Store:
             overlay=overlay,
             replace=replace,
             repeat_effects=repeat_effects,
+            local=local,
             params=params,
             remote_name=remote,
             reporter=_WARNINGS,

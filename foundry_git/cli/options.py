@@ -71,6 +71,9 @@ resume = together(
     _detach("As --resume, in the background."),
 )
 share_through = click.option("--remote", metavar="R", help="Share the run through this Git remote.")
+local = click.option(
+    "--local", is_flag=True, help="Start effects even if the remote has a run with this id."
+)
 
 name = click.argument("name")
 file = click.argument("file", type=click.Path(path_type=Path))
@@ -99,6 +102,7 @@ sealing = together(
     click.option("--after", metavar="RUN", help="Build on this run, before it has landed."),
     click.option("-m", "--message", metavar="TEXT", help="The commit message."),
     share_through,
+    local,
 )
 runners = click.option(
     "--runner",

@@ -34,7 +34,7 @@ def move_refs(repo: Repo, moves: Mapping[str, Move]) -> dict[str, Oid | None]:
         failpoints.reach("ref.before")
         # If this process dies before Git has read "commit", Git changes nothing.
         text = f"start\n{''.join(orders)}commit\n"
-        done = repo.git.attempt("update-ref", "--no-deref", "--stdin", stdin=text.encode())
+        done = repo.refs.attempt("update-ref", "--no-deref", "--stdin", stdin=text.encode())
         failpoints.reach("ref.moved")
         if done.returncode == 0:
             return found | {ref: move.new for ref, move in moves.items()}

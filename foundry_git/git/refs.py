@@ -1,15 +1,17 @@
 """Refs. Every move is a compare-and-set, and there is one function that does it."""
 
 import re
+import subprocess
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from foundry_git.git.back_end import BackEnd, Failed, MoveFailed, Symbolic
-from foundry_git.git.command import Git
+from foundry_git.git.command import Git, failure
 from foundry_git.git.formats import Formats
 from foundry_git.git.objects import Objects, Unreadable
 from foundry_git.git.ref_files import RefFiles
+from foundry_git.git.stale_locks import REF_LOCKS, StaleLocks
 from foundry_git.model.errors import FSCK_HINT, Hint, RefConflict, StoreBusy, StoreIo, Usage
 from foundry_git.model.ids import Oid, short
 from foundry_git.system import failpoints, files, locks
@@ -41,6 +43,7 @@ class Refs:
         self._objects, self._git = objects, git
         self._back_end, self._formats = objects.back_end, objects.formats
         self._storage = _storage(self._back_end, self._formats, locks_dir)
+        self.stale_locks = StaleLocks(objects.common_dir, locks_dir)
 
     def read(self, name: str) -> Oid | None:
         if _NOT_IN_A_NAME.search(name):
@@ -84,6 +87,7 @@ class Refs:
                 self._check_free(name)
         message = None if ours else f"foundry: {why}"
         files.flush_drive(self._objects.common_dir)  # the objects, before what names them
+        self.stale_locks.clear()
         with storage.guard(name):
             failpoints.reach("ref.before")
             complaint = self._try_move(name, expected, new, message)
@@ -99,6 +103,17 @@ class Refs:
         if complaint:
             raise StoreIo(f"cannot move {name}: {complaint}", files.DISK_HINT)
         files.flush_drive(self._formats.refs_dir)
+
+    def attempt(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+        """Run a `git` that deletes or packs refs. A kill leaves none of its locks for good."""
+        loose = ["refs/**/*.lock"] if args[0] == "pack-refs" else []  # it removes those files
+        with self.stale_locks.watching(*REF_LOCKS, *loose):
+            return self._git.attempt(*args, stdin=stdin)
+
+    def run(self, *args: str, stdin: bytes = b"") -> None:
+        """As `attempt`, but raise if it fails."""
+        if (done := self.attempt(*args, stdin=stdin)).returncode:
+            raise failure(args[0], done.stderr)
 
     def drop(self, *names: str) -> None:
         """Delete scratch refs of Foundry's, where that is safe and quick.
@@ -118,6 +133,7 @@ class Refs:
     def clear_stale_locks(self, prefix: str) -> None:
         """Remove the lock files that killed processes left on Foundry's refs under `prefix`."""
         assert prefix.startswith(FOUNDRY_REFS)
+        self.stale_locks.clear()
         for name in self.locked(prefix):
             with self._storage.guard(name):
                 self._storage.clear_lock(name, None)

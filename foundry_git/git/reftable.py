@@ -5,20 +5,16 @@ user's update. So Foundry notes the time of each of its writes, and clears only 
 killed has left.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from foundry_git.git.back_end import Failed, MoveFailed
 from foundry_git.git.process_back_end import ProcessBackEnd
-from foundry_git.git.ref_files import stays_put
+from foundry_git.git.stale_locks import remove_if_stale
 from foundry_git.model.errors import StoreIo
 from foundry_git.model.ids import Oid
 from foundry_git.system import locks
-
-#: A write has taken its last lock by then.
-_WRITE_NS = 2 * 10**9
 
 
 class Reftable:
@@ -80,31 +76,5 @@ class Reftable:
         except FileNotFoundError:
             return
         # Git also locks the tables that it merges after a write.
-        left = [lock for lock in self._dir.glob("*.lock") if _was_made_by(note, lock)]
-        with suppress(FileNotFoundError):  # its holder was alive after all
-            if all(map(stays_put, left)) and not any(map(_may_be_open, left)):
-                for lock in left:
-                    lock.unlink()
+        remove_if_stale(list(self._dir.glob("*.lock")), note.st_mtime_ns, note)
         self._note.unlink()
-
-
-def _was_made_by(write: os.stat_result, lock: Path) -> bool:
-    try:
-        found = lock.stat()
-    except FileNotFoundError:
-        return False
-    return found.st_uid == write.st_uid and 0 <= found.st_mtime_ns - write.st_mtime_ns < _WRITE_NS
-
-
-def _may_be_open(lock: Path) -> bool:
-    """Git keeps the table list's lock open while it holds it."""
-    if not os.path.isdir("/proc/self/fd") or os.geteuid() not in (0, lock.stat().st_uid):
-        return True  # there is no telling
-    wanted = os.path.realpath(lock)
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError):  # it has ended, or is another user's
-            for number in os.listdir(f"/proc/{pid}/fd"):
-                with suppress(OSError):
-                    if os.readlink(f"/proc/{pid}/fd/{number}") == wanted:
-                        return True
-    return False

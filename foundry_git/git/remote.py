@@ -15,12 +15,14 @@ from foundry_git.git.bulk_refs import Move
 from foundry_git.git.command import failure, said
 from foundry_git.git.repo import Repo
 from foundry_git.git.shallow import history_kept
+from foundry_git.git.stale_locks import REF_LOCKS
 from foundry_git.model.errors import (
     ConfigInvalid,
     Hint,
     NotFound,
     RemoteDeclined,
     RemoteUnavailable,
+    StoreBusy,
     Usage,
 )
 from foundry_git.model.ids import Oid
@@ -51,6 +53,9 @@ _CREDENTIAL = re.compile(r"(?<=://)\S*@")
 #: A stand-in for the address that pushes go to. Git would apply `insteadOf` to that one again.
 _PUSH_ADDRESS = "foundry-push-address:"
 _REFS_AT_ONCE = 100
+#: For a question that can go unanswered. It leaves time to type a passphrase.
+_OPTIONAL_TIMEOUT_S = 30.0
+_LOCKED_HERE = re.compile(r"(?m)^(?:fatal|error): .*Unable to create '(.*\.lock)': File exists")
 #: Of the arguments that name the refs of one push. macOS allows a command 1 MiB.
 _PUSH_BYTES = 640 * 1024
 
@@ -122,9 +127,28 @@ class Remote:
         return f"refs/foundry/remotes/{self.name}/{rest}"
 
     def list_refs(self, *patterns: str) -> dict[str, Oid]:
-        listed = self._insist("ls-remote", "--refs", self._source, *patterns).stdout
-        rows = (line.split("\t") for line in os.fsdecode(listed).split("\n") if line)
-        return {name: Oid(oid) for oid, name in rows}
+        return _listed(self._insist("ls-remote", "--refs", self._source, *patterns).stdout)
+
+    def list_refs_at_once(self, *patterns: str) -> dict[str, Oid]:
+        """As `list_refs`, with one short try."""
+        timeout_s = min(self.timeout_s, _OPTIONAL_TIMEOUT_S)
+        done = self._run_once(["ls-remote", "--refs", self._source, *patterns], b"", timeout_s)
+        if done.returncode:
+            raise self._unreadable(done)
+        return _listed(done.stdout)
+
+    def known_branch_tips(self) -> set[Oid]:
+        """Return where its branches were when this clone last looked. This makes no connection."""
+        prefixes = [self.tracking("refs/heads/")]
+        if self._source == self.name:  # or the user's tracking refs are those of a mirror
+            prefixes.append(f"refs/remotes/{self.name}/")
+        return set(self.repo.list_refs(*prefixes).values())
+
+    def commits_in_common(self, tips: Iterable[Oid]) -> set[Oid]:
+        """Ask which of these commits and their ancestors it has. Not every server answers."""
+        flags = (f"--negotiation-tip={oid}" for oid in tips)
+        done = self._run(["fetch", "--negotiate-only", *flags, self._source])
+        return set() if done.returncode else set(map(Oid, done.stdout.decode().split()))
 
     def default_branch(self) -> str | None:
         listed = os.fsdecode(self._insist("ls-remote", "--symref", self._source, "HEAD").stdout)
@@ -313,7 +337,15 @@ class Remote:
             self._check_object_format(said(done.stderr))
             if done.stderr.startswith(NO_ANSWER):
                 break
-        raise RemoteUnavailable(
+        if locked := _LOCKED_HERE.search(os.fsdecode(done.stderr)):
+            raise StoreBusy(
+                f"another Git process has locked {locked[1]}, so nothing was fetched",
+                f"try again; if no Git process is running, remove {locked[1]}",
+            )
+        raise self._unreadable(done)
+
+    def _unreadable(self, done: subprocess.CompletedProcess[bytes]) -> RemoteUnavailable:
+        return RemoteUnavailable(
             f"cannot read from {self.name}: {_CREDENTIAL.sub('', said(done.stderr))}",
             self._connection_hint,
         )
@@ -322,7 +354,7 @@ class Remote:
         """Back off while the forge limits the rate. A compare-and-set is safe to send again."""
         for pause_s in (*_BACKOFF_S, None):
             time.sleep(max(0.0, _resting_until.get(self.identity, 0.0) - time.monotonic()))
-            done = self._run_once(args, stdin)
+            done = self._run_watched(args, stdin)
             if done.returncode == 0 or not _RATE_LIMITED.search(done.stderr):
                 return done
             if pause_s:
@@ -333,16 +365,35 @@ class Remote:
             "wait some minutes, then run the command again",
         )
 
-    def _run_once(self, args: Sequence[str], stdin: bytes) -> subprocess.CompletedProcess[bytes]:
+    def _run_watched(self, args: Sequence[str], stdin: bytes) -> subprocess.CompletedProcess[bytes]:
+        """Run it so that a kill leaves none of its locks here for good."""
+        if args[0] == "ls-remote":
+            return self._run_once(args, stdin, self.timeout_s)
+        own = ["shallow.lock", f"{self.tracking('')}**/*.lock"]
+        if args[0] != "fetch":  # a push of a branch moves the user's tracking ref
+            own = [f"refs/remotes/{self.name}/**/*.lock"]
+        with self.repo.refs.stale_locks.watching(*REF_LOCKS, *own) as git:
+            done = self._run_once(args, stdin, self.timeout_s)
+            git.was_killed = not 0 <= done.returncode <= 129 or done.stderr.startswith(NO_ANSWER)
+        return done
+
+    def _run_once(
+        self, args: Sequence[str], stdin: bytes, timeout_s: float
+    ) -> subprocess.CompletedProcess[bytes]:
         unattended = not has_terminal()
         quiet = {"GIT_TERMINAL_PROMPT": "0", "GCM_INTERACTIVE": "never"} if unattended else {}
         git = self.repo.git._replace(env=quiet).with_config(f"remote.{self.name}.mirror=false")
         if _PUSH_ADDRESS in args:
             rule = settings.as_variables([(f"url.{self._urls[0]}.insteadOf", _PUSH_ADDRESS)])
             git = git._replace(env=quiet | rule)
-        done = run_bounded(git, args, stdin, timeout_s=self.timeout_s, unattended=unattended)
+        done = run_bounded(git, args, stdin, timeout_s=timeout_s, unattended=unattended)
         done.stderr += b" (foundry.remoteTimeout)" * done.stderr.startswith(NO_ANSWER)
         return done
+
+
+def _listed(output: bytes) -> dict[str, Oid]:
+    rows = (line.split("\t") for line in os.fsdecode(output).split("\n") if line)
+    return {name: Oid(oid) for oid, name in rows}
 
 
 def _timeout_s(repo: Repo) -> float:

@@ -22,7 +22,8 @@ def history_kept(repo: Repo) -> Iterator[None]:
         yield
     finally:
         if not whole.isdisjoint(repo.shallow_commits()):
-            _uncut(repo, whole)
+            with repo.refs.stale_locks.watching("shallow.lock"):
+                _uncut(repo, whole)
 
 
 def _uncut(repo: Repo, commits: set[str]) -> None:

@@ -20,6 +20,10 @@ from foundry_git.model.schedule import require_gate
 from foundry_git.model.state import State
 from foundry_git.model.step import Step
 
+#: In place of a lease's nonce, in the reservation of an effect that is in doubt only for a copy.
+NEVER_STARTED = ""
+COPIED = "its store is a copy or was restored, and knows nothing of what happened since"
+
 
 class EffectReserved(Fact, frozen=True):
     type = "effect.reserved"
@@ -66,6 +70,38 @@ class EffectExited(Fact, frozen=True):
 
     def apply(self, state: State, event: Event) -> None:
         _open(state, self.key).exit_reason = self.reason
+
+
+class EffectDoubted(Fact, frozen=True):
+    """The reserved effect was not started, since the store that was copied may have done it."""
+
+    type = "effect.doubted"
+    key: str
+
+    def apply(self, state: State, event: Event) -> None:
+        reservation = _open(state, self.key)
+        reservation.nonce, reservation.exit_reason = NEVER_STARTED, COPIED
+
+
+class RunCopied(Fact, frozen=True):
+    """It takes on the doubt of a copied store, as it is shared from there or forked there."""
+
+    type = "run.copied"
+    may_seal = is_bookkeeping = True
+
+    def apply(self, state: State, event: Event) -> None:
+        state.head.is_copy = True
+
+
+class RunVouched(Fact, frozen=True):
+    """A person has said that no effect happened after the copy, other than those recorded."""
+
+    type = "run.vouched"
+    is_bookkeeping = True
+    by: str
+
+    def apply(self, state: State, event: Event) -> None:
+        state.head.is_copy = False
 
 
 class EffectCompleted(Fact, frozen=True):
@@ -121,12 +157,15 @@ def in_doubt(state: State, key: str, detail: str = "") -> EffectInDoubt:
     resolve = resolve_command(head, key)
     # A lease from `lease acquire` is still held after this error, so `resolve` needs its token.
     token = f" --token {head.lease.token}" if head.lease and not head.lease.locked else ""
+    if_not = "if it did not"
+    if head.reserved[key].nonce == NEVER_STARTED:
+        if_not = "if neither it nor any other effect that is not recorded here did"
     return EffectInDoubt(
         f"effect {key!r} of run {head.id} may or may not have happened "
         f"({reason}{detail}); it was not run again",
         "check the outside system, then",
         Hint("if it happened", f"{resolve} --done{token}"),
-        Hint("if it did not", f"{resolve} --retry{token}"),
+        Hint(if_not, f"{resolve} --retry{token}"),
     )
 
 

@@ -167,6 +167,7 @@ class Head(Struct, omit_defaults=True):
     lease: Lease | None = None
     remote: str | None = None
     is_closed: bool = False  # it is on its way to `remote`, from another host
+    is_copy: bool = False  # it comes from a copied store, and nobody has said what happened since
     started: bool = False
     landed: bool = False
     steps: dict[str, StepState] = field(default_factory=dict)

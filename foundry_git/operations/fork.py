@@ -23,9 +23,9 @@ from foundry_git.model.stack import RunStacked, is_on_its_target, stage_of
 from foundry_git.model.state import State
 from foundry_git.model.text import did_you_mean, some_of, storable
 from foundry_git.operations.cancel import cancel
-from foundry_git.operations.fork_effects import check_no_repeat
+from foundry_git.operations.fork_effects import check_no_repeat, inherited_doubt
 from foundry_git.operations.inside_step import refuse_inside_step
-from foundry_git.operations.open_run import Opened, open_run
+from foundry_git.operations.open_run import Opened, check_one_place, open_run
 from foundry_git.operations.sealing import (
     PARAMS,
     Drafting,
@@ -51,6 +51,7 @@ from foundry_git.runner.returning_work import (
 from foundry_git.runner.stack import find_parent
 from foundry_git.store import leases, local_flags
 from foundry_git.store.pins import pin
+from foundry_git.store.remote_ids import skip_look
 from foundry_git.store.runs import Runs
 
 _INPUTS = ("profile", "overlay", PARAMS, "parent")
@@ -70,10 +71,12 @@ def fork(
     remote_name: str | None,
     reporter: Reporter,
     params: Mapping[str, str] | None = None,
+    local: bool = False,
 ) -> State:
     """The new run inherits the parameters, the candidate and finished work, and no evidence."""
     repo = runs.repo
     refuse_inside_step(repo, "fork a run")
+    check_one_place(remote_name, local=local)
     opened = open_run(runs, parent_id, remote_name)
     parent, remote = opened.state.without_prediction(), opened.remote
     remote = remote or named_remote(repo, remote_name)
@@ -91,6 +94,8 @@ def fork(
         wanted = plan_inputs(
             drafting(known.plan.sealed_base, known.plan.start_branch).plan, _INPUTS
         )
+        if local:
+            skip_look(runs, known)
         return join(runs, known, wanted | {"parent": parent_id}, remote)
     leases.check_free(repo, parent.head)
     footing = _footing(Opened(runs, parent, remote), drafting)
@@ -98,12 +103,13 @@ def fork(
     warn_of_uncommitted(repo, reporter, only_the_profile=True)
     if parent.plan.overlay_digest and overlay is None:
         reporter.warning(f"the overlay of run {parent_id} is not used; to use it, add --overlay")
-    run_id = draft.choose_id(run_id)
+    has_own_id, run_id = local or run_id is None, draft.choose_id(run_id)
     pin(repo, run_id, lambda: footing.base)
     facts = _inheritance(runs, parent, step, run_id, footing._replace(draft=draft))
     _warn_of_old_values(parent, draft.plan, facts, reporter)
     if not repeat_effects:
-        check_no_repeat(runs, parent, draft.plan, replacing=replace)
+        check_no_repeat(runs, parent, draft.plan, remote, replacing=replace)
+        facts += inherited_doubt(runs, parent)
     if replace and parent.head.can_go_on:
         cancelled = cancel(runs, parent_id, remote=remote_name)
         if cancelled.head.token != parent.head.token + 1:
@@ -117,7 +123,16 @@ def fork(
             f"what the failed step had written is commit {short(unfinished)}; the fork starts "
             "without it, and `checkout` has it until that step succeeds"
         )
-    return join(runs, state, plan_inputs(draft.plan, _INPUTS) | {"parent": parent_id}, remote)
+    state = join(runs, state, plan_inputs(draft.plan, _INPUTS) | {"parent": parent_id}, remote)
+    if has_own_id:
+        skip_look(runs, state)
+    if remote and not repeat_effects and not state.head.started:
+        try:  # another clone may have forked it at the same time, unseen until now
+            check_no_repeat(runs, parent, draft.plan, remote, replacing=replace, but=run_id)
+        except Usage:
+            cancel(runs, run_id, remote=remote.name)
+            raise
+    return state
 
 
 def _footing(forked: Opened, drafting: Drafting) -> Footing:

@@ -14,6 +14,7 @@ from foundry_git.runner.pull_request import check_not_merged
 from foundry_git.store import leases, remote_sync
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.remote_choice import deciding_remote, default_remote
+from foundry_git.store.remote_ids import skip_look
 from foundry_git.store.runs import Runs
 from foundry_git.store.session import Session
 
@@ -73,6 +74,17 @@ def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
     if not (fetched and remote_sync.was_accepted(runs, run_id)):  # what came may be a fork's copy
         remote_sync.sync(runs, remote, run_id)
     return Opened(runs, runs.ledger.state(run_id), remote)
+
+
+def keep_local(runs: Runs, run_id: str, remote_name: str | None) -> None:
+    """Do what --local asks of a run that exists: its effects start whatever a remote has."""
+    check_one_place(remote_name, local=True)
+    skip_look(runs, runs.get_or_archived(run_id))
+
+
+def check_one_place(remote_name: str | None, *, local: bool) -> None:
+    if local and remote_name is not None:
+        raise Usage("a run is either shared or local, so give --remote or --local", "leave one out")
 
 
 def with_token(runs: Runs, run_id: str, token: int) -> Session:

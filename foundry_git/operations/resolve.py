@@ -1,6 +1,11 @@
 """`resolve`: settling an effect in doubt on a person's word."""
 
-from foundry_git.model.effect_events import EffectAbandoned, completion_conflict
+from foundry_git.model.effect_events import (
+    NEVER_STARTED,
+    EffectAbandoned,
+    RunVouched,
+    completion_conflict,
+)
 from foundry_git.model.errors import ArtifactConflict, NotFound
 from foundry_git.model.events import RunFinished
 from foundry_git.model.fact import Fact
@@ -15,6 +20,7 @@ from foundry_git.runner.steps.land import finish_landing
 from foundry_git.store import effects
 from foundry_git.store.revisions import RevisionLog
 from foundry_git.store.runs import Runs
+from foundry_git.store.witness import Witness
 
 
 def resolve_effect(
@@ -45,7 +51,22 @@ def resolve_effect(
         finish_landing(runs.repo, session.state)
         session.append(*facts)
         session.flush_and_push()
+    if isinstance(facts[0], RunVouched) and not session.remote:
+        session.witness.vouch(session.head)
     return session.state
+
+
+def _not_done(opened: Opened, key: str, who: str) -> list[Fact]:
+    """Return the events for `--retry`. In a copied store, that word is for the whole run."""
+    runs, state, _ = opened
+    head, why = state.head, "a person said that it did not happen"
+    doubted = [name for name, held in head.reserved.items() if held.nonce == NEVER_STARTED]
+    # A plan's later effects wait for this one. A program's need not, so its word must be asked for.
+    speaks_for_all = key in doubted or not state.plan.is_external or is_once(state.plan)
+    if not (speaks_for_all and Witness(runs.repo, runs.ledger, head.id).is_copy(head)):
+        return [EffectAbandoned(key, why, who)]
+    freed = [*(name for name in doubted if name != key), key]
+    return [RunVouched(who), *(EffectAbandoned(name, why, who) for name in freed)]
 
 
 def _resolution(opened: Opened, key: str, result: str | None) -> list[Fact]:
@@ -58,7 +79,7 @@ def _resolution(opened: Opened, key: str, result: str | None) -> list[Fact]:
     if key in head.reserved:
         if result is not None:
             return [effects.completion(key, result, by=who)]
-        return [EffectAbandoned(key, "a person said that it did not happen", who)]
+        return _not_done(opened, key, who)
     conflict = head.blocked_by and head.blocked_by.code == ArtifactConflict.code
     its_turn = step in next_action(state.plan, head).steps
     if result is None and conflict and its_turn and isinstance(step, Publish):

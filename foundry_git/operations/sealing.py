@@ -30,8 +30,8 @@ from foundry_git.model.plan import PROFILES_PATH, Plan
 from foundry_git.model.reporter import Reporter
 from foundry_git.model.state import State
 from foundry_git.model.text import one_line, some_of, title_of, typed_text
-from foundry_git.operations.move_archive import share_evidence
-from foundry_git.operations.share import share
+from foundry_git.operations.share import share, share_archived
+from foundry_git.operations.unpushed_history import check_pushed
 from foundry_git.store import remote_sync
 from foundry_git.store.archive import in_own_archive
 from foundry_git.store.archive_host import Host
@@ -134,6 +134,8 @@ def seal_draft(
     trusted: bool = True,
 ) -> State:
     """The new run; or another with that id, if one was sealed meanwhile."""
+    if remote:  # now, so that a refusal leaves no run behind
+        check_pushed(remote, [draft.plan.sealed_base], branch=draft.plan.start_branch)
     artifacts = [step.artifact for step in draft.plan.steps_of(Publish)]
     latest = {name: RevisionLog(runs.repo, "artifact", name, remote).latest() for name in artifacts}
     return runs.seal(
@@ -223,7 +225,7 @@ def _check_archived_there(runs: Runs, state: State, remote: Remote) -> None:
     """Or the remote's other clones would find the id free."""
     head = state.head
     if own := in_own_archive(runs.repo, head.id):
-        share_evidence(own, remote)
+        share_archived(runs, own, remote)
     elif not remote.is_at(head.remote) and Host(runs.repo, remote).get(head.id) is None:
         deciding_remote(runs.repo, head, remote.name, offline=True)
 

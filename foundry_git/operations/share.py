@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from foundry_git.git.remote import Remote
 from foundry_git.model import events as ev
+from foundry_git.model.effect_events import RunCopied
 from foundry_git.model.errors import FoundryError, Hint, RemoteDeclined, RunExists, Usage
 from foundry_git.model.evidence import RevisionLink
 from foundry_git.model.fold import parse_event
@@ -13,11 +14,13 @@ from foundry_git.model.state import State
 from foundry_git.operations.inside_step import refuse_inside_step
 from foundry_git.operations.move_archive import share_evidence
 from foundry_git.operations.open_run import Opened
+from foundry_git.operations.unpushed_history import check_run_can_go
 from foundry_git.store import moved_hosts, remote_sync
-from foundry_git.store.archive import in_own_archive
+from foundry_git.store.archive import Archived, in_own_archive
 from foundry_git.store.remote_choice import deciding_remote, default_remote
 from foundry_git.store.revisions import RevisionLog
 from foundry_git.store.runs import Runs
+from foundry_git.store.witness import Witness
 
 
 def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = False) -> State:
@@ -25,7 +28,7 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
     if restore:
         refuse_inside_step(runs.repo, "restore a run on its remote")
     if runs.find(run_id) is None and (found := in_own_archive(runs.repo, run_id)):
-        share_evidence(found, default_remote(runs.repo, remote_name, pushing=True))
+        share_archived(runs, found, default_remote(runs.repo, remote_name, pushing=True))
         return found.state()
     state = runs.verified(run_id)
     if state.head.remote:
@@ -40,18 +43,31 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
     remote_sync.sync(runs, remote, run_id)
     if not remote_sync.was_accepted(runs, run_id):
         moved_hosts.refuse_new_run(remote)
-    offer_revisions(runs, run_id, remote)
     opened = Opened(runs, runs.get(run_id), remote)
+    head = opened.state.head
+    if head.remote is None:
+        check_run_can_go(runs, opened.state, remote)
+    offer_revisions(runs, run_id, remote)
     try:
-        if opened.state.head.remote:
+        if head.remote:
             return opened.flush()
-        opened.record(ev.RunShared(remote.identity))
+        # Whoever takes the run on there has to know that it may lack effects.
+        witness = Witness(runs.repo, runs.ledger, run_id)
+        is_copy = head.outcome != "succeeded" and witness.is_copy(head)
+        opened.record(*([RunCopied()] if is_copy else []), ev.RunShared(remote.identity))
     except (RemoteDeclined, RunExists):
         # Other clones may hold a run that is being restored, so it cannot become this one's alone.
         if not restore and not remote_sync.was_accepted(runs, run_id):
             _withdraw(runs, run_id)
         raise
     return runs.get(run_id)
+
+
+def share_archived(runs: Runs, found: Archived, remote: Remote) -> None:
+    """Put a run of this repository's archive in the remote's, with the commits that it keeps."""
+    if not found.row.is_forgotten:
+        check_run_can_go(runs, found.state(), remote)
+    share_evidence(found, remote)
 
 
 def not_shared(run_id: str, parent: State, remote: Remote) -> Usage:

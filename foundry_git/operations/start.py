@@ -21,6 +21,7 @@ from foundry_git.model.schedule import reword_command
 from foundry_git.model.state import State
 from foundry_git.model.text import typed_text
 from foundry_git.operations.moved_base import accounts_for
+from foundry_git.operations.open_run import check_one_place
 from foundry_git.operations.sealing import (
     PARAMS,
     Draft,
@@ -36,6 +37,7 @@ from foundry_git.operations.sealing import (
 from foundry_git.operations.start_after import open_parent, seal_after
 from foundry_git.operations.start_from import seal_from
 from foundry_git.store import local_flags
+from foundry_git.store.remote_ids import skip_look
 from foundry_git.store.runs import Runs
 
 _PROFILE_INPUTS = ("story", "profile", "overlay", PARAMS, "base", "source", "parent", "--after")
@@ -57,8 +59,10 @@ def seal(
     message: str | None = None,
     after: str | None = None,
     params: Mapping[str, str] | None = None,
+    local: bool = False,
 ) -> State:
     """Seal a plan, or find the run that has this id and was sealed from the same inputs."""
+    check_one_place(remote_name, local=local)
     repo, remote = runs.repo, named_remote(runs.repo, remote_name)
     story = None if story is None else typed_text(story, "the story", limits.STORY_BYTES)
     message = None if message is None else typed_text(message, "the message", limits.MESSAGE_BYTES)
@@ -94,6 +98,8 @@ def seal(
         state = seal_after(parent, story, message, run_id=run_id, drafting=drafting)
     else:
         state = _seal_at(runs, base, story, message, run_id, remote, drafting, reporter)
+    if local or run_id is None:
+        skip_look(runs, state)
     if message not in (None, state.head.message):
         how = reword_command(state.head)
         reporter.warning(f"run {state.head.id} exists, and keeps its message; to change it: {how}")
@@ -147,8 +153,10 @@ def create(
     plan: Any,
     remote_name: str | None,
     base: Oid | None = None,
+    local: bool = False,
 ) -> State:
     """A run whose plan is the caller's own JSON, or the run with this id, story and plan."""
+    check_one_place(remote_name, local=local)
     custom = msgspec.json.decode(codec.encode_user_json(plan, "the plan"))
     remote = named_remote(runs.repo, remote_name)
     base = base or runs.repo.commit("HEAD")
@@ -156,4 +164,7 @@ def create(
     state = find_run(runs, run_id, remote, _PROGRAM_INPUTS) or seal_draft(
         runs, draft.choose_id(run_id), draft, remote
     )
-    return join(runs, state, plan_inputs(draft.plan, _PROGRAM_INPUTS), remote)
+    state = join(runs, state, plan_inputs(draft.plan, _PROGRAM_INPUTS), remote)
+    if local or run_id is None:
+        skip_look(runs, state)
+    return state

@@ -9,6 +9,7 @@ from foundry_git.model import limits
 from foundry_git.model.effect_events import (
     EffectAbandoned,
     EffectCompleted,
+    EffectDoubted,
     EffectReserved,
     EffectRetried,
     in_doubt,
@@ -23,9 +24,13 @@ from foundry_git.model.errors import (
 from foundry_git.model.evidence import RevisionLink
 from foundry_git.model.fact import Fact
 from foundry_git.model.ids import KEY_PATTERN, Digest, Oid, digest_of, short
+from foundry_git.model.kinds.effect import Effect
+from foundry_git.model.once import is_once
+from foundry_git.model.plan import Plan
 from foundry_git.model.text import encode
 from foundry_git.store import leases
 from foundry_git.store.ledger import Ledger
+from foundry_git.store.remote_ids import check_id_is_free
 from foundry_git.store.session import Session
 
 
@@ -46,6 +51,7 @@ class Unfinished(NamedTuple):
     has_probe: bool
     is_reserved: bool
     is_gone: bool  # the process that started it is known to have ended
+    is_in_a_copy: bool  # it is guarded, and the store that this is a copy of may have done it
 
 
 #: `Found`; False if the effect has not happened; None if there is no telling.
@@ -88,7 +94,7 @@ def begin(
 
     `prepare` runs after the probe and before anything is reserved.
     """
-    known = look_up(session, key, request, has_probe=probe is not None)
+    known = look_up(session, key, request, has_probe=probe is not None, idempotent=idempotent)
     if isinstance(known, str):
         return known
     finding = probe() if probe else None
@@ -101,20 +107,32 @@ def begin(
         return recorded(session.runs.ledger, session.run_id, key, request)
     if isinstance(finding, Found):
         return finding.result
+    check_not_doubted(session, facts)
     confirm(session, [facts[-1]])
     return None
 
 
-def look_up(session: Session, key: str, request: Digest, *, has_probe: bool) -> str | Unfinished:
+def look_up(
+    session: Session, key: str, request: Digest, *, has_probe: bool, idempotent: bool
+) -> str | Unfinished:
     """The effect's result, or else how it stands. Call this before its probe."""
     if (result := recorded(session.runs.ledger, session.run_id, key, request)) is not None:
         return result
     reservation = session.head.reserved.get(key)
     if reservation:
         check_request(session.run_id, key, reservation.request_digest, request)
+    if not session.has_own_id and _needs_own_id(session.state.plan, key):
+        check_id_is_free(session.runs, session.head)
+        session.has_own_id = True
+    is_in_a_copy = not idempotent and session.witness.is_copy(session.head)
     # Ask before probing: a process that ends during the probe may have acted after it looked.
     gone = bool(has_probe and reservation and is_gone(session, key))
-    return Unfinished(key, request, has_probe, reservation is not None, gone)
+    return Unfinished(key, request, has_probe, reservation is not None, gone, is_in_a_copy)
+
+
+def _needs_own_id(plan: Plan, key: str) -> bool:
+    """Leave out `once`, whose caller says where the key is kept, and what only moves a ref here."""
+    return not is_once(plan) if plan.is_external else isinstance(plan.step(key), Effect)
 
 
 def opening(
@@ -128,7 +146,8 @@ def opening(
         )
         return [done] if effect.is_reserved else [reserve, done]
     if not effect.is_reserved:
-        return [reserve]
+        is_unsure = effect.is_in_a_copy and finding is None
+        return [reserve, EffectDoubted(key)] if is_unsure else [reserve]
     if finding is False and effect.is_gone:
         return [EffectAbandoned(key, "its probe found it not done", "probe"), reserve]
     if idempotent:
@@ -139,6 +158,12 @@ def opening(
     raise in_doubt(session.state, key, why)
 
 
+def check_not_doubted(session: Session, opening: Sequence[Fact]) -> None:
+    """Raise if those events, which are recorded by now, put the effect in doubt."""
+    if isinstance(last := opening[-1], EffectDoubted):
+        raise in_doubt(session.state, last.key)
+
+
 def may_be_lost(opening: Sequence[Fact], *, idempotent: bool) -> bool:
     """Whether losing those events could only make an effect run again that may."""
     return idempotent and not isinstance(opening[-1], EffectCompleted)
@@ -147,6 +172,7 @@ def may_be_lost(opening: Sequence[Fact], *, idempotent: bool) -> bool:
 def confirm(session: Session, starts: Sequence[Fact]) -> None:
     """Pass on the events that start effects. If that fails, none of those effects may start."""
     try:
+        session.witness.advance(session.synced_head)
         session.flush_and_push()
     except BaseException:
         why = "it was not started, as its reservation was not confirmed"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 import msgspec
 
@@ -255,6 +256,9 @@ class Ledger:
                 self.database.rows(f"DELETE FROM endings WHERE number = {number}", run_id)
                 self.database.rows("DELETE FROM runs WHERE id = ?", run_id)
                 self._set_flag(run_id, local_flags.ARCHIVED, "yes")
+        for run_id in gone:
+            with suppress(OSError):  # a user who may only read has changed a private copy
+                self.witness_path(run_id).unlink()
         return gone
 
     def is_archived(self, run_id: str) -> bool:
@@ -284,6 +288,14 @@ class Ledger:
         sql = "SELECT digest FROM events WHERE run = ? ORDER BY seq DESC LIMIT 1"
         digest: Digest | None = self.database.value(sql, run_id)
         return digest
+
+    def digest_at(self, run_id: str, seq: int) -> Digest | None:
+        sql = "SELECT digest FROM events WHERE run = ? AND seq = ?"
+        digest: Digest | None = self.database.value(sql, run_id, seq)
+        return digest
+
+    def witness_path(self, run_id: str) -> Path:
+        return self.database.path.parent / "witnesses" / run_id
 
     def flag(self, run_id: str, name: str) -> str:
         sql = "SELECT value FROM marks WHERE run = ? AND name = ?"

@@ -8,6 +8,8 @@ ACCEPTED = "accepted"
 SUSPECT = "suspect"
 #: Set for the plan that was sealed here, or that the user named with --trust-plan.
 TRUSTED_PLAN = "trusted-plan"
+#: Set once no remote is to be asked for the run's id: it was made up, is --local, or was free.
+OWN_ID = "own-id"
 #: The folder that `checkout` last made for the run.
 CHECKOUT = "checkout"
 #: A pinned commit, on the candidate of that time, of what a failed work step had written.

@@ -252,7 +252,7 @@ def is_copied(repo: Repo, run_id: str) -> bool:
 def _forget_copied(repo: Repo, run_id: str) -> None:
     if is_copied(repo, run_id):
         repo.refs.clear_stale_locks(_COPIED)
-        repo.git.text("update-ref", "-d", _COPIED + run_id)
+        repo.refs.run("update-ref", "-d", _COPIED + run_id)
 
 
 def _check_not_a_copy(runs: Runs, remote: Remote, run_id: str) -> None:

@@ -190,6 +190,7 @@ class Runs:
         """Record a new run, in the ledger and the journal. None if the id was taken meanwhile."""
         from foundry_git.store.flush import flush_journal
         from foundry_git.store.pins import pin
+        from foundry_git.store.witness import Witness
 
         repo, ledger = self.repo, self.ledger
         ledger.database.check_writable()  # or Git would be the first to fail, and less clearly
@@ -211,6 +212,8 @@ class Runs:
         ]
         trust = {local_flags.TRUSTED_PLAN: digest, local_flags.trusted_base(digest, base): "sealed"}
         state = ledger.create(facts, flags=trust if trusted else {})
+        if state:
+            Witness(repo, ledger, run_id).begin(state.head)
         flush_journal(repo, ledger, run_id)
         return state
 

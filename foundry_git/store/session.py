@@ -33,6 +33,7 @@ from foundry_git.store.flush import flush_journal
 from foundry_git.store.ledger import now
 from foundry_git.store.pins import pin
 from foundry_git.store.runs import Runs, new_nonce
+from foundry_git.store.witness import Witness
 
 BATCH_EVENTS = 100
 _URGENT = (EffectCompleted, EffectAbandoned)
@@ -63,6 +64,11 @@ class Session:
         self.lease = state.head.lease
         #: The lease before this one ended in a crash or a takeover.
         self.recovering = False
+        self.witness = Witness(self.repo, runs.ledger, self.run_id)
+        #: The run as of the last write that is known to be on the disk.
+        self.synced_head = state.head
+        #: No remote has to be asked for the run's id any more.
+        self.has_own_id = remote is not None
         self._pid = os.getpid()
         self._lock: int | None = None
         self._flushed_seq = 0
@@ -141,7 +147,10 @@ class Session:
             leases.fence(self.repo, overtaken)
             if leases.is_dead(self.repo, overtaken):
                 leases.forget(self.repo, self.head, overtaken)
-        self.runs.ledger.set_flag(self.run_id, local_flags.SUSPECT, "")
+        if self.runs.ledger.flag(self.run_id, local_flags.SUSPECT):
+            if self.witness.is_original():  # only the ledger was lost, and --takeover is the word
+                self.witness.vouch(self.head)
+            self.runs.ledger.set_flag(self.run_id, local_flags.SUSPECT, "")
         tip = flush_journal(self.repo, self.runs.ledger, self.run_id)
         if self.remote is None:
             self._flushed_seq = tip.seq
@@ -221,6 +230,8 @@ class Session:
             self.state = self.runs.ledger.append(
                 self.run_id, facts, token=self.token, guard=self._check_fence, synced=synced
             )
+            if synced:
+                self.synced_head = self.head
             if self.remote and any(isinstance(fact, _URGENT) for fact in facts):
                 self._urgent_seq = self.head.seq
         except Exception as raised:
@@ -309,6 +320,7 @@ class Session:
         try:
             leases.forget(self.repo, self.head, self.lease.nonce)
             self._send()
+            self.witness.close(self.head)
         finally:
             self._close()
             self.runs.on_release(self.state)

@@ -19,11 +19,14 @@ from foundry_git.model.candidate import (
     RunRebased,
 )
 from foundry_git.model.effect_events import (
+    COPIED,
     EffectAbandoned,
     EffectCompleted,
+    EffectDoubted,
     EffectExited,
     EffectReserved,
     EffectRetried,
+    RunVouched,
 )
 from foundry_git.model.evidence import Request, RevisionLink
 from foundry_git.model.fact import Event
@@ -204,6 +207,10 @@ class Timeline:
                 self._start(event, fact.key, "running")
             case EffectExited():
                 self._open[fact.key] = self._end(event, fact.key, "in doubt", fact.reason)
+            case EffectDoubted():
+                self._open[fact.key] = self._end(event, fact.key, "in doubt", COPIED)
+            case RunVouched():
+                self._note(event, "vouched for", f"after a copy or a restore, by {fact.by}")
             case EffectCompleted():
                 self._end(event, fact.key, "done", self._completion(fact))
                 self.published += [fact.revision] if fact.revision else []

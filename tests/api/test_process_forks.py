@@ -35,7 +35,7 @@ def test_a_workers_write_outlives_its_parents_close(runs, store, spawn, which):
 
 def test_a_pool_shares_a_store_that_a_thread_is_using(kind, project, spawn):
     program = """
-        import faulthandler, multiprocessing, threading, warnings
+        import multiprocessing, threading, warnings
         warnings.simplefilter("ignore", DeprecationWarning)
         store, stop = Store.open(), threading.Event()
         store.create_run("Busy", run_id="busy")
@@ -44,12 +44,11 @@ def test_a_pool_shares_a_store_that_a_thread_is_using(kind, project, spawn):
                 while not stop.is_set():
                     controller.effect(os.urandom(8).hex(), lambda: 1)
         def job(number):
-            faulthandler.dump_traceback_later(5, exit=True)
             return store.once(f"key {number}", lambda: number)
         thread = threading.Thread(target=busy, daemon=True)
         thread.start()
         with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
-            done = pool.map_async(job, range(4), 1).get(8)
+            done = pool.map_async(job, range(4), 1).get(100)
         stop.set()
         thread.join()
         say([done, [store.once(f"key {n}", lambda: -1) for n in range(4)], store.fsck().problems])

@@ -15,6 +15,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.store.journal import local_journal
 from foundry_git.store.runs import Runs
 from foundry_git.store.session import Session
+from foundry_git.system.file_identity import identify
 from tests.helpers import TIMEOUT_S
 
 RUN = "job"
@@ -138,6 +139,16 @@ def lose_ledger(runs):
 def restore_ledger(runs, backup):
     lose_ledger(runs)
     runs.ledger_path.write_bytes(backup.read_bytes())
+
+
+def as_original(top):
+    """Make each store under `top`, which a test has copied, pass for the one that it copied."""
+    for path in top.glob("**/foundry/witnesses/*"):
+        with path.open("r+b") as file:
+            position = file.read(96)
+            file.truncate(0)
+            file.seek(0)
+            file.write(position + json.dumps(identify(file.fileno())).encode())
 
 
 def stored_files(project):

@@ -25,6 +25,7 @@ from foundry_git.operations.resume import Drive
 @click.option("--replace", is_flag=True, help="Cancel RUN.")
 @click.option("--repeat-effects", is_flag=True, help="Go ahead even if an effect could repeat.")
 @options.remote()
+@options.local
 @options.driving
 def fork_command(
     call: Invocation,

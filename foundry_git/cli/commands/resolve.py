@@ -31,7 +31,8 @@ def resolve_command(
 ) -> None:
     """Say whether an effect that is in doubt has happened.
 
-    KEY is the name of the effect step, or the key that your own controller reserved.
+    KEY is the name of the effect step, or the key that your own controller reserved. In a copied
+    or restored store, --retry also says that no other unrecorded effect of the run happened.
     """
     if done == retry or (retry and result_file):
         resolve = shlex.join(["git", "foundry", "resolve", run, key])

@@ -7,6 +7,7 @@ from foundry_git.cli.driving import WAITING, drive, show_detached
 from foundry_git.cli.invocation import Invocation, command, error_fields, error_text
 from foundry_git.model.errors import Hint, Usage
 from foundry_git.operations.detach import resume_all_detached
+from foundry_git.operations.open_run import keep_local
 from foundry_git.operations.resume import Drive, resume_all
 
 
@@ -19,6 +20,7 @@ from foundry_git.operations.resume import Drive, resume_all
     "--all", "every", is_flag=True, help="Resume every run that is idle and needs no person."
 )
 @options.remote("The Git remote that the run is shared on.")
+@options.local
 @click.option("--takeover", is_flag=True, help="Take the lease even if another controller has it.")
 @click.option(
     "--wait",
@@ -41,6 +43,7 @@ def resume_command(
     call: Invocation,
     run: str | None,
     every: bool,
+    local: bool,
     waiting_ok: bool,
     runners: tuple[str, ...],
     ttl_s: float | None,
@@ -57,6 +60,11 @@ def resume_command(
     if every and how_keys["out_of_order"]:
         hint = Hint("name the run", "git foundry resume RUN --out-of-order")
         raise Usage("--out-of-order does not go with --all", hint)
+    if local and run is None:
+        hint = Hint("name the run", "git foundry resume RUN --local")
+        raise Usage("--local does not go with --all", hint)
+    if local and run is not None:
+        keep_local(call.runs, run, how_keys["remote"])
     how = Drive(runners=runners, ttl_s=ttl_s, wait_s=wait_s or 0.0, **how_keys)
     if run is None:
         return _drive_all(call, how, waiting_ok=waiting_ok)

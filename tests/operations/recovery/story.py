@@ -19,6 +19,7 @@ from foundry_git.store.journal import local_journal
 from foundry_git.store.ledger import Ledger
 from foundry_git.store.runs import Runs
 from tests.helpers import Project, step
+from tests.store.support import as_original
 
 RUN = "story"
 COMMANDS = ("run", "approve", "resume")
@@ -196,6 +197,7 @@ class Story:
 def _copy(source, destination):
     shutil.rmtree(destination, ignore_errors=True)
     subprocess.run(["cp", "-Rp", source, destination], check=True)
+    as_original(destination)
     # A snapshot stands for the state after a crash, and a copy of a lock file proves no death.
     if source.stat().st_dev == destination.stat().st_dev:
         for lock in source.glob("project/.git/foundry/locks/*"):

@@ -8,6 +8,7 @@ import pytest
 from foundry_git import Store
 from tests.helpers import FULL, Project
 from tests.runner.support import LAND, Driver, work
+from tests.store.support import as_original
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +48,7 @@ def test_a_kill_at_any_write_loses_nothing(tmp_path, command, shared):
     for point in range(1 + shared, listed.count("failpoint ") + 1, stride):
         shutil.rmtree(top)
         shutil.copytree(saved, top, symlinks=True)
+        as_original(top)
         project.foundry(*words, env={"GIT_FOUNDRY_FAILPOINT": f"*:{point}:kill"}, status=-9)
         project.foundry(*words)
         run = Driver(project, "f" if "--id" in words else "r")

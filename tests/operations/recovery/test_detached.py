@@ -10,6 +10,7 @@ from foundry_git.store import leases
 from tests.helpers import FULL, Project
 from tests.operations.notify_support import listen, notices, wait_for_detached
 from tests.runner.support import LAND, REVIEW, Driver, effect, lines, work
+from tests.store.support import as_original
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +41,7 @@ def test_a_kill_at_any_write_is_seen_and_repeats_no_notice(tmp_path, monkeypatch
     for point in range(1, points + 1, stride):
         shutil.rmtree(top)
         shutil.copytree(saved, top, symlinks=True)
+        as_original(top)
         done = project.foundry("resume", "r", "--detach", env=_at(f"*:{point}:kill"), status=None)
         assert done.returncode == 0 or "(signal 9)" in done.stderr, done.stderr
         wait_for_detached(project, "r")

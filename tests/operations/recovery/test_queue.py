@@ -19,6 +19,7 @@ from tests.operations.queue_support import (
     start,
 )
 from tests.runner.support import LAND, lines
+from tests.store.support import as_original
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +49,7 @@ def test_a_queue_killed_at_any_write_lands_each_run_once(tmp_path, monkeypatch, 
     for point in range(stride // 2 + 1, points + 1, stride):
         shutil.rmtree(top)
         shutil.copytree(saved, top, symlinks=True)
+        as_original(top)
         # The threads differ from one time to the next, so a late point may not be reached.
         done = project.foundry(
             *words, env={"GIT_FOUNDRY_FAILPOINT": f"*:{point}:kill"}, status=None

@@ -13,6 +13,7 @@ from tests.helpers import FULL, Project, step
 from tests.programs import needs, ssh_key
 from tests.runner.support import check, effect, lines
 from tests.stateful import commands
+from tests.store.support import as_original
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +50,7 @@ class Sweep:
                     assert store.fsck().problems == [], point
             shutil.rmtree(self.top)
             shutil.copytree(self._saved, self.top, symlinks=True)
+            as_original(self.top)
 
     def obey(self, clone, outcome, start):
         """Run the hint that starts with those words."""

@@ -12,6 +12,7 @@ from foundry_git.operations import decide
 from foundry_git.store.runs import Runs
 from tests.helpers import Project, step
 from tests.programs import script
+from tests.store.support import as_original
 
 RUN_REF = "refs/foundry/runs/fix"
 CI = ("--remote", "origin", "--runner", "ci")
@@ -133,6 +134,7 @@ class World:
         def restore():
             shutil.rmtree(self.path)
             shutil.copytree(saved, self.path, symlinks=True)
+            as_original(self.path)
 
         return restore
 

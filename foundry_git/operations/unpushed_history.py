@@ -1,0 +1,102 @@
+"""Keeping a share from uploading commits of the user's that the remote lacks.
+
+A journal has its run's bases as parents, so pushing it sends all of their history. The check is
+made as a run is first shared. From then on, its bases come from the remote.
+"""
+
+import shlex
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from foundry_git.git.remote import Remote
+from foundry_git.model.candidate import ConflictMarked
+from foundry_git.model.errors import Hint, NotFound, Usage
+from foundry_git.model.fact import Fact
+from foundry_git.model.fold import parse_event
+from foundry_git.model.ids import Oid, short
+from foundry_git.model.queue import BasePredicted
+from foundry_git.model.stack import RunStacked
+from foundry_git.model.state import State
+from foundry_git.model.text import count
+from foundry_git.store.runs import Runs
+
+
+def check_run_can_go(runs: Runs, state: State, remote: Remote) -> None:
+    """Raise if the run names a commit whose history holds anything but candidates of runs."""
+    own = list(_facts(runs, state))
+    candidates = _candidates_around(runs, state)
+    named = set[Oid]()
+    for fact in own:
+        # The other side of a conflict is a candidate, or else the commit that --from handed over.
+        is_conflict = isinstance(fact, ConflictMarked)
+        named.update(oid for oid in fact.commits() if oid in candidates or not is_conflict)
+    head = state.without_prediction().head
+    # A candidate that has landed here, and become a base, is a commit on the user's branch.
+    on_a_branch = {state.plan.sealed_base}
+    if not (head.stacked_on or head.landed):
+        on_a_branch.add(head.base)
+    check_pushed(remote, named, but=candidates - on_a_branch, branch=state.plan.start_branch)
+
+
+def check_pushed(
+    remote: Remote, commits: Collection[Oid], *, but: Collection[Oid] = (), branch: str | None
+) -> None:
+    """Raise unless the remote has the history of `commits`, apart from the commits in `but`."""
+    repo = remote.repo
+    # The base of a key of `once` is nobody's work.
+    roots = ((oid, repo.objects.commit(oid)) for oid in commits if repo.objects.exists(oid))
+    wanted = [oid for oid, one in roots if one.parents or one.tree != repo.empty_tree]
+
+    def lacking(there: Collection[Oid]) -> list[Oid]:
+        lines = "".join([*(f"{oid}\n" for oid in wanted), *(f"^{oid}\n" for oid in there)])
+        flags = ("--ignore-missing", "--topo-order", "--stdin")
+        listed = repo.git.text("rev-list", *flags, stdin=lines.encode())
+        return [Oid(oid) for oid in listed.split() if oid not in but]
+
+    if not wanted or not lacking(known := remote.known_branch_tips()):
+        return
+    listed = remote.list_refs()
+    known |= set(listed.values())
+    if listed and (missing := lacking(known)):  # a ref that has moved on may still hold them
+        known |= remote.commits_in_common([oid for oid in wanted if oid not in but] + missing[:1])
+    if not (missing := lacking(known)):
+        return
+    name, tip = shlex.quote(remote.name), missing[0]
+    target = shlex.quote(f"refs/heads/{branch}") if branch else "refs/heads/BRANCH"
+    push = Hint("if they may go there", f"git push {name} {tip}:{target}")
+    if not any(ref.startswith("refs/heads/") for ref in listed):
+        raise Usage(
+            f"{remote.name} has no branch yet, so sharing would upload all of the history up to "
+            f"{short(tip)}; nothing was shared",
+            push,
+        )
+    raise Usage(
+        f"sharing would upload {count(len(missing), 'commit')} of yours that {remote.name} lacks, "
+        f"up to {short(tip)}; nothing was shared",
+        push,
+        Hint("to share only what they change", f"git foundry run --from {tip} --remote {name}"),
+        Hint(f"or start a run without them, with --base {remote.name}/{branch or 'BRANCH'}"),
+    )
+
+
+def _facts(runs: Runs, state: State) -> Iterator[Fact]:
+    return (parse_event(line, f"an event of {state.head.id}").fact for line in runs.lines(state))
+
+
+def _candidates_around(runs: Runs, first: State) -> set[Oid]:
+    """Return the candidates of the run, and of the runs that it was forked from or built on."""
+    found, seen, todo = set[Oid](), {first.head.id}, [first]
+    while todo:
+        state = todo.pop()
+        others = {state.head.parent}
+        for fact in _facts(runs, state):
+            if isinstance(fact, RunStacked | BasePredicted):
+                others.add(fact.run)
+            candidate = getattr(fact, "candidate", None)
+            if candidate and candidate not in (getattr(fact, "base", None), state.plan.sealed_base):
+                found.add(candidate)
+        for name in filter(None, others - seen):
+            seen.add(name)
+            with suppress(NotFound):  # its candidates then count as the user's commits
+                todo.append(runs.get_or_archived(name))
+    return found

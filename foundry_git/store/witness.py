@@ -1,0 +1,131 @@
+"""Telling whether this store knows of every effect that an unshared run has started.
+
+Each such run has a small file beside the ledger. It names its own inode, so a copy of it is seen
+to be one. It also names the event at which the run last started an effect, so a ledger that has
+gone back to before that event is seen too. A rename of the store changes neither.
+
+The file is never synced. After a power cut it can only be behind the ledger, or empty.
+"""
+
+import os
+import threading
+from contextlib import suppress
+
+import msgspec
+
+from foundry_git.git.repo import Repo
+from foundry_git.model.head import Head
+from foundry_git.store import local_flags
+from foundry_git.store.ledger import Ledger
+from foundry_git.system import permissions
+from foundry_git.system.file_identity import FileIdentity, identify
+
+_POSITION_BYTES = 96
+
+
+class Witness:
+    def __init__(self, repo: Repo, ledger: Ledger, run_id: str) -> None:
+        self._home, self._ledger = repo.home, ledger
+        self._path = ledger.witness_path(run_id)
+        self._is_copy: bool | None = None  # None: it has not been looked at
+        self._noted: Head | None = None  # what this object last wrote
+        self._turn = threading.Lock()
+
+    def is_copy(self, head: Head) -> bool:
+        """Return whether effects of the run may have started that this store has no record of."""
+        if head.is_copy or head.remote:
+            return head.is_copy
+        if self._is_copy is None:
+            self._is_copy = not self._agrees(head)
+        return self._is_copy
+
+    def begin(self, head: Head) -> None:
+        """Make a new run's file. One that is there was left by a run that the ledger has lost."""
+        if not self._path.exists():
+            self._replace(head)
+
+    def vouch(self, head: Head) -> None:
+        """Take the store as it is for the whole truth, on a person's word."""
+        self._replace(head)
+        self._is_copy = False
+
+    def is_original(self) -> bool:
+        """Return whether the file is the one that was written here, whatever the ledger holds."""
+        found = self._read()
+        return found is not None and found[0]
+
+    def advance(self, synced: Head) -> None:
+        """Note that the run has come as far as `synced`. Call this before an effect starts."""
+        if self._is_copy is not False or synced.remote:
+            return
+        with self._turn:
+            if self._noted is None:
+                self._replace(synced)
+            elif synced.seq > self._noted.seq:
+                self._overwrite(synced)
+            else:
+                return
+            self._noted = synced
+
+    def close(self, head: Head) -> None:
+        """Remove the file once no effect can follow here, in the run or in a fork of it."""
+        with self._turn, suppress(OSError):  # the run's own events are recorded by now
+            if head.remote or head.outcome == "succeeded" or (head.outcome and not head.steps):
+                self._path.unlink(missing_ok=True)
+            elif self._noted:
+                self._replace(self._noted)
+
+    def _agrees(self, head: Head) -> bool:
+        if (found := self._read()) is None:
+            return self._was_sealed_here(head)
+        is_original, seq, digest = found
+        return is_original and self._ledger.digest_at(head.id, seq) == digest
+
+    def _read(self) -> tuple[bool, int, str] | None:
+        """Return whether it is the original, and the event that it names. None if it is lost."""
+        try:
+            with self._path.open("rb") as file:
+                data, actual = file.read(), identify(file.fileno())
+            seq, digest = data[:_POSITION_BYTES].decode().split()
+            written = msgspec.json.decode(data[_POSITION_BYTES:], type=FileIdentity)
+            return actual.is_same_file(written), int(seq), digest
+        except (FileNotFoundError, ValueError, msgspec.DecodeError):
+            return None
+
+    def _was_sealed_here(self, head: Head) -> bool:
+        """Judge a run that has no file, by its age. A copy of Foundry Home is younger than it."""
+        descriptor = os.open(self._home, os.O_RDONLY)
+        try:
+            born_s = identify(descriptor).born_ns / 1e9
+        finally:
+            os.close(descriptor)
+        is_ours = self._ledger.flag(head.id, local_flags.TRUSTED_PLAN)
+        return bool(is_ours) and born_s <= head.created_at.timestamp()
+
+    def _replace(self, head: Head) -> None:
+        """Write the file on a new inode, which shows up a backup that is later written over it."""
+        permissions.make_folder(self._path.parent)
+        draft = self._path.with_name(f".{os.urandom(8).hex()}")
+        try:
+            with draft.open("xb") as file:
+                file.write(_position(head) + msgspec.json.encode(identify(file.fileno())))
+            permissions.inherit(draft)
+            draft.replace(self._path)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+
+    def _overwrite(self, head: Head) -> None:
+        try:
+            descriptor = os.open(self._path, os.O_WRONLY)
+        except FileNotFoundError:
+            self._replace(head)
+            return
+        try:
+            os.write(descriptor, _position(head))
+        finally:
+            os.close(descriptor)
+
+
+def _position(head: Head) -> bytes:
+    return f"{head.seq} {head.digest}".encode().ljust(_POSITION_BYTES)
