@@ -20,8 +20,12 @@ def may_skip(repo: Repo, state: State, step: Test) -> bool:
 def unmatched_paths(repo: Repo, state: State, step: Test) -> list[str]:
     """The pathspecs that match no file. A typo in one must not switch the test off for good."""
     nothing = Oid(repo.git.text("hash-object", "-t", "tree", "--stdin"))
-    pathspecs = (*step.paths, *(state.plan.setup_files or ()))
-    return [one for one in pathspecs if not _differ(repo, nothing, state.head.candidate, one)]
+    candidate, setup_files = state.head.candidate, state.plan.setup_files or ()
+    unmatched = [one for one in step.paths if not _differ(repo, nothing, candidate, one)]
+    # `setupFiles` may name files that the project has yet to gain, so one match is enough.
+    if setup_files and not _differ(repo, nothing, candidate, *setup_files):
+        unmatched += setup_files
+    return unmatched
 
 
 def _differ(repo: Repo, old: Oid, new: Oid, *pathspecs: str) -> bool:

@@ -48,7 +48,8 @@ def test_the_rebase_flag_is_harmless_with_no_branch_to_follow(project, driver):
 
 def test_rebasing_gives_up_on_a_target_that_never_rests(project, driver, monkeypatch):
     monkeypatch.setattr("foundry_git.runner.driver.MOST_REBASES", 2)
-    project.profile(work(), check(f"git -C '{project.path}' commit -qm x --allow-empty"), LAND)
+    move_main = f"cd '{project.path}'; echo x >> app.txt; git commit -qam x"
+    project.profile(work("touch new"), check(move_main), LAND)
     driver.seal()
 
     driver.refused("REF_CONFLICT", driver.resume, rebase=True)
