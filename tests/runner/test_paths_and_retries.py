@@ -31,7 +31,9 @@ def packages(project):
 def test_a_test_is_skipped_only_if_nothing_that_it_needs_has_changed(
     project, driver, change, paths, status
 ):
-    run = driver.run(work(change, allowEmpty=True), check(paths=paths), LAND, setupFiles=["lock", "*.new"])
+    run = driver.run(
+        work(change, allowEmpty=True), check(paths=paths), LAND, setupFiles=["lock", "*.new"]
+    )
     assert statuses(run)["test"] == (status, int(status != "skipped")) and run.status == "succeeded"
     if change != "true":
         said = project.foundry("verify", "main").stdout
