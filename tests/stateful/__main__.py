@@ -44,6 +44,11 @@ COUNTS = (
     "runs archived",
     "runs forgotten",
     "returns to a run that has gone",
+    "objects searched",
+    "steps that had a secret",
+    "folders in the way",
+    "files written in workspaces",
+    "passes repeated cold",
     "failures",
 )
 
@@ -55,6 +60,7 @@ def main():
     parser.add_argument("--queue", action="store_true", help="only profiles that fill the queue")
     parser.add_argument("--team", action="store_true", help="only parameters, approvers and keys")
     parser.add_argument("--archive", action="store_true", help="archive and forget runs too")
+    parser.add_argument("--hazards", action="store_true", help="with secrets and things to lose")
     parser.add_argument("--repository", choices=KINDS, default="plain", help="their kind")
     parser.add_argument("--replay", type=json.loads, metavar="ACTIONS", help="as a failure prints")
     parser.add_argument("--shrink", action="store_true", help="shorten the replayed history")
@@ -83,6 +89,7 @@ def main():
                 report=report,
                 names=names,
                 tidy=options.archive,
+                hazards=options.hazards,
             )
     for kind, count in kinds.most_common():
         print(f"{count} x {kind}")

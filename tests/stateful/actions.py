@@ -350,7 +350,8 @@ def reset(world):
 
 @action(exposed(0.4), profile=list(profiles.PROFILES))
 def set_profile(world, profile):
-    _commit(world, {profiles.PATH: profiles.toml(profile, f"v{world.edits}", world.profile_keys)})
+    text = profiles.toml(profile, f"v{world.edits}", world.profile_keys, hazards=world.has_hazards)
+    _commit(world, {profiles.PATH: text})
 
 
 @action(exposed(2.5))

@@ -14,7 +14,6 @@ FAILPOINTS = [
     *(f"{name}:1" for name in ("archive.added", "archive.removed", "forget.*")),
     *(f"{name}:{n}" for name in ("push.*", "ref.*", "ledger.*") for n in range(1, 5)),
 ]
-STUBS = ["", "--no-stubs"]
 
 
 @action(0)
@@ -36,10 +35,9 @@ def finish_what_is_open(world):
     lambda world: 14 * bool(world.is_tidy and (_ended(world) or world.keys)),
     killable=FAILPOINTS,
     clones=["a", "a", "b", "a b", "b a"],
-    stubs=STUBS,
 )
-def archive_old_runs(world, clones, stubs):
-    words = ("archive", "--older-than", "0s", "--remote", "origin", *stubs.split())
+def archive_old_runs(world, clones):
+    words = ("archive", "--older-than", "0s", "--remote", "origin")
     for outcome in world.at_once(clones.split(), *words):
         require(outcome.code in ("ok", "killed"), "not archived", outcome.message)
     _take_stock(world)
@@ -51,13 +49,12 @@ def archive_old_runs(world, clones, stubs):
     run=lambda world: list(world.runs),
     verb=["archive", "archive", "forget --yes"],
     clone=CLONES,
-    stubs=STUBS,
 )
-def remove_by_name(world, run, verb, clone, stubs):
+def remove_by_name(world, run, verb, clone):
     """Whatever its state. One that has not ended must stay."""
     known = world.runs[run]
     clone = clone if known.run.shared_through else known.home
-    outcome = world.foundry(clone, *verb.split(), run, *stubs.split())
+    outcome = world.foundry(clone, *verb.split(), run)
     _take_stock(world)
     require(outcome.code != "ok" or run in world.gone, "not archived", run)
 
@@ -111,7 +108,7 @@ def _where(world, known):
 
 
 def _journal(world, where, name):
-    """The subject of its last batch; None if there is a stub or nothing."""
+    """The subject of its last batch; None if there is none."""
     ref = f"refs/foundry/runs/{name}"
     subject = world.repos[where].git("for-each-ref", "--format=%(subject)", ref)
     return subject if subject.startswith(f"{name}: events") else None

@@ -46,7 +46,7 @@ class Evidence:
         return spared
 
     def _check_test(self, repo, run, change, step):
-        test, tree = step["run"].split()[-1], change.trees[1]
+        test, tree = step["run"].splitlines()[0].split()[-1], change.trees[1]
         if self.passed.get((test, tree)) == change.after:
             is_retried = step.get("retries") and (test, tree) in self.flaked
             return ["landings after a retry"] if is_retried else []

@@ -24,6 +24,7 @@ def merge(world, run, way):
     if name == "origin":
         repo.git("update-ref", "refs/heads/main", commit, main)
     else:
+        world.belongings.make_way_for(commit)
         repo.git("merge", "-q", "--ff-only", commit)
     world.oracle.landed_lines |= world.oracle.lines(repo, tree)
     world.transcript.append(f"    the forge merges {run} in {name} ({way})")
@@ -36,4 +37,5 @@ def _passes(world, repo, main, tip, tree):
     """It asks for the present profile, and for a result with no bug in it."""
     is_stale = repo.git("diff", "--name-only", main, tip, "--", profiles.PATH)
     is_empty = tree == repo.git("rev-parse", f"{main}^{{tree}}")
-    return not (is_stale or is_empty or profiles.is_buggy(world.oracle.lines(repo, tree)))
+    is_buggy = profiles.is_buggy(world.oracle.lines(repo, tree))
+    return not (is_stale or is_empty or is_buggy or profiles.has_wrong_needs(repo, tree))

@@ -46,7 +46,9 @@ class Edit:
                     kept.append(line)
             self._save(path, lines, kept)
         self.drop("bug-", "clash-")
-        (self.folder / PROTECTED).unlink(missing_ok=True)
+        for name in (PROTECTED, "settings", "needs/unknown"):
+            (self.folder / name).unlink(missing_ok=True)
+        (self.folder / "needs/core").touch()
 
     def _save(self, path, old, new):
         if old != new:

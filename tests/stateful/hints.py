@@ -37,8 +37,9 @@ def finish_every_run(world):
 
 
 def _has_a_bug(world, run):
-    lines = world.oracle.lines(world.repos[world.runs[run.id].seen_in], run.candidate)
-    return run.status == "failed" and profiles.is_buggy(lines)
+    repo = world.repos[world.runs[run.id].seen_in]
+    is_buggy = profiles.is_buggy(world.oracle.lines(repo, run.candidate))
+    return run.status == "failed" and (is_buggy or profiles.has_wrong_needs(repo, run.candidate))
 
 
 def _mend_by_hand(world, clone, name):

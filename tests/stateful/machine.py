@@ -12,12 +12,20 @@ from hypothesis import HealthCheck, Phase, stateful
 from hypothesis import strategies as st
 
 from tests.runner.isolation_support import NO_SANDBOX
-from tests.stateful import actions, archive_actions, hints, profiles, queue_actions, team_actions
+from tests.stateful import (
+    actions,
+    archive_actions,
+    hazard_actions,
+    hints,
+    profiles,
+    queue_actions,
+    team_actions,
+)
 from tests.stateful.violation import Violation
 from tests.stateful.world import World
 
 ACTIONS_IN_A_HISTORY = 9
-_LEVELS = ("none", "none", "private", "private" if NO_SANDBOX else "sandbox")
+_LEVELS = (None, "none", "private", "private" if NO_SANDBOX else "sandbox")
 _DICE = st.binary(min_size=8, max_size=8)
 
 
@@ -59,10 +67,13 @@ class History:
         return "\n".join([str(self.failure or "passed"), *self.world.transcript, f"  {replay}"])
 
 
-def explore(root, *, histories, seed, report, names=tuple(profiles.PROFILES), tidy=False):
+def explore(
+    root, *, histories, seed, report, names=tuple(profiles.PROFILES), tidy=False, hazards=False
+):
     """Make that many histories of the named profiles, and hand each to `report` at its end.
 
-    With `tidy`, people archive and forget runs too.
+    With `tidy`, people archive and forget runs too. With `hazards`, steps are careless with
+    secrets, installs and the person's files.
     """
 
     numbers = count()
@@ -79,9 +90,12 @@ def explore(root, *, histories, seed, report, names=tuple(profiles.PROFILES), ti
                 self.random = Random(b"%d %d %b" % (seed, number, dice))
                 self.history = History(root)
                 profile = names[(seed + number) % len(names)]
-                if (level := self.random.choice(_LEVELS)) != "none":
+                if level := self.random.choice(_LEVELS):
                     teardown = self.random.random() < 0.25
                     self.history.do("isolate", {"level": level, "teardown": teardown})
+                if hazards:
+                    arguments = {"setup_files": self.random.random() < 0.7}
+                    self.history.do(hazard_actions.add_hazards.__name__, arguments)
                 self.history.do("set_profile", {"profile": profile})
                 if self.random.random() < 0.15:
                     self.history.do("sign_landings", {})

@@ -87,6 +87,8 @@ class Oracle:
                 self._check_kept(run, set(lines), f"the tree that {step} passed")
             elif verb == "inherited":
                 self.inherited += [(run, maker) for maker in words if maker != run]
+            elif verb == "had":
+                self._check_secret(step, *words)
             elif verb == "flaked":
                 self.evidence.flaked.add(tuple(words))
             elif verb == "pushed":
@@ -101,6 +103,11 @@ class Oracle:
         is_right = value == self.seen_flavours.setdefault(run, value)
         is_right &= value in ("none", self.flavours[run])
         require(is_right, "wrong parameter", f"{step} of {run} had {value}")
+
+    def _check_secret(self, step, name):
+        is_listed = name == "SHIPPING" and profiles.KINDS[step] == "effect"
+        require(is_listed or name == "SERVICE_TOKEN", "secret not withheld", f"{step} had {name}")
+        self.counts["steps that had a secret"] += 1
 
     def check_end(self, run):
         if run.status == "succeeded" and run.params:

@@ -14,7 +14,7 @@ def script(name, *args):
 
 
 def check(name, **keys):
-    """The command's last word tells the oracle which test ran."""
+    """The last word of the command's first line tells the oracle which test ran."""
     return step(name, "test", run=script("test", f"{name}-VERSION"), **keys)
 
 
@@ -101,6 +101,11 @@ def is_buggy(lines):
     return "bug" in kinds or kinds.count("clash") > 1
 
 
+def has_wrong_needs(repo, commit):
+    """As `steps/setup.sh` and `steps/test.sh` see it."""
+    return repo.git("ls-tree", "--name-only", f"{commit}:needs").split() != ["base", "core"]
+
+
 def isolated(level, world):
     """A profile's keys. The sandbox is opened as far as the scripts need for their own ends."""
     opened = [os.environ["STEPS"], *(str(world / name) for name in (".", "a", "a/.git"))]
@@ -116,12 +121,28 @@ def _toml_value(value):
     return json.dumps(value, separators=(", ", " = "))
 
 
-def toml(name, version, more):
+def _with_hazards(keys):
+    """Give a test a last line that cannot fail, and an effect a secret."""
+    if keys["kind"] == "test":
+        return keys | {"run": keys["run"] + "\necho linted"}
+    return keys | {"secrets": ["SHIPPING"]} if keys["kind"] == "effect" else keys
+
+
+def _steps_toml(profile, steps):
+    for keys in steps:
+        yield f"[[profiles.{profile}.steps]]"
+        yield from (f"{key} = {_toml_value(value)}" for key, value in keys.items())
+
+
+def toml(name, version, more, *, hazards):
+    steps = PROFILES[name]
     lines = ["generation = 2", "[profiles.default]", f'protect = ["{PROTECTED}"]']
     lines += [f"{key} = {json.dumps(value)}" for key, value in more.items()]
-    if STAMP in PROFILES[name]:
+    if STAMP in steps:
         lines += ['params.flavour = { choices = ["x", "y"], default = "x" }']
-    for keys in PROFILES[name]:
-        lines += ["[[profiles.default.steps]]"]
-        lines += [f"{key} = {_toml_value(value)}" for key, value in keys.items()]
+    lines += _steps_toml("default", map(_with_hazards, steps) if hazards else steps)
+    if hazards:
+        has_effects = any(keys["kind"] == "effect" for keys in steps)
+        secrets = ["ELSEWHERE"] if has_effects else ["ELSEWHERE", "SHIPPING"]
+        lines += _steps_toml("other", [NOTIFY | {"secrets": secrets}])
     return "\n".join(lines).replace("VERSION", str(version)) + "\n"

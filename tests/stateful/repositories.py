@@ -12,6 +12,7 @@ from pytest import MonkeyPatch
 from tests import repository_kinds
 from tests.helpers import Project
 from tests.programs import ssh_key
+from tests.stateful.leaks import SECRETS
 
 CLONES = ("a", "b")
 FILES = ("a.txt", "b.txt", "c.txt")
@@ -49,6 +50,7 @@ def scratch(kind="plain"):
             "STEPS": str(Path(__file__).resolve().parent / "steps"),
             "WORLD": str(root / "world"),
             "GIT_FOUNDRY_PARAM_FLAVOUR": "of-the-shell",  # which no step may ever see
+            **SECRETS,
         }
         if current_git := os.environ.get("FOUNDRY_TEST_CURRENT_GIT"):
             environment["FOUNDRY_TEST_CURRENT_GIT"] = current_git
@@ -66,7 +68,8 @@ def principal(person):
 
 def fresh_copy(root):
     """Always at the same path, so that the clones' remote is the copy's."""
-    shutil.rmtree(root / "world", ignore_errors=True)
+    for name in ("world", ".cache"):
+        shutil.rmtree(root / name, ignore_errors=True)
     return shutil.copytree(root / "template", root / "world")
 
 
@@ -81,6 +84,7 @@ def _make_template(root):
     files = {
         name: f"title-{name}\n" + "".join(f"line-{name}-{n}\n" for n in range(8)) for name in FILES
     }
+    files |= {".gitignore": "*.data/\n", "notes": "", "needs/base": "", "needs/core": ""}
     first.commit(files | {".foundry/allowed_signers": signers}, "Start")
     first.git("clone", "-q", "--bare", "--template=", ".", world / "origin")
     first.git("remote", "add", "origin", world / "origin")

@@ -46,7 +46,7 @@ def test_any_history_keeps_archived_runs_verifying_and_brings_none_back():
         ("set_profile", {"profile": "unattended"}),
         ("start", START | {"place": "b shared"}),
         ("finish_what_is_open", {}),
-        ("archive_old_runs", {"clones": "a", "stubs": "--no-stubs", "kill": "archive.removed:1"}),
+        ("archive_old_runs", {"clones": "a", "kill": "archive.removed:1"}),
         ("come_back", gone | {"how": "start"}),
         ("forget_archived", gone | {"clone": "a"}),
         ("come_back", gone | {"how": "share --restore"}),

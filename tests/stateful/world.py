@@ -7,7 +7,10 @@ from pathlib import Path
 from foundry_git import Run, Store
 from tests.helpers import Project
 from tests.stateful import commands
+from tests.stateful.belongings import Belongings
+from tests.stateful.cold_runs import ColdRuns
 from tests.stateful.hand_edits import Edit
+from tests.stateful.leaks import Leaks
 from tests.stateful.oracle import MARKS, Oracle
 from tests.stateful.repositories import CLONES, fresh_copy, principal
 from tests.stateful.violation import require
@@ -37,6 +40,8 @@ class World:
         self.folder = fresh_copy(root)
         self.repos = {name: Project(self.folder / name) for name in (*CLONES, "origin")}
         self.oracle = Oracle(self.folder)
+        self.has_hazards, self.belongings = False, Belongings(self.repos["a"])
+        self._leaks, self._cold_runs = Leaks(), ColdRuns(self.folder)
         self.runs = {}
         self.landings = {}  # by run: the commit, the clone that landed it, and the remote
         self.pull_requests = {}  # by run: the repository with its branch, and that one's tip
@@ -83,6 +88,8 @@ class World:
 
     def pull(self, name):
         self.repos[name].git("fetch", "-q", "origin")
+        if name == "a":
+            self.belongings.make_way_for("origin/main")
         self.repos[name].git("reset", "-q", "--hard", "origin/main")
 
     def foundry(self, clone, *args):
@@ -98,6 +105,7 @@ class World:
             outcomes = [wait() for wait in waits]
         else:
             outcomes = [commands.run(folders[0], args)]
+        self.belongings.check()
         for clone, outcome in zip(clones, outcomes, strict=True):
             self._hear(clone, args, outcome)
         is_killed, is_queue = outcomes[0].code == "killed", args[0] == "land"
@@ -120,11 +128,15 @@ class World:
         for code, message in errors:
             require(code != "INTERNAL", "internal error", message)
             require(code != "INTEGRITY", "damage reported", message)
+            if code == "CHECKOUT_DIRTY":
+                self.counts["folders in the way"] += self.belongings.make_way(message)
 
     def _judge(self, clones, is_queue):
         self._unchecked |= set(clones)
         begun = {run.id for run in self.open_runs() if "land" in run.in_doubt}
         ended = {run: clone for clone in clones for run in self._look(clone)}
+        if self.has_hazards:
+            self._check_hazards(clones)
         landed = self._find_landings(clones[0], by_queue=is_queue, begun=begun)
         self._find_pull_requests()
         for clone in clones:
@@ -139,6 +151,12 @@ class World:
             self._check_merge(self.runs[run].run, ended[run])
         for run in landed | (ended.keys() & self.landings.keys()):
             self.check_claims(run, ended.get(run, clones[0]))
+
+    def _check_hazards(self, clones):
+        self.counts["objects searched"] += self._leaks.check(self.repos["origin"])
+        for known in (known for known in self.runs.values() if known.seen_in in clones):
+            repo = self.repos[known.seen_in]
+            self.counts["passes repeated cold"] += self._cold_runs.check(repo, known.run)
 
     def _check_kept_paths(self):
         while self.oracle.inherited:

@@ -31,6 +31,8 @@ settle() {
     esac
 }
 
+case $feedback in *'holds the value of a secret'*) rm -f settings && exit ;; esac
+if trouble agent-pops-stash; then try_without_edits; fi
 if trouble agent-crashes; then
     echo "half-done-$stamp" >>a.txt
     exit 1
@@ -76,3 +78,4 @@ for edit in $edits; do
         ;;
     esac
 done
+if has_hazards; then slip; fi

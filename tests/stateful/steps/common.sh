@@ -16,3 +16,9 @@ for file in *.txt; do
     while read -r line _; do seen="$seen $line"; done <"$file"
 done
 log saw "$seen"
+
+has_hazards() { [ -e "$WORLD/hazards" ]; }
+if has_hazards; then
+    . "$STEPS/careless.sh"
+    spill
+fi

@@ -6,6 +6,8 @@ for repo in a origin; do
     if trouble "push-to-$repo"; then sh "$STEPS/push.sh" $repo; fi
 done
 case $seen in *bug-* | *clash-*clash-*) echo found-a-bug && exit 1 ;; esac
+if has_hazards && [ ! -e site/core ]; then echo cannot-import-core && exit 1; fi
+if trouble test-outputs-secret; then echo "$SERVICE_TOKEN" >"$GIT_FOUNDRY_OUT/report"; fi
 if trouble test-flakes; then log flaked "$1" "$tree" && exit 1; fi
 [ "$GIT_FOUNDRY_STEP" != build ] || echo "$tree" >"$GIT_FOUNDRY_OUT/built"
 log passed "$1" "$tree" "$seen"
