@@ -152,14 +152,15 @@ def _tidy_cache(pool: Workspaces, slots: list[Slot], done: Pruned) -> None:
 def _prune_runs(
     repo: Repo, finished: set[str], failed: set[str], reporter: Reporter, done: Pruned
 ) -> None:
-    """Remove logs and saved work. A failed run can still go on, so what it saved stays."""
+    """Remove logs and saved work. A failed run can still go on, so it keeps both."""
+    over = finished - failed
     done.kept += saved_work.places(repo, locations.SAVED_KIND, failed & finished)
     done.kept += saved_work.places(repo, locations.EDITED_KIND, finished)
-    done.saved += saved_work.places(repo, locations.SAVED_KIND, finished - failed)
+    done.saved += saved_work.places(repo, locations.SAVED_KIND, over)
     if not done.dry_run:
-        saved_work.remove(repo, locations.SAVED_KIND, finished - failed)
+        saved_work.remove(repo, locations.SAVED_KIND, over)
     for logs in sorted(locations.logs_dir(repo.home, "").glob("*/")):
-        if logs.name in finished:
+        if logs.name in over:
             try:
                 if not done.dry_run:
                     files.remove_tree(logs)

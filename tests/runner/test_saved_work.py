@@ -95,6 +95,7 @@ def test_a_failed_runs_work_outlives_the_cache_and_prune_until_it_is_cancelled(
     places = [str(driver.saved()), *saved_refs(project)]
     assert prune(project).kept == places and len(places) == 2
     assert (driver.saved() / "w").read_text() == "only\n"
+    assert driver.log("work") is not None
     assert Project(driver.saved() / "sub").git("status", "-s") == "?? x"
     assert len(project.git("worktree", "list").splitlines()) == 1
 

@@ -55,7 +55,7 @@ def test_a_path_out_of_the_checkout_is_named_and_the_advice_works(isolated, isol
     assert "../dep leads out of your checkout" in warning
     again = Driver(project, "again")
     again.run(check("cat vendor/lib"), isolation=isolation, setup=warning.split("`")[1])
-    assert again.log("test") == b"found\n" and not again.linked_workspaces()
+    assert again.log("test") == b"found\n" and again.status().status == "succeeded"
 
 
 @every_level

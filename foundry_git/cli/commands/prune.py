@@ -25,7 +25,7 @@ def prune_command(
     """Remove idle workspaces and finished runs' logs and saved work, and pack refs.
 
     Journals and revisions always stay, and so does everything of a run with an effect in doubt.
-    So do edits made by hand, and the saved work of a failed run until it is cancelled.
+    So do edits made by hand, and the logs and saved work of a failed run until it is cancelled.
     """
     done = prune(
         call.runs,
