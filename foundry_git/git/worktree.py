@@ -141,9 +141,13 @@ class Worktree:
             write_shared(self._admin / "locked", _WHY_LOCKED)
 
     def release(self) -> None:
+        """Undo `hold`, and open its records to the group that shares the repository."""
         self.head.close()
         if self._is_held:
             (self._admin / "locked").unlink(missing_ok=True)
+        for path in self._admin.glob("*") if self._repo.shared_bits else ():
+            if not (path.is_symlink() or path.name.startswith("config")):  # those are the user's
+                permissions.inherit(path)
 
     def is_linked(self) -> bool:
         """Whether `create` has begun in this folder."""

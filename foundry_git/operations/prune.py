@@ -81,7 +81,7 @@ def prune(
         _prune_lock_files(repo, free, heads, done)
     if (heads or pins) and not dry_run:
         repo.refs.clear_stale_locks(locations.PINS)
-        repo.git.output("pack-refs", "--all")
+        repo.refs.run("pack-refs", "--all")
     return done
 
 
@@ -185,7 +185,7 @@ def _prune_pins(
             done.pins += [ref for ref in pinned.values() if repo.refs.age_s(ref) > _SEALING_S]
     if done.pins and not done.dry_run:
         orders = "".join(f"delete {ref}\n" for ref in done.pins)
-        repo.git.output("update-ref", "--stdin", stdin=os.fsencode(orders))
+        repo.refs.run("update-ref", "--stdin", stdin=os.fsencode(orders))
 
 
 def _unneeded(runs: Runs, head: Head, pinned: set[str]) -> set[str]:

@@ -163,7 +163,7 @@ def test_prune_removes_a_finished_runs_leftovers_and_never_its_journal(story):
     assert contents(story.root) == before
     assert story.project.json("prune") == planned | {"dryRun": False}
     gone = [*planned["workspaces"], *planned["logs"], *planned["lockFiles"]]
-    assert planned.pop("kept") == []
+    assert planned.pop("kept") == planned.pop("saved") == []
     assert all(planned.values()) and not any(map(os.path.exists, gone))
     assert git("for-each-ref", "--format=%(refname)", "refs/foundry/") == JOURNAL
     assert JOURNAL in (story.project.path / ".git/packed-refs").read_text()
