@@ -162,6 +162,8 @@ def test_a_cancelled_task_leaves_its_effect_in_doubt(store):
 
 @pytest.mark.parametrize(("commit", "result"), [(1, "second"), (2, "first")])
 def test_a_cancellation_during_a_write_loses_nothing(store, slow_commit, commit, result):
+    store.create_run("A job", run_id=RUN, local=True)  # or its first write is for the look
+
     async def program():
         async with store.control(RUN) as controller:
             reached, go_on = slow_commit(commit)

@@ -74,6 +74,7 @@ def test_joining_a_fetched_run_from_a_later_base_does_not_trust_it(driver, other
 @pytest.mark.parametrize("story", ["A job", "Another job"])
 def test_the_loser_of_a_race_joins_if_it_asked_for_the_same(project, other, monkeypatch, story):
     other.commit({"later.txt": ""})
+    other.git("push", "-q", "origin", "HEAD:refs/heads/later")
     share = sealing.share
 
     def lose(*args):
@@ -94,6 +95,7 @@ def test_the_loser_of_a_race_joins_if_it_asked_for_the_same(project, other, monk
 @pytest.mark.slow
 def test_processes_in_two_clones_that_create_one_run_all_get_it(project, other, spawn):
     other.commit({"later.txt": ""})
+    other.git("push", "-q", "origin", "HEAD:refs/heads/later")
     code = """
         store = Store.open(hear())
         while name := hear():

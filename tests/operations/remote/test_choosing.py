@@ -40,6 +40,7 @@ def test_a_run_is_shared_where_git_pushes_even_if_that_is_named_by_its_address(w
     laptop, fork = world.laptop, bare(world, "fork")
     laptop.git("remote", "add", "fork", fork.path)
     laptop.git("config", "branch.main.pushRemote", fork.path.as_uri())
+    laptop.git("push", "-q", "fork", "main")
     laptop.call("create_run", "Mine", run_id="fix")
     laptop.call("share", "fix")
     assert fork.git("rev-parse", RUN_REF) and not world.tip()

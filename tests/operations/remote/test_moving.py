@@ -126,6 +126,7 @@ def test_a_key_of_once_is_done_on_the_new_host_and_no_key_runs_on_the_old(world)
 
 
 def test_a_held_run_or_a_new_host_that_refuses_leaves_the_old_host_as_it_was(world):
+    world.profile(RELEASE)
     world.laptop.call("create_run", "Mine", run_id="fix", remote="origin")
     host = new_host(world)
     token = world.laptop.json("lease", "acquire", "fix")["token"]
