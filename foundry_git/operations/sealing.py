@@ -135,7 +135,7 @@ def seal_draft(
 ) -> State:
     """The new run; or another with that id, if one was sealed meanwhile."""
     if remote:  # now, so that a refusal leaves no run behind
-        check_pushed(remote, [draft.plan.sealed_base], branch=draft.plan.start_branch)
+        check_pushed(remote, draft.plan, [draft.plan.sealed_base])
     artifacts = [step.artifact for step in draft.plan.steps_of(Publish)]
     latest = {name: RevisionLog(runs.repo, "artifact", name, remote).latest() for name in artifacts}
     return runs.seal(

@@ -14,6 +14,7 @@ from foundry_git.model.errors import Hint, NotFound, Usage
 from foundry_git.model.fact import Fact
 from foundry_git.model.fold import parse_event
 from foundry_git.model.ids import Oid, short
+from foundry_git.model.plan import Plan
 from foundry_git.model.queue import BasePredicted
 from foundry_git.model.stack import RunStacked
 from foundry_git.model.state import State
@@ -35,11 +36,11 @@ def check_run_can_go(runs: Runs, state: State, remote: Remote) -> None:
     on_a_branch = {state.plan.sealed_base}
     if not (head.stacked_on or head.landed):
         on_a_branch.add(head.base)
-    check_pushed(remote, named, but=candidates - on_a_branch, branch=state.plan.start_branch)
+    check_pushed(remote, state.plan, named, but=candidates - on_a_branch)
 
 
 def check_pushed(
-    remote: Remote, commits: Collection[Oid], *, but: Collection[Oid] = (), branch: str | None
+    remote: Remote, plan: Plan, commits: Collection[Oid], *, but: Collection[Oid] = ()
 ) -> None:
     """Raise unless the remote has the history of `commits`, apart from the commits in `but`."""
     repo = remote.repo
@@ -59,24 +60,27 @@ def check_pushed(
     known |= set(listed.values())
     if listed and (missing := lacking(known)):  # a ref that has moved on may still hold them
         known |= remote.commits_in_common([oid for oid in wanted if oid not in but] + missing[:1])
-    if not (missing := lacking(known)):
-        return
-    name, tip = shlex.quote(remote.name), missing[0]
-    target = shlex.quote(f"refs/heads/{branch}") if branch else "refs/heads/BRANCH"
-    push = Hint("if they may go there", f"git push {name} {tip}:{target}")
-    if not any(ref.startswith("refs/heads/") for ref in listed):
-        raise Usage(
-            f"{remote.name} has no branch yet, so sharing would upload all of the history up to "
-            f"{short(tip)}; nothing was shared",
-            push,
-        )
-    raise Usage(
-        f"sharing would upload {count(len(missing), 'commit')} of yours that {remote.name} lacks, "
-        f"up to {short(tip)}; nothing was shared",
-        push,
-        Hint("to share only what they change", f"git foundry run --from {tip} --remote {name}"),
-        Hint(f"or start a run without them, with --base {remote.name}/{branch or 'BRANCH'}"),
-    )
+    if missing := lacking(known):
+        is_empty = not any(ref.startswith("refs/heads/") for ref in listed)
+        raise _refusal(remote, plan, missing, is_empty=is_empty)
+
+
+def _refusal(remote: Remote, plan: Plan, missing: list[Oid], *, is_empty: bool) -> Usage:
+    name, tip, branch = shlex.quote(remote.name), missing[0], plan.start_branch
+    target = shlex.quote(f"refs/heads/{branch or 'BRANCH'}")
+    hints = [Hint("if they may go there", f"git push {name} {tip}:{target}")]
+    what = f"{count(len(missing), 'commit')} of yours, up to {short(tip)}"
+    if is_empty:
+        message = f"{remote.name} has no branch yet, so sharing would upload {what}"
+        return Usage(f"{message}; nothing was shared", *hints)
+    if plan.is_external:
+        hints.append(Hint("or create the run while HEAD is at a commit that is there"))
+    else:
+        take = f"git foundry run --from {tip} --remote {name}"
+        hints.append(Hint("to share only what they change", take))
+        hints.append(Hint(f"or start without them, with --base {remote.name}/{branch or 'BRANCH'}"))
+    message = f"sharing would upload {what}, that {remote.name} lacks; nothing was shared"
+    return Usage(message, *hints)
 
 
 def _facts(runs: Runs, state: State) -> Iterator[Fact]:

@@ -97,6 +97,8 @@ def releasing(project, world):
     def start(*flags):
         hold = 'echo x >> "$WORLD/started"; test $GIT_FOUNDRY_ATTEMPT != 1 || sleep 100'
         project.profile(effect(hold, probe="exit 10"))
+        if "--remote" in flags:
+            project.add_origin()
         started.append(project.start("run", "Do it", "--id", "r", *flags))
         wait_for(lambda: lines(world / "started"), "the effect")
         return started[0]
@@ -109,8 +111,6 @@ def releasing(project, world):
 
 @pytest.mark.slow
 def test_a_copy_of_a_shared_run_waits_for_the_original(project, releasing, tmp_path, world):
-    project.git("init", "-q", "--bare", tmp_path / "origin.git")
-    project.git("remote", "add", "origin", tmp_path / "origin.git")
     releasing("--remote", "origin")
     shell("cp -a project copy", tmp_path)
     copy = Driver(Project(tmp_path / "copy"))

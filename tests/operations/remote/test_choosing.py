@@ -159,6 +159,7 @@ def test_a_hook_that_would_guard_nothing_says_so(project):
 
 @pytest.mark.slow
 def test_a_remote_with_other_object_ids_is_named_at_once(world):
+    world.profile(RELEASE)
     laptop, other = world.laptop, world.path / "other.git"
     is_sha1 = laptop.git("rev-parse", "--show-object-format") == "sha1"
     laptop.git("init", "-q", "--bare", f"--object-format={'sha256' if is_sha1 else 'sha1'}", other)

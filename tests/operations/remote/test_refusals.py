@@ -130,7 +130,7 @@ def test_another_run_with_the_same_id_is_refused_and_ours_goes_on_unshared(world
         world.laptop.call("share", "fix")
     with pytest.raises(errors.RunExists):
         world.laptop.call("share", "fix")
-    assert world.laptop.call("resume", "fix", runners=["ci"]).shared_through is None
+    assert world.laptop.call("resume", "fix", runners=["ci"], local=True).shared_through is None
 
 
 @pytest.mark.parametrize("side", ["server", "laptop"])

@@ -76,9 +76,9 @@ def test_a_profile_from_an_unmerged_branch_runs_only_if_that_branch_is_trusted(w
 
 
 @pytest.mark.slow
-def test_a_base_that_was_not_pushed_is_not_blamed_on_the_choice_of_branch(world):
+def test_a_base_that_is_not_on_main_is_not_blamed_on_the_choice_of_branch(world):
     world.laptop.profile(RELEASE)
-    world.laptop.git("push", "-q", "origin", "main^:refs/heads/main")
+    world.laptop.git("push", "-q", "origin", "main^:refs/heads/main", "main:refs/heads/other")
     world.shared()
     ci = world.ci()
     hint = refused(world, ci, "not on main").hint
