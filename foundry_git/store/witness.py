@@ -9,6 +9,7 @@ The file is never synced. After a power cut it can only be behind the ledger, or
 
 import os
 import threading
+import weakref
 from contextlib import suppress
 
 import msgspec
@@ -29,6 +30,7 @@ class Witness:
         self._path = ledger.witness_path(run_id)
         self._is_copy: bool | None = None  # None: it has not been looked at
         self._noted: Head | None = None  # what this object last wrote
+        self._descriptor = -1  # of the file that this object last made
         self._turn = threading.Lock()
 
     def is_copy(self, head: Head) -> bool:
@@ -62,7 +64,7 @@ class Witness:
             if self._noted is None:
                 self._replace(synced)
             elif synced.seq > self._noted.seq:
-                self._overwrite(synced)
+                os.pwrite(self._descriptor, _position(synced), 0)
             else:
                 return
             self._noted = synced
@@ -107,24 +109,15 @@ class Witness:
         permissions.make_folder(self._path.parent)
         draft = self._path.with_name(f".{os.urandom(8).hex()}")
         try:
-            with draft.open("xb") as file:
-                file.write(_position(head) + msgspec.json.encode(identify(file.fileno())))
+            self._descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            weakref.finalize(self, os.close, self._descriptor)
+            with open(self._descriptor, "wb", closefd=False) as file:
+                file.write(_position(head) + msgspec.json.encode(identify(self._descriptor)))
             permissions.inherit(draft)
             draft.replace(self._path)
         except BaseException:
             draft.unlink(missing_ok=True)
             raise
-
-    def _overwrite(self, head: Head) -> None:
-        try:
-            descriptor = os.open(self._path, os.O_WRONLY)
-        except FileNotFoundError:
-            self._replace(head)
-            return
-        try:
-            os.write(descriptor, _position(head))
-        finally:
-            os.close(descriptor)
 
 
 def _position(head: Head) -> bytes:
