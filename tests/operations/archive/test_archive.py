@@ -244,7 +244,7 @@ def test_fsck_names_an_entry_that_was_changed(world):
 
 
 @pytest.mark.slow
-def test_verify_makes_two_connections_for_any_number_of_runs(world):
+def test_verify_makes_four_connections_for_any_number_of_runs(world):
     set_up(world, WORK, LAND)
     for name in "abcd":
         finish(world, name)
@@ -253,4 +253,4 @@ def test_verify_makes_two_connections_for_any_number_of_runs(world):
     clone.git("config", "remote.origin.uploadpack", f"echo >> '{calls}'; git-upload-pack")
     found = clone.call("verify", "HEAD~4..HEAD", remote="origin")
     assert [one.verdict for one in found.commits] == ["verified"] * 4
-    assert calls.read_text() == "\n" * 2
+    assert calls.read_text() == "\n" * 4  # two for the default branch, and two for the runs
