@@ -24,6 +24,8 @@ def finish_every_run(world):
     while waiting := [known.run for name, known in world.runs.items() if name not in ended]:
         run = _look(world, min(waiting, key=lambda run: tries[_position(world, run)]).id)
         if run.status in ENDS or (run.status == "failed" and run.next is None):
+            if run.status == "cancelled" and run.shared_through:  # a kill may have kept that here
+                world.foundry(world.runs[run.id].home, "share", run.id)
             ended.add(run.id)
             continue
         position = _position(world, run)
