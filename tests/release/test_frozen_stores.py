@@ -53,7 +53,10 @@ def test_its_local_runs_carry_on_and_repeat_nothing(frozen, tmp_path):
     assert project.error("resume", "in-doubt")["code"] == "EFFECT_IN_DOUBT"
     project.foundry("resolve", "in-doubt", "release", "--done")
     assert project.json("resume", "in-doubt")["status"] == "succeeded"
-    assert project.approve("waiting", "--resume")["status"] == "succeeded"
+    project.approve("waiting")
+    assert project.error("resume", "waiting")["code"] == "EFFECT_IN_DOUBT"
+    project.foundry("resolve", "waiting", "release", "--retry")
+    assert project.json("resume", "waiting")["status"] == "succeeded"
     assert (project.path / "waiting.txt").read_text() == "2\n"
     assert (tmp_path / "releases").read_text() == "waiting\n"
     assert project.json("verify")["commits"][0]["verdict"] == "verified"
@@ -110,6 +113,8 @@ def test_the_store_of_format_2_reads_the_same_and_carries_on(team, world, ledger
     again = ("run", "Again", "--id", "forgotten", "--remote", "origin")
     assert team.error(*again)["code"] == "RUN_EXISTS"
     team.approve("forked")
-    team.foundry("land", "forked")
+    team.foundry("land", "forked", status=4)
+    team.foundry("resolve", "forked", "release", "--retry")
+    team.foundry("resume", "forked")
     assert team.json("verify", "main")["commits"][0]["verdict"] == "verified"
     assert (world / "deployed").read_text().split() == ["forked"] and not (world / "told").exists()

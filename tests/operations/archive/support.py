@@ -41,7 +41,7 @@ def finish(world, run="fix", remote="origin"):
 def job(clone, run="job", remote="origin", result="receipt", status="succeeded"):
     """A program's run with one effect, which is quicker to make."""
     with Store.open(clone.path) as store:
-        store.create_run("A job", run_id=run, remote=remote)
+        store.create_run("A job", run_id=run, remote=remote, local=remote is None)
         with store.control(run) as controller:
             controller.effect("charge", lambda: result)
             if status:
