@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from foundry_git.api.controller import Controller, Done, NotDone
     from foundry_git.api.store import Store
     from foundry_git.api.values import LogChunk, OutputFile, Review, Revision, Run, Verification
-    from foundry_git.model.errors import FoundryError
+    from foundry_git.base.errors import FoundryError
 
 __all__ = [
     "Controller",
@@ -24,9 +24,9 @@ __all__ = [
 ]
 
 # Loaded on first use: the command line imports this package too, and `status` must start fast.
-_MODULES = {"FoundryError": "model.errors", "Store": "api.store"}
+_MODULES = {"FoundryError": "base.errors", "Store": "api.store"}
 _MODULES |= dict.fromkeys(("Controller", "Done", "NotDone"), "api.controller")
-_MODULES |= dict.fromkeys(("LogChunk", "OutputFile", "Revision", "Run"), "operations.values")
+_MODULES |= dict.fromkeys(("LogChunk", "OutputFile", "Revision", "Run"), "review.values")
 _MODULES |= dict.fromkeys(("Review", "Verification"), "api.values")
 
 if not TYPE_CHECKING:

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, settings
 
 import foundry_git
 from tests import repository_kinds
+from tests.engine.support import Driver
 from tests.helpers import Project
-from tests.runner.support import Driver
 from tests.store.support import runs, spawn, store
 
 __all__ = ["runs", "spawn", "store"]

@@ -113,8 +113,8 @@ def _watch(channel_descriptor, out, err):
 
 
 def _become(args, cwd, env, umask, out, err):
+    from foundry_git.base import failpoints
     from foundry_git.cli.main import main
-    from foundry_git.system import failpoints
 
     for pipe, number in ((out, 1), (err, 2)):
         os.dup2(pipe, number)

@@ -6,9 +6,9 @@ import subprocess
 import time
 from pathlib import Path
 
-from foundry_git.model.fact import Event
-from foundry_git.model.fold import encode_event
-from foundry_git.model.ids import digest_of
+from foundry_git.base.ids import digest_of
+from foundry_git.store.events import Event
+from foundry_git.store.fold import encode_event
 from tests import fork_server
 
 TIMEOUT_S = 120  # only ever reached by a hang

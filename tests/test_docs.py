@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from foundry_git.model.errors import error_types
+from foundry_git.base.errors import error_types
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import FunctionType
 from typing import ParamSpec, TypeVar
 
-from foundry_git.model.errors import Usage
-from foundry_git.system.files import disk_errors
+from foundry_git.base.errors import Usage
+from foundry_git.base.files import disk_errors
 
 P = ParamSpec("P")
 T = TypeVar("T")

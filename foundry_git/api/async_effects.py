@@ -11,19 +11,19 @@ from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from foundry_git.api.effect_call import UNSTORABLE, EffectCall, raised
-from foundry_git.model import limits
-from foundry_git.model.effect_events import (
+from foundry_git.base import limits
+from foundry_git.base.errors import Fenced, FoundryError
+from foundry_git.base.files import disk_error
+from foundry_git.base.locks import Turns
+from foundry_git.sharing.session import Session
+from foundry_git.store import effects
+from foundry_git.store.effect_events import (
     EffectAbandoned,
     EffectExited,
     EffectReserved,
     EffectRetried,
 )
-from foundry_git.model.errors import Fenced, FoundryError
-from foundry_git.model.fact import Fact
-from foundry_git.store import effects
-from foundry_git.store.session import Session
-from foundry_git.system.files import disk_error
-from foundry_git.system.locks import Turns
+from foundry_git.store.events import Fact
 
 T = TypeVar("T")
 

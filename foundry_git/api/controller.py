@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from foundry_git.api.arguments import own_disk_errors
 from foundry_git.api.effect_call import Answer, Done, EffectCall, NotDone
-from foundry_git.model.effect_events import completion_conflict
-from foundry_git.model.errors import FoundryError
-from foundry_git.model.ids import Digest
-from foundry_git.model.schedule import ended
-from foundry_git.operations import plumbing
-from foundry_git.operations.open_run import Opened
-from foundry_git.operations.stopping import stopping_on_error
-from foundry_git.operations.values import Revision
-from foundry_git.store import effects, guarded_ref_update
-from foundry_git.store.session import Session
-from foundry_git.system.files import disk_errors
-from foundry_git.system.locks import Turns
+from foundry_git.base.errors import FoundryError
+from foundry_git.base.files import disk_errors
+from foundry_git.base.ids import Digest
+from foundry_git.base.locks import Turns
+from foundry_git.programs import plumbing, ref_update
+from foundry_git.programs.plumbing import stopping_on_error
+from foundry_git.review.values import Revision
+from foundry_git.sharing.open_run import Opened
+from foundry_git.sharing.session import Session
+from foundry_git.store import effects
+from foundry_git.store.effect_events import completion_conflict
+from foundry_git.store.state import ended
 
 if TYPE_CHECKING:  # asyncio is slow to import
     from foundry_git.api.async_effects import AsyncEffects
@@ -189,10 +189,10 @@ class Controller:
     def update_ref(self, ref: str, new: str, *, expected: str | None) -> None:
         """Move `ref` to `new` only if it is at `expected`; None means it must not exist."""
         old, target = plumbing.ref_move(self._runs.repo, expected, new)
-        key, request = guarded_ref_update.ref_update_key(ref, old, target)
+        key, request = ref_update.ref_update_key(ref, old, target)
         with self._turn(key):
             if self._recorded(key, request) is None:
-                guarded_ref_update.update_ref(self._writer(), ref, expected=old, new=target)
+                ref_update.update_ref(self._writer(), ref, expected=old, new=target)
 
     @disk_errors()
     def finish(self, *, failed: bool = False) -> None:
@@ -321,7 +321,7 @@ def _acquire_lease(
     if opened.state.head.outcome:
         opened.flush()
         return None
-    session = Session.acquire(*opened, takeover=takeover, ttl_s=ttl_s, batching=batch)
+    session = Session(*opened).acquire(takeover=takeover, ttl_s=ttl_s, batching=batch)
     if not session.head.outcome:
         return session
     with session:

@@ -10,12 +10,13 @@ from typing import Any
 import msgspec
 
 from foundry_git.api.arguments import callers_code
-from foundry_git.model import codec
-from foundry_git.model.effect_events import EffectExited, resolve_command
-from foundry_git.model.errors import FoundryError, Hint, Usage
-from foundry_git.operations import plumbing
+from foundry_git.base import codec
+from foundry_git.base.errors import FoundryError, Hint, Usage
+from foundry_git.programs import plumbing
+from foundry_git.sharing.session import Session
 from foundry_git.store import effects
-from foundry_git.store.session import Session
+from foundry_git.store.effect_events import EffectExited
+from foundry_git.store.state import resolve_command
 
 UNSTORABLE = "its result could not be stored"
 _TYPE_HINT = "name a dataclass, or another type that msgspec reads from JSON"

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from foundry_git.api.effect_call import Answer, EffectCall
-from foundry_git.model.effect_events import EffectCompleted
-from foundry_git.model.once import EFFECT, clean_key
-from foundry_git.model.reporter import Reporter
-from foundry_git.operations.once import Work, once
+from foundry_git.base.reporter import Reporter
+from foundry_git.plan.once import EFFECT, clean_key
+from foundry_git.programs.once import Work, once
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing.session import Session
 from foundry_git.store import effects
-from foundry_git.store.runs import Runs
-from foundry_git.store.session import Session
+from foundry_git.store.effect_events import EffectCompleted
 
 
 class _Function(Work):

@@ -10,55 +10,46 @@ from foundry_git.api.arguments import checked, names, with_checked_methods
 from foundry_git.api.controller import Control
 from foundry_git.api.effect_call import Answer
 from foundry_git.api.once import call_once
+from foundry_git.base import codec, processes
+from foundry_git.base.errors import FoundryError, Usage
+from foundry_git.base.reporter import Reporter
+from foundry_git.base.text import printable
 from foundry_git.git.repo import Repo
-from foundry_git.model import codec
-from foundry_git.model.errors import FoundryError, Usage
-from foundry_git.model.keys import DEFAULT_RUNNER
-from foundry_git.model.reporter import Reporter
-from foundry_git.model.state import State
-from foundry_git.model.text import printable
-from foundry_git.operations import (
-    artifacts,
-    cancel,
-    decide,
-    fetch,
-    inspect,
-    notify,
-    rebase,
-    resume,
-    share,
-    start,
-)
-from foundry_git.operations.amend import amend
-from foundry_git.operations.archive import Archival, archive
-from foundry_git.operations.awaited import Others, with_awaited
-from foundry_git.operations.checkout import checkout
-from foundry_git.operations.detach import land_detached, resume_all_detached, resume_detached
-from foundry_git.operations.forget import Forgotten, forget
-from foundry_git.operations.fork import fork
-from foundry_git.operations.fsck import FsckReport, fsck
-from foundry_git.operations.gate import ask_gate
-from foundry_git.operations.inbox import inbox
-from foundry_git.operations.inside_step import refuse_inside_step
-from foundry_git.operations.land import land
-from foundry_git.operations.land_preview import preview
-from foundry_git.operations.logs import read_logs
-from foundry_git.operations.move_runs import move_runs
-from foundry_git.operations.open_run import keep_local, open_run
-from foundry_git.operations.outputs import copy_outputs, list_outputs
-from foundry_git.operations.prune import Pruned, prune
-from foundry_git.operations.reply import reply
-from foundry_git.operations.resolve import resolve_effect
-from foundry_git.operations.status import list_runs, read_run, summarise
-from foundry_git.operations.values import LogChunk, OutputFile, Revision, Run
-from foundry_git.operations.verify import Verification, verify
+from foundry_git.lineage.gate import ask_gate
+from foundry_git.lineage.verify_command import Verification, verify
+from foundry_git.plan.keys import DEFAULT_RUNNER
+from foundry_git.plan.state import State
+from foundry_git.repair.fsck import FsckReport, fsck
+from foundry_git.retention.archive import Archival, archive
+from foundry_git.retention.forget import Forgotten, forget
+from foundry_git.retention.prune import Pruned, prune
+from foundry_git.review import notify, record
+from foundry_git.review.attestation import statement
+from foundry_git.review.inbox import inbox
+from foundry_git.review.logs import read_logs
+from foundry_git.review.outputs import copy_outputs, list_outputs
+from foundry_git.review.report import render_report
+from foundry_git.review.review import review_run
+from foundry_git.review.review_values import Review
+from foundry_git.review.situation import Others, with_awaited
+from foundry_git.review.status import list_runs, read_run, summarise
+from foundry_git.review.values import LogChunk, OutputFile, Revision, Run
+from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.runs import Runs
+from foundry_git.scheduler import resume
+from foundry_git.scheduler.detach import land_detached, resume_all_detached, resume_detached
+from foundry_git.scheduler.land import land
+from foundry_git.scheduler.land_preview import preview
+from foundry_git.sharing import fetch, share
+from foundry_git.sharing.move_runs import move_runs
+from foundry_git.sharing.open_run import keep_local, open_run
+from foundry_git.steering import artifacts, cancel, decide, rebase, start
+from foundry_git.steering.amend import amend
+from foundry_git.steering.checkout import checkout
+from foundry_git.steering.fork import fork
+from foundry_git.steering.reply import reply
+from foundry_git.steering.resolve import resolve_effect
 from foundry_git.store.leases import check_ttl
-from foundry_git.store.runs import Runs
-from foundry_git.system import forks
-from foundry_git.views.attestation import statement
-from foundry_git.views.report import render_report
-from foundry_git.views.review import review_run
-from foundry_git.views.values import Review
 
 
 class _LoggedWarnings(Reporter):
@@ -67,7 +58,7 @@ class _LoggedWarnings(Reporter):
 
 
 _WARNINGS = _LoggedWarnings()
-forks.prepare()
+processes.prepare()
 
 T = TypeVar("T")
 
@@ -427,13 +418,13 @@ class Store:
     def events(self, run_id: str, *, remote: str | None = None) -> Iterator[dict[str, Any]]:
         """The run's events, as `git foundry events --json` prints them."""
         state = read_run(self._runs, run_id, remote, archived_too=True)
-        events = inspect.read_events(self._runs, state)
-        return (codec.decode(inspect.event_json(e), dict[str, Any], "an event") for e in events)
+        events = record.read_events(self._runs, state)
+        return (codec.decode(record.event_json(e), dict[str, Any], "an event") for e in events)
 
     def plan(self, run_id: str, *, remote: str | None = None) -> dict[str, Any]:
         """The sealed plan and story, as `git foundry plan --json` prints them."""
         state = read_run(self._runs, run_id, remote, archived_too=True)
-        return inspect.plan_json(self._runs, state)
+        return record.plan_json(self._runs, state)
 
     def logs(
         self,

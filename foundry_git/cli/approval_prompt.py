@@ -5,12 +5,12 @@ import sys
 import termios
 from contextlib import suppress
 
+from foundry_git.base.ids import short
 from foundry_git.cli.invocation import Invocation, say
 from foundry_git.cli.progress import in_foreground
-from foundry_git.model.ids import short
-from foundry_git.model.kinds.checkpoint import waiting_checkpoint
-from foundry_git.model.state import State
-from foundry_git.operations import decide
+from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
+from foundry_git.plan.state import State
+from foundry_git.steering import decide
 
 _ANSWERS = {
     "approve": ("a", "approve", "y", "yes"),
@@ -58,7 +58,7 @@ def ask(call: Invocation, state: State) -> bool:
 
 def _show_review(call: Invocation, state: State) -> None:
     from foundry_git.cli.pager import page_review
-    from foundry_git.views.review import RunReview
+    from foundry_git.review.review import RunReview
 
     say("", to=sys.stdout)
     page_review(RunReview(call.runs, state, fetch=False), asking=True)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import msgspec
 
-from foundry_git.model import limits
-from foundry_git.model.candidate import for_other_trees
-from foundry_git.model.ids import short
-from foundry_git.model.params import assignments
-from foundry_git.model.schedule import next_action
-from foundry_git.model.stack import awaited_run
-from foundry_git.model.state import State
-from foundry_git.model.text import one_line, printable, some_of
-from foundry_git.operations.values import Revision, Run
+from foundry_git.base import limits
+from foundry_git.base.ids import short
+from foundry_git.base.text import one_line, printable, some_of
+from foundry_git.plan.candidate import for_other_trees
+from foundry_git.plan.params import assignments
+from foundry_git.plan.schedule import next_action
+from foundry_git.plan.stack import awaited_run
+from foundry_git.plan.state import State
+from foundry_git.review.values import Revision, Run
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:

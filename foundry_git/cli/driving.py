@@ -3,19 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
+from foundry_git.base import limits
+from foundry_git.base.errors import Hint, Usage
+from foundry_git.base.files import read_input
+from foundry_git.base.text import decode, some_of
 from foundry_git.cli import approval_prompt
 from foundry_git.cli.display import run_text
 from foundry_git.cli.invocation import Invocation
-from foundry_git.model import limits
-from foundry_git.model.errors import Hint, Usage
-from foundry_git.model.keys import DEFAULT_RUNNER
-from foundry_git.model.state import State
-from foundry_git.model.text import decode, some_of
-from foundry_git.operations import start
-from foundry_git.operations.detach import Detached, resume_detached
-from foundry_git.operations.resume import Drive, resume
-from foundry_git.operations.status import summarise
-from foundry_git.system.files import read_input
+from foundry_git.plan.keys import DEFAULT_RUNNER
+from foundry_git.plan.state import State
+from foundry_git.review.status import summarise
+from foundry_git.scheduler.detach import Detached, resume_detached
+from foundry_git.scheduler.resume import Drive, resume
+from foundry_git.steering import start
 
 WAITING = 3
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from foundry_git.base.errors import FoundryError
+from foundry_git.base.text import printable
 from foundry_git.cli.progress import Progress
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import FoundryError
-from foundry_git.model.state import State
-from foundry_git.model.text import printable
+from foundry_git.plan.state import State
 
 if TYPE_CHECKING:
-    from foundry_git.store.runs import Runs
+    from foundry_git.runs.runs import Runs
 
 
 class Invocation:
@@ -37,8 +37,8 @@ class Invocation:
 
     @cached_property
     def runs(self) -> "Runs":
-        from foundry_git.operations import notify
-        from foundry_git.store.runs import Runs
+        from foundry_git.review import notify
+        from foundry_git.runs.runs import Runs
 
         return notify.attach(Runs(self.repo))
 
@@ -61,7 +61,7 @@ class Invocation:
 
     def show_run(self, state: State, lead: str = "") -> None:
         from foundry_git.cli.display import run_text
-        from foundry_git.operations.status import summarise
+        from foundry_git.review.status import summarise
 
         run = summarise(self.repo, state)
         self.result(run, "\n".join(filter(None, (lead, run_text(run, state)))))
@@ -75,7 +75,7 @@ class Invocation:
             self.result(self.run_fields(self.run_id) | self.fields | error_fields(error), "")
 
     def run_fields(self, run_id: str | None) -> dict[str, Any]:
-        from foundry_git.operations.status import summarise
+        from foundry_git.review.status import summarise
 
         fields: dict[str, Any] = {}
         with suppress(FoundryError, OSError):  # the store may be what has failed

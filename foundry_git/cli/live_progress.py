@@ -20,9 +20,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from foundry_git.base import limits
+from foundry_git.base.text import one_line
 from foundry_git.cli.progress import Progress, in_foreground, log_text
-from foundry_git.model import limits
-from foundry_git.model.text import one_line
 
 _FRAME_S = 0.125
 _KEPT_BYTES = 32 * limits.KIB

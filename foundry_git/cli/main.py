@@ -13,10 +13,10 @@ from typing import NoReturn
 
 import click
 
+from foundry_git.base.errors import FoundryError, Interrupted, Usage
+from foundry_git.base.text import did_you_mean
 from foundry_git.cli.invocation import Invocation
-from foundry_git.model.errors import FoundryError, Interrupted, Usage
-from foundry_git.model.text import did_you_mean
-from foundry_git.operations.faults import as_foundry_error
+from foundry_git.repair.faults import as_foundry_error
 
 #: Each is a module in `commands/`. Only the one that is called gets imported.
 SECTIONS = {

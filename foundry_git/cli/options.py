@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
-from foundry_git.model.keys import DEFAULT_RUNNER
-from foundry_git.model.text import parse_duration
+from foundry_git.base.errors import Usage
+from foundry_git.base.text import parse_duration
+from foundry_git.plan.key_checks import quoted
+from foundry_git.plan.keys import DEFAULT_RUNNER
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -125,4 +127,25 @@ driving = together(
     click.option("--waiting-ok", is_flag=True, help="Ask nothing, and exit 0 if the run waits."),
     ttl("How long the run's lease lasts unrenewed, such as 10m."),
     detach,
+)
+
+
+def _by_name(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for text in given:
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise Usage(f"--param {quoted(text)} has no value", "write --param NAME=VALUE")
+        if values.setdefault(name, value) != value:
+            raise Usage(f"--param {quoted(name)} is given two values", "keep one of them")
+    return values
+
+
+params = click.option(
+    "--param",
+    "params",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_by_name,
+    help="A value for one of the profile's parameters.",
 )

@@ -10,8 +10,8 @@ from contextlib import suppress
 from itertools import chain
 
 from foundry_git.git.repo import Repo
-from foundry_git.views.review import RunReview
-from foundry_git.views.terminal import Screen
+from foundry_git.review.review import RunReview
+from foundry_git.review.terminal import Screen
 
 _NOT_RUNNABLE = (126, 127)  # as the shell reports it
 

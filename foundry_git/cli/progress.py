@@ -7,9 +7,9 @@ import threading
 import time
 from contextlib import suppress
 
-from foundry_git.model import limits
-from foundry_git.model.reporter import Reporter
-from foundry_git.model.text import one_line, printable, without_colours
+from foundry_git.base import limits
+from foundry_git.base.reporter import Reporter
+from foundry_git.base.text import one_line, printable, without_colours
 
 _SHOWN_BYTES = 4 * limits.MIB  # of one attempt's output; the log has the rest
 _LONGEST_LINE = 64 * limits.KIB

@@ -1,1 +1,1 @@
-"""Objects and refs through one of two back ends; worktrees and transport through `git`."""
+"""Objects and refs on either of two back ends, and transport."""

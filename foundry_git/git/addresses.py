@@ -1,4 +1,4 @@
-"""Telling whether two addresses are one repository."""
+"""Remotes' addresses: whether two are one repository, and the form that can be published."""
 
 import ipaddress
 import os
@@ -102,3 +102,23 @@ def _is_number(host: str) -> bool:
 
 def _is_loopback(host: str) -> bool:
     return ipaddress.ip_address(host).is_loopback if _is_number(host) else host == "localhost"
+
+
+def public_address(repo: Repo, remote: str) -> str | None:
+    """As a URL with no user, password or query. None if it has none that is surely so."""
+    done = repo.git.attempt("remote", "get-url", "--", remote)
+    if done.returncode:
+        return None
+    url = os.fsdecode(done.stdout).removesuffix("\n")
+    # What a remote helper is given need not be an address, and may hold anything.
+    url, is_helpers = re.subn(r"^[\w+.-]+::", "", url)
+    if found := re.fullmatch(r"(?s)(?!file:)([A-Za-z][\w+.-]*)://(?:[^/?#]*@)?(.*)", url):
+        # Another '@' may end a password that was pasted in with a '/' or a '?' in it.
+        return None if "@" in found[2] else f"{found[1]}://{re.split('[?#]', found[2])[0]}"
+    if is_helpers:
+        return None
+    if url.startswith("file://"):
+        return url
+    if found := re.fullmatch(r"(?:[^/]*@)?(\[[^]]+\]|[^/:]+):(.*)", url):
+        return f"ssh://{found[1]}/{found[2].lstrip('/')}"
+    return (repo.git.cwd / os.path.expanduser(url)).resolve().as_uri()

@@ -5,7 +5,7 @@
 
 from typing import NamedTuple, Protocol
 
-from foundry_git.model.ids import Oid
+from foundry_git.base.ids import Oid
 
 
 class Failed(Exception):

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from foundry_git.base import failpoints
+from foundry_git.base.errors import FSCK_HINT, FoundryError, Integrity, RepoFormat, StoreIo
+from foundry_git.base.files import CHUNK_BYTES, DISK_HINT
 from foundry_git.git.table_sync import sync_tables
-from foundry_git.model.errors import FSCK_HINT, FoundryError, Integrity, RepoFormat, StoreIo
-from foundry_git.system import failpoints
-from foundry_git.system.files import CHUNK_BYTES, DISK_HINT
 
 GIT_FLOOR = (2, 39)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from foundry_git.base.errors import LimitExceeded
+from foundry_git.base.ids import Oid
+from foundry_git.base.text import title_of
 from foundry_git.git.command import Git
-from foundry_git.model.errors import LimitExceeded
-from foundry_git.model.ids import Oid
-from foundry_git.model.text import title_of
 
 #: With none of the user's settings, which could rename trailers or take "#12" for a comment.
 _PARSER = Git(

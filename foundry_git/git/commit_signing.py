@@ -7,11 +7,11 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
+from foundry_git.base.errors import StepFailed, StoreIo
+from foundry_git.base.ids import Oid
 from foundry_git.git.bounded import run_bounded
 from foundry_git.git.command import check_not_killed, said
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import StepFailed, StoreIo
-from foundry_git.model.ids import Oid
 
 _HOOK_TIMEOUT_S = 600.0
 #: An agent that asks for a touch or a click cannot be told not to, so it gets only this long.

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import pygit2
 from pygit2.enums import DiffOption
 
+from foundry_git.base import limits
+from foundry_git.base.ids import Oid
 from foundry_git.git.command import failure
 from foundry_git.git.objects import EXECUTABLE, FILE, Entry
 from foundry_git.git.repo import Repo
-from foundry_git.model import limits
-from foundry_git.model.ids import Oid
 
 _CONTEXT_LINES = 3
 _FEW_PLACES = 8

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from foundry_git.base import files
+from foundry_git.base.errors import RepoFormat
+from foundry_git.base.ids import Oid
 from foundry_git.git.table_sync import sync_tables
-from foundry_git.model.errors import RepoFormat
-from foundry_git.model.ids import Oid
-from foundry_git.system import files
 
 _OID_BYTES = {"sha1": 20, "sha256": 32}
 _LIBGIT2_EXTENSIONS = {

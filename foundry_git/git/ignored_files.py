@@ -5,10 +5,10 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from foundry_git.base.errors import CheckoutDirty
+from foundry_git.base.text import some_of
 from foundry_git.git.command import Git
 from foundry_git.git.small_move import GITLINK, Change
-from foundry_git.model.errors import CheckoutDirty
-from foundry_git.model.text import some_of
 
 
 def refuse_to_overwrite(git: Git, changes: Sequence[Change], advice: str) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pygit2
 from pygit2.enums import ObjectType, Option, RepositoryOpenFlag
 
+from foundry_git.base.ids import Oid
 from foundry_git.git.back_end import Failed, MoveFailed, Symbolic
-from foundry_git.model.ids import Oid
 
 #: Everything that pygit2 raises for trouble with the disk or with the data.
 _ERRORS = (pygit2.GitError, OSError, ValueError, KeyError)

@@ -9,13 +9,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from foundry_git.base import limits
+from foundry_git.base.errors import LimitExceeded
+from foundry_git.base.ids import Oid
+from foundry_git.base.text import some_of
 from foundry_git.git import hooks, small_move
 from foundry_git.git.command import failure
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
-from foundry_git.model import limits
-from foundry_git.model.errors import LimitExceeded
-from foundry_git.model.ids import Oid
-from foundry_git.model.text import some_of
 
 
 class Replayed(NamedTuple):

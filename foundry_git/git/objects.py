@@ -14,13 +14,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
+from foundry_git.base import failpoints, files, limits, permissions
+from foundry_git.base.errors import FSCK_HINT, Integrity, StoreIo
+from foundry_git.base.ids import Oid
 from foundry_git.git.back_end import BackEnd, Failed
 from foundry_git.git.command import Git
 from foundry_git.git.formats import Formats
-from foundry_git.model import limits
-from foundry_git.model.errors import FSCK_HINT, Integrity, StoreIo
-from foundry_git.model.ids import Oid
-from foundry_git.system import failpoints, files, permissions
 
 T = TypeVar("T")
 

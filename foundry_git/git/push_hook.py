@@ -14,12 +14,12 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from foundry_git.base import files
+from foundry_git.base.ids import Oid
 from foundry_git.git import hooks, settings
 from foundry_git.git.bounded import has_terminal, run_bounded
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
-from foundry_git.model.ids import Oid
-from foundry_git.system import files
 
 SHIM_MARK = b"# git-foundry-shim:"
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from foundry_git.model.ids import Oid, digest_of, short
-from foundry_git.system import locks, permissions
+from foundry_git.base import locks, permissions
+from foundry_git.base.ids import Oid, digest_of, short
 
 #: `git` holds a ref lock for milliseconds, and no Foundry process can while we hold the guard.
 STALE_AFTER_S = 2.0

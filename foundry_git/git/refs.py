@@ -6,15 +6,15 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from foundry_git.base import failpoints, files, locks
+from foundry_git.base.errors import FSCK_HINT, Hint, RefConflict, StoreBusy, StoreIo, Usage
+from foundry_git.base.ids import Oid, short
 from foundry_git.git.back_end import BackEnd, Failed, MoveFailed, Symbolic
 from foundry_git.git.command import Git, failure
 from foundry_git.git.formats import Formats
 from foundry_git.git.objects import Objects, Unreadable
 from foundry_git.git.ref_files import RefFiles
 from foundry_git.git.stale_locks import REF_LOCKS, StaleLocks
-from foundry_git.model.errors import FSCK_HINT, Hint, RefConflict, StoreBusy, StoreIo, Usage
-from foundry_git.model.ids import Oid, short
-from foundry_git.system import failpoints, files, locks
 
 if TYPE_CHECKING:
     from foundry_git.git.reftable import Reftable

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from foundry_git.base import locks
+from foundry_git.base.errors import StoreIo
+from foundry_git.base.ids import Oid
 from foundry_git.git.back_end import Failed, MoveFailed
 from foundry_git.git.process_back_end import ProcessBackEnd
 from foundry_git.git.stale_locks import remove_if_stale
-from foundry_git.model.errors import StoreIo
-from foundry_git.model.ids import Oid
-from foundry_git.system import locks
 
 
 class Reftable:

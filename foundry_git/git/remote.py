@@ -8,15 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 
-from foundry_git.git import settings
-from foundry_git.git.addresses import identities_of, identity_of
-from foundry_git.git.bounded import NO_ANSWER, has_terminal, run_bounded
-from foundry_git.git.bulk_refs import Move
-from foundry_git.git.command import failure, said
-from foundry_git.git.repo import Repo
-from foundry_git.git.shallow import history_kept
-from foundry_git.git.stale_locks import REF_LOCKS
-from foundry_git.model.errors import (
+from foundry_git.base import failpoints, files, locks
+from foundry_git.base.errors import (
     ConfigInvalid,
     Hint,
     NotFound,
@@ -25,9 +18,15 @@ from foundry_git.model.errors import (
     StoreBusy,
     Usage,
 )
-from foundry_git.model.ids import Oid
-from foundry_git.model.text import did_you_mean, parse_duration, some_of
-from foundry_git.system import failpoints, locks
+from foundry_git.base.ids import Oid
+from foundry_git.base.text import did_you_mean, parse_duration, some_of
+from foundry_git.git import settings
+from foundry_git.git.addresses import identities_of, identity_of
+from foundry_git.git.bounded import NO_ANSWER, has_terminal, run_bounded
+from foundry_git.git.bulk import Move
+from foundry_git.git.command import failure, said
+from foundry_git.git.repo import Repo
+from foundry_git.git.stale_locks import REF_LOCKS
 
 _PAUSES_S = (0.0, 0.5, 2.0)  # before each try
 _DEEPENINGS = ("--deepen=8", "--deepen=64", "--deepen=1024", "--unshallow")
@@ -419,3 +418,42 @@ def _push_urls(repo: Repo, name: str) -> list[str]:
             did_you_mean(name, repo.remote_names()) + "add one with: git remote add NAME URL",
         )
     return os.fsdecode(done.stdout).splitlines()
+
+
+@contextmanager
+def history_kept(repo: Repo) -> Iterator[None]:
+    """Undo the cuts that a fetch makes in history which the clone had already.
+
+    A depth counts from the fetched tip, and a journal's extra parents lead into the user's
+    branches: Git would cut a clone of depth 50 down to a dozen commits.
+    """
+    # A damaged ref fails this, and the fetch may be its repair. Less history is never wrong.
+    listed = repo.git.attempt("rev-list", "--all").stdout.decode().split()
+    whole = set(listed) - repo.shallow_commits()
+    try:
+        yield
+    finally:
+        if not whole.isdisjoint(repo.shallow_commits()):
+            with repo.refs.stale_locks.watching("shallow.lock"):
+                _uncut(repo, whole)
+
+
+def _uncut(repo: Repo, commits: set[str]) -> None:
+    path, lock = repo.common_dir / "shallow", repo.common_dir / "shallow.lock"
+    try:
+        descriptor = os.open(lock, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        return  # the user's own fetch is setting the depth; less history is never wrong
+    try:
+        with open(descriptor, "w") as file:
+            left = sorted(repo.shallow_commits() - commits)
+            file.writelines(f"{oid}\n" for oid in left)
+        files.sync(lock)
+        if left:
+            lock.replace(path)
+            return
+        path.unlink(missing_ok=True)  # even an empty file makes a clone shallow
+    except BaseException:
+        lock.unlink(missing_ok=True)
+        raise
+    lock.unlink()

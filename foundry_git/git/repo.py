@@ -13,12 +13,11 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from foundry_git.base import limits, permissions
+from foundry_git.base.errors import Hint, NotFound, RepoFormat, Usage
+from foundry_git.base.ids import Oid, short
 from foundry_git.git.command import GIT_FLOOR, Git, failure, git_version, no_git, said
 from foundry_git.git.formats import against_libgit2, read_formats
-from foundry_git.model import limits
-from foundry_git.model.errors import Hint, NotFound, RepoFormat, Usage
-from foundry_git.model.ids import Oid, short
-from foundry_git.system import permissions
 
 if TYPE_CHECKING:
     from foundry_git.git.back_end import BackEnd

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import msgspec
 
+from foundry_git.base import locks
 from foundry_git.git.ref_files import stays_put
-from foundry_git.system import locks
 
 #: A `git` has taken its last lock this long after it was last known to be running.
 GRACE_NS = 2 * 10**9

@@ -7,7 +7,7 @@ table that has lost its footer in a power cut makes every ref of the repository 
 from contextlib import suppress
 from pathlib import Path
 
-from foundry_git.system import files
+from foundry_git.base import files
 
 #: By folder. A table never changes, and its name is never used again.
 _synced: dict[Path, set[str]] = {}

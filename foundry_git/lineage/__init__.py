@@ -1,1 +1,1 @@
-"""Evidence: the gate, trust in fetched runs, verdicts on commits, and hooks."""
+"""The gate, trust in fetched runs, verdicts on commits, and hooks."""

@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
+from foundry_git.base.ids import Oid
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.commits import Commit
+from foundry_git.lineage.change import Commit
 from foundry_git.lineage.trusted_policy import settings_at
-from foundry_git.model.ids import Oid
 
 
 class Standing(NamedTuple):

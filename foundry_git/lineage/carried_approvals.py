@@ -1,15 +1,15 @@
 """Whether an approval holds for a rebased candidate. It is worked out each time, never believed."""
 
-from foundry_git.config.policy import same_profile
+from foundry_git.base.errors import FSCK_HINT, GateFailed
+from foundry_git.base.ids import Oid, short
+from foundry_git.base.text import some_of
 from foundry_git.git.exact_merge import inexact_paths
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import FSCK_HINT, GateFailed
-from foundry_git.model.evidence import Request
-from foundry_git.model.ids import Oid, short
-from foundry_git.model.kinds.checkpoint import Checkpoint, other_outputs
-from foundry_git.model.plan import SIGNERS_PATH, Plan
-from foundry_git.model.state import State
-from foundry_git.model.text import some_of
+from foundry_git.plan.head import Request
+from foundry_git.plan.kinds.checkpoint import Checkpoint, other_outputs
+from foundry_git.plan.plan import SIGNERS_PATH, Plan
+from foundry_git.plan.state import State
+from foundry_git.profile.policy import same_profile
 
 
 def why_not_carried(repo: Repo, state: State, step: Checkpoint, approved: Request) -> list[str]:

@@ -2,22 +2,20 @@
 
 from collections.abc import Callable, Iterable
 
+from foundry_git.base import codec
+from foundry_git.base.errors import FSCK_HINT, GateFailed, Hint, Integrity
+from foundry_git.base.ids import Oid, digest_of, short
+from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.acceptance import Standing
-from foundry_git.lineage.approvers import signatures_in, signers_of
 from foundry_git.lineage.carried_approvals import check_approval
 from foundry_git.lineage.protected_paths import check_protected
-from foundry_git.lineage.signatures import limit_on_key
-from foundry_git.lineage.skipped_tests import may_skip
-from foundry_git.model import codec
-from foundry_git.model.errors import FSCK_HINT, GateFailed, Hint, Integrity
-from foundry_git.model.ids import digest_of, short
-from foundry_git.model.kinds.checkpoint import Checkpoint, change_checkpoints
-from foundry_git.model.kinds.test import Test, TestResult
-from foundry_git.model.plan import SIGNERS_PATH
-from foundry_git.model.schedule import require_gate
-from foundry_git.model.state import State
-from foundry_git.model.text import some_of
+from foundry_git.lineage.signatures import limit_on_key, signatures_in, signers_of
+from foundry_git.plan.kinds.checkpoint import Checkpoint, change_checkpoints
+from foundry_git.plan.kinds.test import Test, TestResult
+from foundry_git.plan.plan import SIGNERS_PATH
+from foundry_git.plan.schedule import require_gate
+from foundry_git.plan.state import State
 
 #: For a checkpoint: what its approval may answer to. It is enough that one of them takes it.
 Standings = Callable[[Checkpoint], Iterable[Standing]]
@@ -113,3 +111,29 @@ def _check_test(repo: Repo, state: State, step: Test) -> None:
             f"on tree {short(head.tree)}",
             FSCK_HINT,
         )
+
+
+def may_skip(repo: Repo, state: State, step: Test) -> bool:
+    head = state.head
+    if not step.paths or repo.objects.commit(head.base).tree == head.tree:
+        return False
+    # Asked apart, so that an exclusion in one list does not reach the other.
+    for pathspecs in filter(None, (step.paths, state.plan.setup_files or ())):
+        if _differ(repo, head.base, head.candidate, *pathspecs):
+            return False
+    return not unmatched_paths(repo, state, step)
+
+
+def unmatched_paths(repo: Repo, state: State, step: Test) -> list[str]:
+    """The pathspecs that match no file. A typo in one must not switch the test off for good."""
+    nothing = Oid(repo.git.text("hash-object", "-t", "tree", "--stdin"))
+    candidate, setup_files = state.head.candidate, state.plan.setup_files or ()
+    unmatched = [one for one in step.paths if not _differ(repo, nothing, candidate, one)]
+    # `setupFiles` may name files that the project has yet to gain, so one match is enough.
+    if setup_files and not _differ(repo, nothing, candidate, *setup_files):
+        unmatched += setup_files
+    return unmatched
+
+
+def _differ(repo: Repo, old: Oid, new: Oid, *pathspecs: str) -> bool:
+    return bool(repo.changed_paths(old, new, *pathspecs))

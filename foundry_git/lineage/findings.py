@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from foundry_git.model.codec import Record
-from foundry_git.model.errors import Hint
-from foundry_git.model.ids import Digest, Oid, short
-from foundry_git.model.isolation import Isolated
-from foundry_git.model.text import one_line
+from foundry_git.base.codec import Record
+from foundry_git.base.errors import Hint
+from foundry_git.base.ids import Digest, Oid, short
+from foundry_git.base.text import one_line
+from foundry_git.plan.isolation import Isolated
 
 Verdict = Literal["verified", "untested-merge", "broken", "unknown", "unclaimed"]
 

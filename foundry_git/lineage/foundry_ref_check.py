@@ -1,14 +1,15 @@
 """What a push may do under `refs/foundry/`: add sound history to a run or a revision, no more."""
 
+from foundry_git.base.errors import Integrity
+from foundry_git.base.ids import Oid, digest_of, is_name, short
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.plan_snapshot import read_snapshot
-from foundry_git.model import events as ev
-from foundry_git.model.errors import Integrity
-from foundry_git.model.evidence import RevisionKind
-from foundry_git.model.ids import Oid, digest_of, is_name, short
-from foundry_git.model.kinds.test import TestFinished
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.kinds.test import TestFinished
 from foundry_git.store import locations
+from foundry_git.store.events import RunSealed
 from foundry_git.store.journal import Journal
+from foundry_git.store.revision_records import RevisionKind
 from foundry_git.store.revisions import RevisionLog, content_of
 
 
@@ -36,11 +37,11 @@ def _check_journal(repo: Repo, run_id: str, old: Oid | None, new: Oid) -> bool:
     accepted = next((batch.seq for batch in journal.batches if batch.oid == old), 0)
     if old and not accepted:
         return False
-    for event, state in journal.history():
+    for event, state in journal.history(FOLD):
         fact = event.fact
         if event.seq <= accepted:
             continue
-        if isinstance(fact, ev.RunSealed):
+        if isinstance(fact, RunSealed):
             read_snapshot(repo, state)
         elif isinstance(fact, TestFinished) and (
             digest_of(repo.objects.read(fact.test_result)) != fact.test_result_digest
@@ -50,7 +51,7 @@ def _check_journal(repo: Repo, run_id: str, old: Oid | None, new: Oid) -> bool:
 
 
 def _check_revisions(repo: Repo, kind: RevisionKind, name: str, old: Oid | None, new: Oid) -> bool:
-    for revision in RevisionLog(repo, kind, name, None).history(new):
+    for revision in RevisionLog(repo, kind, name).history(new):
         if revision.oid == old:
             return True
         if sum(map(len, content_of(repo.objects, revision))) != revision.record.size_bytes:

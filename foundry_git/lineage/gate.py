@@ -3,25 +3,28 @@
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
-from foundry_git.git.remote import Remote
+from foundry_git.base.errors import GateFailed, Hint, LineageBroken, RunRemoved
+from foundry_git.base.ids import Digest, Oid, abbreviates, short
+from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.acceptance import Standing
-from foundry_git.lineage.branches import Branch
-from foundry_git.lineage.commits import names_run
+from foundry_git.lineage.change import names_run
 from foundry_git.lineage.evidence import check_evidence, check_signatures
 from foundry_git.lineage.required_signers import check_still_enough
 from foundry_git.lineage.run_index import GatePass
 from foundry_git.lineage.trust import Trust
 from foundry_git.lineage.verdicts import MissingHistory
 from foundry_git.lineage.verify import Verifier, lands_with_the_commit
-from foundry_git.model.candidate import profile_changed
-from foundry_git.model.errors import GateFailed, Hint, LineageBroken
-from foundry_git.model.ids import Oid, short
-from foundry_git.model.kinds.checkpoint import Checkpoint
-from foundry_git.model.kinds.land import Land, target_branch
-from foundry_git.model.schedule import resume_command
-from foundry_git.model.state import State
-from foundry_git.store.revisions import RevisionLog
+from foundry_git.plan.candidate import profile_changed
+from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command
+from foundry_git.plan.kinds.land import Land, target_branch
+from foundry_git.plan.kinds.test import Test
+from foundry_git.plan.schedule import next_gated, resume_command
+from foundry_git.plan.state import State
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing.branches import Branch
+from foundry_git.sharing.open_run import open_run
+from foundry_git.sharing.revisions import revisions_on
 
 
 def check_gate(
@@ -96,10 +99,54 @@ def _check_on_remote(repo: Repo, remote: Remote, state: State, before: str | Non
                     Hint("push that commit there, then", f"{resume_command(state)}"),
                 )
         elif link := head.steps[step.name].revision:
-            history = RevisionLog(repo, link.kind, link.name, remote).history()
+            history = revisions_on(repo, link.kind, link.name, remote).history()
             if all(revision.digest != link.digest for revision in history):
                 raise GateFailed(
                     f"run {head.id} has published {link.name} {short(link.digest)}, "
                     f"but {remote.name} lacks that revision",
                     Hint("where it was published", f"git foundry share {head.id}"),
                 )
+
+
+def ask_gate(
+    runs: Runs, run_id: str | None, test_result_digest: str | None, *, remote: str | None
+) -> State:
+    """Run the gate as it stands before the next gated step, and change nothing."""
+    run_id = runs.get(None).head.id if run_id is None else run_id
+    try:
+        _, state, deciding = open_run(runs, run_id, remote)
+    except RunRemoved:
+        state, deciding = runs.get_or_archived(run_id), named_remote(runs.repo, remote)
+    head, plan = state.head, state.plan
+    if plan.is_external:
+        hint = Hint("to seal a run that has one", 'git foundry seal "what to do"')
+        raise GateFailed(f"run {run_id} has no profile, and so no tests", hint)
+    before = next_gated(state)
+    # A checkpoint may come before the tests, but they all come before anything that they guard.
+    first_outside = next((step.name for step in plan.steps if step.acts_outside), None)
+    needed = plan.steps_of(Test, before=before) + plan.steps_of(Test, before=first_outside)
+    lacking = tests_without_a_pass(state)
+    if lacking and (not needed or any(step.name in lacking for step in needed)):
+        names = ", ".join(map(repr, lacking))
+        message = f"test {names} has" if len(lacking) == 1 else f"tests {names} have"
+        go_on = approve_command(state) + " --resume" if head.request else resume_command(state)
+        raise GateFailed(f"{message} no pass on tree {short(head.tree)}", Hint(command=go_on))
+    if head.outcome == "succeeded" or (head.landed and not head.can_go_on):
+        check_finished(runs.repo, deciding, state, before)
+    else:
+        check_gate(runs.repo, deciding, Trust(runs, deciding), state, before)
+    tests = [step.name for step in plan.steps_of(Test, before=before)]
+    digests = [head.steps[name].test_result_digest or Digest("") for name in tests]
+    if test_result_digest is not None and not any(
+        abbreviates(test_result_digest, d) for d in digests
+    ):
+        raise GateFailed(
+            f"{short(test_result_digest)} is not a stored test result for tree {short(head.tree)} "
+            f"(those are: {', '.join(map(short, digests)) or 'none'})",
+            Hint(command=f"git foundry status {run_id} --json"),
+        )
+    return state
+
+
+def tests_without_a_pass(state: State) -> list[str]:
+    return [step.name for step in state.plan.steps_of(Test) if step.gap(state.head)]

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
+from foundry_git.base.errors import FSCK_HINT, Integrity
+from foundry_git.base.ids import Oid, digest_of
+from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import FSCK_HINT, Integrity
-from foundry_git.model.head import SnapshotFile
-from foundry_git.model.ids import Oid, digest_of
-from foundry_git.model.state import State
-from foundry_git.model.text import some_of
+from foundry_git.plan.state import State
+from foundry_git.store.state import SnapshotFile
 
 
 def read_snapshot(repo: Repo, state: State) -> dict[SnapshotFile, bytes]:
@@ -33,7 +33,7 @@ def read_story(repo: Repo, state: State) -> str:
 
 def why_not_recomputed(repo: Repo, state: State, commit: Oid) -> str | None:
     """Why the profile at `commit` and the stored overlay do not give the run's plan, if so."""
-    from foundry_git.config.resolve import UNRESOLVED, resolve_again
+    from foundry_git.profile.resolve import UNRESOLVED, resolve_again
 
     plan, overlay = state.plan, read_snapshot(repo, state).get("overlay.toml")
     try:

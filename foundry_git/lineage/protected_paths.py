@@ -1,11 +1,11 @@
 """The paths that no run may change: `.foundry/`, and those that its profile lists."""
 
+from foundry_git.base.errors import GateFailed, Hint
+from foundry_git.base.ids import Oid
+from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import GateFailed, Hint
-from foundry_git.model.ids import Oid
-from foundry_git.model.plan import Plan
-from foundry_git.model.state import State
-from foundry_git.model.text import some_of
+from foundry_git.plan.plan import Plan
+from foundry_git.plan.state import State
 
 _ALWAYS_PROTECTED = ":(top,icase).foundry"
 

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from foundry_git.config.policy import Policy
+from foundry_git.base.errors import FormatTooNew, Hint, Usage
+from foundry_git.base.ids import Oid, is_name, short
 from foundry_git.git.names import branch_at, default_branch_name
 from foundry_git.git.repo import Repo
-from foundry_git.lineage import commits
+from foundry_git.lineage import change
 from foundry_git.lineage.acceptance import Accepted, Standing
 from foundry_git.lineage.findings import Finding
 from foundry_git.lineage.trusted_policy import Policies, Warn, default_tip, tips_under
-from foundry_git.model.errors import FormatTooNew, Hint, Usage
-from foundry_git.model.ids import Oid, is_name, short
+from foundry_git.profile.policy import Policy
 from foundry_git.store import locations
 
 if TYPE_CHECKING:
@@ -108,8 +108,8 @@ class Push:
                 self._arriving[ref.removeprefix(locations.RUNS)] = new
 
     def _objection(self, ref: str, old: Oid | None, new: Oid | None) -> str | None:
+        from foundry_git.archive.shards import ARCHIVE_REFS
         from foundry_git.lineage.foundry_ref_check import objection
-        from foundry_git.store.archive import ARCHIVE_REFS
 
         run_id, is_server = ref.removeprefix(locations.RUNS), self._remote is None
         if ref.startswith(ARCHIVE_REFS):
@@ -147,11 +147,11 @@ class Push:
             return
         # What some other branch of the server holds has been checked by nobody.
         since = old or trusted
-        line = commits.first_parent_line(repo, since, new) if strict else []
+        line = change.first_parent_line(repo, since, new) if strict else []
         if strict and update.old and update.old not in (line[-1].parents[:1] if line else [new]):
             yield Refusal(ref, rewrites(update.old))
             return
-        claims = (c for c in commits.between(repo, since, new) if c.runs or c.cut)
+        claims = (c for c in change.between(repo, since, new) if c.runs or c.cut)
         # The first push has no branch before it, so it is taken as the history that it shows.
         accepted = Accepted(repo, self._protected(trusted) if trusted else [[new]], since)
         joining, refused = {commit.oid for commit in line} if old else set(), 0

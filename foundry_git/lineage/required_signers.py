@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from foundry_git.config.policy import same_profile
-from foundry_git.config.resolve import committed_profile, steps_of
+from foundry_git.base.errors import Hint, ProfileChanged
+from foundry_git.base.ids import Oid
+from foundry_git.base.text import count, some_of
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.signatures import people_in, read_signers
-from foundry_git.model.errors import Hint, ProfileChanged
-from foundry_git.model.ids import Oid
-from foundry_git.model.kinds.checkpoint import Checkpoint
-from foundry_git.model.plan import SIGNERS_PATH, Plan
-from foundry_git.model.schedule import fork_command
-from foundry_git.model.state import State
-from foundry_git.model.text import count, some_of
+from foundry_git.plan.head import fork_command
+from foundry_git.plan.kinds.checkpoint import Checkpoint
+from foundry_git.plan.plan import SIGNERS_PATH, Plan
+from foundry_git.plan.state import State
+from foundry_git.profile.policy import same_profile
+from foundry_git.profile.resolve import committed_profile, steps_of
 
 
 def check_still_enough(repo: Repo, state: State, before: str, trusted: Oid | None) -> None:

@@ -9,27 +9,29 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from foundry_git.git.repo import Repo
-from foundry_git.lineage.change import patch_ids
-from foundry_git.model import events as ev
-from foundry_git.model.effect_events import EffectReserved, EffectRetried
-from foundry_git.model.errors import Integrity, SchemaTooNew
-from foundry_git.model.fact import Event
-from foundry_git.model.ids import Oid, is_name
-from foundry_git.model.kinds.checkpoint import CheckpointRequested
-from foundry_git.model.kinds.land import land_step
-from foundry_git.model.state import State
-from foundry_git.store import locations
-from foundry_git.store.archive import (
+from foundry_git.archive.host import Host
+from foundry_git.archive.shards import (
     ALL_SHARDS,
     ARCHIVE_REFS,
+    REMOTES,
     Archived,
     Shard,
     known_shards,
     shard_ref,
 )
-from foundry_git.store.archive_host import Host
-from foundry_git.store.journal import CANDIDATE_TRAILER, Journal
+from foundry_git.base.errors import Integrity, SchemaTooNew
+from foundry_git.base.ids import Oid, is_name
+from foundry_git.git.repo import Repo
+from foundry_git.lineage.change import patch_ids
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.head import CANDIDATE_TRAILER
+from foundry_git.plan.kinds.checkpoint import CheckpointRequested
+from foundry_git.plan.kinds.land import land_step
+from foundry_git.plan.state import State
+from foundry_git.store import locations
+from foundry_git.store.effect_events import EffectReserved, EffectRetried
+from foundry_git.store.events import Event, RunFinished
+from foundry_git.store.journal import Journal
 
 if TYPE_CHECKING:
     from foundry_git.git.remote import Remote
@@ -91,7 +93,7 @@ class RunIndex:
         with suppress(*_UNREADABLE):
             if (found := self._host.get(run_id)) and found.row.is_forgotten:
                 return
-        refs = (f"{locations.REMOTES}{remote}/runs/{run_id}" for remote in self._remote_names)
+        refs = (f"{REMOTES}{remote}/runs/{run_id}" for remote in self._remote_names)
         stored = map(repo.refs.read, (locations.RUNS + run_id, *refs))
         for tip in chain([self._fetched.get(run_id)], stored):
             if tip and tip != self._host.stub:
@@ -110,7 +112,7 @@ class RunIndex:
                 history = found.history()
             else:
                 self._make_whole(run_id)
-                history = Journal(self._repo.objects, run_id, tip).history()
+                history = Journal(self._repo.objects, run_id, tip).history(FOLD)
             self._read[run_id, tip] = replay(history)._replace(is_archived=bool(found))
         return self._read[run_id, tip]
 
@@ -128,7 +130,7 @@ class RunIndex:
             self._host.fetch(self._listed, ALL_SHARDS, journals)
             self.__dict__.pop("_known_shards", None)
         trailer = f"%(trailers:key={CANDIDATE_TRAILER},valueonly,unfold,separator=%x20)"
-        tracking = (f"{locations.REMOTES}{remote}/runs/" for remote in self._remote_names)
+        tracking = (f"{REMOTES}{remote}/runs/" for remote in self._remote_names)
         rows = self._repo.git.text(
             "for-each-ref",
             f"--format=%(refname) %(objectname) {trailer}",
@@ -188,7 +190,7 @@ class RunIndex:
     def _make_whole(self, run_id: str) -> None:
         """The first fetch of a shallow clone may have cut a long journal."""
         if self._remote and self._repo.shallow_commits():
-            from foundry_git.store.remote_journal import fetch_journal
+            from foundry_git.sharing.remotes import fetch_journal
 
             self.prefetch([run_id])
             if tip := self._fetched[run_id]:
@@ -203,7 +205,7 @@ def replay(history: Iterable[tuple[Event, State]]) -> Recorded:
                 before: str | None = step
             case CheckpointRequested(request=request):
                 before = request.step
-            case ev.RunFinished(status="succeeded"):
+            case RunFinished(status="succeeded"):
                 before = None
             case _:
                 continue
@@ -215,5 +217,5 @@ def replay(history: Iterable[tuple[Event, State]]) -> Recorded:
             done.approval.request.digest for done in head.steps.values() if done.approval
         )
         if (key := (head.base, head.candidate, approvals)) not in gate_passes:
-            gate_passes[key] = GatePass(State(plan, copy.deepcopy(head)), before)
-    return Recorded(State(state.plan, state.head), list(gate_passes.values()))
+            gate_passes[key] = GatePass(State(plan=plan, head=copy.deepcopy(head)), before)
+    return Recorded(State(plan=state.plan, head=state.head), list(gate_passes.values()))

@@ -7,19 +7,21 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from foundry_git.base import limits
+from foundry_git.base.errors import ConfigInvalid, Hint, Usage
+from foundry_git.base.ids import Digest, Oid
+from foundry_git.base.text import decode
 from foundry_git.git.command import check_not_killed, said
 from foundry_git.git.repo import Repo
-from foundry_git.model import limits
-from foundry_git.model.errors import ConfigInvalid, Hint, Usage
-from foundry_git.model.ids import Digest, Oid
-from foundry_git.model.plan import SIGNERS_PATH
-from foundry_git.model.text import decode
+from foundry_git.plan.head import Approval
+from foundry_git.plan.kinds.checkpoint import Checkpoint
+from foundry_git.plan.plan import SIGNERS_PATH
 
 #: Our own namespace, so that no signed commit or file can pass for an approval.
 NAMESPACE = "git-foundry-approval"
@@ -214,3 +216,38 @@ def _run(command: list[str], stdin: bytes | None, **env: str) -> subprocess.Comp
         message = f"{command[0]} cannot start: {said(done.stderr)}"
         raise ProgramMissing(message, "run as a user who is in /etc/passwd")
     return done
+
+
+def counted(
+    repo: Repo,
+    step: Checkpoint,
+    request: Digest,
+    signatures: Iterable[str],
+    trusted: Oid | None,
+    at: datetime | None = None,
+) -> dict[str, Signer]:
+    """By signature. A person's second one is left out. `trusted` is the commit that lists them."""
+    found: dict[str, Signer] = {}
+    for signature in signatures:
+        who = identify(repo, signature, request, trusted, among=step.signers, at=at)
+        if who is None or (who.may_be_anyone and step.approvals > 1):
+            continue
+        if not any(map(who.is_same_person, found.values())):
+            found[signature] = who
+    return found
+
+
+def signers_of(
+    repo: Repo,
+    step: Checkpoint,
+    approval: Approval,
+    trusted: Oid | None,
+    at: datetime | None = None,
+) -> list[str]:
+    """Worked out from the signatures. The names that a journal records are never believed."""
+    people = counted(repo, step, approval.request.digest, signatures_in(approval), trusted, at)
+    return [who.name for who in people.values()]
+
+
+def signatures_in(approval: Approval) -> list[str]:
+    return [one.signature for one in approval.signatures] or [*filter(None, [approval.signature])]

@@ -4,22 +4,23 @@ import shlex
 from collections.abc import Iterator
 from functools import cached_property
 
+from foundry_git.base.errors import Hint, UntrustedPlan
+from foundry_git.base.ids import Oid, abbreviates, short
 from foundry_git.git.names import USUAL_BRANCHES, default_branch_name
 from foundry_git.git.remote import Remote
-from foundry_git.lineage.branches import Branch
-from foundry_git.lineage.commits import names_run
+from foundry_git.lineage.change import names_run
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
 from foundry_git.lineage.protected_paths import profile_changes_between
 from foundry_git.lineage.trusted_policy import Policies
-from foundry_git.model.candidate import rebase_refusal
-from foundry_git.model.errors import Hint, UntrustedPlan
-from foundry_git.model.ids import Oid, abbreviates, short
-from foundry_git.model.kinds.land import land_step, target_branch
-from foundry_git.model.schedule import resume_command
-from foundry_git.model.state import State
-from foundry_git.model.step import CommandStep, Step
+from foundry_git.plan.candidate import rebase_refusal
+from foundry_git.plan.kinds.land import land_step, target_branch
+from foundry_git.plan.schedule import resume_command
+from foundry_git.plan.state import State
+from foundry_git.plan.step import CommandStep, Step
+from foundry_git.runs.flags import trusted_base
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing.branches import Branch
 from foundry_git.store import local_flags
-from foundry_git.store.runs import Runs
 
 
 class Trust:
@@ -45,7 +46,7 @@ class Trust:
         # `follow_parent` see to that, and nothing is remembered, since it may never land.
         own = state.without_prediction().head
         for base in dict.fromkeys((state.plan_base, *([] if own.stacked_on else [own.base]))):
-            flag = local_flags.trusted_base(head.plan_digest, base)
+            flag = trusted_base(head.plan_digest, base)
             if not self._ledger.flag(head.id, flag):
                 self._check_base(state, base)
                 if base == state.plan_base:
@@ -73,7 +74,7 @@ class Trust:
         Whoever sealed a fetched plan chose its target branch, so that one gets the usual check.
         """
         if self.is_own(state):
-            flag = local_flags.trusted_base(state.head.plan_digest, base)
+            flag = trusted_base(state.head.plan_digest, base)
             self._ledger.set_flag(state.head.id, flag, "chosen")
 
     def signers_commit(self, state: State) -> Oid | None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable
 
-from foundry_git.config.policy import Policy, read_policy
+from foundry_git.base.errors import ConfigInvalid, LimitExceeded
+from foundry_git.base.ids import Oid, short
 from foundry_git.git.names import USUAL_BRANCHES, default_branch_name, home_remote
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import ConfigInvalid, LimitExceeded
-from foundry_git.model.ids import Oid, short
-from foundry_git.model.plan import PROFILES_PATH
+from foundry_git.plan.plan import PROFILES_PATH
+from foundry_git.profile.policy import Policy, read_policy
 
 Warn = Callable[[str], None]
 

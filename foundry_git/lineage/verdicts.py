@@ -4,31 +4,30 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from foundry_git.config.policy import Policy, same_profile
-from foundry_git.config.resolve import UNRESOLVED, committed_profile, steps_of
+from foundry_git.base import errors, limits
+from foundry_git.base.errors import Hint, LineageBroken
+from foundry_git.base.ids import Oid, is_name, short
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.acceptance import Standing
 from foundry_git.lineage.carried_approvals import check_approval
-from foundry_git.lineage.change import patch_ids, same_patch
-from foundry_git.lineage.commits import Commit
+from foundry_git.lineage.change import Commit, patch_ids, same_patch
 from foundry_git.lineage.evidence import Standings, check_evidence, check_signatures
 from foundry_git.lineage.findings import Approved, Chain, Finding, Published, Tested, Verdict
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
 from foundry_git.lineage.run_index import GatePass, Recorded, RunIndex
 from foundry_git.lineage.signatures import ProgramMissing
 from foundry_git.lineage.trusted_policy import profile_changes
-from foundry_git.model import errors, limits
-from foundry_git.model.candidate import revisions_for
-from foundry_git.model.errors import Hint, LineageBroken
-from foundry_git.model.ids import Oid, is_name, short
-from foundry_git.model.isolation import isolated_steps
-from foundry_git.model.kinds.checkpoint import change_checkpoints
-from foundry_git.model.kinds.land import land_step
-from foundry_git.model.kinds.test import Test
-from foundry_git.model.plan import SIGNERS_PATH, Plan
-from foundry_git.model.schedule import gate_gap
-from foundry_git.model.state import State
+from foundry_git.plan.candidate import revisions_for
+from foundry_git.plan.isolation import isolated_steps
+from foundry_git.plan.kinds.checkpoint import change_checkpoints
+from foundry_git.plan.kinds.land import land_step
+from foundry_git.plan.kinds.test import Test
+from foundry_git.plan.plan import SIGNERS_PATH, Plan
+from foundry_git.plan.schedule import gate_gap
+from foundry_git.plan.state import State
+from foundry_git.profile.policy import Policy, same_profile
+from foundry_git.profile.resolve import UNRESOLVED, committed_profile, steps_of
 
 _BEST_FIRST: tuple[Verdict, ...] = ("verified", "untested-merge", "unknown", "broken", "unclaimed")
 

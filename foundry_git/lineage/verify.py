@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from foundry_git.config.policy import Policy
+from foundry_git.base.errors import ConfigInvalid, NotFound, Usage
+from foundry_git.base.ids import Oid
 from foundry_git.git.names import (
     USUAL_BRANCHES,
     default_branch_name,
@@ -16,20 +17,19 @@ from foundry_git.git.names import (
 )
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from foundry_git.lineage import commits, trusted_policy
+from foundry_git.lineage import change, trusted_policy
 from foundry_git.lineage.acceptance import Accepted, Standing
-from foundry_git.lineage.branches import Branch
 from foundry_git.lineage.findings import Finding
 from foundry_git.lineage.push_check import rewrites
 from foundry_git.lineage.run_index import GatePass, RunIndex
 from foundry_git.lineage.trusted_policy import Policies, Warn
 from foundry_git.lineage.verdicts import Case, Judge, check_gate_pass
-from foundry_git.model.errors import ConfigInvalid, NotFound, Usage
-from foundry_git.model.ids import Oid
-from foundry_git.model.key_checks import is_branch
-from foundry_git.model.kinds.checkpoint import Checkpoint
-from foundry_git.model.kinds.land import land_step, target_branch
-from foundry_git.model.state import State
+from foundry_git.plan.key_checks import is_branch
+from foundry_git.plan.kinds.checkpoint import Checkpoint
+from foundry_git.plan.kinds.land import land_step, target_branch
+from foundry_git.plan.state import State
+from foundry_git.profile.policy import Policy
+from foundry_git.sharing.branches import Branch
 
 Require = Literal["foundry", "all"]
 
@@ -68,7 +68,7 @@ class Verifier:
         """Yield how each protected branch that holds a run's candidate stood when it took it."""
         head = state.head
         # From the base, not the parent: with no work step they differ, and it may list the signer.
-        commit = commits.one(self._repo, head.candidate)._replace(parents=(head.base,))
+        commit = change.one(self._repo, head.candidate)._replace(parents=(head.base,))
         since = head.base if head.base != head.candidate else None
         return Accepted(self._repo, self._protected(commit.oid), since).standings(commit)
 
@@ -103,7 +103,7 @@ class Verifier:
             if not policy.protects(target, default=self._default):
                 policy = policy._replace(profiles=None)
                 joins = (target and Branch(repo, self._remote, target).tip()) or base
-            commit = commits.one(repo, state.head.candidate)
+            commit = change.one(repo, state.head.candidate)
             Case(repo, RunIndex(repo), commit, Standing(joins), policy).check_profile(gate_pass)
         check_gate_pass(repo, gate_pass, lambda _: [Standing(trusted)])
 
@@ -153,7 +153,7 @@ class Verifier:
         repo, policies = self._repo, Policies(self._repo, self._warn)
         branches = list(self._protected(oid))
         default = next(chain.from_iterable(branches), None)
-        commit = commits.one(repo, oid)  # only now, since that may have fetched its parent
+        commit = change.one(repo, oid)  # only now, since that may have fetched its parent
         parent = None if commit.cut else next(iter(commit.parents), None)
         accepted = Accepted(repo, branches, parent)
         standings = [*accepted.standings(commit)] or [Standing(parent and (default or parent))]
@@ -168,7 +168,7 @@ class Verifier:
         names = dict.fromkeys((*self._protected_names(None), *self._protected_names(old)))
         target = old if any(old in self._tips_of(name) for name in names) else None
         accepted = Accepted(repo, self._protected(new, target), old)
-        judged, line = commits.between(repo, old, new), commits.first_parent_line(repo, old, new)
+        judged, line = change.between(repo, old, new), change.first_parent_line(repo, old, new)
         is_strict, on_line = (require or policy.require) == "all", {c.oid for c in line}
         joining = on_line if target and is_strict else set()
         standings = [[*accepted.standings(c, as_first_parent=c.oid in joining)] for c in judged]
@@ -185,7 +185,7 @@ class Verifier:
             return Report(findings, rewrites(old))
         return Report(findings, None)
 
-    def _judge(self, judged: list[commits.Commit]) -> Judge:
+    def _judge(self, judged: list[change.Commit]) -> Judge:
         index = RunIndex(self._repo, remote=self._remote)
         index.prefetch(name for commit in judged if not commit.cut for name in commit.runs)
         return Judge(self._repo, index)
@@ -220,7 +220,7 @@ def lands_with_the_commit(state: State, step: Checkpoint) -> bool:
 
 def _judged(
     judge: Judge,
-    commit: commits.Commit,
+    commit: change.Commit,
     rules: Iterable[tuple[Standing, Policy]],
     *,
     must_verify: bool,

@@ -11,7 +11,8 @@ from typing import Any
 
 import apsw
 
-from foundry_git.model.errors import (
+from foundry_git.base import failpoints, files, locks, permissions
+from foundry_git.base.errors import (
     FoundryError,
     Hint,
     Integrity,
@@ -21,7 +22,6 @@ from foundry_git.model.errors import (
     StoreIo,
 )
 from foundry_git.store.ledger_copy import LedgerCopy
-from foundry_git.system import failpoints, files, locks, permissions
 
 LEDGER_NAME = "ledger.sqlite3"
 SQLITE_FLOOR = (3, 51, 3)  # earlier versions can corrupt a WAL database
@@ -39,7 +39,8 @@ CREATE TABLE events (
     PRIMARY KEY (run, seq)
 ) WITHOUT ROWID;
 
--- Projections. `head` holds the lease and the open reservations; `effects` the completed ones.
+-- Projections, as of event `head.seq`. `head` holds the lease and the open reservations, and
+-- `effects` the completed ones.
 CREATE TABLE runs (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, head TEXT NOT NULL);
 CREATE TABLE effects (
     run TEXT NOT NULL, key TEXT NOT NULL,

@@ -5,33 +5,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from foundry_git.model import limits
-from foundry_git.model.effect_events import (
-    EffectAbandoned,
-    EffectCompleted,
-    EffectDoubted,
-    EffectReserved,
-    EffectRetried,
-    in_doubt,
-)
-from foundry_git.model.errors import (
+from foundry_git.base import limits
+from foundry_git.base.errors import (
     EffectCompletionConflict,
     EffectRequestConflict,
     Hint,
     Integrity,
     Usage,
 )
-from foundry_git.model.evidence import RevisionLink
-from foundry_git.model.fact import Fact
-from foundry_git.model.ids import KEY_PATTERN, Digest, Oid, digest_of, short
-from foundry_git.model.kinds.effect import Effect
-from foundry_git.model.once import is_once
-from foundry_git.model.plan import Plan
-from foundry_git.model.text import encode
+from foundry_git.base.ids import KEY_PATTERN, Digest, Oid, digest_of, short
+from foundry_git.base.text import encode
 from foundry_git.store import leases
-from foundry_git.store.ledger import Ledger
-from foundry_git.store.remote_ids import check_id_is_free
-from foundry_git.store.session import Session
+from foundry_git.store.effect_events import (
+    EffectAbandoned,
+    EffectCompleted,
+    EffectDoubted,
+    EffectReserved,
+    EffectRetried,
+)
+from foundry_git.store.events import Fact
+from foundry_git.store.ledger import AnyLedger
+from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.state import in_doubt
+from foundry_git.store.writer import AnyWriter
 
 
 @dataclass(frozen=True)
@@ -66,7 +62,7 @@ def check_key(key: Any) -> None:
         )
 
 
-def recorded(ledger: Ledger, run_id: str, key: str, request: Digest | None) -> str | None:
+def recorded(ledger: AnyLedger, run_id: str, key: str, request: Digest | None) -> str | None:
     """The result of a completed effect; with `request`, only if it was done for that request."""
     known = ledger.completion(run_id, key)
     if known is None:
@@ -82,7 +78,7 @@ def recorded(ledger: Ledger, run_id: str, key: str, request: Digest | None) -> s
 
 
 def begin(
-    session: Session,
+    writer: AnyWriter,
     key: str,
     request: Digest,
     *,
@@ -94,49 +90,46 @@ def begin(
 
     `prepare` runs after the probe and before anything is reserved.
     """
-    known = look_up(session, key, request, has_probe=probe is not None, idempotent=idempotent)
+    known = look_up(writer, key, request, has_probe=probe is not None, idempotent=idempotent)
     if isinstance(known, str):
         return known
     finding = probe() if probe else None
-    facts = opening(session, known, finding, idempotent=idempotent)
+    facts = opening(writer, known, finding, idempotent=idempotent)
     if prepare and not isinstance(finding, Found):
         prepare()
     try:
-        session.append(*facts, may_be_lost=may_be_lost(facts, idempotent=idempotent))
+        writer.append(*facts, may_be_lost=may_be_lost(facts, idempotent=idempotent))
     except EffectCompletionConflict:  # another process with this token has just completed it
-        return recorded(session.runs.ledger, session.run_id, key, request)
+        return recorded(writer.runs.ledger, writer.run_id, key, request)
     if isinstance(finding, Found):
         return finding.result
-    check_not_doubted(session, facts)
-    confirm(session, [facts[-1]])
+    check_not_doubted(writer, facts)
+    confirm(writer, [facts[-1]])
     return None
 
 
 def look_up(
-    session: Session, key: str, request: Digest, *, has_probe: bool, idempotent: bool
+    writer: AnyWriter, key: str, request: Digest, *, has_probe: bool, idempotent: bool
 ) -> str | Unfinished:
     """The effect's result, or else how it stands. Call this before its probe."""
-    if (result := recorded(session.runs.ledger, session.run_id, key, request)) is not None:
-        return result
-    reservation = session.head.reserved.get(key)
+    reservation, ledger = writer.head.reserved.get(key), writer.runs.ledger
+    # For a plain new key a quick look is enough, since reserving it checks again.
+    is_new = not (has_probe or reservation or key in writer.state.completed)
+    if not is_new or ledger.stored_completion(writer.run_id, key):
+        result = recorded(ledger, writer.run_id, key, request)
+        if result is not None:
+            return result
     if reservation:
-        check_request(session.run_id, key, reservation.request_digest, request)
-    if not session.has_own_id and _needs_own_id(session.state.plan, key):
-        check_id_is_free(session.runs, session.head)
-        session.has_own_id = True
-    is_in_a_copy = not idempotent and session.witness.is_copy(session.head)
+        check_request(writer.run_id, key, reservation.request_digest, request)
+    writer.before_effect(key)
+    is_in_a_copy = not idempotent and writer.witness.is_copy(writer.head)
     # Ask before probing: a process that ends during the probe may have acted after it looked.
-    gone = bool(has_probe and reservation and is_gone(session, key))
+    gone = bool(has_probe and reservation and is_gone(writer, key))
     return Unfinished(key, request, has_probe, reservation is not None, gone, is_in_a_copy)
 
 
-def _needs_own_id(plan: Plan, key: str) -> bool:
-    """Leave out `once`, whose caller says where the key is kept, and what only moves a ref here."""
-    return not is_once(plan) if plan.is_external else isinstance(plan.step(key), Effect)
-
-
 def opening(
-    session: Session, effect: Unfinished, finding: Found | bool | None, *, idempotent: bool
+    writer: AnyWriter, effect: Unfinished, finding: Found | bool | None, *, idempotent: bool
 ) -> list[Fact]:
     """The events that start the effect, or complete it if it was found. This reads no disk."""
     key, reserve = effect.key, EffectReserved(effect.key, effect.request)
@@ -155,13 +148,13 @@ def opening(
     why = "; its probe could not tell" * effect.has_probe
     if finding is False:
         why = "; its probe says not done, but the process that started it may still be running"
-    raise in_doubt(session.state, key, why)
+    raise in_doubt(writer.head, key, why)
 
 
-def check_not_doubted(session: Session, opening: Sequence[Fact]) -> None:
+def check_not_doubted(writer: AnyWriter, opening: Sequence[Fact]) -> None:
     """Raise if those events, which are recorded by now, put the effect in doubt."""
     if isinstance(last := opening[-1], EffectDoubted):
-        raise in_doubt(session.state, last.key)
+        raise in_doubt(writer.head, last.key)
 
 
 def may_be_lost(opening: Sequence[Fact], *, idempotent: bool) -> bool:
@@ -169,15 +162,15 @@ def may_be_lost(opening: Sequence[Fact], *, idempotent: bool) -> bool:
     return idempotent and not isinstance(opening[-1], EffectCompleted)
 
 
-def confirm(session: Session, starts: Sequence[Fact]) -> None:
+def confirm(writer: AnyWriter, starts: Sequence[Fact]) -> None:
     """Pass on the events that start effects. If that fails, none of those effects may start."""
     try:
-        session.witness.advance(session.synced_head)
-        session.flush_and_push()
+        writer.witness.advance(writer.synced_head)
+        writer.flush_and_push()
     except BaseException:
         why = "it was not started, as its reservation was not confirmed"
         fresh = [start.key for start in starts if isinstance(start, EffectReserved)]
-        session.append_each([[EffectAbandoned(key, why, "controller")] for key in fresh])
+        writer.append_each([[EffectAbandoned(key, why, "controller")] for key in fresh])
         raise
 
 
@@ -194,27 +187,27 @@ def completion(
     return EffectCompleted(key, result, digest, by, log, outputs, revision)
 
 
-def complete(session: Session, fact: EffectCompleted) -> None:
+def complete(writer: AnyWriter, fact: EffectCompleted) -> None:
     """Record the result. Doing so again with the same result does nothing."""
     try:
-        session.append(fact)
+        writer.append(fact)
     except EffectCompletionConflict:
-        if recorded(session.runs.ledger, session.run_id, fact.key, None) != fact.result:
+        if recorded(writer.runs.ledger, writer.run_id, fact.key, None) != fact.result:
             raise
 
 
-def abandon(session: Session, key: str, reason: str) -> None:
+def abandon(writer: AnyWriter, key: str, reason: str) -> None:
     """Free the key of an effect that this controller knows did not happen."""
-    session.append(EffectAbandoned(key, reason, "controller"))
+    writer.append(EffectAbandoned(key, reason, "controller"))
 
 
-def is_gone(session: Session, key: str) -> bool:
+def is_gone(writer: AnyWriter, key: str) -> bool:
     """Whether the process that last started the effect is known to have ended."""
-    reservation, repo = session.head.reserved[key], session.repo
+    reservation, repo = writer.head.reserved[key], writer.repo
     if reservation.exit_reason is not None:
         return True
     nonce = reservation.nonce
-    return leases.is_dead(repo, nonce) and leases.commands_are_dead(repo, session.run_id, nonce)
+    return leases.is_dead(repo, nonce) and leases.commands_are_dead(repo, writer.run_id, nonce)
 
 
 def check_request(run_id: str, key: str, stored: Digest, request: Digest | None) -> None:

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 
+from foundry_git.base import limits
+from foundry_git.base.errors import FSCK_HINT, Hint, Integrity, StoreBusy
+from foundry_git.base.ids import Oid
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
-from foundry_git.model import limits
-from foundry_git.model.errors import FSCK_HINT, Hint, Integrity, StoreBusy
-from foundry_git.model.fact import Event
-from foundry_git.model.head import Head
-from foundry_git.model.ids import Oid
 from foundry_git.store import locations
 from foundry_git.store.database import REBUILD_COMMAND
+from foundry_git.store.events import Event
 from foundry_git.store.journal import EVENTS_FILE, Batch, read_batch, write_batch
-from foundry_git.store.ledger import Ledger
+from foundry_git.store.ledger import AnyLedger
+from foundry_git.store.state import CoreHead
 
 _BATCH_EVENTS = 1000
 _BATCH_BYTES = 4 * limits.MIB
@@ -21,7 +21,7 @@ _TRIES = 20
 
 
 def flush_journal(
-    repo: Repo, ledger: Ledger, run_id: str, *, replacing: Oid | None = None
+    repo: Repo, ledger: AnyLedger, run_id: str, *, replacing: Oid | None = None
 ) -> Batch:
     """Write the events that the journal lacks, and return its tip. Anyone may, at any time.
 
@@ -53,7 +53,7 @@ def flush_journal(
 
 
 def _write(
-    repo: Repo, ledger: Ledger, head: Head, after: Batch | None
+    repo: Repo, ledger: AnyLedger, head: CoreHead, after: Batch | None
 ) -> tuple[list[Batch], set[Oid]]:
     """The batches that take the journal from `after` to `head`, and the objects that they name."""
     for _ in range(3):

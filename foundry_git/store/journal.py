@@ -1,33 +1,31 @@
 """The journal format: a run's events as a chain of commits. Reading it needs no ledger.
 
 Each commit holds one batch in `events.jsonl`, beside the objects that those events name. Its first
-parent is the batch before; further parents keep bases and candidates. The first commit has no
-parent and one event, and is the plan snapshot.
+parent is the batch before; further parents keep the commits that the events name. The first
+commit has no parent and one event, and is the plan snapshot.
 """
 
 import io
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from foundry_git.base.errors import FSCK_HINT, FormatTooNew, Integrity
+from foundry_git.base.ids import Digest, Oid, short
+from foundry_git.git.formats import Formats
 from foundry_git.git.objects import FILE, TREE, Entry, Objects, Unreadable
+from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
-from foundry_git.model import events as ev
-from foundry_git.model import fold
-from foundry_git.model.errors import FSCK_HINT, FormatTooNew, Integrity
-from foundry_git.model.fact import FORMAT, Event
-from foundry_git.model.head import Head
-from foundry_git.model.ids import Digest, Oid, short
-from foundry_git.model.state import State
 from foundry_git.store import locations
-from foundry_git.store.stub import stub_oid
+from foundry_git.store.events import FORMAT, Event, FormatRaised, RunSealed
+from foundry_git.store.fold import Fold
+from foundry_git.store.state import CoreHead, S
 
 EVENTS_FILE = "events.jsonl"
-#: A trailer on a flush's last commit: "<base> <candidate> <tree>". It only helps to find a run.
-CANDIDATE_TRAILER = "Foundry-Candidate"
 
 _FORMAT = re.compile(r"^Foundry-Format: ([1-9][0-9]{0,8})$", re.MULTILINE)
 _POSITION = re.compile(
@@ -59,7 +57,7 @@ def read_batch(objects: Objects, run_id: str, oid: Oid) -> Batch:
 
 
 def write_batch(
-    objects: Objects, run_id: str, events: Sequence[Event], after: Batch | None, head: Head
+    objects: Objects, run_id: str, events: Sequence[Event], after: Batch | None, head: CoreHead
 ) -> Batch:
     lines = b"".join(event.line + b"\n" for event in events)
     entries = {name: entry for event in events for name, entry in _entries(event).items()}
@@ -69,14 +67,14 @@ def write_batch(
             raise Unreadable(f"run {run_id} names Git object {oid}, which is missing", FSCK_HINT)
     tree = objects.write_tree({EVENTS_FILE: Entry(FILE, objects.write_blob(lines)), **entries})
     last, number = events[-1], after.number + 1 if after else 1
-    declared = [e.fact.format for e in events if isinstance(e.fact, ev.RunSealed | ev.FormatRaised)]
+    declared = [e.fact.format for e in events if isinstance(e.fact, RunSealed | FormatRaised)]
     version = max(declared, default=after.format if after else 1)
     message = (
         f"{run_id}: events {events[0].seq}-{last.seq}\n\nFoundry-Format: {version}\n"
         f"Foundry-Batch: {number}\nFoundry-Seq: {last.seq}\nFoundry-Head: {last.digest}\n"
     )
-    if last.seq == head.seq and head.candidate != head.base:
-        message += f"{CANDIDATE_TRAILER}: {head.base} {head.candidate} {head.tree}\n"
+    if last.seq == head.seq:
+        message += head.trailers()
     parents = (after.oid, *kept) if after else ()
     oid = objects.write_commit(tree, parents, message, author=FOUNDRY_IDENTITY, when=last.time)
     return Batch(oid, number, last.seq, last.digest, tree, parents, version)
@@ -114,7 +112,7 @@ class Journal:
                 yield from islice(self._read(batch, seq), max(0, after - seq), None)
             seq = batch.seq
 
-    def history(self) -> Iterator[tuple[Event, State]]:
+    def history(self, fold: Fold[Any, S]) -> Iterator[tuple[Event, S]]:
         """Each event with the state after it, checked by the rules and against its commit."""
         ending = {batch.seq: batch for batch in self.batches}
         entries, kept = dict[str, Entry](), set[Oid]()
@@ -128,8 +126,8 @@ class Journal:
                 entries, kept = {}, set()
             yield event, state
 
-    def replay(self) -> State:
-        return deque(self.history(), maxlen=1)[0][1]
+    def replay(self, fold: Fold[Any, S]) -> S:
+        return deque(self.history(fold), maxlen=1)[0][1]
 
     def _check(self, batch: Batch, last: Event, named: dict[str, Entry], kept: set[Oid]) -> None:
         """A commit holds what its events name and nothing else, so nothing can ride along."""
@@ -172,3 +170,22 @@ def journal_ids(repo: Repo) -> list[str]:
         query = ("--format=%(refname)", f"--points-at={stub}", locations.RUNS)
         stubs = set(repo.git.attempt("for-each-ref", *query).stdout.decode().split())
     return [ref.removeprefix(locations.RUNS) for ref in refs if ref not in stubs]
+
+
+# Format 2 left a *stub* at the ref of a run that it had removed. It is the same commit for every
+# run, so a listing of refs is enough to pass over it.
+
+_MESSAGE = "This run is archived\n\nFoundry-Format: 2\n"
+_STAMP = f"{FOUNDRY_IDENTITY} 0 +0000"
+
+
+@cache
+def stub_oid(formats: Formats) -> Oid:
+    tree = formats.oid_of("tree", b"")
+    text = f"tree {tree}\nauthor {_STAMP}\ncommitter {_STAMP}\n\n{_MESSAGE}"
+    return formats.oid_of("commit", text.encode())
+
+
+def keep_as_orphan(repo: Repo, run_id: str, tip: Oid) -> None:
+    with suppress(RefMoved):  # the ref is named for the tip, so it was kept before
+        repo.refs.move(locations.orphan_ref(run_id, tip), expected=None, new=tip)

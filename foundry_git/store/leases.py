@@ -1,7 +1,7 @@
 """Who holds a run, and whether they are alive. File locks answer that; pids never do.
 
 A controller holds `<nonce>.lease` for as long as it lives. A successor fences the commands of a
-suspended one by writing to that file. Every process of a run's commands holds `<run>.steps`.
+suspended one by writing to that file. Every process of its commands holds `commands_file`.
 
 A copy of a lock file is free while the holder of the original lives. So a lease's file says which
 files its holder locked, and a free lock is proof only on those very files.
@@ -14,18 +14,15 @@ from typing import NamedTuple
 
 import msgspec
 
+from foundry_git.base import files, limits, locks, permissions
+from foundry_git.base.errors import Fenced, Hint, LeaseHeld, Usage
+from foundry_git.base.file_identity import FileIdentity, identify
 from foundry_git.git.repo import Repo
-from foundry_git.model import limits
-from foundry_git.model.errors import Hint, LeaseHeld, Usage
-from foundry_git.model.head import Head, Lease
-from foundry_git.model.once import is_once
-from foundry_git.model.state import State
+from foundry_git.store import locations
 from foundry_git.store.ledger import now
-from foundry_git.system import files, locks, permissions
-from foundry_git.system.file_identity import FileIdentity, identify
+from foundry_git.store.state import AnyState, CoreHead, Lease
 
 LOCAL_TTL_S = 60.0
-SHARED_TTL_S = 600.0  # forges limit pushes, and every renewal is one
 _SHORTEST_TTL_S = 0.05
 CLEANUP_WAIT_S = 10.0  # for a supervisor that is still ending its processes
 # A lease's file starts with one of these. They have one length, so a fence spoils nothing after it.
@@ -36,7 +33,7 @@ class _Locked(NamedTuple):
     """The files that a holder and its commands lock."""
 
     lease: FileIdentity
-    steps: FileIdentity | None  # None: the run has no commands
+    commands: FileIdentity | None  # None: the run has no commands
 
 
 def check_ttl(ttl_s: float | None) -> None:
@@ -49,7 +46,7 @@ def lease_file(repo: Repo, nonce: str) -> Path:
     return repo.locks_dir / f"{nonce}.lease"
 
 
-def steps_file(repo: Repo, run_id: str) -> Path:
+def commands_file(repo: Repo, run_id: str) -> Path:
     return repo.locks_dir / f"{run_id}.steps"
 
 
@@ -57,18 +54,18 @@ def holder_name(repo: Repo) -> str:
     return f"{repo.identity.name} on {os.uname().nodename} (pid {os.getpid()})"
 
 
-def take_lock(repo: Repo, state: State, nonce: str) -> int:
+def take_lock(repo: Repo, state: AnyState, nonce: str) -> int:
     # It gets its name only once it is written, so that no copy can catch it empty.
     unnamed = lease_file(repo, f"{nonce}.new")
     descriptor = locks.wait_for_lock(unnamed, "starting")
     try:
-        steps = None
-        if not state.plan.is_external or is_once(state.plan):
-            with steps_file(repo, state.head.id).open("ab") as file:
-                steps = identify(file.fileno())
-            permissions.inherit(steps_file(repo, state.head.id))
+        commands = None
+        if state.runs_commands:
+            with commands_file(repo, state.head.id).open("ab") as file:
+                commands = identify(file.fileno())
+            permissions.inherit(commands_file(repo, state.head.id))
         with open(descriptor, "wb", closefd=False) as file:
-            file.write(_HELD + msgspec.json.encode(_Locked(identify(descriptor), steps)))
+            file.write(_HELD + msgspec.json.encode(_Locked(identify(descriptor), commands)))
         unnamed.rename(lease_file(repo, nonce))
         # After a power cut, this file's being there and free is what proves the holder dead.
         files.sync(repo.locks_dir)
@@ -95,18 +92,18 @@ def is_live(repo: Repo, lease: Lease | None) -> bool:
     return lease is not None and lease.expires_at > now() and not is_dead(repo, lease.nonce)
 
 
-def check_free(repo: Repo, head: Head) -> None:
+def check_free(repo: Repo, head: CoreHead) -> None:
     if head.lease and is_live(repo, head.lease):
         raise held(head, head.lease)
 
 
-def held(head: Head, lease: Lease) -> LeaseHeld:
+def held(head: CoreHead, lease: Lease) -> LeaseHeld:
     resume = f"git foundry resume {head.id}"
     hints = [
         Hint("to wait for it", f"{resume} --wait 10m"),
         Hint("if that controller is gone for good", f"{resume} --takeover"),
     ]
-    if not head.steps:  # `resume` refuses a run that its own program drives
+    if not head.is_resumable:  # `resume` refuses a run that its own program drives
         free = f"git foundry lease release {head.id} --token {lease.token}"
         hints = [Hint("let that program end, then try again"), Hint("if it is gone for good", free)]
     return LeaseHeld(
@@ -124,7 +121,7 @@ def fence(repo: Repo, nonce: str) -> None:
 
 def commands_ended(repo: Repo, run_id: str) -> bool:
     """Whether no process of the run's commands is left here, waiting briefly for that."""
-    path = steps_file(repo, run_id)
+    path = commands_file(repo, run_id)
     return any(not locks.is_held(path, by_sharers=True) for _ in locks.retry_for(CLEANUP_WAIT_S))
 
 
@@ -132,14 +129,18 @@ def commands_are_dead(repo: Repo, run_id: str, nonce: str) -> bool:
     """True only on proof that no command which was started under that lease is left anywhere."""
     try:
         locked = _locked_by(repo, nonce)
-        if locked and locked.steps and not _is_original(steps_file(repo, run_id), locked.steps):
+        if (
+            locked
+            and locked.commands
+            and not _is_original(commands_file(repo, run_id), locked.commands)
+        ):
             return False
     except FileNotFoundError:
         return False
     return commands_ended(repo, run_id)
 
 
-def forget(repo: Repo, head: Head, nonce: str) -> None:
+def forget(repo: Repo, head: CoreHead, nonce: str) -> None:
     """Remove a lease's file, unless an effect in doubt still needs it as proof."""
     if not any(r.nonce == nonce and r.exit_reason is None for r in head.reserved.values()):
         lease_file(repo, nonce).unlink(missing_ok=True)
@@ -157,3 +158,11 @@ def _locked_by(repo: Repo, nonce: str) -> _Locked | None:
 def _is_original(path: Path, locked: FileIdentity) -> bool:
     with path.open("rb") as file:
         return identify(file.fileno()).is_same_file(locked)
+
+
+def overtaken(run_id: str, who: str) -> Fenced:
+    return Fenced(
+        f"{who} has taken over run {run_id}; what had not been pushed from here is kept under "
+        f"{locations.ORPHANS}",
+        Hint(command=f"git foundry status {run_id}"),
+    )

@@ -1,81 +1,137 @@
-"""The ledger: events and their projections, changed together in one transaction."""
+"""The ledger: the commit point of every write. An event counts once its transaction has committed.
+
+Beside a run's events it keeps their *projection*: the head, and the completed effects. That is only
+a cache, so most writes leave it behind. It is stored with each change of lease or status, and every
+100 events. Readers and writers fold the later events, the *tail*, on top of it.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, Generic, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from foundry_git.model import events as ev
-from foundry_git.model import fold, limits
-from foundry_git.model.archived import RunArchived
-from foundry_git.model.effect_events import EffectCompleted
-from foundry_git.model.errors import (
+from foundry_git.base import limits
+from foundry_git.base.errors import (
     FSCK_HINT,
     FormatTooNew,
     Hint,
     Integrity,
     NotFound,
+    RunRemoved,
     StoreBusy,
     StoreIo,
     Usage,
 )
-from foundry_git.model.fact import FORMAT, Event, Fact
-from foundry_git.model.fold import encode_event, parse_event
-from foundry_git.model.head import LAYOUT, Completion, Head
-from foundry_git.model.ids import Digest, digest_of
-from foundry_git.model.kinds.land import LandingReopened
-from foundry_git.model.moving import check_not_closed
-from foundry_git.model.plan import Plan
-from foundry_git.model.state import State
+from foundry_git.base.ids import Digest, digest_of
 from foundry_git.store import local_flags
 from foundry_git.store.database import REBUILD_COMMAND, Database
+from foundry_git.store.events import FORMAT, Event, Fact, RunSealed
+from foundry_git.store.fold import Fold, encode_event, in_current_format
+from foundry_git.store.state import Completion, CoreHead, H, S
 
-_PAGE = 256
+_LONGEST_TAIL = 100
+_PAGE = 256  # rows that are read at once; also the most events and runs that are remembered
 _INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, CAST(? AS TEXT))"
-_INSERT_EFFECT = "INSERT INTO effects VALUES (?, ?, ?, ?, ?)"
 _COMPLETION = "request_digest, result_digest, seq"
+_POSITION = """
+    SELECT CAST(head AS BLOB), seq, digest FROM runs LEFT JOIN events ON run = id
+    WHERE id = ? ORDER BY seq DESC LIMIT 1
+"""
 
 
 class _Stamp(msgspec.Struct):
-    """What a stored projection has in every layout."""
+    """What a stored head has in every layout."""
 
     seq: int
     format: int = 1
     layout: int = 1
 
 
-_STAMP, _HEAD = msgspec.json.Decoder(_Stamp), msgspec.json.Decoder(Head)
+class _Current(NamedTuple):
+    """A run's state with its tail folded in. Its `completed` are those of the tail."""
+
+    state: Any
+    stored: bytes  # the head as the ledger holds it
+    stored_seq: int
 
 
 def now() -> datetime:
     return datetime.now(UTC)
 
 
-class Ledger:
-    def __init__(self, database: Database) -> None:
-        self.database = database
-        self._plan: tuple[Digest, Plan] | None = None  # that of the run last used
-        # What was last written, by its stored bytes, so that reading it back needs no decoding.
-        self._saved: tuple[bytes, Head] | None = None
+class Ledger(Generic[H, S]):
+    def __init__(self, database: Database, fold: Fold[H, S]) -> None:
+        self.database, self.fold = database, fold
+        # These three only save decoding. Each is checked against the database before it is used.
+        self._current: dict[str, _Current] = {}
         self._recent: dict[bytes, Event] = {}
+        self._last_state: S | None = None
 
-    # Reading
+    # Reading a run's state
 
-    def find(self, run_id: str) -> Head | None:
-        data = self.database.value("SELECT CAST(head AS BLOB) FROM runs WHERE id = ?", run_id)
-        saved = self._saved
-        if saved and saved[0] == data:
-            return saved[1].copy()
-        return None if data is None else self._decode(run_id, data)
+    def find(self, run_id: str) -> S | None:
+        current = self._load(run_id)
+        return _copy(current.state) if current else None
 
-    def head(self, run_id: str) -> Head:
-        if head := self.find(run_id):
-            return head
-        raise NotFound(f"there is no run {run_id}", Hint(command="git foundry list"))
+    def state(self, run_id: str) -> S:
+        if state := self.find(run_id):
+            return state
+        raise _no_run(run_id)
 
-    def heads(self) -> Iterator[Head]:
+    def head(self, run_id: str) -> H:
+        head: H = self.state(run_id).head
+        return head
+
+    def find_head(self, run_id: str) -> H | None:
+        state = self.find(run_id)
+        return state.head if state else None
+
+    def state_of(self, head: H) -> S:
+        """Return the state of a head that one of the lists below has given."""
+        last = self._last_state
+        if last is not None and last.head.plan_digest == head.plan_digest:
+            return replace(last, head=head, completed={})
+        state = self._last_state = self.fold.state_of(head, self.sealing(head.id))
+        return state
+
+    def completion(self, run_id: str, key: str) -> Completion | None:
+        current = self._load(run_id)
+        in_tail = current.state.completed.get(key) if current else None
+        return in_tail or self.stored_completion(run_id, key)
+
+    def stored_completion(self, run_id: str, key: str) -> Completion | None:
+        """Look in the projection alone, which lacks the effects of the tail."""
+        sql = f"SELECT {_COMPLETION} FROM effects WHERE run = ? AND key = ?"
+        rows = self.database.rows(sql, run_id, key)
+        return Completion(*rows[0]) if rows else None
+
+    def completions(self, run_id: str) -> dict[str, Completion]:
+        current = self._load(run_id)
+        return self._completions(current) if current else {}
+
+    def verify(self, run_id: str) -> S:
+        """Replay all the run's events, and require that the projection says the same."""
+        if current := self._load(run_id):
+            head = current.state.head
+            replayed = self.fold.replay(run_id, self.lines(run_id, until=head.seq))
+            if replayed.head.seq < head.seq:
+                raise _changed(run_id, replayed.head.seq + 1)
+            may_have_tail = head.lease or head.seq == current.stored_seq
+            is_same = (head, self._completions(current)) == (replayed.head, replayed.completed)
+            if is_same and may_have_tail:
+                return replace(replayed, completed=current.state.completed.copy())
+        raise Integrity(
+            f"run {run_id}: its projection and its events differ",
+            Hint(command="git foundry rebuild"),
+        )
+
+    # Listing runs
+
+    def heads(self) -> Iterator[H]:
         """Every run that this release can read, the latest first."""
         sql = "SELECT number, id, CAST(head AS BLOB) FROM runs WHERE number < ? "
         below = 2**62
@@ -83,25 +139,18 @@ class Ledger:
             below = page[-1][0]
             yield from self._decode_all(row[1:] for row in page)
 
-    def open_heads(self) -> list[Head]:
+    def open_heads(self) -> list[H]:
         """The runs that can go on or are in doubt, the latest first. No other run is read."""
         return self._by_ending("ended_at IS NULL ORDER BY number DESC")
 
-    def last_ended(self, most: int) -> list[Head]:
+    def last_ended(self, most: int) -> list[H]:
         """Of the runs that are not open, those that ended last, the latest first."""
         return self._by_ending("ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", most)
 
-    def _by_ending(self, which: str, *values: object) -> list[Head]:
-        # CROSS JOIN makes SQLite start from the left table.
-        sql = "SELECT id, CAST(head AS BLOB) FROM endings CROSS JOIN runs USING (number) WHERE "
-        return list(self._decode_all(self.database.rows(sql + which, *values)))
-
-    def forks(self) -> list[Head]:
-        """The runs that are forks, the earliest first."""
-        # The text only narrows the search, at a fraction of the cost of decoding every run.
-        sql = "SELECT id, CAST(head AS BLOB) FROM runs WHERE instr(head, ?)"
-        rows = self.database.rows(f"{sql} ORDER BY number", '"parent":')
-        return [head for head in self._decode_all(rows) if head.parent]
+    def heads_with(self, text: str) -> list[H]:
+        """The heads whose stored JSON holds `text`, the earliest first. No other is decoded."""
+        sql = "SELECT id, CAST(head AS BLOB) FROM runs WHERE instr(head, ?) ORDER BY number"
+        return list(self._decode_all(self.database.rows(sql, text)))
 
     def titles(self) -> list[tuple[str, str]]:
         """Every run's id and title, the latest first."""
@@ -115,18 +164,11 @@ class Ledger:
         listed += self.database.rows("SELECT DISTINCT run FROM events")
         return list(dict.fromkeys(run_id for (run_id,) in listed))
 
-    def state(self, run_id: str) -> State:
-        return self.state_of(self.head(run_id))
+    # Reading events
 
-    def state_of(self, head: Head) -> State:
-        cached = self._plan
-        if cached is None or cached[0] != head.plan_digest:
-            cached = self._plan = head.plan_digest, fold.plan_of(self.sealing(head.id))
-        return State(cached[1], head)
-
-    def sealing(self, run_id: str) -> ev.RunSealed:
+    def sealing(self, run_id: str) -> RunSealed:
         fact = self.event(run_id, 1).fact
-        if not isinstance(fact, ev.RunSealed):
+        if not isinstance(fact, RunSealed):
             raise _changed(run_id, 1)
         return fact
 
@@ -135,7 +177,7 @@ class Ledger:
         rows = self.database.rows(sql, run_id, seq)
         if not rows or digest_of(rows[0][1]) != rows[0][0]:
             raise _changed(run_id, seq)
-        return parse_event(rows[0][1], f"run {run_id}: event {seq}")
+        return self.fold.parse(rows[0][1], f"run {run_id}: event {seq}")
 
     def lines(self, run_id: str, *, after: int = 0, until: int = 2**62) -> Iterator[bytes]:
         """Stored events in order, each checked against the digest stored beside it."""
@@ -153,45 +195,33 @@ class Ledger:
     def events(self, run_id: str, *, after: int, until: int) -> Iterator[Event]:
         recent, self._recent = self._recent, {}
         for line in self.lines(run_id, after=after, until=until):
-            yield recent.get(line) or parse_event(line, f"an event of run {run_id}")
+            yield recent.get(line) or self.fold.parse(line, f"an event of run {run_id}")
 
-    def completion(self, run_id: str, key: str) -> Completion | None:
-        sql = f"SELECT {_COMPLETION} FROM effects WHERE run = ? AND key = ?"
-        rows = self.database.rows(sql, run_id, key)
-        return Completion(*rows[0]) if rows else None
+    def last_digest(self, run_id: str) -> Digest | None:
+        sql = "SELECT digest FROM events WHERE run = ? ORDER BY seq DESC LIMIT 1"
+        digest: Digest | None = self.database.value(sql, run_id)
+        return digest
 
-    def completions(self, run_id: str, *, until: int = 2**62) -> dict[str, Completion]:
-        sql = f"SELECT key, {_COMPLETION} FROM effects WHERE run = ? AND seq <= ? ORDER BY seq"
-        return {key: Completion(*rest) for key, *rest in self.database.rows(sql, run_id, until)}
-
-    def verify(self, run_id: str) -> State:
-        """Replay the run's events, and require that the projections say the same."""
-        sql = "SELECT CAST(head AS BLOB), (SELECT max(seq) FROM events WHERE run = id) FROM runs "
-        for data, last_seq in self.database.rows(sql + "WHERE id = ?", run_id):
-            state = fold.replay(run_id, self.lines(run_id, until=last_seq or 0))
-            stored = self._decode(run_id, data), self.completions(run_id, until=last_seq)
-            if stored[0].seq > last_seq:
-                raise _changed(run_id, last_seq + 1)
-            if stored == (state.head, state.completed):
-                return State(state.plan, state.head)
-        raise Integrity(
-            f"run {run_id}: its projection and its events differ",
-            Hint(command="git foundry rebuild"),
-        )
+    def digest_at(self, run_id: str, seq: int) -> Digest | None:
+        sql = "SELECT digest FROM events WHERE run = ? AND seq = ?"
+        digest: Digest | None = self.database.value(sql, run_id, seq)
+        return digest
 
     # Writing
 
-    def create(self, facts: Sequence[Fact], *, flags: dict[str, str]) -> State | None:
-        """Begin a run with its first events; None if its id is taken."""
+    def create(self, facts: Sequence[Fact], *, flags: dict[str, str]) -> S | None:
+        """Begin a run with its first events. Returns None if its id is taken."""
         first = facts[0]
-        assert isinstance(first, ev.RunSealed)
+        assert isinstance(first, RunSealed)
         with self.database.transaction():
-            if self.find(first.id):
+            if self._load(first.id):
                 return None
-            self._check_not_archived(first.id)
+            self._check_not_removed(first.id)
             for name, value in flags.items():
                 self._set_flag(first.id, name, value)
-            return self._extend(first.id, None, 0, facts)
+            state = self._extend(first.id, None, 0, facts)[0]
+            self._store(state)
+        return state
 
     def append(
         self,
@@ -199,25 +229,31 @@ class Ledger:
         facts: Sequence[Fact],
         *,
         token: int,
-        guard: Callable[[Head], None],
+        guard: Callable[[H], None],
         synced: bool = True,
-    ) -> State:
-        """Add events under `token`, if it is current and `guard` lets them."""
+    ) -> S:
+        """Add events under `token`, if it is the current one and `guard` does not raise.
+
+        The state is read inside the transaction, so a stale token can never pass.
+        """
         with self.database.transaction(synced=synced):
-            state = self.state(run_id)
-            guard(state.head)
-            check_not_closed(state.head)
-            return self._extend(run_id, state, token, fold.in_current_format(state.head, facts))
+            if (before := self._load(run_id)) is None:
+                raise _no_run(run_id)
+            was = before.state.head
+            guard(was)
+            facts = in_current_format(was, facts)
+            state, has_freed_a_key = self._extend(run_id, _copy(before.state), token, facts)
+            if has_freed_a_key or _is_due(was, state.head, before.stored_seq):
+                after = self._store(state)
+            else:
+                after = _Current(state, before.stored, before.stored_seq)
+        self._current[run_id] = after
+        return state
 
     def adopt(
-        self,
-        state: State,
-        lines: Sequence[bytes],
-        *,
-        expected: Digest | None,
-        flags: dict[str, str],
+        self, state: S, lines: Sequence[bytes], *, expected: Digest | None, flags: dict[str, str]
     ) -> bool:
-        """Make `lines` the run's last events and `state` its projection, in one transaction.
+        """Make `lines` the run's last events, and the replayed `state` its projection.
 
         Returns False, having changed nothing, unless the stored last event is `expected`.
         """
@@ -225,17 +261,14 @@ class Ledger:
         with self.database.transaction():
             if self.last_digest(run_id) != expected:
                 return False
-            self._check_not_archived(run_id)
+            self._check_not_removed(run_id)
             self.database.rows("DELETE FROM events WHERE run = ? AND seq > ?", run_id, kept)
             rows = (
                 (run_id, seq, digest_of(line), line) for seq, line in enumerate(lines, kept + 1)
             )
             self.database.insert_many(_INSERT_EVENT, rows)
             self.database.rows("DELETE FROM effects WHERE run = ?", run_id)
-            effects = (_effect_row(run_id, *item) for item in state.completed.items())
-            self.database.insert_many(_INSERT_EFFECT, effects)
-            self._save_head(state.head)
-            self._save_ending(state.head)
+            self._store(state)
             for name, value in flags.items():
                 self._set_flag(run_id, name, value)
         return True
@@ -255,18 +288,11 @@ class Ledger:
                 number = "(SELECT number FROM runs WHERE id = ?)"
                 self.database.rows(f"DELETE FROM endings WHERE number = {number}", run_id)
                 self.database.rows("DELETE FROM runs WHERE id = ?", run_id)
-                self._set_flag(run_id, local_flags.ARCHIVED, "yes")
+                self._set_flag(run_id, local_flags.REMOVED, "yes")
         for run_id in gone:
             with suppress(OSError):  # a user who may only read has changed a private copy
                 self.witness_path(run_id).unlink()
         return gone
-
-    def is_archived(self, run_id: str) -> bool:
-        return bool(self.flag(run_id, local_flags.ARCHIVED))
-
-    def archived_ids(self) -> set[str]:
-        sql = "SELECT run FROM marks WHERE name = ?"
-        return {run_id for (run_id,) in self.database.rows(sql, local_flags.ARCHIVED)}
 
     def compact(self) -> bool:
         """Write the file afresh, so that no free page and no WAL holds what was removed.
@@ -280,22 +306,7 @@ class Ledger:
         free, pages = (self.database.value(f"PRAGMA {n}_count") for n in ("freelist", "page"))
         return bool(4 * free > pages)
 
-    def _check_not_archived(self, run_id: str) -> None:
-        if self.is_archived(run_id):
-            raise RunArchived(run_id, forgotten=False)
-
-    def last_digest(self, run_id: str) -> Digest | None:
-        sql = "SELECT digest FROM events WHERE run = ? ORDER BY seq DESC LIMIT 1"
-        digest: Digest | None = self.database.value(sql, run_id)
-        return digest
-
-    def digest_at(self, run_id: str, seq: int) -> Digest | None:
-        sql = "SELECT digest FROM events WHERE run = ? AND seq = ?"
-        digest: Digest | None = self.database.value(sql, run_id, seq)
-        return digest
-
-    def witness_path(self, run_id: str) -> Path:
-        return self.database.path.parent / "witnesses" / run_id
+    # Flags: what only this clone knows
 
     def flag(self, run_id: str, name: str) -> str:
         sql = "SELECT value FROM marks WHERE run = ? AND name = ?"
@@ -307,62 +318,155 @@ class Ledger:
         rows = self.database.rows(sql, run_id, f"{prefix}*")
         return {name.removeprefix(prefix): value for name, value in rows}
 
-    def note_too_new(self, run_id: str, error: FormatTooNew) -> None:
-        """Remember it, so that the run can be listed as too new."""
-        self.set_flag("", local_flags.TOO_NEW + run_id, str(error.format))
-
     def set_flag(self, run_id: str, name: str, value: str) -> None:
         if self.flag(run_id, name) != value:
             with self.database.transaction():
                 self._set_flag(run_id, name, value)
 
+    def note_too_new(self, run_id: str, error: FormatTooNew) -> None:
+        """Remember it, so that the run can be listed as too new."""
+        self.set_flag("", local_flags.TOO_NEW + run_id, str(error.format))
+
+    def is_removed(self, run_id: str) -> bool:
+        return bool(self.flag(run_id, local_flags.REMOVED))
+
+    def removed_ids(self) -> set[str]:
+        sql = "SELECT run FROM marks WHERE name = ?"
+        return {run_id for (run_id,) in self.database.rows(sql, local_flags.REMOVED)}
+
+    def witness_path(self, run_id: str) -> Path:
+        return self.database.path.parent / "witnesses" / run_id
+
     def _set_flag(self, run_id: str, name: str, value: str) -> None:
         self.database.rows("INSERT OR REPLACE INTO marks VALUES (?, ?, ?)", run_id, name, value)
 
-    def _extend(self, run_id: str, state: State | None, token: int, facts: Sequence[Fact]) -> State:
+    def _check_not_removed(self, run_id: str) -> None:
+        if self.is_removed(run_id):
+            raise RunRemoved(run_id, forgotten=False)
+
+    # The projection and its tail
+
+    def _load(self, run_id: str) -> _Current | None:
+        """Return the run as it is now. The result is shared, so change only a copy."""
+        while position := self.database.rows(_POSITION, run_id):
+            stored, last_seq, last_digest = position[0]
+            known = self._current.get(run_id)
+            if known and known.stored == stored and known.state.head.digest == last_digest:
+                return known
+            try:
+                current = self._with_tail(run_id, stored, until=last_seq or 0)
+            except Integrity:
+                if self.database.rows(_POSITION, run_id) == position:
+                    raise
+                continue  # another process has replaced events while they were being read
+            if len(self._current) >= _PAGE:
+                self._current.clear()
+            self._current[run_id] = current
+            return current
+        return None
+
+    def _with_tail(self, run_id: str, stored: bytes, *, until: int) -> _Current:
+        state = self.state_of(self._decode(run_id, stored))
+        stored_seq = state.head.seq
+        if until > stored_seq:
+            tail = self.lines(run_id, after=stored_seq, until=until)
+            for seq, line in enumerate(tail, stored_seq + 1):
+                self.fold.apply_stored(run_id, seq, state, line)
+        return _Current(state, stored, stored_seq)
+
+    def _completions(self, current: _Current) -> dict[str, Completion]:
+        sql = f"SELECT key, {_COMPLETION} FROM effects WHERE run = ? AND seq <= ? ORDER BY seq"
+        rows = self.database.rows(sql, current.state.head.id, current.stored_seq)
+        return {**{key: Completion(*rest) for key, *rest in rows}, **current.state.completed}
+
+    def _extend(
+        self, run_id: str, state: S | None, token: int, facts: Sequence[Fact]
+    ) -> tuple[S, bool]:
+        """Fold each fact and insert its event. Also returns whether one undid a completion."""
         self.database.check_writable()
-        time, was_open = now(), state is not None and _ended_at(state.head) is None
+        time, has_freed_a_key = now(), False
         for fact in facts:
-            key = getattr(fact, "key", "")
-            is_open = state is not None and key in state.head.reserved
-            if state and key and not is_open and (known := self.completion(run_id, key)):
-                state.completed[key] = known
+            # The fold must see an earlier completion of the key, to refuse a second one.
+            key, done = getattr(fact, "key", ""), None
+            if state and key and key not in state.head.reserved:
+                done = state.completed.get(key) or self.stored_completion(run_id, key)
+                if done:
+                    state.completed[key] = done
             seq, prev = (state.head.seq + 1, state.head.digest) if state else (1, None)
-            event = _readable_event(seq, time, token, prev, fact)
-            state = fold.apply(state, event)
+            event = self._readable_event(seq, time, token, prev, fact)
+            state = self.fold.apply(state, event)
+            self.database.rows(_INSERT_EVENT, run_id, seq, event.digest, event.line)
+            if done and key not in state.completed:
+                self.database.rows("DELETE FROM effects WHERE run = ? AND key = ?", run_id, key)
+                has_freed_a_key = True
             if len(self._recent) < _PAGE and len(event.line) < limits.KIB:
                 self._recent[event.line] = event
-            self.database.rows(_INSERT_EVENT, run_id, seq, event.digest, event.line)
-            if isinstance(fact, EffectCompleted):
-                row = _effect_row(run_id, fact.key, state.completed[fact.key])
-                self.database.rows(_INSERT_EFFECT, *row)
-            elif isinstance(fact, LandingReopened):
-                self.database.rows("DELETE FROM effects WHERE run = ? AND key = ?", run_id, key)
         assert state is not None
-        self._save_head(state.head)
-        if not was_open or _ended_at(state.head):
-            self._save_ending(state.head)
-        return state
+        return state, has_freed_a_key
 
-    def _decode_all(self, rows: Iterable[tuple[str, bytes]]) -> Iterator[Head]:
-        for run_id, data in rows:
+    def _readable_event(
+        self, seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact
+    ) -> Event:
+        """Encode the event and parse it again: one that could not be read would end its run."""
+        try:
+            line = encode_event(seq, time, token, prev, fact)
+        except UnicodeEncodeError:
+            message = "the event holds text that is not valid Unicode"
+            raise Usage(message, "pass it as UTF-8") from None
+        limits.check_size("the event", len(line), limits.EVENT_BYTES, "nothing was written")
+        return self.fold.parse(line, "the new event")
+
+    def _store(self, state: S) -> _Current:
+        """Store the projection, which leaves the run with no tail."""
+        head, rows = state.head, self.database.rows
+        stored = msgspec.json.encode(head)
+        rows(
+            "INSERT INTO runs (id, head) VALUES (?, CAST(? AS TEXT)) "
+            "ON CONFLICT (id) DO UPDATE SET head = excluded.head",
+            head.id,
+            stored,
+        )
+        effects = (
+            (head.id, key, done.request_digest, done.result_digest, done.seq)
+            for key, done in state.completed.items()
+        )
+        self.database.insert_many("INSERT OR REPLACE INTO effects VALUES (?, ?, ?, ?, ?)", effects)
+        rows(
+            "INSERT INTO endings SELECT number, ? FROM runs WHERE id = ? ON CONFLICT (number) "
+            "DO UPDATE SET ended_at = excluded.ended_at WHERE ended_at IS NOT excluded.ended_at",
+            msgspec.to_builtins(head.stands_since) if head.is_settled else None,
+            head.id,
+        )
+        return _Current(replace(state, completed={}), stored, head.seq)
+
+    def _by_ending(self, which: str, *values: object) -> list[H]:
+        # CROSS JOIN makes SQLite start from the left table.
+        sql = "SELECT id, CAST(head AS BLOB) FROM endings CROSS JOIN runs USING (number) WHERE "
+        return list(self._decode_all(self.database.rows(sql + which, *values)))
+
+    def _decode_all(self, rows: Iterable[tuple[str, bytes]]) -> Iterator[H]:
+        for run_id, stored in rows:
             try:
-                yield self._decode(run_id, data)
+                head = self._decode(run_id, stored)
+                if head.lease:  # only then can it have a tail
+                    with suppress(Integrity):  # a damaged event must not hide the other runs
+                        head = self.find_head(run_id) or head
+                yield head
             except FormatTooNew as error:
                 self.note_too_new(run_id, error)
 
-    def _decode(self, run_id: str, data: bytes) -> Head:
-        """A stored projection. One in another release's layout is computed again."""
+    def _decode(self, run_id: str, data: bytes) -> H:
+        """Decode a stored head. One in another release's layout is computed again."""
         try:
-            stamp = _STAMP.decode(data)
+            stamp = msgspec.json.decode(data, type=_Stamp)
             if stamp.format > FORMAT:
                 raise FormatTooNew(f"run {run_id}", stamp.format, FORMAT)
-            if stamp.layout == LAYOUT:
-                return _HEAD.decode(data)
+            if stamp.layout == self.fold.layout:
+                return msgspec.json.decode(data, type=self.fold.head_type)
         except (ValueError, msgspec.MsgspecError) as cause:
             message = f"run {run_id}: its projection is damaged: {cause}"
             raise Integrity(message, Hint(command="git foundry rebuild")) from None
-        head = fold.replay(run_id, self.lines(run_id, until=stamp.seq)).head
+        head: H = self.fold.replay(run_id, self.lines(run_id, until=stamp.seq)).head
         if head.seq != stamp.seq:
             raise _changed(run_id, head.seq + 1)
         with suppress(StoreIo, StoreBusy):  # storing it only saves the next reader's time
@@ -370,40 +474,27 @@ class Ledger:
             self.database.rows(sql, msgspec.json.encode(head), run_id, data)
         return head
 
-    def _save_head(self, head: Head) -> None:
-        data = msgspec.json.encode(head)
-        self._saved = data, head
-        self.database.rows(
-            "INSERT INTO runs (id, head) VALUES (?, CAST(? AS TEXT)) "
-            "ON CONFLICT (id) DO UPDATE SET head = excluded.head",
-            head.id,
-            data,
-        )
 
-    def _save_ending(self, head: Head) -> None:
-        sql = "INSERT OR REPLACE INTO endings SELECT number, ? FROM runs WHERE id = ?"
-        self.database.rows(sql, _ended_at(head), head.id)
+AnyLedger = Ledger[Any, Any]
 
 
-def _ended_at(head: Head) -> str | None:
-    """Return when the run ended; None while it can go on or is in doubt."""
-    if not head.outcome or head.reserved or (head.outcome == "failed" and head.steps):
-        return None
-    return str(msgspec.to_builtins(head.moved_at or head.updated_at))
+def _copy(state: S) -> S:
+    return replace(state, head=state.head.copy(), completed=state.completed.copy())
 
 
-def _readable_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact) -> Event:
-    """The event as a reader will see it: one that could not be read back would end its run."""
-    try:
-        line = encode_event(seq, time, token, prev, fact)
-    except UnicodeEncodeError:
-        raise Usage("the event holds text that is not valid Unicode", "pass it as UTF-8") from None
-    limits.check_size("the event", len(line), limits.EVENT_BYTES, "nothing was written")
-    return parse_event(line, "the new event")
+def _is_due(was: CoreHead, head: CoreHead, stored_seq: int) -> bool:
+    """Whether the projection must be stored with the write that took `was` to `head`."""
+    return (
+        head.lease is None
+        or head.token != was.token
+        or head.outcome is not None
+        or (head.outcome, head.stop) != (was.outcome, was.stop)
+        or head.seq - stored_seq >= _LONGEST_TAIL
+    )
 
 
-def _effect_row(run_id: str, key: str, done: Completion) -> tuple[str, str, str, str, int]:
-    return run_id, key, done.request_digest, done.result_digest, done.seq
+def _no_run(run_id: str) -> NotFound:
+    return NotFound(f"there is no run {run_id}", Hint(command="git foundry list"))
 
 
 def _changed(run_id: str, seq: int) -> Integrity:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import apsw
 
-from foundry_git.model.errors import StoreBusy
-from foundry_git.system import locks
+from foundry_git.base import locks
+from foundry_git.base.errors import StoreBusy
 
 _FRESH_FOR_S = 1.0
 

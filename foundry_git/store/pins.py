@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from foundry_git.base.errors import FSCK_HINT
+from foundry_git.base.ids import Oid
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import FSCK_HINT
-from foundry_git.model.ids import Oid
 from foundry_git.store import locations
 
 

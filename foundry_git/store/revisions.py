@@ -8,12 +8,8 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from foundry_git.git.objects import EXECUTABLE, FILE, Entry, Objects, Unreadable
-from foundry_git.git.refs import RefMoved
-from foundry_git.git.remote import Remote
-from foundry_git.git.repo import Repo
-from foundry_git.model import codec
-from foundry_git.model.errors import (
+from foundry_git.base import codec
+from foundry_git.base.errors import (
     FSCK_HINT,
     ArtifactConflict,
     FoundryError,
@@ -21,11 +17,19 @@ from foundry_git.model.errors import (
     NotFound,
     OverlayConflict,
 )
-from foundry_git.model.evidence import Provenance, RevisionKind, RevisionLink, RevisionRecord
-from foundry_git.model.fact import check_format
-from foundry_git.model.ids import Digest, Oid, abbreviates, check_name, digest_of, short
+from foundry_git.base.ids import Digest, Oid, abbreviates, check_name, digest_of, short
+from foundry_git.git.objects import EXECUTABLE, FILE, Entry, Objects, Unreadable
+from foundry_git.git.refs import RefMoved
+from foundry_git.git.repo import Repo
 from foundry_git.store import locations
+from foundry_git.store.events import check_format
 from foundry_git.store.ledger import now
+from foundry_git.store.revision_records import (
+    Provenance,
+    RevisionKind,
+    RevisionLink,
+    RevisionRecord,
+)
 from foundry_git.store.runs import new_nonce
 
 RECORD_FILE, CONTENT_FILE = "revision.json", "content"
@@ -82,21 +86,23 @@ def content_of(objects: Objects, revision: StoredRevision) -> Iterator[bytes]:
 
 
 class RevisionLog:
-    """The revisions of one name, in this repository or on a remote."""
+    """The revisions of one name. Each names its predecessor, so of two publishers one wins."""
 
-    def __init__(self, repo: Repo, kind: RevisionKind, name: str, remote: Remote | None) -> None:
-        self.repo, self.kind, self.remote = repo, kind, remote
+    def __init__(self, repo: Repo, kind: RevisionKind, name: str) -> None:
+        self.repo, self.kind = repo, kind
         self.name = check_name(f"{kind} name", name)
         self.ref = locations.REVISIONS[kind] + name
+        self._where = ""  # for messages
+        self._history_command = f"git foundry {kind} history {name}"
 
     def latest(self) -> StoredRevision | None:
         return next(self.history(), None)
 
     def history(self, tip: Oid | None = None) -> Iterator[StoredRevision]:
-        """Newest first, each checked against its successor. A shallow clone fetches as it goes."""
+        """Newest first, each checked against its successor."""
         oid, wanted, depth = tip or self._tip(1), None, 1
         while oid:
-            if self.remote and not self.repo.objects.exists(oid):
+            if not self.repo.objects.exists(oid):
                 depth *= 16
                 self._tip(depth)
             revision = read_revision(self.repo.objects, self.kind, self.name, oid)
@@ -114,11 +120,12 @@ class RevisionLog:
         for revision in self.history():
             if digest is None or abbreviates(digest, revision.digest):
                 return revision
-        where = f" on {self.remote.name}" if self.remote else ""
         if digest is None:
             hint = f"see the names with: git for-each-ref {locations.REVISIONS[self.kind]}"
-            raise NotFound(f"there is no {self.kind} {self.name}{where}", hint)
-        raise NotFound(f"{self.kind} {self.name}{where} has no revision {digest}", self._hint())
+            raise NotFound(f"there is no {self.kind} {self.name}{self._where}", hint)
+        raise NotFound(
+            f"{self.kind} {self.name}{self._where} has no revision {digest}", self._history_command
+        )
 
     def find(self, record: RevisionRecord) -> StoredRevision | None:
         """The revision with exactly this record, if it has been published."""
@@ -154,46 +161,9 @@ class RevisionLog:
             raise self._conflict(record, current)
         expected = current.oid if current else None
         write = partial(self._write, record, content, expected, new_nonce(), now())
-        revision = write()
-        if self.remote:
-            there = self.remote.push(self.ref, expected=expected, new=revision.oid, hooks=False)
-            if there == revision.oid or any(r.oid == revision.oid for r in self.history()):
-                self.follow_locally(revision.oid)
-                return revision
-        else:
-            with suppress(RefMoved):
-                # Until the ref has moved, `git gc --prune=now` can take these objects.
-                try:
-                    self.repo.refs.move(self.ref, expected=expected, new=revision.oid)
-                except Unreadable:
-                    self.repo.refs.move(self.ref, expected=expected, new=write().oid)
-                return revision if self._is_whole(revision) else write()
+        if revision := self._move(expected, write):
+            return revision
         raise self._conflict(record, self.latest())
-
-    def follow_locally(self, tip: Oid) -> None:
-        """Move the local ref forward to a remote's revision, if that loses nothing."""
-        ours = self.repo.refs.read(self.ref)
-        if ours == tip or self.repo.shallow_commits():
-            return
-        if ours is None or self.repo.is_ancestor(ours, tip):
-            with suppress(RefMoved):
-                self.repo.refs.move(self.ref, expected=ours, new=tip)
-
-    def offer(self, link: RevisionLink) -> None:
-        """Put a revision that was published here on the remote, if it follows what is there."""
-        assert self.remote is not None
-        for _ in range(3):
-            if any(revision.digest == link.digest for revision in self.history()):
-                return
-            there = self.latest()
-            ours = RevisionLog(self.repo, self.kind, self.name, None).history(link.oid)
-            if there and all(revision.oid != there.oid for revision in ours):
-                break
-            self.remote.push(self.ref, expected=there and there.oid, new=link.oid, hooks=False)
-        raise self._error(
-            f"{self.kind} {self.name} has other revisions on {self.remote.name}, "
-            f"so {short(link.digest)} cannot be pushed there"
-        )
 
     def _write(
         self,
@@ -230,9 +200,22 @@ class RevisionLog:
         return False
 
     def _tip(self, depth: int) -> Oid | None:
-        ours = self.repo.refs.read(self.ref)
-        # A depth would cut the history of a local copy too.
-        return self.remote.fetch(self.ref, depth=None if ours else depth) if self.remote else ours
+        """Return the latest revision's commit, having made sure of `depth` commits of history."""
+        return self.repo.refs.read(self.ref)
+
+    def _move(
+        self, expected: Oid | None, write: Callable[[], StoredRevision]
+    ) -> StoredRevision | None:
+        """Write the revision and compare-and-set the ref to it. None if another writer won."""
+        revision = write()
+        with suppress(RefMoved):
+            # Until the ref has moved, `git gc --prune=now` can take these objects.
+            try:
+                self.repo.refs.move(self.ref, expected=expected, new=revision.oid)
+            except Unreadable:
+                self.repo.refs.move(self.ref, expected=expected, new=write().oid)
+            return revision if self._is_whole(revision) else write()
+        return None
 
     def _conflict(self, record: RevisionRecord, current: StoredRevision | None) -> FoundryError:
         return self._error(
@@ -242,8 +225,4 @@ class RevisionLog:
 
     def _error(self, message: str) -> FoundryError:
         kind = ArtifactConflict if self.kind == "artifact" else OverlayConflict
-        return kind(message, self._hint())
-
-    def _hint(self) -> str:
-        where = f" --remote {self.remote.name}" if self.remote else ""
-        return f"git foundry {self.kind} history {self.name}{where}"
+        return kind(message, self._history_command)

@@ -4,96 +4,82 @@ Git's object layer is imported only by the methods that need it, so reading a st
 """
 
 import os
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Generic, NamedTuple
 
 import msgspec
 
+from foundry_git.base import files, locks, permissions
+from foundry_git.base.errors import (
+    FormatTooNew,
+    FoundryError,
+    Hint,
+    Integrity,
+    NotFound,
+    RunRemoved,
+    Usage,
+)
+from foundry_git.base.ids import Oid, check_name, digest_of
+from foundry_git.base.text import did_you_mean
 from foundry_git.git.repo import Repo
-from foundry_git.model import codec
-from foundry_git.model import events as ev
-from foundry_git.model.archived import ArchivedState, RunArchived
-from foundry_git.model.errors import FormatTooNew, FoundryError, Hint, Integrity, NotFound, Usage
-from foundry_git.model.evidence import RevisionLink
-from foundry_git.model.fact import FORMAT, Fact
-from foundry_git.model.head import Head, SnapshotFile
-from foundry_git.model.ids import Digest, check_name, digest_of
-from foundry_git.model.kinds.publish import PredecessorSet
-from foundry_git.model.plan import Plan
-from foundry_git.model.state import State
-from foundry_git.model.text import did_you_mean
 from foundry_git.store import local_flags, locations
 from foundry_git.store.database import LEDGER_NAME, Database
-from foundry_git.store.home_owner import claim_home
+from foundry_git.store.events import FORMAT, BaseSet, Fact, RunSealed
+from foundry_git.store.fold import Fold
 from foundry_git.store.ledger import Ledger
-
-if TYPE_CHECKING:
-    from foundry_git.store.archive import Archived
+from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.state import H, S, SnapshotFile
 
 
 def new_nonce() -> str:
     return os.urandom(16).hex()
 
 
-class Runs:
-    def __init__(self, repo: Repo) -> None:
-        self.repo = repo
+class Sealing(NamedTuple):
+    """All that a new run starts with."""
+
+    run_id: str
+    title: str
+    base: Oid
+    files: Mapping[SnapshotFile, bytes]  # with "plan.json" and "story.md"
+    overlay_revision: RevisionLink | None
+    facts: Sequence[Fact]  # recorded along with the seal
+    flags: dict[str, str]
+
+
+class RunStore(Generic[H, S]):
+    def __init__(self, repo: Repo, fold: Fold[H, S]) -> None:
+        self.repo, self._fold = repo, fold
         self.ledger_path = repo.home / LEDGER_NAME
         #: Told of a run whose lease this process has just given up. It must not raise.
-        self.on_release: Callable[[State], None] = lambda _: None
+        self.on_release: Callable[[S], None] = lambda _: None
 
     @cached_property
-    def ledger(self) -> Ledger:
+    def ledger(self) -> Ledger[H, S]:
         """Made on first use, so that a command which is refused leaves nothing behind."""
         claim_home(self.repo)
-        return Ledger(Database(self.ledger_path))
+        return Ledger(Database(self.ledger_path), self._fold)
 
     def close(self) -> None:
         if ledger := self.__dict__.pop("ledger", None):
             ledger.database.close()
 
-    def find(self, run_id: str) -> State | None:
-        """The run's stored projection. A run that only its journal knows is imported first."""
+    def find(self, run_id: str) -> S | None:
+        """Return the run's state. A run that only its journal knows is imported first."""
         check_name("run id", run_id)
-        if self.ledger_path.exists() and (head := self.ledger.find(run_id)):
-            return self.ledger.state_of(head)
+        if self.ledger_path.exists() and (state := self.ledger.find(run_id)):
+            return state
         if not self.repo.refs.read(locations.RUNS + run_id):
             return None
-        with suppress(RunArchived):  # archiving was cut short before that ref went
+        with suppress(RunRemoved):  # removing it was cut short before that ref went
             self._reconcile(run_id)
-        head = self.ledger.find(run_id)  # the ref may be a stub
-        return self.ledger.state_of(head) if head else None
+        return self.ledger.find(run_id)  # the ref may be a stub
 
-    def archived(self, run_id: str) -> "Archived | None":
-        """In this repository's archive, or in what it has fetched of a remote's."""
-        from foundry_git.store.archive import find_archived
-
-        return find_archived(self.repo, check_name("run id", run_id))
-
-    def has_left(self, run_id: str) -> bool:
-        """Whether this clone has seen that id go to an archive."""
-        from foundry_git.store.archive import in_own_archive
-
-        is_flagged = self.ledger_path.exists() and self.ledger.is_archived(run_id)
-        return is_flagged or in_own_archive(self.repo, run_id) is not None
-
-    def get_or_archived(self, run_id: str | None) -> State:
-        """As `get`, for a reader to whom the evidence is enough."""
-        try:
-            return self.get(run_id)
-        except RunArchived:
-            if found := run_id and self.archived(run_id):
-                return found.state()
-            raise
-
-    def lines(self, state: State) -> Iterator[bytes]:
-        """The run's stored events, wherever it is."""
-        found = self.archived(state.head.id) if isinstance(state, ArchivedState) else None
-        return found.lines() if found else self.ledger.lines(state.head.id)
-
-    def get(self, run_id: str | None) -> State:
+    def get(self, run_id: str | None) -> S:
         """That run, or the latest."""
         if run_id is None:
             for head in self.heads():
@@ -106,10 +92,6 @@ class Runs:
         raise self.not_found(run_id)
 
     def not_found(self, run_id: str) -> FoundryError:
-        if found := self.archived(run_id):
-            return found.error
-        if self.has_left(run_id):
-            return RunArchived(run_id, forgotten=False)
         if too_new := self.too_new().get(run_id):
             return too_new
         near = did_you_mean(run_id, self.ledger.ids() if self.ledger_path.exists() else ())
@@ -119,15 +101,15 @@ class Runs:
             Hint("for a shared run", f"git foundry fetch {run_id}"),
         )
 
-    def heads(self) -> Iterator[Head]:
+    def heads(self) -> Iterator[H]:
         """Every run, the latest first."""
         return self.ledger.heads() if self._has_runs() else iter(())
 
-    def open_heads(self) -> list[Head]:
+    def open_heads(self) -> list[H]:
         """The runs that can go on or are in doubt, the latest first. No other run is read."""
         return self.ledger.open_heads() if self._has_runs() else []
 
-    def last_ended(self, most: int) -> list[Head]:
+    def last_ended(self, most: int) -> list[H]:
         return self.ledger.last_ended(most) if self._has_runs() else []
 
     def titles(self) -> list[tuple[str, str]]:
@@ -143,14 +125,14 @@ class Runs:
             if n > FORMAT
         }
 
-    def verified(self, run_id: str) -> State:
+    def verified(self, run_id: str) -> S:
         """The run, after comparing its projections, its events and its journal."""
         self.get(run_id)
         self._reconcile(run_id)
-        self._check_not_archived(run_id)
+        self.check_still_here(run_id)
         return self.ledger.verify(run_id)
 
-    def caught_up(self, run_id: str) -> State:
+    def caught_up(self, run_id: str) -> S:
         """The run, for a write under an earlier token: the ledger may have been restored since."""
         from foundry_git.store.journal import local_journal
 
@@ -159,7 +141,7 @@ class Runs:
             journal = local_journal(self.repo, run_id)
         if journal is None or journal.tip.digest != state.head.digest:
             self._reconcile(run_id)
-            self._check_not_archived(run_id)
+            self.check_still_here(run_id)
             state = self.ledger.state(run_id)
         self.check_not_suspect(run_id)
         return state
@@ -175,47 +157,40 @@ class Runs:
                 "then take the lease with --takeover (in Python, takeover=True)",
             )
 
-    def seal(
-        self,
-        run_id: str,
-        plan: Plan,
-        *,
-        title: str,
-        files: Mapping[SnapshotFile, bytes],
-        predecessors: Mapping[str, Digest | None],
-        overlay_revision: RevisionLink | None,
-        more: Sequence[Fact] = (),
-        trusted: bool = True,
-    ) -> State | None:
+    def seal(self, sealing: Sealing) -> S | None:
         """Record a new run, in the ledger and the journal. None if the id was taken meanwhile."""
         from foundry_git.store.flush import flush_journal
         from foundry_git.store.pins import pin
         from foundry_git.store.witness import Witness
 
-        repo, ledger = self.repo, self.ledger
+        repo, ledger, run_id = self.repo, self.ledger, sealing.run_id
         ledger.database.check_writable()  # or Git would be the first to fail, and less clearly
         if not ledger.flag("", local_flags.IMPORTED):
             self._import_all()  # so that this run stays the latest
-        plan_json = codec.encode(plan)
-        everything: dict[SnapshotFile, bytes] = {"plan.json": plan_json, **files}
         blobs = {
             name: pin(repo, run_id, partial(repo.objects.write_blob, data))
-            for name, data in everything.items()
+            for name, data in sealing.files.items()
         }
-        base = pin(repo, run_id, lambda: plan.sealed_base)
-        digest, raw = digest_of(plan_json), msgspec.Raw(plan_json)
-        facts = [
-            ev.RunSealed(FORMAT, run_id, new_nonce(), title, raw, digest, blobs, overlay_revision),
-            ev.BaseSet(base, repo.objects.commit(base).tree),
-            *(PredecessorSet(*item) for item in predecessors.items()),
-            *more,
-        ]
-        trust = {local_flags.TRUSTED_PLAN: digest, local_flags.trusted_base(digest, base): "sealed"}
-        state = ledger.create(facts, flags=trust if trusted else {})
+        base, plan = pin(repo, run_id, lambda: sealing.base), sealing.files["plan.json"]
+        first = RunSealed(
+            format=FORMAT,
+            id=run_id,
+            nonce=new_nonce(),
+            title=sealing.title,
+            plan=msgspec.Raw(plan),
+            plan_digest=digest_of(plan),
+            files=blobs,
+            overlay_revision=sealing.overlay_revision,
+        )
+        facts = [first, BaseSet(base, repo.objects.commit(base).tree), *sealing.facts]
+        state = ledger.create(facts, flags=sealing.flags)
         if state:
             Witness(repo, ledger, run_id).begin(state.head)
         flush_journal(repo, ledger, run_id)
         return state
+
+    def check_still_here(self, run_id: str) -> None:
+        """Raise `RunRemoved` if the run has left. The store itself keeps only a flag for that."""
 
     def _has_runs(self) -> bool:
         """False if there is no ledger, and no cause to make one. Otherwise it has every run."""
@@ -225,21 +200,8 @@ class Runs:
             self._import_all()
         return True
 
-    def _check_not_archived(self, run_id: str) -> None:
-        """A ledger from a backup may hold a run that has since finished, and been archived."""
-        from foundry_git.store.archive import in_own_archive, supersedes
-
-        if found := in_own_archive(self.repo, run_id):
-            head, has_journal = (
-                self.ledger.find(run_id),
-                self.repo.refs.read(locations.RUNS + run_id),
-            )
-            if head is None or supersedes(found.row, head.origin, head.seq - (not has_journal)):
-                self.ledger.remove({run_id: head.digest if head else None})
-                raise found.error
-
     def _reconcile(self, run_id: str) -> None:
-        from foundry_git.store.reconcile import reconcile_run
+        from foundry_git.store.recovery import reconcile_run
 
         reconcile_run(self.repo, self.ledger, run_id)
 
@@ -259,3 +221,56 @@ def journals_oldest_first(repo: Repo) -> list[str]:
     listed = repo.git.attempt("for-each-ref", "--sort=committerdate", *query)
     # Sorting reads each commit, so it fails if one is damaged.
     return os.fsdecode(listed.stdout or repo.git.attempt("for-each-ref", *query).stdout).split()
+
+
+# One Foundry Home serves one repository, since its ledger names objects and refs of that one.
+#
+# A copy of a repository keeps `foundry.home`. If it used that Home, a run could land in one of the
+# two and be recorded as landed in both.
+
+_OWNER_FILE = "repository"
+
+
+def claim_home(repo: Repo) -> None:
+    """Record that the Home is this repository's, unless another still uses it."""
+    ours, path = repo.common_dir.resolve(), repo.home / _OWNER_FILE
+    if repo.home.resolve().is_relative_to(ours) or _owner(path) == ours:
+        return
+    check_home(repo)
+    # A Home that cannot be written can still be read, and a write reports that itself.
+    with suppress(OSError), locks.exclusive(repo.locks_dir / "home", "claiming Foundry Home"):
+        check_home(repo)
+        files.write_atomically(path, os.fsencode(ours) + b"\n")
+        permissions.inherit(path)
+
+
+def _owner(path: Path) -> Path | None:
+    try:
+        text = os.fsdecode(path.read_bytes()).strip("\n\0")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return Path(text) if text else None
+
+
+def check_home(repo: Repo) -> None:
+    """Refuse a Home that another repository still uses."""
+    if (owner := _owner(repo.home / _OWNER_FILE)) is None:
+        return
+    try:
+        other = Repo(owner, is_git_dir=True)
+        if other.common_dir.samefile(repo.common_dir) or not other.home.samefile(repo.home):
+            return
+    except (NotFound, Usage, FileNotFoundError):  # it was moved or deleted
+        return
+    raise Usage(
+        f"Foundry Home {repo.home} belongs to the repository {owner}, and cannot serve this one "
+        "too; nothing was done",
+        Hint(
+            "to give this one its own, filled from its journals",
+            "git config foundry.home foundry-home",
+        ),
+        Hint(
+            "or, if this one replaces that one",
+            f"git -C {shlex.quote(str(owner))} config foundry.home foundry-home",
+        ),
+    )

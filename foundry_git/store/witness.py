@@ -1,4 +1,4 @@
-"""Telling whether this store knows of every effect that an unshared run has started.
+"""Telling whether this store knows of every effect that a run with no arbiter has started.
 
 Each such run has a small file beside the ledger. It names its own inode, so a copy of it is seen
 to be one. It also names the event at which the run last started an effect, so a ledger that has
@@ -14,39 +14,39 @@ from contextlib import suppress
 
 import msgspec
 
+from foundry_git.base import permissions
+from foundry_git.base.file_identity import FileIdentity, identify
 from foundry_git.git.repo import Repo
-from foundry_git.model.head import Head
 from foundry_git.store import local_flags
-from foundry_git.store.ledger import Ledger
-from foundry_git.system import permissions
-from foundry_git.system.file_identity import FileIdentity, identify
+from foundry_git.store.ledger import AnyLedger
+from foundry_git.store.state import CoreHead
 
 _POSITION_BYTES = 96
 
 
 class Witness:
-    def __init__(self, repo: Repo, ledger: Ledger, run_id: str) -> None:
+    def __init__(self, repo: Repo, ledger: AnyLedger, run_id: str) -> None:
         self._home, self._ledger = repo.home, ledger
         self._path = ledger.witness_path(run_id)
         self._is_copy: bool | None = None  # None: it has not been looked at
-        self._noted: Head | None = None  # what this object last wrote
+        self._noted: CoreHead | None = None  # what this object last wrote
         self._descriptor = -1  # of the file that this object last made
         self._turn = threading.Lock()
 
-    def is_copy(self, head: Head) -> bool:
+    def is_copy(self, head: CoreHead) -> bool:
         """Return whether effects of the run may have started that this store has no record of."""
-        if head.is_copy or head.remote:
+        if head.is_copy or head.arbiter:
             return head.is_copy
         if self._is_copy is None:
             self._is_copy = not self._agrees(head)
         return self._is_copy
 
-    def begin(self, head: Head) -> None:
+    def begin(self, head: CoreHead) -> None:
         """Make a new run's file. One that is there was left by a run that the ledger has lost."""
         if not self._path.exists():
             self._replace(head)
 
-    def vouch(self, head: Head) -> None:
+    def vouch(self, head: CoreHead) -> None:
         """Take the store as it is for the whole truth, on a person's word."""
         self._replace(head)
         self._is_copy = False
@@ -56,9 +56,9 @@ class Witness:
         found = self._read()
         return found is not None and found[0]
 
-    def advance(self, synced: Head) -> None:
+    def advance(self, synced: CoreHead) -> None:
         """Note that the run has come as far as `synced`. Call this before an effect starts."""
-        if self._is_copy is not False or synced.remote:
+        if self._is_copy is not False or synced.arbiter:
             return
         with self._turn:
             if self._noted is None:
@@ -69,15 +69,19 @@ class Witness:
                 return
             self._noted = synced
 
-    def close(self, head: Head) -> None:
+    def close(self, head: CoreHead) -> None:
         """Remove the file once no effect can follow here, in the run or in a fork of it."""
         with self._turn, suppress(OSError):  # the run's own events are recorded by now
-            if head.remote or head.outcome == "succeeded" or (head.outcome and not head.steps):
+            if (
+                head.arbiter
+                or head.outcome == "succeeded"
+                or (head.outcome and not head.is_resumable)
+            ):
                 self._path.unlink(missing_ok=True)
             elif self._noted:
                 self._replace(self._noted)
 
-    def _agrees(self, head: Head) -> bool:
+    def _agrees(self, head: CoreHead) -> bool:
         if (found := self._read()) is None:
             return self._was_sealed_here(head)
         is_original, seq, digest = found
@@ -94,7 +98,7 @@ class Witness:
         except (FileNotFoundError, ValueError, msgspec.DecodeError):
             return None
 
-    def _was_sealed_here(self, head: Head) -> bool:
+    def _was_sealed_here(self, head: CoreHead) -> bool:
         """Judge a run that has no file, by its age. A copy of Foundry Home is younger than it."""
         descriptor = os.open(self._home, os.O_RDONLY)
         try:
@@ -104,7 +108,7 @@ class Witness:
         is_ours = self._ledger.flag(head.id, local_flags.TRUSTED_PLAN)
         return bool(is_ours) and born_s <= head.created_at.timestamp()
 
-    def _replace(self, head: Head) -> None:
+    def _replace(self, head: CoreHead) -> None:
         """Write the file on a new inode, which shows up a backup that is later written over it."""
         permissions.make_folder(self._path.parent)
         draft = self._path.with_name(f".{os.urandom(8).hex()}")
@@ -120,5 +124,5 @@ class Witness:
             raise
 
 
-def _position(head: Head) -> bytes:
+def _position(head: CoreHead) -> bytes:
     return f"{head.seq} {head.digest}".encode().ljust(_POSITION_BYTES)

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Annotated
 
-from foundry_git.model.errors import CheckpointMismatch, FoundryError, Hint, Usage
-from foundry_git.model.ids import digest_of, short
-from foundry_git.model.queue import is_queued
-from foundry_git.model.state import State
-from foundry_git.model.text import count
-from foundry_git.operations import decide
-from foundry_git.operations.cancel import cancel
-from foundry_git.operations.detach import land_detached, resume_detached
-from foundry_git.operations.open_run import open_run
-from foundry_git.operations.reply import reply
-from foundry_git.operations.resolve import resolve_effect
-from foundry_git.operations.resume import Drive
-from foundry_git.store.runs import Runs
-from foundry_git.web.line_comments import with_comments
+import msgspec
+
+from foundry_git.base.errors import CheckpointMismatch, FoundryError, Hint, Usage
+from foundry_git.base.ids import digest_of, short
+from foundry_git.base.text import count
+from foundry_git.plan.queue import is_queued
+from foundry_git.plan.state import State
+from foundry_git.review.text import inline
+from foundry_git.runs.runs import Runs
+from foundry_git.scheduler.detach import land_detached, resume_detached
+from foundry_git.scheduler.resume import Drive
+from foundry_git.sharing.open_run import open_run
+from foundry_git.steering import decide
+from foundry_git.steering.cancel import cancel
+from foundry_git.steering.reply import reply
+from foundry_git.steering.resolve import resolve_effect
 from foundry_git.web.notice import Notice
 
 
@@ -101,3 +104,31 @@ def _check_shown(runs: Runs, run_id: str, shown: str) -> None:
             f"run {run_id} has moved on since this page showed it; nothing was recorded",
             "load the page again, and see what it asks now",
         )
+
+
+_QUOTED_CHARS = 200
+
+
+class Comment(msgspec.Struct, frozen=True):
+    path: str
+    line: Annotated[int, msgspec.Meta(ge=1)]
+    code: str  # the line as it was shown
+    text: str
+    removed: bool = False  # `line` counts in the file as it was before the change
+    outdated: bool = False  # the file has changed since the comment was written
+
+
+def with_comments(message: str, comments_json: str) -> str:
+    try:
+        comments = msgspec.json.decode(comments_json or "[]", type=list[Comment])
+    except msgspec.MsgspecError as cause:
+        raise Usage(f"the comments cannot be read: {cause}", "load the page again") from None
+    comments = sorted((c for c in comments if c.text.strip()), key=lambda c: (c.path, c.line))
+    return "\n\n".join(filter(None, [message.strip(), *map(_written, comments)]))
+
+
+def _written(comment: Comment) -> str:
+    remarks = ["a removed line, numbered as before the change"] * comment.removed
+    remarks += ["in an earlier version of the change"] * comment.outdated
+    place = f"{inline(comment.path)}:{comment.line}" + f" ({'; '.join(remarks)})" * bool(remarks)
+    return f"{place}\n> {inline(comment.code.strip(), _QUOTED_CHARS)}\n{comment.text.strip()}"

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from foundry_git.model import limits
-from foundry_git.model.errors import NotFound
-from foundry_git.views.diffs import Diff, File, Line
+from foundry_git.base import limits
+from foundry_git.base.errors import NotFound
+from foundry_git.review.diffs import Diff, File, Line
 
 FILES = 3000  # past these, the page says how to see the rest
 PART_LINES, PART_CHARS = 250, 128 * limits.KIB

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 from markupsafe import Markup
 
+from foundry_git.base import limits
+from foundry_git.base.ids import Oid
 from foundry_git.git.repo import Repo
-from foundry_git.model import limits
-from foundry_git.model.ids import Oid
-from foundry_git.views.diffs import File, Line
+from foundry_git.review.diffs import File, Line
 from foundry_git.web import highlight
 from foundry_git.web.diff_parts import Gap
 

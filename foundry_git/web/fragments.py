@@ -6,14 +6,14 @@ from functools import partial
 
 from starlette.responses import Response, StreamingResponse
 
-from foundry_git.model.errors import NotFound
-from foundry_git.model.ids import Oid
-from foundry_git.operations.logs import attempt_logs, read_log_range
-from foundry_git.views.diffs import Diff
+from foundry_git.base.errors import NotFound
+from foundry_git.base.ids import Oid
+from foundry_git.review.diffs import Diff
+from foundry_git.review.logs import attempt_logs, read_log_range
 from foundry_git.web import diff_rows, log_parts
 from foundry_git.web.diff_parts import Gap, PagedDiff
+from foundry_git.web.log_parts import SMALL_BYTES, UnpackedLog
 from foundry_git.web.site import Visit
-from foundry_git.web.unpacked_log import SMALL_BYTES, UnpackedLog
 
 
 def diff_part(visit: Visit) -> Response:

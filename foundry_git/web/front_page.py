@@ -5,8 +5,8 @@ from functools import partial
 
 from starlette.responses import Response
 
-from foundry_git.model.plan import PROFILES_PATH
-from foundry_git.operations import inbox
+from foundry_git.plan.plan import PROFILES_PATH
+from foundry_git.review import inbox
 from foundry_git.web import actions
 from foundry_git.web.notice import Notice
 from foundry_git.web.site import Visit

@@ -11,7 +11,7 @@ from pygments.lexer import Lexer
 from pygments.lexers import find_lexer_class_for_filename
 from pygments.token import Token
 
-from foundry_git.views.text import pieces
+from foundry_git.review.text import pieces
 
 #: A lexer's time can grow with the square of a line, so longer ones stay plain.
 _LINE_CHARS = 1000

@@ -1,10 +1,15 @@
 """A log in parts that begin and end between lines, wherever a line is shorter than a part."""
 
+import os
+import tempfile
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-from foundry_git.model import limits
-from foundry_git.model.text import without_colours
+from foundry_git.base import limits, permissions
+from foundry_git.base.ids import Oid
+from foundry_git.base.text import without_colours
+from foundry_git.git.repo import Repo
 
 PART_BYTES = 64 * limits.KIB
 
@@ -58,3 +63,26 @@ def _trimmed(
 def _character_start(data: bytes, at: int, step: int) -> int:
     places = (n for n in range(at, at + 4 * step, step) if 0 <= n < len(data))
     return next((n for n in places if data[n] & 0xC0 != 0x80), at)
+
+
+#: A blob of up to this size is read again for each part.
+SMALL_BYTES = limits.MIB
+
+
+class UnpackedLog:
+    """Its file has no name, and so goes when the server does, however that ends."""
+
+    def __init__(self, repo: Repo, blob: Oid) -> None:
+        # Foundry Home is on a disk, while the usual temporary folder may be in memory.
+        folder = repo.home if repo.home.is_dir() and permissions.can_write(repo.home) else None
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed by the next line)
+        weakref.finalize(self, self._file.close)
+        self._file.writelines(repo.objects.stream(blob))
+        self._file.flush()
+        self._size_bytes = self._file.tell()
+
+    def read(self, start: int, size_bytes: int) -> tuple[bytes, int]:
+        """As `log_parts.Read`."""
+        total = self._size_bytes
+        start = slice(start, None).indices(total)[0]
+        return os.pread(self._file.fileno(), min(size_bytes, total - start), start), total

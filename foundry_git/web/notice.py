@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from foundry_git.model.errors import FoundryError
-from foundry_git.model.reporter import Reporter
+from foundry_git.base.errors import FoundryError
+from foundry_git.base.reporter import Reporter
 
 
 @dataclass

@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from foundry_git.model import limits
-from foundry_git.model.errors import NotFound, Usage
-from foundry_git.operations.faults import as_foundry_error
-from foundry_git.views.html import stylesheet
+from foundry_git.base import limits
+from foundry_git.base.errors import NotFound, Usage
+from foundry_git.repair.faults import as_foundry_error
+from foundry_git.review.html import stylesheet
 from foundry_git.web import fragments, front_page, run_page
 from foundry_git.web.site import Site, Visit
 

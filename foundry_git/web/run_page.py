@@ -6,34 +6,34 @@ from typing import NamedTuple
 
 from starlette.responses import RedirectResponse, Response
 
+from foundry_git.base import limits
+from foundry_git.base.errors import ArtifactConflict, NotFound, RefConflict
 from foundry_git.git.repo import Repo
-from foundry_git.model import limits
-from foundry_git.model.errors import ArtifactConflict, NotFound, RefConflict
-from foundry_git.model.kinds.checkpoint import Checkpoint
-from foundry_git.model.queue import is_queued, queue_step
-from foundry_git.model.schedule import next_action
-from foundry_git.model.state import State
-from foundry_git.operations import inbox
-from foundry_git.operations.awaited import Others, has_lost_its_parent
-from foundry_git.operations.logs import (
+from foundry_git.plan.kinds.checkpoint import Checkpoint
+from foundry_git.plan.queue import is_queued, queue_step
+from foundry_git.plan.schedule import next_action
+from foundry_git.plan.state import State
+from foundry_git.review import inbox
+from foundry_git.review.logs import (
     AttemptLog,
     attempt_logs,
     controller_output,
     is_detached,
     read_log_range,
 )
-from foundry_git.operations.status import read_run
-from foundry_git.operations.values import Run
-from foundry_git.store.runs import Runs
-from foundry_git.views.review import RunReview
-from foundry_git.views.text import log_text
-from foundry_git.views.timeline import Asked, Entry
+from foundry_git.review.review import RunReview
+from foundry_git.review.situation import Others, has_lost_its_parent
+from foundry_git.review.status import read_run
+from foundry_git.review.text import log_text
+from foundry_git.review.timeline import Asked, Entry
+from foundry_git.review.values import Run
+from foundry_git.runs.runs import Runs
 from foundry_git.web import actions
 from foundry_git.web.diff_parts import PagedDiff
 from foundry_git.web.diff_rows import FROM_TOP_LINES, Block, blocks_of
+from foundry_git.web.log_parts import SMALL_BYTES
 from foundry_git.web.notice import Notice
 from foundry_git.web.site import Site, Visit
-from foundry_git.web.unpacked_log import SMALL_BYTES
 
 _LOGS = 100
 #: The diff comes with the page until this many lines have been coloured, or this much is shown.

@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 
 import uvicorn
 
-from foundry_git.model.errors import Hint, Usage
-from foundry_git.operations.inside_step import refuse_inside_step
-from foundry_git.store.runs import Runs
+from foundry_git.base.errors import Hint, Usage
+from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.runs import Runs
 from foundry_git.web.owner_only import HOST, OwnerOnly
 from foundry_git.web.routes import application
 from foundry_git.web.site import Site

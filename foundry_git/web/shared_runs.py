@@ -4,12 +4,12 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from foundry_git.model.errors import FoundryError
-from foundry_git.model.state import State
-from foundry_git.operations.inbox import Shared, fetch_shared
-from foundry_git.operations.status import read_run
-from foundry_git.store.runs import Runs
-from foundry_git.system.files import disk_errors
+from foundry_git.base.errors import FoundryError
+from foundry_git.base.files import disk_errors
+from foundry_git.plan.state import State
+from foundry_git.review.inbox import Shared, fetch_shared
+from foundry_git.review.status import read_run
+from foundry_git.runs.runs import Runs
 from foundry_git.web.notice import Notice
 
 PAUSE_S = 30.0

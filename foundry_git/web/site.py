@@ -1,29 +1,46 @@
 """What all requests share, and what one request has."""
 
-from collections.abc import Iterator
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from foundry_git.base.errors import Usage
+from foundry_git.base.ids import Oid
+from foundry_git.base.text import age_text
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import Usage
-from foundry_git.model.ids import Oid
-from foundry_git.model.text import age_text
-from foundry_git.operations import notify
-from foundry_git.store.runs import Runs
-from foundry_git.views import html
-from foundry_git.views.values import Output
+from foundry_git.review import html, notify
+from foundry_git.review.review_values import Output
+from foundry_git.runs.runs import Runs
 from foundry_git.web.diff_parts import FILES, PagedDiff
 from foundry_git.web.diff_rows import EXPANDED_LINES
+from foundry_git.web.log_parts import UnpackedLog
 from foundry_git.web.owner_only import Keys
-from foundry_git.web.recent import Recent
 from foundry_git.web.shared_runs import SharedRuns
-from foundry_git.web.unpacked_log import UnpackedLog
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, threading.Lock()
+        self._kept: OrderedDict[Hashable, T] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:  # so that requests which come together make it once
+            if key not in self._kept:
+                self._kept[key] = make()
+            self._kept.move_to_end(key)
+            if len(self._kept) > self._most:
+                self._kept.popitem(last=False)
+            return self._kept[key]
 
 
 class Site:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from foundry_git.model.plan import PROFILES_PATH
+from foundry_git.plan.plan import PROFILES_PATH
 from tests.agents.dialects import DIALECTS
 from tests.agents.support import NEW_NETWORK, Rig, as_user, skip_unless_possible
 from tests.helpers import FULL

@@ -9,13 +9,13 @@ import pytest
 
 from foundry_git import Done, NotDone, Store
 from foundry_git.api import async_effects
+from foundry_git.base import failpoints
+from foundry_git.base.errors import RemoteUnavailable
 from foundry_git.git.remote import Remote
-from foundry_git.model.errors import RemoteUnavailable
+from foundry_git.sharing.session import Session
 from foundry_git.store.database import Database
-from foundry_git.store.session import Session
-from foundry_git.system import failpoints
 from tests.helpers import TIMEOUT_S
-from tests.programs import needs
+from tests.outside_programs import needs
 from tests.store.support import RUN, ledger_lines, refused
 
 

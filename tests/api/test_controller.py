@@ -8,15 +8,15 @@ import pytest
 
 from foundry_git import Done, NotDone, Store
 from foundry_git.api import controller as controller_module
-from foundry_git.operations.open_run import open_run
-from foundry_git.system import failpoints
+from foundry_git.base import failpoints
+from foundry_git.sharing.open_run import open_run
 from tests.helpers import TIMEOUT_S, Project
 from tests.store.support import RUN, ledger_lines, refused
 
 # One interpreter forks for each try, which spares its start-up.
 FORKING = """
     from pathlib import Path
-    from foundry_git.system import failpoints
+    from foundry_git.base import failpoints
 
     def charge_card():
         failpoints.reach("card.before")

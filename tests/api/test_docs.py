@@ -9,7 +9,7 @@ import pytest
 
 import foundry_git
 from foundry_git.cli.main import SECTIONS
-from foundry_git.model.fold import FACT_TYPES
+from foundry_git.plan.fold import FOLD
 from tests.cli.manual import contexts
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -60,7 +60,7 @@ def test_git_shows_what_the_page_shows(project):
 
 
 def test_every_event_is_documented_with_its_data():
-    for name, kind in FACT_TYPES.items():
+    for name, kind in FOLD.fact_types.items():
         assert row(RUN_STORE, name) == [f.encode_name for f in msgspec.structs.fields(kind)]
 
 

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from foundry_git import FoundryError, Store
-from tests.runner.support import LAND, REVIEW, check, effect, work
+from tests.engine.support import LAND, REVIEW, check, effect, work
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from foundry_git.store import session
+from foundry_git.store import writer
 from foundry_git.store.database import Database
-from tests.programs import needs
+from tests.outside_programs import needs
 from tests.store.support import RUN, refused
 
 # It prints "<" before each call, "!" inside the function, and ">" once the call has returned.
@@ -53,15 +53,15 @@ def test_only_the_start_of_an_idempotent_effect_of_a_batching_controller_is_unsy
 
 
 def test_the_journal_is_never_given_an_unsynced_event(store, monkeypatch):
-    steps, transaction, flush = [], Database.transaction, session.flush_journal
+    steps, transaction, flush = [], Database.transaction, writer.flush_journal
 
     def noted(database, *, synced=True):
         steps.append("" if synced else "u")
         return transaction(database, synced=synced)
 
-    monkeypatch.setattr(session, "BATCH_EVENTS", 4)
+    monkeypatch.setattr(writer, "BATCH_EVENTS", 4)
     monkeypatch.setattr(Database, "transaction", noted)
-    monkeypatch.setattr(session, "flush_journal", lambda *args: steps.append("f") or flush(*args))
+    monkeypatch.setattr(writer, "flush_journal", lambda *args: steps.append("f") or flush(*args))
     with store.control(RUN) as controller:
         for number in range(9):
             controller.effect(str(number), lambda: steps.append("!"), idempotent=True)

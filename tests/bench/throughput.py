@@ -86,7 +86,7 @@ def steps(bench):
         """Foundry's imports, then each command and Git's synced snapshot, with no record."""
         git = "git -c core.fsync=committed,index"
         step = f'sh -c "echo $n > f$n"; {git} add -A; {git} write-tree'
-        imports = "python -c 'import foundry_git.operations.resume, click, pygit2, tomlkit'"
+        imports = "python -c 'import foundry_git.scheduler.resume, click, pygit2, tomlkit'"
         script = f"{imports}; for n in $(seq {STEPS}); do {step}; done"
         return bench.run(bench.repository(), "sh", "-ec", script).seconds
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.programs import needs
+from tests.outside_programs import needs
 
 AIDER = os.environ.get("FOUNDRY_TEST_AIDER")
 MODEL = "openai/scripted"

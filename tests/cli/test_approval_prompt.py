@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli.support import LAND, REVIEW, WORK, Terminal
 from tests.helpers import step
-from tests.programs import needs, ssh_key
+from tests.outside_programs import needs, ssh_key
 
 QUESTION = "[l]eave? [l]"
 RUN = ["git-foundry", "run", "Add a line", "--id", "r"]

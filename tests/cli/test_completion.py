@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.support import LAND, WORK, Terminal
-from tests.programs import needs
+from tests.outside_programs import needs
 
 PREFIXES = ("/usr", "/usr/local", "/opt/homebrew")
 BASH_COMPLETION = next(

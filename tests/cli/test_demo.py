@@ -11,7 +11,7 @@ import pytest
 
 from tests.cli.support import masked
 from tests.helpers import Project
-from tests.programs import script
+from tests.outside_programs import script
 
 ROOT = Path(__file__).parents[2]
 

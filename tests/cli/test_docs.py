@@ -7,9 +7,9 @@ import pytest
 
 from tests.cli.manual import DOCS
 from tests.cli.support import LAND, REVIEW, masked
-from tests.config.sources import profiles
 from tests.helpers import step
-from tests.programs import needs, script
+from tests.outside_programs import needs, script
+from tests.profile.sources import profiles
 
 pytestmark = needs("make")
 

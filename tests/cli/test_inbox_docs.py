@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli import test_docs
 from tests.cli.support import masked
-from tests.runner.support import LAND, REVIEW, work
+from tests.engine.support import LAND, REVIEW, work
 
 AGENT = """case $(cat) in
 Ask*) echo "The index, or the pages too?" > "$GIT_FOUNDRY_QUESTION" ;;

@@ -7,11 +7,11 @@ from importlib.metadata import version
 import click
 import pytest
 
+from foundry_git.base.errors import error_types
 from foundry_git.cli import main
 from foundry_git.cli.invocation import Invocation
-from foundry_git.model.errors import error_types
 from tests.cli import manual
-from tests.programs import needs
+from tests.outside_programs import needs
 
 
 def test_every_command_answers_h_with_an_example(capsys):

@@ -9,8 +9,8 @@ import pytest
 from foundry_git.cli import progress
 from tests.cli.support import LAND, WORK, Terminal, masked
 from tests.helpers import step, wait_for
-from tests.operations.queue_support import AGENT, CARRY, landed, start
-from tests.programs import script
+from tests.outside_programs import script
+from tests.scheduler.queue_support import AGENT, CARRY, landed, start
 
 RUN = ["git-foundry", "run", "Add a line", "--id", "r"]
 

@@ -17,7 +17,7 @@ import pytest
 from tests.cli.manual import DOCS
 from tests.cli.support import masked
 from tests.helpers import TIMEOUT_S
-from tests.programs import needs, ssh_key
+from tests.outside_programs import needs, ssh_key
 
 pytestmark = [pytest.mark.slow, needs("make", "ssh-keygen")]
 NEEDS_EXTRA = "needs pip install -e '.[slow]'"

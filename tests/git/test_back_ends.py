@@ -13,16 +13,16 @@ from pathlib import Path
 
 import pytest
 
+from foundry_git.base.errors import RefConflict, RepoFormat, Usage
 from foundry_git.git.objects import FILE, TREE, Entry, Missing, Unreadable
 from foundry_git.git.refs import RefMoved, check_ref_name
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import RefConflict, RepoFormat, Usage
 from tests import repository_kinds
 from tests.helpers import TIMEOUT_S
-from tests.operations.recovery import syscalls
-from tests.operations.recovery.damage import loose, overwrite
-from tests.programs import needs
+from tests.outside_programs import needs
 from tests.store.support import CREATES_EACH_REF, race
+from tests.sweeps import syscalls
+from tests.sweeps.damage import loose, overwrite
 
 OURS, MAIN = "refs/foundry/runs/a", "refs/heads/main"
 WHO = "A <a@example.com> 0 +0000"

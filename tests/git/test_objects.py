@@ -4,11 +4,11 @@ import zlib
 
 import pytest
 
+from foundry_git.base.errors import Integrity
 from foundry_git.git.objects import FILE, TREE, Entry, Unreadable
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import Integrity
-from tests.operations.recovery.damage import DAMAGES, loose, overwrite
-from tests.programs import script
+from tests.outside_programs import script
+from tests.sweeps.damage import DAMAGES, loose, overwrite
 
 
 @pytest.mark.slow

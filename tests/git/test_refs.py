@@ -4,10 +4,10 @@ from threading import Barrier
 
 import pytest
 
+from foundry_git.base.errors import RefConflict, StoreBusy
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import RefConflict, StoreBusy
 
 OURS, THEIRS = "refs/foundry/runs/a", "refs/heads/main"
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from foundry_git.base.errors import StoreBusy
 from foundry_git.git import ref_files
 from foundry_git.git.reftable import Reftable
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import StoreBusy
 from tests import repository_kinds
 from tests.helpers import Project, wait_for
 

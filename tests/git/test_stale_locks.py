@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
+from foundry_git.base.errors import StoreBusy, StoreIo
 from foundry_git.git import ref_files
-from foundry_git.git.bulk_refs import delete_refs
+from foundry_git.git.bulk import delete_refs
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from foundry_git.model.errors import StoreBusy, StoreIo
-from tests.programs import script
+from tests.outside_programs import script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a lock cannot be proved stale")
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import hook_install
 from foundry_git.lineage.verify import Verifier
-from foundry_git.model import fold
+from foundry_git.plan.fold import FOLD
 from foundry_git.store.journal import Journal, write_batch
 from tests.helpers import TIMEOUT_S, Project, make_event, step
 
@@ -95,7 +95,7 @@ class World(Project):
 
     def facts(self, run):
         journal = Journal(Repo(self.path).objects, run, self.oid(f"refs/foundry/runs/{run}"))
-        return [(event.token, event.fact) for event, _ in journal.history()]
+        return [(event.token, event.fact) for event, _ in journal.history(FOLD)]
 
     def forge(self, run, facts):
         """Replace a run's journal with a well-chained one of these (token, fact) pairs."""
@@ -103,14 +103,14 @@ class World(Project):
         for seq, (token, fact) in enumerate(facts, 1):
             when = state.head.created_at if state else self._first_time(run)
             event = make_event(seq, when, token, state and state.head.digest, fact)
-            state = fold.apply(state, event)
+            state = FOLD.apply(state, event)
             batch = write_batch(objects, run, [event], batch, state.head)
         self.git("update-ref", f"refs/foundry/runs/{run}", batch.oid)
 
     def _first_time(self, run):
         # The first event must stay the same, since every request names its digest.
         journal = Journal(Repo(self.path).objects, run, self.oid(f"refs/foundry/runs/{run}"))
-        return next((event.time for event, _ in journal.history()), datetime.now(UTC))
+        return next((event.time for event, _ in journal.history(FOLD)), datetime.now(UTC))
 
     def alter(self, run, kind, change):
         """Forge the journal with `change` applied to each fact of one kind."""

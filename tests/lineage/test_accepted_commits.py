@@ -10,6 +10,7 @@ from foundry_git.lineage import acceptance
 from foundry_git.lineage.evidence import SignatureRefused
 from foundry_git.lineage.gate import check_approvals
 from foundry_git.lineage.push_check import Push, Update
+from foundry_git.plan.fold import FOLD
 from foundry_git.store.journal import Journal
 from tests.helpers import step
 from tests.lineage.support import LAND, RUNS, SIGNED, TEST, WORK
@@ -237,7 +238,7 @@ def test_an_approval_that_did_not_land_needs_a_key_that_is_listed_now(signed, ca
 @pytest.mark.slow
 def test_a_journal_cannot_claim_a_commit_that_does_not_name_its_run(signed):
     repo = Repo(signed.path)
-    state = Journal(repo.objects, "fix", signed.oid("refs/foundry/runs/fix")).replay()
+    state = Journal(repo.objects, "fix", signed.oid("refs/foundry/runs/fix")).replay(FOLD)
     tip = replace_signer(signed)
     check_approvals(repo, None, state, None, lambda: tip)
     state.head.id = "another"

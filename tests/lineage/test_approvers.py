@@ -6,18 +6,18 @@ import pytest
 from msgspec.structs import replace
 
 from foundry_git import Store
-from foundry_git.config.overlay_pinning import pin
+from foundry_git.base.errors import GateFailed, Integrity
+from foundry_git.base.ids import digest_of
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import signatures
-from foundry_git.lineage.approvers import counted
-from foundry_git.model.errors import GateFailed, Integrity
-from foundry_git.model.ids import digest_of
-from foundry_git.model.kinds.checkpoint import Checkpoint, CheckpointSigned
-from foundry_git.model.plan import SIGNERS_PATH
-from tests.config.sources import overlay_file, profiles, refusal
+from foundry_git.lineage.signatures import counted
+from foundry_git.plan.kinds.checkpoint import Checkpoint, CheckpointSigned
+from foundry_git.plan.plan import SIGNERS_PATH
+from foundry_git.profile.overlay_pinning import pin
+from tests.engine.support import Driver, effect, lines
 from tests.lineage.support import LAND, REVIEW, SIGNED, TEST, WORK, World
-from tests.programs import needs, ssh_key
-from tests.runner.support import Driver, effect, lines
+from tests.outside_programs import needs, ssh_key
+from tests.profile.sources import overlay_file, profiles, refusal
 
 pytestmark = needs("ssh-keygen")
 TWO = SIGNED | {"approvals": 2}

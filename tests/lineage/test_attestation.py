@@ -9,7 +9,7 @@ from in_toto_attestation.v1.resource_descriptor import ResourceDescriptor
 from in_toto_attestation.v1.statement import Statement
 from msgspec.structs import replace
 
-from foundry_git.model.kinds.checkpoint import CheckpointApproved
+from foundry_git.plan.kinds.checkpoint import CheckpointApproved
 from tests.lineage.support import RUNS, SIGNED
 
 

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
+from foundry_git.engine.steps import checkpoint
 from foundry_git.lineage import carried_approvals
-from foundry_git.runner.steps import checkpoint
-from tests.operations.queue_support import CARRY, NUMBERS
-from tests.programs import ssh_key
-from tests.runner.support import LAND, check, effect, statuses, work
+from tests.engine.support import LAND, check, effect, statuses, work
+from tests.outside_programs import ssh_key
+from tests.scheduler.queue_support import CARRY, NUMBERS
 
 BLOCK = "".join(f"same {n}\n" for n in range(7))
 FIFTH = "sed -i 5s/.*/mine/ app.txt"

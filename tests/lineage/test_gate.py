@@ -3,19 +3,20 @@
 import pytest
 from msgspec.structs import replace
 
+from foundry_git.base import codec
+from foundry_git.base.errors import GateFailed
+from foundry_git.base.ids import digest_of
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.evidence import check_evidence, read_test_result
 from foundry_git.lineage.protected_paths import protected_changes
-from foundry_git.model import codec
-from foundry_git.model.errors import GateFailed
-from foundry_git.model.ids import digest_of
+from foundry_git.plan.fold import FOLD
 from foundry_git.store.journal import Journal
 
 
 @pytest.fixture
 def passing(world):
     repo = Repo(world.path)
-    state = Journal(repo.objects, "fix", world.oid("refs/foundry/runs/fix")).replay()
+    state = Journal(repo.objects, "fix", world.oid("refs/foundry/runs/fix")).replay(FOLD)
     state.head.landed = False
     check_evidence(repo, state, "land")
     return repo, state

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from foundry_git.base import failpoints
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import hook_install
-from foundry_git.system import failpoints
 from tests.lineage.support import RUNS, World
-from tests.programs import needs
+from tests.outside_programs import needs
 
 ROOT = Path(__file__).parents[2]
 #: Notes its arguments and input beside the clone, and blocks while a file says so.

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from foundry_git import Store
+from tests.engine.support import LAND, REVIEW, check, effect, quoted, statuses, work
 from tests.helpers import step
-from tests.runner.support import LAND, REVIEW, check, effect, quoted, statuses, work
 
 BUILD = 'git ls-files > "$GIT_FOUNDRY_OUT/files"'
 PUBLISH = step("publish", "publish", artifact="files", **{"from": "build/files"})

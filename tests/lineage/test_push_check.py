@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from foundry_git.git.repo import Repo
-from foundry_git.model.kinds.test import TestFinished
+from foundry_git.plan.kinds.test import TestFinished
 from tests.lineage.support import LAND, RUNS, STEPS, TEST, WORK
 
 
@@ -302,8 +302,8 @@ def test_the_hook_loads_only_what_the_push_needs(world, revision, unwanted):
         input=f"HEAD {new} refs/heads/main {world.oid('base')}\n",
     )
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and "foundry_git.lineage.commits" in loaded
-    assert loaded.isdisjoint([*unwanted, "apsw", "rich", "tomlkit", "foundry_git.runner"])
+    assert done.returncode == 0 and "foundry_git.lineage.change" in loaded
+    assert loaded.isdisjoint([*unwanted, "apsw", "rich", "tomlkit", "foundry_git.engine"])
 
 
 def test_input_that_is_not_gits_is_a_wrong_call(world):

@@ -5,14 +5,14 @@ import tempfile
 import pytest
 from msgspec.structs import replace
 
+from foundry_git.base.errors import Usage
+from foundry_git.base.ids import digest_of
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import signatures
-from foundry_git.model.errors import Usage
-from foundry_git.model.ids import digest_of
-from foundry_git.model.kinds.checkpoint import CheckpointApproved
+from foundry_git.plan.kinds.checkpoint import CheckpointApproved
 from tests.helpers import wait_for
 from tests.lineage.support import LAND, RUNS, SIGNED, TEST, WORK
-from tests.programs import needs
+from tests.outside_programs import needs
 
 REQUEST = digest_of(b"a request")
 UNSIGNED = "is not signed by anyone in the trusted branch's"

@@ -2,14 +2,15 @@ import pytest
 from msgspec import Raw
 from msgspec.structs import replace
 
+from foundry_git.base import codec
+from foundry_git.base.ids import digest_of
 from foundry_git.git.repo import Repo
-from foundry_git.model import codec, fold
-from foundry_git.model import events as ev
-from foundry_git.model.effect_events import EffectReserved
-from foundry_git.model.ids import digest_of
-from foundry_git.model.kinds.land import RunMerged
-from foundry_git.model.kinds.publish import PredecessorSet
-from foundry_git.model.kinds.work import WorkFinished
+from foundry_git.plan.fold import plan_of
+from foundry_git.plan.kinds.land import RunMerged
+from foundry_git.plan.kinds.publish import PredecessorSet
+from foundry_git.plan.kinds.work import WorkFinished
+from foundry_git.store.effect_events import EffectReserved
+from foundry_git.store.events import RunFinished
 from tests.helpers import step
 from tests.lineage.support import LAND, REVIEW, STEPS, TEST, WORK
 
@@ -106,7 +107,7 @@ def test_a_run_without_a_profile_verifies_nothing(world):
 
 def test_a_plan_that_drops_the_profiles_checks_is_broken(world):
     (_, sealed), *facts = world.facts("fix")
-    plan = fold.plan_of(sealed)
+    plan = plan_of(sealed)
     data = codec.encode(replace(plan, steps=(plan.step("implement"), plan.step("land"))))
     files = sealed.files | {"plan.json": Repo(world.path).objects.write_blob(data)}
     sealed = replace(sealed, plan=Raw(data), plan_digest=digest_of(data), files=files)
@@ -150,7 +151,7 @@ def test_a_recorded_merge_cannot_carry_an_approval_onto_later_work(world):
     revert = world.craft(run["candidate"], later, message=world.message(run["candidate"]))
     facts = world.facts("pr")[:-1]  # less the release of the lease
     token, merged = facts[-1][0], RunMerged(later, revert, run["tree"])
-    world.forge("pr", [*facts, (token, merged), (token, ev.RunFinished("succeeded"))])
+    world.forge("pr", [*facts, (token, merged), (token, RunFinished("succeeded"))])
     finding = world.verdict(revert)
     assert finding.verdict == "broken" and "approved this tree on" in finding.reason
 

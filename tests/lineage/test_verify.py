@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from tests.lineage.support import RUNS, STEPS, World
-from tests.programs import needs
+from tests.outside_programs import needs
 
 
 def documented_workflow():

@@ -5,9 +5,9 @@ import subprocess
 import tomlkit
 
 from foundry_git import Store
+from tests.engine.support import LAND, Driver, check, effect
 from tests.helpers import Project, step
-from tests.operations.queue_support import AGENT, CARRY, NUMBERS, TEST, land, start
-from tests.runner.support import LAND, Driver, check, effect
+from tests.scheduler.queue_support import AGENT, CARRY, NUMBERS, TEST, land, start
 
 IDENTITY = "example.com/team/second"
 DEPLOY = effect('echo "$GIT_FOUNDRY_RUN $GIT_FOUNDRY_PARAM_VERSION" >> "$WORLD/deployed"')

@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 from foundry_git import Store
-from foundry_git.model.fact import FORMAT
 from foundry_git.store.database import SCHEMA_VERSION
+from foundry_git.store.events import FORMAT
 from tests.helpers import Project, step
 from tests.release import format_2
 

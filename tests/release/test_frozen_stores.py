@@ -5,7 +5,7 @@ import json
 import pytest
 
 from foundry_git import Store
-from foundry_git.model.fact import FORMAT
+from foundry_git.store.events import FORMAT
 from tests.helpers import Project
 from tests.release import format_2
 from tests.release.freeze import FIXTURES, describe, thaw

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from tests.engine.support import LAND, REVIEW, check, effect, work
 from tests.helpers import TIMEOUT_S, step
-from tests.runner.support import LAND, REVIEW, check, effect, work
 
 ROOT = Path(__file__).parents[2]
 #: From before HOME is isolated, since the user's pip settings may be there.

@@ -3,7 +3,7 @@
 import json
 
 from foundry_git import Store
-from foundry_git.store.archive import shard_ref
+from foundry_git.archive.shards import shard_ref
 from tests.stateful import hints
 from tests.stateful.actions import action
 from tests.stateful.repositories import CLONES

@@ -12,10 +12,10 @@ from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
 from typing import NamedTuple
 from unittest import mock
 
+from foundry_git.base import failpoints
+from foundry_git.base.errors import FoundryError
 from foundry_git.cli.invocation import Invocation
 from foundry_git.cli.main import _dispatch
-from foundry_git.model.errors import FoundryError
-from foundry_git.system import failpoints
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 
 from foundry_git import Store
-from foundry_git.model.errors import NotFound
+from foundry_git.base.errors import NotFound
 from tests.stateful import forge, keys, profiles
 from tests.stateful.violation import require
 from tests.stateful.world import ENDS

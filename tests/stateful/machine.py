@@ -11,7 +11,6 @@ import hypothesis
 from hypothesis import HealthCheck, Phase, stateful
 from hypothesis import strategies as st
 
-from tests.runner.isolation_support import NO_SANDBOX
 from tests.stateful import (
     actions,
     archive_actions,
@@ -23,6 +22,7 @@ from tests.stateful import (
 )
 from tests.stateful.violation import Violation
 from tests.stateful.world import World
+from tests.workspace.isolation_support import NO_SANDBOX
 
 ACTIONS_IN_A_HISTORY = 9
 _LEVELS = (None, "none", "private", "private" if NO_SANDBOX else "sandbox")

@@ -7,7 +7,7 @@ import re
 from collections import Counter, defaultdict
 
 from foundry_git import Store
-from foundry_git.model.errors import NotFound
+from foundry_git.base.errors import NotFound
 from tests.stateful import profiles
 from tests.stateful.evidence import Evidence, read_change
 from tests.stateful.landing_order import LandingOrder

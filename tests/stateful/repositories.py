@@ -11,7 +11,7 @@ from pytest import MonkeyPatch
 
 from tests import repository_kinds
 from tests.helpers import Project
-from tests.programs import ssh_key
+from tests.outside_programs import ssh_key
 from tests.stateful.leaks import SECRETS
 
 CLONES = ("a", "b")

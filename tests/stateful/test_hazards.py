@@ -2,12 +2,13 @@
 
 import pytest
 
+from foundry_git.engine.supervisor_client import Supervisors
 from foundry_git.git import ignored_files
-from foundry_git.model.plan import Plan
-from foundry_git.runner import credentials, masking, saved_work
-from foundry_git.runner.kept_paths import KeptPaths
-from foundry_git.runner.secrets import Secrets
-from foundry_git.runner.supervisor_client import Supervisors
+from foundry_git.plan.plan import Plan
+from foundry_git.secrets import credentials, masking
+from foundry_git.secrets.secrets import Secrets
+from foundry_git.workspace import saved_work
+from foundry_git.workspace.kept_paths import KeptPaths
 from tests.stateful.machine import replay
 from tests.stateful.repositories import scratch
 from tests.stateful.test_histories import check

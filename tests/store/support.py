@@ -11,11 +11,11 @@ from contextlib import suppress
 import pytest
 
 from foundry_git import Store
+from foundry_git.base.file_identity import identify
 from foundry_git.git.repo import Repo
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing.session import Session
 from foundry_git.store.journal import local_journal
-from foundry_git.store.runs import Runs
-from foundry_git.store.session import Session
-from foundry_git.system.file_identity import identify
 from tests.helpers import TIMEOUT_S
 
 RUN = "job"
@@ -113,11 +113,11 @@ def race(children, value=None):
 
 def acquire(runs, *, takeover=False, locked=False, **options):
     state = runs.verified(RUN)
-    return Session.acquire(runs, state, None, takeover=takeover, locked=locked, **options)
+    return Session(runs, state, None).acquire(takeover=takeover, locked=locked, **options)
 
 
 def refused(code, match=None):
-    from foundry_git.model.errors import error_types
+    from foundry_git.base.errors import error_types
 
     return pytest.raises(error_types()[code], match=match)
 

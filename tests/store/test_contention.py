@@ -15,14 +15,14 @@ TTL_S = 0.1
 
 WRITER = f"""
     import itertools, time
-    from foundry_git.operations.plumbing import custom_event
-    from foundry_git.store.session import Session
+    from foundry_git.programs.plumbing import custom_event
+    from foundry_git.store.writer import Session
 
     runs, numbers = Store.open()._runs, itertools.count()
     while not os.path.exists("stop"):
         try:
             state = runs.get("job")
-            with Session.acquire(runs, state, None, takeover=False, ttl_s={TTL_S}) as held:
+            with Session(runs, state, None).acquire(takeover=False, ttl_s={TTL_S}) as held:
                 for number in itertools.islice(numbers, 60):
                     write = [os.getpid(), number, held.token]
                     held.append(custom_event("x.write", write))

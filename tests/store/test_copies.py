@@ -8,10 +8,10 @@ import subprocess
 import pytest
 
 from foundry_git import NotDone, Store
+from foundry_git.base.file_identity import FileIdentity, identify
 from foundry_git.store import leases
-from foundry_git.system.file_identity import FileIdentity, identify
+from tests.engine.support import Driver, effect, lines
 from tests.helpers import TIMEOUT_S, Project, wait_for
-from tests.runner.support import Driver, effect, lines
 from tests.store.support import RUN, acquire, refused
 
 ACTING = """

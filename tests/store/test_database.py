@@ -4,12 +4,12 @@ import sys
 import apsw
 import pytest
 
-from foundry_git.model import events as ev
-from foundry_git.model.effect_events import EffectExited, EffectReserved
-from foundry_git.model.head import Problem
-from foundry_git.operations.plumbing import custom_event
+from foundry_git.base import locks
+from foundry_git.programs.plumbing import custom_event
 from foundry_git.store.database import Database
-from foundry_git.system import locks
+from foundry_git.store.effect_events import EffectExited, EffectReserved
+from foundry_git.store.events import RunStopped
+from foundry_git.store.state import Problem
 from tests.store.support import RUN, acquire, ledger_lines, lose_ledger, race, refused, stored_files
 
 NOTE = custom_event("x.note", 1)
@@ -83,8 +83,8 @@ def test_no_git_or_process_work_happens_inside_a_transaction(store, runs, monkey
     ("fact", "code"),
     [
         (EffectReserved("a\nb", "blake3:" + "0" * 64), "INTEGRITY"),
-        (ev.RunStopped("blocked", Problem("X", "\ud800", "")), "USAGE"),
-        (ev.RunStopped("blocked", Problem("X", "\0" * 2_000_000, "")), "LIMIT_EXCEEDED"),
+        (RunStopped("blocked", Problem("X", "\ud800", "")), "USAGE"),
+        (RunStopped("blocked", Problem("X", "\0" * 2_000_000, "")), "LIMIT_EXCEEDED"),
     ],
 )
 def test_an_event_that_could_not_be_read_back_is_not_written(runs, fact, code):
@@ -131,7 +131,7 @@ def test_a_ledger_of_schema_1_is_migrated_whole_or_not_at_all(runs, store, proje
 def test_a_reader_who_may_not_write_migrates_only_a_copy(runs, project, monkeypatch):
     as_schema_1(runs)
     before = stored_files(project)
-    monkeypatch.setattr("foundry_git.system.permissions.can_write", lambda _: False)
+    monkeypatch.setattr("foundry_git.base.permissions.can_write", lambda _: False)
     assert [head.id for head in runs.open_heads()] == [RUN]
     assert stored_files(project) == before
 

@@ -1,8 +1,8 @@
 import pytest
 
-from foundry_git.model.effect_events import EffectExited
-from foundry_git.model.ids import digest_of
+from foundry_git.base.ids import digest_of
 from foundry_git.store import effects, leases
+from foundry_git.store.effect_events import EffectExited
 from tests.store.support import RUN, acquire, journal_lines, ledger_lines, race, refused
 
 REQUEST, OTHER = digest_of(b"one"), digest_of(b"other")
@@ -79,7 +79,7 @@ def test_not_done_is_believed_only_when_every_earlier_process_is_gone(runs, spaw
     monkeypatch.setattr(leases, "CLEANUP_WAIT_S", 0)
     controller = spawn(CRASH)
     command = spawn("""
-        from foundry_git.system import locks
+        from foundry_git.base import locks
         from foundry_git.store import leases
         locks.wait_for_lock(leases.steps_file(Store.open()._repo, "job"), "", shared=True)
         say("running"), hear()
@@ -107,7 +107,7 @@ def test_a_reservation_that_cannot_be_flushed_is_given_back(runs, monkeypatch):
     def full_disk(*_):
         raise OSError("no space")
 
-    monkeypatch.setattr("foundry_git.store.session.flush_journal", full_disk)
+    monkeypatch.setattr("foundry_git.store.writer.flush_journal", full_disk)
     with pytest.raises(OSError, match="no space"):
         effects.begin(session, "charge", REQUEST)
     assert not runs.ledger.head(RUN).reserved
@@ -117,7 +117,7 @@ def test_a_reservation_that_cannot_be_flushed_is_given_back(runs, monkeypatch):
 def test_processes_that_share_a_token_never_both_act(runs, spawn):
     acquire(runs)
     code = """
-        from foundry_git.operations.open_run import with_token
+        from foundry_git.sharing.open_run import with_token
         from foundry_git.store import effects
         runs = Store.open()._runs
         while key := hear():

@@ -9,15 +9,15 @@ import msgspec
 import pytest
 
 from foundry_git import Store
+from foundry_git.base import errors
 from foundry_git.git.repo import Repo
-from foundry_git.model import errors
-from foundry_git.model import events as ev
-from foundry_git.model.fact import FORMAT
-from foundry_git.model.moving import RunArrived, RunMoved
-from foundry_git.store.runs import Runs
+from foundry_git.plan import events as ev
+from foundry_git.plan.sharing import RunArrived, RunMoved, RunShared
+from foundry_git.runs.runs import Runs
+from foundry_git.store.events import FORMAT, Custom, FormatRaised, LeaseReleased
+from tests.engine.support import LAND, REVIEW, check, work
 from tests.helpers import Project
-from tests.model.script import WORK, Script, lease
-from tests.runner.support import LAND, REVIEW, check, work
+from tests.plan.script import WORK, Script, lease
 
 NEWER = FORMAT + 1
 
@@ -146,24 +146,24 @@ def test_a_servers_refusal_is_reported_in_its_own_words(project, origin):
 
 def test_a_format_only_rises_and_only_to_one_that_is_known():
     script = Script(WORK, format=1)
-    assert script.add(ev.FormatRaised(FORMAT)).head.format == FORMAT
+    assert script.add(FormatRaised(FORMAT)).head.format == FORMAT
     with pytest.raises(errors.Integrity):
-        script.add(ev.FormatRaised(2))
+        script.add(FormatRaised(2))
     with pytest.raises(errors.SchemaTooNew):
-        script.add(ev.FormatRaised(NEWER))
+        script.add(FormatRaised(NEWER))
 
 
 @pytest.mark.parametrize("format", [1, 2, FORMAT])
 def test_only_older_formats_hide_facts_in_other_events(format):
     script = Script(WORK, format=format)
-    script.add(ev.Custom("x.foundry.rebase", msgspec.Raw(b"{}")))
+    script.add(Custom("x.foundry.rebase", msgspec.Raw(b"{}")))
     script.add(lease(2, expires_at=datetime(9998, 1, 1, tzinfo=UTC)))
     assert script.head.rebases == script.head.is_closed == (format < 3)
-    assert not script.add(ev.LeaseReleased()).head.is_closed
+    assert not script.add(LeaseReleased()).head.is_closed
 
 
 def test_nothing_happens_to_a_run_between_two_hosts():
-    script = Script(WORK).add(ev.RunShared("old"), RunMoved("new"))
+    script = Script(WORK).add(RunShared("old"), RunMoved("new"))
     with pytest.raises(errors.Integrity):
         script.add(ev.StepStarted("work", 1))
     assert script.add(RunArrived(), ev.StepStarted("work", 1)).head.remote == "new"

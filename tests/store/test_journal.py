@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from foundry_git.base.errors import Integrity, SchemaTooNew
+from foundry_git.base.ids import digest_of
 from foundry_git.git.objects import FILE, Entry
 from foundry_git.git.repo import FOUNDRY_IDENTITY
-from foundry_git.model import fold
-from foundry_git.model.errors import Integrity, SchemaTooNew
-from foundry_git.model.ids import digest_of
+from foundry_git.plan.fold import FOLD
 from foundry_git.store.journal import EVENTS_FILE, Journal
-from tests.model.script import STORY, Script
+from tests.plan.script import STORY, Script
 from tests.store.support import JOURNAL, RUN, acquire, lose_ledger, refused, stored_files
 
 ODD_VALUES = [
@@ -72,7 +72,7 @@ def test_damaged_bytes_are_always_found():
         at = chance.randrange(len(lines) - 1)  # the last is held by its commit, below
         if (line := damaged(lines[at], chance)) != lines[at]:
             with pytest.raises((Integrity, SchemaTooNew)):
-                fold.replay("run", [*lines[:at], line, *lines[at + 1 :]])
+                FOLD.replay("run", [*lines[:at], line, *lines[at + 1 :]])
 
 
 @pytest.mark.slow
@@ -94,7 +94,7 @@ def test_forged_events_with_a_sound_chain_give_only_foundrys_errors():
             chain = {"seq": len(forged) + 1, "prev": digest_of(forged[-1])}
             forged.append(json.dumps(event | chain, separators=(",", ":")).encode())
         with suppress(Integrity):
-            accepted += bool(fold.replay("run", forged))
+            accepted += bool(FOLD.replay("run", forged))
     assert 0 < accepted < 1000
 
 
@@ -108,29 +108,29 @@ def test_a_forged_plan_gives_only_foundrys_errors():
         holder[chance.choice([*holder, "repair", "attempts"])] = chance.choice(ODD_VALUES)
         event["data"]["planDigest"] = digest_of(json.dumps(event["data"]["plan"]).encode())
         with suppress(Integrity, SchemaTooNew):
-            accepted += bool(fold.replay("run", rechained([event, json.loads(second)])))
+            accepted += bool(FOLD.replay("run", rechained([event, json.loads(second)])))
     assert 0 < accepted < 500
 
 
 def test_a_damaged_last_commit_is_always_found(runs, project):
     acquire(runs).release()
     objects, chance = runs.repo.objects, random.Random(4)
-    whole = Journal(objects, RUN, runs.repo.refs.read(JOURNAL)).replay()
+    whole = Journal(objects, RUN, runs.repo.refs.read(JOURNAL)).replay(FOLD)
     batch = project.git("show", f"{JOURNAL}:{EVENTS_FILE}").encode() + b"\n"
     for _ in range(60):
         if (data := damaged(batch, chance)) != batch:
             tip = recommit(runs, entries={EVENTS_FILE: Entry(FILE, objects.write_blob(data))})
             with refused("INTEGRITY"):
-                Journal(objects, RUN, tip).replay()
+                Journal(objects, RUN, tip).replay(FOLD)
         tip = recommit(runs, message=lambda m: damaged(m.encode(), chance).decode(errors="replace"))
         with suppress(Integrity, SchemaTooNew):  # its subject means nothing
-            assert Journal(objects, RUN, tip).replay() == whole
+            assert Journal(objects, RUN, tip).replay(FOLD) == whole
 
 
 def test_a_commit_holds_just_what_its_events_name(runs, project):
     objects, head = runs.repo.objects, project.git("rev-parse", "HEAD")
     blob = objects.write_blob(b"stowaway")
-    assert Journal(objects, RUN, recommit(runs)).replay().head.base == head
+    assert Journal(objects, RUN, recommit(runs)).replay(FOLD).head.base == head
     for tip in (
         recommit(runs, entries={"extra": Entry(FILE, blob)}),
         recommit(runs, entries={EVENTS_FILE: None}),
@@ -142,7 +142,7 @@ def test_a_commit_holds_just_what_its_events_name(runs, project):
         blob,
     ):
         with refused("INTEGRITY"):
-            Journal(objects, RUN, tip).replay()
+            Journal(objects, RUN, tip).replay(FOLD)
 
 
 def test_a_newer_journal_is_refused_and_nothing_is_written(runs, project):
@@ -161,4 +161,4 @@ def test_a_newer_journal_is_refused_and_nothing_is_written(runs, project):
 def test_a_history_in_format_1_stays_valid():
     """Never write this file again: it stands for the journals that users have."""
     lines = Path(__file__).with_name("format-1.jsonl").read_bytes().splitlines()
-    assert fold.replay("run", lines).head.outcome == "succeeded"
+    assert FOLD.replay("run", lines).head.outcome == "succeeded"

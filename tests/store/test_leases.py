@@ -5,13 +5,13 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
-from foundry_git.model import events as ev
-from foundry_git.model.effect_events import EffectReserved
-from foundry_git.model.ids import digest_of
-from foundry_git.operations import cancel
-from foundry_git.operations.plumbing import custom_event
-from foundry_git.operations.resolve import resolve_effect
+from foundry_git.base.ids import digest_of
+from foundry_git.programs.plumbing import custom_event
+from foundry_git.steering import cancel
+from foundry_git.steering.resolve import resolve_effect
 from foundry_git.store import leases, ledger
+from foundry_git.store.effect_events import EffectReserved
+from foundry_git.store.events import LeaseReleased
 from tests.helpers import wait_for
 from tests.store.support import RUN, acquire, ledger_lines, race, refused
 
@@ -110,19 +110,19 @@ def test_of_eight_that_start_together_after_a_crash_one_acts(spawn, runs, projec
 @pytest.mark.slow
 def test_each_race_for_a_free_lease_has_one_winner(spawn, runs):
     code = """
-        from foundry_git.store.session import Session
+        from foundry_git.store.writer import Session
         runs = Store.open()._runs
         while hear():
             try:
                 state = runs.get("job")
-                say(Session.acquire(runs, state, None, takeover=False, locked=False).token)
+                say(Session(runs, state, None).acquire(takeover=False, locked=False).token)
             except FoundryError as error:
                 say(error.code)
     """
     children = [spawn(code) for _ in range(4)]
     for token in range(1, 31):
         assert sorted(race(children, "go"), key=str) == [token, *["LEASE_HELD"] * 3]
-        runs.ledger.append(RUN, [ev.LeaseReleased()], token=token, guard=lambda _: None)
+        runs.ledger.append(RUN, [LeaseReleased()], token=token, guard=lambda _: None)
     assert runs.verified(RUN).head.token == 30
 
 

@@ -20,14 +20,14 @@ from hypothesis.stateful import (
 )
 
 from foundry_git import Store
+from foundry_git.base.ids import digest_of
 from foundry_git.git.repo import Repo
-from foundry_git.model.ids import digest_of
-from foundry_git.operations import plumbing
-from foundry_git.operations.open_run import with_token
-from foundry_git.operations.resolve import resolve_effect
-from foundry_git.store import effects, leases, ledger, session
+from foundry_git.programs import plumbing
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing.open_run import with_token
+from foundry_git.steering.resolve import resolve_effect
+from foundry_git.store import effects, leases, ledger, writer
 from foundry_git.store.flush import flush_journal
-from foundry_git.store.runs import Runs
 from tests.store.support import RUN, acquire, journal_lines, ledger_lines, lose_ledger, refused
 
 KEYS, TEXTS = st.sampled_from("ab"), st.sampled_from("xy")
@@ -204,7 +204,7 @@ class Clock:
 def test_the_store_behaves_as_its_model(runs, project, monkeypatch):
     runs.close()
     clock, seen = Clock(), set()
-    for module in (ledger, leases, session):
+    for module in (ledger, leases, writer):
         monkeypatch.setattr(module, "now", clock)
     run_state_machine_as_test(
         lambda: Machine(project.path, clock, seen),

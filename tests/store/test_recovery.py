@@ -4,11 +4,11 @@ import os
 
 import pytest
 
-from foundry_git.operations.plumbing import custom_event
+from foundry_git.base import failpoints
+from foundry_git.programs.plumbing import custom_event
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import local_journal
-from foundry_git.store.session import BATCH_EVENTS
-from foundry_git.system import failpoints
+from foundry_git.store.writer import BATCH_EVENTS
 from tests.store.support import (
     JOURNAL,
     RUN,

@@ -8,8 +8,8 @@ from contextlib import suppress
 import pytest
 
 from foundry_git import Done, FoundryError, NotDone, Store
+from tests.engine.support import REVIEW, effect, lines, work
 from tests.helpers import Project
-from tests.runner.support import REVIEW, effect, lines, work
 from tests.store.support import RUN, lose_ledger, refused
 from tests.store.test_copies import shell
 

@@ -3,8 +3,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from foundry_git.base.ids import digest_of
 from foundry_git.git.objects import FILE, Entry
-from foundry_git.model.ids import digest_of
 from tests.store.support import race, refused, stored_files
 
 REF = "refs/foundry/artifacts/report"

@@ -10,9 +10,9 @@ from urllib.parse import urlencode
 
 from foundry_git.web.server import listen, server_for
 from foundry_git.web.site import Site
+from tests.engine.support import Driver
 from tests.helpers import TIMEOUT_S, wait_for
-from tests.runner.support import Driver
-from tests.views.support import CHECKPOINT, LAND, WORK, propose
+from tests.review.support import CHECKPOINT, LAND, WORK, propose
 
 
 class Answer(NamedTuple):

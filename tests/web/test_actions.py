@@ -7,11 +7,11 @@ from hashlib import sha256
 import pytest
 
 from foundry_git.web import shared_runs
+from tests.engine.support import LAND, REVIEW, Driver, agent, check, effect, lines, work
 from tests.helpers import step, wait_for
-from tests.operations.queue_support import AGENT, CARRY, landed, start
-from tests.programs import ssh_key
-from tests.runner.support import LAND, REVIEW, Driver, agent, check, effect, lines, work
-from tests.views.support import propose
+from tests.outside_programs import ssh_key
+from tests.review.support import propose
+from tests.scheduler.queue_support import AGENT, CARRY, landed, start
 from tests.web.support import serving, settled, waiting
 
 ASK = 'echo "Which, for $GIT_FOUNDRY_ATTEMPT?" > "$GIT_FOUNDRY_QUESTION"'

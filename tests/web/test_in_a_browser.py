@@ -3,10 +3,10 @@ import re
 
 import pytest
 
+from tests.engine.support import LAND, Driver, agent, work
 from tests.helpers import step
-from tests.runner.support import LAND, Driver, agent, work
-from tests.views.support import CHECKPOINT, MARKUP, propose
-from tests.views.test_html_report import contrast, luminance
+from tests.review.support import CHECKPOINT, MARKUP, propose
+from tests.review.test_html_report import contrast, luminance
 from tests.web.support import settled, waiting
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 
 from foundry_git import Store
 from foundry_git.git.objects import Objects
-from tests.runner.support import check
+from tests.engine.support import check
 
 
 @pytest.mark.slow

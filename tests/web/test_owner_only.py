@@ -10,12 +10,12 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
 
-from foundry_git.model.step import INSIDE_VARIABLE
+from foundry_git.plan.step import INSIDE_VARIABLE
 from foundry_git.web import owner_only
 from foundry_git.web.server import listen, serve
+from tests.engine.support import REVIEW, check, work
 from tests.helpers import TIMEOUT_S, wait_for
-from tests.programs import script
-from tests.runner.support import REVIEW, check, work
+from tests.outside_programs import script
 from tests.web.support import Served, settled, waiting
 
 

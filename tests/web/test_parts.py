@@ -6,9 +6,9 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foundry_git.views.text import visible
+from foundry_git.review.text import visible
 from foundry_git.web import diff_parts, highlight, log_parts
-from tests.views.support import MARKUP, STEERING
+from tests.review.support import MARKUP, STEERING
 from tests.web.support import waiting
 
 ROW = re.compile(r'class="(plus|minus|same)" data-old="(\d*)" data-new="(\d*)"><span>(.*?)</span>')

@@ -1,10 +1,10 @@
 import click
 
+from foundry_git.base.ids import short
 from foundry_git.cli import options
 from foundry_git.cli.driving import after_decision
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.ids import short
-from foundry_git.operations.amend import amend
+from foundry_git.steering.amend import amend
 
 
 @command(

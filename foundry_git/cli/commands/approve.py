@@ -1,10 +1,10 @@
 import click
 
+from foundry_git.base.ids import abbreviates, short
 from foundry_git.cli import options
 from foundry_git.cli.driving import WAITING, after_decision
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.ids import abbreviates, short
-from foundry_git.operations.decide import approve, warn_of_hand_edits
+from foundry_git.steering.decide import approve, warn_of_hand_edits
 
 
 @command("approve", example="git foundry approve fix-overflow --request 3fa9c2e1 --resume")

@@ -4,11 +4,11 @@ from pathlib import Path
 import click
 import msgspec
 
+from foundry_git.base.errors import Usage
+from foundry_git.base.text import count, some_of
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.errors import Usage
-from foundry_git.model.text import count, some_of
-from foundry_git.operations.archive import Archival, archive
+from foundry_git.retention.archive import Archival, archive
 
 
 @command(

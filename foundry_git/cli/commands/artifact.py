@@ -4,11 +4,12 @@ from pathlib import Path
 
 import click
 
+from foundry_git.base.errors import Hint, Usage
+from foundry_git.base.ids import short
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, command_group
-from foundry_git.model.errors import Hint, Usage
-from foundry_git.model.ids import short
-from foundry_git.operations import artifacts, plumbing
+from foundry_git.programs import plumbing
+from foundry_git.steering import artifacts
 
 artifact_command = command_group(
     "artifact",

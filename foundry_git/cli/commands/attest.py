@@ -2,7 +2,7 @@ import json
 
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, warn
-from foundry_git.views.attestation import statement
+from foundry_git.review.attestation import statement
 
 
 @command("attest", example="git foundry attest fix-overflow > provenance.json")

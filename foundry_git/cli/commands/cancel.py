@@ -1,6 +1,6 @@
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.operations.cancel import cancel
+from foundry_git.steering.cancel import cancel
 
 
 @command("cancel", example="git foundry cancel fix-overflow")

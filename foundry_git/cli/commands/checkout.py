@@ -5,7 +5,7 @@ import click
 
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.operations.checkout import checkout
+from foundry_git.steering.checkout import checkout
 
 
 @command("checkout", example="git foundry checkout fix-overflow ../edit")

@@ -9,10 +9,10 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem, ShellComplete
 
+from foundry_git.base.errors import FoundryError, Usage
+from foundry_git.base.text import did_you_mean, one_line
 from foundry_git.cli.invocation import Invocation, command, say
-from foundry_git.model.errors import FoundryError, Usage
-from foundry_git.model.state import State
-from foundry_git.model.text import did_you_mean, one_line
+from foundry_git.plan.state import State
 
 _SHELLS = ("bash", "zsh")
 _MOST_RUNS = 200

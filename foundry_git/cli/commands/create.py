@@ -1,10 +1,9 @@
 import click
 
+from foundry_git.base import codec, files, limits
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model import codec, limits
-from foundry_git.operations.start import create
-from foundry_git.system import files
+from foundry_git.steering.start import create
 
 
 @command("create", example='git foundry create "Nightly import" --id import-42')

@@ -13,11 +13,11 @@ from typing import Any
 
 import click
 
+from foundry_git.base.errors import StepFailed, Usage
+from foundry_git.base.ids import short
 from foundry_git.cli.invocation import Invocation, command, say
 from foundry_git.git.command import no_git
-from foundry_git.model.errors import StepFailed, Usage
-from foundry_git.model.ids import short
-from foundry_git.model.plan import PROFILES_PATH
+from foundry_git.plan.plan import PROFILES_PATH
 
 _FIRST, _FIRST_STORY = "last-page", "Include the last page of a range"
 _SECOND, _SECOND_STORY = "commas", "Print commas between the pages"
@@ -109,8 +109,8 @@ def _fill_inbox(demo: "_Demo") -> None:
 
 
 def _serve(call: Invocation, demo: "_Demo", root: Path, *, open_browser: bool) -> None:
-    from foundry_git.operations.detach import resume_detached
-    from foundry_git.operations.resume import Drive
+    from foundry_git.scheduler.detach import resume_detached
+    from foundry_git.scheduler.resume import Drive
     from foundry_git.web.server import serve
 
     def announce(url: str) -> None:

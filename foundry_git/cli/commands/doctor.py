@@ -2,10 +2,10 @@ from pathlib import Path
 
 import click
 
+from foundry_git.base.text import one_line
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.text import one_line
-from foundry_git.operations.doctor import diagnose
-from foundry_git.operations.evidence_bundle import write_bundle
+from foundry_git.repair.doctor import diagnose
+from foundry_git.repair.evidence_bundle import write_bundle
 
 
 @command("doctor", example="git foundry doctor\ngit foundry doctor --bundle evidence.tar.gz")

@@ -1,11 +1,10 @@
 import click
 
+from foundry_git.base import files, limits
+from foundry_git.base.ids import digest_of
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, command_group
-from foundry_git.model import limits
-from foundry_git.model.ids import digest_of
-from foundry_git.operations import plumbing
-from foundry_git.system import files
+from foundry_git.programs import plumbing
 
 effect_command = command_group(
     "effect",

@@ -2,13 +2,13 @@ import re
 
 import msgspec
 
+from foundry_git.base.ids import short
+from foundry_git.base.text import one_line
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, say, write
-from foundry_git.model import events as ev
-from foundry_git.model.ids import short
-from foundry_git.model.text import one_line
-from foundry_git.operations.inspect import event_json, read_events
-from foundry_git.operations.status import read_run
+from foundry_git.review.record import event_json, read_events
+from foundry_git.review.status import read_run
+from foundry_git.store.events import CUSTOM_PREFIX
 
 _ONLY_IN_JSON = {"files", "format", "log", "nonce", "outputs", "plan", "signature", "testResult"}
 
@@ -24,7 +24,7 @@ def events_command(call: Invocation, run: str | None, remote: str | None) -> Non
             continue
         data = msgspec.json.decode(event.line)["data"]
         items = data.items() if isinstance(data, dict) else [("data", data)]
-        hidden = () if event.type.startswith(ev.CUSTOM_PREFIX) else _ONLY_IN_JSON
+        hidden = () if event.type.startswith(CUSTOM_PREFIX) else _ONLY_IN_JSON
         shown = ((name, value) for name, value in items if value is not None and name not in hidden)
         brief = " ".join(f"{name}={_brief(value)}" for name, value in shown)
         when = f"{event.time.astimezone():%Y-%m-%d %H:%M:%S}"

@@ -1,7 +1,7 @@
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.operations.fetch import fetch
-from foundry_git.operations.status import summarise
+from foundry_git.review.status import summarise
+from foundry_git.sharing.fetch import fetch
 
 
 @command("fetch", example="git foundry fetch fix-overflow")

@@ -2,7 +2,7 @@ import click
 
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.operations import plumbing
+from foundry_git.programs import plumbing
 
 
 @command("finish", example="git foundry finish import-42 --token 1")

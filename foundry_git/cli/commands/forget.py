@@ -3,11 +3,11 @@ from functools import partial
 
 import click
 
+from foundry_git.base.errors import Usage
 from foundry_git.cli import options
 from foundry_git.cli.approval_prompt import can_ask
 from foundry_git.cli.invocation import Invocation, command, say
-from foundry_git.model.errors import Usage
-from foundry_git.operations.forget import Forgotten, forget
+from foundry_git.retention.forget import Forgotten, forget
 
 
 @command("forget", example="git foundry forget fix-overflow --yes")

@@ -2,13 +2,13 @@ from typing import Any
 
 import click
 
+from foundry_git.base.ids import short
 from foundry_git.cli import options
 from foundry_git.cli.driving import drive
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.cli.params_option import params
-from foundry_git.model.ids import short
-from foundry_git.operations.fork import fork
-from foundry_git.operations.resume import Drive
+from foundry_git.cli.options import params
+from foundry_git.scheduler.resume import Drive
+from foundry_git.steering.fork import fork
 
 
 @command(

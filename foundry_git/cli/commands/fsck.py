@@ -1,10 +1,10 @@
 import msgspec
 
+from foundry_git.base.errors import Hint, Integrity
+from foundry_git.base.text import count
 from foundry_git.cli import display
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.errors import Hint, Integrity
-from foundry_git.model.text import count
-from foundry_git.operations.fsck import fsck
+from foundry_git.repair.fsck import fsck
 
 _REPAIR_HINTS = (
     Hint("keep the evidence", "git foundry doctor --bundle evidence.tar.gz"),

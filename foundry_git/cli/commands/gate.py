@@ -1,9 +1,9 @@
 import click
 
+from foundry_git.base.ids import short
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.ids import short
-from foundry_git.operations.gate import ask_gate, tests_without_a_pass
+from foundry_git.lineage.gate import ask_gate, tests_without_a_pass
 
 
 @command("gate", example="git foundry gate fix-overflow")

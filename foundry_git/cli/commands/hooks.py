@@ -3,9 +3,9 @@ import sys
 
 import click
 
+from foundry_git.base.errors import Hint, Usage
 from foundry_git.cli.invocation import Invocation, command, command_group, warn
-from foundry_git.model.errors import Hint, Usage
-from foundry_git.operations import hooks
+from foundry_git.lineage import hooks
 
 hooks_command = command_group(
     "hooks", "Verify commits at every push.", example="git foundry hooks install"

@@ -4,12 +4,12 @@ from datetime import UTC, datetime
 
 import click
 
+from foundry_git.base.errors import Hint, Usage
+from foundry_git.base.text import age_text, one_line
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, say
-from foundry_git.model.errors import Hint, Usage
-from foundry_git.model.text import age_text, one_line
-from foundry_git.operations.inbox import Entry, inbox
-from foundry_git.operations.values import Run
+from foundry_git.review.inbox import Entry, inbox
+from foundry_git.review.values import Run
 
 
 @command("inbox", example="git foundry inbox\ngit foundry inbox --remote origin --web")

@@ -3,9 +3,9 @@ import sys
 import click
 
 from foundry_git.cli.invocation import Invocation, command, say
-from foundry_git.config.agents import AGENTS
-from foundry_git.model.plan import PROFILES_PATH
-from foundry_git.operations.init import init
+from foundry_git.plan.plan import PROFILES_PATH
+from foundry_git.setup.agents import AGENTS
+from foundry_git.setup.init import init
 
 
 @command("init", example='git foundry init --agent claude --test "make check"')

@@ -5,18 +5,18 @@ from typing import Any
 import click
 import msgspec
 
+from foundry_git.base.ids import short
+from foundry_git.base.text import count, one_line, some_of
 from foundry_git.cli import options
 from foundry_git.cli.display import run_text, table
 from foundry_git.cli.driving import WAITING, show_detached
 from foundry_git.cli.invocation import Invocation, command, error_fields, error_text
-from foundry_git.model.ids import short
-from foundry_git.model.schedule import next_action
-from foundry_git.model.text import count, one_line, some_of
-from foundry_git.operations.detach import land_detached
-from foundry_git.operations.land import land, still_queued
-from foundry_git.operations.land_preview import preview
-from foundry_git.operations.resume import Drive
-from foundry_git.operations.status import summarise
+from foundry_git.plan.schedule import next_action
+from foundry_git.review.status import summarise
+from foundry_git.scheduler.detach import land_detached
+from foundry_git.scheduler.land import land, still_queued
+from foundry_git.scheduler.land_preview import preview
+from foundry_git.scheduler.resume import Drive
 
 
 @command("land", example="git foundry land --jobs 4\ngit foundry land --remote origin --runner ci")

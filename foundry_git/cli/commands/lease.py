@@ -2,8 +2,8 @@ import click
 
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, command_group
-from foundry_git.operations import plumbing
-from foundry_git.operations.open_run import with_token
+from foundry_git.programs import plumbing
+from foundry_git.sharing.open_run import with_token
 
 lease_command = command_group(
     "lease", "Take, renew and release a run's lease.", example="git foundry lease acquire import-42"

@@ -7,9 +7,8 @@ import click
 
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, say
-from foundry_git.operations.status import list_runs
-from foundry_git.operations.stuck_runs import stuck_runs, wait_out_leases
-from foundry_git.operations.values import Run, Status
+from foundry_git.review.status import list_runs, stuck_runs, wait_out_leases
+from foundry_git.review.values import Run, Status
 
 
 @command(

@@ -9,8 +9,8 @@ from foundry_git.cli import options
 from foundry_git.cli.display import run_text
 from foundry_git.cli.invocation import Invocation, command, say, write
 from foundry_git.cli.progress import log_text
-from foundry_git.operations.logs import controller_output, read_logs
-from foundry_git.operations.status import read_run, summarise
+from foundry_git.review.logs import controller_output, read_logs
+from foundry_git.review.status import read_run, summarise
 
 
 @command("logs", example="git foundry logs fix-overflow --step test")

@@ -3,13 +3,13 @@ import sys
 import click
 import msgspec
 
+from foundry_git.base.errors import Hint, Usage
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.errors import Hint, Usage
-from foundry_git.model.once import clean_key, run_id_of
-from foundry_git.operations.once import once
-from foundry_git.operations.once_command import Command
-from foundry_git.operations.status import summarise
+from foundry_git.plan.once import clean_key, run_id_of
+from foundry_git.programs.once import once
+from foundry_git.programs.once_command import Command
+from foundry_git.review.status import summarise
 
 _EXAMPLE = "git foundry once migrate-0042 --remote origin --wait 10m -- ./migrate.sh 0042"
 

@@ -3,14 +3,14 @@ from pathlib import Path
 import click
 import msgspec
 
+from foundry_git.base.limits import size_text
+from foundry_git.base.text import count
 from foundry_git.cli import options
 from foundry_git.cli.display import table
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.limits import size_text
-from foundry_git.model.text import count
-from foundry_git.operations.outputs import copy_outputs, list_outputs
-from foundry_git.operations.status import read_run, summarise
-from foundry_git.views.text import inline
+from foundry_git.review.outputs import copy_outputs, list_outputs
+from foundry_git.review.status import read_run, summarise
+from foundry_git.review.text import inline
 
 
 @command("outputs", example="git foundry outputs v2.1.0 --step build -o dist")

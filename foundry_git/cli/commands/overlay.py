@@ -4,13 +4,13 @@ from typing import Literal
 
 import msgspec
 
+from foundry_git.base import limits
+from foundry_git.base.ids import short
+from foundry_git.base.text import decode
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, command_group
-from foundry_git.model import limits
-from foundry_git.model.ids import short
-from foundry_git.model.text import decode
-from foundry_git.operations import artifacts
-from foundry_git.operations.overlays import save_overlay, set_generation
+from foundry_git.steering import artifacts
+from foundry_git.steering.artifacts import save_overlay, set_generation
 
 overlay_command = command_group(
     "overlay", "Save, read, pin and upgrade overlays.", example="git foundry overlay show codex"

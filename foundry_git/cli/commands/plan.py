@@ -1,11 +1,11 @@
+from foundry_git.base import codec
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model import codec
-from foundry_git.model.params import assignments
-from foundry_git.model.step import Step
-from foundry_git.operations.inspect import plan_json
-from foundry_git.operations.status import read_run
-from foundry_git.views.step_keys import keys_set
+from foundry_git.plan.params import assignments
+from foundry_git.plan.step import Step
+from foundry_git.review.record import plan_json
+from foundry_git.review.remaining_steps import keys_set
+from foundry_git.review.status import read_run
 
 
 @command("plan", example="git foundry plan fix-overflow")

@@ -1,9 +1,9 @@
 import click
 
+from foundry_git.base.text import count, one_line
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.text import count, one_line
-from foundry_git.operations.prune import prune
+from foundry_git.retention.prune import prune
 
 
 @command("prune", example="git foundry prune --older-than 14d --dry-run")

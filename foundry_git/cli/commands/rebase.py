@@ -1,7 +1,7 @@
+from foundry_git.base.ids import short
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.ids import short
-from foundry_git.operations.rebase import rebase
+from foundry_git.steering.rebase import rebase
 
 
 @command("rebase", example="git foundry rebase fix-overflow && git foundry resume fix-overflow")

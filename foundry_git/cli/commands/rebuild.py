@@ -2,11 +2,11 @@ from functools import partial
 
 import click
 
+from foundry_git.base.errors import Hint, Integrity
+from foundry_git.base.text import count
 from foundry_git.cli import display
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.errors import Hint, Integrity
-from foundry_git.model.text import count
-from foundry_git.operations.rebuild import rebuild
+from foundry_git.repair.rebuild import rebuild
 
 
 @command("rebuild", example="git foundry rebuild\ngit foundry rebuild --from-refs")

@@ -1,10 +1,10 @@
 import click
 
+from foundry_git.base import codec
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model import codec
-from foundry_git.operations import plumbing
-from foundry_git.operations.open_run import with_token
+from foundry_git.programs import plumbing
+from foundry_git.sharing.open_run import with_token
 
 
 @command(

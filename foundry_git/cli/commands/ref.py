@@ -2,7 +2,7 @@ import click
 
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, command_group
-from foundry_git.operations import plumbing
+from foundry_git.programs import plumbing
 
 ref_command = command_group(
     "ref",

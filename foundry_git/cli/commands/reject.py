@@ -1,10 +1,10 @@
 import click
 
+from foundry_git.base.ids import short
 from foundry_git.cli import options
 from foundry_git.cli.driving import after_decision
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.ids import short
-from foundry_git.operations.decide import reject
+from foundry_git.steering.decide import reject
 
 
 @command("reject", example='git foundry reject fix-overflow --request 3fa9c2e1 -m "Add a test"')

@@ -3,7 +3,7 @@ import click
 from foundry_git.cli import options
 from foundry_git.cli.driving import after_decision
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.operations.reply import reply
+from foundry_git.steering.reply import reply
 
 
 @command("reply", example='git foundry reply fix-overflow -m "Keep the old flag" --resume')

@@ -4,13 +4,13 @@ from typing import Literal
 
 import click
 
+from foundry_git.base import permissions
+from foundry_git.base.errors import Usage
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, write
-from foundry_git.model.errors import Usage
-from foundry_git.operations.logs import report_file
-from foundry_git.system import permissions
-from foundry_git.views.report import render_report
-from foundry_git.views.review import review_run
+from foundry_git.review.logs import report_file
+from foundry_git.review.report import render_report
+from foundry_git.review.review import review_run
 
 
 @command(

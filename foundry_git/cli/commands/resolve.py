@@ -2,13 +2,12 @@ import shlex
 
 import click
 
+from foundry_git.base import files, limits
+from foundry_git.base.errors import Hint, Usage
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model import limits
-from foundry_git.model.errors import Hint, Usage
-from foundry_git.model.once import is_once
-from foundry_git.operations.resolve import resolve_effect
-from foundry_git.system import files
+from foundry_git.plan.once import is_once
+from foundry_git.steering.resolve import resolve_effect
 
 
 @command("resolve", example="git foundry resolve fix-overflow release --done")

@@ -2,13 +2,13 @@ from typing import Any
 
 import click
 
+from foundry_git.base.errors import Hint, Usage
 from foundry_git.cli import options
 from foundry_git.cli.driving import WAITING, drive, show_detached
 from foundry_git.cli.invocation import Invocation, command, error_fields, error_text
-from foundry_git.model.errors import Hint, Usage
-from foundry_git.operations.detach import resume_all_detached
-from foundry_git.operations.open_run import keep_local
-from foundry_git.operations.resume import Drive, resume_all
+from foundry_git.scheduler.detach import resume_all_detached
+from foundry_git.scheduler.resume import Drive, resume_all
+from foundry_git.sharing.open_run import keep_local
 
 
 @command(

@@ -3,7 +3,7 @@ import msgspec
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
 from foundry_git.cli.pager import page_review
-from foundry_git.views.review import review_run
+from foundry_git.review.review import review_run
 
 
 @command("review", example="git foundry review fix-overflow")

@@ -1,11 +1,11 @@
 from typing import Any
 
+from foundry_git.base.ids import short
 from foundry_git.cli import options
 from foundry_git.cli.driving import drive, seal_story
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.cli.params_option import params
-from foundry_git.model.ids import short
-from foundry_git.operations.resume import Drive
+from foundry_git.cli.options import params
+from foundry_git.scheduler.resume import Drive
 
 
 @command("run", example='git foundry run "Fix the overflow in the parser" --id fix-overflow')

@@ -4,7 +4,7 @@ from typing import Literal
 import click
 
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.config.json_schema import json_schema
+from foundry_git.profile.json_schema import json_schema
 
 
 @command("schema", example="git foundry schema profiles > .foundry/schema.json")

@@ -3,7 +3,7 @@ from typing import Any
 from foundry_git.cli import options
 from foundry_git.cli.driving import seal_story
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.cli.params_option import params
+from foundry_git.cli.options import params
 
 
 @command("seal", example='git foundry seal "Release 2.1" --profile release --remote origin')

@@ -1,10 +1,10 @@
 import click
 
+from foundry_git.base.errors import Usage
+from foundry_git.base.text import count
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.model.errors import Usage
-from foundry_git.model.text import count
-from foundry_git.operations.share import share
+from foundry_git.sharing.share import share
 
 
 @command(
@@ -42,8 +42,8 @@ def share_command(
 
 
 def _move(call: Invocation, moved_from: str, remote: str | None, *, gone: bool) -> None:
-    from foundry_git.operations.move_runs import move_runs
-    from foundry_git.operations.status import summarise
+    from foundry_git.review.status import summarise
+    from foundry_git.sharing.move_runs import move_runs
 
     states = move_runs(call.runs, moved_from, remote, call.reporter, gone=gone)
     text = "no run was shared through that host"

@@ -2,9 +2,9 @@ import msgspec
 
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.operations.awaited import Others, with_awaited
-from foundry_git.operations.logs import controller_output
-from foundry_git.operations.status import details, read_run, summarise
+from foundry_git.review.logs import controller_output
+from foundry_git.review.situation import Others, with_awaited
+from foundry_git.review.status import details, read_run, summarise
 
 
 @command("status", example="git foundry status fix-overflow")

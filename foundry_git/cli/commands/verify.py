@@ -2,14 +2,14 @@ from typing import Literal
 
 import click
 
+from foundry_git.base.errors import LineageBroken
+from foundry_git.base.ids import short
+from foundry_git.base.text import one_line
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, say, warn
-from foundry_git.model.errors import LineageBroken
-from foundry_git.model.ids import short
-from foundry_git.model.isolation import isolation_text
-from foundry_git.model.params import assignments
-from foundry_git.model.text import one_line
-from foundry_git.operations.verify import Finding, verify
+from foundry_git.lineage.verify_command import Finding, verify
+from foundry_git.plan.isolation import isolation_text
+from foundry_git.plan.params import assignments
 
 
 @command("verify", example="git foundry verify origin/main..HEAD --remote origin")

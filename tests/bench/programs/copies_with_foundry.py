@@ -10,7 +10,7 @@ import zlib
 
 from foundry_git.git.objects import Objects
 from foundry_git.git.repo import Repo
-from foundry_git.model import fold
+from foundry_git.plan.fold import FOLD
 from foundry_git.store.journal import local_journal, write_batch
 
 template, count = sys.argv[1], int(sys.argv[2])
@@ -42,7 +42,7 @@ class Pack(Objects):
 repo = Repo(".", is_git_dir=True)
 journal, pack, orders = local_journal(repo, template), Pack(repo.formats), []
 lines, ends = list(journal.lines()), {batch.seq for batch in journal.batches}
-original = journal.replay().head.candidate
+original = journal.replay(FOLD).head.candidate
 commit = repo.objects.read(original, "commit")
 for number in range(count):
     run_id, state, batch, events = f"run-{number}", None, None, []
@@ -50,12 +50,12 @@ for number in range(count):
     for line in lines:
         changed = line.replace(template.encode(), run_id.encode())
         changed = changed.replace(original.encode(), candidate.encode())
-        old = fold.parse_event(line if b'"resultDigest"' in line else changed, "an event")
+        old = FOLD.parse(line if b'"resultDigest"' in line else changed, "an event")
         chained = (
             old.line.replace(old.prev.encode(), state.head.digest.encode()) if state else old.line
         )
-        events.append(fold.parse_event(chained, "an event"))
-        state = fold.apply(state, events[-1])
+        events.append(FOLD.parse(chained, "an event"))
+        state = FOLD.apply(state, events[-1])
         if old.seq in ends:
             batch, events = write_batch(pack, run_id, events, batch, state.head), []
     orders.append(f"{batch.oid} refs/foundry/runs/{run_id}\n")

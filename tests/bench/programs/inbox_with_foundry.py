@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from foundry_git import Store
 from foundry_git.git.repo import Repo
-from foundry_git.model import fold
+from foundry_git.plan.fold import FOLD
+from foundry_git.runs.runs import Runs
 from foundry_git.store.flush import flush_journal
-from foundry_git.store.runs import Runs, new_nonce
+from foundry_git.store.runs import new_nonce
 
 
 def fill(count):
@@ -26,7 +27,7 @@ def fill(count):
     os.fsync = lambda _: None
     ledger = runs.ledger
     ledger.database.rows("PRAGMA synchronous = OFF")
-    sealed, base, *later = [event for event, _ in fold.history("model", ledger.lines("model"))]
+    sealed, base, *later = [event for event, _ in FOLD.history("model", ledger.lines("model"))]
     assert {event.token for event in later} == {1}
     for number in range(count):
         first = replace(sealed.fact, id=f"run-{number}", nonce=new_nonce())

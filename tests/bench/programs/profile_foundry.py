@@ -57,9 +57,9 @@ def report(*_):
 leave, os._exit = os._exit, report
 if mode == "steps":
     import foundry_git.cli.commands.run
-    import foundry_git.runner.steps.work  # noqa: F401
+    import foundry_git.engine.steps.work  # noqa: F401
     from foundry_git.cli.main import main
-    from foundry_git.runner.supervisor_client import Supervisors
+    from foundry_git.engine.supervisor_client import Supervisors
 
     time_the_store()
     timed(Supervisors, "run", "The steps' commands")

@@ -1,0 +1,279 @@
+"""An archive, beside the journals that it replaces: on a remote, or in this repository.
+
+A shard moves by compare-and-set, as a journal does. Data first, pointer last: `add` or `forget`,
+and only then `remove_journals`.
+"""
+
+import random
+import time
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from foundry_git.archive.shards import (
+    ALL_SHARDS,
+    ARCHIVE_FORMAT,
+    ARCHIVE_REFS,
+    INDEX_FILE,
+    RUNS_FOLDER,
+    Archived,
+    Index,
+    Row,
+    Shard,
+    shard_ref,
+)
+from foundry_git.base import codec
+from foundry_git.base.errors import StoreBusy
+from foundry_git.base.ids import Oid, is_name
+from foundry_git.base.text import count
+from foundry_git.git.bulk import Content, Move, NewCommit, delete_refs, move_refs, write_commits
+from foundry_git.git.objects import Entry
+from foundry_git.git.refs import RefMoved
+from foundry_git.git.repo import Repo
+from foundry_git.store import locations
+from foundry_git.store.journal import EVENTS_FILE, stub_oid
+
+if TYPE_CHECKING:
+    from foundry_git.git.remote import Remote
+
+#: How much history a shallow clone takes with a journal, or with a commit that was kept.
+FIRST_DEPTH = 16
+_ALL_HISTORY = 2**31 - 1
+_MANY = 100
+_TRIES = 12
+
+
+class Addition(NamedTuple):
+    """A run's entry, ready to be written. A tombstone has no files."""
+
+    run_id: str
+    row: Row
+    files: Mapping[str, Entry] = {}
+    #: Its `events.jsonl`, unless that is among the files. Thousands wait here, so it is compressed.
+    events: bytes | None = None
+
+    @classmethod
+    def copy_of(cls, found: Archived) -> "Addition":
+        return cls(found.run_id, found.row, {} if found.row.is_forgotten else found.files())
+
+
+class Host:
+    def __init__(self, repo: Repo, remote: "Remote | None") -> None:
+        self.repo, self.remote, self.stub = repo, remote, stub_oid(repo.formats)
+        self._shards: dict[str, Shard | None] = {}
+
+    @property
+    def name(self) -> str:
+        return self.remote.name if self.remote else "this repository"
+
+    # Reading
+
+    def get(self, run_id: str) -> Archived | None:
+        """As of the last `read` of its shard, or of now if there was none."""
+        ref = shard_ref(run_id)
+        if ref not in self._shards:
+            self._read_one(ref)
+        shard = self._shards[ref]
+        return shard.get(run_id) if shard else None
+
+    def read(self, run_ids: Iterable[str] | None = None) -> None:
+        """Look afresh at the shards of those runs, or at all of them, in two requests at most."""
+        if refs := ALL_SHARDS if run_ids is None else {*map(shard_ref, run_ids)}:
+            self.fetch(self.list_refs(ARCHIVE_REFS), refs)
+
+    def refresh(self, run_ids: Iterable[str]) -> None:
+        """As `read`, and for the shards that were fetched earlier too."""
+        assert self.remote is not None
+        held = self.repo.list_refs(self.remote.tracking(ARCHIVE_REFS))
+        refs = {ref for ref in ALL_SHARDS if self.remote.tracking(ref) in held}
+        if refs := refs.union(map(shard_ref, run_ids)):
+            self.fetch(self.list_refs(ARCHIVE_REFS), refs)
+
+    def list_refs(self, *prefixes: str) -> dict[str, Oid]:
+        if self.remote:
+            return self.remote.list_refs(*(f"{prefix}*" for prefix in prefixes))
+        return self.repo.list_refs(*prefixes)
+
+    def journal_tips(self) -> dict[str, Oid]:
+        """By run id, stubs included. Nothing is fetched."""
+        listed = self.list_refs(locations.RUNS).items()
+        tips = {ref.removeprefix(locations.RUNS): tip for ref, tip in listed}
+        return {run_id: tip for run_id, tip in tips.items() if is_name(run_id)}
+
+    def fetch_journals(self, *, in_passing: bool = False) -> dict[str, Oid]:
+        """The tips by run id, once they are here. Stubs are left out.
+
+        Those that are read `in_passing` get no refs if there are many. Git takes minutes to write
+        and match 10,000, and they would only have to be deleted again.
+        """
+        listed = self.list_refs(locations.RUNS)
+        # Stubs first, since there may be thousands, and checking a name takes longer.
+        journals = [ref for ref, tip in listed.items() if tip != self.stub]
+        valid = [ref for ref in journals if is_name(ref.removeprefix(locations.RUNS))]
+        tips, remote = {ref: listed[ref] for ref in valid}, self.remote
+        by_id = in_passing and len(tips) > _MANY and not self.repo.shallow_commits()
+        if not (by_id and remote and remote.fetch_commits(tips.values())):
+            tips = self.fetch(listed, (), valid)
+        return {ref.removeprefix(locations.RUNS): tip for ref, tip in tips.items()}
+
+    def stubs(self) -> dict[str, Oid]:
+        """Those that the archive can stand in for, by run id."""
+        stubs = {run_id: tip for run_id, tip in self.journal_tips().items() if tip == self.stub}
+        self.read(stubs)
+        return {run_id: tip for run_id, tip in stubs.items() if self.get(run_id)}
+
+    def fetch(
+        self, listed: Mapping[str, Oid], shards: Collection[str], journals: Collection[str] = ()
+    ) -> dict[str, Oid]:
+        """Bring the shards and journals with these refs that are not here as they are `listed`.
+
+        Returns the tips of those that the host has.
+        """
+        wanted = [*shards, *(ref for ref in journals if listed.get(ref) != self.stub)]
+        tips = {ref: listed[ref] for ref in wanted if ref in listed}
+        if remote := self.remote:
+            tips = self._fetch(remote, tips, [ref for ref in shards if ref not in listed])
+        for ref in shards:
+            known = self._shards.get(ref)
+            if not (known and known.tip == tips.get(ref)):
+                self._shards[ref] = Shard(self.repo.objects, tips[ref]) if ref in tips else None
+        return tips
+
+    def entries(self) -> Iterator[Archived]:
+        """Those of the shards that have been read."""
+        return (found for shard in self._shards.values() if shard for found in shard)
+
+    def fetch_kept(self, rows: Iterable[Row]) -> None:
+        """A shallow clone gets a shard without its parents, and these only when it needs them."""
+        if self.remote and self.repo.shallow_commits():
+            kept = {oid for row in rows for oid in row.kept}
+            missing = sorted(oid for oid in kept if not self.repo.objects.exists(oid))
+            if missing and not self.remote.fetch_commits(missing, depth=FIRST_DEPTH):
+                self.remote.fetch_many([ARCHIVE_REFS + "*"], depth=_ALL_HISTORY)
+
+    def _read_one(self, ref: str) -> None:
+        if self.remote is None:
+            tip = self.repo.refs.read(ref)
+        elif (tip := self.remote.fetch(ref, depth=1)) is None:
+            self.repo.refs.drop(*filter(self.repo.refs.read, [self.remote.tracking(ref)]))
+        self._shards[ref] = Shard(self.repo.objects, tip) if tip else None
+
+    def _fetch(self, remote: "Remote", tips: dict[str, Oid], gone: list[str]) -> dict[str, Oid]:
+        repo, tracking = self.repo, remote.tracking
+        prefixes = {tracking(ref).rpartition("/")[0] + "/" for ref in (*tips, *gone)}
+        here = repo.list_refs(*prefixes) if prefixes else {}
+        delete_refs(repo, {ref: here[ref] for ref in map(tracking, gone) if ref in here})
+        is_shallow, by_depth = bool(repo.shallow_commits()), dict[int | None, list[str]]()
+        for ref in (ref for ref, tip in tips.items() if here.get(tracking(ref)) != tip):
+            # With an earlier copy of a journal to build on, a plain fetch brings only what is new.
+            depth = None
+            if is_shallow and ref.startswith(ARCHIVE_REFS):
+                depth = 1
+            elif is_shallow and tracking(ref) not in here and not repo.refs.read(ref):
+                depth = FIRST_DEPTH
+            by_depth.setdefault(depth, []).append(ref)
+        if not by_depth:
+            return tips
+        for depth, refs in by_depth.items():
+            while refs and not remote.fetch_many(refs, depth=depth):  # one was archived meanwhile
+                still = self.list_refs(locations.RUNS, ARCHIVE_REFS)
+                tips = {ref: tip for ref, tip in tips.items() if ref in still}
+                refs = [ref for ref in refs if ref in still]
+        here = repo.list_refs(*prefixes)
+        return {
+            ref: tip for ref in tips if (tip := here.get(tracking(ref))) not in (None, self.stub)
+        }
+
+    # Writing
+
+    def add(self, additions: Iterable[Addition], *, hooks: bool = False) -> None:
+        """On return the archive has an entry for each id: ours, unless it had a later word.
+
+        Set `hooks` if they bring source that the remote has not had: the pre-push hook then runs.
+        """
+        additions = list(additions)
+        for _ in self._tries():
+            self.read(one.run_id for one in additions)
+            by_shard: dict[str, list[Addition]] = {}
+            for one in additions:
+                if _is_news(one.row, self.get(one.run_id)):
+                    by_shard.setdefault(shard_ref(one.run_id), []).append(one)
+            if not by_shard:
+                return
+            commits = {ref: _commit(self._shards[ref], new) for ref, new in by_shard.items()}
+            self._publish(commits, hooks=hooks)
+
+    def forget(self, run_id: str, tombstone: Row) -> None:
+        """Leave only the tombstone. A shard that has held the run gets a new history."""
+        ref = shard_ref(run_id)
+        for _ in self._tries():
+            self.read([run_id])
+            if (found := self.get(run_id)) is None:
+                self._publish({ref: _commit(self._shards[ref], [Addition(run_id, tombstone)])})
+            elif found.row.is_forgotten:
+                return
+            else:
+                self.fetch_kept(one.row for one in found.shard if one.run_id != run_id)
+                self._publish({ref: without(found, tombstone)})
+
+    def remove_journals(self, tips: Mapping[str, Oid | None]) -> set[str]:
+        """Delete each run's ref, if it is still at that tip. Returns those that went."""
+        moves = {locations.RUNS + name: Move(tip, None) for name, tip in tips.items() if tip}
+        found = self._move(moves)
+        stay = {ref for ref, tip in found.items() if tip not in (None, self.stub)}
+        return {name for name in tips if locations.RUNS + name not in stay}
+
+    def _publish(self, commits: Mapping[str, NewCommit], *, hooks: bool = False) -> None:
+        """Whoever calls this reads the shards again, and so learns of a lost race."""
+        before = {ref: shard.tip if (shard := self._shards[ref]) else None for ref in commits}
+        tips = write_commits(self.repo, commits)
+        if self.remote:
+            moves = {ref: Move(before[ref], tip) for ref, tip in tips.items()}
+            for ref, move in moves.items() if hooks else ():
+                if objection := self.remote.ask_hook(ref, move):
+                    raise objection
+            self.remote.push_many(moves)
+            return
+        for ref, tip in tips.items():
+            with suppress(RefMoved):
+                self.repo.refs.move(ref, expected=before[ref], new=tip)
+
+    def _move(self, moves: Mapping[str, Move]) -> dict[str, Oid | None]:
+        if self.remote:
+            return self.remote.push_many(moves, together=True)
+        return move_refs(self.repo, moves)
+
+    def _tries(self) -> Iterator[None]:
+        for number in range(_TRIES):
+            time.sleep(random.uniform(0, 0.05 * number) if number > 1 else 0)
+            yield
+        raise StoreBusy(f"the archive of {self.name} keeps moving", "run the command again")
+
+
+def without(found: Archived, tombstone: Row) -> NewCommit:
+    """Its shard with the tombstone in its place, and no history."""
+    others = (Addition.copy_of(one) for one in found.shard if one.run_id != found.run_id)
+    return _commit(None, [*others, Addition(found.run_id, tombstone)])
+
+
+def _is_news(row: Row, found: Archived | None) -> bool:
+    if found is None:
+        return True
+    return not found.row.is_forgotten and found.row.origin == row.origin and found.row.seq < row.seq
+
+
+def _commit(after: Shard | None, additions: list[Addition]) -> NewCommit:
+    rows = (after.rows if after else {}) | {one.run_id: one.row for one in additions}
+
+    def changes() -> Iterator[tuple[str, Content]]:
+        yield INDEX_FILE, codec.encode(Index(ARCHIVE_FORMAT, rows))
+        for run_id, _, files, events in additions:
+            folder = f"{RUNS_FOLDER}/{run_id}"
+            yield from ((f"{folder}/{name}", entry) for name, entry in files.items())
+            if events:
+                yield f"{folder}/{EVENTS_FILE}", zlib.decompress(events)
+
+    kept = dict.fromkeys(oid for one in additions for oid in one.row.kept)
+    message = f"Archive {count(len(additions), 'run')}\n"
+    return NewCommit(message, after.tip if after else None, kept, changes())

@@ -1,0 +1,1 @@
+"""Errors, ids, text, files, locks and failpoints."""

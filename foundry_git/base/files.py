@@ -1,0 +1,247 @@
+"""Files that must be on the disk before anything points at them."""
+
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ContextDecorator, suppress
+from itertools import count
+from pathlib import Path
+
+from foundry_git.base import limits
+from foundry_git.base.errors import NotFound, StoreIo, Usage
+from foundry_git.base.text import decode
+
+CHUNK_BYTES = 1024 * 1024
+UNDELETABLE_PREFIX = "undeletable-"
+_IN_USE = (errno.EBUSY, errno.ENOTEMPTY, errno.EROFS)  # something is mounted, or still writing
+#: What is wrong with one path, and not with the disk.
+BAD_PATH = (errno.EACCES, errno.EPERM, errno.ENAMETOOLONG, errno.EISDIR)
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+DISK_HINT = "check free space and permissions, then run the command again; nothing recorded is lost"
+
+
+def disk_error(cause: OSError) -> StoreIo:
+    where = f"{os.fsdecode(cause.filename)}: " if isinstance(cause.filename, str | Path) else ""
+    return StoreIo(f"{where}{cause.strerror or cause}", DISK_HINT)
+
+
+def sync(path: Path | str) -> None:
+    """Flush a file's content, or a folder's entries."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def flush_drive(path: Path) -> None:
+    """On macOS a sync stops at the drive's cache. This writes out all that has been synced."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+        except OSError as cause:
+            if cause.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # a network disk
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def write_atomically(path: Path, data: bytes | Iterable[bytes], *, mode: int = 0o666) -> None:
+    """Replace `path`. After a crash it has the old content or the new, never a part."""
+    temporary = path.with_name(f".foundry-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.writelines([data] if isinstance(data, bytes) else data)
+            file.flush()
+            os.fsync(file.fileno())
+        flush_drive(path.parent)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
+
+
+def tail_of(path: Path, size_bytes: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - size_bytes))
+        return file.read()
+
+
+def read_input(path: Path | str, limit_bytes: int) -> bytes:
+    """A file that the user named, which may be a pipe."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(limit_bytes + 1)
+    except FileNotFoundError:
+        raise NotFound(f"{path}: no such file", "check the path") from None
+    except OSError as cause:
+        raise Usage(f"{path}: {cause.strerror}", "name a file that you can read") from None
+    limits.check_size(str(path), len(data), limit_bytes, "use a smaller file")
+    return data
+
+
+def remove_tree(path: Path) -> None:
+    """Remove `path` if it is there, however deep, read-only folders (as Go leaves them) included.
+
+    It removes all that it can before it raises. `shutil.rmtree` would stop at the recursion limit.
+    """
+    if not os.path.lexists(path):
+        return
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    open_up(path)
+    troubles: list[OSError] = []
+    with suppress(FileNotFoundError):  # another process has removed it
+        _empty(path, troubles)
+        if troubles:
+            raise OSError(troubles[0].errno, troubles[0].strerror, str(path))
+        path.rmdir()
+
+
+def _empty(top: Path, troubles: list[OSError]) -> None:
+    """Remove what is in a folder. One descriptor moves about, so no path grows too long."""
+    here = os.open(top, _FOLDER)
+    above: list[tuple[os.stat_result, list[str]]] = []
+    try:
+        folders = _remove_files(here, troubles)
+        while folders or above:
+            if folders:
+                try:
+                    below = _open_folder(folders[-1], here)
+                except OSError:
+                    _try(os.rmdir, folders.pop(), here, troubles)
+                    continue
+                above.append((os.fstat(here), folders))
+                here = _step(here, below)
+                folders = _remove_files(here, troubles)
+            else:
+                expected, folders = above.pop()
+                here = _step(here, os.open("..", _FOLDER, dir_fd=here))
+                if not os.path.samestat(os.fstat(here), expected):
+                    raise OSError(errno.EBUSY, "a folder in it was moved meanwhile", str(top))
+                _try(os.rmdir, folders.pop(), here, troubles)
+    finally:
+        os.close(here)
+
+
+def _step(old: int, new: int) -> int:
+    os.close(old)
+    return new
+
+
+def _open_folder(name: str, parent: int) -> int:
+    mode = os.lstat(name, dir_fd=parent).st_mode
+    if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
+        os.chmod(name, stat.S_IRWXU, dir_fd=parent)
+    return os.open(name, _FOLDER, dir_fd=parent)
+
+
+def _remove_files(folder: int, troubles: list[OSError]) -> list[str]:
+    """Remove all but the folders in `folder`, and return their names."""
+    folders = []
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir(follow_symlinks=False):
+            folders.append(entry.name)
+        else:
+            _try(os.unlink, entry.name, folder, troubles)
+    return folders
+
+
+def _try(remove: Callable[..., None], name: str, folder: int, troubles: list[OSError]) -> None:
+    try:
+        remove(name, dir_fd=folder)
+    except FileNotFoundError:
+        pass
+    except OSError as cause:
+        troubles.append(cause)
+
+
+def open_up(folder: Path) -> None:
+    """Give its owner back all rights to it, if it is a folder."""
+    with suppress(OSError):
+        mode = folder.lstat().st_mode
+        if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
+            folder.chmod(mode | stat.S_IRWXU)
+
+
+def entries_of(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """They have no `path`, and in return `stat` does not look the folder up each time."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield from list(os.scandir(descriptor))
+    finally:
+        os.close(descriptor)
+
+
+def discard(path: Path) -> Path | None:
+    """Free the name `path`. Returns where that left whatever cannot be removed."""
+    try:
+        remove_tree(path)
+    except OSError as cause:
+        if not isinstance(cause, PermissionError) and cause.errno not in _IN_USE:
+            raise
+        return path.rename(unused(path.with_name(UNDELETABLE_PREFIX + path.name)))
+    return None
+
+
+def unused(path: Path) -> Path:
+    """`path`, or the first name like it that is free."""
+    choices = (path.with_name(path.name + (f"+{n}" if n > 1 else "")) for n in count(1))
+    return next(choice for choice in choices if not os.path.lexists(choice))
+
+
+def written_ns(path: Path) -> int:
+    """When its content last changed; 0 if it is not there."""
+    with suppress(OSError):
+        return path.stat().st_mtime_ns
+    return 0
+
+
+def is_regular(path: Path) -> bool:
+    """Whether it is a file, and no link, pipe or device."""
+    return path.is_file() and not path.is_symlink()
+
+
+def is_direct(top: Path, path: str) -> bool:
+    """Whether no symbolic link lies on the way from `top` to `path`."""
+    folder = top / os.path.dirname(path)
+    return os.path.realpath(folder) == str(folder)
+
+
+def write_out(path: Path, chunks: Iterator[bytes] | bytes) -> None:
+    """Write a file that the user named; it appears only when it is whole."""
+    if "\0" in str(path):
+        raise Usage(f"{str(path)!r} is not a file name", "name a file to write")
+    if path.is_dir() or not path.parent.is_dir():
+        why = "is a folder" if path.is_dir() else "is in a folder that does not exist"
+        raise Usage(f"{path} {why}", "name a file to write")
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        with path.open("wb") as file:
+            file.writelines([chunks] if isinstance(chunks, bytes) else chunks)
+    else:
+        mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o666
+        write_atomically(path.resolve(), chunks, mode=mode)
+
+
+def read_text(path: Path | str, limit_bytes: int) -> str:
+    return decode(read_input(path, limit_bytes), str(path))
+
+
+class disk_errors(ContextDecorator):
+    """Trouble with the disk reaches the caller as a `FoundryError`, like everything else."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, OSError):
+            raise disk_error(error) from error

@@ -1,0 +1,112 @@
+"""What every step needs while one controller drives one run."""
+
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from foundry_git.base import locks
+from foundry_git.base.errors import FoundryError, Hint, RemoteUnavailable
+from foundry_git.base.ids import Oid
+from foundry_git.base.reporter import Reporter
+from foundry_git.engine.supervisor_client import Supervisors
+from foundry_git.git.repo import Repo
+from foundry_git.lineage.plan_snapshot import read_snapshot
+from foundry_git.lineage.trust import Trust
+from foundry_git.plan import events as ev
+from foundry_git.plan.head import Head
+from foundry_git.plan.keys import DEFAULT_RUNNER
+from foundry_git.plan.kinds.land import target_branch
+from foundry_git.plan.schedule import resume_command
+from foundry_git.plan.step import Step
+from foundry_git.secrets.secrets import Secrets
+from foundry_git.sharing.branches import Branch
+from foundry_git.sharing.session import Session
+from foundry_git.store.events import Fact
+from foundry_git.store.state import Problem
+from foundry_git.workspace.workspaces import Workspaces
+
+
+class Choices(NamedTuple):
+    """What the person who started this controller has chosen."""
+
+    runners: tuple[str, ...] = (DEFAULT_RUNNER,)
+    rebase: bool = False
+    keep_rebasing: bool = False  # in later commands too
+    out_of_order: bool = False
+    in_queue: bool = False
+
+
+class Context:
+    def __init__(
+        self, session: Session, trust: Trust, reporter: Reporter, choices: Choices
+    ) -> None:
+        self.session, self.trust, self.reporter, self.choices = session, trust, reporter, choices
+        self.repo, self.plan, self.run_id = session.repo, session.state.plan, session.run_id
+        self.supervisors = Supervisors(session)
+        self.workspaces = Workspaces(
+            session.runs, session.run_id, reporter, is_sandboxed=self.plan.isolation == "sandbox"
+        )
+        self.secrets = Secrets(self.repo, self.plan, session.head.base, session.remote)
+        self._secrets_learnt_on: Oid | None = None
+
+    @property
+    def head(self) -> Head:
+        return self.session.head
+
+    @cached_property
+    def story(self) -> bytes:
+        return read_snapshot(self.repo, self.session.state)["story.md"]
+
+    def branch(self, name: str) -> Branch:
+        return Branch(self.repo, self.session.remote, name)
+
+    def learn_secrets(self) -> None:
+        """Take in the secrets that the target declares by now. Call this before any command."""
+        base, remote = self.head.base, self.session.remote
+        if self._secrets_learnt_on == base:
+            return
+        if remote and (name := target_branch(self.plan) or self.plan.start_branch):
+            with suppress(RemoteUnavailable):  # the last copy of it serves
+                self.branch(name).tip()
+        self.secrets, self._secrets_learnt_on = Secrets(self.repo, self.plan, base, remote), base
+        self.workspaces.withheld = self.secrets.names
+
+    def next_attempt(self, step: Step) -> int:
+        return self.head.steps[step.name].attempts + 1
+
+    def resume_hint(self, reason: str = "") -> Hint:
+        return Hint(reason, resume_command(self.session.state))
+
+    def fail(self, step: Step, error: FoundryError, log: Oid | None = None) -> None:
+        """Record that the step, and so the run, has failed."""
+        self.secrets.mask_error(error)
+        hints = error.hints or [Hint(command=f"git foundry logs {self.run_id} --step {step.name}")]
+        failure = type(error)(
+            f"step {step.name!r} failed: {error.message}",
+            *hints,
+            self.resume_hint("to try it again"),
+        )
+        self.session.append(ev.StepFailed(step.name, Problem.of(failure), log))
+        self.reporter.step_ended(step.name, ok=False, detail=error.message)
+
+    def record_interruptions(self, *before: Fact) -> None:
+        if facts := [*before, *self.interruptions()]:
+            self.session.append(*facts)
+
+    def interruptions(self) -> list[Fact]:
+        """The end of each attempt that was cut short, and may simply be made again."""
+        steps = self.head.steps
+        return [
+            ev.StepInterrupted(step.name, steps[step.name].attempts)
+            for step in self.plan.steps
+            if not step.acts_outside and steps[step.name].status == "running"
+        ]
+
+    def close(self) -> None:
+        self.supervisors.close()
+        self.workspaces.close()
+
+
+def cancelling(repo: Repo, run_id: str) -> AbstractContextManager[int]:
+    """Held from the moment that a cancel takes the lease until it has recorded the run's end."""
+    return locks.exclusive(repo.locks_dir / f"{run_id}.cancel", "cancelling the run")

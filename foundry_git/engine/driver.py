@@ -1,0 +1,305 @@
+"""The loop that drives a plan: ask what is next, do it, append what happened.
+
+Starting a run and resuming one are this same loop.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import closing, suppress
+from importlib import import_module
+from types import ModuleType
+
+from foundry_git.base import errors
+from foundry_git.base.errors import FoundryError, Hint, StepFailed
+from foundry_git.base.reporter import Reporter
+from foundry_git.base.text import some_of, storable
+from foundry_git.engine.context import Choices, Context, cancelling
+from foundry_git.engine.landing_order import check_not_overtaken, lift_hold
+from foundry_git.engine.steps import checkpoint, land
+from foundry_git.engine.supervisor_client import NotStarted
+from foundry_git.git.merge import marks_left
+from foundry_git.landing.prediction import forecast
+from foundry_git.landing.rebase import PATHS_SHOWN, rebase_run
+from foundry_git.landing.returning_work import paths_by_work_step, returning, steps_to_tell
+from foundry_git.landing.stack import follow_parent
+from foundry_git.lineage.evidence import SignatureRefused
+from foundry_git.lineage.gate import check_gate
+from foundry_git.lineage.protected_paths import check_protected
+from foundry_git.lineage.trust import Trust
+from foundry_git.plan import events as ev
+from foundry_git.plan.candidate import ConflictSettled, rebase_refusal
+from foundry_git.plan.head import Head
+from foundry_git.plan.kinds.checkpoint import Checkpoint
+from foundry_git.plan.kinds.effect import Effect
+from foundry_git.plan.kinds.land import always_rebases, land_step, target_branch
+from foundry_git.plan.kinds.work import Work
+from foundry_git.plan.queue import PredictionDropped
+from foundry_git.plan.schedule import Action, next_action
+from foundry_git.plan.step import CommandStep, Step
+from foundry_git.sharing.session import Session
+from foundry_git.store import leases
+from foundry_git.store.effect_events import EffectExited
+from foundry_git.store.events import Fact, RunFinished, RunStopped
+from foundry_git.store.recovery import set_aside_damage
+from foundry_git.store.state import Problem, in_doubt
+
+MOST_REBASES = 20
+#: What a controller does with its lease. It returns the event with which it leaves.
+Course = Callable[[Context], Fact]
+
+# After one of these, resuming alone will meet it again.
+_BLOCKING = (
+    errors.ArtifactConflict,
+    errors.CheckoutDirty,
+    errors.EffectInDoubt,
+    errors.GateFailed,
+    errors.ProfileChanged,
+    errors.RefConflict,
+    errors.SandboxUnavailable,
+    errors.SecretMissing,
+)
+
+
+def drive(
+    session: Session, trust: Trust, reporter: Reporter, choices: Choices, course: Course
+) -> None:
+    """Take the run along `course`, then release its lease. However that ends is recorded."""
+    with session, closing(Context(session, trust, reporter, choices)) as context:
+        if not session.head.can_go_on:  # it ended while we took the lease
+            return
+        try:
+            _recover(context)
+            reporter.lease_held(session.run_id, session.flush_and_push)
+            try:
+                last = course(context)
+            except SignatureRefused as refused:
+                if not context.head.prediction:
+                    checkpoint.run(context, refused.step)  # so that a listed signer can answer it
+                raise
+        except BaseException as raised:
+            error = raised.__cause__ if isinstance(raised, NotStarted) else raised
+            assert error is not None
+            context.supervisors.stop()
+            with suppress(FoundryError, OSError):
+                if isinstance(error, FoundryError):
+                    context.secrets.mask_error(error)
+            with suppress(FoundryError, OSError):
+                if isinstance(error, errors.Fenced):
+                    with cancelling(session.repo, session.run_id):
+                        pass  # wait until a cancel that took the lease has recorded the run's end
+                _record_stop(context, error)
+            raise error from None
+        session.release(last)
+        if context.head.outcome == "succeeded":
+            try:
+                context.workspaces.remove()
+            except (FoundryError, OSError) as error:  # the run has succeeded all the same
+                reporter.warning(f"the run's workspaces could not be removed: {error}")
+
+
+def as_far_as_it_goes(context: Context) -> Fact:
+    """The usual course: until the run ends or must wait."""
+    session, state = context.session, context.session.state
+    if context.head.prediction:  # a queue was killed. Its tests count if its prediction came true
+        tip = context.branch(target_branch(state.plan) or "").tip()
+        objects = context.repo.objects
+        if tip and objects.commit(tip).tree == objects.commit(context.head.base).tree:
+            rebase_run(session, context.trust, context.reporter, tip)
+        else:
+            session.append(PredictionDropped())
+    if context.head.stacked_on:
+        follow_parent(session, context.trust, context.reporter)
+    if context.choices.keep_rebasing and not always_rebases(state):
+        session.append(ev.ALWAYS_REBASE)
+    return advance(context, rebase=context.choices.rebase or always_rebases(state))
+
+
+def _recover(context: Context) -> None:
+    session, head, plan = context.session, context.head, context.plan
+    # An effect in doubt reports that itself, which says more than "still running" would.
+    is_in_doubt = any(s.name in head.reserved and not s.is_repeatable() for s in plan.steps)
+    if not is_in_doubt and not leases.commands_ended(context.repo, head.id):
+        holds = leases.commands_file(context.repo, head.id)
+        raise errors.LeaseHeld(
+            f"a command from an earlier attempt of run {head.id} is still running",
+            context.resume_hint(f"wake or end it (it holds {holds}), then"),
+        )
+    if session.recovering:
+        set_aside_damage(context.repo, since=head.updated_at.timestamp())
+    if head.outcome:
+        check_not_overtaken(context)
+    context.record_interruptions(*([ev.RunReopened()] if head.outcome else []))
+
+
+def advance(context: Context, *, rebase: bool, until: Callable[[], bool] = lambda: False) -> Fact:
+    """Do step after step, and return the event with which the controller can leave.
+
+    `until` is asked before each step. Without `rebase`, a target that has moved is raised.
+    """
+    session, runners = context.session, context.choices.runners
+    rebases_left = MOST_REBASES if rebase else 0
+    while True:
+        verb, steps = action = next_action(context.plan, context.head)
+        if verb == "fail":
+            return RunFinished("failed")
+        if verb == "await-edit":
+            return RunStopped("waiting")
+        if is_due_for_a_check(context.head):
+            check_conflict(context)
+            continue
+        if verb == "run" and any(_spare(context, step) for step in steps):
+            continue
+        if until():
+            return RunStopped("waiting")
+        if verb == "succeed":
+            _gate(context, None)
+            return RunFinished("succeeded")
+        if _wait_is_over(context, action):
+            continue
+        if rebases_left and _rebased_in_time(context, action):
+            rebases_left -= 1
+            continue
+        if verb != "run" or steps[0].runner not in runners:
+            return RunStopped("waiting")
+        context.trust.check(session.state, steps)
+        try:
+            _run(context, steps)
+        except land.TargetMoved:
+            if not rebases_left:
+                raise
+            rebases_left -= 1
+            context.reporter.step_ended(
+                steps[0].name, ok=False, detail="the target moved; rebasing"
+            )
+            rebase_run(session, context.trust, context.reporter)
+
+
+def _spare(context: Context, step: Step) -> bool:
+    """Whether the step turns out to be done without running, which any runner may record."""
+    spare = getattr(_runner_of(step), "spare", None)
+    return bool(spare and spare(context, step))
+
+
+def _wait_is_over(context: Context, action: Action) -> bool:
+    """Look at the merge or the other run that this one waits for."""
+    lands = land_step(context.plan)
+    if action.verb == "await-merge" and lands:
+        return land.record_merge(context, lands)
+    if action.verb != "await-parent" or context.head.prediction:
+        return False
+    if context.head.landed:
+        return lift_hold(context)
+    return follow_parent(context.session, context.trust, context.reporter)
+
+
+def _rebased_in_time(context: Context, action: Action) -> bool:
+    """Before a person, a forge or another runner is handed the candidate, see that it can land."""
+    state, lands = context.session.state, land_step(context.plan)
+    if not (lands and action.steps) or state.head.stacked_on or rebase_refusal(state):
+        return False
+    step, tip = action.steps[0], None
+    if step == lands:
+        is_for_another_runner = action.verb == "run" and step.runner not in context.choices.runners
+        if not (lands.owns_branch or is_for_another_runner):
+            return False
+    elif not isinstance(step, Checkpoint):
+        return False
+    elif step.carry:
+        # An approval that will carry may as well be given now, and an open request stays valid.
+        tip = context.branch(target_branch(state.plan) or "").tip()
+        if tip and not forecast(context.repo, state, tip, before_asking=True).obstacle:
+            return False
+    return rebase_run(context.session, context.trust, context.reporter, tip)
+
+
+def _runner_of(step: Step) -> ModuleType:
+    return import_module(f"foundry_git.engine.steps.{step.kind}")
+
+
+def _run(context: Context, steps: tuple[Step, ...]) -> None:
+    step = steps[0]
+    for other in steps:
+        _require_secrets(context, other)
+    if isinstance(step, CommandStep):
+        context.learn_secrets()
+    if step.is_gated:
+        _gate(context, step.name)
+    elif any(isinstance(other, CommandStep) and other.secrets for other in steps):
+        # The gate would come too late to keep a secret from a protected script that was changed.
+        check_protected(context.repo, context.session.state)
+    runner = _runner_of(step)
+    try:
+        if steps[1:]:
+            runner.run_together(context, steps)
+        else:
+            runner.run(context, step)
+    except (errors.StepFailed, errors.LimitExceeded) as error:
+        context.fail(step, error)
+
+
+def _require_secrets(context: Context, step: Step) -> None:
+    """Stop the run where it is if the step lacks one. That fails nothing, and hides no doubt."""
+    listed = step.secrets if isinstance(step, CommandStep) else ()
+    if not (missing := ", ".join(name for name in listed if not os.environ.get(name))):
+        return
+    hint = context.resume_hint(f"set {missing} in the environment, then")
+    if step.name in context.head.reserved:
+        doubt = in_doubt(context.session.head, step.name, f", and {missing} is not set here")
+        if isinstance(step, Effect) and (step.probe or step.idempotent):
+            doubt.hints.insert(0, hint)
+        raise doubt
+    raise errors.SecretMissing(f"step {step.name!r} needs {missing}, which is not set here", hint)
+
+
+def _gate(context: Context, before: str | None) -> None:
+    check_gate(context.repo, context.session.remote, context.trust, context.session.state, before)
+
+
+def _record_stop(context: Context, error: BaseException) -> None:
+    session = context.session
+    # A signal may have come between a commit and our hearing of it.
+    session.state = session.runs.ledger.state(session.run_id)
+    stop = RunStopped("interrupted")
+    if context.head.request or context.head.question or isinstance(error, errors.UntrustedPlan):
+        stop = RunStopped("waiting")
+    elif isinstance(error, _BLOCKING):
+        stop = RunStopped("blocked", Problem.of(error))
+    session.release(*context.interruptions(), *_stopped_effects(context), stop)
+
+
+def _stopped_effects(context: Context) -> list[Fact]:
+    """Record that their processes are gone, since a probe on another machine cannot see that."""
+    return [
+        EffectExited(step.name, "it was stopped")
+        for step in context.plan.steps_of(CommandStep)
+        if (held := context.head.reserved.get(step.name))
+        and (held.nonce, held.exit_reason) == (context.session.lease.nonce, None)
+        and leases.commands_are_dead(context.repo, context.run_id, held.nonce)
+    ]
+
+
+def is_due_for_a_check(head: Head) -> bool:
+    """Whether the work that was told of the conflict is over."""
+    return bool(head.conflict) and not (
+        head.question or any(map(head.has_conflict_for, head.steps))
+    )
+
+
+def check_conflict(context: Context) -> None:
+    """Record that the conflict is settled, or else fail the run, with its work kept."""
+    session, head = context.session, context.head
+    assert head.conflict is not None
+    paths = marks_left(context.repo, head.base, head.candidate, head.conflict.labels)
+    if not paths:
+        session.append(ConflictSettled())
+        return
+    why = f"conflict marks are left in {some_of(list(paths.values()), PATHS_SHOWN)}"
+    changed = paths_by_work_step(session.runs, head.id)
+    told = steps_to_tell(context.plan, changed, list(paths))
+    session.append(
+        *returning(context.plan, told, "conflict", storable(f"Some {why}. Settle them."))
+    )
+    by_hand = Hint("to settle them by hand", f"git foundry checkout {head.id}")
+    context.fail(
+        session.state.step(told[0], Work)[0], StepFailed(f"{why}; its work is kept", by_hand)
+    )

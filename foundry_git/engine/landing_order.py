@@ -1,0 +1,141 @@
+"""Keeping what follows a queue's landings in their order: no older deploy after a newer one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+
+from foundry_git.base.errors import FormatTooNew, GateFailed, Hint, RemoteMismatch
+from foundry_git.base.ids import is_name
+from foundry_git.base.text import some_of
+from foundry_git.engine.context import Context
+from foundry_git.git.remote import Remote
+from foundry_git.landing.stack import read_other_run
+from foundry_git.lineage import change
+from foundry_git.plan.head import Head
+from foundry_git.plan.kinds.publish import PredecessorSet, Publish
+from foundry_git.plan.queue import HoldLifted, LandingOrdered, queue_step, steps_after_landing
+from foundry_git.plan.schedule import resume_command
+from foundry_git.plan.state import State
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing.revisions import revisions_on
+from foundry_git.store import leases
+
+#: How far along the target's history another run's landing is looked for.
+_MOST_COMMITS = 200
+
+
+def record_order(context: Context) -> None:
+    """Before a queue's landing, record which run's outside steps come before this one's."""
+    head, land = context.head, queue_step(context.plan)
+    if not (
+        land
+        and (context.choices.in_queue or head.was_in_queue)
+        and steps_after_landing(context.plan)
+    ):
+        return
+    flags = ("--first-parent", f"-{_MOST_COMMITS}")
+    line = list(change.between(context.repo, None, head.base, *flags))
+    last = next((s.head for s in _landed_by(context, line) if steps_after_landing(s.plan)), None)
+    after = _last_without_a_commit(context, line, last) or (last.id if last else None)
+    if after != head.lands_after:
+        context.session.append(LandingOrdered(after))
+
+
+def _last_without_a_commit(
+    context: Context, line: Sequence[change.Commit], last: Head | None
+) -> str | None:
+    """A run whose change the target had already leaves no trailer. It may have landed since."""
+    runs, oids = context.session.runs, [commit.oid for commit in line]
+    since = oids[: oids.index(last.candidate) + 1] if last else oids
+    found = [
+        head
+        for head in runs.heads()
+        if head.landed and not head.outcome and head.candidate == head.base and head.base in since
+        if steps_after_landing(runs.ledger.state_of(head).plan)
+    ]
+    awaited = {head.lands_after for head in found}
+    return next((head.id for head in found if head.id not in awaited), None)
+
+
+def unended_before(runs: Runs, remote: Remote | None, head: Head) -> str | None:
+    """The run, of those that landed before this one, that may still act."""
+    name, seen = head.lands_after, set[str]()
+    while name and name not in seen and (earlier := read_other_run(runs, remote, name)):
+        # A failed run is reopened under its lease, so one that is held has not ended.
+        is_reopening = earlier.head.can_go_on and leases.is_live(runs.repo, earlier.head.lease)
+        if earlier.head.outcome is None or is_reopening:
+            return name
+        seen.add(name)
+        # One that ended while it was itself held says nothing of those before it.
+        name = earlier.head.lands_after if earlier.head.is_held else None
+    return None
+
+
+def lift_hold(context: Context) -> bool:
+    """Let the steps after landing go, if it is their turn."""
+    session, by = context.session, None
+    earlier = unended_before(session.runs, session.remote, context.head)
+    if context.choices.out_of_order:
+        by = str(context.repo.identity)
+        if earlier:
+            context.reporter.warning(
+                f"run {earlier}, and any that it waits for, may still do their steps after this "
+                f"one's; to prevent that: git foundry cancel {earlier}"
+            )
+    elif earlier:
+        return False
+    session.append(HoldLifted(by))
+    return True
+
+
+def check_not_overtaken(context: Context) -> None:
+    """Call this before a failed run that has landed is reopened."""
+    head, land = context.head, queue_step(context.plan)
+    left = [s.name for s in steps_after_landing(context.plan) if not head.has_succeeded(s.name)]
+    if not (land and head.landed and left) or context.choices.out_of_order:
+        return
+    # A later run then either sees this lease and waits, or has landed in time to be seen here.
+    context.session.flush_and_push()
+    branch = context.branch(land.branch)
+    tip = branch.tip()
+    since = branch.line_since(head.candidate, tip)[:_MOST_COMMITS] if tip else []
+    line = (
+        change.between(context.repo, head.candidate, since[-1], "--first-parent") if since else []
+    )
+    on_target = (s.head for s in _landed_by(context, line) if s.head.lands_after)
+    # A reset may have taken a later run off the target, but not what that run has deployed.
+    known = (h for h in context.session.runs.heads() if h.landed and h.lands_after == head.id)
+    if later := next(chain(on_target, known), None):
+        raise GateFailed(
+            f"run {later.id} has landed since, so {some_of(left)} of run {head.id} would "
+            "follow newer work; nothing was run",
+            Hint("to leave it at that", f"git foundry cancel {head.id}"),
+            Hint(
+                "to run it all the same", f"{resume_command(context.session.state)} --out-of-order"
+            ),
+        )
+
+
+def expect_earlier_revision(context: Context, step: Publish) -> None:
+    """A run that the queue landed before this one may have published since this one was sealed."""
+    session, head = context.session, context.head
+    if not (head.landed and head.lands_after) or step.name in head.reserved:
+        return
+    latest = revisions_on(context.repo, "artifact", step.artifact, session.remote).latest()
+    if latest is None or latest.digest == head.predecessors.get(step.artifact):
+        return
+    made_by = latest.record.provenance
+    if made_by and made_by.commit and context.repo.is_ancestor(made_by.commit, head.base):
+        session.append(PredecessorSet(step.artifact, latest.digest))
+
+
+def _landed_by(context: Context, line: Iterable[change.Commit]) -> Iterator[State]:
+    """The runs whose candidates those commits are."""
+    session = context.session
+    for commit in line:
+        for name in (name for name in commit.runs if is_name(name) and name != context.run_id):
+            state = None
+            with suppress(FormatTooNew, RemoteMismatch):  # it must not stop this run
+                state = read_other_run(session.runs, session.remote, name)
+            if state and state.head.candidate == commit.oid:
+                yield state

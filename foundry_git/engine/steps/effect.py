@@ -1,0 +1,159 @@
+"""Effect steps do outside work under a reservation."""
+
+from contextlib import suppress
+
+from foundry_git.base.errors import EffectInDoubt, FoundryError, LimitExceeded, StepFailed
+from foundry_git.base.ids import Oid
+from foundry_git.engine.attempt import Attempt, open_workspace
+from foundry_git.engine.context import Context
+from foundry_git.engine.supervisor_client import Ending, NotStarted
+from foundry_git.plan.fold import step_request_digest
+from foundry_git.plan.keys import pause_before
+from foundry_git.plan.kinds.effect import COMMAND_RESULT, NOT_DONE_EXIT_CODE, Effect
+from foundry_git.store import effects
+from foundry_git.store.effect_events import EffectAbandoned, EffectExited
+from foundry_git.store.ledger import now
+from foundry_git.store.state import in_doubt
+
+
+def run(context: Context, step: Effect) -> None:
+    """Try it until it is done or has no retries left. A resume always makes at least one try."""
+    session, key = context.session, step.name
+    if key in context.head.reserved and not (step.probe or step.idempotent):
+        raise in_doubt(session.head, key)
+    # The ledger counts each start of the command. A try that only asks the probe is counted here.
+    tries = context.head.steps[key].retries
+    if tries:
+        pause_s = pause_before(tries, step.backoff_s)
+        _back_off(context, step, tries, min(pause_s, pause_s - _idle_s(context, key)))
+    while failure := _try(context, step):
+        tries += 1
+        if tries > step.retries:
+            raise failure
+        if isinstance(failure, StepFailed):
+            context.reporter.step_ended(key, ok=False, detail=failure.message)
+        session.flush_and_push()  # so that another machine can go on from here
+        _back_off(context, step, tries, pause_before(tries, step.backoff_s))
+
+
+def _back_off(context: Context, step: Effect, retry: int, pause_s: float) -> None:
+    if retry <= step.retries:
+        when = f" in {round(pause_s, 1):g} s" if pause_s > 0 else ""
+        context.reporter.note(f"{step.name}: retry {retry} of {step.retries} follows{when}")
+        context.supervisors.pause(pause_s)
+
+
+def _idle_s(context: Context, key: str) -> float:
+    """How long ago the effect's last event was."""
+    ledger = context.session.runs.ledger
+    events = (ledger.event(context.run_id, seq) for seq in range(context.head.seq, 0, -1))
+    last = next(event for event in events if getattr(event.fact, "key", None) == key)
+    return (now() - last.time).total_seconds()
+
+
+def _try(context: Context, step: Effect) -> FoundryError | None:
+    """None once it is done. A failure that a retry could mend is returned; any other is raised."""
+    session, key = context.session, step.name
+    number = context.next_attempt(step)
+    asking_first = bool(step.probe) and key in context.head.reserved
+    if asking_first:  # "started" would read as if the effect were happening again
+        context.reporter.note(f"{key}: in doubt; asking its probe")
+    else:
+        context.reporter.step_started(key, number)
+    with Attempt(context, step, number, open_workspace(context, step, "check-1")) as attempt:
+        finding: effects.Found | bool | None = None
+
+        def probe() -> effects.Found | bool | None:
+            nonlocal finding
+            finding = _ask_probe(context, step, attempt)
+            return finding
+
+        try:
+            found = effects.begin(
+                session,
+                key,
+                step_request_digest(context.head, step),
+                probe=probe if step.probe else None,
+                idempotent=step.idempotent,
+                prepare=attempt.check_out,
+            )
+        except EffectInDoubt as doubt:
+            if finding is None:  # the other system may be down, so it is worth asking again
+                return doubt
+            raise
+        if found is not None:
+            context.reporter.step_ended(key, ok=True, detail="its probe found it done")
+            return None
+        if asking_first:
+            context.reporter.step_started(key, number)
+        if failure := _act(context, step, attempt).failure:
+            session.append(EffectExited(key, failure, attempt.store_log()))
+            return _after_failure(context, step, failure, probe() if step.probe else None)
+        _complete(context, attempt)
+        return None
+
+
+def _ask_probe(context: Context, step: Effect, attempt: Attempt) -> effects.Found | bool | None:
+    assert step.probe is not None
+    try:
+        attempt.check_out()
+        exit_code = attempt.run(step.probe, role="probe").exit_code
+    except (StepFailed, LimitExceeded) as error:
+        if step.name not in context.head.reserved:
+            raise
+        # A failed run would hide that the effect may have happened.
+        context.reporter.warning(f"the probe of {step.name!r} gave no answer: {error.message}")
+        return None
+    if exit_code == 0:
+        return effects.Found(COMMAND_RESULT, outputs=_outputs(context, attempt))
+    return False if exit_code == NOT_DONE_EXIT_CODE else None
+
+
+def _act(context: Context, step: Effect, attempt: Attempt) -> Ending:
+    try:
+        return attempt.run(step.run)
+    except LimitExceeded as error:
+        return Ending(None, error.message)
+    except NotStarted:
+        if not step.idempotent:  # an idempotent one may have been started before
+            with suppress(FoundryError):
+                effects.abandon(context.session, step.name, "it was not started: the lease lapsed")
+        raise
+
+
+def _outputs(context: Context, attempt: Attempt) -> Oid | None:
+    try:
+        return attempt.store_outputs()
+    except (StepFailed, LimitExceeded) as error:  # it has happened, and that must be recorded
+        key = attempt.step.name
+        context.reporter.warning(f"the outputs of {key!r} were not recorded: {error.message}")
+        return None
+
+
+def _complete(context: Context, attempt: Attempt) -> None:
+    key, outputs = attempt.step.name, _outputs(context, attempt)
+    done = effects.completion(
+        key, COMMAND_RESULT, by="controller", log=attempt.store_log(), outputs=outputs
+    )
+    effects.complete(context.session, done)
+    context.reporter.step_ended(key, ok=True, detail="done")
+
+
+def _after_failure(
+    context: Context, step: Effect, failure: str, finding: effects.Found | bool | None
+) -> FoundryError | None:
+    """A command that failed may still have done its work."""
+    session, key = context.session, step.name
+    if isinstance(finding, effects.Found):
+        done = effects.completion(key, finding.result, by="probe", outputs=finding.outputs)
+        effects.complete(session, done)
+        context.reporter.step_ended(key, ok=True, detail=f"{failure}, but its probe found it done")
+        return None
+    if finding is False:
+        session.append(EffectAbandoned(key, "its probe found it not done", "probe"))
+        return StepFailed(f"{failure}, and its probe found it not done")
+    context.reporter.step_ended(key, ok=False, detail=failure)
+    error = in_doubt(session.head, key)
+    if step.idempotent:
+        error.hints = [context.resume_hint("it is idempotent, so")]
+    return error

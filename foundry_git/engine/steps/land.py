@@ -1,0 +1,263 @@
+"""Landing moves a branch from the base to the candidate, by compare-and-set."""
+
+import shlex
+from contextlib import suppress
+
+from foundry_git.base import codec
+from foundry_git.base.errors import (
+    CheckoutDirty,
+    GateFailed,
+    Hint,
+    ProfileChanged,
+    RefConflict,
+    RemoteDeclined,
+    StepFailed,
+    StoreBusy,
+)
+from foundry_git.base.ids import Oid, short
+from foundry_git.engine.context import Context
+from foundry_git.engine.landing_order import record_order
+from foundry_git.git.bounded import has_terminal
+from foundry_git.git.commit_message import person, with_trailers
+from foundry_git.git.commit_signing import (
+    NotSigned,
+    after_message_hooks,
+    signed_commit,
+    wants_signature,
+)
+from foundry_git.git.objects import Commit
+from foundry_git.git.refs import RefMoved
+from foundry_git.git.repo import Repo
+from foundry_git.landing import checkouts
+from foundry_git.landing.pull_request import find_merge
+from foundry_git.landing.rebase import recheck_plan, warn_of_other_trees
+from foundry_git.lineage.change import claims_in, with_claim
+from foundry_git.lineage.gate import check_landing
+from foundry_git.plan.candidate import CandidateReworded
+from foundry_git.plan.fold import step_request_digest
+from foundry_git.plan.kinds.checkpoint import CheckpointWithdrawn, change_checkpoints
+from foundry_git.plan.kinds.land import Land, RunMerged, land_step, target_branch
+from foundry_git.plan.schedule import resume_command, reword_command
+from foundry_git.plan.state import State
+from foundry_git.sharing.branches import Branch
+from foundry_git.store import effects
+from foundry_git.store.events import Fact
+from foundry_git.store.state import in_doubt
+
+
+class TargetMoved(RefConflict):
+    """The target is no longer at the base, which a rebase can mend."""
+
+
+def run(context: Context, step: Land) -> None:
+    session, head, key = context.session, context.head, step.name
+    branch = context.branch(step.branch_for(head.id))
+    retrying = key in head.reserved
+    branch_tip: Oid | None = None
+
+    def expected() -> Oid | None:
+        if not step.owns_branch:
+            return head.base
+        return branch_tip if branch_tip in head.pushed else None
+
+    def result() -> str:
+        return codec.encode({"ref": branch.ref, "commit": context.head.candidate}).decode()
+
+    def prepare() -> None:
+        _judge(context, step)
+        if expected() not in (None, branch_tip):  # now, or the key would be asked for in vain
+            raise _conflict(context, branch, expected(), branch_tip)
+        finish_commit(context, step)
+
+    def probe() -> effects.Found | bool:
+        if retrying and not branch.remote:
+            checkouts.finish_move(context.repo, branch.ref, old=expected(), new=head.candidate)
+        nonlocal branch_tip
+        tip = branch_tip = branch.tip()
+        is_to_be_replaced = tip in (head.base, *head.pushed) and tip != head.candidate
+        held = False if is_to_be_replaced else branch.holds(head.candidate, tip)
+        if held is None and retrying:
+            raise in_doubt(session.head, key, f"; the history of {branch} is missing")
+        return effects.Found(result()) if held else False
+
+    if not retrying:
+        record_order(context)
+    context.reporter.step_started(key, context.next_attempt(step))
+    # Repeating a compare-and-set is harmless, so it need not wait for an earlier process to end.
+    request = step_request_digest(head, step)
+    if (
+        effects.begin(
+            session,
+            key,
+            request,
+            probe=probe,
+            idempotent=True,
+            prepare=None if retrying else prepare,
+        )
+        is None
+    ):
+        try:
+            _move(context, branch, expected(), retrying)
+        except (RefConflict, CheckoutDirty, RemoteDeclined, StoreBusy) as error:
+            if branch.remote or branch.tip() != context.head.candidate:
+                effects.abandon(session, key, f"the branch was not moved ({error.code})")
+            if isinstance(error, CheckoutDirty):
+                error.hints.append(context.resume_hint("then"))
+            raise
+        effects.complete(session, effects.completion(key, result(), by="controller"))
+    context.reporter.step_ended(
+        key, ok=True, detail=f"{short(context.head.candidate)} is on {branch}"
+    )
+
+
+def _judge(context: Context, step: Land) -> None:
+    state = context.session.state
+    try:
+        check_landing(context.repo, context.session.remote, state, step)
+    except (GateFailed, ProfileChanged):
+        # On the target's tip the answer may be different, and only that answer counts.
+        target = context.branch(target_branch(state.plan) or step.branch_for(state.head.id))
+        if (tip := target.tip()) not in (None, state.head.base):
+            raise _conflict(context, target, state.head.base, tip) from None
+        raise
+
+
+def _move(context: Context, branch: Branch, expected: Oid | None, retrying: bool) -> None:
+    head = context.head
+    if branch.remote:
+        tip = branch.remote.push(branch.ref, expected=expected, new=head.candidate, hooks=True)
+        if tip == head.candidate:
+            return
+    else:
+        try:
+            checkouts.move_branch(
+                context.repo,
+                branch.ref,
+                expected=expected,
+                new=head.candidate,
+                why=f"land {head.id}",
+                retrying=retrying,
+            )
+            return
+        except RefMoved:
+            pass
+    tip = branch.tip()
+    if not branch.holds(head.candidate, tip):
+        raise _conflict(context, branch, expected, tip)
+
+
+def _conflict(context: Context, branch: Branch, base: Oid | None, tip: Oid | None) -> RefConflict:
+    resume = resume_command(context.session.state)
+    if context.head.pushed:
+        theirs = f"{branch.remote.name}/{branch.name}" if branch.remote else branch.name
+        take = f"git foundry amend {context.run_id} --from {shlex.quote(theirs)} --resume"
+        return RefConflict(
+            f"someone else has moved {branch} to {short(tip)}; it was not updated",
+            Hint(
+                "to take their commits into the run", "git fetch && " * bool(branch.remote) + take
+            ),
+            Hint("or delete that branch, then", resume),
+        )
+    if base is None:
+        return RefConflict(
+            f"{branch} exists already, and is not this run's; nothing was landed",
+            Hint("rename that branch, then", resume),
+        )
+    if tip is None:
+        return RefConflict(
+            f"{branch} is gone; nothing was landed",
+            branch.restoring_hint(base),
+            Hint("then", resume),
+        )
+    moved = TargetMoved(
+        f"{branch} moved from {short(base)} to {short(tip)} since this run took it as its base; "
+        "nothing was landed",
+        Hint(command=f"git foundry rebase {context.run_id} && {resume}"),
+    )
+    if not branch.holds(base, tip):
+        moved.message = (
+            f"{branch} is at {short(tip)}, which lacks this run's base {short(base)}; "
+            "nothing was landed"
+        )
+        if branch.remote and context.repo.is_ancestor(tip, base):  # the base may be unpushed
+            moved.hints.append(branch.restoring_hint(base))
+    return moved
+
+
+def finish_landing(repo: Repo, state: State) -> None:
+    """Bring along a checkout that a half-done landing left behind, since no resume will."""
+    head, land = state.head, land_step(state.plan)
+    if land and land.name in head.reserved:
+        ref = Branch(repo, None, land.branch_for(head.id)).ref
+        old = None if land.owns_branch or head.remote else head.base
+        checkouts.finish_move(repo, ref, old=old, new=head.candidate)
+
+
+def record_merge(context: Context, step: Land) -> bool:
+    """If the landed branch has been merged, make that commit the candidate."""
+    session, head = context.session, context.head
+    merged = find_merge(context.repo, session.remote, session.state)
+    if merged is None:
+        return False
+    commit = context.repo.objects.commit(merged)
+    base = head.base if merged == head.candidate else commit.parents[0]
+    session.pin(lambda: merged)
+    context.trust.chose_base(session.state, base)
+    facts: list[Fact] = [RunMerged(base, merged, commit.tree)]
+    again = "" if commit.tree == head.tree else "; its tree differs, so tests and approvals repeat"
+    if not again and context.repo.changed_paths(head.base, base):
+        steps = change_checkpoints(context.plan, before=step.name)
+        facts += [CheckpointWithdrawn(one.name) for one in steps]
+        again = "; its base differs, so approvals repeat" * bool(steps)
+    with suppress(ProfileChanged):  # the merge has happened all the same; `verify` will say so
+        facts += recheck_plan(
+            context.repo, session.state, context.branch(step.merged_into or ""), base
+        )
+    session.append(*facts)
+    context.reporter.note(f"the change is merged as {short(merged)}{again}")
+    warn_of_other_trees(session.state, context.reporter)
+    return True
+
+
+def finish_commit(context: Context, step: Land) -> None:
+    """Once for each candidate, so that a landing which is tried again asks for no key again."""
+    repo, session, head = context.repo, context.session, context.head
+    if head.candidate in (head.base, head.ready_to_land):
+        return
+    commit = repo.objects.commit(head.candidate)
+    message = _final_message(context, step, commit.message)
+    final = _signed(context, commit, message) if wants_signature(repo) else None
+    if final is None and message != commit.message:
+        committer = repo.stamp("COMMITTER")
+        final = repo.objects.write_commit_as(
+            commit.tree, [head.base], message, author=commit.author, committer=committer
+        )
+    if final is not None:
+        session.append(CandidateReworded(session.pin(lambda: final), for_landing=True))
+
+
+def _final_message(context: Context, step: Land, message: str) -> str:
+    repo, head = context.repo, context.head
+    if step.signoff:
+        message = (
+            with_trailers(message, [f"Signed-off-by: {person(repo.stamp('COMMITTER'))}"]) + "\n"
+        )
+    if step.commit_hooks:
+        try:
+            message = after_message_hooks(repo, message, withheld=context.secrets.names)
+        except StepFailed as refused:
+            refused.hints.append(Hint("to give it another", reword_command(head)))
+            raise
+    is_claimed = claims_in(message.partition("\n")[2]) == ((head.id,), (head.plan_digest,))
+    return message if is_claimed else with_claim(message, head.id, head.plan_digest)
+
+
+def _signed(context: Context, commit: Commit, message: str) -> Oid:
+    repo, base = context.repo, context.head.base
+    try:
+        return signed_commit(
+            repo, commit.tree, base, message, author=commit.author, may_ask=has_terminal()
+        )
+    except NotSigned as error:
+        error.hints.append(context.resume_hint("then"))
+        raise

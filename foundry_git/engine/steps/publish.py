@@ -1,0 +1,62 @@
+"""Publishing makes an earlier step's output the next revision of an artifact."""
+
+import msgspec
+
+from foundry_git.base.errors import ArtifactConflict, Hint, StepFailed
+from foundry_git.base.ids import short
+from foundry_git.base.reporter import watched
+from foundry_git.engine.context import Context
+from foundry_git.engine.landing_order import expect_earlier_revision
+from foundry_git.plan.fold import step_request_digest
+from foundry_git.plan.head import fork_command
+from foundry_git.plan.kinds.publish import Publish
+from foundry_git.plan.schedule import resume_command
+from foundry_git.sharing import guarded_publish
+from foundry_git.sharing.revisions import revisions_on
+
+
+def run(context: Context, step: Publish) -> None:
+    expect_earlier_revision(context, step)
+    session, head, objects = context.session, context.head, context.repo.objects
+    source = step.producer
+    tree = head.steps[source].outputs
+    written = dict(objects.walk(tree)) if tree else {}
+    if why := step.why_no_file(written):
+        raise StepFailed(
+            why,
+            Hint(
+                "correct `from` or that step (an effect's probe must write the file too), commit "
+                "the profile, then",
+                fork_command(head),
+            ),
+        )
+    (path,) = step.matches(written)
+    context.reporter.step_started(step.name, context.next_attempt(step))
+    blob, revisions = (
+        written[path].oid,
+        revisions_on(context.repo, "artifact", step.artifact, session.remote),
+    )
+    provenance = guarded_publish.provenance_of(session.state, step.name)
+    if (made_for := head.steps[source].made_for) != head.tree:
+        provenance = msgspec.structs.replace(provenance, commit=None)
+        context.reporter.warning(
+            f"{step.source} was made for tree {short(made_for)}, so it is not attached to this one"
+        )
+    record = revisions.describe(
+        watched(context.reporter, f"reading {path}", objects.stream(blob), objects.header(blob)[1]),
+        path.rpartition("/")[2],
+        expected=head.predecessors.get(step.artifact),
+        provenance=provenance,
+    )
+    request = step_request_digest(head, step)
+    try:
+        digest = guarded_publish.publish(
+            session, revisions, record, lambda: written[path], step.name, request
+        )
+    except ArtifactConflict as error:
+        retry = (
+            f"git foundry resolve {head.id} {step.name} --retry && {resume_command(session.state)}"
+        )
+        error.hints.append(Hint("to publish on top of that revision", retry))
+        raise
+    context.reporter.step_ended(step.name, ok=True, detail=f"{step.artifact} {short(digest)}")

@@ -1,0 +1,141 @@
+"""Test steps check the candidate, each in a clean checkout that no work step has touched."""
+
+import re
+
+from foundry_git.base import codec, files
+from foundry_git.base.errors import Hint, LimitExceeded, StepFailed
+from foundry_git.base.ids import digest_of, short
+from foundry_git.base.text import storable
+from foundry_git.engine.attempt import Attempt, open_workspace
+from foundry_git.engine.context import Context
+from foundry_git.lineage.evidence import may_skip
+from foundry_git.plan import events as ev
+from foundry_git.plan.head import fork_command
+from foundry_git.plan.kinds.test import Test, TestFinished, TestResult, TestSkipped
+from foundry_git.workspace.kept_paths import variant_of
+
+MOST_AT_ONCE = 16
+_NOT_RUNNABLE = (126, 127)  # as the shell reports it
+# How programs that run other programs say that there is no such thing to run.
+_NO_SUCH_COMMAND = re.compile(
+    rb"^(?:g?make: \*\*\* No rule to make target [`'][^']*'\.  Stop"
+    rb"|npm (?:error|ERR!) Missing script"
+    rb"|\S*python[0-9.]*: (?:No module named|can't open file)|\S*sh: 0: (?:cannot|Can't) open"
+    rb"|error: no such command)",
+    re.MULTILINE,
+)
+
+
+def spare(context: Context, step: Test) -> bool:
+    """Record that the test is skipped, if the change leaves its paths alone."""
+    state, done = context.session.state, context.head.steps[step.name]
+    if done.status != "pending" or done.test_result or not may_skip(context.repo, state, step):
+        return False
+    assert context.head.tree is not None
+    context.session.append(TestSkipped(step.name, context.head.tree))
+    context.reporter.note(f"{step.name}: skipped; the change touches none of its paths")
+    return True
+
+
+def run_together(context: Context, steps: tuple[Test, ...]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from foundry_git.base.processes import wait_for_all
+
+    context.session.push_if_urgent()
+    variants = {step.name: variant_of(context.plan, step) for step in steps}
+    free_slots = {variant: list(range(MOST_AT_ONCE, 0, -1)) for variant in variants.values()}
+
+    def run_in_a_slot(step: Test) -> None:
+        free = free_slots[variants[step.name]]
+        slot = free.pop()
+        try:
+            run(context, step, slot)
+        finally:
+            free.append(slot)
+
+    with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
+        try:
+            started = [pool.submit(run_in_a_slot, step) for step in steps]
+            wait_for_all(started)
+        except BaseException:
+            pool.shutdown(wait=False, cancel_futures=True)
+            context.supervisors.stop()
+            raise
+
+
+def run(context: Context, step: Test, slot: int = 1) -> None:
+    context.supervisors.pause(step.pause_s(context.head))
+    session, number = context.session, context.next_attempt(step)
+    workspace = open_workspace(context, step, f"check-{slot}")
+    head = session.append(ev.StepStarted(step.name, number)).head
+    assert head.tree is not None
+    context.reporter.step_started(step.name, number)
+    exit_code = outputs = None
+    with Attempt(context, step, number, workspace) as attempt:
+        try:
+            attempt.check_out()
+            exit_code, failure = attempt.run(step.run)
+            if failure:
+                raise StepFailed(failure)
+            attempt.check_unchanged("it")
+            outputs = attempt.store_outputs()
+        except StepFailed as error:
+            failure = storable(attempt.masked(error.message))
+        except LimitExceeded as error:
+            context.fail(step, error, attempt.store_log())
+            return
+        log = attempt.store_log()
+        log_digest = attempt.log.digest
+        if failure and step.repair and _is_missing_on_the_base(context, step, attempt, exit_code):
+            why = StepFailed(
+                f"its command is missing on the base too ({failure}), so no repair was tried",
+                Hint(command=f"git foundry logs {head.id} --step {step.name}"),
+                Hint("mend the profile and commit it, then", fork_command(head)),
+            )
+            context.fail(step, why, log)
+            return
+        data = codec.encode(
+            TestResult(
+                plan_digest=head.plan_digest,
+                step=step.name,
+                attempt=number,
+                tree=head.tree,
+                command=step.run,
+                exit_code=exit_code,
+                failure=failure,
+                log_digest=log_digest,
+                log=log,
+                outputs=outputs,
+            )
+        )
+        result = session.pin(lambda: context.repo.objects.write_blob(data))
+        session.append(
+            TestFinished(
+                step.name, number, head.tree, failure, result, digest_of(data), log, outputs
+            )
+        )
+        detail = failure or f"passed on tree {short(head.tree)}"
+        if failure and (retry := context.head.steps[step.name].retries):
+            detail += f"; retry {retry} of {step.retries} follows"
+        context.reporter.step_ended(step.name, ok=failure is None, detail=detail)
+
+
+def _is_missing_on_the_base(
+    context: Context, step: Test, attempt: Attempt, exit_code: int | None
+) -> bool:
+    """If so, the profile is at fault, and no agent can mend that."""
+
+    def is_missing(code: int | None, since_bytes: int) -> bool:
+        said = files.tail_of(attempt.log.path, min(4096, attempt.log.size_bytes - since_bytes))
+        return code in _NOT_RUNNABLE or bool(code and _NO_SUCH_COMMAND.search(said))
+
+    if not is_missing(exit_code, 0):
+        return False
+    attempt.log.write(b"\n==> the same command on the base, to see whether it was there <==\n")
+    try:
+        attempt.check_out(commit=context.head.base)
+        since_bytes = attempt.log.size_bytes
+        return is_missing(attempt.run(step.run).exit_code, since_bytes)
+    except (StepFailed, LimitExceeded):
+        return False

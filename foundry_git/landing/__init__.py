@@ -1,0 +1,1 @@
+"""Bringing a candidate to its target: rebases, stacks, pull requests and checkouts."""

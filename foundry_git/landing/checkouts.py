@@ -1,0 +1,321 @@
+"""Moving a branch so that its checkouts follow, as with `git merge --ff-only`.
+
+The checkout's `index.lock` is held from before the ref moves until the index matches it, so nobody
+can commit the reversal that lies between. The lock file says which move it is for. That lets any
+later landing tell it from Git's own, and finish the job after a crash.
+"""
+
+import glob
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
+
+from foundry_git.base import failpoints, files, locks
+from foundry_git.base.errors import CheckoutDirty, FoundryError, Hint, StoreIo
+from foundry_git.base.ids import Oid
+from foundry_git.git import ignored_files, small_move
+from foundry_git.git.command import Git, failure, nul_list, said
+from foundry_git.git.repo import Repo
+from foundry_git.git.small_move import GITLINK, Change, is_small, literal
+from foundry_git.landing.find_checkouts import Place, find_checkouts
+from foundry_git.workspace.worktree_head import write_shared
+
+_MARK = "git-foundry is landing"
+_LANDING_TIMEOUT_S = 300.0
+
+
+def move_branch(
+    repo: Repo, ref: str, *, expected: Oid | None, new: Oid, why: str, retrying: bool
+) -> None:
+    """Compare-and-set `ref`. Its checkouts follow, or nothing changes at all."""
+    with _one_at_a_time(repo) as lock, ExitStack() as stack:
+        checkouts = _checkouts(repo, ref, lock, all_if_at=expected)
+        old = expected or repo.empty_tree
+        for checkout in checkouts:
+            checkout.finish_interrupted(repo)
+        for checkout in checkouts if repo.refs.read(ref) == expected else ():
+            checkout.lock(ref, old, new)
+            stack.callback(checkout.unlock_unless_behind, repo, ref, new)
+            checkout.rehearse(repo, old, new)
+        repo.refs.move(ref, expected=expected, new=new, why=why, retrying=retrying)
+        for checkout in checkouts:
+            checkout.follow(old, new)
+
+
+def finish_move(repo: Repo, ref: str, *, old: Oid | None, new: Oid) -> None:
+    """After a crash in `move_branch`: bring the checkouts to wherever the ref is."""
+    with _one_at_a_time(repo) as lock:
+        for checkout in _checkouts(repo, ref, lock, all_if_at=new):
+            if checkout.finish_interrupted(repo) or not old or repo.refs.read(ref) != new:
+                continue
+            if checkout.is_behind(old, new):  # the user removed our lock file, as Git advises
+                checkout.lock(ref, old, new)
+                checkout.finish_interrupted(repo)
+
+
+def _one_at_a_time(repo: Repo) -> AbstractContextManager[int]:
+    return locks.exclusive(repo.locks_dir / "landing", "landing", timeout_s=_LANDING_TIMEOUT_S)
+
+
+def _checkouts(repo: Repo, ref: str, lock: int, *, all_if_at: Oid | None) -> list["_Checkout"]:
+    """If the ref is at `all_if_at` its checkouts have to follow, so none may be missing."""
+    places, refusal = find_checkouts(repo, ref)
+    if refusal and repo.refs.read(ref) == all_if_at:
+        raise refusal
+    # A branch that is being rebased shows as detached, and would be overwritten at the end.
+    for pattern in ("rebase-*/head-name", "worktrees/*/rebase-*/head-name"):
+        # Unlike `Path.glob`, this passes over a workspace that another run removes meanwhile.
+        for name in glob.glob(pattern, root_dir=repo.common_dir):
+            with suppress(FileNotFoundError):
+                if (repo.common_dir / name).read_bytes().strip() == os.fsencode(ref):
+                    hint = Hint("finish that rebase, or in its checkout", "git rebase --abort")
+                    raise CheckoutDirty(f"{ref} is being rebased", hint)
+    return [_Checkout(place, lock) for place in places]
+
+
+class _Checkout:
+    def __init__(self, place: Place, lock: int) -> None:
+        self.path, self._dir = place.path, place.git_dir
+        options = ("-c", "core.fsmonitor=false", "-c", "submodule.recurse=false")
+        where = (f"--git-dir={self._dir}", f"--work-tree={self.path}")
+        plain = Git(self.path, (*options, *where), pass_fds=(lock,))
+        self._index, self._lock = self._dir / "index", self._dir / "index.lock"
+        self._draft = self._dir / "foundry-index"
+        self._git, self._users = plain.with_index(self._draft), plain
+        self._followed = False
+        #: The changes that the draft has already, if the rehearsal found the move a plain one.
+        self._staged: list[small_move.Change] | None = None
+
+    def lock(self, ref: str, old: Oid, new: Oid) -> None:
+        mark = self._dir / "foundry-landing"
+        write_shared(mark, os.fsencode(f"{_MARK} {ref} {old} {new}\n"))
+        try:
+            for _ in locks.retry_for(2.0):  # editors run `git status` all the time
+                with suppress(FileExistsError):
+                    os.link(mark, self._lock)
+                    files.sync(self._dir)
+                    failpoints.reach("checkout.locked")
+                    return
+        finally:
+            mark.unlink()
+        raise CheckoutDirty(
+            f"another Git process is using the checkout at {self.path}",
+            f"let it finish; if none is running, remove {self._lock}",
+        )
+
+    def unlock_unless_behind(self, repo: Repo, ref: str, new: Oid) -> None:
+        if not self._followed and repo.refs.read(ref) != new:
+            self._unlock()
+
+    def is_behind(self, old: Oid, new: Oid) -> bool:
+        """Whether the index is still at `old` in every file that the move changes."""
+        git = self._users
+        moved = set(git.fields("diff-tree", "-r", "-z", "--name-only", old, new))
+        staged = git.fields("diff-index", "-z", "--cached", "--name-only", old)
+        return bool(moved) and moved.isdisjoint(staged)
+
+    def rehearse(self, repo: Repo, old: Oid, new: Oid) -> None:
+        picked = self._git.ask("rev-parse", "-q", "--verify", "CHERRY_PICK_HEAD")
+        if picked or (self._dir / "MERGE_HEAD").exists():  # a file, however refs are stored
+            abort = ["git", "-C", str(self.path), "cherry-pick" if picked else "merge", "--abort"]
+            hint = Hint("finish it, or to give it up", shlex.join(abort))
+            raise CheckoutDirty(f"a merge is under way at {self.path}", hint)
+        changes = small_move.changes_between(self._git, old, new)
+        for folder in {(self.path / one.path).parent for one in changes}:
+            if not os.access(there := _nearest(folder), os.W_OK):
+                raise CheckoutDirty(
+                    f"the landing changes files in {there}, where you may not write",
+                    "have its owner open it to you, or resume the run as that user",
+                )
+        ignored_files.refuse_to_overwrite(self._users, changes, "move those aside")
+        if self._index.exists() and is_plain(repo, self._users, self._dir, old, changes):
+            self._copy_index()
+            with suppress(StoreIo):  # `read-tree` says why
+                small_move.stage(self._git, changes)
+                self._staged = changes
+                return
+        self._start_draft()
+        done = self._git.attempt("read-tree", "-n", "-m", "-u", old, new)
+        if done.returncode:
+            raise self._refusal(done.stderr, "commit or stash those edits")
+
+    def follow(self, old: Oid, new: Oid) -> None:
+        changes, self._staged = self._staged, None
+        if changes is not None and is_untouched(self._users, changes):
+            small_move.write(self._git, changes)
+        else:
+            if changes is not None:  # a file was edited since the rehearsal
+                self._start_draft()
+            changes = small_move.changes_between(self._git, old, new)
+            advice = "the branch has moved, so move that file aside"
+            ignored_files.refuse_to_overwrite(self._git, changes, advice)
+            done = self._git.attempt("read-tree", "-m", "-u", old, new)
+            if done.returncode:
+                raise self._refusal(done.stderr, advice)
+        failpoints.reach("checkout.written")
+        moved = {Path(one.path) for one in changes}
+        for path in moved.union(*(path.parents for path in moved)):  # deletions must last too
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if not (self.path / path).is_symlink():
+                    files.sync(self.path / path)
+        self._draft.replace(self._index)
+        failpoints.reach("checkout.followed")
+        self._followed = True
+        self._unlock()
+
+    def finish_interrupted(self, repo: Repo) -> bool:
+        """Finish or drop the move that our own lock file names. False if there is none."""
+        try:
+            with self._lock.open("rb") as file:
+                mark = os.fsdecode(file.read(8192))
+        except FileNotFoundError:
+            return False
+        if not mark.startswith(_MARK):
+            return False
+        ref, old, new = mark.removeprefix(_MARK).strip().split(" ")
+        if repo.refs.read(ref) == new:
+            self._start_draft()
+            self._drop_half_written(Oid(old), Oid(new))
+            self.follow(Oid(old), Oid(new))
+            self._followed = False
+        else:
+            self._unlock()
+        return True
+
+    def _unlock(self) -> None:
+        self._draft.unlink(missing_ok=True)
+        self._lock.unlink(missing_ok=True)
+        files.sync(self._dir)
+
+    def _start_draft(self) -> None:
+        self._copy_index()
+        self._git.ask("update-index", "-q", "--unmerged", "--refresh")
+
+    def _copy_index(self) -> None:
+        for stale in (self._draft, self._dir / "foundry-index.lock"):
+            stale.unlink(missing_ok=True)
+        if self._index.exists():
+            shutil.copy2(self._index, self._draft)  # Git compares the index's time with files'
+
+    def _changed(self, old: Oid, new: Oid) -> list[str]:
+        return self._git.fields("diff-tree", "-r", "-z", "--name-only", "--diff-filter=d", old, new)
+
+    def _drop_half_written(self, old: Oid, new: Oid) -> None:
+        """Remove files that hold the new content or the start of it; Git takes them for edits."""
+        behind = set(self._git.fields("diff-index", "-z", "--cached", "--name-only", new))
+        # Behind a link that the move has yet to replace, a file is not this checkout's.
+        paths = [
+            p for p in self._changed(old, new) if p in behind and files.is_direct(self.path, p)
+        ]
+        ours = {path for path in paths if self._is_half_written(path, new)}
+        doubtful = [p for p in paths if p not in ours and (self.path / p).is_file()]
+        moved = self._git.fields("diff-tree", "-r", "-z", "--name-only", old, new)
+        if doubtful and any(Path(path).name == ".gitattributes" for path in moved):
+            ours.update(self._half_written_by_new_attributes(doubtful, new))
+        for path in ours:
+            (self.path / path).unlink()
+        # An empty folder where the index still has a file counts as an edit too.
+        gone = set(map(Path, moved))
+        folders = {folder for path in paths for folder in (Path(path), *Path(path).parents)}
+        for folder in sorted(folders, reverse=True):
+            if not gone.isdisjoint((folder, *folder.parents)):
+                with suppress(OSError):
+                    (self.path / folder).rmdir()
+
+    def _is_half_written(self, path: str, new: Oid) -> bool:
+        file, blob = self.path / path, f"{new}:{path}"
+        if file.is_symlink():
+            return os.fsencode(file.readlink()) == self._git.output("show", blob)
+        return file.is_file() and _is_start_of(
+            file, self._git.stream("cat-file", "--filters", blob)
+        )
+
+    def _half_written_by_new_attributes(self, paths: list[str], new: Oid) -> list[str]:
+        """Git converts files by the attributes of `new`, which the checkout may not have yet."""
+        scratch = self._dir / "foundry-expected"
+        tree = scratch / "tree"
+        files.remove_tree(scratch)
+        tree.mkdir(parents=True)
+        git = self._git._replace(cwd=tree, options=(*self._git.options, f"--work-tree={tree}"))
+        git = git.with_config("core.splitIndex=false", "core.sparseCheckout=false")
+        git = git.with_index(scratch / "index")
+        try:
+            git.output("read-tree", new)
+            git.output("checkout-index", "-z", "--stdin", stdin=nul_list(paths))
+            return [
+                path
+                for path in paths
+                if (tree / path).is_file()
+                and not (self.path / path).is_symlink()
+                and _is_start_of(self.path / path, files.chunks_of(tree / path))
+            ]
+        finally:
+            files.remove_tree(scratch)
+
+    def _refusal(self, stderr: bytes, advice: str) -> FoundryError:
+        complaint = said(stderr)
+        if not re.search("uptodate|would be|would lose|unmerged|resolve|Cannot merge", complaint):
+            return failure("read-tree", stderr)
+        return CheckoutDirty(
+            f"the checkout at {self.path} has edits in the way: {complaint}", advice
+        )
+
+
+def _nearest(folder: Path) -> Path:
+    """It, or the first one above it that exists and is no link."""
+    there = (one for one in (folder, *folder.parents) if os.path.isdir(one))
+    return next(one for one in there if os.path.realpath(one) == str(one))
+
+
+def _is_start_of(path: Path, chunks: Iterable[bytes]) -> bool:
+    with path.open("rb") as file:
+        return all(chunk.startswith(file.read(len(chunk))) for chunk in chunks) and not file.read(1)
+
+
+# Telling when a user's checkout can follow its branch by a small move, with nothing to lose.
+#
+# Any doubt means no. Then `git read-tree` looks at every file, and has the last word.
+
+
+def is_plain(repo: Repo, git: Git, git_dir: Path, old: Oid, changes: list[Change]) -> bool:
+    """Whether the move changes a few ordinary files, and the user has done nothing to those."""
+    if not (changes and is_small(repo, changes)) or (git_dir / "info/sparse-checkout").exists():
+        return False
+    if any(GITLINK in (one.old_mode, one.new_mode) for one in changes):
+        return False
+    paths = {Path(one.path) for one in changes}
+    if any(path.name == ".gitattributes" for path in paths):
+        return False
+    # Any other letter is for a file that Git has been told to overlook.
+    if any(row[0] != "H" for row in git.fields("ls-files", "-z", "-v", "--", *literal(paths))):
+        return False
+    flags = ("-z", "--cached", "--name-status", "--no-renames", "--ignore-submodules=none")
+    staged = git.fields("diff-index", *flags, old, "--")
+    near = paths | _folders(changes) | _attributes(changes)
+    if any(path in near or not paths.isdisjoint(path.parents) for path in map(Path, staged[1::2])):
+        return False
+    return "U" not in staged[::2] and is_untouched(git, changes)
+
+
+def is_untouched(git: Git, changes: list[Change]) -> bool:
+    """Whether the files to replace are as the index has them, and the new ones have room."""
+    for folder in (git.cwd / name for name in _folders(changes)):
+        if os.path.lexists(folder) and (folder.is_symlink() or not folder.is_dir()):
+            return False
+    if any(os.path.lexists(git.cwd / one.path) for one in changes if not one.old_mode):
+        return False
+    watched = {Path(one.path) for one in changes if one.old_mode} | _attributes(changes)
+    return not git.output("diff-files", "--name-only", "--", *literal(watched))
+
+
+def _folders(changes: list[Change]) -> set[Path]:
+    return {folder for one in changes for folder in Path(one.path).parents}
+
+
+def _attributes(changes: list[Change]) -> set[Path]:
+    """The files that say how the changed ones are written."""
+    return {folder / ".gitattributes" for folder in _folders(changes)}

@@ -1,0 +1,154 @@
+"""Keeping a run on the candidate of the run that it builds on, until that one has landed."""
+
+from contextlib import suppress
+
+from foundry_git.base.errors import (
+    GateFailed,
+    Hint,
+    LimitExceeded,
+    NotFound,
+    RefConflict,
+    RunRemoved,
+)
+from foundry_git.base.ids import Oid, short
+from foundry_git.base.reporter import Reporter
+from foundry_git.git.remote import Remote
+from foundry_git.landing.rebase import move_base, rebase_run
+from foundry_git.lineage.gate import check_gate
+from foundry_git.lineage.trust import Trust
+from foundry_git.plan.candidate import reopening
+from foundry_git.plan.head import Head, Parent, ParentStage
+from foundry_git.plan.kinds.land import target_branch
+from foundry_git.plan.schedule import resume_command
+from foundry_git.plan.stack import (
+    RunStacked,
+    forks_in_its_place,
+    is_on_its_target,
+    parent_ended,
+    parent_gone,
+    stage_of,
+    step_after_approval,
+)
+from foundry_git.plan.state import State
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing import sync
+from foundry_git.sharing.branches import Branch
+from foundry_git.sharing.remotes import deciding_remote
+from foundry_git.sharing.session import Session
+
+MOST_STACKED = 100
+
+
+def follow_parent(
+    session: Session, trust: Trust, reporter: Reporter, *, leave_if_gone: bool = False
+) -> bool:
+    """Move to the parent's candidate, or to the target once that has it. False if nothing changed.
+
+    With `leave_if_gone`, a run whose parent will never land moves to the target without its work.
+    """
+    repo, state = session.repo, session.state.without_prediction()
+    head = state.head
+    assert head.stacked_on is not None
+    parent = find_parent(session.runs, session.remote, head.stacked_on.run)
+    target = Branch(repo, session.remote, target_branch(state.plan) or "")
+    if parent and is_on_its_target(parent):
+        if target.holds(parent.head.candidate, tip := target.tip()):
+            return rebase_run(session, trust, reporter, tip)
+    elif parent and parent.head.can_go_on:
+        stacked = stacked_on(session.runs, trust, session.remote, parent, head.base)
+        if _is_known(stacked, head) and not session.head.prediction:
+            return False
+        if stacked.base == head.base:
+            session.append(*reopening(state), stacked)
+        else:
+            move_base(session, reporter, stacked.base, [stacked])
+        return True
+    if leave_if_gone:
+        reporter.warning(f"the run goes on without run {head.stacked_on.run}")
+        return rebase_run(session, trust, reporter)
+    raise _gone(session.runs, state, parent, target)
+
+
+def has_parent_moved(runs: Runs, trust: Trust, remote: Remote | None, state: State) -> bool:
+    """Whether `follow_parent` has anything to do. This takes no lease."""
+    head = state.head
+    parent = head.stacked_on and find_parent(runs, remote, head.stacked_on.run)
+    if not parent or is_on_its_target(parent) or not parent.head.can_go_on:
+        return True
+    return not _is_known(stacked_on(runs, trust, remote, parent, head.base), head)
+
+
+def _is_known(stacked: RunStacked, head: Head) -> bool:
+    return (stacked.base, Parent(stacked.run, stacked.stage)) == (head.base, head.stacked_on)
+
+
+def find_parent(runs: Runs, remote: Remote | None, run_id: str) -> State | None:
+    """That run, or the fork that has replaced it."""
+    parent = read_other_run(runs, remote, run_id)
+    if parent is None or parent.head.can_go_on or is_on_its_target(parent):
+        return parent
+    forks = forks_in_its_place(runs.forks(), run_id)
+    return read_other_run(runs, remote, forks[0]) if len(forks) == 1 else parent
+
+
+def stacked_on(
+    runs: Runs, trust: Trust, remote: Remote | None, parent: State, base: Oid
+) -> RunStacked:
+    """The event for a run on `parent`. It keeps its `base` while that one is at work."""
+    stage = _stage(runs, trust, remote, parent)
+    base = base if stage == "working" else parent.head.candidate
+    return RunStacked(parent.head.id, stage, base, runs.repo.objects.commit(base).tree)
+
+
+def _stage(runs: Runs, trust: Trust, remote: Remote | None, parent: State) -> ParentStage:
+    """That of the whole stack below, from its evidence. Raises unless each run is trusted."""
+    stages, state = {stage_of(parent)}, parent
+    for _ in range(MOST_STACKED - 1):  # the run on top counts too
+        trust.check(state, ())
+        try:
+            check_gate(runs.repo, remote, trust, state, step_after_approval(state.plan))
+        except GateFailed:
+            stages.add("unapproved")
+        if (below := state.head.stacked_on) is None:
+            break
+        lower = find_parent(runs, remote, below.run)
+        tree = runs.repo.objects.commit(state.head.base).tree
+        if lower is None or lower.head.tree != tree:  # it has yet to follow its own parent
+            stages.add("unapproved")
+        if lower is None or is_on_its_target(lower):
+            break
+        state = lower
+    else:
+        hint = Hint("land some of them first", "git foundry land")
+        raise LimitExceeded(f"a stack holds at most {MOST_STACKED} runs", hint)
+    return (
+        "working" if "working" in stages else "unapproved" if "unapproved" in stages else "approved"
+    )
+
+
+def _gone(runs: Runs, state: State, parent: State | None, target: Branch) -> RefConflict:
+    assert state.head.stacked_on is not None
+    name = parent.head.id if parent else state.head.stacked_on.run
+    if parent is None:
+        hint = Hint("where it was sealed", f"git foundry share {name}")
+        return parent_gone(state, name, "is not here", hint)
+    if is_on_its_target(parent):
+        why = f"has landed as {short(parent.head.candidate)}, but {target} lacks that"
+        hint = Hint("pull or push that commit, then", resume_command(state))
+        return parent_gone(state, name, why, hint)
+    return parent_ended(state, parent.head, forks_in_its_place(runs.forks(), name))
+
+
+def read_other_run(runs: Runs, remote: Remote | None, run_id: str) -> State | None:
+    """It is fetched first, unless it is this clone's alone or can no longer change."""
+    state = runs.find(run_id)
+    if state and state.head.remote:
+        remote = deciding_remote(runs.repo, state.head, None)
+    if remote and (state is None or (state.head.remote and state.head.can_go_on)):
+        with suppress(NotFound):  # it was copied there, and never shared; or it is archived
+            sync.sync(runs, remote, run_id)
+        state = runs.find(run_id)
+    if state is None and runs.has_left(run_id):
+        with suppress(RunRemoved):  # forgotten
+            state = runs.get_or_archived(run_id)
+    return state and state.without_prediction()

@@ -1,1 +1,0 @@
-"""Types and pure rules. Nothing here reads a file, a clock or a repository."""

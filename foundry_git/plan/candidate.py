@@ -1,0 +1,260 @@
+"""The rules for a candidate that is rebased or set by a person: when, and what that undoes."""
+
+from foundry_git.base.errors import FoundryError, Hint, ProfileChanged, Usage, require
+from foundry_git.base.ids import Oid
+from foundry_git.plan.events import RunReopened
+from foundry_git.plan.head import Conflict, Feedback, Head, fork_command
+from foundry_git.plan.key_checks import Place
+from foundry_git.plan.kinds.checkpoint import Checkpoint, change_checkpoints
+from foundry_git.plan.kinds.land import (
+    Land,
+    LandingReopened,
+    has_open_pull_request,
+    land_step,
+    outside_steps_but_landing,
+    target_branch,
+)
+from foundry_git.plan.plan import Plan
+from foundry_git.plan.state import PlanFact, State
+from foundry_git.plan.step import Step
+from foundry_git.store.events import Event, Fact
+from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.state import ended, in_doubt
+
+
+class RunRebased(PlanFact, frozen=True):
+    type = "run.rebased"
+    base: Oid
+    candidate: Oid
+    tree: Oid
+    conflict: str | None  # only format 1 has this: feedback for the last work step
+
+    def apply(self, state: State, event: Event) -> None:
+        head = state.head
+        require(not head.is_fixed and not state.plan.is_external, "the base is fixed by now")
+        # Otherwise a pushed event could put any code under a profile that only tests and releases.
+        require(
+            head.candidate != head.base or self.candidate == self.base, "only work makes a change"
+        )
+        head.base, head.stacked_on = self.base, None
+        state.set_candidate(self.candidate, self.tree)
+        head.forgive_failures()
+        if self.conflict is not None:
+            work = [head.steps[step.name] for step in state.plan.steps if step.changes_candidate]
+            require(work, "a conflict needs a work step")
+            work[-1].status = "pending"
+            work[-1].feedback.append(Feedback(self.conflict))
+
+
+class BaseReplaced(PlanFact, frozen=True):
+    """Another commit with the same tree is the base, as after signing. All evidence stays."""
+
+    type = "base.replaced"
+    keeps_prediction = True
+    base: Oid
+    candidate: Oid
+
+    def apply(self, state: State, event: Event) -> None:
+        head = state.head
+        require(not head.is_fixed and not state.plan.is_external, "the base is fixed by now")
+        was_empty, is_empty = head.candidate == head.base, self.candidate == self.base
+        require(was_empty == is_empty, "only work makes a change")
+        if head.prediction:
+            head.forgive_failures()
+        head.base, head.candidate = self.base, self.candidate
+        head.prediction = head.stacked_on = None
+
+
+class CandidateSet(PlanFact, frozen=True):
+    """A person's own change: from `run --from`, `amend` or `fork`."""
+
+    type = "candidate.set"
+    may_seal = True
+
+    candidate: Oid
+    tree: Oid
+    source: Oid  # the commit that it was taken from
+    by: str
+
+    def apply(self, state: State, event: Event) -> None:
+        head = state.head
+        require(not head.is_fixed, "the candidate is fixed by now")
+        require(takes_a_change(state.plan), "this plan takes no change")
+        state.set_candidate(self.candidate, self.tree)
+        head.forgive_failures()
+        if event.token == 0:
+            head.source = self.source
+        if head.pushed:  # it may be what someone has pushed to the pull request
+            head.pushed = (*head.pushed[-7:], self.source)
+
+
+class MessageSet(PlanFact, frozen=True):
+    type = "message.set"
+    may_seal = True
+
+    message: str
+
+    def apply(self, state: State, event: Event) -> None:
+        require(not state.head.is_fixed, "the candidate is fixed by now")
+        state.head.message = self.message
+
+
+class CandidateReworded(PlanFact, frozen=True):
+    """The same tree on the same base, with another message or a signature. All evidence stays."""
+
+    type = "candidate.reworded"
+
+    candidate: Oid
+    for_landing: bool
+
+    def apply(self, state: State, event: Event) -> None:
+        head = state.head
+        require(not head.is_fixed and head.candidate != head.base, "there is no commit to reword")
+        head.candidate = self.candidate
+        head.ready_to_land = self.candidate if self.for_landing else None
+
+
+class PlanRechecked(PlanFact, frozen=True):
+    """The profile at the run's base gives the same plan, so lineage follows that commit."""
+
+    type = "plan.rechecked"
+
+    base: Oid
+
+    def apply(self, state: State, event: Event) -> None:
+        require(self.base == state.head.base, "it is not the run's base")
+        state.head.plan_base = self.base
+
+
+class ConflictMarked(PlanFact, frozen=True):
+    type = "conflict.marked"
+    may_seal = True
+
+    paths: tuple[str, ...]
+    labels: tuple[Oid, Oid]
+
+    def commits(self) -> tuple[Oid, ...]:
+        return (self.labels[1],)  # the run's side, as it was before the merge
+
+    def apply(self, state: State, event: Event) -> None:
+        head = state.head
+        require(not head.is_fixed, "the candidate is fixed by now")
+        earlier = head.conflict or Conflict([], [], None)
+        paths = sorted({*earlier.paths, *self.paths})
+        head.conflict = Conflict(paths, [*earlier.labels, *self.labels], head.tree)
+
+
+class ConflictSettled(PlanFact, frozen=True):
+    type = "conflict.settled"
+
+    def apply(self, state: State, event: Event) -> None:
+        require(state.head.conflict, "there is no conflict")
+        state.head.conflict = None
+
+
+def takes_a_change(plan: Plan) -> bool:
+    """Whether a person may set the candidate.
+
+    Otherwise a release profile would ship any branch, and one of tests alone would verify any.
+    """
+    first_outside = next((step for step in plan.steps if step.acts_outside), None)
+    return isinstance(first_outside, Land) or any(step.changes_candidate for step in plan.steps)
+
+
+def check_takes_a_change(plan: Plan, *, is_own_work: bool) -> None:
+    """`is_own_work`: the change began in a work step of this profile, and not with a person.
+
+    A release profile may have a work step too, for its build.
+    """
+    first_outside = next((step for step in plan.steps if step.acts_outside), None)
+    is_reviewed = change_checkpoints(plan, before=first_outside.name if first_outside else None)
+    is_guarded = is_own_work or is_reviewed or isinstance(first_outside, Land)
+    if not (takes_a_change(plan) and is_guarded):
+        raise Usage(
+            f"profile {plan.profile!r} takes no change from a person: it could ship or verify work "
+            "that never landed, or that nobody reviewed",
+            "choose a profile that tests, reviews and lands, with --profile",
+        )
+
+
+def check_profile_changes(plan: Plan, place: Place) -> None:
+    if plan.allow_profile_changes is not True:
+        return
+    land = land_step(plan)
+    reviewed = land and change_checkpoints(plan, before=land.name)
+    if not reviewed or any(step.changes_candidate for step in plan.steps):
+        raise place.at("allowProfileChanges").invalid(
+            "it is only for a profile with no work step, and a checkpoint before its land step",
+            "give changes to .foundry/ a profile of their own, with a checkpoint and a land step",
+        )
+
+
+def edit_refusal(state: State) -> FoundryError | None:
+    """Why the run's candidate cannot be changed now, if it cannot."""
+    head = state.head
+    if state.plan.is_external:
+        return Usage(
+            f"run {head.id} is driven by its own program, and has no candidate",
+            "run that program again",
+        )
+    if head.reserved and head.can_go_on:
+        return in_doubt(state.head, next(iter(head.reserved)))
+    if (head.landed and not has_open_pull_request(state)) or not head.can_go_on:
+        why = "has landed already" if head.landed else f"has ended ({head.outcome})"
+        hint = Hint("to carry its work into a new run", f"git foundry fork {head.id}")
+        if head.landed:
+            hint = Hint("for a further change", "git foundry run --from BRANCH")
+        return Usage(f"run {head.id} {why}, so its candidate stays as it is", hint)
+    return None
+
+
+def for_other_trees(state: State) -> list[Step]:
+    """The outside steps, and the outputs that they are given, that were made for another tree."""
+    plan, head = state.plan, state.head
+    takers = outside_steps_but_landing(plan)
+    given = {
+        s.name for last in takers[-1:] for s in plan.before(last.name) if head.steps[s.name].outputs
+    }
+    for step in plan.steps_of(Checkpoint):  # what a person approves as outputs, such as a plan
+        given -= {s.name for s in plan.before(step.name)} if step.covers == "outputs" else set()
+    wanted = (step for step in plan.steps if step.acts_outside or step.name in given)
+    return [step for step in wanted if head.steps[step.name].made_for not in (None, head.tree)]
+
+
+def revisions_for(head: Head, tree: Oid | None) -> list[RevisionLink]:
+    """What the run has published from exactly that tree."""
+    return [
+        done.revision for done in head.steps.values() if done.revision and done.made_for == tree
+    ]
+
+
+def profile_changed(state: State, why: str) -> ProfileChanged:
+    head = state.head
+    return ProfileChanged(
+        f"run {head.id} would not verify, so it goes no further: {why}",
+        Hint("to carry its work into a run under today's profile", fork_command(head)),
+    )
+
+
+def rebase_refusal(state: State) -> FoundryError | None:
+    """Why the run cannot be rebased now, if it cannot."""
+    head = state.head
+    if not head.can_go_on:
+        return ended(head)
+    if head.reserved:
+        return in_doubt(state.head, next(iter(head.reserved)))
+    if (head.landed and not has_open_pull_request(state)) or target_branch(state.plan) is None:
+        why = "has landed already" if head.landed else "has no target branch"
+        return Usage(
+            f"run {head.id} {why}, so it cannot be rebased",
+            Hint(command=f"git foundry status {head.id}"),
+        )
+    return None
+
+
+def reopening(state: State) -> list[Fact]:
+    """What must be recorded before the candidate of a failed or a pushed run may change."""
+    facts: list[Fact] = [RunReopened()] if state.head.outcome else []
+    if has_open_pull_request(state) and (land := land_step(state.plan)):
+        facts.append(LandingReopened(land.name))
+    return facts

@@ -1,0 +1,90 @@
+"""The events of a plan that belong to no one kind of step."""
+
+from foundry_git.base.errors import require
+from foundry_git.base.ids import Name, Oid
+from foundry_git.plan.state import PlanFact, State
+from foundry_git.plan.step import Step
+from foundry_git.store.events import Event
+from foundry_git.store.state import Problem
+
+
+class RunForked(PlanFact, frozen=True):
+    type = "run.forked"
+    may_seal = True
+
+    parent: Name
+
+    def apply(self, state: State, event: Event) -> None:
+        require(event.token == 0 and not state.head.parent, "a run gets its parent as it is sealed")
+        state.head.parent = self.parent
+
+
+class StepStarted(PlanFact, frozen=True):
+    type = "step.started"
+    keeps_prediction = True
+    step: Name
+    attempt: int
+
+    def apply(self, state: State, event: Event) -> None:
+        step, done = state.step(self.step, Step)
+        require(not step.is_gated, "that step is reserved or requested, not started")
+        require(not (state.head.prediction and step.changes_candidate), "its base is predicted")
+        require(self.attempt == done.attempts + 1, "attempts rise by one")
+        require(done.status != "succeeded", "a step that has succeeded does not start again")
+        require(
+            step.may_start(state.head, state.plan.before(step.name)), "it is not this step's turn"
+        )
+        done.status, done.attempts = "running", self.attempt
+
+
+class StepInterrupted(PlanFact, frozen=True):
+    type = "step.interrupted"
+    keeps_prediction = True
+    step: Name
+    attempt: int
+
+    def apply(self, state: State, event: Event) -> None:
+        step, done = state.running(self.step, self.attempt, Step)
+        require(not step.acts_outside, "outside work that is cut short stays in doubt")
+        done.status = "interrupted"
+
+
+class StepFailed(PlanFact, frozen=True):
+    type = "step.failed"
+    keeps_prediction = True
+    step: Name
+    problem: Problem
+    log: Oid | None = None
+
+    def apply(self, state: State, event: Event) -> None:
+        step, done = state.step(self.step, Step)
+        require(done.status not in ("succeeded", "waiting"), "that step has done its part")
+        done.status = "failed"
+        if step.acts_outside:
+            done.retries = 0
+        if not state.head.prediction:  # there it is not yet the run's fault
+            state.head.problem = state.head.problem or self.problem
+
+
+class RunReopened(PlanFact, frozen=True):
+    type = "run.reopened"
+    may_follow_the_end = True
+
+    def apply(self, state: State, event: Event) -> None:
+        head = state.head
+        require(not state.plan.is_external, "a run without a profile ends for good")
+        require(head.outcome == "failed", "only a failed run reopens")
+        head.outcome = head.problem = None
+        head.forgive_failures()
+
+
+class RebaseChosen(PlanFact, frozen=True):
+    """A person has asked for `--rebase`, in this command and in all later ones."""
+
+    type = "rebase.chosen"
+
+    def apply(self, state: State, event: Event) -> None:
+        state.head.rebases = True
+
+
+ALWAYS_REBASE = RebaseChosen()

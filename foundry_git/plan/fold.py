@@ -1,0 +1,160 @@
+"""The rules that plans add to the store's fold."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from foundry_git.base import codec, limits
+from foundry_git.base.errors import FSCK_HINT, Integrity, require
+from foundry_git.base.ids import Digest, digest_of
+from foundry_git.plan import candidate, events, queue, sharing, stack  # noqa: F401 (they define facts)
+from foundry_git.plan.candidate import check_profile_changes
+from foundry_git.plan.head import Head, StepState
+from foundry_git.plan.key_checks import Place
+from foundry_git.plan.kinds import KINDS
+from foundry_git.plan.kinds.effect import Effect
+from foundry_git.plan.plan import Plan
+from foundry_git.plan.schedule import require_gate
+from foundry_git.plan.state import PlanFact, State
+from foundry_git.plan.step import Step, check_steps
+from foundry_git.store.effect_events import (
+    EffectAbandoned,
+    EffectCompleted,
+    EffectReserved,
+    EffectRetried,
+)
+from foundry_git.store.events import (
+    Custom,
+    Fact,
+    LeaseAcquired,
+    LeaseReleased,
+    RunFinished,
+    RunSealed,
+    RunStopped,
+)
+from foundry_git.store.fold import Fold
+
+
+def step_request_digest(head: Head, step: Step) -> Digest:
+    """The request digest under which an outside step is reserved."""
+    return digest_of(codec.encode([head.plan_digest, step.name, head.tree]))
+
+
+def _start_attempt(state: State, key: str) -> Step:
+    step, done = state.step(key, Step)
+    require(step.acts_outside, f"the plan has no such step {key!r}")
+    require_gate(state, step.name)
+    require(not state.head.stacked_on, "its base has not landed")
+    require(not (state.head.landed and state.head.is_held), "an earlier landing has its turn")
+    done.status = "running"
+    done.attempts += 1
+    if isinstance(step, Effect) and step.retries:
+        done.retries += 1  # as it starts, so that a try which is killed counts too
+    return step
+
+
+class _StoredPlan(Plan, frozen=True):
+    steps: tuple[dict[str, Any], ...] = ()  # type: ignore[assignment]
+
+
+def plan_of(fact: RunSealed) -> Plan:
+    require(digest_of(bytes(fact.plan)) == fact.plan_digest, "its plan does not match its digest")
+    what = f"the plan of run {fact.id}"
+    stored = codec.decode(fact.plan, _StoredPlan, what)
+    try:
+        steps = tuple(msgspec.convert(step, KINDS[step["kind"]]) for step in stored.steps)
+    except (KeyError, TypeError, msgspec.ValidationError) as cause:
+        raise Integrity(f"{what} has a damaged step: {str(cause)[:200]}", FSCK_HINT) from None
+    fields = msgspec.structs.asdict(stored)
+    fields["steps"] = steps
+    return Plan(**fields)
+
+
+def check_plan(plan: Plan) -> None:
+    """What the rules of events take for granted."""
+    require(len(plan.steps) <= limits.STEPS, "its plan has too many steps")
+    require(not (plan.is_external and plan.steps), "a plan without a profile has no steps")
+    codec.check_plain(plan.custom, "its plan")
+    check_steps(plan.steps, Place("its plan"))
+    check_profile_changes(plan, Place("its plan"))
+
+
+class PlanFold(Fold[Head, State]):
+    layout = 9
+    head_type = Head
+
+    def first_state(self, sealed: RunSealed, fields: dict[str, Any]) -> State:
+        plan = plan_of(sealed)
+        check_plan(plan)
+        steps = {step.name: StepState() for step in plan.steps}
+        head = Head(**fields, base=plan.sealed_base, candidate=plan.sealed_base, steps=steps)
+        return State(plan=plan, head=head)
+
+    def state_of(self, head: Head, sealed: RunSealed) -> State:
+        return State(plan=plan_of(sealed), head=head)
+
+    def before_progress(self, state: State, fact: Fact) -> None:
+        head = state.head
+        require(not head.is_closed, "the run has moved to another host")
+        if head.prediction and not (isinstance(fact, PlanFact) and fact.keeps_prediction):
+            head.drop_prediction()
+
+    def after(self, state: State, fact: Fact) -> None:
+        if state.head.format < 3:
+            _read_disguised(state, fact)
+        if not state.plan.is_external:
+            _move_steps(state, fact)
+
+
+FOLD = PlanFold(PlanFact.__subclasses__())
+
+
+def _read_disguised(state: State, fact: Fact) -> None:
+    """Read the three facts that formats 1 and 2 stored as other events."""
+    match fact:
+        case LeaseAcquired():  # one that never ends stands for `run.moved`
+            state.head.is_closed = fact.expires_at == datetime(9998, 1, 1, tzinfo=UTC)
+        case LeaseReleased():  # `run.arrived`
+            state.head.is_closed = False
+        case Custom(name="x.foundry.rebase") if not state.plan.is_external:  # `rebase.chosen`
+            state.head.rebases = True
+
+
+def _move_steps(state: State, fact: Fact) -> None:
+    """Apply one of the store's own events to the steps. An outside step is an effect."""
+    head = state.head
+    match fact:
+        case EffectReserved():
+            step = _start_attempt(state, fact.key)
+            is_for_this_tree = fact.request_digest == step_request_digest(head, step)
+            require(is_for_this_tree, "it is for another tree")
+        case EffectRetried():
+            require(_start_attempt(state, fact.key).is_repeatable(), "the step is not idempotent")
+        case EffectCompleted():
+            step, done = state.step(fact.key, Step)
+            done.status, done.outputs = "succeeded", fact.outputs
+            done.tree = done.made_for = head.tree
+            step.completed(head, fact.revision)
+        case EffectAbandoned():
+            head.steps[fact.key].status = "pending"
+        case RunStopped(status="blocked"):  # a person resumes it, and that earns the retries anew
+            for name in head.steps.keys() & head.reserved.keys():
+                head.steps[name].retries = 0
+        case RunFinished():
+            _finish(state, fact)
+
+
+def _finish(state: State, fact: RunFinished) -> None:
+    head = state.head
+    if fact.status == "succeeded":
+        require_gate(state, None)
+        require(not head.stacked_on, "its base has not landed")
+    if fact.status == "failed":
+        require(head.problem, "no step has failed")
+    head.request = head.question = None
+    for step in state.plan.steps:
+        done = head.steps[step.name]
+        # A landing that awaits its merge has happened, so it must not look interrupted.
+        if done.status == "running" or (done.status == "waiting" and not step.acts_outside):
+            done.status = "interrupted"

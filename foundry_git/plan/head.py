@@ -1,0 +1,218 @@
+"""Where a run stands: what its events add up to."""
+
+from datetime import datetime
+from typing import Literal, Self
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from foundry_git.base.codec import Record, encode
+from foundry_git.base.errors import Hint
+from foundry_git.base.ids import Digest, Name, Oid, digest_of
+from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.state import CoreHead, Problem
+
+StepStatus = Literal["pending", "running", "interrupted", "waiting", "succeeded", "failed"]
+
+
+ReturnReason = Literal["conflict", "protected", "reply", "repeat"]
+#: How far the run that another builds on has come.
+ParentStage = Literal["working", "unapproved", "approved"]
+
+
+class Request(Record, frozen=True):
+    """Everything that an approval stands for."""
+
+    run: Name
+    origin: Digest  # the run's first event, so that no other run can reuse a signature
+    step: Name
+    attempt: int
+    plan_digest: Digest
+    base: Oid
+    tree: Oid
+    test_result_digests: dict[str, Digest]
+    outputs: dict[str, Oid]
+
+    @property
+    def digest(self) -> Digest:
+        return digest_of(encode(self))
+
+
+class Feedback(Struct):
+    """Why a work step runs again: a failed attempt of a test, or else `text`."""
+
+    text: str
+    step: str | None = None
+    attempt: int = 0
+    log: Oid | None = None
+    reason: ReturnReason | None = None
+
+
+class Signature(Struct, frozen=True):
+    """One of several that a checkpoint needs."""
+
+    signer: str  # the principal, as the signer's own clone found it. The gate finds it again
+    by: str
+    time: datetime
+    signature: str
+
+
+class Approval(Struct):
+    request: Request
+    by: str
+    time: datetime
+    signature: str | None
+    #: Where several were needed: all of them. The fields above are then the last one's.
+    signatures: tuple[Signature, ...] = ()
+
+    @property
+    def approvers(self) -> list[str]:
+        return [one.by for one in self.signatures] or [self.by]
+
+
+class Conflict(Struct):
+    """A rebase's conflict, from when it is marked in the candidate until no mark is left."""
+
+    paths: list[str]  # the first of them, to show
+    #: The commit ids in its marks: the target's side, then the run's, for each rebase.
+    labels: list[Oid]
+    tree: Oid | None  # as it was marked
+
+
+class StepState(Struct, omit_defaults=True):
+    status: StepStatus = "pending"
+    attempts: int = 0
+    failures: int = 0  # since a person last stepped in, or the base last moved
+    tree: Oid | None = None  # what its last result or approval is for
+    test_result: Oid | None = None
+    test_result_digest: Digest | None = None
+    outputs: Oid | None = None
+    feedback: list[Feedback] = field(default_factory=list)
+    approval: Approval | None = None
+    signatures: tuple[Signature, ...] = ()  # of its open request, while more are needed
+    revision: RevisionLink | None = None
+    #: The tree that its outputs, its publication or its outside work came from.
+    made_for: Oid | None = None
+    #: An approval that a new candidate has withdrawn. It may yet be carried.
+    earlier_approval: Approval | None = None
+    #: Its approval was carried, or its test skipped. The gate works that out again.
+    is_spared: bool = False
+    #: A test's failed tries, or an effect's started ones, since it passed or was given up on.
+    retries: int = 0
+
+    def copy(self) -> "StepState":
+        return replace(self, feedback=[*self.feedback])
+
+
+class Parent(Struct, frozen=True):
+    """The run whose candidate is this run's base."""
+
+    run: str
+    stage: ParentStage
+
+
+class Prediction(Struct, frozen=True):
+    """While a run is tested ahead on another's candidate: all that it had before."""
+
+    base: Oid
+    candidate: Oid
+    tree: Oid | None
+    steps: dict[str, StepState]
+
+
+class Head(CoreHead, kw_only=True):
+    """Where a run stands in its plan. `tree` is the candidate's."""
+
+    candidate: Oid  # the base, until a work step changes something
+    remote: str | None = None
+    is_closed: bool = False  # it is on its way to `remote`, from another host
+    landed: bool = False
+    steps: dict[str, StepState] = field(default_factory=dict)
+    predecessors: dict[str, Digest | None] = field(default_factory=dict)
+    request: Request | None = None
+    problem: Problem | None = None  # why the run failed, or is about to
+    conflict: Conflict | None = None
+    question: str | None = None  # of the work step that is waiting
+    ignored: tuple[str, ...] = ()  # new files that work left out of the candidate
+    parent: str | None = None  # the run that this one is a fork of
+    source: Oid | None = None  # the commit whose change it started with
+    message: str | None = None  # a person's own, for the commit
+    ready_to_land: Oid | None = None  # the candidate, once its hooks have run and it is signed
+    #: Where the plan was last found unchanged, if that is not the sealed base.
+    plan_base: Oid | None = None
+    rebases: bool = False  # a person asked for --rebase, once and for all
+    started_after: str | None = None  # the run that --after named
+    stacked_on: Parent | None = None  # until that run has landed
+    prediction: Prediction | None = None
+    was_in_queue: bool = False
+    lands_after: str | None = None  # the run that the queue landed before it
+    is_held: bool = False  # its steps after landing wait for that run to end
+    #: While its pull request is being changed: the commits that the branch may be replaced at.
+    pushed: tuple[Oid, ...] = ()
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether it has not ended for good. A failed run can be resumed."""
+        return self.outcome in (None, "failed")
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the candidate has gone out into the world, or may have."""
+        return self.landed or bool(self.reserved)
+
+    def has_succeeded(self, step: str) -> bool:
+        return self.steps[step].status == "succeeded"
+
+    def has_conflict_for(self, step: str) -> bool:
+        """Whether that step has yet to answer the open conflict."""
+        return bool(self.conflict) and any(
+            f.reason == "conflict" for f in self.steps[step].feedback
+        )
+
+    def forgive_failures(self) -> None:
+        for done in self.steps.values():
+            done.failures = 0
+
+    def drop_prediction(self) -> None:
+        """Go back to its own base and candidate, with the evidence that they had."""
+        if before := self.prediction:
+            self.base, self.candidate, self.tree = before.base, before.candidate, before.tree
+            self.steps = {
+                name: replace(done.copy(), attempts=self.steps[name].attempts)
+                for name, done in before.steps.items()
+            }
+            self.prediction = None
+
+    def copy(self) -> Self:
+        head = CoreHead.copy(self)
+        head.steps = {name: done.copy() for name, done in self.steps.items()}
+        head.predecessors = {**self.predecessors}
+        return head
+
+    @property
+    def is_resumable(self) -> bool:
+        return bool(self.steps)
+
+    @property
+    def arbiter(self) -> str | None:
+        return self.remote
+
+    def trailers(self) -> str:
+        if self.candidate == self.base:
+            return ""
+        return f"{CANDIDATE_TRAILER}: {self.base} {self.candidate} {self.tree}\n"
+
+    def new_run_hint(self) -> Hint:
+        if not self.steps:
+            return CoreHead.new_run_hint(self)
+        if self.outcome == "succeeded":
+            return Hint("to start a new one", 'git foundry run "what to do"')
+        return Hint("to carry its work into a new run", fork_command(self))
+
+
+def fork_command(head: Head) -> str:
+    return f"git foundry fork {head.id}" + " --replace" * head.can_go_on
+
+
+#: A trailer on a flush's last commit: "<base> <candidate> <tree>". It only helps to find a run.
+CANDIDATE_TRAILER = "Foundry-Candidate"

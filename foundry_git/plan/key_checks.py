@@ -1,0 +1,277 @@
+"""Checks of single values. Each returns the value in the form that the plan stores."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from foundry_git.base import ids, limits
+from foundry_git.base.errors import ConfigInvalid, FoundryError, Hint
+from foundry_git.base.text import DURATION_RULE, did_you_mean, one_line, parse_duration
+from foundry_git.plan.params import PARAM_NAME, PLACEHOLDER
+
+
+def quoted(text: str) -> str:
+    """A user's text, short and harmless enough for a message."""
+    return repr(text if len(text) <= 120 else text[:117] + "...")
+
+
+class Place(NamedTuple):
+    """A file, the profile or step in it, and the key."""
+
+    owner: str
+    key: str = ""
+
+    def within(self, owner: str) -> "Place":
+        return Place(f"{self.owner}, {owner}")
+
+    def of_step(self, name: str) -> "Place":
+        return self.within(f"step {name!r}")
+
+    def at(self, key: str) -> "Place":
+        return Place(self.owner, f"{self.key}.{key}" if self.key else key)
+
+    def __str__(self) -> str:
+        return one_line(f"{self.owner}, key {quoted(self.key)}" if self.key else self.owner)
+
+    def invalid(self, problem: str, hint: Hint | str) -> ConfigInvalid:
+        return ConfigInvalid(f"{self}: {problem}", hint)
+
+
+#: Linux refuses one argument or variable of 128 KiB; this leaves room for what wraps a command.
+COMMAND_BYTES = 64 * limits.KIB
+PATH_BYTES = 1024
+VALUE_BYTES = 16 * limits.KIB
+VARIABLE_PATTERN = r"^[A-Za-z_][A-Za-z0-9_]{0,254}\Z"
+GENERATION = 2
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_NOT_IN_BRANCH = re.compile(
+    r"[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|//|^[-/.]|/\.|\.lock(?:/|\Z)|[/.]\Z|^(?:@|HEAD|)\Z"
+)
+_MAGIC = ("top", "literal", "glob", "icase", "exclude")
+
+
+def name(text: str, place: Place) -> str:
+    if not ids.is_name(text):
+        raise place.invalid(f"{quoted(text)} is not a valid name", ids.NAME_RULE)
+    return text
+
+
+def or_template(check: Callable[[str, Place], str]) -> Callable[[str, Place], str]:
+    """Text with a `{NAME}` in it is checked later, once the profile's parameters are known."""
+    return lambda text, place: text if PLACEHOLDER.search(text) else check(text, place)
+
+
+def param_name(text: str, place: Place) -> str:
+    if not re.fullmatch(PARAM_NAME, text):
+        raise place.invalid(
+            f"{quoted(text)} is not a valid name for a parameter",
+            "use up to 64 letters, digits, '_' and '-', and start with a letter",
+        )
+    if text == "run":
+        raise place.invalid("{run} stands for the run's id", "choose another name than 'run'")
+    return text
+
+
+def param_value(text: str, place: Place) -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise place.invalid("is not valid Unicode text", "give it as UTF-8")
+    limits.check_size(str(place), len(text.encode()), VALUE_BYTES, "commit the text as a file")
+    # What "$(cat FILE)" leaves of a file from Windows. Nobody would see it in a version.
+    if text.startswith("\ufeff") or text.endswith("\r"):
+        what = "ends in a carriage return" if text.endswith("\r") else "has a byte order mark"
+        raise place.invalid(f"{quoted(text)} {what}", "remove it")
+    return argument(text, place)
+
+
+def pattern(text: str, place: Place) -> str:
+    limits.check_size(str(place), len(text), PATH_BYTES, "shorten it")
+    hint = "write a Python regular expression in 'single quotes', such as '[0-9]+[.][0-9]+'"
+    if re.search(r"\[:[a-z]+:\]", text):  # Python would read it as a set of those letters
+        raise place.invalid("classes such as [:digit:] are not supported", hint)
+    try:
+        re.compile(text, re.ASCII)
+    except (re.error, OverflowError, RecursionError, ValueError) as cause:
+        raise place.invalid(f"{quoted(text)} is not a pattern: {cause}", hint) from None
+    return text
+
+
+def argument(text: str, place: Place) -> str:
+    """Text that is handed to a process."""
+    if "\0" in text:
+        raise place.invalid("holds a NUL character", "remove it; no command can be given one")
+    limits.check_size(str(place), len(text.encode()), COMMAND_BYTES, "move the text into a file")
+    return text
+
+
+def command(text: str, place: Place) -> str:
+    if not text.strip():
+        raise place.invalid("the command is empty", "write a shell command")
+    return argument(text, place)
+
+
+def message(text: str, place: Place) -> str:
+    limits.check_size(str(place), len(text.encode()), limits.MESSAGE_BYTES, "shorten it")
+    return text
+
+
+def principal(text: str, place: Place) -> str:
+    if not re.fullmatch(r"[^\x00-\x1f\x7f-\x9f,*?!\"]{1,255}", text) or text != text.strip():
+        raise place.invalid(
+            f"{quoted(text)} is not the name of one signer",
+            "list each principal of .foundry/allowed_signers by itself, with no wildcard",
+        )
+    return text
+
+
+def variable(text: str, place: Place) -> str:
+    if not re.match(VARIABLE_PATTERN, text):
+        # What follows '=' may be a secret, so it is not repeated.
+        shown = re.sub(r"(?s)=.*", "=...", text)
+        raise place.invalid(
+            f"{quoted(shown)} is not the name of a variable",
+            "give only the name: letters, digits and '_', not starting with a digit",
+        )
+    if text.startswith("GIT_FOUNDRY_"):
+        raise place.invalid(
+            f"{quoted(text)} is reserved", "choose a name that does not start with GIT_FOUNDRY_"
+        )
+    return text
+
+
+def duration(text: str, place: Place) -> str:
+    try:
+        duration_s = parse_duration(text)
+    except FoundryError as cause:
+        raise place.invalid(cause.message, cause.hint) from None
+    if duration_s <= 0:
+        raise place.invalid("must be longer than zero", DURATION_RULE)
+    return text
+
+
+def path(text: str, place: Place) -> str:
+    """A path below the repository's root, without './' or a final slash."""
+    parts = _parts(text, place)
+    if not parts:
+        raise place.invalid(f"{quoted(text)} names no file or folder", "give a path, or remove it")
+    if any(part.lower() == ".git" for part in parts):
+        raise place.invalid(f"{quoted(text)} is inside .git", "give a path in the working tree")
+    return "/".join(parts)
+
+
+def outside_path(text: str, place: Place) -> str:
+    if not re.match("/|~/|~$", text):
+        raise place.invalid(
+            f"{quoted(text)} is not a path outside the workspace", "start it with '/' or '~/'"
+        )
+    _parts("./" + text.lstrip("~"), place)
+    if not text.strip("/."):
+        raise place.invalid(f"{quoted(text)} is the whole machine", "name the folders one by one")
+    return text
+
+
+def _parts(text: str, place: Place) -> list[str]:
+    limits.check_size(str(place), len(text.encode()), PATH_BYTES, "use a shorter path")
+    if _CONTROL.search(text):
+        raise place.invalid(
+            f"{quoted(text)} holds a control character", "remove it, and separate folders with '/'"
+        )
+    parts = [part for part in text.split("/") if part not in ("", ".")]
+    if text.startswith(("/", "~/")) or ".." in parts:
+        raise place.invalid(
+            f"{quoted(text)} may lead outside the repository",
+            "give a relative path, without '..' or a leading '/' or '~'",
+        )
+    return parts
+
+
+def output(text: str, place: Place) -> str:
+    cleaned = path(text, place)
+    if "/" not in cleaned:
+        raise place.invalid(
+            f"{quoted(text)} does not name both a step and a file",
+            'write "<step>/<file>", for a file that the step writes into $GIT_FOUNDRY_OUT',
+        )
+    return cleaned
+
+
+def pathspec(text: str, place: Place) -> str:
+    magic, pattern = _split_magic(text, place)
+    if not pattern.strip():
+        raise place.invalid(f"{quoted(text)} names no path", 'give a path, or "." for everything')
+    parts = _parts(pattern, place)
+    if "exclude" in magic and parts[:1] == [".foundry"]:
+        raise place.invalid(".foundry is always protected", f"remove {quoted(text)}")
+    # Git accepts these, but they would match nothing, and so protect nothing.
+    if text.startswith("!"):
+        raise place.invalid(
+            f"{quoted(text)} is an ignore pattern, not a pathspec",
+            f"to leave it out, write {quoted(':' + text)}",
+        )
+    if "top" in magic and pattern.rstrip("/") != "/".join(parts):
+        raise place.invalid(f"{quoted(text)} would match nothing", "remove the './' or '//'")
+    return text
+
+
+def _split_magic(text: str, place: Place) -> tuple[list[str], str]:
+    if found := re.match(r":\(([^)]*)\)", text):
+        magic = found[1].split(",")
+    elif found := re.match(r":([/!^]*):?(?![(\"#%&',;<=>@_`~-])", text):
+        magic = ["top" if sign == "/" else "exclude" for sign in found[1]]
+    elif text.startswith(":"):
+        raise place.invalid(f"{quoted(text)} is not a pathspec", 'write it like ":(glob)**/*.sh"')
+    else:
+        return [], text
+    for word in magic:
+        if word not in _MAGIC:
+            raise place.invalid(
+                f"the pathspec magic {quoted(word)} is not supported",
+                f"{did_you_mean(word, _MAGIC)}use {', '.join(_MAGIC)}",
+            )
+    if "glob" in magic and "literal" in magic:
+        raise place.invalid(f"{quoted(text)} is both glob and literal", "keep one of the two")
+    return magic, text[found.end() :]
+
+
+def is_branch(text: str) -> bool:
+    return not _NOT_IN_BRANCH.search(text)
+
+
+def branch(text: str, place: Place) -> str:
+    if "{run}" in text:
+        raise place.invalid("{run} does not expand here", "name one existing branch")
+    return branch_template(text, place)
+
+
+def branch_template(text: str, place: Place) -> str:
+    expanded = text.replace("{run}", "run")
+    if "${run}" in text or re.search("[{}]", expanded):
+        raise place.invalid(
+            f"{quoted(text)} has an unknown placeholder", "only a land step's {run} expands"
+        )
+    if text.startswith("refs/"):
+        raise place.invalid(f"{quoted(text)} is a full ref", 'give the short name, such as "main"')
+    # A ref is a file name, with ".lock" added while it moves.
+    longest = max(len(part.encode(errors="replace")) for part in expanded.split("/"))
+    if not is_branch(expanded) or longest > 250 or len(expanded) > PATH_BYTES:
+        raise place.invalid(
+            f"{quoted(text)} is not a valid branch name",
+            "use a name that `git check-ref-format --branch` accepts",
+        )
+    return text
+
+
+def commit_id(text: str, place: Place) -> str:
+    if not re.match(ids.OID_PATTERN, text.lower()):
+        raise place.invalid(
+            f"{quoted(text)} is not a full commit id",
+            "give every hex digit; `git foundry overlay pin FILE` pins a generation 2 overlay",
+        )
+    return text.lower()
+
+
+def digest(text: str, place: Place) -> str:
+    try:
+        return ids.parse_digest("the value", text)
+    except FoundryError as cause:
+        raise place.invalid(cause.message, cause.hint) from None

@@ -1,0 +1,174 @@
+"""The land step moves a branch to the candidate, and may then wait for a pull request's merge."""
+
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+from msgspec.structs import replace
+
+from foundry_git.base.errors import Usage, require
+from foundry_git.base.ids import Oid, short
+from foundry_git.plan import key_checks, keys
+from foundry_git.plan.head import Head
+from foundry_git.plan.key_checks import Place, quoted
+from foundry_git.plan.keys import StepKeys, checked, key
+from foundry_git.plan.plan import Plan
+from foundry_git.plan.schedule import has_work_left
+from foundry_git.plan.state import PlanFact, State
+from foundry_git.plan.step import Step
+from foundry_git.store.events import Event
+from foundry_git.store.revision_records import RevisionLink
+
+BranchTemplate = Annotated[
+    str,
+    checked(key_checks.or_template(key_checks.branch_template), minLength=1),
+    key("By default, the branch that the run started from. {run} is its id.", '"main"'),
+]
+
+
+class LandKeys(StepKeys, frozen=True, kw_only=True, tag="land"):
+    """Moves a branch to the candidate."""
+
+    branch: BranchTemplate | None = None
+    merged_into: (
+        Annotated[keys.Branch, key("Wait until this branch holds the change.", '"main"')] | None
+    ) = None
+    commit_hooks: Annotated[
+        bool, key("Run the prepare-commit-msg and commit-msg hooks on the message.", "true")
+    ] = False
+    signoff: Annotated[bool, key("Add the committer's Signed-off-by trailer.", "true")] = False
+    rebase: Annotated[bool, key("Always act as with --rebase.", "true")] = False
+
+
+class Land(Step, frozen=True):
+    branch: str = ""  # may hold {run}
+    merged_into: str | None = None
+    commit_hooks: bool = False
+    signoff: bool = False
+    rebase: bool = False
+
+    keys = LandKeys
+    acts_outside = True
+    awaits = "await-merge"
+
+    @property
+    def owns_branch(self) -> bool:
+        return "{run}" in self.branch
+
+    def branch_for(self, run_id: str) -> str:
+        return self.branch.replace("{run}", run_id)
+
+    def check(self, earlier: Sequence[Step], place: Place) -> None:
+        if land := next((step.name for step in earlier if isinstance(step, Land)), None):
+            raise place.invalid(f"step {land!r} already lands", "keep one land step in a profile")
+        if self.merged_into == self.branch:
+            raise place.at("mergedInto").invalid(
+                f"{quoted(self.branch)} is also the branch that this step lands on",
+                'for a pull request, add branch = "foundry/{run}"; otherwise remove mergedInto',
+            )
+
+    def started_from(self, branch: str | None, place: Place) -> Self:
+        if self.branch:
+            return self
+        hint = "start from a branch with --base BRANCH, or give the step a `branch` key"
+        if branch is None:
+            raise Usage(f"{place}: the run starts from no branch, so it has none to land on", hint)
+        if "{run}" in branch or not key_checks.is_branch(branch):
+            raise Usage(f"{place}: cannot land on a branch named {quoted(branch)}", hint)
+        return replace(self, branch=branch)
+
+    def candidate_changed(self, head: Head) -> None:
+        """It is never undone: after it, only the merge of its branch changes the candidate."""
+
+    def is_repeatable(self) -> bool:
+        return True  # it is a compare-and-set
+
+    def completed(self, head: Head, revision: RevisionLink | None) -> None:
+        super().completed(head, revision)
+        head.landed = True
+        if self.merged_into:
+            head.steps[self.name].status = "waiting"
+
+    def action(self, head: Head, earlier: Sequence[Step]) -> str:
+        ref = f"refs/heads/{self.branch_for(head.id)}" + " on the remote" * bool(head.remote)
+        if head.landed:
+            return f"waits until {ref} is merged into {self.merged_into}"
+        to = "the candidate" if has_work_left(head, earlier) else short(head.candidate)
+        then = f", then waits until it is merged into {self.merged_into}" * bool(self.merged_into)
+        if head.pushed:
+            return f"moves {ref} from {short(head.pushed[0])} to {to}{then}"
+        if self.owns_branch:
+            return f"creates {ref} at {to}{then}"
+        return f"moves {ref} from {short(head.base)} to {to}{then}"
+
+    def waiting_text(self, head: Head) -> str:
+        if not head.landed:
+            return super().waiting_text(head)
+        return f"for {self.branch_for(head.id)} to be merged into {self.merged_into}"
+
+    def caption(self, head: Head, outcome: str) -> tuple[str, str]:
+        texts = {
+            "waiting": "waiting for the merge",
+            "succeeded": f"landed as {short(head.candidate)}",
+        }
+        title = f"Land on {self.merged_into or self.branch_for(head.id)}"
+        return title, texts.get(head.steps[self.name].status, outcome)
+
+
+class RunMerged(PlanFact, frozen=True):
+    type = "run.merged"
+    base: Oid
+    candidate: Oid
+    tree: Oid
+
+    def apply(self, state: State, event: Event) -> None:
+        head, land = state.head, land_step(state.plan)
+        require(land and head.steps[land.name].status == "waiting", "no landing awaits a merge")
+        assert land is not None
+        changed, has_moved = self.tree != head.tree, self.base != head.base
+        head.base, head.candidate, head.tree = self.base, self.candidate, self.tree
+        for step in state.plan.steps:
+            if changed or (has_moved and head.steps[step.name].is_spared):
+                step.candidate_changed(head)
+        if changed:
+            head.forgive_failures()
+        head.steps[land.name].status, head.steps[land.name].made_for = "succeeded", self.tree
+
+
+class LandingReopened(PlanFact, frozen=True):
+    """The pull request is to get a new candidate, so the land step is due again."""
+
+    type = "landing.reopened"
+    key: str
+
+    def apply(self, state: State, event: Event) -> None:
+        head, (_, done) = state.head, state.step(self.key, Land)
+        require(has_open_pull_request(state), "no landing awaits a merge")
+        done.status, done.made_for = "pending", None
+        head.landed, head.pushed = False, (head.candidate,)
+        del state.completed[self.key]
+
+
+def has_open_pull_request(state: State) -> bool:
+    land = land_step(state.plan)
+    return bool(land and land.owns_branch and state.head.steps[land.name].status == "waiting")
+
+
+def always_rebases(state: State) -> bool:
+    land = land_step(state.plan)
+    return state.head.rebases or bool(land and land.rebase)
+
+
+def land_step(plan: Plan) -> Land | None:
+    return next(iter(plan.steps_of(Land)), None)
+
+
+def outside_steps_but_landing(plan: Plan) -> list[Step]:
+    return [step for step in plan.steps if step.acts_outside and step != land_step(plan)]
+
+
+def target_branch(plan: Plan) -> str | None:
+    """The branch that the run's change is for, and that a rebase follows."""
+    land = land_step(plan)
+    if land is None:
+        return plan.start_branch
+    return (land.merged_into or plan.start_branch) if land.owns_branch else land.branch

@@ -1,0 +1,108 @@
+"""Stacks: a run whose base is the candidate of another, until that one has landed."""
+
+from collections.abc import Iterable, Sequence
+
+from foundry_git.base.errors import Hint, RefConflict, require
+from foundry_git.base.ids import Name, Oid
+from foundry_git.base.text import some_of
+from foundry_git.plan.head import Head, Parent, ParentStage
+from foundry_git.plan.kinds.checkpoint import change_checkpoints
+from foundry_git.plan.kinds.land import land_step
+from foundry_git.plan.plan import Plan
+from foundry_git.plan.schedule import gate_gap, has_work_left, next_action, resume_command
+from foundry_git.plan.state import PlanFact, State
+from foundry_git.store.events import Event
+
+
+class RunStacked(PlanFact, frozen=True):
+    """Its base is that run's candidate, as last seen. Moving the base takes the run off it."""
+
+    type = "run.stacked"
+    may_seal = True
+    run: Name
+    stage: ParentStage
+    base: Oid
+    tree: Oid  # the base's
+
+    def apply(self, state: State, event: Event) -> None:
+        head = state.head
+        require(not head.is_fixed and not state.plan.is_external, "the base is fixed by now")
+        require(self.run != head.id, "a run cannot build on itself")
+        if event.token == 0 and head.candidate == head.base:
+            head.base, head.candidate, head.tree = self.base, self.base, self.tree
+            head.started_after = self.run
+        require(self.base == head.base, "it is not the run's base")
+        head.stacked_on = Parent(self.run, self.stage)
+
+
+def is_on_its_target(state: State) -> bool:
+    """Whether it has landed; for a pull request, whether that is merged."""
+    land = land_step(state.plan)
+    return state.head.landed and not (
+        land and land.owns_branch and not state.head.has_succeeded(land.name)
+    )
+
+
+def stage_of(state: State) -> ParentStage:
+    """How far a run that has not landed has come, for those that build on it."""
+    plan, head = state.plan, state.head
+    above = head.stacked_on.stage if head.stacked_on else "approved"
+    if head.conflict or has_work_left(head, plan.steps) or above == "working":
+        return "working"
+    return "unapproved" if gate_gap(state, step_after_approval(plan)) else above
+
+
+def step_after_approval(plan: Plan) -> str | None:
+    """The first outside step that follows every approval which the change needs to land."""
+    land = land_step(plan)
+    reviews = change_checkpoints(plan, before=land.name if land else None)
+    later = plan.after(reviews[-1].name) if reviews else plan.steps
+    return next((step.name for step in later if step.acts_outside), None)
+
+
+def awaited_run(state: State) -> str:
+    """In words: what a run whose next action is "await-parent" is waiting for."""
+    head = state.head
+    if head.landed:
+        return f"run {head.lands_after}, which landed before it, to end"
+    if head.prediction or not head.stacked_on:
+        return "the runs ahead of it in the queue"
+    steps = next_action(state.plan, head).steps
+    if steps and not steps[0].acts_outside:
+        what = "finish its work" if head.stacked_on.stage == "working" else "be approved"
+        return f"run {head.stacked_on.run} to {what}"
+    return f"run {head.stacked_on.run} to land"
+
+
+def forks_in_its_place(every_fork: Iterable[Head], run_id: str) -> list[str]:
+    """Of the forks of an ended run, and theirs: one that has landed, or those that still may.
+
+    `every_fork` comes the earliest first.
+    """
+    ended, forks = {run_id}, []
+    for head in every_fork:
+        if head.parent in ended and (head.landed or head.can_go_on):
+            forks.append(head)
+        elif head.parent in ended:
+            ended.add(head.id)
+    return [head.id for head in forks if head.landed][:1] or [head.id for head in forks]
+
+
+def parent_ended(state: State, parent: Head, forks: Sequence[str]) -> RefConflict:
+    """The error of a run whose parent will never land, and has no one fork in its place."""
+    why, resume = f"has ended ({parent.outcome})", resume_command(state)
+    hint = Hint("to bring its change back", f"git foundry fork {parent.id}; {resume}")
+    if forks:
+        why += f", with several forks ({some_of(forks)})"
+        hint = Hint("land one of them, or cancel all but one, then", resume)
+    return parent_gone(state, parent.id, why, hint)
+
+
+def parent_gone(state: State, parent_id: str, why: str, hint: Hint) -> RefConflict:
+    run_id = state.head.id
+    alone = f"git foundry rebase {run_id} && {resume_command(state)}"
+    return RefConflict(
+        f"run {run_id} builds on run {parent_id}, which {why}; its work is kept",
+        hint,
+        Hint("to go on without its change", alone),
+    )

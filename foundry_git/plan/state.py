@@ -1,0 +1,71 @@
+"""A run in memory: its plan, and where it stands."""
+
+from typing import ClassVar, TypeVar
+
+from foundry_git.base.errors import FSCK_HINT, Integrity, require
+from foundry_git.base.ids import Oid
+from foundry_git.plan.head import Head, StepState
+from foundry_git.plan.once import is_once
+from foundry_git.plan.plan import Plan
+from foundry_git.plan.step import Step
+from foundry_git.store.events import Fact
+from foundry_git.store.state import CoreState
+
+S = TypeVar("S", bound=Step)
+
+
+class State(CoreState[Head]):
+    """A run in memory: its plan, and where it stands."""
+
+    plan: Plan
+
+    @property
+    def runs_commands(self) -> bool:
+        return not self.plan.is_external or is_once(self.plan)
+
+    @property
+    def plan_base(self) -> Oid:
+        """The commit of the target branch that the plan follows from."""
+        return self.head.plan_base or self.plan.sealed_base
+
+    def without_prediction(self) -> "State":
+        """The run as its own work left it, even if a queue was killed while testing it ahead."""
+        if self.head.prediction is None:
+            return self
+        head = self.head.copy()
+        head.drop_prediction()
+        return State(plan=self.plan, head=head)
+
+    def step(self, name: str, kind: type[S]) -> tuple[S, StepState]:
+        """The step that an event names, which must be of that kind."""
+        step = self.plan.step(name)
+        if not isinstance(step, kind):
+            raise Integrity(f"the plan has no such step {name!r}", FSCK_HINT)
+        return step, self.head.steps[name]
+
+    def record_outputs(self, name: str, outputs: Oid | None) -> None:
+        self.head.steps[name].outputs = outputs
+        later = self.plan.after(name)
+        for at, step in enumerate(later, 1):
+            step.outputs_recorded(self.head, name, later[at:])
+
+    def set_candidate(self, candidate: Oid, tree: Oid) -> None:
+        self.head.candidate, self.head.tree = candidate, tree
+        for step in self.plan.steps:
+            step.candidate_changed(self.head)
+
+    def running(self, name: str, attempt: int, kind: type[S]) -> tuple[S, StepState]:
+        step, done = self.step(name, kind)
+        require((done.status, done.attempts) == ("running", attempt), "that attempt is not running")
+        return step, done
+
+
+class ArchivedState(State):
+    """A run as its archived events give it. No ledger holds it, and nothing can be added to it."""
+
+
+class PlanFact(Fact, frozen=True):
+    """The data of an event that the store does not know."""
+
+    #: It may happen on a predicted base. Any other event first takes the run back to its own.
+    keeps_prediction: ClassVar[bool] = False

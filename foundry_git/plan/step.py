@@ -1,0 +1,149 @@
+"""A sealed step, and the questions that every kind of step answers. The kinds are in `kinds/`."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Literal, Self
+
+from foundry_git.base.codec import Record
+from foundry_git.base.errors import require
+from foundry_git.base.ids import Name
+from foundry_git.plan.head import Head
+from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import DEFAULT_RUNNER, LogMode, StepKeys
+from foundry_git.store.revision_records import RevisionLink
+
+Verb = Literal[
+    "run",
+    "await-approval",
+    "await-answer",
+    "await-edit",
+    "await-merge",
+    "await-parent",
+    "fail",
+    "succeed",
+    "nothing",
+]
+AWAITING_A_PERSON: tuple[Verb, ...] = ("await-approval", "await-answer", "await-edit")
+
+#: In a command's environment: the Git folder, one on a line, of each repository that is running
+#: it as a work or test step, directly or through nested runs.
+INSIDE_VARIABLE = "GIT_FOUNDRY_INSIDE"
+
+
+class Step(Record, frozen=True, omit_defaults=True):
+    """Defaults are left out of the stored plan, so they and the order of fields are the format."""
+
+    name: Name
+    kind: str
+    runner: str = DEFAULT_RUNNER
+
+    keys: ClassVar[type[StepKeys]]
+    changes_candidate: ClassVar[bool] = False
+    #: The gate must pass before it starts.
+    is_gated: ClassVar[bool] = True
+    #: It cannot be undone, so it runs under a reservation that has its name.
+    acts_outside: ClassVar[bool] = False
+    #: What the run is doing while this step's status is `waiting`.
+    awaits: ClassVar[Verb] = "nothing"
+
+    # Its keys
+
+    def check(self, earlier: Sequence["Step"], place: Place) -> None:
+        """Refuse keys that make no sense together, or after the steps before it."""
+
+    def started_from(self, branch: str | None, place: Place) -> Self:
+        """The step with the defaults that depend on the branch which the run starts from."""
+        return self
+
+    def overlay_keys(self) -> tuple[str, ...]:
+        """The keys that an overlay may change."""
+        return ()
+
+    # Its rules
+
+    def candidate_changed(self, head: Head) -> None:
+        """Discard whatever this step has that was only true of the earlier candidate."""
+        raise NotImplementedError
+
+    def outputs_recorded(self, head: Head, earlier: str, later: Sequence["Step"]) -> None:
+        """The step `earlier` has finished, perhaps with other outputs than before."""
+
+    def gap(self, head: Head) -> str | None:
+        """Why the gate is not satisfied with this step, if it is not."""
+        return None if head.has_succeeded(self.name) else f"step {self.name!r} has not succeeded"
+
+    def may_start(self, head: Head, earlier: Sequence["Step"]) -> bool:
+        return not head.problem and all(head.has_succeeded(step.name) for step in earlier)
+
+    def runs_beside(self, other: "Step") -> bool:
+        return False
+
+    def is_repeatable(self) -> bool:
+        """Whether outside work that is in doubt may simply be done again."""
+        return False
+
+    def has_probe(self) -> bool:
+        """Whether it can find out if outside work that is in doubt has happened."""
+        return False
+
+    def completed(self, head: Head, revision: RevisionLink | None) -> None:
+        """Its outside work has happened."""
+        require(revision is None, "the step does not publish that artifact")
+
+    # How it is described
+
+    def action(self, head: Head, earlier: Sequence["Step"]) -> str:
+        """What it is going to do, such as "tests the candidate"."""
+        raise NotImplementedError
+
+    def commands(self) -> dict[str, str]:
+        """The shell commands that it may run, by key."""
+        return {}
+
+    def waiting_text(self, head: Head) -> str:
+        """The words that follow "waiting" when this step is next."""
+        if self.runner == DEFAULT_RUNNER:
+            return f"to be resumed at {self.name}"
+        return f"for a controller of runner {self.runner} to do {self.name}"
+
+    def caption(self, head: Head, outcome: str) -> tuple[str, str]:
+        """A title and a detail for the report's diagram, given how its last attempt ended."""
+        return self.kind.capitalize() + f" {self.name}" * (self.name != self.kind), outcome
+
+
+class CommandStep(Step, frozen=True):
+    """A step that runs a shell command in a workspace."""
+
+    run: str = ""
+    timeout_s: float = 3600.0
+    env: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+    secrets: tuple[str, ...] = ()
+    log: LogMode = "none"
+    overlaid: bool = False  # an overlay added the step, or set its run, prompt or env
+
+    def has_network(self) -> bool:
+        return True
+
+    def own_values(self) -> dict[str, str]:
+        """What its command is given besides the run's parameters, and in the same way."""
+        return {}
+
+    def check(self, earlier: Sequence[Step], place: Place) -> None:
+        if both := sorted(self.env.keys() & self.secrets):
+            raise place.at("env").invalid(
+                f"{both[0]} is also one of the step's secrets",
+                "remove it from env: a secret's value comes from the controller's environment",
+            )
+
+    def overlay_keys(self) -> tuple[str, ...]:
+        return ("timeout",)
+
+    def commands(self) -> dict[str, str]:
+        return {"run": self.run}
+
+
+def check_steps(steps: Sequence[Step], owner: Place) -> None:
+    for index, step in enumerate(steps):
+        place, earlier = owner.of_step(step.name), steps[:index]
+        if any(other.name == step.name for other in earlier):
+            raise place.invalid("another step has this name", "give each step its own name")
+        step.check(earlier, place)

@@ -1,0 +1,207 @@
+"""The keys of `profiles.toml` and of overlays, apart from those of each kind of step."""
+
+from typing import TYPE_CHECKING, Annotated, Literal, Union
+
+from msgspec import Meta
+
+from foundry_git.base import ids, limits
+from foundry_git.plan import key_checks
+from foundry_git.plan.keys import (
+    DEFAULT_RUNNER,
+    Branch,
+    Command,
+    Env,
+    Isolation,
+    Log,
+    Name,
+    OutsidePath,
+    ParamName,
+    ParamValue,
+    ParamValues,
+    Path,
+    Pathspec,
+    Repair,
+    Run,
+    Runner,
+    Shape,
+    StepKeys,
+    StepName,
+    Timeout,
+    checked,
+    key,
+)
+from foundry_git.plan.kinds import KINDS
+from foundry_git.plan.kinds.test import Attempts, Parallel
+from foundry_git.plan.kinds.work import Prompt
+
+MOST_PARAMS = 50
+
+
+def _each(noun: str) -> Meta:
+    """Errors inside an item say "step 'test'", not where it is in its list or table."""
+    return Meta(extra={"noun": noun})
+
+
+if TYPE_CHECKING:
+    AnyStepKeys = StepKeys
+else:
+    AnyStepKeys = Union[*(kind.keys for kind in KINDS.values())]
+
+
+class Param(Shape, frozen=True, kw_only=True):
+    """A value that a run is started with, and that is sealed in its plan."""
+
+    description: Annotated[
+        str, checked(key_checks.message), key("What the value is for.", '"The version to release"')
+    ] = ""
+    default: Annotated[ParamValue, key("Without one, a value is required.", '"beta"')] | None = None
+    choices: Annotated[ParamValues, key("The values that it may have.", '["beta", "stable"]')] = ()
+    pattern: (
+        Annotated[
+            str,
+            checked(key_checks.pattern),
+            key("A regular expression that the whole value must match.", "'[0-9.]+'"),
+        ]
+        | None
+    ) = None
+
+
+class Profile(Shape, frozen=True, kw_only=True):
+    """A named list of steps."""
+
+    isolation: (
+        Annotated[
+            Isolation,
+            key("What work and test steps may reach. By default, private.", '"sandbox"'),
+        ]
+        | None
+    ) = None
+    writable: Annotated[
+        tuple[OutsidePath, ...],
+        key("Paths outside the workspace that a sandboxed step may write.", '["~/.npm"]'),
+    ] = ()
+    hide: Annotated[
+        tuple[OutsidePath, ...], key("More paths that a sandboxed step may not read.", '["~/.aws"]')
+    ] = ()
+    setup: (
+        Annotated[Command, key("Runs after every fresh or cleaned checkout.", '"npm ci"')] | None
+    ) = None
+    setup_files: Annotated[
+        tuple[Pathspec, ...],
+        key("Git pathspecs that setup reads. They decide when keep is reused.", '["uv.lock"]'),
+    ] = ()
+    teardown: (
+        Annotated[Command, key("Runs after a step, however it ended.", '"docker compose down"')]
+        | None
+    ) = None
+    keep: Annotated[
+        tuple[Path, ...],
+        key("Ignored paths that survive between clean checkouts.", '["node_modules"]'),
+    ] = ()
+    protect: Annotated[
+        tuple[Pathspec, ...],
+        key("Git pathspecs that a run may not change, besides .foundry/.", '["release.sh"]'),
+    ] = ()
+    allow_profile_changes: Annotated[
+        bool, key("The candidate may change .foundry/. It needs a checkpoint, and no work.", "true")
+    ] = False
+    params: Annotated[
+        dict[ParamName, Param],
+        Meta(max_length=MOST_PARAMS),
+        _each("parameter"),
+        key("The values that --param gives, by name."),
+    ] = {}
+    steps: Annotated[
+        tuple[AnyStepKeys, ...],
+        Meta(min_length=1, max_length=limits.STEPS),
+        _each("step"),
+        key("The steps, in order."),
+    ]
+
+
+class Verify(Shape, frozen=True, kw_only=True):
+    """What the hooks and `git foundry verify` require of commits."""
+
+    branches: Annotated[tuple[Branch, ...], key("The protected branches.", '["main"]')] = (
+        "main",
+        "master",
+    )
+    require: Annotated[
+        Literal["foundry", "all"],
+        key("Which commits must verify: those that name a run, or all.", '"all"'),
+    ] = "foundry"
+    profiles: (
+        Annotated[
+            tuple[Name, ...], key("The profiles whose runs count; by default, any.", '["default"]')
+        ]
+        | None
+    ) = None
+    pinned_overlays: Annotated[
+        bool, key("Accept runs whose generation 1 overlay pins an older profile.", "true")
+    ] = False
+
+
+class Profiles(Shape, frozen=True, kw_only=True):
+    """The committed .foundry/profiles.toml."""
+
+    generation: Annotated[Literal[2], key("The version of this file's format.", "2")] = 2
+    profiles: Annotated[dict[Name, Profile], _each("profile"), key("The profiles, by name.")] = {}
+    verify: Verify | None = None
+
+
+class StepChange(Shape, frozen=True, kw_only=True):
+    """What an overlay changes in one of the profile's steps."""
+
+    run: Run | None = None
+    prompt: Prompt | None = None
+    env: Env | None = None
+    timeout: Timeout | None = None
+    attempts: Attempts | None = None
+
+
+class AddedTest(Shape, frozen=True, kw_only=True):
+    """A test step that an overlay adds. It has no `secrets`: only a profile hands those out."""
+
+    name: StepName
+    run: Run
+    runner: Runner = DEFAULT_RUNNER
+    timeout: Timeout = "1h"
+    env: Env = {}
+    log: Log = "tail"
+    repair: Repair | None = None
+    attempts: Attempts | None = None
+    parallel: Parallel = False
+
+
+class Overlay(Shape, frozen=True, kw_only=True):
+    """An adjustment of a profile for one run."""
+
+    generation: Annotated[
+        Literal[1, 2], key("2 follows the profile at the run's base; 1 pins an exact one.", "2")
+    ] = 2
+    profile: Annotated[Name, key("The profile to adjust.", '"default"')] | None = None
+    baseline_ref: (
+        Annotated[
+            str,
+            checked(key_checks.commit_id, pattern=ids.OID_PATTERN),
+            key("Generation 1: the commit whose profiles.toml is used.", '"<commit id>"'),
+        ]
+        | None
+    ) = None
+    baseline_digest: (
+        Annotated[
+            str,
+            checked(key_checks.digest, pattern=ids.DIGEST_PATTERN),
+            key("Generation 1: the digest of that profiles.toml.", '"blake3:<64 hex digits>"'),
+        ]
+        | None
+    ) = None
+    steps: Annotated[
+        dict[Name, StepChange], _each("step"), key("Changes to the profile's steps, by name.")
+    ] = {}
+    tests: Annotated[
+        tuple[AddedTest, ...],
+        Meta(max_length=limits.STEPS),
+        _each("step"),
+        key("Test steps to add after the profile's last test step."),
+    ] = ()

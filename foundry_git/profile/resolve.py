@@ -1,0 +1,286 @@
+"""A profile and an overlay into a plan. Verifiers repeat this, so it depends on bytes alone."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from foundry_git.base import limits
+from foundry_git.base.errors import (
+    BaselineMismatch,
+    ConfigInvalid,
+    FoundryError,
+    Hint,
+    LimitExceeded,
+    NotFound,
+    Usage,
+)
+from foundry_git.base.ids import Digest, Oid, check_name, digest_of, is_name, short
+from foundry_git.base.text import decode, did_you_mean
+from foundry_git.plan.candidate import check_profile_changes
+from foundry_git.plan.key_checks import Place, quoted
+from foundry_git.plan.keys import Isolation
+from foundry_git.plan.kinds.work import Work
+from foundry_git.plan.plan import PROFILES_PATH, Plan
+from foundry_git.plan.step import CommandStep, Step, check_steps
+from foundry_git.profile import file_keys
+from foundry_git.profile.expansion import (
+    as_written,
+    check_templates,
+    expand,
+    expand_overlay,
+    is_fixed,
+    likely_mistakes,
+)
+from foundry_git.profile.overlay import adjust, read_overlay
+from foundry_git.profile.params import Given, check_declarations, values_for
+from foundry_git.profile.toml_file import parse
+from foundry_git.profile.validate import read
+
+DEFAULT_PROFILE = "default"
+#: What `resolve` raises when a profile and an overlay give no plan.
+UNRESOLVED = (BaselineMismatch, ConfigInvalid, LimitExceeded, NotFound, Usage)
+
+#: What a plan stores for a profile's `isolation`, where that is not the key's own value. A plan
+#: from before format 3 is worked out again with the defaults that it was sealed with.
+StoredIsolation = Mapping[Isolation | None, Isolation | msgspec.UnsetType]
+_TODAY: StoredIsolation = {None: "private"}
+_BEFORE_FORMAT_3: StoredIsolation = {None: msgspec.UNSET, "none": msgspec.UNSET}
+
+
+class Source(Protocol):
+    """Committed files and history."""
+
+    def read_file(self, commit: Oid, path: str, limit_bytes: int) -> bytes | None:
+        """None if there is no such regular file. NotFound if the commit is not here."""
+
+    def is_ancestor(self, ancestor: Oid, descendant: Oid) -> bool | None:
+        """None if history is missing."""
+
+
+class OverlayFile(NamedTuple):
+    name: str  # for messages
+    data: bytes
+
+
+class Resolved(NamedTuple):
+    plan: Plan
+    profiles: bytes  # the blob that the plan came from
+    warnings: list[str]
+
+
+def resolve(
+    source: Source,
+    *,
+    story_digest: Digest,
+    base: Oid,
+    start_branch: str | None,
+    profile: str | None,
+    overlay: OverlayFile | None,
+    params: Given | None = None,
+    defaults: StoredIsolation = _TODAY,
+) -> Resolved:
+    """The plan at `base`. Without `profile`, the overlay's is used, or else "default"."""
+    overlay_place = Place(overlay.name if overlay else "")
+    changes = read_overlay(overlay.data, overlay_place) if overlay else file_keys.Overlay()
+    name = _profile_name(profile, changes, overlay_place)
+    baseline = Oid(changes.baseline_ref) if changes.baseline_ref else None
+    if baseline:
+        data = _pinned_profiles(source, baseline, changes.baseline_digest, base, overlay_place)
+    else:
+        data = committed_profiles(source, base)
+    file_place = profiles_place(baseline or base)
+    chosen, warnings = _choose(data, name, file_place)
+    place = file_place.within(f"profile {name!r}")
+    values = values_for(chosen.params, params or Given(), name)
+    steps, left_out, names = expand(chosen, values, place)
+    steps = [step.started_from(start_branch, place.of_step(step.name)) for step in steps]
+    check_steps(steps, place)
+    if overlay:
+        steps = adjust(steps, expand_overlay(changes, names, values, overlay_place), overlay_place)
+    # By path, so that a prompt which many steps share is read once.
+    for path, step in {s.prompt: s for s in steps if isinstance(s, Work) and s.prompt}.items():
+        changed = step.name in changes.steps and changes.steps[step.name].prompt
+        _check_prompt(source, base, path, (overlay_place if changed else place).of_step(step.name))
+    plan = Plan(
+        story_digest=story_digest,
+        sealed_base=base,
+        start_branch=start_branch,
+        profile=name,
+        profiles_digest=digest_of(data),
+        overlay_digest=digest_of(overlay.data) if overlay else None,
+        baseline_ref=baseline,
+        setup=chosen.setup,
+        keep=chosen.keep,
+        protect=chosen.protect,
+        steps=tuple(steps),
+        allow_profile_changes=chosen.allow_profile_changes or msgspec.UNSET,
+        setup_files=chosen.setup_files or msgspec.UNSET,
+        isolation=defaults.get(chosen.isolation, chosen.isolation or msgspec.UNSET),
+        writable=chosen.writable or msgspec.UNSET,
+        hide=chosen.hide or msgspec.UNSET,
+        teardown=chosen.teardown or msgspec.UNSET,
+        params=values or msgspec.UNSET,
+        left_out=tuple(left_out) or msgspec.UNSET,
+    )
+    check_profile_changes(plan, place)
+    _check_guards(plan, place)
+    return Resolved(plan, data, [*warnings, *likely_mistakes(chosen)])
+
+
+def _check_guards(plan: Plan, place: Place) -> None:
+    """A guard that is asked for must not be left out in silence."""
+    cut_off = (step for step in plan.steps_of(CommandStep) if not step.has_network())
+    guards = [place.of_step(step.name).at("network") for step in cut_off]
+    guards += [place.at("hide")] if plan.hide else []
+    if guards and plan.isolation != "sandbox":
+        raise guards[0].invalid(
+            "only a sandbox can do that", 'set isolation = "sandbox" in the profile, or remove it'
+        )
+
+
+def profiles_place(commit: Oid) -> Place:
+    # With the commit, since the copy in the working tree may have been mended already.
+    return Place(f"{PROFILES_PATH} at {short(commit)}")
+
+
+def committed_profiles(source: Source, commit: Oid) -> bytes:
+    data = source.read_file(commit, PROFILES_PATH, limits.CONFIG_BYTES)
+    if data is None:
+        raise NotFound(
+            f"commit {short(commit)} has no file {PROFILES_PATH}",
+            Hint(
+                "create it with `git foundry init`; if it exists, commit it (not as a symlink)",
+                f"git add {PROFILES_PATH} && git commit",
+            ),
+        )
+    return data
+
+
+def _profile_name(asked: str | None, changes: file_keys.Overlay, place: Place) -> str:
+    if asked is None:
+        return changes.profile or DEFAULT_PROFILE
+    if changes.profile not in (None, asked):
+        raise Usage(
+            f"{place} is for profile {changes.profile!r}, not {quoted(asked)}",
+            "leave out --profile, or change the overlay's `profile` key",
+        )
+    return check_name("profile name", asked)
+
+
+def _pinned_profiles(
+    source: Source, baseline: Oid, digest: str | None, base: Oid, place: Place
+) -> bytes:
+    again = "pin the overlay to the current profile: git foundry overlay pin FILE"
+    try:
+        related = source.is_ancestor(baseline, base)
+        data = source.read_file(baseline, PROFILES_PATH, limits.CONFIG_BYTES) if related else None
+    except NotFound:
+        related = data = None
+    if related is None:
+        raise BaselineMismatch(
+            f"{place}: history is missing, so baselineRef {short(baseline)} cannot be shown to be "
+            f"an ancestor of the base {short(base)}",
+            f"fetch more history (in a shallow clone: git fetch --unshallow), or {again}",
+        )
+    if not related:
+        raise BaselineMismatch(
+            f"{place}: baselineRef {short(baseline)} is not an ancestor of the base {short(base)}",
+            f"start from a commit that contains it, or {again}",
+        )
+    if data is None:
+        raise BaselineMismatch(
+            f"{place}: baselineRef {short(baseline)} has no file {PROFILES_PATH}", again
+        )
+    if digest_of(data) != digest:
+        raise BaselineMismatch(
+            f"{place}: baselineDigest is {digest}, but {profiles_place(baseline)} "
+            f"has the digest {digest_of(data)}",
+            f"correct baselineRef or baselineDigest, or {again}",
+        )
+    return data
+
+
+def steps_of(profile: file_keys.Profile) -> list[Step]:
+    """As they are written: none is left out, and nothing in them is expanded."""
+    return [as_written(keys) for keys in profile.steps]
+
+
+def read_profiles(data: bytes, place: Place) -> dict[str, file_keys.Profile | FoundryError]:
+    """Each profile, or what is wrong with it. A newer Foundry may have written one of them."""
+    document = parse(data, place)
+    tables = document.pop("profiles") if isinstance(document.get("profiles"), dict) else {}
+    read(file_keys.Profiles, document, place)
+    found: dict[str, file_keys.Profile | FoundryError] = {}
+    for name, table in tables.items():
+        try:
+            profile = read(file_keys.Profiles, {"profiles": {name: table}}, place).profiles[name]
+            _check_profile(profile, place.within(f"profile {name!r}"))
+            found[name] = profile
+        except (ConfigInvalid, LimitExceeded) as error:
+            if not (is_name(name) and isinstance(table, dict)):  # it is no profile at all
+                raise
+            found[name] = error
+    return found
+
+
+def committed_profile(source: Source, name: str, commit: Oid) -> file_keys.Profile | None:
+    """None if the commit has no such profile, or it has a mistake."""
+    try:
+        found = read_profiles(committed_profiles(source, commit), Place("")).get(name)
+    except UNRESOLVED:
+        return None
+    return None if isinstance(found, FoundryError) else found
+
+
+def _check_profile(profile: file_keys.Profile, place: Place) -> None:
+    check_declarations(profile.params, place)
+    check_templates(profile, place)
+    if is_fixed(profile):  # any other is checked when a run expands it
+        check_steps(steps_of(profile), place)
+
+
+def _choose(data: bytes, name: str, place: Place) -> tuple[file_keys.Profile, list[str]]:
+    profiles = read_profiles(data, place)
+    if not profiles:
+        raise place.invalid(
+            "there is no profile", "add steps, each below [[profiles.default.steps]], and commit"
+        )
+    if name not in profiles:
+        raise NotFound(
+            f"{place} has no profile {name!r}",
+            f"{did_you_mean(name, profiles)}choose one with --profile or an overlay's `profile` "
+            f"key: {', '.join(list(profiles)[:20])}",
+        )
+    if isinstance(chosen := profiles[name], FoundryError):
+        raise chosen
+    faults = (other for other in profiles.values() if isinstance(other, FoundryError))
+    return chosen, [f"{fault.message}; this run does not use that profile" for fault in faults]
+
+
+def _check_prompt(source: Source, base: Oid, path: str, step_place: Place) -> None:
+    place = step_place.at("prompt")
+    try:
+        data = source.read_file(base, path, limits.STORY_BYTES)
+    except LimitExceeded as cause:
+        raise LimitExceeded(f"{place}: {cause.message}", "shorten the prompt") from None
+    if data is None:
+        raise place.invalid(
+            f"commit {short(base)} has no regular file {quoted(path)}",
+            "put the prompt in a file, commit it, and give its path from the repository's root",
+        )
+    decode(data, f"{place}: {path}", ConfigInvalid)
+
+
+def resolve_again(source: Source, plan: Plan, base: Oid, overlay: bytes | None) -> Plan:
+    """What sealing the same story, profile and parameters at `base` would give."""
+    return resolve(
+        source,
+        story_digest=plan.story_digest,
+        base=base,
+        start_branch=plan.start_branch,
+        profile=plan.profile,
+        overlay=None if overlay is None else OverlayFile("the sealed overlay", overlay),
+        params=Given(plan.values),
+        defaults=_TODAY if plan.isolation else _BEFORE_FORMAT_3,
+    ).plan

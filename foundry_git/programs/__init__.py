@@ -1,0 +1,1 @@
+"""Runs that a program drives: the plumbing commands, and `once`."""

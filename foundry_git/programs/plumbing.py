@@ -1,0 +1,270 @@
+"""The operations of a run that its own program drives, from Python or through the plumbing."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from foundry_git.base import codec
+from foundry_git.base.errors import (
+    ArtifactConflict,
+    EffectInDoubt,
+    Fenced,
+    FoundryError,
+    Hint,
+    NotFound,
+    Usage,
+)
+from foundry_git.base.ids import OID_PATTERN, Digest, Oid, digest_of, short
+from foundry_git.base.reporter import Reporter
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.schedule import resume_command
+from foundry_git.plan.state import State
+from foundry_git.programs import ref_update
+from foundry_git.review.values import Revision
+from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing import guarded_publish
+from foundry_git.sharing.guarded_publish import provenance_of
+from foundry_git.sharing.open_run import open_run, when_free, with_token
+from foundry_git.sharing.remotes import deciding_remote
+from foundry_git.sharing.revisions import revisions_on
+from foundry_git.sharing.session import Session
+from foundry_git.steering import artifacts
+from foundry_git.store import effects, leases
+from foundry_git.store.events import CUSTOM_PATTERN, Custom, Event, RunFinished, RunStopped
+from foundry_git.store.revisions import RevisionLog
+from foundry_git.store.state import Lease, Problem, ended
+
+_NO_REQUEST = digest_of(b"null")
+
+
+def check_external(state: State) -> None:
+    if not state.plan.is_external:
+        raise Usage(
+            f"run {state.head.id} follows a sealed profile, so only resume may drive it",
+            Hint(command=resume_command(state)),
+            Hint("for a run of your own", "git foundry create"),
+        )
+
+
+def acquire_lease(
+    runs: Runs,
+    run_id: str,
+    remote: str | None,
+    *,
+    takeover: bool,
+    ttl_s: float | None,
+    wait_s: float,
+    reporter: Reporter,
+) -> Lease:
+    """A lease that outlives this process, and so has no lock."""
+    if takeover:
+        refuse_inside_step(runs.repo, "take over a run")
+    leases.check_ttl(ttl_s)
+
+    def acquire() -> Lease:
+        opened = open_run(runs, run_id, remote)
+        session = Session(*opened).acquire(takeover=takeover, ttl_s=ttl_s, locked=False)
+        try:
+            session.flush_and_push()
+        except BaseException:
+            with session:  # nobody will learn this token, so it must not hold the run
+                raise
+        return session.lease
+
+    return when_free(runs, run_id, acquire, wait_s=wait_s, reporter=reporter)
+
+
+def renew_lease(runs: Runs, run_id: str, token: int, ttl_s: float | None) -> datetime:
+    leases.check_ttl(ttl_s)
+    with with_token(runs, run_id, token).flushing() as session:
+        return session.renew(ttl_s)
+
+
+def own_session(runs: Runs, run_id: str, token: int) -> Session:
+    session = with_token(runs, run_id, token)
+    check_external(session.state)
+    return session
+
+
+def reserve_effect(runs: Runs, run_id: str, token: int, key: str, request: Any) -> str | None:
+    effects.check_key(key)
+    with own_session(runs, run_id, token).flushing() as session:
+        return effects.begin(session, key, request_digest(request))
+
+
+def complete_effect(runs: Runs, run_id: str, token: int, key: str, result: str) -> None:
+    effects.check_key(key)
+    with own_session(runs, run_id, token).flushing() as session:
+        effects.complete(session, effects.completion(key, result, by="controller"))
+
+
+def update_ref(
+    runs: Runs, run_id: str, token: int, ref: str, new: str, expected: str | None
+) -> tuple[Oid | None, Oid]:
+    old, target = ref_move(runs.repo, expected, new)
+    with own_session(runs, run_id, token).flushing() as session:
+        ref_update.update_ref(session, ref, expected=old, new=target)
+    return old, target
+
+
+def ref_move(repo: Repo, expected: str | None, new: str) -> tuple[Oid | None, Oid]:
+    target = _object_id(repo, new, must_exist=True)
+    return None if expected is None else _object_id(repo, expected, must_exist=False), target
+
+
+def publish_with_token(
+    runs: Runs,
+    run_id: str,
+    token: int,
+    name: str,
+    path: Path,
+    expected: str | None,
+    remote: str | None,
+) -> Revision:
+    session = own_session(runs, run_id, token)
+    if remote is not None:
+        if not session.remote:
+            raise Usage(
+                f"run {run_id} is not shared, so it publishes here",
+                Hint(command=f"git foundry share {run_id}"),
+            )
+        deciding_remote(runs.repo, session.head, remote)
+    with session.flushing():
+        return publish(runs, session.state, session.remote, session, name, path, expected)
+
+
+def finish_with_token(runs: Runs, run_id: str, token: int, *, failed: bool) -> State:
+    state = runs.get(run_id)
+    check_external(state)
+    # If the same call has been made before, it released this token.
+    is_repeat = state.head.outcome and state.head.lease is None and state.head.token == token
+    if is_repeat and open_run(runs, run_id, None).flush().head.outcome is None:
+        raise Fenced(
+            f"run {run_id} was taken over before its finish was pushed",
+            Hint(command="git foundry status"),
+        )
+    finish(runs, run_id, None if is_repeat else with_token(runs, run_id, token), failed=failed)
+    return runs.get(run_id)
+
+
+def request_digest(request: Any) -> Digest:
+    if request is None:
+        return _NO_REQUEST
+    return digest_of(codec.encode_user_json(request, "the request"))
+
+
+def custom_event(name: str, data: Any) -> Custom:
+    if not (isinstance(name, str) and re.match(CUSTOM_PATTERN, name)):
+        raise Usage(
+            f"{str(name)[:120]!r} is not a type for your own events",
+            "start it with 'x.', then up to 100 ASCII letters, digits and . _ - : /",
+        )
+    return Custom(name, msgspec.Raw(codec.encode_user_json(data, "the event's data")))
+
+
+def recorded_events(runs: Runs, run_id: str) -> dict[Digest, int]:
+    """The number of each of the caller's own events, by fingerprint, for replaying an ended run."""
+    events = (FOLD.parse(line, f"an event of {run_id}") for line in runs.ledger.lines(run_id))
+    return {fingerprint(e.fact): e.seq for e in events if isinstance(e.fact, Custom)}
+
+
+def record(session: Session, fact: Custom) -> Event:
+    """Add the event. If the run has ended, find it instead."""
+    runs, run_id = session.runs, session.run_id
+    seq = recorded_events(runs, run_id).get(fingerprint(fact)) if session.head.outcome else None
+    return runs.ledger.event(run_id, seq or session.append(fact).head.seq)
+
+
+def fingerprint(fact: Custom) -> Digest:
+    return digest_of(codec.encode(fact))
+
+
+def publish(
+    runs: Runs,
+    state: State,
+    remote: Remote | None,
+    session: Session | None,
+    name: str,
+    path: Path,
+    expected: str | None,
+) -> Revision:
+    """Publish the file as the run's revision. With no session, only replay a publication."""
+    revisions, made_by = (
+        revisions_on(runs.repo, "artifact", name, remote),
+        provenance_of(state, None),
+    )
+    record, store = artifacts.describe_file(revisions, path, expected, made_by, Reporter())
+    key, digest = f"artifact {name} {short(record.predecessor)}", digest_of(codec.encode(record))
+    earlier = session.head.reserved.get(key) if session else None
+    if session and earlier and earlier.request_digest != digest:
+        _settle_other_content(session, revisions, key, earlier.request_digest)
+    known = runs.ledger.completion(state.head.id, key)
+    if known and known.request_digest != digest:
+        raise ArtifactConflict(
+            f"run {state.head.id} has published other content as the revision of {name} that "
+            f"follows {short(record.predecessor)}; nothing was published",
+            Hint(command=f"git foundry artifact history {name}"),
+        )
+    if session:
+        guarded_publish.publish(session, revisions, record, store, key, digest)
+    elif known is None:
+        raise ended(state.head)
+    return artifacts.as_value(revisions.get(digest))
+
+
+def _settle_other_content(
+    session: Session, revisions: RevisionLog, key: str, digest: Digest
+) -> None:
+    """The program crashed while publishing, and has made its file differently this time."""
+    found = next((stored for stored in revisions.history() if stored.digest == digest), None)
+    if found is None:
+        effects.abandon(session, key, "nothing was published, and the content has changed")
+    else:
+        done = effects.completion(
+            key, guarded_publish.result_of(found.record), by="probe", revision=found.link
+        )
+        effects.complete(session, done)
+
+
+def _object_id(repo: Repo, revision: str, *, must_exist: bool) -> Oid:
+    """A full id as it stands, even if only the remote has it; anything else as Git resolves it."""
+    if "\0" in revision:
+        raise Usage(f"{revision[:120]!r} is not the name of an object", "give an id or a ref")
+    if not must_exist and re.match(OID_PATTERN, revision):
+        return Oid(revision)
+    if oid := repo.find(revision, "object"):
+        return oid
+    raise NotFound(f"{revision!r} is not an object here", "check the name, or git fetch")
+
+
+def finish(runs: Runs, run_id: str, session: Session | None, *, failed: bool) -> None:
+    """End the run and release its lease. Ending it the same way again does nothing."""
+    head, status = runs.ledger.head(run_id), RunFinished("failed" if failed else "succeeded")
+    if head.outcome not in (None, status.status):
+        raise ended(head)
+    if session:
+        if not head.outcome:
+            session.check()  # releasing a second time does nothing, which must not pass for an end
+        session.release(*([] if head.outcome else [status]))
+
+
+@contextmanager
+def stopping_on_error(session: Session) -> Iterator[None]:
+    """If the block raises, record why the run has stopped and give up the lease, if that works."""
+    try:
+        yield
+    except BaseException as error:
+        stop = RunStopped("interrupted")
+        if isinstance(error, EffectInDoubt):
+            stop = RunStopped("blocked", Problem.of(error))
+        with suppress(FoundryError, OSError), session:
+            session.release(stop)
+        raise

@@ -1,0 +1,1 @@
+"""Finding and mending damage: `fsck`, `rebuild` and `doctor`."""

@@ -1,0 +1,222 @@
+"""`doctor`: what is wrong with this installation or repository."""
+
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from foundry_git.base import files, limits
+from foundry_git.base.errors import FormatTooNew, FoundryError
+from foundry_git.git.command import GIT_FLOOR, git_version, no_git
+from foundry_git.git.refs import FOUNDRY_REFS
+from foundry_git.git.repo import Repo
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.head import Head
+from foundry_git.plan.key_checks import Place
+from foundry_git.plan.plan import PROFILES_PATH
+from foundry_git.plan.state import State
+from foundry_git.profile.resolve import read_profiles
+from foundry_git.review.status import summarise
+from foundry_git.store import database
+from foundry_git.store.database import LEDGER_NAME, LOCAL_DISK_HINT, Database, check_pages
+from foundry_git.store.journal import journal_ids
+from foundry_git.store.ledger import Ledger
+from foundry_git.store.runs import check_home
+from foundry_git.workspace import bubblewrap
+
+_NETWORK_FILE_SYSTEMS = (
+    "nfs",
+    "cifs",
+    "smb",
+    "afs",
+    "ceph",
+    "9p",
+    "lustre",
+    "fuse.sshfs",
+    "afpfs",
+    "webdav",
+)
+_LOW_SPACE_BYTES = 100 * 1024 * 1024
+
+
+class Check(msgspec.Struct):
+    name: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+    hint: str | None = None
+
+
+def diagnose(open_repo: Callable[[], Repo]) -> list[Check]:
+    """Every check that can be made. One that fails is a finding, and stops no other."""
+    checks = [*_attempt("git", _git), *_attempt("sqlite", _sqlite)]
+    checks.insert(0, Check("versions", "ok", _versions()))
+    try:
+        repo = open_repo()
+    except FoundryError as error:
+        return [*checks, Check("repository", "problem", error.message, error.hint)]
+    for name, check in (
+        ("repository", _repository),
+        ("file system", _file_system),
+        ("hooks", _hooks),
+        ("ledger", _ledger),
+        ("sandbox", _sandbox),
+    ):
+        checks += _attempt(name, partial(check, repo))
+    return checks
+
+
+def _attempt(name: str, check: Callable[[], Iterator[Check]]) -> Iterator[Check]:
+    try:
+        yield from check()
+    except (FoundryError, OSError) as raised:
+        error = files.disk_error(raised) if isinstance(raised, OSError) else raised
+        status: Literal["warning", "problem"] = (
+            "warning" if isinstance(error, FormatTooNew) else "problem"
+        )
+        yield Check(name, status, error.message, error.hint)
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
+def _versions() -> str:
+    found = []
+    for name in ("foundry-git", "pygit2", "apsw"):
+        with suppress(metadata.PackageNotFoundError):
+            found.append(f"{name} {metadata.version(name)}")
+    return ", ".join([*found, f"Python {platform.python_version()} on {platform.system()}"])
+
+
+def _git() -> Iterator[Check]:
+    version = git_version()
+    detail = f"{_dotted(version)} (needs {_dotted(GIT_FLOOR)})"
+    if version >= GIT_FLOOR:
+        yield Check("git", "ok", detail)
+    else:
+        yield Check("git", "problem", detail, no_git().hint)
+
+
+def _sqlite() -> Iterator[Check]:
+    database.check_floor()
+    detail = f"{_dotted(database.sqlite_version())} (needs {_dotted(database.SQLITE_FLOOR)})"
+    yield Check("sqlite", "ok", detail)
+
+
+def _repository(repo: Repo) -> Iterator[Check]:
+    repo.refs.names(FOUNDRY_REFS)  # opens it
+    facts = {
+        "SHA-1" if repo.formats.objects == "sha1" else "SHA-256": True,
+        "file refs" if repo.formats.refs == "files" else "reftable": True,
+        "shallow": repo.shallow_commits(),
+        "bare": repo.checkout is None,
+        "shared": repo.shared_bits,
+    }
+    shape = ", ".join(fact for fact, holds in facts.items() if holds)
+    yield Check("repository", "ok", f"{repo.common_dir} ({shape})")
+    why = f", because of {', '.join(repo.against_libgit2)}" if repo.against_libgit2 else ""
+    yield Check("back end", "ok", repo.objects.back_end.name + why)
+    if repo.formats.tables and (lock := repo.formats.tables / "tables.list.lock").exists():
+        hint = f"if this lasts and no Git process is running, remove {lock}"
+        yield Check("refs", "warning", "they are locked, so Git can move none", hint)
+
+
+def _file_system(repo: Repo) -> Iterator[Check]:
+    check_home(repo)
+    home = repo.home.resolve()
+    nearest = next(path for path in (home, *home.parents) if path.exists())
+    kind, space = kind_at(nearest), os.statvfs(nearest)
+    free_bytes = space.f_bavail * space.f_frsize
+    detail = f"{home} ({kind + ', ' if kind else ''}{free_bytes // 2**20:,} MiB free)"
+    if kind.startswith(_NETWORK_FILE_SYSTEMS):
+        yield Check("file system", "problem", f"{detail} is on a network", LOCAL_DISK_HINT)
+    elif not os.access(nearest, os.W_OK):
+        hint = "commands that only read work; for the others, get write permission or clone it"
+        yield Check("file system", "warning", f"{detail} is not writable", hint)
+    elif free_bytes < _LOW_SPACE_BYTES:
+        yield Check("file system", "warning", f"{detail} is nearly full", "git foundry prune")
+    else:
+        yield Check("file system", "ok", detail)
+
+
+def _sandbox(repo: Repo) -> Iterator[Check]:
+    """Only where a profile asks for one."""
+    profiles = {}
+    with suppress(FoundryError):  # a run says what is wrong with the file
+        data = repo.read_file(repo.commit("HEAD"), PROFILES_PATH, limits.CONFIG_BYTES)
+        profiles = read_profiles(data or b"", Place(PROFILES_PATH))
+    if any(getattr(one, "isolation", None) == "sandbox" for one in profiles.values()):
+        yield Check("sandbox", "ok", f"{bubblewrap.program()} can make one")
+
+
+def _hooks(repo: Repo) -> Iterator[Check]:
+    from foundry_git.lineage.hook_install import installed
+
+    present = [name for name, is_there in installed(repo).items() if is_there]
+    if present:
+        yield Check("hooks", "ok", f"installed: {', '.join(present)}")
+    else:
+        hint = "to check lineage on every push: git foundry hooks install"
+        yield Check("hooks", "ok", "none installed", hint + " --server" * (repo.checkout is None))
+
+
+def _ledger(repo: Repo) -> Iterator[Check]:
+    path = repo.home / LEDGER_NAME
+    if path.exists():
+        with closing(Database(path, read_only=True)) as opened:
+            if opened.value("SELECT count(*) FROM sqlite_schema"):
+                check_pages(opened)
+                ledger = Ledger(opened, FOLD)
+                version, run_ids = opened.value("PRAGMA user_version"), ledger.ids()
+                yield Check("ledger", "ok", f"schema {version}, runs: {len(run_ids)}")
+                for run_id in run_ids:
+                    yield from _attempt(f"run {run_id}", partial(_stuck, repo, ledger, run_id))
+                return
+    if count := len(journal_ids(repo)):
+        detail = f"missing; runs that have a journal: {count}"
+        yield Check("ledger", "warning", detail, "git foundry rebuild --from-refs")
+    else:
+        yield Check("ledger", "ok", "none yet")
+
+
+def _stuck(repo: Repo, ledger: Ledger[Head, State], run_id: str) -> Iterator[Check]:
+    run = summarise(repo, ledger.state(run_id))
+    if run.status in ("interrupted", "blocked") or (run.in_doubt and run.status != "running"):
+        why = f"in doubt: {', '.join(run.in_doubt)}" if run.in_doubt else None
+        why = why or (run.problem.message if run.problem else None)
+        hint = run.next or "run the program that drives it again"
+        yield Check(f"run {run_id}", "warning", ": ".join(filter(None, (run.status, why))), hint)
+
+
+_LINUX_TABLE = Path("/proc/self/mounts")
+_BSD_LINE = re.compile(r"^.* on (/.*) \((\w+)[,)]", re.MULTILINE)
+
+
+def kind_at(path: Path) -> str:
+    """Empty where the system does not list its mounts."""
+    kind, depth = "", 0
+    for where, found in _mounts():
+        if path.is_relative_to(where) and len(Path(where).parts) >= depth:
+            kind, depth = found, len(Path(where).parts)
+    return kind
+
+
+def _mounts() -> list[tuple[str, str]]:
+    try:
+        if _LINUX_TABLE.exists():
+            rows = (
+                line.split(" ") for line in _LINUX_TABLE.read_text(errors="replace").splitlines()
+            )
+            return [(row[1].replace("\\040", " "), row[2]) for row in rows]
+        listed = subprocess.run(["mount"], capture_output=True, errors="replace").stdout
+    except OSError:
+        return []
+    return _BSD_LINE.findall(listed)

@@ -1,0 +1,1 @@
+"""Removing what finished runs leave: `archive`, `forget` and `prune`."""

@@ -1,0 +1,95 @@
+"""`archive --bundle`: whole runs in a Git bundle. `git clone --mirror` makes a store of it."""
+
+import subprocess
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from foundry_git.base import failpoints, files
+from foundry_git.base.errors import Hint, Usage
+from foundry_git.base.ids import Oid, is_name
+from foundry_git.git.bulk import NewCommit, write_commits
+from foundry_git.git.command import check_not_killed, failure, git_environment
+from foundry_git.git.repo import Repo
+from foundry_git.plan.fold import FOLD
+from foundry_git.runs.places import EDITED, logs_dir
+from foundry_git.sharing.retire import run_of
+from foundry_git.store import locations
+from foundry_git.store.journal import Journal
+from foundry_git.store.revision_records import revision_named_by
+
+#: A commit with the full logs, as `<run>/<file>`. A journal has only the end of each.
+LOGS_REF = "refs/foundry/logs"
+
+
+def check_can_bundle(repo: Repo, path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise Usage(
+            f"{path} exists, and may hold runs that are nowhere else; nothing was archived",
+            "keep it; name another file, or to finish what was cut short, leave out --bundle",
+        )
+    if not path.parent.is_dir():
+        raise Usage(f"{path} cannot be written", "name a file in a folder that exists")
+    if repo.shallow_commits():
+        raise Usage("a shallow clone cannot save whole runs", Hint(command="git fetch --unshallow"))
+
+
+def write_bundle(
+    repo: Repo, path: Path, journals: Sequence[Journal], run_ids: Collection[str]
+) -> bool:
+    """It is on the disk on return. False if there was nothing to save."""
+    refs = {locations.RUNS + journal.run_id: journal.tip.oid for journal in journals}
+    set_aside = repo.list_refs(locations.ORPHANS, EDITED)
+    refs |= {ref: tip for ref, tip in set_aside.items() if run_of(ref) in run_ids}
+    refs |= _revisions(repo, journals)
+    folders = (logs_dir(repo.home, run_id) for run_id in sorted(run_ids))
+    logs = [
+        (f"{folder.name}/{log.name}", log)
+        for folder in folders
+        for log in folder.glob("*.log")
+        if is_name(log.stem.rpartition(".")[0] or log.stem)
+    ]
+    if logs:
+        refs |= write_commits(repo, {LOGS_REF: NewCommit("Full logs\n", None, (), logs)})
+    if refs:
+        files.write_atomically(path, _bundle(repo, refs), mode=0o600)
+        files.sync(path.parent)
+        failpoints.reach("archive.bundled")
+    return bool(refs)
+
+
+def _revisions(repo: Repo, journals: Sequence[Journal]) -> dict[str, Oid]:
+    """The artifacts and overlays that the runs name, as far as this clone has them."""
+    named = set()
+    for line in (line for journal in journals for line in journal.lines()):
+        if b'evision":{' in line:
+            fact = FOLD.parse(line, "an event").fact
+            if link := revision_named_by(fact):
+                named.add(locations.REVISIONS[link.kind] + link.name)
+    listed = repo.list_refs(*locations.REVISIONS.values())
+    return {ref: tip for ref, tip in listed.items() if ref in named}
+
+
+def _bundle(repo: Repo, refs: Mapping[str, Oid]) -> Iterator[bytes]:
+    """`git bundle create` cannot give a ref another name, and a fetched journal needs its own."""
+    yield f"# v3 git bundle\n@object-format={repo.formats.objects}\n".encode()
+    yield "".join(f"{tip} {ref}\n" for ref, tip in refs.items()).encode() + b"\n"
+    git = repo.git
+    with tempfile.TemporaryFile() as tips, tempfile.TemporaryFile() as complaints:
+        tips.writelines(f"{tip}\n".encode() for tip in refs.values())
+        tips.seek(0)
+        with subprocess.Popen(
+            git.argv(["pack-objects", "--revs", "--stdout", "--delta-base-offset", "--quiet"]),
+            cwd=git.cwd,
+            env=git_environment() | dict(git.env),
+            stdin=tips,
+            stdout=subprocess.PIPE,
+            stderr=complaints,
+        ) as packer:
+            assert packer.stdout is not None
+            while chunk := packer.stdout.read(files.CHUNK_BYTES):
+                yield chunk
+        check_not_killed("git pack-objects", packer.returncode)
+        if packer.returncode:
+            complaints.seek(0)
+            raise failure("pack-objects", complaints.read())

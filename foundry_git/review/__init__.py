@@ -1,0 +1,1 @@
+"""What a person reads: a run's situation, the inbox, diffs and reports."""

@@ -1,0 +1,210 @@
+"""A run's results as an in-toto Statement with SLSA provenance v1."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from foundry_git.base.errors import (
+    FSCK_HINT,
+    FoundryError,
+    GateFailed,
+    Hint,
+    Integrity,
+    NotFound,
+    RunRemoved,
+    StoreIo,
+)
+from foundry_git.base.ids import Digest, Oid, check_name, short
+from foundry_git.git.addresses import public_address
+from foundry_git.git.remote import Remote, named_remote
+from foundry_git.git.repo import Repo
+from foundry_git.lineage.run_index import GatePass, Recorded, RunIndex
+from foundry_git.lineage.trusted_policy import Warn
+from foundry_git.lineage.verdicts import check_gate_pass
+from foundry_git.lineage.verify import Verifier
+from foundry_git.plan.candidate import revisions_for
+from foundry_git.plan.head import Head
+from foundry_git.plan.isolation import isolated_steps
+from foundry_git.plan.kinds.checkpoint import change_checkpoints
+from foundry_git.plan.state import State
+from foundry_git.review.outputs import list_outputs, sha256_of
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing.remotes import deciding_remote
+from foundry_git.sharing.revisions import revisions_on
+from foundry_git.store.flush import flush_journal
+from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.revisions import content_of, read_revision
+
+Json = dict[str, Any]
+
+BUILD_TYPE = "urn:git-foundry:run:v1"
+BUILDER = "urn:git-foundry:controller"
+
+
+def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> Json:
+    """The statement for a run that has landed or succeeded, once its gate has been run again."""
+    repo, remote = runs.repo, named_remote(runs.repo, remote_name)
+    # After a kill, the journal may lack the run's last events. A damaged ledger must not matter.
+    with suppress(Integrity, StoreIo):
+        if runs.ledger_path.exists() and runs.ledger.find_head(run_id):
+            flush_journal(repo, runs.ledger, run_id)
+    run = _find(RunIndex(repo, remote=remote), check_name("run id", run_id))
+    gate_pass = _last_gate_pass(run)
+    plan, head = run.state.plan, run.state.head
+    standings = partial(Verifier(repo, remote, warn).in_retrospect, gate_pass.state)
+    signers = check_gate_pass(repo, gate_pass, standings)
+    links = revisions_for(head, head.tree)
+    for done in head.steps.values():
+        if done.revision and done.revision not in links:
+            warn(f"{done.revision.name} is left out: it was built from tree {short(done.made_for)}")
+    commit = {"name": "commit", "digest": {"gitCommit": head.candidate}}
+    source = _source(repo, head, remote, warn)
+    uri = {"uri": f"git+{source}"} if source else {}
+    metadata = {"invocationId": head.origin, "startedOn": _time(head.created_at)}
+    if head.outcome:
+        metadata["finishedOn"] = _time(head.updated_at)
+    return {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [
+            commit | {"annotations": {"gitTree": head.tree}},
+            *(_artifact(repo, remote, run_id, link) for link in links),
+        ],
+        "predicateType": "https://slsa.dev/provenance/v1",
+        "predicate": {
+            "buildDefinition": {
+                "buildType": BUILD_TYPE,
+                "externalParameters": {
+                    **({"repository": source} if source else {}),
+                    "run": head.id,
+                    "title": head.title,
+                    "profile": plan.profile,
+                    "planDigest": head.plan_digest,
+                    **({"params": plan.values} if plan.params else {}),
+                },
+                "internalParameters": {"isolation": msgspec.to_builtins(isolated_steps(run.state))},
+                "resolvedDependencies": [
+                    {"name": "sealedBase", **uri, "digest": {"gitCommit": plan.sealed_base}},
+                    {"name": "base", **uri, "digest": {"gitCommit": head.base}},
+                    *(_blob(repo, name, oid) for name, oid in sorted(head.files.items())),
+                ],
+            },
+            "runDetails": {
+                "builder": {"id": BUILDER, "version": {"foundry-git": version("foundry-git")}},
+                "metadata": metadata,
+                "byproducts": _evidence(repo, gate_pass, signers) + _outputs(repo, run, warn),
+            },
+        },
+    }
+
+
+def _source(repo: Repo, head: Head, remote: Remote | None, warn: Warn) -> str | None:
+    """The remote that decides for the run; else the one that was named; else the usual one."""
+    names = repo.remote_names()
+    name = remote.name if remote else names[0] if len(names) == 1 else "origin"
+    with suppress(FoundryError):  # a mirror's clone has no such remote
+        name = deciding_remote(repo, head, None).name if head.remote else name
+    address = public_address(repo, name)
+    if address is None and name in names:
+        warn(f"the source repository is left out: the address of {name} may hold a credential")
+    return address
+
+
+def _find(index: RunIndex, run_id: str) -> Recorded:
+    copies = [index.read(run_id, tip) for tip in index.tips(run_id)]
+    if not copies and index.is_forgotten(run_id):
+        raise RunRemoved(run_id, forgotten=True)
+    if not copies:
+        hint = f"git foundry list; if it is shared: git foundry attest {run_id} --remote origin"
+        raise NotFound(f"there is no run {run_id} here", hint)
+    same = (run for run in copies if run.state.head.origin == copies[0].state.head.origin)
+    return max(same, key=lambda run: run.state.head.seq)
+
+
+def _last_gate_pass(run: Recorded) -> GatePass:
+    head = run.state.head
+    if run.state.plan.is_external:
+        message = f"run {head.id} has no profile, and so no gate to attest to"
+        raise GateFailed(message, "attest a run that was made with git foundry run")
+    if run.gate_passes and (head.landed or head.outcome == "succeeded"):
+        gate_pass = run.gate_passes[-1]
+        if gate_pass.state.head.candidate == head.candidate:
+            return gate_pass
+    raise GateFailed(
+        f"run {head.id} has not yet landed or succeeded with {short(head.candidate)}",
+        Hint(command=f"git foundry status {head.id}"),
+    )
+
+
+def _artifact(repo: Repo, remote: Remote | None, run_id: str, link: RevisionLink) -> Json:
+    if remote and not repo.objects.exists(link.oid):
+        revisions_on(repo, link.kind, link.name, remote).get(link.digest)
+    if not repo.objects.exists(link.oid):
+        raise NotFound(
+            f"revision {short(link.digest)} of artifact {link.name} is not here",
+            Hint(command=f"git foundry attest {run_id} --remote origin"),
+        )
+    revision = read_revision(repo.objects, link.kind, link.name, link.oid)
+    if revision.digest != link.digest:
+        raise Integrity(f"artifact {link.name} is not what run {run_id} published", FSCK_HINT)
+    digests = {"sha256": sha256_of(content_of(repo.objects, revision)), "gitBlob": revision.content}
+    notes = {"artifact": link.name, "revision": link.digest}
+    return {"name": revision.record.file_name, "digest": digests, "annotations": notes}
+
+
+def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) -> list[Json]:
+    state: State = gate_pass.state
+    found = []
+    for step in state.plan.before(gate_pass.before):
+        done = state.head.steps[step.name]
+        if done.test_result:
+            notes = {"testResultDigest": done.test_result_digest}
+            found.append(
+                _blob(repo, f"test/{step.name}", done.test_result) | {"annotations": notes}
+            )
+        elif approval := done.approval:
+            who: Json = {"by": approval.by, "time": _time(approval.time)}
+            if names := signers.get(step.name):
+                who |= {"signer": names[-1], "signers": names}
+            who |= {"carriedFromTree": approval.request.tree} if done.is_spared else {}
+            digests = _digest_set(approval.request.digest)
+            what = (
+                "approval"
+                if step in change_checkpoints(state.plan, before=None)
+                else "output-approval"
+            )
+            found.append({"name": f"{what}/{step.name}", "digest": digests, "annotations": who})
+        elif done.is_spared:
+            digests = {"gitTree": str(state.head.tree)}
+            found.append({"name": f"skipped-test/{step.name}", "digest": digests})
+    return found
+
+
+def _outputs(repo: Repo, run: Recorded, warn: Warn) -> list[Json]:
+    """Those made for this tree. Nothing records which of them an effect has sent out."""
+    state = run.state
+    if run.is_archived:
+        if any(done.outputs for done in state.head.steps.values()):
+            warn(f"the outputs of run {state.head.id} are left out: it is archived")
+        return []
+    return [
+        {"name": f"output/{one.name}", "digest": {"sha256": one.sha256, "gitBlob": one.oid}}
+        for one in list_outputs(repo, state)
+        if state.head.steps[one.step].made_for == state.head.tree
+    ]
+
+
+def _blob(repo: Repo, name: str, oid: Oid) -> Json:
+    return {"name": name, "digest": {"sha256": sha256_of(repo.objects.stream(oid)), "gitBlob": oid}}
+
+
+def _digest_set(digest: Digest) -> dict[str, str]:
+    algorithm, _, digits = digest.partition(":")
+    return {algorithm: digits}
+
+
+def _time(when: datetime) -> str:
+    return f"{when.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"

@@ -1,0 +1,151 @@
+"""`logs`: what a run's commands printed."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from foundry_git.base import files, limits, locks, permissions
+from foundry_git.base.errors import Hint, NotFound
+from foundry_git.base.ids import Oid
+from foundry_git.base.text import did_you_mean
+from foundry_git.git.repo import Repo
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.head import Head
+from foundry_git.plan.state import State
+from foundry_git.review.values import LogChunk
+from foundry_git.runs.places import log_path, logs_dir
+from foundry_git.runs.runs import Runs
+from foundry_git.store import leases
+
+_FOLLOW_PAUSE_S = 0.2
+_CONTROLLER_BYTES = 64 * limits.KIB
+
+
+class AttemptLog(NamedTuple):
+    step: str
+    attempt: int
+    size_bytes: int
+    is_whole: bool  # False: only the part that Git keeps is here
+    blob: Oid | None  # that part
+
+
+def read_logs(runs: Runs, state: State, step: str | None, *, follow: bool) -> Iterator[LogChunk]:
+    """Each attempt's output: all of it where this machine ran it, or else what Git has."""
+    head, repo = state.head, runs.repo
+    if step is not None and step not in head.steps:
+        hint = f"{did_you_mean(step, head.steps)}its steps are: {', '.join(head.steps) or 'none'}"
+        raise NotFound(f"run {head.id} has no step {step!r}", hint)
+    offsets: dict[tuple[str, int], int] = {}
+    stored, seq = dict[tuple[str, int], Oid | None](), 0
+    while True:
+        head = runs.ledger.head(head.id)
+        # Asked first, so that the last pass sees it all.
+        running = leases.is_live(repo, head.lease) or is_detached(repo.home, head)
+        if head.seq != seq:
+            stored, seq = _attempts(runs, state), head.seq
+        for (name, attempt), blob in stored.items():
+            path, offset = log_path(repo.home, head.id, name, attempt), offsets.get((name, attempt))
+            if step not in (None, name):
+                continue
+            if path.is_file():
+                with path.open("rb") as file:
+                    file.seek(offset or 0)
+                    while data := file.read(files.CHUNK_BYTES):
+                        yield LogChunk(name, attempt, data)
+                    offsets[name, attempt] = file.tell()
+            elif blob and offset is None:
+                offsets[name, attempt] = 0
+                yield from (LogChunk(name, attempt, data) for data in repo.objects.stream(blob))
+        if not (follow and running):
+            return
+        time.sleep(_FOLLOW_PAUSE_S)
+
+
+def controller_log(home: Path, run_id: str) -> Path:
+    """A detached controller's warnings and errors. It holds the file's lock while it drives."""
+    return logs_dir(home, run_id) / "detached.log"
+
+
+def is_detached(home: Path, head: Head) -> bool:
+    """Whether a detached controller has the run, if only in its line."""
+    path = controller_log(home, head.id)
+    # The end of a shared run has yet to be pushed, and that can fail.
+    return bool((head.can_go_on or head.remote) and locks.is_held(path, by_sharers=True))
+
+
+def controller_output(home: Path, run_id: str) -> str:
+    """The end of what detached controllers had to say, with no terminal to say it on."""
+    try:
+        with controller_log(home, run_id).open("rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - _CONTROLLER_BYTES, 0))
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def attempt_logs(runs: Runs, state: State) -> list[AttemptLog]:
+    """The attempts that have a log here, in the order of their start."""
+    found = []
+    for (name, attempt), blob in _attempts(runs, state).items():
+        try:
+            size_bytes = log_path(runs.repo.home, state.head.id, name, attempt).stat().st_size
+            found.append(AttemptLog(name, attempt, size_bytes, True, blob))
+        except FileNotFoundError:
+            if blob:
+                found.append(
+                    AttemptLog(name, attempt, runs.repo.objects.header(blob)[1], False, blob)
+                )
+    return found
+
+
+def read_log_range(
+    runs: Runs, state: State, step: str, attempt: int, start: int, size_bytes: int
+) -> tuple[bytes, int]:
+    """A part of one attempt's log, and the whole log's size. A negative start is from the end."""
+    run_id = state.head.id
+    if step in state.head.steps and 0 < attempt <= state.head.steps[step].attempts + 1:
+        path = log_path(runs.repo.home, run_id, step, attempt)
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            total = os.fstat(file.fileno()).st_size
+            start = slice(start, None).indices(total)[0]
+            return os.pread(file.fileno(), min(size_bytes, total - start), start), total
+        if blob := _attempts(runs, state).get((step, attempt)):
+            total, data, offset = runs.repo.objects.header(blob)[1], bytearray(), 0
+            start = slice(start, None).indices(total)[0]
+            for chunk in runs.repo.objects.stream(blob):
+                data += chunk[max(start - offset, 0) : max(start + size_bytes - offset, 0)]
+                offset += len(chunk)
+                if offset >= start + size_bytes:
+                    break
+            return bytes(data), total
+    raise NotFound(
+        f"run {run_id} has no log here for attempt {attempt} of {step[:100]!r}",
+        Hint(command=f"git foundry logs {run_id}"),
+    )
+
+
+def _attempts(runs: Runs, state: State) -> dict[tuple[str, int], Oid | None]:
+    """Every attempt in the order of its start, with its log in Git if it has one."""
+    found: dict[tuple[str, int], Oid | None] = {}
+    run_id = state.head.id
+    for event, then in FOLD.history(run_id, runs.ledger.lines(run_id)):
+        name = getattr(event.fact, "step", None) or getattr(event.fact, "key", None)
+        if name in then.head.steps:
+            attempt = str(name), then.head.steps[str(name)].attempts
+            found[attempt] = getattr(event.fact, "log", None) or found.get(attempt)
+    # An effect's setup and probe write to the log of an attempt that is not reserved yet.
+    for name, done in runs.ledger.head(run_id).steps.items():
+        found.setdefault((name, done.attempts + 1), None)
+    return found
+
+
+def report_file(repo: Repo, run_id: str) -> Path:
+    """Choose a file for the run's report. It quotes the logs, so it goes whenever they do."""
+    if not permissions.can_write(repo.home):
+        return Path(tempfile.mkdtemp(prefix="git-foundry-")) / "report.html"
+    permissions.make_folder(folder := logs_dir(repo.home, run_id))
+    return folder / "report.html"

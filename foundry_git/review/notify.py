@@ -1,0 +1,112 @@
+"""`foundry.notify`: telling a person that a run has come to need them, or has ended.
+
+A need is news if the run did not have it when its lease was given up the time before. The events
+say so, and so every clone agrees on it without a record of what was sent.
+"""
+
+import os
+import tempfile
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from foundry_git.base import limits, locks, processes
+from foundry_git.base.errors import FoundryError
+from foundry_git.git.repo import Repo
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.queue import is_queued
+from foundry_git.plan.state import State
+from foundry_git.review import notifier
+from foundry_git.review.status import summarise
+from foundry_git.review.values import Run
+from foundry_git.runs.runs import Runs
+from foundry_git.store.events import LeaseReleased
+
+TIMEOUT_S = 300
+LOG_NAME = "notify.log"
+_LOG_BYTES = limits.MIB
+
+
+def attach(runs: Runs) -> Runs:
+    """Notify from now on, whenever this process gives up the lease of one of `runs`."""
+    if command := runs.repo.settings.get("foundry.notify", "").strip():
+        runs.on_release = partial(_notify, runs, command)
+    return runs
+
+
+def _notify(runs: Runs, command: str, state: State) -> None:
+    try:
+        run = summarise(runs.repo, state)
+        if _is_news(runs, run, state):
+            _start(runs.repo, command, run, _environment(runs.repo, state))
+    except (FoundryError, OSError) as error:
+        runs.repo.warn(f"foundry.notify was not called for run {state.head.id}: {error}")
+
+
+def _is_news(runs: Runs, run: Run, state: State) -> bool:
+    head, reasons = state.head, _reasons(run, state)
+    if not reasons and run.needs != "resume":
+        return False
+    earlier, last = None, None
+    for event, then in FOLD.history(head.id, runs.ledger.lines(head.id, until=head.seq)):
+        last = event.digest
+        if isinstance(event.fact, LeaseReleased) and event.seq < head.seq:
+            earlier = State(plan=then.plan, head=then.head.copy())
+    if last != head.digest:  # another clone's events won, and these were set aside
+        return False
+    if earlier is None:
+        return bool(reasons)
+    before = summarise(runs.repo, earlier)
+    was_handed_back = (before.needs, run.needs) == ("runner", "resume")
+    return was_handed_back or bool(reasons - _reasons(before, earlier))
+
+
+def _reasons(run: Run, state: State) -> set[tuple[object, ...]]:
+    """Why a person should hear of the run. Each stays the same for as long as its need lasts."""
+    head = state.head
+    reasons: set[tuple[object, ...]] = set()
+    if head.outcome:  # a failed run can be reopened, and fail again
+        reasons.add((head.outcome, head.moved_at if head.outcome == "failed" else None))
+    if run.needs == "decision":
+        reasons |= {(run.needs, key, held.nonce) for key, held in head.reserved.items()}
+    elif run.request:
+        reasons.add((run.needs, run.request.digest))
+    elif run.needs == "answer":
+        reasons.add((run.needs, sum(step.attempts for step in run.steps)))
+    elif run.needs in ("conflict", "merge"):
+        reasons.add((run.needs, head.candidate))
+    elif head.blocked_by:
+        reasons.add((run.needs, head.blocked_by.code, head.candidate))
+    elif run.needs == "resume" and _was_left(state):
+        reasons.add((run.needs, head.moved_at))
+    return reasons
+
+
+def _was_left(state: State) -> bool:
+    """Whether a controller gave up on it. With no stop, a person has only just decided."""
+    stop = state.head.stop
+    is_between_turns = is_queued(state) or state.head.was_in_queue
+    return stop is not None and (stop.status == "interrupted" or not is_between_turns)
+
+
+def _environment(repo: Repo, state: State) -> dict[str, str]:
+    from foundry_git.secrets.declared import declared_secrets  # it loads the TOML reader
+
+    withheld = declared_secrets(repo, state.plan, state.head.base, None)
+    return {name: value for name, value in os.environ.items() if name not in withheld}
+
+
+def _start(repo: Repo, command: str, run: Run, env: dict[str, str]) -> None:
+    """Nothing waits for the command. Its input is a file, so that not even writing it can block."""
+    path = repo.home / LOG_NAME
+    with suppress(FileNotFoundError):
+        if path.stat().st_size > _LOG_BYTES:
+            locks.remove_if_free(path)  # not while an earlier command may still write to it
+    lock = locks.wait_for_lock(path, "clearing the notify log", shared=True, timeout_s=1)
+    with open(lock, "rb"), path.open("ab") as log, tempfile.TemporaryFile(dir=repo.home) as given:
+        given.write(msgspec.json.encode(run) + b"\n")
+        given.seek(0)
+        arguments = ["-S", notifier.__file__, run.id, str(TIMEOUT_S), command]
+        streams = {"stdin": given, "stdout": log, "stderr": log, "pass_fds": [lock]}
+        processes.start_python(arguments, cwd=repo.git.cwd, env=env, **streams)

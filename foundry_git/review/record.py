@@ -1,0 +1,41 @@
+"""`events` and `plan`: a run's record, as it is stored."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.kinds import KINDS
+from foundry_git.plan.state import State
+from foundry_git.runs.runs import Runs
+from foundry_git.store.events import Event
+
+
+def read_events(runs: Runs, state: State) -> Iterator[Event]:
+    """In order, each checked against the chain and the rules as it is read."""
+    return (event for event, _ in FOLD.history(state.head.id, runs.lines(state)))
+
+
+def event_json(event: Event) -> bytes:
+    """The stored line, with its own digest added."""
+    return event.line.rstrip()[:-1] + b',"digest":"%s"}' % event.digest.encode()
+
+
+def plan_json(runs: Runs, state: State) -> dict[str, Any]:
+    from foundry_git.lineage.plan_snapshot import read_story
+
+    plan = state.plan
+    # The stored plan leaves defaults out; here every step has the keys of every kind.
+    fields = msgspec.structs.fields
+    blanks = [kind("", "") for kind in KINDS.values()]
+    steps = [
+        {f.encode_name: getattr(one, f.name) for one in (*blanks, step) for f in fields(one)}
+        for step in plan.steps
+    ]
+    for keys in steps:
+        keys["from"] = keys.pop("source")  # as a profile spells it
+        keys["artifact"] = keys["artifact"] or None
+    shown: dict[str, Any] = {"id": state.head.id, "planDigest": state.head.plan_digest}
+    shown |= msgspec.to_builtins(plan)
+    return shown | {"story": read_story(runs.repo, state), "steps": steps}

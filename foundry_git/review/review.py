@@ -1,0 +1,268 @@
+"""Everything that a review or a report says about a run, before it is given a form."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import asdict
+
+from foundry_git.base import limits
+from foundry_git.base.errors import Integrity, StoreIo, Usage
+from foundry_git.base.ids import Digest, Oid, short
+from foundry_git.base.text import count, decode
+from foundry_git.git.merge import replay
+from foundry_git.git.repo import Repo
+from foundry_git.landing.candidate_commit import wording_of
+from foundry_git.lineage.change import story_message
+from foundry_git.lineage.plan_snapshot import read_story
+from foundry_git.lineage.required_signers import shortfalls
+from foundry_git.plan.isolation import isolated_steps, isolation_text
+from foundry_git.plan.kinds.checkpoint import approve_command, waiting_checkpoint
+from foundry_git.plan.kinds.publish import Publish
+from foundry_git.plan.kinds.test import Test
+from foundry_git.plan.kinds.work import Work
+from foundry_git.plan.state import State
+from foundry_git.review.diffs import Diff
+from foundry_git.review.dropped_lines import about_rebases
+from foundry_git.review.outputs import list_outputs, recorded
+from foundry_git.review.remaining_steps import upcoming_steps
+from foundry_git.review.review_values import LeftOutStep, Output, Review
+from foundry_git.review.situation import Others, with_awaited
+from foundry_git.review.status import read_run, summarise
+from foundry_git.review.text import log_text
+from foundry_git.review.timeline import Asked, Entry, Timeline
+from foundry_git.review.warnings import (
+    ReviewWarning,
+    about_attempts,
+    about_carrying,
+    about_files,
+    about_gate,
+    about_other_trees,
+    about_plan,
+    about_stack,
+    about_stop,
+    about_target,
+)
+from foundry_git.runs.runs import Runs
+
+_TEXT_BYTES, _ALL_TEXT_BYTES, _MOST_TEXTS = 32 * limits.KIB, 256 * limits.KIB, 100
+
+
+def outputs_to_review(repo: Repo, state: State) -> list[Output]:
+    """Every step's. Work steps' have their text, and so have any that the checkpoint covers."""
+    checkpoint, found = waiting_checkpoint(state), []
+    covered = checkpoint and checkpoint.covers == "outputs" and state.plan.before(checkpoint.name)
+    to_read = {step.name for step in covered or state.plan.steps_of(Work)}
+    left_bytes, left = _ALL_TEXT_BYTES, _MOST_TEXTS
+    for one in list_outputs(repo, state):
+        text = None
+        if one.step in to_read and left and one.size_bytes <= min(_TEXT_BYTES, left_bytes):
+            left_bytes, left = left_bytes - one.size_bytes, left - 1
+            with suppress(Usage):
+                text = decode(repo.objects.read(Oid(one.oid)), one.path)
+        found.append(Output(**asdict(one), text=None if text and "\0" in text else text))
+    return found
+
+
+def about_publishing(repo: Repo, state: State) -> Iterator[ReviewWarning]:
+    """So that nobody signs a release that will stop at its publish step."""
+    head, items = state.head, []
+    for step in state.plan.steps_of(Publish) if head.can_go_on else ():
+        if head.has_succeeded(step.producer) and not head.has_succeeded(step.name):
+            written = recorded(repo, state, step.producer)
+            items += [f"{step.name}: {why}"] if (why := step.why_no_file(written)) else []
+    if items:
+        yield ReviewWarning("no-file-to-publish", "Publish steps will fail", tuple(items))
+
+
+_TEXTS = 20
+
+
+class Tested(msgspec.Struct, frozen=True, rename="camel"):
+    """A test step's result for the candidate as it is now."""
+
+    step: str
+    command: str
+    outcome: str
+    tree: Oid | None
+    test_result_digest: Digest | None
+    last_lines: tuple[str, ...]
+
+
+class Since(NamedTuple):
+    """What the run has changed since an earlier request, without what its target brought in."""
+
+    asked: Asked
+    diff: Diff | None
+    note: str
+
+
+class RunReview:
+    def __init__(self, runs: Runs, state: State, *, fetch: bool) -> None:
+        """With `fetch`, a shared run's target is read from its remote; else nothing is fetched."""
+        self.repo, self._runs, self._fetch = runs.repo, runs, fetch
+        self.run = with_awaited(summarise(runs.repo, state), state, Others.here(runs))
+        self.status = self.run.status
+        lines = runs.ledger.lines(state.head.id)
+        self.timeline = Timeline(lines, state, running=self.status == "running")
+        self.state = self.timeline.state
+        self.head, self.plan = self.state.head, self.state.plan
+        self.story = read_story(self.repo, self.state).strip()
+        # From the commits, since they are what lands; the gate compares them with the record.
+        self.diff = Diff(self.repo, self.head.base, self.head.candidate)
+        self.checkpoint = waiting_checkpoint(self.state)
+        self.upcoming = upcoming_steps(self.state)
+        self.params, self.left_out = self.plan.values, self.plan.left_out or ()
+        self.isolation_text = isolation_text(isolated_steps(self.state))
+
+    @property
+    def headline(self) -> str:
+        if self.checkpoint:
+            return f"waiting for approval at {self.checkpoint.name}"
+        return "waiting for an answer" if self.head.question else self.status
+
+    @property
+    def signers_text(self) -> str:
+        """Who has signed the open request, and who may; empty if any one person will do."""
+        step = self.checkpoint
+        if step is None:
+            return ""
+        may = f"may sign: {', '.join(step.signers)}" * bool(step.signers)
+        return "; ".join(filter(None, (step.tally(self.head), may)))
+
+    @property
+    def story_body(self) -> str:
+        """The story, less its first line if the title has all of that."""
+        first, _, rest = self.story.partition("\n")
+        return rest.strip("\n") if first.lstrip("# ").strip() == self.head.title else self.story
+
+    @property
+    def commands(self) -> dict[str, str]:
+        """What the reader can do now."""
+        head = self.head
+        if head.request is None:
+            return {"next": self.run.next} if self.run.next else {}
+        which = f"{head.id} --request {short(head.request.digest)}"
+        return {
+            "approve": f"{approve_command(self.state)} --resume",
+            "reject": f'git foundry reject {which} -m "what to change"',
+        }
+
+    @cached_property
+    def warnings(self) -> list[ReviewWarning]:
+        repo, state, fetch = self.repo, self.state, self._fetch
+        found = [*about_stop(self.run)]
+        found += about_gate(self._runs, state, fetch=fetch)
+        found += about_rebases(repo, self.timeline.rebases, self.diff)
+        found += about_carrying(repo, state)
+        found += about_stack(self._runs, state)
+        found += about_other_trees(state)
+        found += about_publishing(repo, state)
+        if self.head.can_go_on and (short_of := (*shortfalls(repo, self.plan, state.plan_base),)):
+            found.append(ReviewWarning("signers", "Signers are missing at the base", short_of))
+        found += about_files(repo, state, self.diff.files)
+        if not self.plan.is_external:
+            found += about_plan(repo, state)
+            found += about_target(repo, state, fetch=fetch)
+        return [*found, *about_attempts(self.timeline)]
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        return outputs_to_review(self.repo, self.state)
+
+    @property
+    def outputs_command(self) -> str:
+        return f"git foundry outputs {self.head.id} -o DIR"
+
+    @cached_property
+    def message(self) -> str | None:
+        return wording_of(self.repo, self.state).message if self.diff.files else None
+
+    @cached_property
+    def texts(self) -> list[tuple[str, str]]:
+        """What else there is to read, with titles: a question, the commit message and outputs."""
+        found = [("Question", self.head.question)] if self.head.question else []
+        if self.message and self.message not in (story_message(self.story), self.story):
+            found.append(("Commit message", self.message))
+        read = [(f"Output {one.name}", one.text) for one in self.outputs if one.text]
+        found += read[:_TEXTS]
+        if rest := read[_TEXTS:]:
+            found.append((count(len(rest), "more output"), f"see {self.outputs_command}"))
+        return found
+
+    @cached_property
+    def tests(self) -> list[Tested]:
+        latest = {e.step: e for e in self.timeline.entries if e.tree == self.head.tree}
+        found = []
+        for step in self.plan.steps_of(Test):
+            done, entry = self.head.steps[step.name], latest.get(step.name)
+            if entry is None or done.status == "pending":
+                found.append(Tested(step.name, step.run, "not run", None, None, ()))
+                continue
+            lines = [line for line in self.log_of(entry, 4096)[0].split("\n") if line.strip()]
+            last = tuple(lines[-1:] if entry.outcome == "passed" else lines[-8:])
+            digest = done.test_result_digest
+            found.append(Tested(step.name, step.run, entry.outcome, entry.tree, digest, last))
+        return found
+
+    @cached_property
+    def since(self) -> Since | None:
+        head = self.head
+        earlier = self.timeline.requests[:-1] if head.request else self.timeline.requests
+        if not earlier or not head.can_go_on:
+            return None
+        asked = earlier[-1]
+        is_carried = head.steps[asked.request.step].is_spared
+        if (asked.request.tree == head.tree or is_carried) and not head.request:
+            return None
+        return self.since_request(asked)
+
+    def since_request(self, asked: Asked) -> Since:
+        head, note = self.head, ""
+        old, base = asked.candidate, asked.request.base
+        try:
+            if base != head.base:
+                old, conflicts, _ = replay(self.repo, base=base, candidate=old, onto=head.base)
+                note = f"The base moved from {short(base)} to {short(head.base)}; that is left out."
+                if conflicts:
+                    note += " Conflicts are compared with their marks."
+            return Since(asked, Diff(self.repo, old, head.candidate), note)
+        except (Integrity, StoreIo) as cause:  # the whole diff can still be read
+            return Since(asked, None, f"It cannot be worked out here: {cause.message}")
+
+    def log_of(self, entry: Entry, most_bytes: int) -> tuple[str, bool]:
+        """The end of an attempt's log as Git has it, and whether more of it is there.
+
+        The copy in Foundry Home is never read: a step's `log` key decides what leaves the machine.
+        """
+        tail, size_bytes = b"", 0
+        try:
+            for chunk in self.repo.objects.stream(entry.log) if entry.log else ():
+                tail, size_bytes = (tail + chunk)[-most_bytes:], size_bytes + len(chunk)
+        except Integrity as cause:
+            return f"(this log cannot be read: {cause.message})", False
+        if size_bytes > most_bytes:
+            return log_text(tail.partition(b"\n")[2].strip(b"\n") or tail), True
+        return log_text(tail), False
+
+    def summary(self) -> Review:
+        """The part that is public, in Python and as JSON."""
+        since = self.since and {
+            "request": self.since.asked.request.digest,
+            "tree": self.since.asked.request.tree,
+            "files": self.since.diff and self.since.diff.files,
+        }
+        parts = {
+            name: getattr(self, name)
+            for name in ("run", "warnings", "story", "tests", "upcoming", "outputs", "message")
+        }
+        parts |= {"files": self.diff.files, "sinceLastRequest": since}
+        parts |= {"isolation": isolated_steps(self.state)}
+        parts |= {"leftOut": [LeftOutStep(one.name, one.kind, one.when) for one in self.left_out]}
+        return msgspec.convert(msgspec.to_builtins(parts), Review)
+
+
+def review_run(runs: Runs, run_id: str | None, remote: str | None) -> RunReview:
+    return RunReview(runs, read_run(runs, run_id, remote), fetch=remote is not None)

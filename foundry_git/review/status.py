@@ -1,0 +1,240 @@
+"""`status` and `list`: where runs stand. This loads neither libgit2 nor the TOML reader."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from foundry_git.base.errors import FormatTooNew, Hint, LeaseHeld, RunRemoved
+from foundry_git.base.reporter import Reporter
+from foundry_git.base.text import some_of
+from foundry_git.base.values import ProblemSummary
+from foundry_git.git.repo import Repo
+from foundry_git.plan.head import Head, StepState
+from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
+from foundry_git.plan.state import ArchivedState, State
+from foundry_git.review.situation import Others, is_ready, what_next, with_awaited
+from foundry_git.review.values import LeaseSummary, RequestSummary, Run, Status, StepSummary
+from foundry_git.runs.runs import Runs
+from foundry_git.store import leases, locations
+from foundry_git.store.ledger import now
+
+
+def status_of(repo: Repo, head: Head) -> Status:
+    if head.outcome:
+        return head.outcome
+    if leases.is_live(repo, head.lease):
+        return "running"
+    if head.stop and head.lease is None and not (head.reserved and head.stop.status == "waiting"):
+        return head.stop.status
+    if head.reserved:
+        return "blocked"
+    if head.lease and not (head.request or head.question):
+        return "interrupted"
+    return "waiting" if head.started else "sealed"
+
+
+def summarise(repo: Repo, state: State) -> Run:
+    head, plan = state.head, state.plan
+    status = status_of(repo, head)
+    lease = head.lease if leases.is_live(repo, head.lease) else None
+    # An effect whose controller is known to be alive is under way, not in doubt.
+    in_doubt = tuple(
+        key
+        for key, reservation in head.reserved.items()
+        if reservation.exit_reason
+        or not (lease and lease.locked and lease.nonce == reservation.nonce)
+    )
+    problem = head.problem if status == "failed" else None
+    if status == "blocked":
+        problem = head.blocked_by
+    steps = []
+    for step in plan.steps:
+        done = head.steps[step.name]
+        shown: str = done.status
+        if done.status == "running" and (lease is None or step.name in in_doubt):
+            shown = "blocked" if step.name in in_doubt else "interrupted"
+        was_not_run = done.is_spared and not done.approval
+        if was_not_run or (step.changes_candidate and shown == "succeeded" and not done.attempts):
+            shown = "skipped"
+        steps.append(
+            StepSummary(
+                step.name,
+                step.kind,
+                shown,
+                done.attempts,
+                step.runner,
+                done.test_result_digest,
+                _signed_by(done),
+            )
+        )
+    is_archived = isinstance(state, ArchivedState)
+    needs, command = (None, None) if is_archived else what_next(repo, state, status, in_doubt)
+    return Run(
+        id=head.id,
+        title=head.title,
+        status=status,
+        profile=plan.profile,
+        plan_digest=head.plan_digest,
+        sealed_base=plan.sealed_base,
+        base=head.base,
+        candidate=head.candidate,
+        tree=head.tree,
+        steps=tuple(steps),
+        request=_request(state),
+        in_doubt=in_doubt,
+        lease=LeaseSummary(lease.holder, lease.token, lease.expires_at) if lease else None,
+        problem=ProblemSummary(problem.code, problem.message, problem.hint) if problem else None,
+        shared_through=head.remote,
+        created_at=head.created_at,
+        updated_at=head.updated_at,
+        next=command,
+        needs=needs,
+        parent=head.parent or head.started_after,
+        after=head.stacked_on.run if head.stacked_on else head.lands_after,
+        question=head.question,
+        params=plan.values,
+        needs_since=head.stands_since if needs else None,
+        archived=is_archived,
+    )
+
+
+def _request(state: State) -> RequestSummary | None:
+    request, step = state.head.request, waiting_checkpoint(state)
+    if not (request and step):
+        return None
+    so_far = _signed_by(state.head.steps[step.name])
+    return RequestSummary(
+        request.digest, step.name, step.signed, step.approvals, step.signers, so_far
+    )
+
+
+def _signed_by(done: StepState) -> tuple[str, ...]:
+    return tuple(one.signer for one in (done.approval or done).signatures)
+
+
+def details(runs: Runs, state: State) -> dict[str, Any]:
+    """What `status` adds to a summary."""
+    head = state.head
+    is_archived = isinstance(state, ArchivedState)
+    completed = state.completed if is_archived else runs.ledger.completions(head.id)
+    effects = [
+        {"key": key, "state": "completed", "resultDigest": done.result_digest}
+        for key, done in completed.items()
+    ] + [{"key": key, "state": "reserved", "resultDigest": None} for key in head.reserved]
+    orphans = runs.repo.list_refs(f"{locations.ORPHANS}{head.id}/") if head.remote else {}
+    return {"effects": effects, "orphans": list(orphans), "home": str(runs.repo.home)}
+
+
+def read_run(
+    runs: Runs, run_id: str | None, remote: str | None, *, archived_too: bool = False
+) -> State:
+    """That run, or the latest; with a remote, as it stands after a fetch."""
+    if remote is not None:
+        from foundry_git.sharing.fetch import fetch_journals
+
+        with suppress(RunRemoved):
+            fetch_journals(runs, run_id, remote, Reporter())
+    state = runs.get_or_archived(run_id) if archived_too else runs.get(run_id)
+    if too_new := runs.too_new().get(state.head.id):  # what this clone has is out of date
+        raise too_new
+    return state
+
+
+def list_runs(
+    runs: Runs,
+    remote: str | None,
+    reporter: Reporter,
+    *,
+    statuses: Sequence[str] = (),
+    runners: tuple[str, ...] = (),
+) -> Iterator[Run]:
+    """The latest first, then the runs that are too new to read. `runners` keeps the ready ones."""
+    states, too_new = all_states(runs, remote, reporter)
+    others = Others.here(runs) if remote is None else Others.among(states)
+    for state in states:
+        # A run that builds on another may be blocked by it, which only `with_awaited` sees.
+        wanted = (
+            not statuses or state.head.stacked_on or status_of(runs.repo, state.head) in statuses
+        )
+        if not wanted or (runners and not is_ready(runs.repo, state, runners)):
+            continue
+        run = with_awaited(summarise(runs.repo, state), state, others)
+        if not statuses or run.status in statuses:
+            yield run
+    if not runners and (not statuses or "blocked" in statuses):
+        yield from (_summarise_too_new(*item) for item in too_new().items())
+
+
+def all_states(
+    runs: Runs, remote: str | None, reporter: Reporter
+) -> tuple[Iterable[State], Callable[[], dict[str, FormatTooNew]]]:
+    """The runs that can be read, the latest first; and, once they have been, those that cannot."""
+    if remote is None:
+        heads, known = runs.heads(), runs.too_new()
+        return (runs.ledger.state_of(head) for head in heads if head.id not in known), runs.too_new
+    from foundry_git.sharing.fetch import remote_states
+
+    states, too_new = remote_states(runs.repo, remote, reporter)
+    return states, lambda: too_new
+
+
+def _summarise_too_new(run_id: str, error: FormatTooNew) -> Run:
+    """Only its id is known, so the other fields are empty."""
+    unknown: dict[str, Any] = dict.fromkeys(Run.__struct_fields__) | {"steps": (), "in_doubt": ()}
+    unknown |= {"params": {}, "archived": False}
+    unknown |= dict.fromkeys(("plan_digest", "sealed_base", "base", "candidate"), "")
+    unknown |= dict.fromkeys(("created_at", "updated_at"), now())
+    unknown |= {"id": run_id, "title": f"{error.code}: {error.message}", "status": "blocked"}
+    unknown |= {
+        "problem": ProblemSummary(error.code, error.message, error.hint),
+        "needs": "attention",
+    }
+    return Run(**unknown)
+
+
+_LONGEST_PAUSE_S = 30.0
+
+
+def stuck_runs(
+    runs: Runs, remote: str | None, reporter: Reporter, *, runners: tuple[str, ...] = ()
+) -> Iterator[Run]:
+    """The latest first. `runners` keeps those that are stuck at a step of theirs."""
+    for run in list_runs(runs, remote, reporter):
+        is_stuck = run.status in ("failed", "blocked") or (run.in_doubt and run.status != "running")
+        if is_stuck and (not runners or _is_for(run, runners)):
+            yield run
+
+
+def wait_out_leases(
+    runs: Runs, remote: str | None, reporter: Reporter, *, runners: tuple[str, ...], wait_s: float
+) -> None:
+    """Until each lease that is held now has been renewed, released or has run out.
+
+    From another machine, nothing else tells a controller that works from one that was killed.
+    """
+
+    def held() -> dict[str, LeaseSummary]:
+        running = list_runs(runs, remote, Reporter(), statuses=["running"])
+        return {r.id: r.lease for r in running if r.lease and (not runners or _is_for(r, runners))}
+
+    deadline, pause_s = time.monotonic() + wait_s, 0.25
+    if unsure := held():
+        reporter.note(f"waiting to see whether the controller of {some_of([*unsure])} is alive")
+    while unsure:
+        if (left_s := deadline - time.monotonic()) <= 0:
+            raise LeaseHeld(
+                f"the lease of {some_of([*unsure])} was neither renewed nor released in that time",
+                Hint("if its controller is gone", f"git foundry resume {min(unsure)} --takeover"),
+            )
+        time.sleep(min(pause_s, left_s))
+        pause_s = min(pause_s * 2, _LONGEST_PAUSE_S)
+        unsure = {name: lease for name, lease in held().items() if unsure.get(name) == lease}
+
+
+def _is_for(run: Run, runners: tuple[str, ...]) -> bool:
+    if not run.plan_digest:  # too new to read, so it could be anyone's
+        return True
+    at_fault = [s for s in run.steps if s.name in run.in_doubt or s.status == "failed"]
+    unfinished = [s for s in run.steps if s.status not in ("succeeded", "skipped")]
+    return any(step.runner in runners for step in at_fault or unfinished[:1] or run.steps[-1:])

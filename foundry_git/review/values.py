@@ -1,0 +1,119 @@
+"""What callers get back. `--json` prints these same values, with camelCase keys."""
+
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+from msgspec import field
+
+from foundry_git.base.values import ProblemSummary, Value
+
+Status = Literal[
+    "sealed",
+    "running",
+    "interrupted",
+    "waiting",
+    "blocked",
+    "failed",
+    "succeeded",
+    "rejected",
+    "cancelled",
+]
+
+
+Need = Literal[
+    "approval", "answer", "conflict", "decision", "attention", "resume", "runner", "merge", "parent"
+]
+
+
+class StepSummary(Value, frozen=True):
+    name: str
+    kind: str
+    status: str
+    attempts: int
+    runner: str
+    test_result_digest: str | None
+    #: At a checkpoint that needs several people: the principals who have signed so far.
+    signed_by: tuple[str, ...] = ()
+
+
+class RequestSummary(Value, frozen=True):
+    digest: str
+    step: str
+    signed: bool = False  # it takes only signed approvals
+    approvals: int = 1  # from this many people
+    signers: tuple[str, ...] = ()  # who may sign; if empty, anyone who is listed
+    signed_by: tuple[str, ...] = ()
+
+
+class LeaseSummary(Value, frozen=True):
+    holder: str
+    token: int
+    expires_at: datetime
+
+
+class Run(Value, frozen=True):
+    """A run at one moment."""
+
+    id: str
+    title: str
+    status: Status
+    profile: str | None
+    plan_digest: str
+    sealed_base: str
+    base: str
+    candidate: str
+    tree: str | None
+    steps: tuple[StepSummary, ...]
+    request: RequestSummary | None
+    in_doubt: tuple[str, ...]
+    lease: LeaseSummary | None
+    problem: ProblemSummary | None  # why it is failed or blocked
+    shared_through: str | None
+    created_at: datetime
+    updated_at: datetime
+    next: str | None
+    needs: Need | None = None
+    parent: str | None = None  # the run that this one is a fork of, or was started after
+    question: str | None = None
+    #: The run whose change it builds on, until that has landed; then, the one that landed before.
+    after: str | None = None
+    params: dict[str, str] = field(default_factory=dict)
+    needs_since: datetime | None = None
+    archived: bool = False  # only its evidence is left
+
+
+class Revision(Value, frozen=True):
+    """One version of an artifact or a saved overlay."""
+
+    name: str
+    digest: str
+    content_digest: str
+    predecessor: str | None
+    oid: str
+    run: str | None
+    commit: str | None  # the run's candidate
+    file_name: str
+    size_bytes: int
+
+
+class OutputFile(Value, frozen=True):
+    """A file that a step wrote into $GIT_FOUNDRY_OUT."""
+
+    step: str
+    path: str
+    size_bytes: int
+    oid: str
+    sha256: str
+    artifacts: tuple[str, ...]  # what publish steps make of it
+
+    @property
+    def name(self) -> str:
+        return f"{self.step}/{self.path}"
+
+
+class LogChunk(NamedTuple):
+    """A piece of what one attempt of a step printed."""
+
+    step: str
+    attempt: int
+    data: bytes

@@ -1,1 +1,0 @@
-"""Driving a plan: step kinds, workspaces and the process supervisor."""

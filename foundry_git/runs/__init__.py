@@ -1,0 +1,1 @@
+"""Finding a run, whether it is live, archived or forgotten."""

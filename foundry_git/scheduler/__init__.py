@@ -1,0 +1,1 @@
+"""Choosing the runs to drive: `resume`, the landing queue, and `--detach`."""

@@ -1,0 +1,248 @@
+"""`land`: landing the approved runs in order, each on the tree that it was tested on."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from foundry_git.base.errors import (
+    CheckoutDirty,
+    Fenced,
+    FormatTooNew,
+    FoundryError,
+    GateFailed,
+    Hint,
+    Interrupted,
+    LeaseHeld,
+    RefConflict,
+    RemoteUnavailable,
+    SecretMissing,
+    Usage,
+    error_types,
+)
+from foundry_git.base.files import disk_errors
+from foundry_git.base.processes import wait_for_all
+from foundry_git.base.reporter import Reporter, ReporterOfOne
+from foundry_git.engine.context import Context
+from foundry_git.plan.kinds.checkpoint import Checkpoint
+from foundry_git.plan.kinds.land import target_branch
+from foundry_git.plan.queue import in_landing_order, is_queued, queue_step
+from foundry_git.plan.schedule import next_action
+from foundry_git.plan.state import State
+from foundry_git.review.status import all_states
+from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.runs import Runs
+from foundry_git.scheduler.queue import repair, take_turn
+from foundry_git.scheduler.queue_line import Position, QueueLine
+from foundry_git.scheduler.resume import Drive, carry_on, check_outcome, shared_if_asked
+from foundry_git.sharing.open_run import open_run
+from foundry_git.store import leases
+from foundry_git.store.events import Fact
+
+MOST_JOBS = 64
+#: How often one command takes a run through a repair, if the target keeps setting it back.
+_MOST_REPAIRS = 5
+#: After these, `land` tries again. A run that is blocked by anything else needs a person.
+_PASSING = (RefConflict.code, CheckoutDirty.code, SecretMissing.code)
+
+#: By run: the error that stopped it, if one did. Those that landed come first, in that order.
+Landings = dict[str, FoundryError | None]
+
+
+def land(
+    runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter, *, jobs: int | None
+) -> Landings:
+    """Drive the named runs, or all that are queued, until each has landed or needs someone."""
+    lined_up = line_up(runs, run_ids, how, reporter)
+    return land_queues(runs, lined_up, how, reporter, jobs, named=bool(run_ids))
+
+
+def line_up(
+    runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter
+) -> list[list[State]]:
+    refuse_inside_step(runs.repo, "land runs")
+    how.check_allowed(runs.repo)
+    return queues(runs, run_ids, how, reporter)
+
+
+def land_queues(
+    runs: Runs,
+    lined_up: list[list[State]],
+    how: Drive,
+    reporter: Reporter,
+    jobs: int | None,
+    *,
+    named: bool,
+) -> Landings:
+    jobs = min(os.cpu_count() or 1, MOST_JOBS) if jobs is None else jobs
+    if not 1 <= jobs <= MOST_JOBS:
+        raise Usage(f"jobs cannot be {jobs}", f"choose from 1 to {MOST_JOBS}")
+    landings: Landings = {}
+    for queue in lined_up:
+        landings |= _Landing(runs, how, reporter, jobs, named=named).land(queue)
+    return landings
+
+
+def queues(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -> list[list[State]]:
+    """The runs to land, in order, in one list for each target."""
+    if run_ids:
+        states = [open_run(runs, name, how.remote).state for name in dict.fromkeys(run_ids)]
+        for state in states:
+            if queue_step(state.plan) is None:
+                raise Usage(
+                    f"run {state.head.id} has no land step that moves its target; nothing was done",
+                    Hint(command=f"git foundry status {state.head.id}"),
+                )
+    else:
+        every, too_new = all_states(runs, how.remote, reporter)
+        states = [state for state in every if is_due(state, how)]
+        for fault in too_new().values():
+            reporter.warning(f"{fault.message}; it is left out")
+    by_target: dict[object, list[State]] = {}
+    for state in in_landing_order(states):
+        where = None if how.remote else state.head.remote
+        by_target.setdefault((where, target_branch(state.plan)), []).append(state)
+    return list(by_target.values())
+
+
+def is_due(state: State, how: Drive) -> bool:
+    """Whether it is queued, and these runners can take it further with no person's help."""
+    if not is_queued(state):
+        return False
+    head = state.without_prediction().head
+    verb, steps = next_action(state.plan, head)
+    if verb not in ("run", "await-parent", "succeed", "fail"):
+        return False
+    if head.blocked_by and (head.blocked_by.code not in _PASSING or head.landed):
+        return False
+    # Any runner may carry an approval.
+    return all(step.runner in how.runners or isinstance(step, Checkpoint) for step in steps[:1])
+
+
+def still_queued(runs: Runs, how: Drive) -> list[State]:
+    """The queued runs of which a step is due: for other runners, or under another's lease."""
+    states = (state.without_prediction() for state in all_states(runs, how.remote, Reporter())[0])
+    return [s for s in states if is_queued(s) and next_action(s.plan, s.head).verb == "run"]
+
+
+class _Landing:
+    """The runs of one target. They land in a line; those that step out are repaired, and rejoin."""
+
+    def __init__(
+        self, runs: Runs, how: Drive, reporter: Reporter, jobs: int, *, named: bool
+    ) -> None:
+        self._runs, self._how, self._reporter = runs, how, reporter
+        self._jobs, self._named = jobs, named
+        self._landings: Landings = {}
+        self._states: dict[str, State] = {}
+        self._fatal: BaseException | None = None
+
+    def land(self, queue: list[State]) -> Landings:
+        self._states = {state.head.id: state for state in queue}
+        self._landings = dict.fromkeys(self._states)
+        repairs, deferred = Counter[str](), list[str]()
+        lining_up = list(self._states)
+        landed: list[str] = []  # a run that steps out lands after those that were behind it
+        while lining_up or deferred:
+            self._together(lining_up, take_turn)
+            heads = filter(None, map(self._runs.ledger.find_head, lining_up))
+            landed += [head.id for head in heads if head.landed]
+            stepped_out = [
+                name
+                for name in self._states
+                if name in {*lining_up, *deferred} and self._is_open(name)
+            ]
+            repairing, deferred = self._apart(
+                [n for n in stepped_out if repairs[n] < _MOST_REPAIRS]
+            )
+            repairs.update(repairing)
+            self._together(repairing, repair)
+            lining_up = self._able_to_land(repairing)
+        return {
+            name: self._landings[name] for name in landed if name in self._landings
+        } | self._landings
+
+    def _is_open(self, run_id: str) -> bool:
+        state = self._states[run_id]
+        is_sound = run_id in self._landings and self._landings[run_id] is None
+        return is_sound and not state.head.landed and is_due(state, self._how)
+
+    def _apart(self, run_ids: list[str]) -> tuple[list[str], list[str]]:
+        """Those to repair now, and those that would only be set back again by one of them."""
+        now: list[str] = []
+        later: list[str] = []
+        taken: set[str] = set()
+        for run_id in run_ids:
+            head = self._states[run_id].without_prediction().head
+            paths = self._runs.repo.changed_paths(head.base, head.candidate)
+            if not taken.isdisjoint(paths) or (
+                head.stacked_on and head.stacked_on.run in now + later
+            ):
+                later.append(run_id)
+            else:
+                now.append(run_id)
+                taken.update(paths)
+        return now, later
+
+    def _able_to_land(self, run_ids: list[str]) -> list[str]:
+        """A run that is still on its parent has no line to join: that one would be in it."""
+        return [n for n in run_ids if self._is_open(n) and not self._states[n].head.stacked_on]
+
+    def _together(
+        self, run_ids: list[str], course: Callable[[QueueLine, Position, Context], Fact]
+    ) -> None:
+        """Each run has a thread, and `jobs` of them at a time hold a lease."""
+        line = QueueLine(run_ids, self._reporter)
+        with ThreadPoolExecutor(self._jobs) as pool:
+            try:
+                drive_one = partial(self._drive, line, course)
+                wait_for_all([pool.submit(drive_one, position) for position in line.positions])
+            except BaseException:
+                line.stop()
+                raise
+        if self._fatal:
+            raise self._fatal
+
+    def _drive(
+        self,
+        line: QueueLine,
+        course: Callable[[QueueLine, Position, Context], Fact],
+        position: Position,
+    ) -> None:
+        run_id, how = position.run_id, self._how
+        reporter = ReporterOfOne(run_id, self._reporter)
+        try:
+            line.check_going()
+            opened = shared_if_asked(open_run(self._runs, run_id, how.remote), how)
+            self._states[run_id] = opened.state
+            if is_due(opened.state, how):  # another worker may have had it meanwhile
+                with disk_errors():
+                    self._states[run_id] = carry_on(
+                        opened, how, reporter, partial(course, line, position)
+                    )
+                return
+            if not leases.is_live(self._runs.repo, opened.state.head.lease):
+                opened.flush()  # a kill may have kept its end from the remote
+            if self._named:
+                check_outcome(self._runs.repo, opened.state)
+                if (problem := opened.state.head.blocked_by) and problem.code not in _PASSING:
+                    raise error_types().get(problem.code, GateFailed)(problem.message, problem.hint)
+        except (LeaseHeld, Fenced, FormatTooNew) as taken:
+            reporter.note(f"skipped: {taken.message}")
+            if self._named:
+                self._landings[run_id] = taken
+            else:
+                del self._landings[run_id]
+        except (Interrupted, RemoteUnavailable) as error:  # each of the others would meet it too
+            self._stop(line, error)
+        except FoundryError as error:
+            self._landings[run_id] = error
+        except BaseException as error:
+            self._stop(line, error)
+        finally:
+            line.end(position)
+
+    def _stop(self, line: QueueLine, error: BaseException) -> None:
+        self._fatal = self._fatal or error
+        line.stop()

@@ -1,0 +1,78 @@
+"""`land --dry-run`: what the queue would do, if every test passed. Nothing is recorded."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from foundry_git.base.ids import Oid
+from foundry_git.base.reporter import Reporter
+from foundry_git.git.remote import named_remote
+from foundry_git.git.repo import FOUNDRY_IDENTITY
+from foundry_git.landing.own_change import own_change
+from foundry_git.landing.prediction import forecast
+from foundry_git.landing.stack import find_parent
+from foundry_git.plan.kinds.land import target_branch
+from foundry_git.plan.queue import needs_repair
+from foundry_git.plan.stack import is_on_its_target
+from foundry_git.plan.state import State
+from foundry_git.review.status import summarise
+from foundry_git.runs.runs import Runs
+from foundry_git.scheduler.land import is_due, queues
+from foundry_git.scheduler.resume import Drive
+from foundry_git.sharing.branches import Branch
+from foundry_git.sharing.remotes import deciding_remote
+from foundry_git.store import leases
+
+
+class Fate(NamedTuple):
+    state: State
+    words: str
+    would_land: bool
+
+
+def preview(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -> list[Fate]:
+    """Each run in its order, with what would become of it."""
+    found = []
+    for queue in queues(runs, run_ids, how, reporter):
+        head, remote = queue[0].head, named_remote(runs.repo, how.remote)
+        if head.remote and remote is None:
+            remote = deciding_remote(runs.repo, head, None)
+        branch = Branch(runs.repo, remote, target_branch(queue[0].plan) or "")
+        top, ahead = branch.tip(), list[str]()
+        for state in queue:
+            what, tree = _fate(runs, how, branch, state.without_prediction(), top, ahead)
+            found.append(Fate(state, what, bool(tree) or state.head.is_fixed))
+            if top and tree:
+                when = datetime.fromtimestamp(0, UTC)
+                top = runs.repo.objects.write_commit(
+                    tree, [top], "Preview\n", author=FOUNDRY_IDENTITY, when=when
+                )
+                ahead.append(state.head.id)
+    return found
+
+
+def _fate(
+    runs: Runs, how: Drive, branch: Branch, state: State, top: Oid | None, ahead: list[str]
+) -> tuple[str, Oid | None]:
+    """In words, and the tree that it would land."""
+    head = state.head
+    if leases.is_live(runs.repo, head.lease):
+        return "is left alone: another controller has it", None
+    if not is_due(state, how):
+        run = summarise(runs.repo, state)
+        return f"is left alone: {run.status}" + f"; next: {run.next}" * bool(run.next), None
+    if head.is_fixed:
+        return "is finished: it has begun to land", None
+    if top is None:
+        return f"stops: {branch} is gone", None
+    if needs_repair(state):
+        return "steps out: it is being repaired", None
+    if head.stacked_on and head.stacked_on.run not in ahead:
+        parent = find_parent(runs, branch.remote, head.stacked_on.run)
+        if not (parent and is_on_its_target(parent)):
+            return f"steps out: run {head.stacked_on.run} has not landed", None
+    tree, obstacle = forecast(runs.repo, state, top, own=own_change(runs, state))
+    if obstacle:
+        return f"steps out: {obstacle}", None
+    where = f"after {ahead[-1]}" if ahead else f"on {branch}"
+    return f"lands {where}" + ", once it is tested there" * (tree != head.tree), tree

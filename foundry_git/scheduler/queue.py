@@ -1,0 +1,204 @@
+"""One run's way through the queue: tested ahead while it waits, then landed on that tree."""
+
+from functools import cache
+
+from foundry_git.base.errors import Interrupted
+from foundry_git.base.ids import Oid
+from foundry_git.engine.context import Context
+from foundry_git.engine.driver import MOST_REBASES, advance
+from foundry_git.engine.steps.land import TargetMoved
+from foundry_git.engine.supervisor_client import Supervisors
+from foundry_git.landing.own_change import own_change
+from foundry_git.landing.prediction import forecast, predict
+from foundry_git.landing.rebase import rebase_run
+from foundry_git.landing.returning_work import builds_in
+from foundry_git.landing.stack import find_parent, follow_parent
+from foundry_git.lineage.carried_approvals import differences
+from foundry_git.lineage.protected_paths import protected_changes
+from foundry_git.lineage.signatures import signers_of
+from foundry_git.plan.candidate import rebase_refusal
+from foundry_git.plan.kinds.checkpoint import change_checkpoints
+from foundry_git.plan.kinds.land import land_step, target_branch
+from foundry_git.plan.kinds.test import Test
+from foundry_git.plan.queue import needs_repair, steps_after_landing
+from foundry_git.plan.schedule import has_work_left, next_action
+from foundry_git.plan.stack import is_on_its_target
+from foundry_git.plan.step import Step
+from foundry_git.scheduler.queue_line import Offer, Position, QueueLine
+from foundry_git.store.events import Fact, RunStopped
+
+
+def take_turn(line: QueueLine, position: Position, context: Context) -> Fact:
+    """A `Course`. It calls no agent: a run that needs one steps out, and is repaired later."""
+    position.interrupt = lambda: context.supervisors.interrupt()
+    failed_on = None
+    if context.head.landed:  # in an earlier command, which left the steps after that
+        line.wait_for_the_front(position)
+        line.landed(position, None)
+        return _after_landing(line, position, context)
+    if needs_repair(context.session.state):
+        line.leave(position)
+        return RunStopped("waiting")
+    while ahead := line.next_base(position):
+        _go_on(line, context)
+        failed_on = None if _test_ahead(line, position, context, ahead) else ahead.tree
+        if context.head.problem or needs_repair(context.session.state):  # on its own base
+            line.leave(position)
+            return advance(context, rebase=False, until=lambda: True)
+    last = _land(line, position, context, failed_on)
+    if not context.head.landed:
+        line.leave(position)
+        return last
+    line.landed(position, _offer(context))
+    return _after_landing(line, position, context)
+
+
+def _after_landing(line: QueueLine, position: Position, context: Context) -> Fact:
+    if steps_after_landing(context.plan):
+        line.wait_for_earlier_ends(position)
+    return advance(context, rebase=False)
+
+
+def repair(line: QueueLine, position: Position, context: Context) -> Fact:
+    """A `Course` for a run that has stepped out: onto the tip, and on until it could land."""
+    session, land = context.session, land_step(context.plan)
+    position.interrupt = context.supervisors.interrupt
+    line.check_going()
+    line.decide(position, None, None, "in repair")
+    if context.head.stacked_on:
+        follow_parent(session, context.trust, context.reporter)
+    elif not rebase_refusal(session.state):
+        rebase_run(session, context.trust, context.reporter)
+    return advance(context, rebase=False, until=lambda: land in _due(context))
+
+
+def _test_ahead(line: QueueLine, position: Position, context: Context, ahead: Offer) -> bool:
+    """Decide what the run adds to `ahead`, and test that. False if it failed there."""
+    session, own = context.session, context.session.state.without_prediction()
+    parent = own.head.stacked_on
+    if own.head.is_fixed or has_work_left(own.head, own.plan.steps):
+        line.wait_for_the_front(position)
+        return True
+    tree, obstacle = forecast(context.repo, own, ahead.commit, own=own_change(session.runs, own))
+    if parent and not (line.holds(parent.run, position) or _parent_has_landed(context)):
+        obstacle = f"run {parent.run} has not landed"
+    if obstacle:
+        line.decide(position, ahead.tree, None, f"behind {ahead.run}, {obstacle}")
+        return True
+    if _tree(context, context.head.base) != ahead.tree:
+        if builds_in(session.runs, own):  # only a real base is worth a work step
+            line.wait_for_the_front(position)
+            return True
+        predict(session, ahead.run, ahead.commit, tree)
+        context.reporter.note(f"testing ahead, on run {ahead.run}")
+    offer = _offer(context) if is_approved(context) else None
+    line.decide(position, ahead.tree, offer, f"testing on {ahead.run}")
+
+    def is_done() -> bool:
+        return not (position.is_decided and all(isinstance(step, Test) for step in _due(context)))
+
+    try:
+        advance(context, rebase=False, until=is_done)
+    except Interrupted:
+        if not context.supervisors.is_stopped:  # a signal reached the step itself
+            raise
+    if not position.is_decided or context.supervisors.is_stopped:
+        return True
+    is_ready = land_step(context.plan) in _due(context)
+    doing = "ready, after" if is_ready else "did not pass on"
+    line.decide(position, ahead.tree, offer if is_ready else None, f"{doing} {ahead.run}")
+    return is_ready
+
+
+def _land(line: QueueLine, position: Position, context: Context, failed_on: Oid | None) -> Fact:
+    """At the front of the line, and so on the target's real tip."""
+    session = context.session
+
+    @cache
+    def if_approved(offer: Offer) -> Offer | None:
+        return offer if is_approved(context) else None
+
+    def has_landed_or_steps_out() -> bool:
+        line.check_going()
+        if context.head.landed or needs_repair(session.state):
+            return True
+        # Until its builds are done again, its tree is not settled.
+        if not has_work_left(context.head, context.plan.steps):
+            doing = f"first, at {_due(context)[0].name}"
+            line.decide(position, None, if_approved(_offer(context)), doing)
+        return False
+
+    for tries_left in reversed(range(MOST_REBASES)):
+        _go_on(line, context)
+        if not context.head.is_fixed:
+            tip = context.branch(target_branch(context.plan) or "").tip()
+            if why := tip and _why_it_steps_out(context, tip, failed_on):
+                context.reporter.note(f"steps out: {why}")
+                break
+            rebase_run(session, context.trust, context.reporter, tip)
+        try:
+            return advance(context, rebase=False, until=has_landed_or_steps_out)
+        except TargetMoved:
+            if not tries_left:
+                raise
+            land = _due(context)[0].name
+            context.reporter.step_ended(land, ok=False, detail="the target moved; rebasing")
+    return RunStopped("waiting")
+
+
+def _why_it_steps_out(context: Context, tip: Oid, failed_on: Oid | None) -> str | None:
+    if (parent := context.head.stacked_on) and not _parent_has_landed(context, tip):
+        return f"run {parent.run} has not landed"
+    if _tree(context, tip) == failed_on:
+        return "it did not pass on this base"
+    state = context.session.state
+    return forecast(context.repo, state, tip, own=own_change(context.session.runs, state)).obstacle
+
+
+def _parent_has_landed(context: Context, tip: Oid | None = None) -> bool:
+    session, stacked = context.session, context.head.stacked_on
+    parent = stacked and find_parent(session.runs, session.remote, stacked.run)
+    if not (parent and is_on_its_target(parent)):
+        return False
+    return tip is None or bool(
+        context.branch(target_branch(context.plan) or "").holds(parent.head.candidate, tip)
+    )
+
+
+def _go_on(line: QueueLine, context: Context) -> None:
+    """Be ready for commands again, after the line has ended those of an older prediction."""
+    if context.supervisors.is_stopped:
+        context.supervisors.close()
+        context.supervisors = Supervisors(context.session)
+        context.record_interruptions()
+    line.check_going()
+
+
+def _due(context: Context) -> tuple[Step, ...]:
+    return next_action(context.plan, context.head).steps
+
+
+def _offer(context: Context) -> Offer:
+    assert context.head.tree is not None
+    return Offer(context.run_id, context.head.candidate, context.head.tree)
+
+
+def _tree(context: Context, commit: Oid) -> Oid:
+    return context.repo.objects.commit(commit).tree
+
+
+def is_approved(context: Context) -> bool:
+    """Whether others may be tested on this candidate, with their secrets. Its tests may be due."""
+    repo, state, land = context.repo, context.session.state, land_step(context.plan)
+    for step in change_checkpoints(state.plan, before=land.name if land else None):
+        done = state.head.steps[step.name]
+        approval = done.approval or (done.earlier_approval if step.carry else None)
+        if approval is None:
+            return False
+        request, now = approval.request, (state.head.base, state.head.candidate)
+        if differences(repo, state.plan, (request.base, request.tree), now):
+            return False
+        signers = context.trust.signers_commit(state) if step.signed else None
+        if step.signed and len(signers_of(repo, step, approval, signers)) < step.approvals:
+            return False
+    return not protected_changes(repo, state)

@@ -1,0 +1,258 @@
+"""Resuming one run, or every run that is ready."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from foundry_git.base import errors
+from foundry_git.base.errors import (
+    Fenced,
+    FormatTooNew,
+    FoundryError,
+    GateFailed,
+    Hint,
+    Interrupted,
+    LeaseHeld,
+    NoChange,
+    ProfileChanged,
+    RefConflict,
+    RemoteUnavailable,
+    RunRemoved,
+    StepFailed,
+    Usage,
+)
+from foundry_git.base.reporter import Reporter
+from foundry_git.engine.context import Choices
+from foundry_git.engine.driver import Course, as_far_as_it_goes, drive
+from foundry_git.engine.landing_order import unended_before
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
+from foundry_git.landing.pull_request import find_merge
+from foundry_git.landing.stack import has_parent_moved
+from foundry_git.lineage.plan_snapshot import read_snapshot
+from foundry_git.lineage.trust import Trust
+from foundry_git.plan.head import Head, fork_command
+from foundry_git.plan.keys import DEFAULT_RUNNER
+from foundry_git.plan.kinds.land import (
+    always_rebases,
+    has_open_pull_request,
+    land_step,
+    target_branch,
+)
+from foundry_git.plan.kinds.test import Test
+from foundry_git.plan.plan import PROFILES_PATH
+from foundry_git.plan.schedule import next_action
+from foundry_git.plan.state import State
+from foundry_git.plan.step import AWAITING_A_PERSON
+from foundry_git.review.situation import is_ready, needs_a_person
+from foundry_git.review.status import all_states
+from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing.branches import Branch
+from foundry_git.sharing.open_run import Opened, open_run, when_free
+from foundry_git.sharing.share import share
+from foundry_git.store import leases
+from foundry_git.store.state import in_doubt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drive:
+    """How a controller goes about it."""
+
+    remote: str | None = None
+    runners: tuple[str, ...] = (DEFAULT_RUNNER,)
+    rebase: bool = False
+    keep_rebasing: bool = False  # remember `rebase` for later commands
+    out_of_order: bool = False
+    takeover: bool = False
+    wait_s: float = 0.0
+    ttl_s: float | None = None
+    trust_branches: tuple[str, ...] = ()
+    trust_plan: str | None = None
+
+    def __post_init__(self) -> None:
+        leases.check_ttl(self.ttl_s)
+
+    def check_allowed(self, repo: Repo) -> None:
+        """A step may drive a run, but not with a choice that stands for a person's word."""
+        if self.takeover:
+            refuse_inside_step(repo, "take over a run")
+        if self.rebase:
+            refuse_inside_step(repo, "rebase a run")
+        if self.out_of_order:
+            refuse_inside_step(repo, "run a step out of order")
+        if self.trust_branches or self.trust_plan is not None:
+            refuse_inside_step(repo, "say what to trust")
+
+
+def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
+    """Carry the run on until it succeeds or must wait. Any other end is raised."""
+    how.check_allowed(runs.repo)
+
+    def attempt() -> State:
+        try:
+            opened = open_run(runs, run_id, how.remote)
+        except RunRemoved:  # a job that is repeated gets the answer that it got before
+            if (state := runs.get_or_archived(run_id)).head.can_go_on:
+                raise
+            check_outcome(runs.repo, state)
+            return state
+        if opened.state.plan.is_external:
+            raise Usage(
+                f"run {run_id} is driven by the program that created it, not by resume",
+                "run that program again",
+            )
+        return carry_on(shared_if_asked(opened, how), how, reporter)
+
+    return when_free(runs, run_id, attempt, wait_s=how.wait_s, reporter=reporter)
+
+
+def resume_all(
+    runs: Runs, how: Drive, reporter: Reporter
+) -> Iterator[tuple[str, FoundryError | None]]:
+    """Each run that was ready and that this controller took, with the error that stopped it."""
+    repo = runs.repo
+    how.check_allowed(repo)
+    is_due = partial(is_ready, repo, runners=how.runners, rebase=how.rebase)
+    states, too_new = all_states(runs, how.remote, reporter)
+    ready = [state.head.id for state in states if is_due(state)]
+    for fault in too_new().values():
+        reporter.warning(f"{fault.message}; it is left out")
+    random.shuffle(ready)  # so that workers which start together seldom reach for the same run
+    for run_id in ready:
+        try:
+            opened = open_run(runs, run_id, how.remote)
+            if is_due(opened.state):  # another worker may have had it meanwhile
+                reporter.note(f"resuming {run_id}")
+                if carry_on(opened, how, reporter).head.seq != opened.state.head.seq:
+                    yield run_id, None
+        except (LeaseHeld, Fenced, FormatTooNew, RunRemoved) as taken:
+            reporter.note(f"skipped: {taken.message}")
+        except Interrupted:
+            raise
+        except FoundryError as error:
+            yield run_id, error
+            if isinstance(error, RemoteUnavailable) and how.remote is not None:
+                return  # each of the others would wait out the same retries
+
+
+def shared_if_asked(opened: Opened, how: Drive) -> Opened:
+    runs, state, remote = opened
+    if how.remote is None or remote:
+        return opened
+    return Opened(runs, share(runs, state.head.id, how.remote), Remote(runs.repo, how.remote))
+
+
+def carry_on(opened: Opened, how: Drive, reporter: Reporter, queue: Course | None = None) -> State:
+    """Drive the run as far as it goes, or along the course that the queue has for it."""
+    runs, state, remote = opened
+    run_id = state.head.id
+    if state.head.can_go_on and not how.takeover:
+        leases.check_free(runs.repo, state.head)
+    read_snapshot(runs.repo, state)
+    if queue or _needs_a_controller(opened, how):
+        trust = Trust(runs, remote, branches=how.trust_branches, plan_digest=how.trust_plan)
+        verb, steps = next_action(state.plan, state.head)
+        trust.check(state, steps if verb == "run" and steps[0].runner in how.runners else ())
+        keep = how.rebase and how.keep_rebasing
+        choices = Choices(how.runners, how.rebase, keep, how.out_of_order, in_queue=bool(queue))
+        try:
+            session = opened.acquire_lease(takeover=how.takeover, ttl_s=how.ttl_s)
+            drive(session, trust, reporter, choices, queue or as_far_as_it_goes)
+        except Fenced:
+            if runs.ledger.head(run_id).outcome != "cancelled":
+                raise
+        state = runs.ledger.state(run_id)
+    else:
+        state = opened.flush()
+    check_outcome(runs.repo, state)
+    return state
+
+
+def check_outcome(repo: Repo, state: State) -> None:
+    """Raise what the run has ended or is stuck with, unless that is success."""
+    if error := _outcome_error(state.head):
+        if isinstance(error, StepFailed | NoChange):
+            error.hints += [
+                one for one in _other_ways(repo, state) if one.command not in error.hint
+            ]
+        raise error
+    for key in state.head.reserved:  # another runner's step, which waiting will not settle
+        if needs_a_person(state, key):
+            raise in_doubt(state.head, key)
+
+
+def _needs_a_controller(opened: Opened, how: Drive) -> bool:
+    """Looking costs no lease and no push, which matters to a job that looks every few minutes."""
+    runs, state, remote = opened
+    plan, head = state.plan, state.head
+    verb, steps = next_action(plan, head)
+    rebases = how.rebase or always_rebases(state)
+    if verb == "nothing":
+        return head.outcome == "failed"
+    if head.lease or not head.started or head.prediction:
+        return True
+    if how.rebase and how.keep_rebasing and not always_rebases(state):
+        return True
+    if head.stacked_on:
+        trust = Trust(runs, remote, branches=how.trust_branches, plan_digest=how.trust_plan)
+        if head.blocked_by or has_parent_moved(runs, trust, remote, state):
+            return True
+    if verb == "await-parent":
+        return head.landed and (how.out_of_order or not unended_before(runs, remote, head))
+    if verb == "await-merge":
+        if find_merge(runs.repo, remote, state):
+            return True
+        rebases = rebases and has_open_pull_request(state)
+        return rebases and Branch(runs.repo, remote, target_branch(plan) or "").tip() != head.base
+    if verb in AWAITING_A_PERSON:
+        return rebases and verb == "await-approval"
+    # `resume --all` skips blocked runs, so record a new stop here or CI would never pick it up.
+    problem = head.blocked_by
+    mendable = problem is not None and problem.code in (
+        GateFailed.code,
+        ProfileChanged.code,
+        RefConflict.code,
+    )
+    return not steps or steps[0].runner in how.runners or (mendable and not head.reserved)
+
+
+def _outcome_error(head: Head) -> FoundryError | None:
+    """The error that stands for how the run has ended, unless it has not, or has succeeded."""
+    if head.outcome == "failed" and head.problem:
+        kind = errors.error_types().get(head.problem.code, errors.StepFailed)
+        return kind(head.problem.message, head.problem.hint)
+    if head.outcome in (None, "succeeded"):
+        return None
+    kinds = {"rejected": errors.RunRejected, "cancelled": errors.RunCancelled}
+    return kinds.get(str(head.outcome), errors.StepFailed)(
+        f"run {head.id} has ended: {head.outcome}",
+        Hint("to carry its work into a new run", fork_command(head)),
+        Hint("to see why it ended", f"git foundry events {head.id}"),
+    )
+
+
+def _other_ways(repo: Repo, state: State) -> list[Hint]:
+    """What a person can do about a failed run, besides trying again."""
+    head, hints = state.head, []
+    tests = (head.steps[step.name] for step in state.plan.steps_of(Test) if step.repair)
+    if not head.is_fixed and any(done.status == "failed" and done.failures for done in tests):
+        hints += [Hint("to guide the repair", f'git foundry reply {head.id} -m "TEXT" --resume')]
+    if _profile_has_changed(repo, state):
+        why = "a run keeps the profile that it started with; for yours"
+        return [*hints, Hint(why, fork_command(head))]
+    land = land_step(state.plan)
+    if head.conflict or (land and head.steps[land.name].status == "failed"):
+        return hints
+    return [
+        *hints,
+        Hint("if the profile is at fault, mend and commit it, then", fork_command(head)),
+    ]
+
+
+def _profile_has_changed(repo: Repo, state: State) -> bool:
+    """People answer a wrong command by mending the profile and resuming, which cannot help."""
+    found = repo.git.attempt("rev-parse", "-q", "--verify", f"HEAD:{PROFILES_PATH}")
+    blob = found.stdout.decode().strip()
+    return blob not in ("", state.head.files.get("profiles.toml")) and not state.plan.baseline_ref

@@ -1,0 +1,137 @@
+"""Getting a run ready to be written: checked, and level with the remote that decides for it."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from foundry_git.base.errors import Hint, LeaseHeld, NotFound, RemoteUnavailable, RunRemoved, Usage
+from foundry_git.base.reporter import Reporter
+from foundry_git.git.remote import Remote
+from foundry_git.plan.state import State
+from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing import sync
+from foundry_git.sharing.remote_ids import skip_look
+from foundry_git.sharing.remotes import deciding_remote, default_remote
+from foundry_git.sharing.session import Session
+from foundry_git.store.events import Fact, LeaseAcquired, LeaseReleased, LeaseRenewed
+from foundry_git.store.flush import flush_journal
+from foundry_git.store.leases import overtaken
+
+
+class Opened(NamedTuple):
+    runs: Runs
+    state: State
+    remote: Remote | None  # None: the run is not shared
+
+    def acquire_lease(self, *, takeover: bool = False, ttl_s: float | None = None) -> Session:
+        return Session(self.runs, self.state, self.remote).acquire(takeover=takeover, ttl_s=ttl_s)
+
+    def record(self, *facts: Fact) -> State:
+        """Take the lease just long enough to record `facts`."""
+        with self.acquire_lease() as session:
+            session.release(*facts)
+        return session.state
+
+    def last_fact(self) -> Fact:
+        """What happened last, leases apart. It shows a decision that is being repeated."""
+        head, leasing = self.state.head, (LeaseAcquired, LeaseRenewed, LeaseReleased)
+        facts = (self.runs.ledger.event(head.id, seq).fact for seq in range(head.seq, 0, -1))
+        return next(fact for fact in facts if not isinstance(fact, leasing))
+
+    def flush(self) -> State:
+        """For a command with nothing to write: pass on what an earlier one left unflushed."""
+        runs, head = self.runs, self.state.head
+        if self.remote is None:
+            flush_journal(runs.repo, runs.ledger, head.id)
+        elif not sync.push(runs, self.remote, head):
+            raise overtaken(head.id, "another controller")
+        return runs.ledger.state(head.id)
+
+
+def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
+    """The run, checked and up to date. One that is not here is looked for on the remote."""
+    fetched = runs.find(run_id) is None
+    if fetched:
+        _fetch_unknown(runs, run_id, remote_name)
+    state = runs.verified(run_id)
+    if state.head.remote is None and remote_name is not None:
+        # It may have been shared from a copy of this clone; a stranger with its id is refused.
+        fetched = sync.sync(runs, Remote(runs.repo, remote_name), run_id)
+        state = runs.ledger.state(run_id)
+    if state.head.remote is None:
+        return Opened(runs, state, None)
+    remote = deciding_remote(runs.repo, state.head, remote_name)
+    if not (fetched and sync.was_accepted(runs, run_id)):  # what came may be a fork's copy
+        sync.sync(runs, remote, run_id)
+    return Opened(runs, runs.ledger.state(run_id), remote)
+
+
+def keep_local(runs: Runs, run_id: str, remote_name: str | None) -> None:
+    """Do what --local asks of a run that exists: its effects start whatever a remote has."""
+    check_one_place(remote_name, local=True)
+    skip_look(runs, runs.get_or_archived(run_id))
+
+
+def check_one_place(remote_name: str | None, *, local: bool) -> None:
+    if local and remote_name is not None:
+        raise Usage("a run is either shared or local, so give --remote or --local", "leave one out")
+
+
+def with_token(runs: Runs, run_id: str, token: int) -> Session:
+    """Write with a token from `lease acquire`, which has already checked the run's history."""
+    state = runs.caught_up(run_id)
+    if not state.plan.is_external:
+        refuse_inside_step(runs.repo, "use the token of a run's controller")
+    remote = deciding_remote(runs.repo, state.head, None) if state.head.remote else None
+    if remote:
+        sync.sync(runs, remote, run_id)
+        state = runs.get(run_id)
+    return Session(runs, state, remote).borrow(token)
+
+
+def _fetch_unknown(runs: Runs, run_id: str, remote_name: str | None) -> None:
+    try:
+        remote = default_remote(runs.repo, remote_name)
+        if sync.sync(runs, remote, run_id):
+            return
+    except RunRemoved:
+        raise
+    except (NotFound, RemoteUnavailable, Usage):
+        # With no remote named, the likeliest cause is a mistyped id, not the network.
+        if remote_name is not None:
+            raise
+    if remote_name is None or runs.has_left(run_id):
+        raise runs.not_found(run_id)
+    raise NotFound(
+        f"there is no run {run_id} here or on {remote_name}",
+        Hint(command=f"git foundry list --remote {remote_name}"),
+        Hint("where it was sealed", f"git foundry share {run_id}"),
+    )
+
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = {"local": 0.25, "shared": 10.0}
+
+
+def when_free(
+    runs: Runs, run_id: str, attempt: Callable[[], T], *, wait_s: float, reporter: Reporter
+) -> T:
+    """What `attempt` returns. While it finds the lease held, it is repeated, for up to `wait_s`."""
+    if not isinstance(wait_s, int | float) or math.isnan(wait_s):
+        raise Usage(f"cannot wait for {wait_s!r:.40} seconds", "give a number")
+    deadline, pause_s = time.monotonic() + wait_s, _FIRST_PAUSE_S
+    while True:
+        try:
+            return attempt()
+        except LeaseHeld as held:
+            if (left_s := deadline - time.monotonic()) <= 0:
+                raise
+            if pause_s == _FIRST_PAUSE_S:
+                reporter.note(f"{held.message}; waiting")
+        time.sleep(min(pause_s, left_s))
+        is_shared = runs.ledger.head(run_id).remote is not None
+        pause_s = min(pause_s * 2, _LONGEST_PAUSE_S["shared" if is_shared else "local"])

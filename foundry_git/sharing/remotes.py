@@ -1,0 +1,122 @@
+"""Which remote decides for a shared run, and reading the run's journal there."""
+
+import shlex
+
+from foundry_git.archive.host import FIRST_DEPTH, Host
+from foundry_git.base.errors import (
+    FoundryError,
+    Hint,
+    Integrity,
+    NotFound,
+    RemoteMismatch,
+    RemoteUnavailable,
+)
+from foundry_git.base.ids import Oid
+from foundry_git.git.names import usual_remote
+from foundry_git.git.objects import Unreadable
+from foundry_git.git.remote import Remote, remote_at, usable_remotes
+from foundry_git.git.repo import Repo
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.head import Head
+from foundry_git.store import locations
+from foundry_git.store.journal import Journal, stub_oid
+
+
+def default_remote(repo: Repo, name: str | None, *, pushing: bool = False) -> Remote:
+    """The named remote; else the one that `git fetch`, or `git push`, would take."""
+    if name is None:
+        name = usual_remote(repo, pushing=pushing)
+        if name not in repo.remote_names() and (found := remote_at(repo, name)):
+            return found
+    return Remote(repo, name)
+
+
+def deciding_remote(repo: Repo, head: Head, name: str | None, *, offline: bool = False) -> Remote:
+    """The remote of this clone that decides for a shared run. It follows a move, unless offline."""
+    if name is None:
+        if recorded := recorded_remote(repo, head):
+            return recorded
+        which = "this clone has no such remote"
+    elif (remote := Remote(repo, name)).is_at(head.remote):
+        return remote
+    else:
+        which = f"{name} is {remote.identity}"
+    if not offline and (new := _moved_to(repo, head, name)):
+        return new
+    raise RemoteMismatch(
+        f"run {head.id} is shared through {head.remote}, and {which}; "
+        "a copy from anywhere else can be read, but not continued",
+        Hint("if the project has moved", "git foundry share --moved-from OLD --remote NEW"),
+        "use that remote (git remote add NAME URL); if this is the same repository under "
+        "another address: git config remote.NAME.foundryIdentity " + shlex.quote(head.remote or ""),
+    )
+
+
+def recorded_remote(repo: Repo, head: Head) -> Remote | None:
+    return next((remote for remote in usable_remotes(repo) if remote.is_at(head.remote)), None)
+
+
+def _moved_to(repo: Repo, head: Head, name: str | None) -> Remote | None:
+    """That remote, if the run has moved there."""
+    try:
+        new = default_remote(repo, name)
+        there = _head_on(new, head)
+        if there is None and recorded_remote(repo, head) is None:
+            found = Host(repo, new).get(head.id)  # the archive has moved too
+            return new if found and found.row.origin == head.origin else None
+    except FoundryError:  # the mismatch is the thing to report
+        return None
+    if there is None or not new.is_at(there.remote) or there.is_closed:
+        return None
+    # Anyone can write a move into a fork's copy. While the old host can be asked, it decides.
+    if old := recorded_remote(repo, head):
+        try:
+            left = _head_on(old, head)
+        except RemoteUnavailable as error:
+            why = f"{new.name} says that the run has moved there; if {old.name} is gone"
+            error.hints.append(Hint(why, f"git remote remove {shlex.quote(old.name)}"))
+            raise
+        return new if left and left.is_closed else None
+    return new
+
+
+def _head_on(remote: Remote, ours: Head) -> Head | None:
+    journal = fetch_journal(remote, ours.id)
+    head = journal.replay(FOLD).head if journal else None
+    return head if head and head.origin == ours.origin else None
+
+
+_TRIES = 5
+
+
+def fetch_journal(remote: Remote, run_id: str, *, tip: Oid | None = None) -> Journal | None:
+    """The remote's journal, whole even in a shallow clone. Pass `tip` if it was just fetched."""
+    repo, ref = remote.repo, locations.RUNS + run_id
+    if tip is None:
+        # With an earlier copy to build on, a plain fetch brings only what is new.
+        have_some = repo.refs.read(remote.tracking(ref)) or repo.refs.read(ref)
+        tip = remote.fetch(ref, depth=None if have_some else FIRST_DEPTH)
+    for _ in range(_TRIES):
+        if tip is None or tip == stub_oid(repo.formats):
+            return None
+        journal = Journal(repo.objects, run_id, tip)
+        cut = repo.shallow_commits()
+        try:
+            if cut.isdisjoint(batch.oid for batch in journal.batches[1:]):
+                return journal
+        except Unreadable:
+            if not cut:
+                raise
+        tip = remote.fetch(ref, depth=journal.tip.number + 2)
+    raise Integrity(
+        f"the journal of run {run_id} on {remote.name} is not whole", Hint(command="git fsck")
+    )
+
+
+def check_shared(remote: Remote, head: Head) -> None:
+    """Refuse a journal that reached the remote by a plain `git push`."""
+    if head.remote is None:
+        raise NotFound(
+            f"run {head.id} was copied to {remote.name} but never shared; no remote decides for it",
+            Hint("where it was sealed", f"git foundry share {head.id}"),
+        )

@@ -1,0 +1,284 @@
+"""Runs that a Git remote decides for. Its copy of the journal moves only by compare-and-set."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+
+from foundry_git.archive.host import Host
+from foundry_git.archive.shards import ARCHIVE_REFS, REMOTES, supersedes
+from foundry_git.base import failpoints, locks
+from foundry_git.base.errors import (
+    FormatTooNew,
+    Hint,
+    Integrity,
+    RemoteDeclined,
+    RemoteMismatch,
+    RemoteUnavailable,
+    RunExists,
+    StoreBusy,
+)
+from foundry_git.base.ids import Oid
+from foundry_git.git.refs import RefMoved
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.head import Head
+from foundry_git.plan.state import State
+from foundry_git.runs.flags import ACCEPTED
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing import moved_hosts
+from foundry_git.sharing.remotes import check_shared, fetch_journal, recorded_remote
+from foundry_git.sharing.retire import retire
+from foundry_git.store import local_flags, locations
+from foundry_git.store.flush import flush_journal
+from foundry_git.store.journal import Batch, Journal, keep_as_orphan, local_journal, stub_oid
+from foundry_git.store.recovery import import_journal, reconcile_run, shared_prefix
+
+_TRIES = 5
+#: A ref for each run whose events came from a remote that does not decide for it. It is a ref,
+#: not a flag, since the copied journal outlives a lost ledger. No remote's name starts with "-".
+_COPIED = REMOTES + "-copied/"
+
+#: What a caller asked for, as a run shows it. Two runs with one id and equal inputs are twins.
+Inputs = Callable[[State], dict[str, object]]
+
+
+def sync(
+    runs: Runs,
+    remote: Remote,
+    run_id: str,
+    *,
+    tip: Oid | None = None,
+    twin_by: Inputs | None = None,
+    archive: Host | None = None,
+) -> bool:
+    """Bring this clone up to the remote's journal. Returns whether the remote has the run.
+
+    With `twin_by`, an unstarted local run gives way to its twin there. Pass `archive` if it was
+    read after `tip` was fetched. Raises `RunArchived` for a run that has gone there.
+    """
+    with _one_at_a_time(remote, run_id):
+        accepted = _accepted(runs, run_id)
+        if tip and accepted and tip == accepted[1]:
+            return True
+        # A tip fetched before the lock was taken may be older than our own last push.
+        try:
+            theirs = fetch_journal(remote, run_id, tip=None if accepted else tip)
+        except FormatTooNew as error:
+            runs.ledger.note_too_new(run_id, error)
+            raise
+        return _take(runs, remote, run_id, theirs, twin_by, archive if theirs else None)
+
+
+def push(runs: Runs, remote: Remote, ours: Head) -> bool:
+    """Have the remote accept our events up to `ours`. False if another controller got there first.
+
+    In that case our tail is under `refs/foundry/orphans/`, and their history is in the ledger.
+    """
+    repo, ledger, run_id = runs.repo, runs.ledger, ours.id
+    with _one_at_a_time(remote, run_id):
+        for _ in range(_TRIES):
+            tip = flush_journal(repo, ledger, run_id)
+            if tip.seq < ours.seq or ledger.event(run_id, ours.seq).digest != ours.digest:
+                return False
+            seq, expected = _accepted(runs, run_id) or (0, None)
+            if seq >= ours.seq:
+                return True
+            # The user's pre-push hook runs when source leaves the machine, not for each renewal.
+            news = Journal(repo.objects, run_id, tip.oid).since(seq)
+            hooks = any(_has_source(repo, oid) for batch in news for oid in batch.parents[1:])
+            there = remote.push(
+                locations.RUNS + run_id, expected=expected, new=tip.oid, hooks=hooks
+            )
+            try:
+                if there != tip.oid:
+                    _take(runs, remote, run_id, fetch_journal(remote, run_id), None, None)
+                elif expected is None:  # the ref was free, but an archived run's may be too
+                    _check_archive(runs, Host(repo, remote), run_id, (ours, tip.oid), None)
+            except RemoteUnavailable as cause:
+                message = f"{cause.message}\nthe push of run {run_id} may still take effect"
+                raise RemoteUnavailable(message, *cause.hints) from None
+            if there == tip.oid:
+                _note_accepted(runs, run_id, tip)
+                return True
+            if there == stub_oid(repo.formats):
+                raise Integrity(
+                    f"{remote.name} has the stub of an archived run {run_id}, but its archive "
+                    "lacks that run; nothing was run",
+                    f"find out who moved or deleted {ARCHIVE_REFS} there",
+                )
+    raise StoreBusy(f"run {run_id} keeps moving on {remote.name}", "run the command again")
+
+
+def _has_source(repo: Repo, oid: Oid) -> bool:
+    """False for the base of a key of `once`, which has no files and no history."""
+    commit = repo.objects.commit(oid)
+    return bool(commit.parents) or commit.tree != repo.empty_tree
+
+
+def forget_accepted(runs: Runs, run_id: str) -> None:
+    """Take the remote as it is now, though it has lost what it once accepted."""
+    runs.ledger.set_flag(run_id, ACCEPTED, "")
+    _forget_copied(runs.repo, run_id)
+
+
+def was_accepted(runs: Runs, run_id: str) -> bool:
+    return _accepted(runs, run_id) is not None
+
+
+def accepted_seq(runs: Runs, run_id: str) -> int:
+    return (_accepted(runs, run_id) or (0, None))[0]
+
+
+def _take(
+    runs: Runs,
+    remote: Remote,
+    run_id: str,
+    theirs: Journal | None,
+    twin_by: Inputs | None,
+    archive: Host | None,
+) -> bool:
+    accepted, archive = _accepted(runs, run_id), archive or Host(runs.repo, remote)
+    if theirs is None:
+        _check_archive(runs, archive, run_id, None, twin_by)
+        if accepted:
+            raise _lost(remote, run_id, "has been deleted")
+        _check_not_a_copy(runs, remote, run_id)
+        return False
+    if accepted and theirs.tip.oid == accepted[1]:
+        return True
+    replayed = theirs.replay(FOLD)
+    their_head = replayed.head
+    check_shared(remote, their_head)
+    if their_head.is_closed:
+        raise moved_hosts.moved(runs.repo, f"run {run_id}", remote, their_head.remote or "")
+    if not accepted:  # whoever put it there may have died before looking, or used plain Git
+        _check_archive(runs, archive, run_id, (their_head, theirs.tip.oid), twin_by)
+    for _ in range(_TRIES):
+        if _try_to_take(runs, remote, theirs, replayed, twin_by):
+            if remote.is_at(their_head.remote):
+                _forget_copied(runs.repo, run_id)
+                _note_accepted(runs, run_id, theirs.tip)
+            return True
+    raise StoreBusy(f"run {run_id} keeps changing here", "run the command again")
+
+
+def _check_archive(
+    runs: Runs, archive: Host, run_id: str, there: tuple[Head, Oid] | None, twin_by: Inputs | None
+) -> None:
+    """Raise if the id has gone to the remote's archive. `there` is the journal at its ref."""
+    found, remote, repo = archive.get(run_id), archive.remote, runs.repo
+    if not (found and remote) or (
+        there and not supersedes(found.row, there[0].origin, there[0].seq)
+    ):
+        return
+    state = runs.find(run_id)
+    if state is None:
+        runs.ledger.remove({run_id: None})
+        raise found.error
+    if there and (ours := local_journal(repo, run_id)) and ours.contains(there[1]):
+        with suppress(RemoteDeclined):  # no clone will drive it in any case
+            archive.remove_journals({run_id: there[1]})
+    head = state.head
+    if head.origin != found.row.origin:
+        may_give_way = not (head.started or found.row.is_forgotten or was_accepted(runs, run_id))
+        if not (may_give_way and twin_by and twin_by(state) == twin_by(found.state())):
+            raise RunExists(
+                f"the archive of {remote.name} has a different run with the id {run_id}",
+                "seal yours again under another --id",
+            )
+    if remote.is_at(head.remote) or recorded_remote(repo, head) is None:
+        retire(runs, [(head, found)])
+    raise found.error
+
+
+def _try_to_take(
+    runs: Runs, remote: Remote, theirs: Journal, replayed: State, twin_by: Inputs | None
+) -> bool:
+    repo, run_id = runs.repo, theirs.run_id
+    ours, common, decides = None, 0, remote.is_at(replayed.head.remote)
+    # Pushing what another remote supplied would let its writers act with this clone's rights.
+    unvouched = decides and is_copied(repo, run_id)
+    if state := runs.find(run_id):
+        reconcile_run(repo, runs.ledger, run_id)
+        ours = Journal(repo.objects, run_id, flush_journal(repo, runs.ledger, run_id).oid)
+        common = shared_prefix(runs.ledger, theirs)
+        accepted = accepted_seq(runs, run_id)
+        twin = twin_by is not None and twin_by(state) == twin_by(replayed)
+        if common == 0 and (not twin or state.head.started or accepted):
+            raise RunExists(
+                f"{remote.name} has a different run with the id {run_id}",
+                Hint(
+                    "seal yours again under another --id; to see theirs",
+                    f"git foundry list --remote {remote.name}",
+                ),
+            )
+        if common < accepted:
+            raise _lost(remote, run_id, f"has been rewound to before event {accepted}")
+        if ours.contains(theirs.tip.oid) and not unvouched:
+            return True
+        if common < ours.tip.seq:
+            keep_as_orphan(repo, run_id, ours.tip.oid)
+    last = ours.tip.digest if ours else None
+    if not decides:
+        with suppress(RefMoved):
+            repo.refs.move(_COPIED + run_id, expected=None, new=theirs.tip.oid)
+    if (unvouched or common < theirs.tip.seq) and not import_journal(
+        runs.ledger, theirs, after=common, expected=last
+    ):
+        return False
+    failpoints.reach("share.imported")
+    try:
+        repo.refs.move(
+            locations.RUNS + run_id, expected=ours.tip.oid if ours else None, new=theirs.tip.oid
+        )
+    except RefMoved:
+        return False
+    return True
+
+
+def is_copied(repo: Repo, run_id: str) -> bool:
+    return repo.refs.read(_COPIED + run_id) is not None
+
+
+def _forget_copied(repo: Repo, run_id: str) -> None:
+    if is_copied(repo, run_id):
+        repo.refs.clear_stale_locks(_COPIED)
+        repo.refs.run("update-ref", "-d", _COPIED + run_id)
+
+
+def _check_not_a_copy(runs: Runs, remote: Remote, run_id: str) -> None:
+    state = runs.find(run_id) if is_copied(runs.repo, run_id) else None
+    if state and remote.is_at(state.head.remote):
+        raise RemoteMismatch(
+            f"run {run_id} was fetched from another remote, and {remote.name}, which decides for "
+            "it, does not have it; a copy can be read, but not continued",
+            Hint("if you vouch for that copy", f"git foundry share {run_id} --restore"),
+        )
+
+
+def _lost(remote: Remote, run_id: str, how: str) -> Integrity:
+    return Integrity(
+        f"run {run_id} on {remote.name} {how} since it was accepted there; nothing was run",
+        "find out who moved it, and whether anyone resumed it meanwhile",
+        Hint(
+            "to put this clone's copy back",
+            f"git foundry share {run_id} --restore",
+        ),
+    )
+
+
+def _accepted(runs: Runs, run_id: str) -> tuple[int, Oid] | None:
+    flag = runs.ledger.flag(run_id, ACCEPTED) if runs.ledger_path.exists() else ""
+    seq, _, oid = flag.partition(" ")
+    return (int(seq), Oid(oid)) if oid else None
+
+
+def _note_accepted(runs: Runs, run_id: str, tip: Batch) -> None:
+    runs.ledger.set_flag(run_id, ACCEPTED, f"{tip.seq} {tip.oid}")
+    runs.ledger.set_flag("", local_flags.TOO_NEW + run_id, "")
+
+
+def _one_at_a_time(remote: Remote, run_id: str) -> AbstractContextManager[int]:
+    path = remote.repo.locks_dir / f"{run_id}.share"
+    timeout_s = remote.timeout_s + locks.BUSY_TIMEOUT_S  # the holder may be in a slow transfer
+    return locks.exclusive(path, f"exchanging run {run_id}", timeout_s=timeout_s)

@@ -1,0 +1,106 @@
+"""Keeping a share from uploading commits of the user's that the remote lacks.
+
+A journal has its run's bases as parents, so pushing it sends all of their history. The check is
+made as a run is first shared. From then on, its bases come from the remote.
+"""
+
+import shlex
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from foundry_git.base.errors import Hint, NotFound, Usage
+from foundry_git.base.ids import Oid, short
+from foundry_git.base.text import count
+from foundry_git.git.remote import Remote
+from foundry_git.plan.candidate import ConflictMarked
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.plan import Plan
+from foundry_git.plan.queue import BasePredicted
+from foundry_git.plan.stack import RunStacked
+from foundry_git.plan.state import State
+from foundry_git.runs.runs import Runs
+from foundry_git.store.events import Fact
+
+
+def check_run_can_go(runs: Runs, state: State, remote: Remote) -> None:
+    """Raise if the run names a commit whose history holds anything but candidates of runs."""
+    own = list(_facts(runs, state))
+    candidates = _candidates_around(runs, state)
+    named = set[Oid]()
+    for fact in own:
+        # The other side of a conflict is a candidate, or else the commit that --from handed over.
+        is_conflict = isinstance(fact, ConflictMarked)
+        named.update(oid for oid in fact.commits() if oid in candidates or not is_conflict)
+    head = state.without_prediction().head
+    # A candidate that has landed here, and become a base, is a commit on the user's branch.
+    on_a_branch = {state.plan.sealed_base}
+    if not (head.stacked_on or head.landed):
+        on_a_branch.add(head.base)
+    check_pushed(remote, state.plan, named, but=candidates - on_a_branch)
+
+
+def check_pushed(
+    remote: Remote, plan: Plan, commits: Collection[Oid], *, but: Collection[Oid] = ()
+) -> None:
+    """Raise unless the remote has the history of `commits`, apart from the commits in `but`."""
+    repo = remote.repo
+    # The base of a key of `once` is nobody's work.
+    roots = ((oid, repo.objects.commit(oid)) for oid in commits if repo.objects.exists(oid))
+    wanted = [oid for oid, one in roots if one.parents or one.tree != repo.empty_tree]
+
+    def lacking(there: Collection[Oid]) -> list[Oid]:
+        lines = "".join([*(f"{oid}\n" for oid in wanted), *(f"^{oid}\n" for oid in there)])
+        flags = ("--ignore-missing", "--topo-order", "--stdin")
+        listed = repo.git.text("rev-list", *flags, stdin=lines.encode())
+        return [Oid(oid) for oid in listed.split() if oid not in but]
+
+    if not wanted or not lacking(known := remote.known_branch_tips()):
+        return
+    listed = remote.list_refs()
+    known |= set(listed.values())
+    if listed and (missing := lacking(known)):  # a ref that has moved on may still hold them
+        known |= remote.commits_in_common([oid for oid in wanted if oid not in but] + missing[:1])
+    if missing := lacking(known):
+        is_empty = not any(ref.startswith("refs/heads/") for ref in listed)
+        raise _refusal(remote, plan, missing, is_empty=is_empty)
+
+
+def _refusal(remote: Remote, plan: Plan, missing: list[Oid], *, is_empty: bool) -> Usage:
+    name, tip, branch = shlex.quote(remote.name), missing[0], plan.start_branch
+    target = shlex.quote(f"refs/heads/{branch or 'BRANCH'}")
+    hints = [Hint("if they may go there", f"git push {name} {tip}:{target}")]
+    what = f"{count(len(missing), 'commit')} of yours, up to {short(tip)}"
+    if is_empty:
+        message = f"{remote.name} has no branch yet, so sharing would upload {what}"
+        return Usage(f"{message}; nothing was shared", *hints)
+    if plan.is_external:
+        hints.append(Hint("or create the run while HEAD is at a commit that is there"))
+    else:
+        take = f"git foundry run --from {tip} --remote {name}"
+        hints.append(Hint("to share only what they change", take))
+        hints.append(Hint(f"or start without them, with --base {remote.name}/{branch or 'BRANCH'}"))
+    message = f"sharing would upload {what}, that {remote.name} lacks; nothing was shared"
+    return Usage(message, *hints)
+
+
+def _facts(runs: Runs, state: State) -> Iterator[Fact]:
+    return (FOLD.parse(line, f"an event of {state.head.id}").fact for line in runs.lines(state))
+
+
+def _candidates_around(runs: Runs, first: State) -> set[Oid]:
+    """Return the candidates of the run, and of the runs that it was forked from or built on."""
+    found, seen, todo = set[Oid](), {first.head.id}, [first]
+    while todo:
+        state = todo.pop()
+        others = {state.head.parent}
+        for fact in _facts(runs, state):
+            if isinstance(fact, RunStacked | BasePredicted):
+                others.add(fact.run)
+            candidate = getattr(fact, "candidate", None)
+            if candidate and candidate not in (getattr(fact, "base", None), state.plan.sealed_base):
+                found.add(candidate)
+        for name in filter(None, others - seen):
+            seen.add(name)
+            with suppress(NotFound):  # its candidates then count as the user's commits
+                todo.append(runs.get_or_archived(name))
+    return found

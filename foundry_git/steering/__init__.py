@@ -1,0 +1,1 @@
+"""What a person does to a run: start, decide, amend, fork, cancel."""

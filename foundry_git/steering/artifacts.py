@@ -1,0 +1,131 @@
+"""`artifact` and `overlay`: publishing files as revisions of a name, and reading them back."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from foundry_git.base import files, limits
+from foundry_git.base.errors import NotFound, Usage
+from foundry_git.base.ids import Digest, Oid, parse_digest
+from foundry_git.base.reporter import Reporter, watched
+from foundry_git.git.objects import EXECUTABLE, FILE, Entry
+from foundry_git.git.remote import named_remote
+from foundry_git.git.repo import Repo
+from foundry_git.profile import overlay_pinning
+from foundry_git.profile.overlay_pinning import check_overlay
+from foundry_git.profile.resolve import OverlayFile
+from foundry_git.review.values import Revision
+from foundry_git.sharing.revisions import revisions_on
+from foundry_git.store.revision_records import Provenance, RevisionKind, RevisionRecord
+from foundry_git.store.revisions import RevisionLog, StoredRevision, content_of
+from foundry_git.workspace import index
+
+
+def revision_log(repo: Repo, kind: RevisionKind, name: str, remote: str | None) -> RevisionLog:
+    return revisions_on(repo, kind, name, named_remote(repo, remote))
+
+
+def as_value(stored: StoredRevision) -> Revision:
+    record, made_by = stored.record, stored.record.provenance
+    return Revision(
+        name=record.name,
+        digest=stored.digest,
+        content_digest=record.content_digest,
+        predecessor=record.predecessor,
+        oid=stored.oid,
+        run=made_by.run if made_by else None,
+        commit=made_by.commit if made_by else None,
+        file_name=record.file_name,
+        size_bytes=record.size_bytes,
+    )
+
+
+def describe_file(
+    revisions: RevisionLog,
+    path: Path,
+    expected: str | None,
+    provenance: Provenance | None,
+    reporter: Reporter,
+) -> tuple[RevisionRecord, Callable[[], Entry]]:
+    """The record that publishing the file would make, and a function that stores its bytes."""
+    predecessor: Digest | None = None
+    if expected is not None:
+        predecessor = parse_digest("the expected revision", expected)
+    seen = _identify(path)
+    limits.check_size(str(path), seen[0], limits.FILE_BYTES, "publish it in parts")
+    chunks = watched(reporter, f"reading {path.name}", files.chunks_of(path), seen[0])
+    record = revisions.describe(chunks, path.name, expected=predecessor, provenance=provenance)
+
+    def store() -> Entry:
+        reporter.progress(f"storing {path.name}", 0, seen[0])
+        blob = revisions.repo.objects.write_file(path)
+        reporter.progress(f"storing {path.name}", seen[0], seen[0])
+        if _identify(path) != seen:
+            raise Usage(f"{path} changed while it was being read", "publish it once it is complete")
+        return Entry(EXECUTABLE if path.stat().st_mode & stat.S_IXUSR else FILE, blob)
+
+    return record, store
+
+
+def publish(
+    revisions: RevisionLog, path: Path, expected: str | None, reporter: Reporter
+) -> Revision:
+    return as_value(revisions.publish(*describe_file(revisions, path, expected, None, reporter)))
+
+
+def history(revisions: RevisionLog) -> list[Revision]:
+    """Newest first."""
+    return [as_value(stored) for stored in revisions.history(revisions.get().oid)]
+
+
+def content(
+    revisions: RevisionLog, revision: str | None, reporter: Reporter
+) -> tuple[Revision, Iterator[bytes]]:
+    stored = revisions.get(revision)
+    return as_value(stored), _chunks(revisions, stored, reporter)
+
+
+def save(revisions: RevisionLog, revision: str | None, path: Path, reporter: Reporter) -> Revision:
+    """Write a revision to `path`, which is executable if the published file was."""
+    stored = revisions.get(revision)
+    files.write_out(path, _chunks(revisions, stored, reporter))
+    if stored.is_executable and path.is_file():
+        index.set_executable(path, wanted=True)
+    return as_value(stored)
+
+
+def _chunks(revisions: RevisionLog, stored: StoredRevision, reporter: Reporter) -> Iterator[bytes]:
+    chunks = content_of(revisions.repo.objects, stored)
+    return watched(reporter, revisions.name, chunks, stored.record.size_bytes)
+
+
+def _identify(path: Path) -> tuple[int, int, int]:
+    if not path.exists():
+        raise NotFound(f"{path}: no such file", "check the path")
+    found = path.stat()
+    if not stat.S_ISREG(found.st_mode):
+        raise Usage(f"{path} is not a regular file", "put it in a file or an archive first")
+    if not os.access(path, os.R_OK):
+        raise Usage(f"{path}: permission denied", "name a file that you can read")
+    return found.st_size, found.st_mtime_ns, found.st_ino
+
+
+def save_overlay(revisions: RevisionLog, path: Path, expected: str | None) -> Revision:
+
+    data = files.read_input(path, limits.CONFIG_BYTES)
+    check_overlay(OverlayFile(str(path), data))
+    predecessor = None if expected is None else parse_digest("the expected revision", expected)
+    record = revisions.describe([data], path.name, expected=predecessor, provenance=None)
+    objects = revisions.repo.objects
+    return as_value(revisions.publish(record, lambda: Entry(FILE, objects.write_blob(data))))
+
+
+def set_generation(repo: Repo, path: Path, generation: Literal[1, 2]) -> Oid | None:
+    """Returns the commit to which the overlay is now pinned, if it is."""
+    before, head = files.read_input(path, limits.CONFIG_BYTES), repo.commit("HEAD")
+    change = overlay_pinning.pin if generation == 1 else overlay_pinning.upgrade
+    if (after := change(repo, OverlayFile(str(path), before), head)) != before:
+        files.write_out(path, after)
+    return head if generation == 1 else None

@@ -1,0 +1,193 @@
+"""`approve` and `reject`: a person's answer to the open request. Neither runs a step."""
+
+import shlex
+import time
+from collections.abc import Callable
+from functools import cache, partial
+
+from foundry_git.base import limits
+from foundry_git.base.errors import CheckpointMismatch, Fenced, GateFailed, Hint, LeaseHeld, Usage
+from foundry_git.base.ids import Digest, abbreviates, short
+from foundry_git.base.reporter import Reporter
+from foundry_git.base.text import encode, some_of
+from foundry_git.lineage import signatures
+from foundry_git.lineage.signatures import Signer, counted
+from foundry_git.lineage.trust import Trust
+from foundry_git.plan import events as ev
+from foundry_git.plan.head import Request
+from foundry_git.plan.kinds.checkpoint import (
+    Checkpoint,
+    CheckpointApproved,
+    CheckpointRejected,
+    CheckpointSigned,
+    approve_command,
+    waiting_checkpoint,
+)
+from foundry_git.plan.kinds.land import always_rebases
+from foundry_git.plan.plan import SIGNERS_PATH
+from foundry_git.plan.state import State
+from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.runs import Runs
+from foundry_git.secrets.secrets import masked_feedback
+from foundry_git.sharing.open_run import Opened, open_run
+from foundry_git.store.events import Fact
+from foundry_git.workspace.workspace import how_to_edit
+from foundry_git.workspace.workspaces import Workspaces
+
+_PAUSES_S = (0.2, 0.5, 1.0, 2.0, 4.0)
+
+
+def approve(
+    runs: Runs, run_id: str, request: str, *, sign: bool, remote: str | None, rebase: bool = False
+) -> State:
+    """The request stays open while more people must sign it.
+
+    With `rebase`, the run rebases from now on whenever its target has moved.
+    """
+    refuse_inside_step(runs.repo, "approve a run")
+    signed = cache(partial(signatures.sign, runs.repo))  # a key may need a touch each time
+    pauses_s = list(_PAUSES_S)
+    while True:
+        opened = open_run(runs, run_id, remote)
+        try:
+            return _approve(opened, request, signed if sign else None, rebase)
+        except (LeaseHeld, Fenced):
+            # People who are asked together sign together, and each holds the lease for a moment.
+            step = waiting_checkpoint(opened.state)
+            if not (step and step.approvals > 1 and pauses_s):
+                raise
+            time.sleep(pauses_s.pop(0))
+
+
+def _approve(
+    opened: Opened, typed: str, sign: Callable[[Digest], str] | None, rebase: bool
+) -> State:
+    state = opened.state
+    if _is_approved(state, typed):
+        return opened.flush()  # said before, perhaps with a push whose fate was unclear
+    asked = _open_request(state, typed)
+    signature = sign(asked.digest) if sign else None
+    facts = _answer(opened, state, asked, signature)
+    first = [ev.ALWAYS_REBASE] if rebase and not always_rebases(state) else []
+    if not (facts or first):
+        return opened.flush()
+    with opened.acquire_lease() as session:
+        if session.head.steps[asked.step].signatures != state.head.steps[asked.step].signatures:
+            facts = _answer(opened, session.state, _open_request(session.state, typed), signature)
+        session.release(*first, *facts)
+    return session.state
+
+
+def _is_approved(state: State, typed: str) -> bool:
+    approvals = (done.approval for done in state.head.steps.values() if done.approval)
+    return any(abbreviates(typed, one.request.digest) for one in approvals)
+
+
+def _answer(opened: Opened, state: State, asked: Request, signature: str | None) -> list[Fact]:
+    """What to record; nothing if this key has signed already, and others are still needed."""
+    repo, (step, done) = opened.runs.repo, state.step(asked.step, Checkpoint)
+    approval = CheckpointApproved(asked.digest, str(repo.identity), signature)
+    if not step.signed:
+        return [approval]
+    if signature is None:
+        raise GateFailed(
+            f"checkpoint {step.name!r} takes only signed approvals; nothing was approved",
+            Hint(command=approve_command(state)),
+        )
+    trusted = Trust(opened.runs, opened.remote).signers_commit(state)
+    who = signatures.identify(repo, signature, asked.digest, trusted, among=step.signers)
+    if who is None:
+        if limit := signatures.limit_on_key(repo, signature, asked.digest, trusted):
+            raise GateFailed(
+                f"your key is in {SIGNERS_PATH}, but {limit}; nothing was approved",
+                "have that changed, or get a new key or certificate",
+                Hint("to sign with another key", signatures.KEY_COMMAND),
+            )
+        raise _not_taken(step, signatures.identify(repo, signature, asked.digest, trusted))
+    if step.approvals == 1:
+        return [approval]
+    if who.may_be_anyone:
+        raise GateFailed(
+            f"{SIGNERS_PATH} lists your key under a wildcard, so it does not show which of "
+            f"{step.approvals} people you are; nothing was recorded",
+            "have it listed there under your own name alone",
+        )
+    valid = counted(repo, step, asked.digest, (one.signature for one in done.signatures), trusted)
+    # A name that the signature does not bear out would shut that person out.
+    kept = {
+        one.signer: signer
+        for one in done.signatures
+        if (signer := valid.get(one.signature)) and signer.name == one.signer
+    }
+    if len(kept) == step.approvals:
+        return [approval]
+    if earlier := next(filter(who.is_same_person, kept.values()), None):
+        if earlier.key != who.key:
+            raise GateFailed(
+                f"{earlier.name} has signed already, and {SIGNERS_PATH} makes your key that same "
+                "person's; nothing was recorded",
+                Hint("have someone else run", approve_command(state)),
+            )
+        repo.warn(f"you have signed this request already, as {earlier.name}; that counts once")
+        return []
+    discounted = tuple(one.signer for one in done.signatures if one.signer not in kept)
+    added = CheckpointSigned(asked.digest, approval.by, who.name, signature, discounted)
+    return [added, approval] if len(kept) + 1 == step.approvals else [added]
+
+
+def _not_taken(step: Checkpoint, listed_as: Signer | None) -> GateFailed:
+    other_key = Hint("to sign with another key", signatures.KEY_COMMAND)
+    if listed_as is None:
+        return GateFailed(
+            f"your key is not in the trusted branch's {SIGNERS_PATH}; nothing was approved",
+            "have your key added there",
+            other_key,
+        )
+    return GateFailed(
+        f"checkpoint {step.name!r} takes the signatures of {some_of(step.signers, 20)}, and your "
+        f"key is that of {listed_as.name}; nothing was approved",
+        "ask one of them",
+        other_key,
+    )
+
+
+def warn_of_hand_edits(runs: Runs, run_id: str, reporter: Reporter) -> None:
+    for path, edits in Workspaces(runs, run_id, reporter).edited().items():
+        reporter.warning(
+            f"edits made by hand in {path} ({some_of(edits)}) are not part of the approval; "
+            + how_to_edit(run_id)
+        )
+
+
+def reject(runs: Runs, run_id: str, request: str, message: str, *, remote: str | None) -> State:
+    refuse_inside_step(runs.repo, "reject a run")
+    size_bytes = len(encode(message, "the message"))
+    limits.check_size("the message", size_bytes, limits.MESSAGE_BYTES, "shorten it")
+    if not message.strip():
+        words = shlex.join(["git", "foundry", "reject", run_id, "--request", request])
+        raise Usage("the message is empty", Hint("say what should change", f'{words} -m "TEXT"'))
+    opened = open_run(runs, run_id, remote)
+    message = masked_feedback(runs.repo, opened.state, message)
+    match opened.last_fact():
+        case CheckpointRejected() as last if abbreviates(request, last.request):
+            if last.message == message:
+                return opened.flush()  # said before, perhaps with a push that failed
+    digest = _open_request(opened.state, request).digest
+    return opened.record(CheckpointRejected(digest, str(runs.repo.identity), message))
+
+
+def _open_request(state: State, typed: str) -> Request:
+    head = state.head
+    abbreviates(typed, head.digest)  # a malformed digest is a wrong call, whatever is open
+    if head.request is None:
+        raise CheckpointMismatch(
+            f"run {head.id} has no open request; nothing was recorded",
+            Hint(command=f"git foundry status {head.id}"),
+        )
+    if not abbreviates(typed, head.request.digest):
+        raise CheckpointMismatch(
+            f"{short(typed)} is not the request that is open now, so it stands for other work; "
+            "nothing was recorded",
+            Hint(command=f"git foundry review {head.id}"),
+        )
+    return head.request

@@ -1,0 +1,220 @@
+"""The events that any run has: its seal, its leases and its end.
+
+An event is one line of JSON. It holds the digest of the line before, so none can be changed unseen.
+Each class here is the data of one type of event, and the rule for when that may happen.
+"""
+
+from datetime import datetime
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import msgspec
+
+from foundry_git.base import codec, limits
+from foundry_git.base.codec import Record
+from foundry_git.base.errors import FormatTooNew, require
+from foundry_git.base.ids import Digest, Name, Nonce, Oid, Title
+from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.state import (
+    CoreHead,
+    CoreState,
+    Lease,
+    Problem,
+    SnapshotFile,
+    Stop,
+    StopStatus,
+    ended,
+    in_doubt,
+)
+
+#: The journal format that this release writes. It reads this one and every earlier one.
+FORMAT = 3
+
+Time = Annotated[datetime, msgspec.Meta(tz=True)]
+
+
+class Fact(Record, frozen=True):
+    """The data of an event."""
+
+    type: ClassVar[str]
+    #: It neither starts a run nor clears the reason why it stopped.
+    is_bookkeeping: ClassVar[bool] = False
+    may_follow_the_end: ClassVar[bool] = False
+    #: It may be written with the seal, before there is any lease.
+    may_seal: ClassVar[bool] = False
+
+    def apply(self, state: Any, event: "Event") -> None:
+        """Change `state` as this event does, or raise if it may not follow."""
+
+    def attachments(self) -> dict[str, Oid]:
+        """The blobs and trees that the journal keeps for this event, by file name."""
+        named = _fields_among(self.__struct_fields__, ("log", "outputs", "test_result"))
+        return {name.replace("_", "-"): oid for name in named if (oid := getattr(self, name))}
+
+    def commits(self) -> tuple[Oid, ...]:
+        """The commits that the journal keeps for this event, as extra parents."""
+        named = _fields_among(self.__struct_fields__, ("base", "candidate"))
+        return tuple([getattr(self, name) for name in named])
+
+
+@cache
+def _fields_among(fields: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in wanted if name in fields)
+
+
+class Envelope(Record, frozen=True):
+    seq: int
+    type: str
+    time: Time
+    token: int
+    prev: Digest | None
+    data: msgspec.Raw
+
+
+class Event(NamedTuple):
+    seq: int
+    type: str
+    time: datetime
+    token: int
+    prev: Digest | None
+    fact: Fact
+    digest: Digest
+    line: bytes  # the stored bytes, without the newline
+
+
+class _Versioned(msgspec.Struct):
+    format: Annotated[int, msgspec.Meta(ge=1)]
+
+
+def check_format(data: bytes | msgspec.Raw, what: str, newest: int) -> None:
+    """Refuse a record that is too new, before its unknown fields can be taken for damage."""
+    if (version := codec.decode(data, _Versioned, what).format) > newest:
+        raise FormatTooNew(what, version, newest)
+
+
+def check_time(time: datetime) -> None:
+    """Refuse a time that some time zone, or Git itself, cannot express."""
+    require(not time.utcoffset() and 1970 <= time.year < 9999, "a time is UTC, from 1970 on")
+
+
+CUSTOM_PREFIX = "x."
+CUSTOM_PATTERN = r"^x\.[A-Za-z0-9_.:/-]{1,100}\Z"
+
+
+class RunSealed(Fact, frozen=True):
+    """The run exists, with a plan that never changes. This is always the first event."""
+
+    type = "run.sealed"
+    format: int
+    id: Name
+    nonce: Nonce
+    title: Title
+    plan: msgspec.Raw
+    plan_digest: Digest
+    files: dict[SnapshotFile, Oid]
+    overlay_revision: RevisionLink | None
+
+    def attachments(self) -> dict[str, Oid]:
+        return {str(name): oid for name, oid in self.files.items()}
+
+    def apply(self, state: CoreState[CoreHead], event: Event) -> None:
+        require(False, "a run is sealed once")
+
+
+class BaseSet(Fact, frozen=True):
+    """Always the second event. It makes the base a parent of a journal commit, which keeps it."""
+
+    type = "base.set"
+    may_seal = True
+    is_bookkeeping = True
+    base: Oid
+    tree: Oid
+
+    def apply(self, state: CoreState[CoreHead], event: Event) -> None:
+        require(self.base == state.head.base, "the first base is the sealed one")
+        state.head.tree = self.tree
+
+
+class FormatRaised(Fact, frozen=True):
+    """The events from here on are in that format."""
+
+    type = "format.raised"
+    is_bookkeeping = True
+
+    format: int
+
+    def apply(self, state: CoreState[CoreHead], event: Event) -> None:
+        require(self.format > state.head.format, "a format only rises")
+        state.head.format = self.format
+
+
+class LeaseAcquired(Fact, frozen=True):
+    """A controller has the next token. From here on, every earlier token is refused."""
+
+    type = "lease.acquired"
+    is_bookkeeping = True
+    holder: str
+    nonce: Nonce  # tells two leases with one token apart, and names the lease's lock file
+    ttl_s: Annotated[float, msgspec.Meta(gt=0, le=limits.DURATION_S)]
+    expires_at: Time  # after this, another controller may take the run without asking
+    locked: bool  # backed by a file lock on the holder's machine
+    batching: bool  # effects may start before their reservation is in the journal
+
+    def apply(self, state: CoreState[CoreHead], event: Event) -> None:
+        head = state.head
+        require(event.token == head.token + 1, "tokens rise by one")
+        check_time(self.expires_at)
+        if head.lease and head.started and not head.outcome:
+            head.stop = head.stop or Stop("interrupted")
+        head.token = event.token
+        head.lease = Lease(event.token, **msgspec.structs.asdict(self))
+
+
+class LeaseRenewed(Fact, frozen=True):
+    type = "lease.renewed"
+    is_bookkeeping = True
+    expires_at: Time
+
+    def apply(self, state: CoreState[CoreHead], event: Event) -> None:
+        assert state.head.lease is not None
+        check_time(self.expires_at)
+        state.head.lease.expires_at = self.expires_at
+
+
+class LeaseReleased(Fact, frozen=True):
+    type = "lease.released"
+    is_bookkeeping = True
+
+    def apply(self, state: CoreState[CoreHead], event: Event) -> None:
+        state.head.lease = None
+
+
+class RunStopped(Fact, frozen=True):
+    type = "run.stopped"
+    status: StopStatus
+    problem: Problem | None = None
+
+    def apply(self, state: CoreState[CoreHead], event: Event) -> None:
+        state.head.stop = Stop(self.status, self.problem)
+
+
+class RunFinished(Fact, frozen=True):
+    type = "run.finished"
+    may_follow_the_end = True
+    status: Literal["succeeded", "failed", "cancelled"]
+    by: str | None = None
+
+    def apply(self, state: CoreState[CoreHead], event: Event) -> None:
+        head = state.head
+        if head.outcome and (head.outcome, self.status) != ("failed", "cancelled"):
+            raise ended(head)
+        if self.status == "succeeded" and head.reserved:
+            raise in_doubt(head, next(iter(head.reserved)))
+        head.outcome = self.status
+
+
+class Custom(Fact, frozen=True):
+    """A caller's own event. Only `data` is stored; `name` becomes the event's type."""
+
+    name: str
+    data: msgspec.Raw

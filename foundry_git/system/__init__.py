@@ -1,1 +1,0 @@
-"""Files, locks and failpoints: what Foundry needs of the operating system."""

@@ -1,1 +1,0 @@
-"""What people and other tools read: reviews, reports and attestations."""

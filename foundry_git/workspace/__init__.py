@@ -1,0 +1,1 @@
+"""Where commands run, and the work that is saved from there."""

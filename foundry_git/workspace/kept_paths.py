@@ -1,0 +1,220 @@
+"""Whether the `keep` paths that a workspace holds may serve the next command.
+
+They serve only the recipe that made them, since few installers remove what is no longer asked for.
+And whatever ran there may have changed them. So each checkout records who is about to run, and a
+fingerprint by which the next checkout can tell whether they did.
+"""
+
+import os
+import stat
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+from blake3 import blake3
+
+from foundry_git.base import files, limits
+from foundry_git.base.errors import FoundryError, LimitExceeded
+from foundry_git.base.ids import Digest, Oid, digest_of, short
+from foundry_git.plan.kinds.checkpoint import change_checkpoints
+from foundry_git.plan.plan import Plan
+from foundry_git.plan.stack import is_on_its_target
+from foundry_git.plan.state import State
+from foundry_git.plan.step import CommandStep
+from foundry_git.profile.requirements_files import with_included
+from foundry_git.runs.runs import Runs
+from foundry_git.workspace.pool import MOST_POOLED
+from foundry_git.workspace.worktree import Worktree
+
+_RECORD = "kept.json"
+
+
+class _User(msgspec.Struct, frozen=True):
+    run: str
+    tree: str
+
+
+class _Record(msgspec.Struct, frozen=True):
+    recipe: str
+    variant: str
+    user: _User
+    #: As `user` found them, and who had changed them last by then.
+    fingerprint: str
+    changed_by: _User | None
+
+
+def variant_of(plan: Plan, step: CommandStep) -> str:
+    """Return a suffix for the name of the step's workspace, if its variables call for its own.
+
+    Steps with different variables would otherwise keep removing each other's kept paths.
+    """
+
+    def variant(one: CommandStep) -> str:
+        return f"-{short(_digest(one.env, one.own_values()))[:6]}"
+
+    if not plan.keep:
+        return ""
+    alike = (s for s in plan.steps_of(CommandStep) if s.changes_candidate == step.changes_candidate)
+    return variant(step) if 1 < len({*map(variant, alike)}) <= MOST_POOLED else ""
+
+
+class KeptPaths:
+    """For one step of one run, on one commit."""
+
+    def __init__(self, runs: Runs, state: State, step: CommandStep, commit: Oid) -> None:
+        self._runs, self._state, self._step, self._commit = runs, state, step, commit
+        self._user = _User(state.head.id, runs.repo.objects.commit(commit).tree)
+        plan = state.plan
+        self._variant = variant_of(plan, step)
+        together = [s for s in plan.steps_of(CommandStep) if s.changes_candidate]
+        #: Whether `admit` left any there.
+        self.are_present = False
+        self._has_secrets = any(s.secrets for s in (together if step.changes_candidate else [step]))
+
+    @property
+    def role(self) -> str:
+        """Workspaces of different roles never change places."""
+        kind = "work" if self._step.changes_candidate else "test"
+        return f"secret-{kind}" if self._has_secrets else kind
+
+    def worth(self, admin: Path) -> int:
+        """A guess, for choosing among workspaces: 2 if its paths will serve, 1 if they may.
+
+        -1 if this step would remove paths that can serve another variant, or that can serve later
+        tests once their run has landed.
+        """
+        record = _read(admin)
+        if record and self._variant and record.variant not in ("", self._variant):
+            return -1
+        if not (record and self._may_pass(record)):
+            return 0
+        if self._is_trusted(record.user):
+            return 2
+        if record.changed_by and self._is_trusted(record.changed_by):
+            return 1
+        if self._step.changes_candidate or record.user.run == self._user.run:
+            return 0
+        return -1 if (other := self._other(record.user)) and not other.head.outcome else 0
+
+    def admit(self, worktree: Worktree, paths: list[str]) -> None:
+        """Remove the kept `paths` from a clean checkout, unless they may serve."""
+        record, fingerprint = _read(worktree.admin), _fingerprint(worktree.path, paths)
+        changed_by = None
+        if record and paths and self._may_pass(record):
+            changed_by = record.changed_by if fingerprint == record.fingerprint else record.user
+        # What work does is tested anyway.
+        if not (changed_by and (self._step.changes_candidate or self._is_trusted(changed_by))):
+            for path in paths:
+                _remove(worktree, path)
+            fingerprint, changed_by = "", None
+        self.are_present = changed_by is not None
+        _write(worktree, _Record(self._recipe, self._variant, self._user, fingerprint, changed_by))
+
+    def note_setup(self, worktree: Worktree, paths: list[str]) -> None:
+        """Put what `setup` did to admitted paths down to the recipe, and not to the candidate.
+
+        npm and pip write to an install even when it is complete, so every repair would otherwise
+        start cold. In a sandbox the candidate is not trusted that far: `setup` may run its code.
+        """
+        is_exempt = self._state.plan.isolation_of(self._step) != "sandbox"
+        if is_exempt and not self._step.changes_candidate and (record := _read(worktree.admin)):
+            fingerprint = _fingerprint(worktree.path, paths)
+            _write(worktree, msgspec.structs.replace(record, fingerprint=fingerprint))
+
+    def forget(self, worktree: Worktree) -> None:
+        """Make the checkout, and its kept paths, serve no later step."""
+        _write(worktree, _Record("", "", self._user, "", None))
+
+    def has_recipe_of(self, worktree: Worktree) -> bool:
+        """Tell whether the last checkout there was made for the same recipe."""
+        record = _read(worktree.admin)
+        return record is not None and record.recipe == self._recipe
+
+    def _may_pass(self, record: _Record) -> bool:
+        is_for_this_run = record.user.run == self._user.run or not self._has_secrets
+        return is_for_this_run and record.recipe == self._recipe
+
+    def _is_trusted(self, user: _User) -> bool:
+        """It is this very candidate, or one that a person approved, or one that landed."""
+        is_work, state = self._step.changes_candidate, self._state
+        if user.run == self._user.run:
+            return is_work or user == self._user or user.tree in _approved_trees(state)
+        if (other := self._other(user)) and is_on_its_target(other):
+            return is_work or user.tree in (other.head.tree, *_approved_trees(other))
+        return False
+
+    def _other(self, user: _User) -> State | None:
+        with suppress(FoundryError):  # a run that cannot be read must not stop this one
+            return self._runs.find(user.run)
+        return None
+
+    @cached_property
+    def _recipe(self) -> str:
+        """Return a digest of all that decides what `setup` installs."""
+        plan, step = self._state.plan, self._step
+        if not (plan.setup or plan.keep):
+            return ""
+        given = step.env | plan.variables_for(step)
+        read = self._setup_files() or self._user.tree
+        return _digest(plan.setup, plan.keep, plan.isolation_of(step), given, read)
+
+    def _setup_files(self) -> list[object] | None:
+        """List the content of `setupFiles`, and of the requirements files that those include."""
+        repo, pathspecs = self._runs.repo, self._state.plan.setup_files
+        query = ("diff-tree", "-r", "-z", repo.empty_tree, self._commit, "--", *(pathspecs or ()))
+        if not (pathspecs and (rows := repo.git.fields(*query))):
+            return None
+
+        def read(path: str) -> str | None:
+            data = repo.read_file(self._commit, path, limits.CONFIG_BYTES)
+            return None if data is None else data.decode("utf-8-sig", errors="replace")
+
+        try:
+            lists = with_included((p for p in rows[1::2] if p.endswith((".txt", ".in"))), read)
+        except LimitExceeded:
+            return None
+        return [rows, sorted(lists.items())]
+
+
+def _digest(*values: object) -> Digest:
+    ordered = [sorted(one.items()) if isinstance(one, dict) else one for one in values]
+    return digest_of(ascii(ordered).encode())
+
+
+def _approved_trees(state: State) -> list[Oid]:
+    steps = (state.head.steps[step.name] for step in change_checkpoints(state.plan, before=None))
+    return [one.request.tree for done in steps if (one := done.approval or done.earlier_approval)]
+
+
+def _remove(worktree: Worktree, path: str) -> None:
+    """What cannot be removed goes beside the workspace, since no test may see it."""
+    if left := files.discard(worktree.path / path):
+        left.rename(files.unused(worktree.beside("").with_name(left.name)))
+
+
+def _fingerprint(top: Path, paths: list[str]) -> str:
+    """No program can set a ctime back, and every write moves that of a file or of its folder."""
+    hasher, waiting = blake3(), [str(top / path) for path in paths]
+    while waiting:
+        try:
+            found = os.lstat(path := waiting.pop())
+            if stat.S_ISDIR(found.st_mode):
+                waiting += sorted(entry.path for entry in os.scandir(path))
+        except FileNotFoundError:
+            continue
+        except OSError:
+            return os.urandom(16).hex()
+        hasher.update(b"%d %d %d\n" % (found.st_ino, found.st_ctime_ns, found.st_size))
+    return hasher.hexdigest()
+
+
+def _read(admin: Path) -> _Record | None:
+    with suppress(OSError, msgspec.MsgspecError):
+        return msgspec.json.decode((admin / _RECORD).read_bytes(), type=_Record)
+    return None
+
+
+def _write(worktree: Worktree, record: _Record) -> None:
+    files.write_atomically(worktree.admin / _RECORD, msgspec.json.encode(record))
+    files.sync(worktree.admin)  # an older record would blame the wrong run

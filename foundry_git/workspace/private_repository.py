@@ -1,0 +1,224 @@
+"""The `.git` folder of a private workspace: the user's repository as a step may have it.
+
+It borrows the objects, and copies the refs, settings and hooks. Nothing in it is ever copied back.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from foundry_git.base import files
+from foundry_git.base.errors import StepFailed, StoreIo
+from foundry_git.base.ids import Oid, digest_of
+from foundry_git.git import settings
+from foundry_git.git.command import Git
+from foundry_git.git.repo import Repo
+from foundry_git.git.settings import Setting
+
+_WHY_NOT = "a step cannot push; Foundry lands its work"
+#: `git push` quotes the first as a bad value, and stops. The second is for other programs.
+NO_PUSH = (
+    Setting("push.recursesubmodules", f"({_WHY_NOT})"),
+    Setting(f"url./{_WHY_NOT}/.pushinsteadof", ""),
+)
+_OWN = (
+    Setting("core.bare", "false"),
+    Setting("core.sparsecheckout", "false"),
+    Setting("core.splitindex", "false"),  # the controller reads the index, from elsewhere
+    Setting("core.fsmonitor", "false"),
+    Setting("gc.auto", "0"),
+    Setting("maintenance.auto", "false"),
+    *NO_PUSH,
+)
+#: They say where things are, or how to push.
+_NOT_COPIED = re.compile(
+    r"core\.(worktree|repositoryformatversion|bare|sharedrepository)\Z"
+    r"|(extensions|include|includeif|foundry)\.|lfs\.storage\Z|.*\.(pushurl|pushinsteadof)\Z",
+    re.DOTALL,
+)
+_SHAPES_FILES = (
+    *("filter.", "lfs.fetch", "core.autocrlf", "core.eol"),
+    *("core.symlinks", "core.attributesfile"),
+)
+
+
+class Template:
+    """What every private repository of one controller starts from."""
+
+    def __init__(
+        self, repo: Repo, *, with_credentials: bool, withheld: Collection[str] = ()
+    ) -> None:
+        self._repo, self.with_credentials = repo, with_credentials
+        # A filter may be a script of the candidate's. LFS is not, and may need a token.
+        has_filter = any(re.match(r"filter\.(?!lfs\.)", key) for key in repo.settings)
+        #: Empty values for the secrets that the controller's own Git must not hand on there.
+        self.blanked = dict.fromkeys(withheld if has_filter else (), "")
+
+    @cached_property
+    def settings(self) -> list[Setting]:
+        """All that hold in the user's checkout."""
+        return settings.read(self._repo.git)
+
+    @cached_property
+    def shape(self) -> str:
+        """Changes when the same commit would be checked out as other bytes."""
+        data = settings.as_file(s for s in self.settings if s.key.startswith(_SHAPES_FILES))
+        data += os.environb.get(b"GIT_LFS_SKIP_SMUDGE", b"")
+        with suppress(OSError):
+            data += (self._repo.common_dir / "info/attributes").read_bytes()
+        return digest_of(data)
+
+    def write(self, folder: Path, commit: Oid) -> None:
+        """Fill `folder`, which does not exist."""
+        common = self._repo.common_dir
+        for name in ("objects/info", "objects/pack", "refs/heads", "refs/tags", "info"):
+            (folder / name).mkdir(parents=True)
+        (folder / "objects/info/alternates").write_bytes(os.fsencode(common / "objects") + b"\n")
+        (folder / "config").write_bytes(self._config(folder))
+        self._write_refs(folder)
+        for name in ("shallow", "info/exclude", "info/attributes"):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(common / name, folder / name)
+        for source in self._repo.filter_folders:
+            _copy(source, folder / source.name)
+        if self._hooks:
+            _copy(self._hooks, folder / "hooks")
+        (folder / "HEAD").write_text(f"{commit}\n")
+
+    def _write_refs(self, folder: Path) -> None:
+        wanted = ("refs/heads", "refs/tags", "refs/remotes", "refs/notes")
+        form = "--format=%(objectname) %(refname) %(symref)"
+        packed = []
+        for row in self._repo.git.output("for-each-ref", form, *wanted).splitlines():
+            oid, name, target = row.split(b" ")
+            if target:
+                path = folder / os.fsdecode(name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(b"ref: " + target + b"\n")
+            else:
+                packed.append(b"%s %s\n" % (oid, name))
+        (folder / "packed-refs").write_bytes(b"".join(packed))
+
+    def _config(self, folder: Path) -> bytes:
+        chosen = [self._with_whole_url(one) for one in self._only_here]
+        if not self.with_credentials:
+            chosen = settings.without_credentials(chosen)
+        if self._hooks and settings.last(self.settings, "core.hookspath"):
+            chosen.append(Setting("core.hookspath", str(folder / "hooks")))
+        return settings.as_file([*chosen, *self._format(), *_OWN])
+
+    def _format(self) -> list[Setting]:
+        """Its refs are files, whatever the user's are: they are quick to write and safe to read."""
+        if (objects := self._repo.formats.objects) == "sha1":
+            return [Setting("core.repositoryformatversion", "0")]
+        version = Setting("core.repositoryformatversion", "1")
+        return [version, Setting("extensions.objectformat", objects)]
+
+    @cached_property
+    def _only_here(self) -> list[Setting]:
+        """Those that Git would not read in another folder: local ones, and conditional includes."""
+        found = settings.lacking(self.settings, settings.read(Git(Path("/"))))
+        return [one for one in found if not _NOT_COPIED.match(one.key)]
+
+    def _with_whole_url(self, one: Setting) -> Setting:
+        if one.key.startswith("remote.") and one.key.endswith(".url") and one.value:
+            path = self._repo.git.cwd / one.value
+            if ":" not in one.value and os.path.exists(path):
+                return one._replace(value=str(path.resolve()))
+        return one
+
+    @cached_property
+    def _hooks(self) -> Path | None:
+        """The folder to copy. A relative one is the workspace's own, and an outside one is used."""
+        repo, chosen = self._repo, settings.last(self.settings, "core.hookspath")
+        if not chosen:
+            return repo.common_dir / "hooks"
+        path = Path(os.path.expanduser(chosen))
+        if path.parts[:1] == (".git",):
+            return repo.git.cwd / path
+        is_inside = path.is_relative_to(repo.common_dir) or path.is_relative_to(repo.git.cwd)
+        return path if is_inside else None
+
+
+def _copy(source: Path, target: Path) -> None:
+    with suppress(FileNotFoundError, NotADirectoryError, shutil.Error):  # as for a dangling link
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.sample"))
+
+
+# Making the repositories inside a private workspace safe for the controller's Git to enter.
+#
+# `git add` and `git status` run Git in each submodule, with that one's config. A step can write it,
+# and a filter or hook named there would run outside the sandbox.
+
+#: For a `Git` in a submodule: if that is no repository, Git must not look in the folders above.
+EXACTLY_HERE = ("--git-dir=.git", "--work-tree=.")
+_GITLINK = re.compile(rb"\x00160000 \w+ \d\t([^\0]+)")
+_HARMLESS = re.compile(
+    r"core\.(repositoryformatversion|filemode|ignorecase|symlinks|precomposeunicode)"
+    r"|remote\..*\.(url|fetch)|branch\..*\.(remote|merge)|submodule\..*\.(active|url)"
+    r"|extensions\.(objectformat|refstorage)"
+)
+
+
+def gitlinks(git: Git) -> list[str]:
+    listed = b"\0" + git.output("ls-files", "-z", "--stage")
+    return [os.fsdecode(path) for path in _GITLINK.findall(listed)]
+
+
+def disarm_all(git: Git, top: Path, *, with_credentials: bool) -> None:
+    """Disarm each submodule that the index of `git` has, and theirs. All are below `top`."""
+    for path in gitlinks(git):
+        folder = git.cwd / path
+        if os.path.realpath(folder) != str(folder):
+            if git.cwd != top:  # this index is the step's own
+                raise StepFailed(f"it put a link in the place of the submodule {path}")
+        elif disarm(folder, top, with_credentials=with_credentials):
+            inner = Git(folder, EXACTLY_HERE).with_config("core.fsmonitor=false")
+            if not inner.attempt("ls-files", "--", ".git").returncode:  # else none can read it
+                disarm_all(inner, top, with_credentials=with_credentials)
+
+
+def disarm(folder: Path, top: Path, *, with_credentials: bool) -> bool:
+    """Leave only harmless settings in the repository at `folder`. False if there is none."""
+    link = folder / ".git"
+    if not os.path.lexists(link):
+        return False
+    files.open_up(folder)
+    own = _follow(link) if files.is_regular(link) else link
+    if own.is_symlink() or not (os.path.isdir(own) and own.is_relative_to(top)) or own == folder:
+        link.unlink()
+        return False
+    own.chmod(0o700)
+    config, kept = own / "config", []
+    if files.is_regular(config):
+        with suppress(StoreIo):
+            found = settings.read(Git(Path("/")), "--no-includes", "-f", str(config))
+            kept = [one for one in found if _is_harmless(one)]
+    for path in (config, own / "commondir"):
+        files.remove_tree(path)
+    if not files.is_regular(own / "index"):
+        files.remove_tree(own / "index")
+    kept = kept if with_credentials else settings.without_credentials(kept)
+    config.write_bytes(settings.as_file([*kept, *NO_PUSH]))
+    return True
+
+
+def _is_harmless(one: settings.Setting) -> bool:
+    names_a_folder = one.key == "extensions.refstorage" and ":" in (one.value or "")
+    return bool(_HARMLESS.fullmatch(one.key)) and not names_a_folder
+
+
+def _follow(link: Path) -> Path:
+    """The folder that a `.git` file names, in words that Git cannot read as another one."""
+    said = files.tail_of(link, 8192) if os.access(link, os.R_OK) else b""
+    named = os.fsdecode(said).removeprefix("gitdir: ").partition("\0")[0].rstrip("\r\n")
+    own = Path(os.path.realpath(link.parent / named))
+    plain = b"gitdir: %s/\n" % os.fsencode(os.path.relpath(own, link.parent))
+    if said != plain or link.stat().st_size != len(plain):
+        link.unlink()  # another one may be the same file
+        link.write_bytes(plain)
+    return own

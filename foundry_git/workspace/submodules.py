@@ -1,0 +1,188 @@
+"""Submodules in a workspace: the pinned content, without a change to the repository's config."""
+
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+from urllib.parse import quote
+
+from foundry_git.base.errors import Hint, RemoteUnavailable
+from foundry_git.base.ids import Oid
+from foundry_git.git.command import Git, failure, said
+from foundry_git.workspace import index
+from foundry_git.workspace.worktree_head import linked_admin
+
+
+def declared(git: Git) -> dict[str, str]:
+    """The name of each submodule in `.gitmodules`, by path."""
+    if not (git.cwd / ".gitmodules").is_file():
+        return {}
+    paths = _settings(git, "-f", ".gitmodules")
+    return {path: key.removesuffix(".path") for key, path in paths.items() if key.endswith(".path")}
+
+
+def check_out(
+    git: Git, user_git_dirs: list[Path], user_checkout: Path | None, *, may_link: bool = True
+) -> None:
+    """Fill and clean every submodule, from the user's own clone of it where that has the commit.
+
+    Without `may_link`, no file is a hard link, through which a step could write to that clone.
+    """
+    known = declared(git)
+    wishes = _settings(git, "-f", ".gitmodules") | _settings(git) if known else {}
+    for path, name in known.items():
+        staged = git.output("ls-files", "-z", "--stage", "--", f":(literal){path}")
+        facts, _, found = os.fsdecode(staged).partition("\0")[0].partition("\t")
+        if found != path or not facts.startswith("160000") or ".." in Path(name).parts:
+            continue
+        theirs = user_checkout / path if user_checkout else None
+        clones = [folder / "modules" / name for folder in user_git_dirs]
+        clones += [linked_admin(theirs)] if theirs else []
+        source = next((clone for clone in clones if _holds(clone, facts.split()[1])), None)
+        unwanted = wishes.get(f"{name}.update") == "none" or wishes.get(f"{name}.active") == "false"
+        if source is None and unwanted:
+            continue
+        address = None if source is None else str(source) if may_link else source.as_uri()
+        _update(git, path, name, address)
+        inner = git._replace(cwd=git.cwd / path)
+        if source and (url := (_in(source).ask("config", "remote.origin.url") or b"").strip()):
+            # A step may fetch there, and a nested submodule's address may be relative to it.
+            inner.output("config", "--", "remote.origin.url", os.fsdecode(url))
+        inner.output("clean", "-ffdxq")
+        check_out(inner, clones, theirs, may_link=may_link)
+
+
+def _update(git: Git, path: str, name: str, source: str | None) -> None:
+    # In place of `--init`, which would write to the config that all worktrees share.
+    settings = {f"submodule.{name}.active": "true"}
+    # With `extensions.submodulePathConfig`, the config would name the folder of the user's clone.
+    modules = git.text("rev-parse", "--path-format=absolute", "--git-path", "modules")
+    settings[f"submodule.{name}.gitdir"] = f"{modules}/{quote(os.fsencode(name), safe='')}"
+    if source:
+        settings |= {f"submodule.{name}.url": source, "protocol.file.allow": "always"}
+    overrides = [f"--config-env={key}=GIT_FOUNDRY_{n}" for n, key in enumerate(settings)]
+    values = {f"GIT_FOUNDRY_{n}": value for n, value in enumerate(settings.values())}
+    update = git._replace(
+        options=(*git.options, *overrides), env={"GIT_TERMINAL_PROMPT": "0", **values}
+    )
+    flags = ("--checkout", "--force")
+    done = update.attempt("submodule", "--quiet", "update", *flags, "--", f":(literal){path}")
+    if done.returncode and source:
+        raise failure("submodule", done.stderr)
+    if done.returncode:
+        key = shlex.quote(f"submodule.{name}.update")
+        raise RemoteUnavailable(
+            f"the submodule {path} is not here, and cannot be fetched: {said(done.stderr)}",
+            "git submodule update --init --recursive, then resume",
+            Hint("to leave it empty", f"git config --global {key} none"),
+        )
+
+
+def _settings(git: Git, *where: str) -> dict[str, str]:
+    """The `submodule.*` settings, without that prefix."""
+    done = git.attempt("config", *where, "-z", "--get-regexp", r"^submodule\.")
+    # A candidate may have broken its `.gitmodules`, which then declares nothing.
+    if done.returncode not in (0, 1) and not (where and b"bad config line" in done.stderr):
+        raise failure("config", done.stderr)
+    listed = done.stdout
+    rows = (row.partition("\n") for row in os.fsdecode(listed).split("\0") if row)
+    return {key.removeprefix("submodule."): value for key, _, value in rows}
+
+
+def _in(clone: Path) -> Git:
+    # A module's config names its checkout, which may be gone.
+    return Git(clone, (f"--git-dir={clone}", f"--work-tree={clone}"))
+
+
+def _holds(clone: Path, commit: str) -> bool:
+    return clone.is_dir() and not _in(clone).attempt("cat-file", "-e", commit).returncode
+
+
+_GITLINK = re.compile(rb"\x00160000 (\w+) 0\t([^\0]+)")
+# The reflog entries of commands that bring commits from elsewhere, or only move among them.
+_MAKES_NO_COMMIT = re.compile(r"(clone|fetch|checkout|reset|branch)\b|.*: [Ff]ast-forward$|$")
+
+
+def unrecordable(git: Git, unbound: Git, old: Oid, new: Oid) -> str | None:
+    """Why the snapshot `new` would lose work that was done in a repository inside this one."""
+    known = declared(git)
+    changes = git.fields(
+        "diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none", old, new
+    )
+    for change, path in zip(changes[::2], changes[1::2], strict=True):
+        _, mode, _, commit, _ = change.split()
+        if mode != "160000":
+            continue
+        if path not in known:
+            return f"it left a Git repository at {path}, which a commit here cannot hold"
+        inner = unbound._replace(cwd=git.cwd / path)
+        if not ((inner.cwd / ".git").exists() and _is_published(inner, commit)):
+            return f"it moved the submodule {path} to a commit that exists nowhere else"
+    return _left_inside(git, unbound, "")
+
+
+def detach(git: Git, admin: Path) -> None:
+    """Move each submodule's Git folder out of `admin` and into its checkout, with its commits."""
+    for path in declared(git):
+        link = git.cwd / path / ".git"
+        if not (link.is_file() and link.resolve().is_relative_to(git.cwd)):
+            continue
+        target = os.fsdecode(link.read_bytes()).removeprefix("gitdir: ").rstrip("\n")
+        folder = (link.parent / target).resolve()
+        if folder.is_dir() and folder.is_relative_to(admin.resolve() / "modules"):
+            detach(git._replace(cwd=link.parent), admin)
+            Git(Path("/")).attempt("config", "-f", f"{folder}/config", "--unset", "core.worktree")
+            link.unlink()
+            shutil.move(folder, link)
+
+
+def _left_inside(git: Git, unbound: Git, above: str) -> str | None:
+    for pin, name in _GITLINK.findall(b"\0" + git.output("ls-files", "-z", "--stage")):
+        inner = unbound._replace(cwd=git.cwd / os.fsdecode(name))
+        path = above + os.fsdecode(name)
+        edited = f"it edited files in the submodule {path}, which a commit here cannot hold"
+        if not os.access(inner.cwd, os.R_OK | os.X_OK) and inner.cwd.exists():
+            return f"it left what Git cannot read ({path})"
+        if not (inner.cwd / ".git").exists():
+            if inner.cwd.is_dir() and any(inner.cwd.iterdir()):
+                return edited
+            continue
+        index.clear(inner)
+        flags = ("--porcelain", "--untracked-files=normal", "--ignore-submodules=none")
+        status = inner.attempt("status", *flags)
+        if status.returncode:
+            raise failure("status", status.stderr)
+        if status.stdout or b"could not open directory" in status.stderr:
+            return edited
+        if inner.ask("rev-parse", "-q", "--verify", "HEAD") != pin + b"\n":
+            return f"it moved the submodule {path}, which Git is set to ignore"
+        if not all(_is_published(inner, commit) for commit in _made_here(inner)):
+            return f"it made a commit in the submodule {path} that exists nowhere else"
+        if why := _left_inside(inner, unbound, f"{path}/"):
+            return why
+    return None
+
+
+def _made_here(git: Git) -> set[str]:
+    """The commits that were made in this clone and still have a name, but on no remote branch."""
+    if not (unpushed := set(git.text("rev-list", "--all", "--not", "--remotes").split())):
+        return set()
+    entries = git.text("log", "--walk-reflogs", "--all", "--no-show-signature", "--format=%H %gs")
+    rows = (row.partition(" ") for row in entries.split("\n"))
+    return unpushed & {commit for commit, _, why in rows if not _MAKES_NO_COMMIT.match(why)}
+
+
+def _is_published(git: Git, commit: str) -> bool:
+    if git.ask("cat-file", "-e", commit) is None:
+        return False
+    holding = ("for-each-ref", "--format=%(objectname)", "--contains", commit)
+    if git.output(*holding, "--count=1", "refs/remotes"):
+        return True
+    # A tag looks the same whether it was fetched or made here, so the remote has to say.
+    # If it cannot be reached, the work is refused and kept.
+    tags = set(git.text(*holding, "refs/tags").split())
+    asking = git._replace(env={**git.env, "GIT_TERMINAL_PROMPT": "0"})
+    return bool(tags) and not tags.isdisjoint(
+        os.fsdecode(asking.attempt("ls-remote", "--tags", "origin").stdout).split()
+    )

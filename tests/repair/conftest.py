@@ -1,0 +1,3 @@
+from tests.sweeps.conftest import rehearsed, story
+
+__all__ = ["rehearsed", "story"]

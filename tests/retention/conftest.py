@@ -1,0 +1,3 @@
+from tests.sharing.conftest import network, world
+
+__all__ = ["network", "world"]

@@ -1,0 +1,123 @@
+import json
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.helpers import Project, step
+from tests.outside_programs import script
+
+PROFILE, WORKFLOW = ".foundry/profiles.toml", ".github/workflows/foundry.yml"
+
+
+@pytest.fixture(autouse=True)
+def stand_in(tmp_path, monkeypatch):
+    """A script by the name of an agent, ahead of any real one."""
+    path = script(tmp_path / "bin/claude", "cat > story.txt")
+    monkeypatch.setenv("PATH", str(path.parent), prepend=":")
+
+
+@pytest.mark.slow
+def test_the_printed_commands_lead_from_a_subfolder_to_a_landing(project):
+    project.commit({"Makefile": "test:\n\ttest -f story.txt\n", "a b/c": "", ".gitignore": ".f*\n"})
+    project.write({"app.txt": "staged\n"})
+    project.git("add", "app.txt")
+    inner = project.path / "a b"
+    wrote, commit, then = project.foundry("init", "--test", "true", cwd=inner).stdout.splitlines()
+    assert (wrote, then) == (f"wrote {PROFILE} (make)", 'then: git foundry run "what to do"')
+    subprocess.run(commit.removeprefix("next: "), shell=True, cwd=inner, check=True)
+    assert project.git("show", "--name-only", "--format=") == PROFILE
+    done = project.foundry("run", "Write it", "--id", "r", cwd=inner, status=3)
+    assert "uncommitted changes are left out of this run: app.txt" in done.stderr
+    assert project.approve("r", "--resume")["status"] == "succeeded"
+    assert "Write it" in (project.path / "story.txt").read_text()
+
+
+@pytest.mark.slow
+def test_nothing_is_ever_overwritten(project):
+    project.write({WORKFLOW: "mine"})
+    assert WORKFLOW in project.error("init", "--ci", "github")["message"]
+    assert not (project.path / PROFILE).exists()
+    project.write({PROFILE: "mine"})
+    for flags in ([], ["--ci", "github"], ["--agent", "codex", "--ci", "github"]):
+        assert "exists already" in project.error("init", *flags)["message"]
+    assert {(project.path / name).read_text() for name in (PROFILE, WORKFLOW)} == {"mine"}
+
+
+def test_a_dangling_link_is_not_written_through(project, tmp_path):
+    (project.path / ".foundry").mkdir()
+    (project.path / PROFILE).symlink_to(tmp_path / "elsewhere")
+    assert project.error("init")["code"] == "USAGE"
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_a_failure_to_write_one_file_leaves_neither(project):
+    project.write({".github": "a file"})
+    assert project.error("init", "--ci", "github")["code"] == "STORE_IO"
+    assert not (project.path / PROFILE).exists()
+
+
+def test_beside_a_profile_the_workflow_gets_only_the_secrets_of_ci_steps(project):
+    project.git("branch", "-m", "trunk")
+    project.profile(
+        step("implement", "work", run="true", secrets=["MODEL_KEY"]),
+        step("release", "effect", run="true", secrets=["NPM_TOKEN"], runner="ci"),
+    )
+    assert project.json("init", "--ci", "github")["files"] == [WORKFLOW]
+    text = (project.path / WORKFLOW).read_text()
+    assert "secrets.NPM_TOKEN" in text and "MODEL_KEY" not in text
+    assert yaml.safe_load(text)[True]["push"]["branches"] == ["trunk"]  # YAML 1.1 reads `on` so
+
+
+@pytest.mark.parametrize(
+    ("land", "test_runner", "has_queue", "is_warned"),
+    [
+        ({"runner": "ci"}, "ci", True, False),
+        ({"runner": "ci"}, "default", True, True),
+        ({}, "default", False, False),
+        ({"runner": "ci", "branch": "foundry/{run}"}, "default", False, False),
+    ],
+)
+def test_the_workflow_works_the_queue_if_ci_moves_the_target(
+    project, land, test_runner, has_queue, is_warned
+):
+    test = step("unit", "test", run="true", runner=test_runner)
+    project.profile(test, step("land", "land", **land), step("smoke", "test", run="true"))
+    notes = project.json("init", "--ci", "github")["notes"]
+    jobs = yaml.safe_load((project.path / WORKFLOW).read_text())["jobs"]
+    assert list(jobs) == ["list", *["land"] * has_queue, "resume", "check"]
+    assert [note[:16] for note in notes if "cannot land" in note] == [
+        "give unit runner"
+    ] * is_warned
+
+
+def test_a_repository_with_no_commit_is_told_to_commit_everything(project, tmp_path):
+    project.git("init", "-q", tmp_path / "new")
+    result = Project(tmp_path / "new").json("init")
+    assert result["next"].startswith("git add -A && ")
+    assert any("the command for your tests" in note for note in result["notes"])
+
+
+def test_bad_input_writes_nothing(project):
+    assert "did you mean 'claude'?" in project.error("init", "--agent", "cluade")["hint"]
+    assert "no checkout" in project.error("init", cwd=project.path / ".git")["message"]
+    assert project.git("status", "--porcelain") == ""
+
+
+def test_the_schema_is_printed_outside_any_repository(project, tmp_path):
+    committed = Path(__file__).parents[2] / "docs/schema/profiles.json"
+    printed = project.foundry("schema", cwd=tmp_path).stdout
+    assert json.loads(printed) == json.loads(committed.read_text())
+
+
+@pytest.mark.parametrize("script", ["build", "postinstall"])
+def test_it_writes_warm_private_workspaces_unless_an_install_builds(project, script):
+    project.write({"package.json": json.dumps({"scripts": {"test": "true", script: "make"}})})
+    notes = project.json("init", "--agent", "codex")["notes"]
+    profile = tomllib.loads((project.path / ".foundry/profiles.toml").read_text())["profiles"]
+    keys = profile["default"]
+    assert (keys["isolation"], keys["writable"]) == ("private", ["~/.codex", "~/.npm"])
+    is_warm = "*package-lock.json" in keys.get("setupFiles", ())
+    assert is_warm == (script == "build") != any("setupFiles" in note for note in notes)

@@ -1,0 +1,91 @@
+"""The queue of a remote: two workers at once, few pushes, and a forge that limits the rate."""
+
+import json
+
+import pytest
+
+from foundry_git.git import remote
+from tests.engine.support import LAND, Driver, lines
+from tests.helpers import FULL
+from tests.scheduler.queue_support import (
+    AGENT,
+    CARRY,
+    DEPLOY,
+    TEST,
+    check_main,
+    land,
+    landed,
+    start,
+)
+
+LIMIT = "echo 'API rate limit exceeded' >&2; exit 1"
+
+
+@pytest.fixture(autouse=True)
+def outside(world, monkeypatch):
+    monkeypatch.setenv("WORLD", str(world.path))
+
+
+def queue(world, names, *later_steps):
+    world.profile(AGENT, TEST, CARRY, LAND, *later_steps)
+    return [start(world.laptop, name, remote="origin") for name in names]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("round_", range(20 if FULL else 1))
+def test_two_queues_in_two_clones_land_each_run_once(world, background, round_):
+    queue(world, "abcdef", DEPLOY)
+    clones = [world.ci(), world.clone()]
+    words = ("land", "--remote", "origin", "--jobs", 2 + round_ % 2, "--json")
+    workers = [background(clone, *words) for clone in clones]
+    pushed = world.clone()
+    pushed.commit({"theirs": "by hand\n"})
+    while not pushed.git("branch", "-r", "--contains", "HEAD"):
+        pushed.git("pull", "-q", "--rebase")
+        pushed.git("push", "-q", check=False)
+    for worker in workers:
+        stdout, stderr = worker.communicate()
+        assert worker.returncode == 0, stdout + stderr
+        assert isinstance(json.loads(stdout), list)
+    assert sorted(landed(world.server)) == list("abcdef")
+    # A worker leaves a run whose deploy has to wait for one that the other worker holds.
+    land(world.laptop, remote="origin")
+
+    assert lines(world.path / "deployed") == landed(world.server)
+    assert {*"abcdef", "theirs"} <= set(world.server.git("ls-tree", "--name-only", "main").split())
+    assert lines(world.path / "calls") == list("abcdef")
+    for name in "abcdef":
+        assert [event["type"] for event in world.events(name)].count("checkpoint.approved") == 1
+    check_main(world.laptop, world.path, world.server)
+
+
+@pytest.mark.slow
+def test_a_landed_run_costs_four_pushes(world):
+    queue(world, "abc")
+    pushes = world.count_pushes()
+    assert land(world.laptop, remote="origin") == dict.fromkeys("abc", "succeeded")
+    assert pushes().count("refs/heads/main") == 3 and len(pushes()) <= 4 * 3
+
+
+@pytest.mark.slow
+def test_a_forge_that_limits_the_rate_is_waited_for(world, monkeypatch):
+    monkeypatch.setattr(remote, "_BACKOFF_S", (0.01, 0.02, 0.04))
+    queue(world, "ab")
+    world.hook("pre-receive", f'for n in 1 2 3; do mkdir "$WORLD/$n" && {{ {LIMIT}; }}; done; true')
+    assert land(world.laptop, remote="origin") == dict.fromkeys("ab", "succeeded")
+    assert (world.path / "3").exists()
+    check_main(world.laptop, world.path, world.server)
+
+
+@pytest.mark.slow
+def test_a_limit_that_lasts_stops_the_queue_and_loses_nothing(world, monkeypatch):
+    monkeypatch.setattr(remote, "_BACKOFF_S", (0.01, 0.02))
+    queue(world, "abc")
+    hook = world.hook("pre-receive", f'echo >> "$WORLD/asked"; {LIMIT}')
+    error = Driver(world.laptop).refused(
+        "REMOTE_UNAVAILABLE", land, world.laptop, remote="origin", jobs=1
+    )
+    assert "goes on limiting the rate" in error.message
+    assert len(lines(world.path / "asked")) == 2 * 3  # to take the first run, and to give it back
+    hook.unlink()
+    assert land(world.laptop, remote="origin") == dict.fromkeys("abc", "succeeded")
