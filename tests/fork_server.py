@@ -20,7 +20,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-_PACKAGES = ("cli.commands", "git", "lineage", "operations", "runner", "runner.steps", "store")
+_PACKAGES = ("cli.commands", "engine.steps", "git", "programs", "repair", "retention")
+_PACKAGES += ("scheduler", "sharing", "steering")
 
 
 def can_run(env):

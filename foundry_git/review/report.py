@@ -10,20 +10,16 @@ from markupsafe import Markup
 from foundry_git.base import limits
 from foundry_git.base.errors import Usage
 from foundry_git.plan.step import CommandStep
-from foundry_git.review import diagram, html
+from foundry_git.review import diagram, html, markdown
 from foundry_git.review.diffs import Diff, File, Line
 from foundry_git.review.review import RunReview
 from foundry_git.review.timeline import Entry
 
 
 def render_report(review: RunReview, form: Literal["html", "markdown"]) -> str:
-    if form == "html":
-        pass
-    elif form == "markdown":
-        from foundry_git.review.markdown import render
-    else:
+    if form not in ("html", "markdown"):
         raise Usage(f"there is no report format {form!r}", "choose html or markdown")
-    return render(review)
+    return _as_html(review) if form == "html" else markdown.render(review)
 
 
 # What a browser lays out at once. Past each of these, the page says how to see the rest.
@@ -44,7 +40,7 @@ class Log(NamedTuple):
     is_cut: bool
 
 
-def render(review: RunReview) -> str:
+def _as_html(review: RunReview) -> str:
     style = html.stylesheet("sections.css") + html.stylesheet("report.css")
     head, since, logs = review.head, review.since, _logs(review, review.timeline.latest)
     template = html.environment(UTC).get_template("report.html")

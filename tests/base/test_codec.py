@@ -90,4 +90,5 @@ def test_a_name_that_is_unsafe_in_a_ref_or_a_path_is_refused(name):
 
 
 def test_no_two_errors_share_a_code():
-    assert len(errors.error_types()) == len(errors.FoundryError.__subclasses__()) + 1
+    kinds = [*errors.FoundryError.__subclasses__(), *errors.NotAccepted.__subclasses__()]
+    assert len(errors.error_types()) == len(kinds)  # NotAccepted stands in for INTERNAL

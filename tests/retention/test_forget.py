@@ -30,6 +30,7 @@ END_OF_INPUT = "\x04"
 @pytest.mark.parametrize(("remote", "is_archived"), [("origin", True), (None, False)])
 def test_it_leaves_the_ledgers_files_and_the_shards_history(world, remote, is_archived):
     laptop, near = world.laptop, neighbour("job")
+    world.profile(TEST)
     job(laptop, "job", remote, result=SECRET * 500)
     job(laptop, near, remote)
     laptop.foundry("rebuild")

@@ -131,7 +131,7 @@ def test_the_run_of_a_job_that_was_just_killed_is_waited_for_and_then_reported(w
 def test_a_lease_that_is_renewed_ends_the_wait_and_a_silent_one_fails_it(world, monkeypatch):
     world.shared(RELEASE)
     with world.laptop.runs() as ours, world.ci().runs() as theirs:
-        session = Session.acquire(*open_run(ours, "fix", None), takeover=False, locked=False)
+        session = Session(*open_run(ours, "fix", None)).acquire(takeover=False, locked=False)
         session.flush_and_push()
         wait = partial(wait_out_leases, theirs, "origin", Reporter())
         wait(runners=("other",), wait_s=0)
