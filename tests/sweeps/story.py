@@ -11,6 +11,7 @@ from unittest import mock
 from foundry_git.base.errors import EffectInDoubt
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.repo import Repo
+from foundry_git.plan.fold import FOLD
 from foundry_git.repair import fsck
 from foundry_git.runs.runs import Runs
 from foundry_git.scheduler import resume
@@ -138,7 +139,7 @@ class Story:
             return []
         with closing(Database(self.home / "ledger.sqlite3", read_only=True)) as database:
             is_made = database.value("SELECT count(*) FROM sqlite_schema")
-            return list(Ledger(database).lines(RUN)) if is_made else []
+            return list(Ledger(database, FOLD).lines(RUN)) if is_made else []
 
     def fsck(self):
         return fsck.fsck(Repo(self.project.path), Reporter())
