@@ -24,7 +24,7 @@ def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int
     call.run_id = call.reporter.run_id = run_id
     if call.detach:
         is_running = resume_detached(call.runs, run_id, how, call.reporter).is_running
-        state = call.runs.get_or_archived(run_id)
+        state = call.runs.locate(run_id).state()
         call.show_run(state)
         return 0 if is_running or waiting_ok or state.head.outcome else WAITING
     state = resume(call.runs, run_id, how, call.reporter)

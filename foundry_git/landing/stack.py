@@ -148,7 +148,7 @@ def read_other_run(runs: Runs, remote: Remote | None, run_id: str) -> State | No
         with suppress(NotFound):  # it was copied there, and never shared; or it is archived
             sync.sync(runs, remote, run_id)
         state = runs.find(run_id)
-    if state is None and runs.has_left(run_id):
+    if state is None and (found := runs.locate(run_id)).has_left:
         with suppress(RunRemoved):  # forgotten
-            state = runs.get_or_archived(run_id)
+            state = found.state()
     return state and state.without_prediction()

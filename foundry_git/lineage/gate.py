@@ -116,7 +116,7 @@ def ask_gate(
     try:
         _, state, deciding = open_run(runs, run_id, remote)
     except RunRemoved:
-        state, deciding = runs.get_or_archived(run_id), named_remote(runs.repo, remote)
+        state, deciding = runs.locate(run_id).state(), named_remote(runs.repo, remote)
     head, plan = state.head, state.plan
     if plan.is_external:
         hint = Hint("to seal a run that has one", 'git foundry seal "what to do"')

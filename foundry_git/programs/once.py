@@ -167,7 +167,7 @@ def _claim(runs: Runs, key: str, work: Work, remote: str | None) -> Session | Ou
 
 
 def _from_archive(runs: Runs, run_id: str, work: Work) -> Outcome:
-    state = runs.get_or_archived(run_id)
+    state = runs.locate(run_id).state()
     if done := state.completed.get(EFFECT):
         effects.check_request(run_id, EFFECT, done.request_digest, work.request)
         for event, _ in FOLD.history(run_id, runs.lines(state)):
@@ -228,7 +228,7 @@ def _how_to_record(runs: Runs, run_id: str) -> Hint:
 def _explained(error: FoundryError, runs: Runs, key: str, work: Work) -> FoundryError:
     """The error in terms of the key: the usual hints are for runs that a person has named."""
     run_id, shown, hints = run_id_of(key), repr(key[:80]), []
-    if isinstance(error, RunExists) and runs.has_left(run_id):
+    if isinstance(error, RunExists) and runs.locate(run_id).has_left:
         return RunExists(
             f"key {shown} was used, so nothing was run: {error.message}", "use a new key"
         )
@@ -238,7 +238,7 @@ def _explained(error: FoundryError, runs: Runs, key: str, work: Work) -> Foundry
             Hint("to see this clone's", f"git foundry status {run_id}"),
             f"if it was used here with {work.spelling['local']}, keep to that or use a new key",
         )
-    head = runs.get_or_archived(run_id).head
+    head = runs.locate(run_id).state().head
     if isinstance(error, LeaseHeld):
         if head.lease and leases.is_live(runs.repo, head.lease):
             free = f"git foundry lease release {run_id} --token {head.lease.token}"

@@ -101,7 +101,7 @@ class _Archiver:
             else:
                 self._leave(head.id, f"this clone has no remote for {head.remote}")
         unknown = self._named - self._here.keys() - survey.faults.keys()
-        self._earlier = {run_id for run_id in unknown if self._runs.has_left(run_id)}
+        self._earlier = {run_id for run_id in unknown if self._runs.locate(run_id).has_left}
         if remote_name is not None:
             host = survey.host(Remote(self._repo, remote_name))
             there = (

@@ -80,7 +80,7 @@ class _Forgetter:
         hosts = [survey.own] if survey.own.get(self._id) else []
         if remote_name is not None:
             hosts.append(survey.host(Remote(repo, remote_name)))
-        found = self._runs.archived(self._id)
+        found = self._runs.locate(self._id).archived
         head = self._ours.head if self._ours else _head_of(found)
         if (deciding := head and survey.deciding(head)) and (self._ours or not hosts):
             hosts.append(deciding)
@@ -103,7 +103,7 @@ class _Forgetter:
 
     def _identify(self) -> Row:
         copies = filter(None, (self._ours, *self._copies.values()))
-        entries = self._entries.values() or filter(None, [self._runs.archived(self._id)])
+        entries = self._entries.values() or filter(None, [self._runs.locate(self._id).archived])
         rows = {Row(head.origin, head.parent) for head, *_ in copies}
         rows |= {Row(found.row.origin, found.row.parent) for found in entries}
         if not rows:

@@ -135,7 +135,7 @@ def read_run(
 
         with suppress(RunRemoved):
             fetch_journals(runs, run_id, remote, Reporter())
-    state = runs.get_or_archived(run_id) if archived_too else runs.get(run_id)
+    state = runs.locate(run_id).state() if run_id and archived_too else runs.get(run_id)
     if too_new := runs.too_new().get(state.head.id):  # what this clone has is out of date
         raise too_new
     return state

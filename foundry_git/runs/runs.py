@@ -4,6 +4,7 @@ The archive is imported only by the methods that need it, so reading a status st
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from foundry_git.base.errors import FoundryError, RunRemoved
@@ -23,54 +24,70 @@ class Runs(RunStore[Head, State]):
     def __init__(self, repo: Repo) -> None:
         super().__init__(repo, FOLD)
 
-    def archived(self, run_id: str) -> "Archived | None":
-        """In this repository's archive, or in what it has fetched of a remote's."""
-        from foundry_git.archive.shards import find_archived
-
-        return find_archived(self.repo, check_name("run id", run_id))
-
-    def has_left(self, run_id: str) -> bool:
-        """Whether this clone has seen that id go to an archive."""
-        from foundry_git.archive.shards import in_own_archive
-
-        is_flagged = self.ledger_path.exists() and self.ledger.is_removed(run_id)
-        return is_flagged or in_own_archive(self.repo, run_id) is not None
-
-    def get_or_archived(self, run_id: str | None) -> State:
-        """As `get`, for a reader to whom the evidence is enough."""
-        try:
-            return self.get(run_id)
-        except RunRemoved:
-            if found := run_id and self.archived(run_id):
-                return found.state()
-            raise
+    def locate(self, run_id: str) -> "Whereabouts":
+        """Find a run wherever it is. `find` and `get` see only the runs that the ledger holds."""
+        return Whereabouts(self, check_name("run id", run_id))
 
     def lines(self, state: State) -> Iterator[bytes]:
-        """The run's stored events, wherever it is."""
-        found = self.archived(state.head.id) if isinstance(state, ArchivedState) else None
+        """Return the run's stored events, from the ledger or the archive."""
+        found = self.locate(state.head.id).archived if isinstance(state, ArchivedState) else None
         return found.lines() if found else self.ledger.lines(state.head.id)
 
     def forks(self) -> list[Head]:
-        """The runs that are forks, the earliest first."""
+        """List the runs that are forks, the earliest first."""
         heads = self.ledger.heads_with('"parent":') if self.ledger_path.exists() else []
         return [head for head in heads if head.parent]
 
     def not_found(self, run_id: str) -> FoundryError:
-        if found := self.archived(run_id):
-            return found.error
-        if self.has_left(run_id):
+        found = self.locate(run_id)
+        if found.archived:
+            return found.archived.error
+        if found.has_left:
             return RunRemoved(run_id, forgotten=False)
         return super().not_found(run_id)
 
     def check_still_here(self, run_id: str) -> None:
-        """A ledger from a backup may hold a run that has since finished, and been archived."""
+        """Drop a run that the archive supersedes, and raise. A restored ledger may hold one."""
         from foundry_git.archive.shards import in_own_archive, supersedes
 
         if found := in_own_archive(self.repo, run_id):
-            head, has_journal = (
-                self.ledger.find_head(run_id),
-                self.repo.refs.read(locations.RUNS + run_id),
-            )
+            head = self.ledger.find_head(run_id)
+            has_journal = self.repo.refs.read(locations.RUNS + run_id)
             if head is None or supersedes(found.row, head.origin, head.seq - (not has_journal)):
                 self.ledger.remove({run_id: head.digest if head else None})
                 raise found.error
+
+
+class Whereabouts:
+    """What this clone knows of one id. Each place is read when it is first asked about.
+
+    A run can be in two places, since it reaches the archive before its journal goes. One that has
+    moved to another host stays in the ledger, and its `head.remote` names that host.
+    """
+
+    def __init__(self, runs: Runs, run_id: str) -> None:
+        self._runs, self._id = runs, run_id
+
+    def state(self) -> State:
+        """Return the live run, or else its archived evidence. Raise if there is neither."""
+        if live := self._runs.find(self._id):
+            return live
+        if self.archived:
+            return self.archived.state()  # which raises for a forgotten run
+        raise self._runs.not_found(self._id)
+
+    @cached_property
+    def archived(self) -> "Archived | None":
+        """Its entry or tombstone, in this repository's archive or in a fetched one."""
+        from foundry_git.archive.shards import find_archived
+
+        return find_archived(self._runs.repo, self._id)
+
+    @cached_property
+    def has_left(self) -> bool:
+        """Whether this clone has seen it go to an archive. A fetched archive does not count."""
+        from foundry_git.archive.shards import in_own_archive
+
+        runs = self._runs
+        is_flagged = runs.ledger_path.exists() and runs.ledger.is_removed(self._id)
+        return is_flagged or in_own_archive(runs.repo, self._id) is not None

@@ -94,7 +94,7 @@ def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
         try:
             opened = open_run(runs, run_id, how.remote)
         except RunRemoved:  # a job that is repeated gets the answer that it got before
-            if (state := runs.get_or_archived(run_id)).head.can_go_on:
+            if (state := runs.locate(run_id).state()).head.can_go_on:
                 raise
             check_outcome(runs.repo, state)
             return state

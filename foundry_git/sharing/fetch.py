@@ -42,7 +42,7 @@ def fetch(
     try:
         remote, run_ids = fetch_journals(runs, run_id, remote_name, reporter)
     except RunRemoved:
-        return [runs.get_or_archived(run_id)]
+        return [runs.locate(run_id).state() if run_id else runs.get(None)]
     _fetch_revisions(runs, remote, run_ids)
     return [runs.get(taken) for taken in run_ids]
 

@@ -71,7 +71,7 @@ def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
 def keep_local(runs: Runs, run_id: str, remote_name: str | None) -> None:
     """Do what --local asks of a run that exists: its effects start whatever a remote has."""
     check_one_place(remote_name, local=True)
-    skip_look(runs, runs.get_or_archived(run_id))
+    skip_look(runs, runs.locate(run_id).state())
 
 
 def check_one_place(remote_name: str | None, *, local: bool) -> None:
@@ -102,7 +102,7 @@ def _fetch_unknown(runs: Runs, run_id: str, remote_name: str | None) -> None:
         # With no remote named, the likeliest cause is a mistyped id, not the network.
         if remote_name is not None:
             raise
-    if remote_name is None or runs.has_left(run_id):
+    if remote_name is None or runs.locate(run_id).has_left:
         raise runs.not_found(run_id)
     raise NotFound(
         f"there is no run {run_id} here or on {remote_name}",

@@ -102,5 +102,5 @@ def _candidates_around(runs: Runs, first: State) -> set[Oid]:
         for name in filter(None, others - seen):
             seen.add(name)
             with suppress(NotFound):  # its candidates then count as the user's commits
-                todo.append(runs.get_or_archived(name))
+                todo.append(runs.locate(name).state())
     return found

@@ -119,4 +119,4 @@ def _relative(runs: Runs, run_id: str, remote_name: str | None) -> State:
         if gone.is_forgotten:
             message = f"the fork could repeat an effect of run {run_id}, which was forgotten"
             raise Usage(f"{message}; nothing was started", _AGAIN) from None
-        return runs.get_or_archived(run_id)
+        return runs.locate(run_id).state()

@@ -181,7 +181,7 @@ def join(runs: Runs, state: State, wanted: dict[str, object], remote: Remote | N
     elif remote and not sync.was_accepted(runs, run_id):
         with suppress(RunRemoved):  # its twin has finished meanwhile
             _share_or_join(runs, run_id, remote, inputs)
-        state = runs.get_or_archived(run_id)
+        state = runs.locate(run_id).state()
     return state
 
 
@@ -200,10 +200,11 @@ def find_run(
             sync.sync(runs, remote, run_id, twin_by=partial(_inputs, same))
         state = runs.find(run_id)
     # With no remote to ask, what was fetched earlier counts: the ledger may have been lost since.
-    if state or not (runs.has_left(run_id) or (remote is None and runs.archived(run_id))):
+    found = runs.locate(run_id)
+    if state or not (found.has_left or (remote is None and found.archived)):
         return state
     try:
-        return runs.get_or_archived(run_id)
+        return found.state()
     except RunRemoved as gone:
         raise RunExists(gone.message, *gone.hints) from gone
 
