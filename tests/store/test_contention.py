@@ -16,7 +16,7 @@ TTL_S = 0.1
 WRITER = f"""
     import itertools, time
     from foundry_git.programs.plumbing import custom_event
-    from foundry_git.store.writer import Session
+    from foundry_git.sharing.session import Session
 
     runs, numbers = Store.open()._runs, itertools.count()
     while not os.path.exists("stop"):

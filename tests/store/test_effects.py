@@ -81,7 +81,7 @@ def test_not_done_is_believed_only_when_every_earlier_process_is_gone(runs, spaw
     command = spawn("""
         from foundry_git.base import locks
         from foundry_git.store import leases
-        locks.wait_for_lock(leases.steps_file(Store.open()._repo, "job"), "", shared=True)
+        locks.wait_for_lock(leases.commands_file(Store.open()._repo, "job"), "", shared=True)
         say("running"), hear()
     """)
     controller.hear(), command.hear()

@@ -110,7 +110,7 @@ def test_of_eight_that_start_together_after_a_crash_one_acts(spawn, runs, projec
 @pytest.mark.slow
 def test_each_race_for_a_free_lease_has_one_winner(spawn, runs):
     code = """
-        from foundry_git.store.writer import Session
+        from foundry_git.sharing.session import Session
         runs = Store.open()._runs
         while hear():
             try:

@@ -28,7 +28,15 @@ from foundry_git.sharing.open_run import with_token
 from foundry_git.steering.resolve import resolve_effect
 from foundry_git.store import effects, leases, ledger, writer
 from foundry_git.store.flush import flush_journal
-from tests.store.support import RUN, acquire, journal_lines, ledger_lines, lose_ledger, refused
+from tests.store.support import (
+    RUN,
+    acquire,
+    as_original,
+    journal_lines,
+    ledger_lines,
+    lose_ledger,
+    refused,
+)
 
 KEYS, TEXTS = st.sampled_from("ab"), st.sampled_from("xy")
 STALE = st.sampled_from([False, False, False, True])
@@ -48,6 +56,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.path = Path(tempfile.mkdtemp(dir=template.parent))
         shutil.copytree(template, self.path, dirs_exist_ok=True)
+        as_original(self.path)
         self.runs, self.clock, self.seen = Runs(Repo(self.path)), clock, seen
         self.model, self.flushed, self.revisions = Model(), Model(), []
 
