@@ -20,7 +20,7 @@ from foundry_git.engine.supervisor_client import Ending
 from foundry_git.lineage.evidence import read_test_result
 from foundry_git.plan.head import Feedback
 from foundry_git.plan.step import CommandStep
-from foundry_git.runs.places import log_path
+from foundry_git.runs.local_data import log_path
 from foundry_git.workspace import bubblewrap
 from foundry_git.workspace.kept_paths import KeptPaths, variant_of
 from foundry_git.workspace.outside_paths import explanations

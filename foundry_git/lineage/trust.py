@@ -17,7 +17,7 @@ from foundry_git.plan.kinds.land import land_step, target_branch
 from foundry_git.plan.schedule import resume_command
 from foundry_git.plan.state import State
 from foundry_git.plan.step import CommandStep, Step
-from foundry_git.runs.flags import trusted_base
+from foundry_git.runs.local_data import trusted_base
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch
 from foundry_git.store import local_flags

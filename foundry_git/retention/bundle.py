@@ -12,7 +12,7 @@ from foundry_git.git.bulk import NewCommit, write_commits
 from foundry_git.git.command import check_not_killed, failure, git_environment
 from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
-from foundry_git.runs.places import EDITED, logs_dir
+from foundry_git.runs.local_data import EDITED, logs_dir
 from foundry_git.sharing.retire import run_of
 from foundry_git.store import locations
 from foundry_git.store.journal import Journal

@@ -22,7 +22,7 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.repair.rebuild import rebuild_lock
 from foundry_git.retention.survey import Copy
 from foundry_git.review.notify import LOG_NAME
-from foundry_git.runs.places import EDITED, EDITED_KIND, SAVED_KIND, logs_dir
+from foundry_git.runs.local_data import EDITED, EDITED_KIND, SAVED_KIND, logs_dir
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.retire import drop_refs
 from foundry_git.store import locations

@@ -14,7 +14,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.places import EDITED_KIND, SAVED_KIND, logs_dir
+from foundry_git.runs.local_data import EDITED_KIND, SAVED_KIND, logs_dir
 from foundry_git.runs.runs import Runs
 from foundry_git.store import leases, locations
 from foundry_git.store.flush import diverged

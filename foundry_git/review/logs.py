@@ -17,7 +17,7 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.state import State
 from foundry_git.review.values import LogChunk
-from foundry_git.runs.places import log_path, logs_dir
+from foundry_git.runs.local_data import log_path, logs_dir
 from foundry_git.runs.runs import Runs
 from foundry_git.store import leases
 

@@ -9,7 +9,7 @@ from foundry_git.base.errors import Hint, NotFound, RemoteUnavailable, RunExists
 from foundry_git.git.remote import Remote
 from foundry_git.plan.head import Head
 from foundry_git.plan.state import State
-from foundry_git.runs.flags import OWN_ID
+from foundry_git.runs.local_data import OWN_ID
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.remotes import default_remote
 from foundry_git.store import locations

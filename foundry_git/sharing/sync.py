@@ -23,7 +23,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.state import State
-from foundry_git.runs.flags import ACCEPTED
+from foundry_git.runs.local_data import ACCEPTED
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import moved_hosts
 from foundry_git.sharing.remotes import check_shared, fetch_journal, recorded_remote

@@ -33,8 +33,8 @@ from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.kinds.work import Work, WorkReturned, WorkSkipped
 from foundry_git.plan.state import State
-from foundry_git.runs.flags import UNFINISHED
 from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.local_data import UNFINISHED
 from foundry_git.runs.runs import Runs
 from foundry_git.secrets.secrets import refuse_secrets
 from foundry_git.sharing.open_run import open_run

@@ -14,7 +14,7 @@ from foundry_git.landing.pull_request import check_not_merged
 from foundry_git.plan.candidate import check_takes_a_change, edit_refusal
 from foundry_git.plan.head import Head
 from foundry_git.plan.state import State
-from foundry_git.runs.flags import CHECKOUT, UNFINISHED
+from foundry_git.runs.local_data import CHECKOUT, UNFINISHED
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.open_run import Opened, open_run
 from foundry_git.store import leases

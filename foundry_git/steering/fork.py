@@ -30,8 +30,8 @@ from foundry_git.plan.plan import Plan
 from foundry_git.plan.stack import RunStacked, is_on_its_target, stage_of
 from foundry_git.plan.state import State
 from foundry_git.profile.params import Given
-from foundry_git.runs.flags import UNFINISHED
 from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.local_data import UNFINISHED
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch, default_branch
 from foundry_git.sharing.open_run import Opened, check_one_place, open_run

@@ -27,7 +27,7 @@ from foundry_git.plan.plan import PROFILES_PATH, Plan
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.profile.params import Given
 from foundry_git.profile.resolve import OverlayFile, resolve
-from foundry_git.runs.flags import trusted_base
+from foundry_git.runs.local_data import trusted_base
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import sync
 from foundry_git.sharing.branches import Branch

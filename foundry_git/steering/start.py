@@ -22,7 +22,7 @@ from foundry_git.plan.plan import Plan
 from foundry_git.plan.schedule import reword_command
 from foundry_git.plan.state import State
 from foundry_git.profile.params import Given
-from foundry_git.runs.flags import trusted_base
+from foundry_git.runs.local_data import trusted_base
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.open_run import check_one_place
 from foundry_git.sharing.remote_ids import skip_look

@@ -11,7 +11,7 @@ from foundry_git.base import failpoints, files, permissions
 from foundry_git.base.ids import Oid, short
 from foundry_git.git.bulk import Move, delete_refs, move_refs
 from foundry_git.git.repo import Repo
-from foundry_git.runs.places import SavedKind, saved_refs
+from foundry_git.runs.local_data import SavedKind, saved_refs
 from foundry_git.workspace import private_repository
 
 

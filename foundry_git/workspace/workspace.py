@@ -18,7 +18,7 @@ from foundry_git.base.ids import Oid
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
-from foundry_git.runs.places import EDITED_KIND, SAVED_KIND, SavedKind, saved_dir
+from foundry_git.runs.local_data import EDITED_KIND, SAVED_KIND, SavedKind, saved_dir
 from foundry_git.workspace import included_files, ports, saved_work, unsaved
 from foundry_git.workspace.pool import Slot, workspaces_dir
 from foundry_git.workspace.unsaved import Unsaved

@@ -14,7 +14,7 @@ from foundry_git.base.file_identity import FileIdentity, identify
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
-from foundry_git.runs.places import SAVED_KIND
+from foundry_git.runs.local_data import SAVED_KIND
 from foundry_git.runs.runs import Runs
 from foundry_git.workspace import included_files, saved_work
 from foundry_git.workspace.kept_paths import KeptPaths

@@ -10,7 +10,7 @@ from foundry_git.base.errors import FoundryError
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.gate import ask_gate
-from foundry_git.runs.places import log_path, saved_dir
+from foundry_git.runs.local_data import log_path, saved_dir
 from foundry_git.runs.runs import Runs
 from foundry_git.scheduler import resume
 from foundry_git.steering import cancel, decide

@@ -31,7 +31,7 @@ from foundry_git.lineage.change import story_message
 from foundry_git.lineage.protected_paths import protected_between
 from foundry_git.plan import events as ev
 from foundry_git.plan.kinds.work import Work, WorkAsked, WorkFinished, WorkLeftOut
-from foundry_git.runs.flags import UNFINISHED
+from foundry_git.runs.local_data import UNFINISHED
 from foundry_git.store.events import Fact
 from foundry_git.store.recovery import set_aside_damage
 from foundry_git.workspace.workspace import Workspace
