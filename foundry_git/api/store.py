@@ -31,7 +31,6 @@ from foundry_git.review.outputs import copy_outputs, list_outputs
 from foundry_git.review.report import render_report
 from foundry_git.review.review import review_run
 from foundry_git.review.review_values import Review
-from foundry_git.review.situation import Others, with_awaited
 from foundry_git.review.status import list_runs, read_run, summarise
 from foundry_git.review.values import LogChunk, OutputFile, Revision, Run
 from foundry_git.runs.inside_step import refuse_inside_step
@@ -570,7 +569,7 @@ class Store:
         return artifacts.save(revisions, revision, Path(path), _WARNINGS)
 
     def _summary(self, state: State) -> Run:
-        return with_awaited(summarise(self._repo, state), state, Others.here(self._runs))
+        return summarise(self._runs, state)
 
     def _here(self, run_ids: Sequence[str]) -> dict[str, Run | FoundryError]:
         """A detached controller may have yet to fetch some of its runs."""

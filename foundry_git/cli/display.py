@@ -9,9 +9,8 @@ from foundry_git.base.ids import short
 from foundry_git.base.text import one_line, printable, some_of
 from foundry_git.plan.candidate import for_other_trees
 from foundry_git.plan.params import assignments
-from foundry_git.plan.schedule import next_action
-from foundry_git.plan.stack import awaited_run
-from foundry_git.plan.state import State
+from foundry_git.plan.state import ArchivedState
+from foundry_git.review.situation import Situation
 from foundry_git.review.values import Revision, Run
 
 
@@ -31,20 +30,23 @@ def facts_text(facts: Sequence[tuple[str, str]], indent: str = "") -> str:
     return table(rows, indent)
 
 
-def run_text(run: Run, state: State) -> str:
-    lines = [f"{run.id}: {run.status}{_why(run, state)}" + " (archived)" * run.archived]
-    if run.question:  # marked, so that no line of it can pass for one of Foundry's
-        lines += [f"  > {line}" for line in printable(run.question).split("\n")]
-    if run.request:
-        lines += [f"look: git foundry review {run.id}"]
-    if run.needs == "parent":
-        lines += [f"look: git foundry status {run.after}"]
-    if run.next:
-        lines += [f"next: {run.next}"]
+def run_text(now: Situation) -> str:
+    head = now.state.head
+    archived = " (archived)" if isinstance(now.state, ArchivedState) else ""
+    lines = [f"{head.id}: {one_line(now.headline)}{archived}"]
+    if head.question:  # marked, so that no line of it can pass for one of Foundry's
+        lines += [f"  > {line}" for line in printable(head.question).split("\n")]
+    if head.request:
+        lines += [f"look: git foundry review {head.id}"]
+    if now.needs == "parent":
+        lines += [f"look: git foundry status {now.after}"]
+    if now.command:
+        lines += [f"next: {now.command}"]
     return "\n".join(lines)
 
 
-def status_text(run: Run, state: State, effects: int, orphans: Sequence[str]) -> str:
+def status_text(run: Run, now: Situation, effects: int, orphans: Sequence[str]) -> str:
+    state = now.state
     facts = [("story", one_line(run.title)), ("plan", short(run.plan_digest))]
     facts += [("param", one_line(text)) for text in assignments(run.params)]
     facts += [("base", short(run.base))]
@@ -77,7 +79,7 @@ def status_text(run: Run, state: State, effects: int, orphans: Sequence[str]) ->
             remarks += [f"carried from tree {short(done.approval.request.tree)}"]
         remarks += [f"for tree {short(others[step.name])}"] if step.name in others else []
         steps.append((step.name, step.kind, step.status, ", ".join(remarks)))
-    headline, *after = run_text(run, state).split("\n")
+    headline, *after = run_text(now).split("\n")
     problem = []
     if run.problem:
         problem = [f"{run.problem.code}: " + run.problem.message.replace("\n", "\n  ")]
@@ -92,18 +94,6 @@ def list_text(runs: Sequence[Run]) -> str:
         for run in runs
     ]
     return table(rows)
-
-
-def _why(run: Run, state: State) -> str:
-    verb, steps = next_action(state.plan, state.head)
-    if verb == "await-parent" and run.status == "waiting":
-        return f" for {awaited_run(state)}" if run.needs == "parent" else " to be resumed"
-    if verb == "await-edit" and state.head.conflict:
-        paths = one_line(some_of(state.head.conflict.paths))
-        return f" for a person to settle the conflict in {paths}"
-    if run.status == "waiting" and steps:
-        return f" {one_line(steps[0].waiting_text(state.head))}"
-    return " to be resumed" * ((run.status, run.needs) == ("waiting", "resume"))
 
 
 def value_text(value: object) -> str:

@@ -12,7 +12,8 @@ from foundry_git.cli.display import run_text
 from foundry_git.cli.invocation import Invocation
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.state import State
-from foundry_git.review.status import summarise
+from foundry_git.review.situation import situation
+from foundry_git.review.status import summary_of
 from foundry_git.scheduler.detach import Detached, resume_detached
 from foundry_git.scheduler.resume import Drive, resume
 from foundry_git.steering import start
@@ -33,7 +34,7 @@ def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int
             state = call.runs.get(run_id)  # it may have one more of the signatures that it needs
             break
         state = resume(call.runs, run_id, replace(how, takeover=False), call.reporter)
-    if DEFAULT_RUNNER not in how.runners and summarise(call.repo, state).needs == "resume":
+    if DEFAULT_RUNNER not in how.runners and situation(call.runs, state).needs == "resume":
         call.reporter.note(
             f"the next step is for the runner {DEFAULT_RUNNER}; "
             f"to do it here too, add --runner {DEFAULT_RUNNER}"
@@ -47,13 +48,14 @@ def show_detached(
 ) -> int:
     """The answer of a command that has detached several runs, or found none to drive."""
     states = [state for name in job.run_ids if (state := call.runs.find(name))]
-    found = [summarise(call.repo, state) for state in states]
+    situations = [situation(call.runs, state) for state in states]
+    found = [summary_of(now) for now in situations]
     if job.is_running:
         call.result(
             found, f"{doing} in the background: {some_of(job.run_ids)}\nnext: git foundry inbox"
         )
         return 0
-    call.result(found, "\n".join(map(run_text, found, states)) or idle)
+    call.result(found, "\n".join(map(run_text, situations)) or idle)
     return 0 if waiting_ok or all(state.head.outcome for state in states) else WAITING
 
 

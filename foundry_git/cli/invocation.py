@@ -61,10 +61,11 @@ class Invocation:
 
     def show_run(self, state: State, lead: str = "") -> None:
         from foundry_git.cli.display import run_text
-        from foundry_git.review.status import summarise
+        from foundry_git.review.situation import situation
+        from foundry_git.review.status import summary_of
 
-        run = summarise(self.repo, state)
-        self.result(run, "\n".join(filter(None, (lead, run_text(run, state)))))
+        now = situation(self.runs, state)
+        self.result(summary_of(now), "\n".join(filter(None, (lead, run_text(now)))))
 
     def fail(self, error: FoundryError) -> None:
         self._end_progress()
@@ -80,7 +81,7 @@ class Invocation:
         fields: dict[str, Any] = {}
         with suppress(FoundryError, OSError):  # the store may be what has failed
             if run_id and self.runs.ledger_path.exists():
-                fields = msgspec.to_builtins(summarise(self.repo, self.runs.ledger.state(run_id)))
+                fields = msgspec.to_builtins(summarise(self.runs, self.runs.ledger.state(run_id)))
         return fields
 
     def close(self) -> None:

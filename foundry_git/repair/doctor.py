@@ -18,13 +18,14 @@ from foundry_git.base.errors import FormatTooNew, FoundryError
 from foundry_git.git.command import GIT_FLOOR, git_version, no_git
 from foundry_git.git.refs import FOUNDRY_REFS
 from foundry_git.git.repo import Repo
+from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.state import State
 from foundry_git.profile.resolve import read_profiles
-from foundry_git.review.status import summarise
+from foundry_git.review.situation import Surroundings, situation_of
 from foundry_git.store import database
 from foundry_git.store.database import LEDGER_NAME, LOCAL_DISK_HINT, Database, check_pages
 from foundry_git.store.journal import journal_ids
@@ -188,11 +189,14 @@ def _ledger(repo: Repo) -> Iterator[Check]:
 
 
 def _stuck(repo: Repo, ledger: Ledger[Head, State], run_id: str) -> Iterator[Check]:
-    run = summarise(repo, ledger.state(run_id))
+    around = Surroundings.leases_only(repo)._replace(
+        protected_changes=partial(protected_changes, repo)
+    )
+    run = situation_of(ledger.state(run_id), around)
     if run.status in ("interrupted", "blocked") or (run.in_doubt and run.status != "running"):
         why = f"in doubt: {', '.join(run.in_doubt)}" if run.in_doubt else None
         why = why or (run.problem.message if run.problem else None)
-        hint = run.next or "run the program that drives it again"
+        hint = run.command or "run the program that drives it again"
         yield Check(f"run {run_id}", "warning", ": ".join(filter(None, (run.status, why))), hint)
 
 

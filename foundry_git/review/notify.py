@@ -18,6 +18,7 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.plan.queue import is_queued
 from foundry_git.plan.state import State
 from foundry_git.review import notifier
+from foundry_git.review.situation import Situation, Surroundings, situation_of
 from foundry_git.review.status import summarise
 from foundry_git.review.values import Run
 from foundry_git.runs.runs import Runs
@@ -37,16 +38,17 @@ def attach(runs: Runs) -> Runs:
 
 def _notify(runs: Runs, command: str, state: State) -> None:
     try:
-        run = summarise(runs.repo, state)
-        if _is_news(runs, run, state):
-            _start(runs.repo, command, run, _environment(runs.repo, state))
+        if _is_news(runs, state):
+            _start(runs.repo, command, summarise(runs, state), _environment(runs.repo, state))
     except (FoundryError, OSError) as error:
         runs.repo.warn(f"foundry.notify was not called for run {state.head.id}: {error}")
 
 
-def _is_news(runs: Runs, run: Run, state: State) -> bool:
-    head, reasons = state.head, _reasons(run, state)
-    if not reasons and run.needs != "resume":
+def _is_news(runs: Runs, state: State) -> bool:
+    around = Surroundings.leases_only(runs.repo)  # clones differ in which other runs they have
+    head, now = state.head, situation_of(state, around)
+    reasons = _reasons(now)
+    if not reasons and now.needs != "resume":
         return False
     earlier, last = None, None
     for event, then in FOLD.history(head.id, runs.ledger.lines(head.id, until=head.seq)):
@@ -57,34 +59,34 @@ def _is_news(runs: Runs, run: Run, state: State) -> bool:
         return False
     if earlier is None:
         return bool(reasons)
-    before = summarise(runs.repo, earlier)
-    was_handed_back = (before.needs, run.needs) == ("runner", "resume")
-    return was_handed_back or bool(reasons - _reasons(before, earlier))
+    before = situation_of(earlier, around)
+    was_handed_back = (before.needs, now.needs) == ("runner", "resume")
+    return was_handed_back or bool(reasons - _reasons(before))
 
 
-def _reasons(run: Run, state: State) -> set[tuple[object, ...]]:
-    """Why a person should hear of the run. Each stays the same for as long as its need lasts."""
-    head = state.head
+def _reasons(now: Situation) -> set[tuple[object, ...]]:
+    """Return why a person should hear of the run. A reason stays the same while its need lasts."""
+    head = now.state.head
     reasons: set[tuple[object, ...]] = set()
     if head.outcome:  # a failed run can be reopened, and fail again
         reasons.add((head.outcome, head.moved_at if head.outcome == "failed" else None))
-    if run.needs == "decision":
-        reasons |= {(run.needs, key, held.nonce) for key, held in head.reserved.items()}
-    elif run.request:
-        reasons.add((run.needs, run.request.digest))
-    elif run.needs == "answer":
-        reasons.add((run.needs, sum(step.attempts for step in run.steps)))
-    elif run.needs in ("conflict", "merge"):
-        reasons.add((run.needs, head.candidate))
+    if now.needs == "decision":
+        reasons |= {(now.needs, key, held.nonce) for key, held in head.reserved.items()}
+    elif head.request:
+        reasons.add((now.needs, head.request.digest))
+    elif now.needs == "answer":
+        reasons.add((now.needs, sum(done.attempts for done in head.steps.values())))
+    elif now.needs in ("conflict", "merge"):
+        reasons.add((now.needs, head.candidate))
     elif head.blocked_by:
-        reasons.add((run.needs, head.blocked_by.code, head.candidate))
-    elif run.needs == "resume" and _was_left(state):
-        reasons.add((run.needs, head.moved_at))
+        reasons.add((now.needs, head.blocked_by.code, head.candidate))
+    elif now.needs == "resume" and _was_left(now.state):
+        reasons.add((now.needs, head.moved_at))
     return reasons
 
 
 def _was_left(state: State) -> bool:
-    """Whether a controller gave up on it. With no stop, a person has only just decided."""
+    """Say whether a controller gave up on it. With no stop, a person has only just decided."""
     stop = state.head.stop
     is_between_turns = is_queued(state) or state.head.was_in_queue
     return stop is not None and (stop.status == "interrupted" or not is_between_turns)
@@ -98,7 +100,7 @@ def _environment(repo: Repo, state: State) -> dict[str, str]:
 
 
 def _start(repo: Repo, command: str, run: Run, env: dict[str, str]) -> None:
-    """Nothing waits for the command. Its input is a file, so that not even writing it can block."""
+    """Start the command and return. Its input is a file, so that not even writing it can block."""
     path = repo.home / LOG_NAME
     with suppress(FileNotFoundError):
         if path.stat().st_size > _LOG_BYTES:

@@ -19,18 +19,19 @@ from foundry_git.lineage.change import story_message
 from foundry_git.lineage.plan_snapshot import read_story
 from foundry_git.lineage.required_signers import shortfalls
 from foundry_git.plan.isolation import isolated_steps, isolation_text
-from foundry_git.plan.kinds.checkpoint import approve_command, waiting_checkpoint
+from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command, waiting_checkpoint
 from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import Work
+from foundry_git.plan.queue import queue_step
 from foundry_git.plan.state import State
 from foundry_git.review.diffs import Diff
 from foundry_git.review.dropped_lines import about_rebases
 from foundry_git.review.outputs import list_outputs, recorded
 from foundry_git.review.remaining_steps import upcoming_steps
 from foundry_git.review.review_values import LeftOutStep, Output, Review
-from foundry_git.review.situation import Others, with_awaited
-from foundry_git.review.status import read_run, summarise
+from foundry_git.review.situation import situation
+from foundry_git.review.status import read_run, summary_of
 from foundry_git.review.text import log_text
 from foundry_git.review.timeline import Asked, Entry, Timeline
 from foundry_git.review.warnings import (
@@ -103,7 +104,8 @@ class RunReview:
     def __init__(self, runs: Runs, state: State, *, fetch: bool) -> None:
         """With `fetch`, a shared run's target is read from its remote; else nothing is fetched."""
         self.repo, self._runs, self._fetch = runs.repo, runs, fetch
-        self.run = with_awaited(summarise(runs.repo, state), state, Others.here(runs))
+        self.situation = situation(runs, state)
+        self.run = summary_of(self.situation)
         self.status = self.run.status
         lines = runs.ledger.lines(state.head.id)
         self.timeline = Timeline(lines, state, running=self.status == "running")
@@ -131,6 +133,20 @@ class RunReview:
             return ""
         may = f"may sign: {', '.join(step.signers)}" * bool(step.signers)
         return "; ".join(filter(None, (step.tally(self.head), may)))
+
+    @property
+    def others_must_sign(self) -> bool:
+        """Say whether the open request needs more signatures than the reader's."""
+        request = self.run.request
+        return bool(request and request.approvals - len(request.signed_by) > 1)
+
+    @property
+    def lands_next(self) -> bool:
+        """Say whether the open request is the last one before the run joins the queue."""
+        land = queue_step(self.plan)
+        if land is None or self.head.landed:
+            return False
+        return self.plan.steps_of(Checkpoint, before=land.name)[-1:] == [self.checkpoint]
 
     @property
     def story_body(self) -> str:

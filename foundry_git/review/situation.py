@@ -1,14 +1,20 @@
-"""What a run needs next, and from whom: a person, a controller, or nobody."""
+"""A run's situation: what it needs, why, whose turn it is, and the next command.
+
+`situation_of` alone works this out. The terminal, the inbox, the page and the scheduler all read
+its answer, so they cannot disagree. It fetches nothing and writes nothing.
+"""
 
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from typing import NamedTuple, Self
+from functools import partial
+from typing import Literal, NamedTuple, Self
 
-from msgspec.structs import replace
+from msgspec import Struct
 
 from foundry_git.base import errors
 from foundry_git.base.errors import FormatTooNew, RefConflict
+from foundry_git.base.text import some_of
 from foundry_git.base.values import ProblemSummary
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.protected_paths import protected_changes
@@ -18,67 +24,253 @@ from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command
 from foundry_git.plan.kinds.land import always_rebases, land_step
 from foundry_git.plan.queue import is_queued
-from foundry_git.plan.schedule import next_action, resume_command, reword_command, runner_flag
-from foundry_git.plan.stack import forks_in_its_place, is_on_its_target, parent_ended, stage_of
-from foundry_git.plan.state import State
+from foundry_git.plan.schedule import (
+    Action,
+    next_action,
+    resume_command,
+    reword_command,
+    runner_flag,
+)
+from foundry_git.plan.stack import (
+    awaited_run,
+    forks_in_its_place,
+    is_on_its_target,
+    parent_ended,
+    stage_of,
+)
+from foundry_git.plan.state import ArchivedState, State
 from foundry_git.plan.step import AWAITING_A_PERSON
-from foundry_git.review.values import Need, Run, Status
+from foundry_git.review.logs import is_detached
+from foundry_git.review.values import Need, Status
 from foundry_git.runs.runs import Runs
 from foundry_git.store import leases
+from foundry_git.store.state import Lease
+
+Turn = Literal["person", "controller", "runner", "another run", "program", "nobody"]
+
+#: After these errors, `land` tries again. A run that is blocked by any other needs a person.
+RETRIED_BY_LAND = (RefConflict.code, errors.CheckoutDirty.code, errors.SecretMissing.code)
+_MENDABLE = (errors.GateFailed.code, errors.ProfileChanged.code, RefConflict.code)
 
 
-class Next(NamedTuple):
-    needs: Need | None
-    command: str | None = None
+class Surroundings(NamedTuple):
+    """What a run's situation depends on, besides its own events."""
 
+    is_live: Callable[[Lease], bool]
+    is_detached: Callable[[Head], bool] = lambda head: False
+    protected_changes: Callable[[State], Collection[str]] = lambda state: ()
+    find: Callable[[str], State | None] = lambda run_id: None
+    forks: Callable[[], Iterable[Head]] = lambda: ()  # the earliest first
 
-def what_next(repo: Repo, state: State, status: Status, in_doubt: Sequence[str]) -> Next:
-    head, plan = state.head, state.plan
-    if status == "running":
-        return Next(None, None if plan.is_external else f"git foundry logs {head.id} --follow")
-    if key := next((key for key in in_doubt if needs_a_person(state, key)), None):
-        return Next(
-            "decision", f"git foundry resolve {head.id} {shlex.quote(key)} (--done | --retry)"
+    @classmethod
+    def here(cls, runs: Runs) -> Self:
+        """Look everything up in this clone."""
+        repo = runs.repo
+        return cls(
+            partial(leases.is_live, repo),
+            partial(is_detached, repo.home),
+            partial(protected_changes, repo),
+            runs.find,
+            runs.forks,
         )
-    if plan.is_external or not head.can_go_on:
-        return Next(None)
-    if head.request:
-        return Next("approval", approve_command(state))
-    if head.question:
-        return Next("answer", f'git foundry reply {head.id} -m "TEXT" --resume')
-    if head.outcome or head.blocked_by:
-        return Next("attention", _way_past(repo, state))
-    state = state.without_prediction()
-    verb = next_action(plan, state.head).verb
-    if verb == "await-edit":
-        return Next("conflict", f"git foundry checkout {head.id}")
-    if verb == "await-merge":
-        return Next("merge", resume_command(state))
-    if verb == "await-parent":
-        return Next("parent", resume_command(state))
-    return ready_to_go_on(state)
+
+    @classmethod
+    def leases_only(cls, repo: Repo) -> Self:
+        """Look only at leases. That is enough to choose the runs to drive."""
+        return cls(partial(leases.is_live, repo))
+
+    def with_runs(self, states: Iterable[State]) -> Self:
+        """Return these surroundings, with `states` in place of any other copies of those runs."""
+        by_id = {s.head.id: s for s in sorted(states, key=lambda one: one.head.created_at)}
+        forks = [state.head for state in by_id.values() if state.head.parent]
+        return self._replace(
+            find=lambda run_id: by_id.get(run_id) or self.find(run_id),
+            forks=lambda: [*(head for head in self.forks() if head.id not in by_id), *forks],
+        )
 
 
-def ready_to_go_on(state: State) -> Next:
-    """For a run that needs only a controller."""
-    steps = next_action(state.plan, state.head).steps
-    runner = steps[0].runner if steps else DEFAULT_RUNNER
-    command = resume_command(state)
-    if _is_for_the_queue(state):
-        command = f"git foundry land {state.head.id}{runner_flag(runner)}"
-    return Next("resume" if runner == DEFAULT_RUNNER else "runner", command)
+class Offers(NamedTuple):
+    """What a person can do, besides answering a request. Each operation has the last word."""
+
+    land: bool
+    resume: bool
+    rebase: bool
+    reply: bool
+    resolve: tuple[str, ...]  # the effects in doubt
+    publish_again: str | None  # the publish step whose artifact has moved
 
 
-def _is_for_the_queue(state: State) -> bool:
-    """Whether `land` would keep its approval on a target that has moved, where `resume` stops."""
-    head = state.head
-    if head.is_fixed or not is_queued(state):
-        return False
-    return head.was_in_queue or any(step.carry for step in state.plan.steps_of(Checkpoint))
+class Situation(Struct, kw_only=True):
+    """Where a run stands at one moment. Only `situation_of` makes or changes one."""
+
+    state: State
+    own: State  # the same, without any base that the queue has predicted for it
+    action: Action  # the next one of `own`
+    status: Status
+    lease: Lease | None  # only a live one
+    in_doubt: tuple[str, ...]
+    problem: ProblemSummary | None  # why it is failed or blocked
+    after: str | None  # the run that it builds on, or that landed before it
+    needs: Need | None = None
+    command: str | None = None
+    is_detached: bool = False  # it has a need, and a detached controller has yet to come to it
+    has_lost_its_parent: bool = False  # it builds on a run that will never land
+
+    @property
+    def turn(self) -> Turn:
+        """Say who must act next."""
+        if self.status == "running" or (self.needs == "resume" and self.is_detached):
+            return "controller"
+        if self.needs is None:
+            return "nobody" if self.own.head.outcome else "program"
+        if self.needs == "parent":
+            return "another run"
+        return "runner" if self.needs == "runner" else "person"
+
+    @property
+    def headline(self) -> str:
+        """Return the status, with what the run waits for. It may hold a user's text."""
+        head, (verb, steps) = self.own.head, self.action
+        if self.needs == "conflict" and head.conflict:
+            paths = some_of(head.conflict.paths)
+            return f"{self.status} for a person to settle the conflict in {paths}"
+        if self.status != "waiting":
+            return self.status
+        if self.needs == "parent":
+            return f"waiting for {awaited_run(self.own)}"
+        if self.needs == "resume" and (verb == "await-parent" or not steps):
+            return "waiting to be resumed"
+        return f"waiting {steps[0].waiting_text(head)}" if steps else "waiting"
+
+    @property
+    def why(self) -> str:
+        """Return one line that stands by itself in a list. It may hold a user's text."""
+        return self._reason().strip().partition("\n")[0]
+
+    def _reason(self) -> str:
+        head, steps = self.own.head, self.action.steps
+        if self.needs == "decision":
+            return f"in doubt: did {some_of(self.in_doubt)} happen?"
+        if self.problem:
+            return f"{self.status}: {self.problem.message}"
+        if head.outcome:
+            return head.outcome
+        if self.status == "running":
+            running = (n for n, done in self.state.head.steps.items() if done.status == "running")
+            return f"running {some_of([name for name in running if name not in self.in_doubt])}"
+        if head.question:
+            return f"asks: {head.question.strip()}"
+        if self.needs == "conflict" and head.conflict:
+            return f"has a conflict in {some_of(head.conflict.paths)}"
+        if self.needs == "parent":
+            return f"waiting for {awaited_run(self.own)}"
+        if self.needs != "resume":
+            return f"waiting {steps[0].waiting_text(head) if steps else 'for its program'}"
+        at = f" at {steps[0].name}" if steps else ""
+        if self.status == "sealed":
+            return "sealed, and not started"
+        if self.status != "waiting":
+            return f"interrupted{at}"
+        is_to_land = is_queued(self.own) and not head.landed
+        return "ready to land" if is_to_land else f"ready to go on{at}"
+
+    @property
+    def offers(self) -> Offers:
+        """List the ways on that fit the run."""
+        head, code = self.own.head, self.problem.code if self.problem else None
+        is_conflict = code == RefConflict.code
+        # Only `rebase`, or a fork of its parent, moves such a run on. Its problem names both.
+        needs = None if is_conflict and self.has_lost_its_parent else self.needs
+        can_drive = needs in ("attention", "resume", "merge", "parent") and not self.is_detached
+        is_to_land = is_queued(self.own) and not head.is_fixed and (is_conflict or code is None)
+        has_work = not head.is_fixed and any(step.changes_candidate for step in self.own.plan.steps)
+        publishing = self.action.steps if code == errors.ArtifactConflict.code else ()
+        return Offers(
+            land=can_drive and is_to_land,
+            resume=can_drive and not is_to_land,
+            rebase=is_conflict,
+            reply=has_work and needs in ("answer", "attention", "conflict", "merge"),
+            resolve=self.in_doubt if needs == "decision" else (),
+            publish_again=publishing[0].name if publishing else None,
+        )
+
+    def is_ready(self, runners: Collection[str], *, rebase: bool = False) -> bool:
+        """Say whether `resume --all` takes it: these runners need no person's help to go on."""
+        head, (verb, steps) = self.own.head, self.action
+        if verb == "nothing" or verb in AWAITING_A_PERSON or self.lease:
+            return False
+        retried = [errors.SecretMissing.code]  # another machine, or a later job, may have it
+        if (rebase or always_rebases(self.own)) and not head.stacked_on:
+            retried.append(RefConflict.code)
+        if head.blocked_by and head.blocked_by.code not in retried:
+            return False
+        if verb == "await-merge":  # anyone may notice the merge, so it is for whoever acts next
+            steps = self.own.plan.after(steps[0].name)
+        return not steps or steps[0].runner in runners
+
+    def is_ready_to_land(self, runners: Collection[str]) -> bool:
+        """Say whether `land` takes it: it is queued, and these runners need no person's help."""
+        head, (verb, steps) = self.own.head, self.action
+        if not is_queued(self.own) or verb not in ("run", "await-parent", "succeed", "fail"):
+            return False
+        if head.blocked_by and (head.blocked_by.code not in RETRIED_BY_LAND or head.landed):
+            return False
+        # Any runner may carry an approval.
+        return not steps or steps[0].runner in runners or isinstance(steps[0], Checkpoint)
+
+    def has_work_for(self, runners: Collection[str], *, rebase: bool = False) -> bool:
+        """Say whether `resume RUN` has something to record, even if no branch or run has moved."""
+        head, (verb, steps) = self.state.head, self.action
+        if verb == "nothing":
+            return head.outcome == "failed"
+        if head.lease or not head.started or head.prediction:
+            return True
+        if head.stacked_on and head.blocked_by:
+            return True
+        if verb in ("await-parent", "await-merge"):
+            return False
+        if verb in AWAITING_A_PERSON:
+            return verb == "await-approval" and (rebase or always_rebases(self.own))
+        # `resume --all` skips blocked runs, so record a new stop or CI would never pick it up.
+        if head.blocked_by and head.blocked_by.code in _MENDABLE and not head.reserved:
+            return True
+        return not steps or steps[0].runner in runners
 
 
-def needs_a_person(state: State, key: str) -> bool:
-    """Whether only `resolve` can settle this effect in doubt."""
+def situation(runs: Runs, state: State) -> Situation:
+    """Return the run's situation, as this clone sees it."""
+    return situation_of(state, Surroundings.here(runs))
+
+
+def situation_of(state: State, around: Surroundings) -> Situation:
+    """Work out the run's situation from its state and its surroundings."""
+    head, own = state.head, state.without_prediction()
+    lease = head.lease if head.lease and around.is_live(head.lease) else None
+    status = _status(head, is_held=lease is not None)
+    problem = {"failed": head.problem, "blocked": head.blocked_by}.get(status)
+    now = Situation(
+        state=state,
+        own=own,
+        action=next_action(own.plan, own.head),
+        status=status,
+        lease=lease,
+        in_doubt=_in_doubt(head, lease),
+        problem=ProblemSummary(problem.code, problem.message, problem.hint) if problem else None,
+        after=head.stacked_on.run if head.stacked_on else head.lands_after,
+    )
+    if isinstance(state, ArchivedState):
+        return now
+    now.needs, now.command = _need(now, around)
+    if now.needs:
+        now.is_detached = around.is_detached(head)
+        # Nothing is written to a run when the one that it waits for lands or ends, so look at both.
+        with suppress(FormatTooNew):
+            _allow_for_awaited_run(now, around)
+    return now
+
+
+def needs_resolving(state: State, key: str) -> bool:
+    """Say whether only `resolve` can settle this effect in doubt."""
     head, step = state.head, state.plan.step(key)
     if step is None or not head.can_go_on:
         return True
@@ -86,123 +278,124 @@ def needs_a_person(state: State, key: str) -> bool:
     return not (step.is_repeatable() or (step.has_probe() and not head.blocked_by))
 
 
-def is_ready(repo: Repo, state: State, runners: tuple[str, ...], *, rebase: bool = False) -> bool:
-    """Whether a controller of those runners could carry the run on, with no person's help."""
-    head, plan = state.without_prediction().head, state.plan
-    if head.outcome or plan.is_external or leases.is_live(repo, head.lease):
-        return False
-    rebase = (rebase or always_rebases(state)) and not head.stacked_on
-    # Another machine, or a later job, may have the secret.
-    retried = (errors.SecretMissing.code, *([errors.RefConflict.code] if rebase else []))
-    if head.blocked_by and head.blocked_by.code not in retried:
-        return False
-    verb, steps = next_action(plan, head)
-    if verb == "await-merge":  # anyone may notice the merge, so it is for whoever acts next
-        steps = plan.after(steps[0].name)
-    return verb not in AWAITING_A_PERSON and (not steps or steps[0].runner in runners)
+def _status(head: Head, *, is_held: bool) -> Status:
+    if head.outcome:
+        return head.outcome
+    if is_held:
+        return "running"
+    if head.stop and head.lease is None and not (head.reserved and head.stop.status == "waiting"):
+        return head.stop.status
+    if head.reserved:
+        return "blocked"
+    if head.lease and not (head.request or head.question):
+        return "interrupted"
+    return "waiting" if head.started else "sealed"
 
 
-def _way_past(repo: Repo, state: State) -> str:
-    """The command that moves on a run which has failed or is blocked."""
-    head, resume = state.head, resume_command(state)
-    code = head.blocked_by.code if head.blocked_by else None
-    steps = next_action(state.plan, head).steps
-    if code == errors.GateFailed.code and not head.landed and protected_changes(repo, state):
+def _in_doubt(head: Head, lease: Lease | None) -> tuple[str, ...]:
+    """List the reserved effects, except those under way in a controller known to be alive."""
+    alive = lease.nonce if lease and lease.locked else None
+    return tuple(key for key, one in head.reserved.items() if one.exit_reason or one.nonce != alive)
+
+
+def _need(now: Situation, around: Surroundings) -> tuple[Need | None, str | None]:
+    """Return what the run needs by its own events, and the command that gives it that."""
+    state, head = now.own, now.own.head
+    if now.status == "running":
+        return None, None if state.plan.is_external else f"git foundry logs {head.id} --follow"
+    for key in now.in_doubt:
+        if needs_resolving(state, key):
+            which = f"{head.id} {shlex.quote(key)}"
+            return "decision", f"git foundry resolve {which} (--done | --retry)"
+    if state.plan.is_external or not head.can_go_on:
+        return None, None
+    if head.request:
+        return "approval", approve_command(state)
+    if head.question:
+        return "answer", f'git foundry reply {head.id} -m "TEXT" --resume'
+    if head.outcome or head.blocked_by:
+        return "attention", _recovery_command(now, around)
+    match now.action.verb:
+        case "await-edit":
+            return "conflict", f"git foundry checkout {head.id}"
+        case "await-merge":
+            return "merge", resume_command(state)
+        case "await-parent":
+            return "parent", resume_command(state)
+    return _need_of_a_controller(now)
+
+
+def _need_of_a_controller(now: Situation) -> tuple[Need, str]:
+    state, head, steps = now.own, now.own.head, now.action.steps
+    runner = steps[0].runner if steps else DEFAULT_RUNNER
+    need: Need = "resume" if runner == DEFAULT_RUNNER else "runner"
+    # On a target that has moved, `land` keeps such a run's approval, where `resume` would stop.
+    may_carry = head.was_in_queue or any(step.carry for step in state.plan.steps_of(Checkpoint))
+    if may_carry and is_queued(state) and not head.is_fixed:
+        return need, f"git foundry land {head.id}{runner_flag(runner)}"
+    return need, resume_command(state)
+
+
+def _recovery_command(now: Situation, around: Surroundings) -> str:
+    """Return the command that moves on a run which has failed or is blocked."""
+    state, head, steps = now.own, now.own.head, now.action.steps
+    code, resume = head.blocked_by.code if head.blocked_by else None, resume_command(state)
+    if code == errors.GateFailed.code and not head.landed and around.protected_changes(state):
         return f"git foundry checkout {head.id}"
     if code == errors.ProfileChanged.code:
         return fork_command(head)
     land = land_step(state.plan)
     if land and land.commit_hooks and head.outcome and head.steps[land.name].status == "failed":
         return reword_command(head)
-    if code == errors.RefConflict.code and head.stacked_on:
+    if code == RefConflict.code and head.stacked_on:
         return f"git foundry rebase {head.id} && {resume}"
-    if code == errors.RefConflict.code and not head.pushed and not rebase_refusal(state):
+    if code == RefConflict.code and not head.pushed and not rebase_refusal(state):
         return f"{resume} --rebase"
     if code == errors.ArtifactConflict.code and steps:
         return f"git foundry resolve {head.id} {steps[0].name} --retry"
     return resume
 
 
-# What a run that waits for another needs, given how that other run stands now.
-#
-# A run's own events say only that it waits. Nothing is written to it when the other run lands or is
-# cancelled, so readers look at both.
+def _allow_for_awaited_run(now: Situation, around: Surroundings) -> None:
+    """Correct `now` if its wait for another run is over, or can never end."""
+    head = now.own.head
+    parent = _parent_of(now.own, around)
+    now.has_lost_its_parent = isinstance(parent, RefConflict)
+    if now.needs != "parent":
+        return
+    if head.landed:
+        if _earlier_landings_have_ended(head, around):
+            now.needs, now.command = _need_of_a_controller(now)
+    elif isinstance(parent, RefConflict):
+        now.status, now.needs, now.command = "blocked", "attention", parent.hints[-1].command
+        now.problem = ProblemSummary(parent.code, parent.message, parent.hint)
+    elif parent and head.stacked_on:
+        parent = parent.without_prediction()
+        has_done_its_work = head.stacked_on.stage == "working" and stage_of(parent) != "working"
+        if is_on_its_target(parent) or has_done_its_work:
+            now.needs, now.command = _need_of_a_controller(now)
+        else:
+            now.after = parent.head.id
 
 
-class Others(NamedTuple):
-    """Where other runs are looked up. Nothing is fetched."""
-
-    find: Callable[[str], State | None]
-    forks: Callable[[], Iterable[Head]]  # the earliest first
-
-    @classmethod
-    def here(cls, runs: Runs) -> Self:
-        return cls(runs.find, lambda: runs.forks())
-
-    @classmethod
-    def among(cls, states: Iterable[State]) -> Self:
-        by_id = {s.head.id: s for s in sorted(states, key=lambda one: one.head.created_at)}
-        return cls(by_id.get, lambda: [s.head for s in by_id.values() if s.head.parent])
-
-
-def with_awaited(run: Run, state: State, others: Others) -> Run:
-    """The summary `run`, corrected if its wait is over or can never end."""
-    if run.needs != "parent":
-        return run
-    state = state.without_prediction()
-    with suppress(FormatTooNew):
-        if state.head.landed:
-            return _going_on(run, state) if _have_ended(state.head, others) else run
-        return _with_parent(run, state, others)
-    return run
-
-
-def has_lost_its_parent(state: State, others: Others) -> bool:
-    """Whether it builds on a run that will never land, and that has no one fork in its place."""
-    with suppress(FormatTooNew):
-        return isinstance(_parent_of(state.without_prediction(), others), RefConflict)
-    return False
-
-
-def _parent_of(state: State, others: Others) -> State | RefConflict | None:
-    """The run that it builds on, or that one's fork; or else the error that driving it gives."""
+def _parent_of(state: State, around: Surroundings) -> State | RefConflict | None:
+    """Return the run that it builds on, or that one's fork, or the error that driving it gives."""
     known = state.head.stacked_on
-    parent = others.find(known.run) if known else None
+    parent = around.find(known.run) if known else None
     if parent is None or parent.head.can_go_on or is_on_its_target(parent):
         return parent
-    forks = forks_in_its_place(others.forks(), parent.head.id)
+    forks = forks_in_its_place(around.forks(), parent.head.id)
     if len(forks) != 1:
         return parent_ended(state, parent.head, forks)
-    return others.find(forks[0]) or parent
+    return around.find(forks[0]) or parent
 
 
-def _with_parent(run: Run, state: State, others: Others) -> Run:
-    known, parent = state.head.stacked_on, _parent_of(state, others)
-    if known is None or parent is None:
-        return run
-    if isinstance(parent, RefConflict):
-        problem = ProblemSummary(parent.code, parent.message, parent.hint)
-        command = parent.hints[-1].command
-        return replace(run, status="blocked", needs="attention", problem=problem, next=command)
-    parent = parent.without_prediction()
-    has_done_its_work = known.stage == "working" and stage_of(parent) != "working"
-    if is_on_its_target(parent) or has_done_its_work:
-        return _going_on(run, state)
-    return replace(run, after=parent.head.id)
-
-
-def _have_ended(head: Head, others: Others) -> bool:
-    """Whether the runs that landed before this one have."""
+def _earlier_landings_have_ended(head: Head, around: Surroundings) -> bool:
     name, seen = head.lands_after, set[str]()
     while name and name not in seen:
-        earlier = others.find(name)
+        earlier = around.find(name)
         if earlier is None or earlier.head.outcome is None:
             return False
         seen.add(name)
         name = earlier.head.lands_after if earlier.head.is_held else None
     return True
-
-
-def _going_on(run: Run, state: State) -> Run:
-    needs, command = ready_to_go_on(state)
-    return replace(run, needs=needs, next=command)

@@ -9,94 +9,66 @@ from foundry_git.base.errors import FormatTooNew, Hint, LeaseHeld, RunRemoved
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
 from foundry_git.base.values import ProblemSummary
-from foundry_git.git.repo import Repo
-from foundry_git.plan.head import Head, StepState
+from foundry_git.plan.head import StepState
 from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
 from foundry_git.plan.state import ArchivedState, State
-from foundry_git.review.situation import Others, is_ready, what_next, with_awaited
-from foundry_git.review.values import LeaseSummary, RequestSummary, Run, Status, StepSummary
+from foundry_git.plan.step import Step
+from foundry_git.review.situation import Situation, Surroundings, situation, situation_of
+from foundry_git.review.values import LeaseSummary, RequestSummary, Run, StepSummary
 from foundry_git.runs.runs import Runs
-from foundry_git.store import leases, locations
+from foundry_git.store import locations
 from foundry_git.store.ledger import now
 
 
-def status_of(repo: Repo, head: Head) -> Status:
-    if head.outcome:
-        return head.outcome
-    if leases.is_live(repo, head.lease):
-        return "running"
-    if head.stop and head.lease is None and not (head.reserved and head.stop.status == "waiting"):
-        return head.stop.status
-    if head.reserved:
-        return "blocked"
-    if head.lease and not (head.request or head.question):
-        return "interrupted"
-    return "waiting" if head.started else "sealed"
+def summarise(runs: Runs, state: State) -> Run:
+    """Return the run as callers get it, in its situation as this clone sees it."""
+    return summary_of(situation(runs, state))
 
 
-def summarise(repo: Repo, state: State) -> Run:
-    head, plan = state.head, state.plan
-    status = status_of(repo, head)
-    lease = head.lease if leases.is_live(repo, head.lease) else None
-    # An effect whose controller is known to be alive is under way, not in doubt.
-    in_doubt = tuple(
-        key
-        for key, reservation in head.reserved.items()
-        if reservation.exit_reason
-        or not (lease and lease.locked and lease.nonce == reservation.nonce)
-    )
-    problem = head.problem if status == "failed" else None
-    if status == "blocked":
-        problem = head.blocked_by
-    steps = []
-    for step in plan.steps:
-        done = head.steps[step.name]
-        shown: str = done.status
-        if done.status == "running" and (lease is None or step.name in in_doubt):
-            shown = "blocked" if step.name in in_doubt else "interrupted"
-        was_not_run = done.is_spared and not done.approval
-        if was_not_run or (step.changes_candidate and shown == "succeeded" and not done.attempts):
-            shown = "skipped"
-        steps.append(
-            StepSummary(
-                step.name,
-                step.kind,
-                shown,
-                done.attempts,
-                step.runner,
-                done.test_result_digest,
-                _signed_by(done),
-            )
-        )
-    is_archived = isinstance(state, ArchivedState)
-    needs, command = (None, None) if is_archived else what_next(repo, state, status, in_doubt)
+def summary_of(now: Situation) -> Run:
+    """Return the public form of a situation."""
+    head, plan, lease = now.state.head, now.state.plan, now.lease
     return Run(
         id=head.id,
         title=head.title,
-        status=status,
+        status=now.status,
         profile=plan.profile,
         plan_digest=head.plan_digest,
         sealed_base=plan.sealed_base,
         base=head.base,
         candidate=head.candidate,
         tree=head.tree,
-        steps=tuple(steps),
-        request=_request(state),
-        in_doubt=in_doubt,
+        steps=tuple(_step(now, step) for step in plan.steps),
+        request=_request(now.state),
+        in_doubt=now.in_doubt,
         lease=LeaseSummary(lease.holder, lease.token, lease.expires_at) if lease else None,
-        problem=ProblemSummary(problem.code, problem.message, problem.hint) if problem else None,
+        problem=now.problem,
         shared_through=head.remote,
         created_at=head.created_at,
         updated_at=head.updated_at,
-        next=command,
-        needs=needs,
+        next=now.command,
+        needs=now.needs,
         parent=head.parent or head.started_after,
-        after=head.stacked_on.run if head.stacked_on else head.lands_after,
+        after=now.after,
         question=head.question,
         params=plan.values,
-        needs_since=head.stands_since if needs else None,
-        archived=is_archived,
+        needs_since=head.stands_since if now.needs else None,
+        archived=isinstance(now.state, ArchivedState),
     )
+
+
+def _step(now: Situation, step: Step) -> StepSummary:
+    done = now.state.head.steps[step.name]
+    status: str = done.status
+    if status == "running" and step.name in now.in_doubt:
+        status = "blocked"
+    elif status == "running" and now.lease is None:
+        status = "interrupted"
+    was_not_needed = step.changes_candidate and status == "succeeded" and not done.attempts
+    if was_not_needed or (done.is_spared and not done.approval):
+        status = "skipped"
+    digest, signed_by = done.test_result_digest, _signed_by(done)
+    return StepSummary(step.name, step.kind, status, done.attempts, step.runner, digest, signed_by)
 
 
 def _request(state: State) -> RequestSummary | None:
@@ -114,7 +86,7 @@ def _signed_by(done: StepState) -> tuple[str, ...]:
 
 
 def details(runs: Runs, state: State) -> dict[str, Any]:
-    """What `status` adds to a summary."""
+    """Return what `status --json` adds to a summary."""
     head = state.head
     is_archived = isinstance(state, ArchivedState)
     completed = state.completed if is_archived else runs.ledger.completions(head.id)
@@ -129,7 +101,7 @@ def details(runs: Runs, state: State) -> dict[str, Any]:
 def read_run(
     runs: Runs, run_id: str | None, remote: str | None, *, archived_too: bool = False
 ) -> State:
-    """That run, or the latest; with a remote, as it stands after a fetch."""
+    """Return that run, or the latest. With a remote, fetch it first."""
     if remote is not None:
         from foundry_git.sharing.fetch import fetch_journals
 
@@ -149,19 +121,15 @@ def list_runs(
     statuses: Sequence[str] = (),
     runners: tuple[str, ...] = (),
 ) -> Iterator[Run]:
-    """The latest first, then the runs that are too new to read. `runners` keeps the ready ones."""
+    """Yield runs, the latest first, then any too new to read. `runners` keeps the ready ones."""
     states, too_new = all_states(runs, remote, reporter)
-    others = Others.here(runs) if remote is None else Others.among(states)
+    around = Surroundings.here(runs)
+    if remote is not None:
+        around = around.with_runs(states)
     for state in states:
-        # A run that builds on another may be blocked by it, which only `with_awaited` sees.
-        wanted = (
-            not statuses or state.head.stacked_on or status_of(runs.repo, state.head) in statuses
-        )
-        if not wanted or (runners and not is_ready(runs.repo, state, runners)):
-            continue
-        run = with_awaited(summarise(runs.repo, state), state, others)
-        if not statuses or run.status in statuses:
-            yield run
+        now = situation_of(state, around)
+        if (not statuses or now.status in statuses) and (not runners or now.is_ready(runners)):
+            yield summary_of(now)
     if not runners and (not statuses or "blocked" in statuses):
         yield from (_summarise_too_new(*item) for item in too_new().items())
 
@@ -169,7 +137,10 @@ def list_runs(
 def all_states(
     runs: Runs, remote: str | None, reporter: Reporter
 ) -> tuple[Iterable[State], Callable[[], dict[str, FormatTooNew]]]:
-    """The runs that can be read, the latest first; and, once they have been, those that cannot."""
+    """Return the readable runs, the latest first, and a function that lists those too new to read.
+
+    Call that function last: a run is found to be too new only when it is read.
+    """
     if remote is None:
         heads, known = runs.heads(), runs.too_new()
         return (runs.ledger.state_of(head) for head in heads if head.id not in known), runs.too_new
@@ -180,7 +151,7 @@ def all_states(
 
 
 def _summarise_too_new(run_id: str, error: FormatTooNew) -> Run:
-    """Only its id is known, so the other fields are empty."""
+    """Return a summary that holds only the run's id and the error."""
     unknown: dict[str, Any] = dict.fromkeys(Run.__struct_fields__) | {"steps": (), "in_doubt": ()}
     unknown |= {"params": {}, "archived": False}
     unknown |= dict.fromkeys(("plan_digest", "sealed_base", "base", "candidate"), "")
@@ -199,7 +170,7 @@ _LONGEST_PAUSE_S = 30.0
 def stuck_runs(
     runs: Runs, remote: str | None, reporter: Reporter, *, runners: tuple[str, ...] = ()
 ) -> Iterator[Run]:
-    """The latest first. `runners` keeps those that are stuck at a step of theirs."""
+    """Yield the stuck runs, the latest first. `runners` keeps those stuck at a step of theirs."""
     for run in list_runs(runs, remote, reporter):
         is_stuck = run.status in ("failed", "blocked") or (run.in_doubt and run.status != "running")
         if is_stuck and (not runners or _is_for(run, runners)):
@@ -209,7 +180,7 @@ def stuck_runs(
 def wait_out_leases(
     runs: Runs, remote: str | None, reporter: Reporter, *, runners: tuple[str, ...], wait_s: float
 ) -> None:
-    """Until each lease that is held now has been renewed, released or has run out.
+    """Wait until each lease that is held now has been renewed, released or has run out.
 
     From another machine, nothing else tells a controller that works from one that was killed.
     """

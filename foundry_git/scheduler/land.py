@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from foundry_git.base.errors import (
-    CheckoutDirty,
     Fenced,
     FormatTooNew,
     FoundryError,
@@ -15,9 +14,7 @@ from foundry_git.base.errors import (
     Hint,
     Interrupted,
     LeaseHeld,
-    RefConflict,
     RemoteUnavailable,
-    SecretMissing,
     Usage,
     error_types,
 )
@@ -25,11 +22,11 @@ from foundry_git.base.files import disk_errors
 from foundry_git.base.processes import wait_for_all
 from foundry_git.base.reporter import Reporter, ReporterOfOne
 from foundry_git.engine.context import Context
-from foundry_git.plan.kinds.checkpoint import Checkpoint
 from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.queue import in_landing_order, is_queued, queue_step
 from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
+from foundry_git.review.situation import RETRIED_BY_LAND, Surroundings, situation_of
 from foundry_git.review.status import all_states
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.runs import Runs
@@ -43,8 +40,6 @@ from foundry_git.store.events import Fact
 MOST_JOBS = 64
 #: How often one command takes a run through a repair, if the target keeps setting it back.
 _MOST_REPAIRS = 5
-#: After these, `land` tries again. A run that is blocked by anything else needs a person.
-_PASSING = (RefConflict.code, CheckoutDirty.code, SecretMissing.code)
 
 #: By run: the error that stopped it, if one did. Those that landed come first, in that order.
 Landings = dict[str, FoundryError | None]
@@ -96,7 +91,7 @@ def queues(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -
                 )
     else:
         every, too_new = all_states(runs, how.remote, reporter)
-        states = [state for state in every if is_due(state, how)]
+        states = [state for state in every if is_due(runs, state, how)]
         for fault in too_new().values():
             reporter.warning(f"{fault.message}; it is left out")
     by_target: dict[object, list[State]] = {}
@@ -106,18 +101,8 @@ def queues(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -
     return list(by_target.values())
 
 
-def is_due(state: State, how: Drive) -> bool:
-    """Whether it is queued, and these runners can take it further with no person's help."""
-    if not is_queued(state):
-        return False
-    head = state.without_prediction().head
-    verb, steps = next_action(state.plan, head)
-    if verb not in ("run", "await-parent", "succeed", "fail"):
-        return False
-    if head.blocked_by and (head.blocked_by.code not in _PASSING or head.landed):
-        return False
-    # Any runner may carry an approval.
-    return all(step.runner in how.runners or isinstance(step, Checkpoint) for step in steps[:1])
+def is_due(runs: Runs, state: State, how: Drive) -> bool:
+    return situation_of(state, Surroundings.leases_only(runs.repo)).is_ready_to_land(how.runners)
 
 
 def still_queued(runs: Runs, how: Drive) -> list[State]:
@@ -166,7 +151,7 @@ class _Landing:
     def _is_open(self, run_id: str) -> bool:
         state = self._states[run_id]
         is_sound = run_id in self._landings and self._landings[run_id] is None
-        return is_sound and not state.head.landed and is_due(state, self._how)
+        return is_sound and not state.head.landed and is_due(self._runs, state, self._how)
 
     def _apart(self, run_ids: list[str]) -> tuple[list[str], list[str]]:
         """Those to repair now, and those that would only be set back again by one of them."""
@@ -216,7 +201,7 @@ class _Landing:
             line.check_going()
             opened = shared_if_asked(open_run(self._runs, run_id, how.remote), how)
             self._states[run_id] = opened.state
-            if is_due(opened.state, how):  # another worker may have had it meanwhile
+            if is_due(self._runs, opened.state, how):  # another worker may have had it meanwhile
                 with disk_errors():
                     self._states[run_id] = carry_on(
                         opened, how, reporter, partial(course, line, position)
@@ -226,7 +211,9 @@ class _Landing:
                 opened.flush()  # a kill may have kept its end from the remote
             if self._named:
                 check_outcome(self._runs.repo, opened.state)
-                if (problem := opened.state.head.blocked_by) and problem.code not in _PASSING:
+                if (
+                    problem := opened.state.head.blocked_by
+                ) and problem.code not in RETRIED_BY_LAND:
                     raise error_types().get(problem.code, GateFailed)(problem.message, problem.hint)
         except (LeaseHeld, Fenced, FormatTooNew) as taken:
             reporter.note(f"skipped: {taken.message}")

@@ -15,13 +15,12 @@ from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.queue import needs_repair
 from foundry_git.plan.stack import is_on_its_target
 from foundry_git.plan.state import State
-from foundry_git.review.status import summarise
+from foundry_git.review.situation import situation
 from foundry_git.runs.runs import Runs
-from foundry_git.scheduler.land import is_due, queues
+from foundry_git.scheduler.land import queues
 from foundry_git.scheduler.resume import Drive
 from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.remotes import deciding_remote
-from foundry_git.store import leases
 
 
 class Fate(NamedTuple):
@@ -56,11 +55,12 @@ def _fate(
 ) -> tuple[str, Oid | None]:
     """In words, and the tree that it would land."""
     head = state.head
-    if leases.is_live(runs.repo, head.lease):
+    now = situation(runs, state)
+    if now.lease:
         return "is left alone: another controller has it", None
-    if not is_due(state, how):
-        run = summarise(runs.repo, state)
-        return f"is left alone: {run.status}" + f"; next: {run.next}" * bool(run.next), None
+    if not now.is_ready_to_land(how.runners):
+        then = f"; next: {now.command}" if now.command else ""
+        return f"is left alone: {now.status}{then}", None
     if head.is_fixed:
         return "is finished: it has begun to land", None
     if top is None:

@@ -3,20 +3,16 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 from foundry_git.base import errors
 from foundry_git.base.errors import (
     Fenced,
     FormatTooNew,
     FoundryError,
-    GateFailed,
     Hint,
     Interrupted,
     LeaseHeld,
     NoChange,
-    ProfileChanged,
-    RefConflict,
     RemoteUnavailable,
     RunRemoved,
     StepFailed,
@@ -44,8 +40,7 @@ from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
-from foundry_git.plan.step import AWAITING_A_PERSON
-from foundry_git.review.situation import is_ready, needs_a_person
+from foundry_git.review.situation import Surroundings, needs_resolving, situation_of
 from foundry_git.review.status import all_states
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.runs import Runs
@@ -114,7 +109,11 @@ def resume_all(
     """Each run that was ready and that this controller took, with the error that stopped it."""
     repo = runs.repo
     how.check_allowed(repo)
-    is_due = partial(is_ready, repo, runners=how.runners, rebase=how.rebase)
+    around = Surroundings.leases_only(repo)
+
+    def is_due(state: State) -> bool:
+        return situation_of(state, around).is_ready(how.runners, rebase=how.rebase)
+
     states, too_new = all_states(runs, how.remote, reporter)
     ready = [state.head.id for state in states if is_due(state)]
     for fault in too_new().values():
@@ -151,7 +150,7 @@ def carry_on(opened: Opened, how: Drive, reporter: Reporter, queue: Course | Non
     if state.head.can_go_on and not how.takeover:
         leases.check_free(runs.repo, state.head)
     read_snapshot(runs.repo, state)
-    if queue or _needs_a_controller(opened, how):
+    if queue or _is_worth_a_lease(opened, how):
         trust = Trust(runs, remote, branches=how.trust_branches, plan_digest=how.trust_plan)
         verb, steps = next_action(state.plan, state.head)
         trust.check(state, steps if verb == "run" and steps[0].runner in how.runners else ())
@@ -179,43 +178,37 @@ def check_outcome(repo: Repo, state: State) -> None:
             ]
         raise error
     for key in state.head.reserved:  # another runner's step, which waiting will not settle
-        if needs_a_person(state, key):
+        if needs_resolving(state, key):
             raise in_doubt(state.head, key)
 
 
-def _needs_a_controller(opened: Opened, how: Drive) -> bool:
-    """Looking costs no lease and no push, which matters to a job that looks every few minutes."""
+def _is_worth_a_lease(opened: Opened, how: Drive) -> bool:
+    """Say whether driving the run would record anything, after a fresh look at what it waits for.
+
+    Looking costs no lease and no push, which matters to a job that looks every few minutes.
+    """
     runs, state, remote = opened
-    plan, head = state.plan, state.head
-    verb, steps = next_action(plan, head)
-    rebases = how.rebase or always_rebases(state)
-    if verb == "nothing":
-        return head.outcome == "failed"
-    if head.lease or not head.started or head.prediction:
+    now = situation_of(state, Surroundings.leases_only(runs.repo))
+    head, verb = state.head, now.action.verb
+    if now.has_work_for(how.runners, rebase=how.rebase):
         return True
+    if verb == "nothing":
+        return False
     if how.rebase and how.keep_rebasing and not always_rebases(state):
         return True
     if head.stacked_on:
         trust = Trust(runs, remote, branches=how.trust_branches, plan_digest=how.trust_plan)
-        if head.blocked_by or has_parent_moved(runs, trust, remote, state):
+        if has_parent_moved(runs, trust, remote, state):
             return True
     if verb == "await-parent":
         return head.landed and (how.out_of_order or not unended_before(runs, remote, head))
-    if verb == "await-merge":
-        if find_merge(runs.repo, remote, state):
-            return True
-        rebases = rebases and has_open_pull_request(state)
-        return rebases and Branch(runs.repo, remote, target_branch(plan) or "").tip() != head.base
-    if verb in AWAITING_A_PERSON:
-        return rebases and verb == "await-approval"
-    # `resume --all` skips blocked runs, so record a new stop here or CI would never pick it up.
-    problem = head.blocked_by
-    mendable = problem is not None and problem.code in (
-        GateFailed.code,
-        ProfileChanged.code,
-        RefConflict.code,
-    )
-    return not steps or steps[0].runner in how.runners or (mendable and not head.reserved)
+    if verb != "await-merge":
+        return False
+    if find_merge(runs.repo, remote, state):
+        return True
+    if not (how.rebase or always_rebases(state)) or not has_open_pull_request(state):
+        return False
+    return Branch(runs.repo, remote, target_branch(state.plan) or "").tip() != head.base
 
 
 def _outcome_error(head: Head) -> FoundryError | None:

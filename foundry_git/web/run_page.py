@@ -7,13 +7,9 @@ from typing import NamedTuple
 from starlette.responses import RedirectResponse, Response
 
 from foundry_git.base import limits
-from foundry_git.base.errors import ArtifactConflict, NotFound, RefConflict
+from foundry_git.base.errors import NotFound
 from foundry_git.git.repo import Repo
-from foundry_git.plan.kinds.checkpoint import Checkpoint
-from foundry_git.plan.queue import is_queued, queue_step
-from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
-from foundry_git.review import inbox
 from foundry_git.review.logs import (
     AttemptLog,
     attempt_logs,
@@ -22,11 +18,10 @@ from foundry_git.review.logs import (
     read_log_range,
 )
 from foundry_git.review.review import RunReview
-from foundry_git.review.situation import Others, has_lost_its_parent
+from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run
 from foundry_git.review.text import log_text
 from foundry_git.review.timeline import Asked, Entry
-from foundry_git.review.values import Run
 from foundry_git.runs.runs import Runs
 from foundry_git.web import actions
 from foundry_git.web.diff_parts import PagedDiff
@@ -50,19 +45,6 @@ class Log(NamedTuple):
     @property
     def id(self) -> str:
         return f"log-{self.step}.{self.attempt}"
-
-
-class Offers(NamedTuple):
-    """The buttons that fit the run as it stands. The operations have the last word."""
-
-    others_must_sign: bool
-    lands_next: bool  # once the open request is approved
-    land: bool
-    resume: bool
-    rebase: bool
-    reply: bool
-    resolve: tuple[str, ...]
-    publish_again: str | None
 
 
 class _Review(RunReview):
@@ -97,10 +79,10 @@ def show(visit: Visit, notice: Notice | None = None) -> Response:
     if theirs and runs.find(run_id) is None:
         return visit.page("not_fetched.html", head=theirs.head)
     state = read_run(runs, run_id, None)
-    entry, logs = inbox.entry(runs, state), attempt_logs(runs, state)[-_LOGS:]
-    is_driven = entry.run.status == "running" or is_detached(runs.repo.home, state.head)
+    now, logs = situation(runs, state), attempt_logs(runs, state)[-_LOGS:]
+    is_driven = now.status == "running" or is_detached(runs.repo.home, state.head)
     said = controller_output(runs.repo.home, state.head.id)
-    version = f"{state.head.digest} {is_driven} {entry.run.needs} {len(logs)} {len(said)}"
+    version = f"{state.head.digest} {is_driven} {now.needs} {len(logs)} {len(said)}"
     version += f" {bool(theirs)}"
     if visit.query.get("unless") == version:
         return Response(status_code=204)
@@ -127,12 +109,11 @@ def show(visit: Visit, notice: Notice | None = None) -> Response:
         is_behind=bool(theirs),
         review=review,
         head=review.head,
-        run=entry.run,
-        entry=entry,
-        asking=actions.asking(state) if entry.run.needs or state.head.request else "",
+        run=review.run,
+        asking=actions.asking(state) if review.run.needs or state.head.request else "",
         controller_said=log_text(said.encode()),
         message=dict(review.texts).get("Commit message"),
-        offers=_offers(runs, review, entry.run, is_driven=is_driven),
+        offers=review.situation.offers,
         earlier=earlier,
         was_answered=was_answered,
         since=since,
@@ -182,29 +163,3 @@ def _first_parts(repo: Repo, paged: PagedDiff) -> Iterator[tuple[tuple[int, int]
             lines += part.last_line if part.last_line <= FROM_TOP_LINES else part.rows
             size_bytes, taken = size_bytes + part.size_bytes, taken + 1
             yield (number, index), blocks_of(repo, file, paged.rows(number, index), whole=False)
-
-
-def _offers(runs: Runs, review: RunReview, run: Run, *, is_driven: bool) -> Offers:
-    head, plan, request = review.head, review.plan, run.request
-    land, code = queue_step(plan), run.problem.code if run.problem else None
-    lands_next = False
-    if land and review.checkpoint and not head.landed:
-        lands_next = plan.steps_of(Checkpoint, before=land.name)[-1:] == [review.checkpoint]
-    # Only `rebase`, or a fork of its parent, moves such a run on. The page shows both commands.
-    is_stuck = code == RefConflict.code and has_lost_its_parent(review.state, Others.here(runs))
-    needs = None if is_stuck else run.needs
-    can_drive = needs in ("attention", "resume", "merge", "parent") and not is_driven
-    can_land = can_drive and is_queued(review.state) and not head.is_fixed
-    can_land = can_land and code in (None, RefConflict.code)
-    has_work = any(step.changes_candidate for step in plan.steps) and not head.is_fixed
-    due = next_action(plan, head).steps if code == ArtifactConflict.code else ()
-    return Offers(
-        others_must_sign=bool(request and request.approvals - len(request.signed_by) > 1),
-        lands_next=lands_next,
-        land=can_land,
-        resume=can_drive and not can_land,
-        rebase=code == RefConflict.code,
-        reply=has_work and needs in ("answer", "attention", "conflict", "merge"),
-        resolve=run.in_doubt if run.needs == "decision" else (),
-        publish_again=due[0].name if due else None,
-    )

@@ -13,5 +13,5 @@ def fetch_command(call: Invocation, run: str | None, remote: str | None) -> None
     if run is not None:
         call.show_run(states[0])
         return
-    fetched = [summarise(call.repo, state) for state in states]
+    fetched = [summarise(call.runs, state) for state in states]
     call.result(fetched, display.list_text(fetched) or "the remote has no runs")

@@ -8,7 +8,7 @@ from foundry_git.base.errors import Hint, Usage
 from foundry_git.base.text import age_text, one_line
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, say
-from foundry_git.review.inbox import Entry, inbox
+from foundry_git.review.inbox import InboxEntry, inbox
 from foundry_git.review.values import Run
 
 
@@ -37,11 +37,14 @@ def inbox_command(
         say("no run needs a person; to see them all: git foundry list", to=sys.stderr)
 
 
-def _text(entry: Entry) -> str:
+def _text(entry: InboxEntry) -> str:
     run, age = entry.run, age_text((datetime.now(UTC) - entry.since).total_seconds())
     where = f" (on {one_line(entry.remote)})" if entry.remote else ""
     flag = f" --remote {shlex.quote(entry.remote)}" if entry.remote else ""
-    lines = [f"{run.id}{where}: {one_line(run.title)}", f"  for {age}: {_cut(one_line(entry.why))}"]
+    lines = [
+        f"{run.id}{where}: {one_line(run.title)}",
+        f"  for {age}: {_cut(one_line(entry.situation.why))}",
+    ]
     lines += [f"  look: git foundry {verb} {run.id}{flag}"] if (verb := _look(run)) else []
     return "\n".join([*lines, f"  next: {run.next}"])
 

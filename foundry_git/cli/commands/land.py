@@ -12,6 +12,7 @@ from foundry_git.cli.display import run_text, table
 from foundry_git.cli.driving import WAITING, show_detached
 from foundry_git.cli.invocation import Invocation, command, error_fields, error_text
 from foundry_git.plan.schedule import next_action
+from foundry_git.review.situation import situation
 from foundry_git.review.status import summarise
 from foundry_git.scheduler.detach import land_detached
 from foundry_git.scheduler.land import land, still_queued
@@ -49,7 +50,7 @@ def land_command(
         fates = preview(call.runs, run_ids, how, call.reporter)
         rows = [(fate.state.head.id, one_line(fate.words)) for fate in fates]
         fields = [
-            msgspec.to_builtins(summarise(call.repo, fate.state)) | {"wouldLand": fate.would_land}
+            msgspec.to_builtins(summarise(call.runs, fate.state)) | {"wouldLand": fate.would_land}
             for fate in fates
         ]
         call.result(fields, table(rows) or _nothing(call, how))
@@ -71,7 +72,7 @@ def land_command(
             others.append(f"{run_id}: {items[-1].get('status', 'not read')}")
             others.append(indent(error_text(error), "  "))
         elif state and not state.head.outcome:
-            headline, _, rest = run_text(summarise(call.repo, state), state).partition("\n")
+            headline, _, rest = run_text(situation(call.runs, state)).partition("\n")
             others += [headline, indent(rest, "  ")]
     summary = [f"{len(landed)} of {count(len(landings), 'run')} landed", table(landed, "  ")]
     text = "\n".join(filter(None, (*summary, *others)))

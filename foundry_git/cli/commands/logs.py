@@ -10,7 +10,8 @@ from foundry_git.cli.display import run_text
 from foundry_git.cli.invocation import Invocation, command, say, write
 from foundry_git.cli.progress import log_text
 from foundry_git.review.logs import controller_output, read_logs
-from foundry_git.review.status import read_run, summarise
+from foundry_git.review.situation import situation
+from foundry_git.review.status import read_run
 
 
 @command("logs", example="git foundry logs fix-overflow --step test")
@@ -50,4 +51,4 @@ def logs_command(
         say(f"--- the detached controller\n{said.rstrip()}", to=sys.stderr)
     if follow:
         state = call.runs.get(state.head.id)
-        say(run_text(summarise(call.repo, state), state), to=sys.stderr)
+        say(run_text(situation(call.runs, state)), to=sys.stderr)

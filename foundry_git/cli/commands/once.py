@@ -60,4 +60,4 @@ def once_command(
     if not ran:
         when = f"{state.head.updated_at:%Y-%m-%d %H:%M:%S} UTC"
         call.reporter.note(f"{state.head.title}: done, as of {when}; nothing was run")
-    call.result(msgspec.to_builtins(summarise(call.repo, state)) | {"ran": ran}, "")
+    call.result(msgspec.to_builtins(summarise(call.runs, state)) | {"ran": ran}, "")

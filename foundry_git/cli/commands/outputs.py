@@ -33,7 +33,7 @@ def outputs_command(
     Each is shown with its SHA-256 digest and its size.
     """
     state = read_run(call.runs, run, remote)
-    found, summary = list_outputs(call.repo, state, step), summarise(call.repo, state)
+    found, summary = list_outputs(call.repo, state, step), summarise(call.runs, state)
     rows = [(one.sha256, size_text(one.size_bytes), inline(one.name)) for one in found]
     lines = [table(rows) if rows else f"{run}: no outputs" + f" of {step}" * bool(step)]
     if folder is not None:

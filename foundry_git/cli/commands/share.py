@@ -52,4 +52,4 @@ def _move(call: Invocation, moved_from: str, remote: str | None, *, gone: bool) 
             f"{count(len(states), 'run')} moved to {states[0].head.remote}\n"
             "next, in every clone: git remote set-url origin URL && git foundry fetch"
         )
-    call.result([summarise(call.repo, state) for state in states], text)
+    call.result([summarise(call.runs, state) for state in states], text)

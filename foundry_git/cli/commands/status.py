@@ -3,8 +3,8 @@ import msgspec
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
 from foundry_git.review.logs import controller_output
-from foundry_git.review.situation import Others, with_awaited
-from foundry_git.review.status import details, read_run, summarise
+from foundry_git.review.situation import situation
+from foundry_git.review.status import details, read_run, summary_of
 
 
 @command("status", example="git foundry status fix-overflow")
@@ -13,9 +13,10 @@ from foundry_git.review.status import details, read_run, summarise
 def status_command(call: Invocation, run: str | None, remote: str | None) -> None:
     """Show where a run stands, and what to do next. RUN defaults to the latest."""
     state = read_run(call.runs, run, remote, archived_too=True)
-    summary = with_awaited(summarise(call.repo, state), state, Others.here(call.runs))
+    now = situation(call.runs, state)
+    summary = summary_of(now)
     more = details(call.runs, state)
-    text = display.status_text(summary, state, len(more["effects"]), more["orphans"])
+    text = display.status_text(summary, now, len(more["effects"]), more["orphans"])
     if summary.status == "interrupted" and controller_output(call.repo.home, summary.id):
         text += f"\nwhy it stopped: git foundry logs {summary.id}"
     if remote is None and summary.shared_through and state.head.can_go_on and not summary.archived:
