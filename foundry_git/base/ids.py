@@ -19,6 +19,8 @@ NAME_RULE = (
     f"use up to {limits.NAME_CHARS} lower-case letters, digits, '.', '_' and '-'; start with a "
     "letter or digit; avoid '..' and a final '.' or '.lock'"
 )
+#: The rules of `git check-ref-format`. Plans are checked with no process, and without libgit2.
+_NOT_IN_A_REF = re.compile(r"[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|/[/.]|\.lock(?:/|\Z)|[/.]\Z")
 
 Oid = NewType("Oid", Annotated[str, Meta(pattern=OID_PATTERN)])
 Digest = NewType("Digest", Annotated[str, Meta(pattern=DIGEST_PATTERN)])
@@ -39,6 +41,11 @@ def short(value: str | None) -> str:
 
 def is_name(text: str) -> bool:
     return re.match(NAME_PATTERN, text) is not None
+
+
+def is_ref_name(text: str) -> bool:
+    """Tell whether Git would accept this full name of a ref."""
+    return not _NOT_IN_A_REF.search(text)
 
 
 def check_name(what: str, text: str) -> str:

@@ -16,6 +16,7 @@ from pygit2.enums import DiffOption
 
 from foundry_git.base import limits
 from foundry_git.base.ids import Oid
+from foundry_git.git.changes import changes_between
 from foundry_git.git.command import failure
 from foundry_git.git.objects import EXECUTABLE, FILE, Entry
 from foundry_git.git.repo import Repo
@@ -47,13 +48,13 @@ def inexact_paths(repo: Repo, old_base: Oid, old: Oid, base: Oid, new: Oid) -> d
 
 
 def _changes(repo: Repo, old: Oid, new: Oid) -> dict[str, _Change]:
-    flags = ("-r", "-z", "--raw", "--no-abbrev", "--no-renames", "--ignore-submodules=none")
-    fields, changes = repo.git.fields("diff-tree", *flags, old, new), {}
-    for facts, path in zip(fields[::2], fields[1::2], strict=True):
-        *modes, before, after, _ = facts.lstrip(":").split()
-        sides = zip((int(mode, 8) for mode in modes), (before, after), strict=True)
-        changes[path] = _Change(*(Entry(mode, Oid(oid)) if mode else None for mode, oid in sides))
-    return changes
+    def entry(mode: int, oid: Oid) -> Entry | None:
+        return Entry(mode, oid) if mode else None
+
+    return {
+        one.path: _Change(entry(one.old_mode, one.old_oid), entry(one.new_mode, one.new_oid))
+        for one in changes_between(repo.git, old, new)
+    }
 
 
 def _why_not_merged(

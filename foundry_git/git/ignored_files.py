@@ -7,11 +7,12 @@ from pathlib import Path
 
 from foundry_git.base.errors import CheckoutDirty
 from foundry_git.base.text import some_of
+from foundry_git.git.changes import PathChange
 from foundry_git.git.command import Git
-from foundry_git.git.small_move import GITLINK, Change
+from foundry_git.git.objects import GITLINK
 
 
-def refuse_to_overwrite(git: Git, changes: Sequence[Change], advice: str) -> None:
+def refuse_to_overwrite(git: Git, changes: Sequence[PathChange], advice: str) -> None:
     """Raise if writing `changes` into the checkout would destroy a file that its index lacks."""
     top = git.cwd
     if not (places := sorted({place for one in changes if (place := _obstacle(top, one))})):
@@ -31,7 +32,7 @@ def refuse_to_overwrite(git: Git, changes: Sequence[Change], advice: str) -> Non
         )
 
 
-def _obstacle(top: Path, change: Change) -> str | None:
+def _obstacle(top: Path, change: PathChange) -> str | None:
     """Return the path that has to be removed before this one can be written, if any."""
     if not change.new_mode:
         return None

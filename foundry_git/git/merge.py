@@ -14,6 +14,7 @@ from foundry_git.base.errors import LimitExceeded
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import some_of
 from foundry_git.git import hooks, small_move
+from foundry_git.git.changes import changes_between
 from foundry_git.git.command import failure
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
 
@@ -52,7 +53,7 @@ def replay_clean_files(repo: Repo, old: Oid, new: Oid, onto: Oid, *, otherwise: 
         disputed, set_aside = set(conflicts), tuple(f"~{label}" for label in labels)
         clean = [
             one
-            for one in small_move.changes_between(repo.git, otherwise, tree)
+            for one in changes_between(repo.git, otherwise, tree)
             if not one.path.endswith(set_aside)
             and disputed.isdisjoint([one.path, *map(str, Path(one.path).parents)])
         ]
@@ -76,8 +77,8 @@ def marks_left(repo: Repo, base: Oid, candidate: Oid, labels: Sequence[Oid]) -> 
     """Where `candidate` still holds marks of the conflicts with these labels, by path."""
 
     def adding(pattern: str) -> list[str]:
-        flags = ("-r", "-z", "--name-only", "--text", "--no-textconv", "--diff-filter=d")
-        return repo.git.fields("diff-tree", *flags, f"-G{pattern}", base, candidate)
+        flags = ("--text", "--no-textconv", "--diff-filter=d", f"-G{pattern}")
+        return [one.path for one in changes_between(repo.git, base, candidate, *flags)]
 
     set_aside = tuple(f"~{label}" for label in labels)
     found = {path: path for path in repo.changed_paths(base, candidate) if path.endswith(set_aside)}

@@ -1,6 +1,5 @@
 """Refs. Every move is a compare-and-set, and there is one function that does it."""
 
-import re
 import subprocess
 import time
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from foundry_git.base import failpoints, files, locks
 from foundry_git.base.errors import FSCK_HINT, Hint, RefConflict, StoreBusy, StoreIo, Usage
-from foundry_git.base.ids import Oid, short
+from foundry_git.base.ids import Oid, is_ref_name, short
 from foundry_git.git.back_end import BackEnd, Failed, MoveFailed, Symbolic
 from foundry_git.git.command import Git, failure
 from foundry_git.git.formats import Formats
@@ -20,8 +19,6 @@ if TYPE_CHECKING:
     from foundry_git.git.reftable import Reftable
 
 FOUNDRY_REFS = "refs/foundry/"
-#: The rules of `git check-ref-format`.
-_NOT_IN_A_NAME = re.compile(r"[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|/[/.]|\.lock(?:/|\Z)|[/.]\Z")
 
 
 class RefMoved(RefConflict):
@@ -34,7 +31,7 @@ class RefMoved(RefConflict):
 
 
 def check_ref_name(name: str) -> None:
-    if not name.startswith("refs/") or _NOT_IN_A_NAME.search(name):
+    if not (name.startswith("refs/") and is_ref_name(name)):
         raise Usage(f"{name!r} is not a full ref name", "write it like refs/heads/main")
 
 
@@ -46,7 +43,7 @@ class Refs:
         self.stale_locks = StaleLocks(objects.common_dir, locks_dir)
 
     def read(self, name: str) -> Oid | None:
-        if _NOT_IN_A_NAME.search(name):
+        if not is_ref_name(name):
             raise Unreadable(f"ref {name} cannot be read: that is not a valid name", FSCK_HINT)
         self._formats.check_unchanged()
         try:

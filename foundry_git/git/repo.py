@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from foundry_git.base import limits, permissions
 from foundry_git.base.errors import Hint, NotFound, RepoFormat, Usage
 from foundry_git.base.ids import Oid, short
+from foundry_git.git.changes import changes_between
 from foundry_git.git.command import GIT_FLOOR, Git, failure, git_version, no_git, said
 from foundry_git.git.formats import against_libgit2, read_formats
 
@@ -255,9 +256,7 @@ class Repo:
         return False if self.shallow_commits().isdisjoint(walk.stdout.decode().split()) else None
 
     def changed_paths(self, old: Oid, new: Oid, *pathspecs: str) -> list[str]:
-        flags = ("-r", "-z", "--name-only", "--no-renames", "--ignore-submodules=none")
-        git = self.git.with_index(self.git_dir / "no-index")  # it would read the user's for nothing
-        return git.fields("diff-tree", *flags, old, new, "--", *pathspecs)
+        return [one.path for one in changes_between(self.git, old, new, paths=pathspecs)]
 
 
 def could_be_revision(text: str) -> bool:

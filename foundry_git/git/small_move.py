@@ -6,29 +6,13 @@
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
+from foundry_git.git.changes import PathChange
 from foundry_git.git.command import Git, failure, nul_list
 from foundry_git.git.repo import Repo
 
 #: Git matches each path that it is given against each tracked one, so more are slower than all.
 MOST_PATHS = 200
-GITLINK = 0o160000
-
-
-class Change(NamedTuple):
-    path: str
-    old_mode: int  # 0 where there is no such path
-    new_mode: int
-    new_oid: str
-
-
-def changes_between(git: Git, old: str, new: str) -> list[Change]:
-    flags = ("-r", "-z", "--no-renames", "--ignore-submodules=none")
-    # Git would load the index, to no purpose.
-    fields = git.with_index(Path("/nonexistent")).fields("diff-tree", *flags, old, new)
-    rows = zip((row[1:].split() for row in fields[::2]), fields[1::2], strict=True)
-    return [Change(path, int(row[0], 8), int(row[1], 8), row[3]) for row, path in rows]
 
 
 def is_small(repo: Repo, paths: Collection[object]) -> bool:
@@ -36,7 +20,7 @@ def is_small(repo: Repo, paths: Collection[object]) -> bool:
     return len(paths) <= MOST_PATHS and not any(repo.common_dir.glob("objects/pack/*.promisor"))
 
 
-def stage(git: Git, changes: list[Change]) -> None:
+def stage(git: Git, changes: list[PathChange]) -> None:
     """Change the index alone."""
     if changes:
         rows = nul_list([f"{one.new_mode:o} {one.new_oid}\t{one.path}" for one in changes])
@@ -45,7 +29,7 @@ def stage(git: Git, changes: list[Change]) -> None:
             raise failure("update-index", done.stderr)
 
 
-def write(git: Git, changes: list[Change], also: Collection[str] = ()) -> None:
+def write(git: Git, changes: list[PathChange], also: Collection[str] = ()) -> None:
     """Make the files follow `stage`, whatever is in their place. Write the `also` again."""
     deleted = {one.path for one in changes if not one.new_mode}
     for path in map(Path, deleted):

@@ -18,9 +18,11 @@ from foundry_git.base import failpoints, files, locks
 from foundry_git.base.errors import CheckoutDirty, FoundryError, Hint, StoreIo
 from foundry_git.base.ids import Oid
 from foundry_git.git import ignored_files, small_move
+from foundry_git.git.changes import PathChange, changes_between, index_changes
 from foundry_git.git.command import Git, failure, nul_list, said
+from foundry_git.git.objects import GITLINK
 from foundry_git.git.repo import Repo
-from foundry_git.git.small_move import GITLINK, Change, is_small, literal
+from foundry_git.git.small_move import is_small, literal
 from foundry_git.landing.find_checkouts import Place, find_checkouts
 from foundry_git.workspace.worktree_head import write_shared
 
@@ -88,7 +90,7 @@ class _Checkout:
         self._git, self._users = plain.with_index(self._draft), plain
         self._followed = False
         #: The changes that the draft has already, if the rehearsal found the move a plain one.
-        self._staged: list[small_move.Change] | None = None
+        self._staged: list[PathChange] | None = None
 
     def lock(self, ref: str, old: Oid, new: Oid) -> None:
         mark = self._dir / "foundry-landing"
@@ -114,8 +116,10 @@ class _Checkout:
     def is_behind(self, old: Oid, new: Oid) -> bool:
         """Whether the index is still at `old` in every file that the move changes."""
         git = self._users
-        moved = set(git.fields("diff-tree", "-r", "-z", "--name-only", old, new))
-        staged = git.fields("diff-index", "-z", "--cached", "--name-only", old)
+        moved = {one.path for one in changes_between(git, old, new)}
+        staged = (
+            one.path for one in index_changes(git, old, "--cached", "--ignore-submodules=none")
+        )
         return bool(moved) and moved.isdisjoint(staged)
 
     def rehearse(self, repo: Repo, old: Oid, new: Oid) -> None:
@@ -124,7 +128,7 @@ class _Checkout:
             abort = ["git", "-C", str(self.path), "cherry-pick" if picked else "merge", "--abort"]
             hint = Hint("finish it, or to give it up", shlex.join(abort))
             raise CheckoutDirty(f"a merge is under way at {self.path}", hint)
-        changes = small_move.changes_between(self._git, old, new)
+        changes = changes_between(self._git, old, new)
         for folder in {(self.path / one.path).parent for one in changes}:
             if not os.access(there := _nearest(folder), os.W_OK):
                 raise CheckoutDirty(
@@ -150,7 +154,7 @@ class _Checkout:
         else:
             if changes is not None:  # a file was edited since the rehearsal
                 self._start_draft()
-            changes = small_move.changes_between(self._git, old, new)
+            changes = changes_between(self._git, old, new)
             advice = "the branch has moved, so move that file aside"
             ignored_files.refuse_to_overwrite(self._git, changes, advice)
             done = self._git.attempt("read-tree", "-m", "-u", old, new)
@@ -202,18 +206,18 @@ class _Checkout:
             shutil.copy2(self._index, self._draft)  # Git compares the index's time with files'
 
     def _changed(self, old: Oid, new: Oid) -> list[str]:
-        return self._git.fields("diff-tree", "-r", "-z", "--name-only", "--diff-filter=d", old, new)
+        return [one.path for one in changes_between(self._git, old, new) if one.new_mode]
 
     def _drop_half_written(self, old: Oid, new: Oid) -> None:
         """Remove files that hold the new content or the start of it; Git takes them for edits."""
-        behind = set(self._git.fields("diff-index", "-z", "--cached", "--name-only", new))
+        behind = {one.path for one in index_changes(self._git, new, "--cached")}
         # Behind a link that the move has yet to replace, a file is not this checkout's.
         paths = [
             p for p in self._changed(old, new) if p in behind and files.is_direct(self.path, p)
         ]
         ours = {path for path in paths if self._is_half_written(path, new)}
         doubtful = [p for p in paths if p not in ours and (self.path / p).is_file()]
-        moved = self._git.fields("diff-tree", "-r", "-z", "--name-only", old, new)
+        moved = (one.path for one in changes_between(self._git, old, new))
         if doubtful and any(Path(path).name == ".gitattributes" for path in moved):
             ours.update(self._half_written_by_new_attributes(doubtful, new))
         for path in ours:
@@ -281,7 +285,7 @@ def _is_start_of(path: Path, chunks: Iterable[bytes]) -> bool:
 # Any doubt means no. Then `git read-tree` looks at every file, and has the last word.
 
 
-def is_plain(repo: Repo, git: Git, git_dir: Path, old: Oid, changes: list[Change]) -> bool:
+def is_plain(repo: Repo, git: Git, git_dir: Path, old: Oid, changes: list[PathChange]) -> bool:
     """Whether the move changes a few ordinary files, and the user has done nothing to those."""
     if not (changes and is_small(repo, changes)) or (git_dir / "info/sparse-checkout").exists():
         return False
@@ -293,15 +297,17 @@ def is_plain(repo: Repo, git: Git, git_dir: Path, old: Oid, changes: list[Change
     # Any other letter is for a file that Git has been told to overlook.
     if any(row[0] != "H" for row in git.fields("ls-files", "-z", "-v", "--", *literal(paths))):
         return False
-    flags = ("-z", "--cached", "--name-status", "--no-renames", "--ignore-submodules=none")
-    staged = git.fields("diff-index", *flags, old, "--")
+    staged = index_changes(git, old, "--cached", "--ignore-submodules=none")
     near = paths | _folders(changes) | _attributes(changes)
-    if any(path in near or not paths.isdisjoint(path.parents) for path in map(Path, staged[1::2])):
+    if any(
+        path in near or not paths.isdisjoint(path.parents)
+        for path in (Path(one.path) for one in staged)
+    ):
         return False
-    return "U" not in staged[::2] and is_untouched(git, changes)
+    return all(one.status != "U" for one in staged) and is_untouched(git, changes)
 
 
-def is_untouched(git: Git, changes: list[Change]) -> bool:
+def is_untouched(git: Git, changes: list[PathChange]) -> bool:
     """Whether the files to replace are as the index has them, and the new ones have room."""
     for folder in (git.cwd / name for name in _folders(changes)):
         if os.path.lexists(folder) and (folder.is_symlink() or not folder.is_dir()):
@@ -312,10 +318,10 @@ def is_untouched(git: Git, changes: list[Change]) -> bool:
     return not git.output("diff-files", "--name-only", "--", *literal(watched))
 
 
-def _folders(changes: list[Change]) -> set[Path]:
+def _folders(changes: list[PathChange]) -> set[Path]:
     return {folder for one in changes for folder in Path(one.path).parents}
 
 
-def _attributes(changes: list[Change]) -> set[Path]:
+def _attributes(changes: list[PathChange]) -> set[Path]:
     """The files that say how the changed ones are written."""
     return {folder / ".gitattributes" for folder in _folders(changes)}

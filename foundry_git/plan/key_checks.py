@@ -45,9 +45,6 @@ VARIABLE_PATTERN = r"^[A-Za-z_][A-Za-z0-9_]{0,254}\Z"
 GENERATION = 2
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-_NOT_IN_BRANCH = re.compile(
-    r"[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|//|^[-/.]|/\.|\.lock(?:/|\Z)|[/.]\Z|^(?:@|HEAD|)\Z"
-)
 _MAGIC = ("top", "literal", "glob", "icase", "exclude")
 
 
@@ -234,7 +231,8 @@ def _split_magic(text: str, place: Place) -> tuple[list[str], str]:
 
 
 def is_branch(text: str) -> bool:
-    return not _NOT_IN_BRANCH.search(text)
+    is_reserved = text in ("@", "HEAD") or text.startswith("-")
+    return not is_reserved and ids.is_ref_name(f"refs/heads/{text}")
 
 
 def branch(text: str, place: Place) -> str:

@@ -9,6 +9,7 @@ from foundry_git.base import files
 from foundry_git.base.errors import FoundryError, GateFailed, Hint
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import some_of
+from foundry_git.git.changes import changes_between
 from foundry_git.git.objects import GITLINK
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
@@ -106,12 +107,8 @@ class Secrets:
         )
 
     def _changed_files(self, base: Oid, tree: Oid) -> Iterator[tuple[str, Oid]]:
-        flags = ("-r", "-z", "--no-renames", "--diff-filter=d")
-        rows = self._git.fields("diff-tree", *flags, base, tree)
-        for facts, path in zip(rows[::2], rows[1::2], strict=True):
-            _, mode, _, blob, _ = facts.split()
-            if int(mode, 8) != GITLINK:
-                yield path, Oid(blob)
+        changes = changes_between(self._git, base, tree, "--diff-filter=d")
+        return ((one.path, one.new_oid) for one in changes if one.new_mode != GITLINK)
 
     def _content(self, blob: Oid) -> Iterator[bytes]:
         """Yield its bytes and, if it points to a file of Git LFS, that file's too."""

@@ -7,7 +7,8 @@ from pathlib import Path
 from foundry_git.base import failpoints, files
 from foundry_git.base.errors import StepFailed, Usage
 from foundry_git.base.ids import Oid
-from foundry_git.git import ignored_files, small_move
+from foundry_git.git import ignored_files
+from foundry_git.git.changes import changes_between
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
 from foundry_git.workspace.private_repository import Template
@@ -55,7 +56,7 @@ class EditCheckout:
     def show(self, run: str, commit: Oid, files_of: Oid) -> None:
         """Replace the tracked files. Ignored ones, such as a virtual environment, stay."""
         git = self._worktree.git
-        changes = small_move.changes_between(git, git.text("write-tree"), files_of)
+        changes = changes_between(git, git.text("write-tree"), files_of)
         ignored_files.refuse_to_overwrite(git, changes, "move those aside, or name a new folder")
         git.output("read-tree", "--reset", "-u", files_of)
         self._set_head(commit)

@@ -9,10 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from foundry_git.base import files
+from foundry_git.git.changes import parse_raw
 from foundry_git.git.command import Git, nul_list
+from foundry_git.git.objects import EXECUTABLE, FILE
 
 #: By the old and the new mode.
-_CHANGES = {"000000 100755": "+x", "100644 100755": "+x", "100755 100644": "-x"}
+_CHANGES = {(0, EXECUTABLE): "+x", (FILE, EXECUTABLE): "+x", (EXECUTABLE, FILE): "-x"}
 
 
 def workspace_settings(settings: Mapping[str, str], path: Path) -> tuple[str, ...]:
@@ -38,14 +40,14 @@ def follow_index(git: Git, index: Path, known: str) -> None:
     """
     if not files.is_regular(index):
         return
-    flags = ("-z", "--cached", "--no-renames", "--ignore-submodules", "--diff-filter=AM")
-    done = git.with_index(index).attempt("diff-index", *flags, known, "--")
+    flags = ("--cached", "--ignore-submodules", "--diff-filter=AM")
+    done = git.with_index(index).attempt("diff-index", "-z", "--no-renames", *flags, known, "--")
     if done.returncode:  # the snapshot says what is wrong with that index
         return
-    fields = os.fsdecode(done.stdout).split("\0")[:-1]
+    staged = parse_raw(os.fsdecode(done.stdout).split("\0")[:-1])
     changed: dict[str, list[str]] = {"+x": [], "-x": []}
-    for row, path in zip(fields[::2], fields[1::2], strict=True):
-        change = _CHANGES.get(row[1:14])
+    for path, old_mode, new_mode, *_ in staged:
+        change = _CHANGES.get((old_mode, new_mode))
         if change and files.is_direct(git.cwd, path) and files.is_regular(git.cwd / path):
             changed[change].append(path)
     if not any(changed.values()):
@@ -58,8 +60,8 @@ def follow_index(git: Git, index: Path, known: str) -> None:
             if not heeds_files or (git.cwd / path).stat().st_ctime_ns <= staged_ns:
                 set_executable(git.cwd / path, wanted=change == "+x")
         if paths and not heeds_files:
-            flags = ("--add", "--replace", f"--chmod={change}", "-z", "--stdin")
-            git.output("update-index", *flags, stdin=nul_list(paths))
+            adding = ("--add", "--replace", f"--chmod={change}", "-z", "--stdin")
+            git.output("update-index", *adding, stdin=nul_list(paths))
 
 
 def set_executable(path: Path, *, wanted: bool) -> None:

@@ -17,6 +17,7 @@ from blake3 import blake3
 from foundry_git.base import files, limits
 from foundry_git.base.errors import FoundryError, LimitExceeded
 from foundry_git.base.ids import Digest, Oid, digest_of, short
+from foundry_git.git.changes import changes_between
 from foundry_git.plan.kinds.checkpoint import change_checkpoints
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.stack import is_on_its_target
@@ -162,8 +163,9 @@ class KeptPaths:
     def _setup_files(self) -> list[object] | None:
         """List the content of `setupFiles`, and of the requirements files that those include."""
         repo, pathspecs = self._runs.repo, self._state.plan.setup_files
-        query = ("diff-tree", "-r", "-z", repo.empty_tree, self._commit, "--", *(pathspecs or ()))
-        if not (pathspecs and (rows := repo.git.fields(*query))):
+        if not pathspecs:
+            return None
+        if not (rows := changes_between(repo.git, repo.empty_tree, self._commit, paths=pathspecs)):
             return None
 
         def read(path: str) -> str | None:
@@ -171,10 +173,10 @@ class KeptPaths:
             return None if data is None else data.decode("utf-8-sig", errors="replace")
 
         try:
-            lists = with_included((p for p in rows[1::2] if p.endswith((".txt", ".in"))), read)
+            lists = with_included((r.path for r in rows if r.path.endswith((".txt", ".in"))), read)
         except LimitExceeded:
             return None
-        return [rows, sorted(lists.items())]
+        return [[(r.path, r.new_mode, r.new_oid) for r in rows], sorted(lists.items())]
 
 
 def _digest(*values: object) -> Digest:

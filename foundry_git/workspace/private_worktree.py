@@ -16,7 +16,9 @@ from foundry_git.base import failpoints, files, permissions
 from foundry_git.base.errors import StepFailed, StoreIo
 from foundry_git.base.ids import Oid
 from foundry_git.git import small_move
+from foundry_git.git.changes import PathChange, changes_between
 from foundry_git.git.command import Git, nul_list, said
+from foundry_git.git.objects import GITLINK
 from foundry_git.git.repo import Repo
 from foundry_git.workspace import index as index_flags
 from foundry_git.workspace import private_commits, private_repository, submodules
@@ -28,7 +30,7 @@ from foundry_git.workspace.worktree import Worktree
 #: What `setup` may have arranged in `.git`, and more work in the same checkout still needs.
 _LASTING = ("config", "hooks", "modules", "lfs")
 #: Every version of the index stores a submodule's mode as these bytes.
-_GITLINK_MODE = small_move.GITLINK.to_bytes(4, "big")
+_GITLINK_MODE = GITLINK.to_bytes(4, "big")
 _LEADS_ELSEWHERE = re.compile(r"(?i)(\A|/)(\.\.|\.git|)(/|\Z)")
 _TRACKED_THOUGH_IGNORED = ("ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
 
@@ -184,7 +186,7 @@ class PrivateWorktree(Worktree):
             return None
         try:
             self._changes = inventory.changes(self.git)
-            recorded = small_move.changes_between(self.git, inventory.commit, "HEAD")
+            recorded = changes_between(self.git, inventory.commit, "HEAD")
         except (OSError, StoreIo):  # a folder is shut, or `git gc` has removed that commit
             return None
         paths = {*self._changes.touched, *self._changes.strays, *(one.path for one in recorded)}
@@ -305,11 +307,11 @@ class PrivateWorktree(Worktree):
         probe.rmdir()
         return mode
 
-    def _changes_to(self, inventory: Inventory, commit: Oid) -> list[small_move.Change] | None:
+    def _changes_to(self, inventory: Inventory, commit: Oid) -> list[PathChange] | None:
         """None if every file has to be written. Git would not, whatever its attributes become."""
         old = inventory.commit  # `git gc` may have removed it
         if old and inventory.shape == self._template.shape and self._repo.objects.exists(old):
-            changes = small_move.changes_between(self.git, old, commit)
+            changes = changes_between(self.git, old, commit)
             if all(os.path.basename(one.path) != ".gitattributes" for one in changes):
                 return changes
         return None

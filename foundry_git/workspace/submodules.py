@@ -9,7 +9,9 @@ from urllib.parse import quote
 
 from foundry_git.base.errors import Hint, RemoteUnavailable
 from foundry_git.base.ids import Oid
+from foundry_git.git.changes import changes_between
 from foundry_git.git.command import Git, failure, said
+from foundry_git.git.objects import GITLINK
 from foundry_git.workspace import index
 from foundry_git.workspace.worktree_head import linked_admin
 
@@ -107,12 +109,9 @@ _MAKES_NO_COMMIT = re.compile(r"(clone|fetch|checkout|reset|branch)\b|.*: [Ff]as
 def unrecordable(git: Git, unbound: Git, old: Oid, new: Oid) -> str | None:
     """Why the snapshot `new` would lose work that was done in a repository inside this one."""
     known = declared(git)
-    changes = git.fields(
-        "diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none", old, new
-    )
-    for change, path in zip(changes[::2], changes[1::2], strict=True):
-        _, mode, _, commit, _ = change.split()
-        if mode != "160000":
+    for change in changes_between(git, old, new):
+        path, commit = change.path, change.new_oid
+        if change.new_mode != GITLINK:
             continue
         if path not in known:
             return f"it left a Git repository at {path}, which a commit here cannot hold"

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import stat
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from itertools import count
@@ -13,6 +14,7 @@ from foundry_git.base.errors import StepFailed
 from foundry_git.base.ids import Oid, digest_of, short
 from foundry_git.base.text import some_of
 from foundry_git.git import hooks, small_move
+from foundry_git.git.changes import index_changes
 from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.repo import Repo
 from foundry_git.workspace import index as file_modes
@@ -263,20 +265,20 @@ class Worktree:
 
     def changed_files(self, commit: Oid) -> list[str]:
         """The files of `commit` that differ in the folder."""
-        flags = ("-z", "--no-renames", "--diff-filter=a", "--ignore-submodules=untracked")
+        flags = ("--diff-filter=a", "--ignore-submodules=untracked")
         self._take_back_index()
-        if rows := self.git.fields("diff-index", *flags, commit, "--"):  # some may only be touched
+        if rows := index_changes(self.git, commit, *flags):  # some may only be touched
             self.git.ask("update-index", "-q", "--unmerged", "--refresh")
-            rows = self.git.fields("diff-index", *flags, commit, "--")
-        changes = {path: row[1:].split() for row, path in zip(rows[::2], rows[1::2], strict=True)}
+            rows = index_changes(self.git, commit, *flags)
+        changes = {one.path: one.old_oid for one in rows}
         # Git calls an untouched file modified if it was committed against its own attributes.
-        doubtful = [p for p, (old, new, *_) in changes.items() if old == new and old[:3] == "100"]
+        doubtful = [r.path for r in rows if r.old_mode == r.new_mode and stat.S_ISREG(r.old_mode)]
         for start in range(0, len(doubtful), _PATHS_AT_ONCE):
             paths = doubtful[start : start + _PATHS_AT_ONCE]
             # A file that cannot be hashed stays among the changed ones.
             hashed = self.git.attempt("hash-object", "--no-filters", "--", *paths).stdout
             for path, oid in zip(paths, hashed.decode().split(), strict=False):
-                if oid == changes[path][2]:
+                if oid == changes[path]:
                     del changes[path]
         return list(changes)
 
