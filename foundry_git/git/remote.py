@@ -150,9 +150,14 @@ class Remote:
         return set() if done.returncode else set(map(Oid, done.stdout.decode().split()))
 
     def default_branch(self) -> str | None:
-        listed = os.fsdecode(self._insist("ls-remote", "--symref", self._source, "HEAD").stdout)
-        found = re.search(r"^ref: refs/heads/(.+)\tHEAD$", listed, re.MULTILINE)
-        return found[1] if found else None
+        return self.default_branch_and_refs()[0]
+
+    def default_branch_and_refs(self, *patterns: str) -> tuple[str | None, dict[str, Oid]]:
+        """Return the default branch's name and the refs that match, from one connection."""
+        output = self._insist("ls-remote", "--symref", self._source, "HEAD", *patterns).stdout
+        found = re.search(r"(?m)^ref: refs/heads/(.+)\tHEAD$", os.fsdecode(output))
+        refs = {ref: tip for ref, tip in _listed(output).items() if not ref.endswith("^{}")}
+        return found[1] if found else None, refs
 
     def fetch(self, ref: str, *, depth: int | None = None) -> Oid | None:
         """Fetch `ref` and return its tip; None if the remote has no such ref.

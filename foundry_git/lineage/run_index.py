@@ -66,17 +66,27 @@ class CandidateHint(NamedTuple):
 
 class RunIndex:
     def __init__(
-        self, repo: Repo, *, remote: "Remote | None" = None, arriving: Mapping[str, Oid] = {}
+        self,
+        repo: Repo,
+        *,
+        remote: "Remote | None" = None,
+        listed: Mapping[str, Oid] | None = None,
+        arriving: Mapping[str, Oid] = {},
     ) -> None:
-        """`arriving` are journals, by run id, that come in the same push and have no ref yet."""
+        """Index the runs of this clone and of `remote`. Pass its refs if they were just `listed`.
+
+        `arriving` are journals, by run id, that come in the same push and have no ref yet.
+        """
         self._repo, self._remote, self._arriving = repo, remote, arriving
+        if listed is not None:
+            self._listed = listed
         self._host = Host(repo, remote)
         self._fetched: dict[str, Oid | None] = {}
         self._read: dict[tuple[str, Oid], Recorded] = {}
         self._shards: dict[Oid, Shard] = {}
 
     def prefetch(self, run_ids: Iterable[str]) -> None:
-        """Bring those runs, from their journals or the archive, with one listing and one fetch."""
+        """Bring those runs, from their journals or the archive, with one fetch."""
         names = [name for name in run_ids if is_name(name) and name not in self._fetched]
         if self._remote and names:
             journals = [locations.RUNS + name for name in names]
@@ -174,7 +184,7 @@ class RunIndex:
         return self._repo.remote_names()
 
     @cached_property
-    def _listed(self) -> dict[str, Oid]:
+    def _listed(self) -> Mapping[str, Oid]:
         return self._host.list_refs(locations.RUNS, ARCHIVE_REFS)
 
     @cached_property

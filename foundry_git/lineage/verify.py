@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
+from foundry_git.archive.shards import ARCHIVE_REFS
 from foundry_git.base.errors import ConfigInvalid, NotFound, Usage
 from foundry_git.base.ids import Oid
 from foundry_git.git.names import (
@@ -30,6 +31,7 @@ from foundry_git.plan.kinds.land import land_step, target_branch
 from foundry_git.plan.state import State
 from foundry_git.profile.policy import Policy
 from foundry_git.sharing.branches import Branch
+from foundry_git.store import locations
 
 Require = Literal["foundry", "all"]
 
@@ -131,12 +133,26 @@ class Verifier:
         repo, remote = self._repo, self._remote
         if name not in self._tips:
             if remote:
-                self._tips[name] = [*filter(None, [Branch(repo, remote, name).tip()])]
+                self._tips[name] = [*filter(None, [self._remote_tip(remote, name)])]
             elif name == self._default:
                 self._tips[name] = trusted_policy.known_default_tips(repo)
             else:
                 self._tips[name] = trusted_policy.known_tips(repo, name)
         return self._tips[name]
+
+    def _remote_tip(self, remote: Remote, name: str) -> Oid | None:
+        """Return the remote's tip of a branch, fetching it only if it has moved."""
+        branch = Branch(self._repo, remote, name)
+        listed = self._listing[1].get(branch.ref)
+        return listed if listed is None or listed in remote.known_branch_tips() else branch.tip()
+
+    @cached_property
+    def _listing(self) -> tuple[str | None, dict[str, Oid]]:
+        """The remote's default branch, and all the refs that a verdict may need."""
+        prefixes = ("refs/heads/", locations.RUNS, ARCHIVE_REFS)
+        if self._remote is None:
+            return None, {}
+        return self._remote.default_branch_and_refs(*(f"{prefix}*" for prefix in prefixes))
 
     def _pushed_tip(self, name: str) -> Oid | None:
         return self._repo.find(f"refs/remotes/{home_remote(self._repo)}/{name}")
@@ -186,7 +202,7 @@ class Verifier:
         return Report(findings, None)
 
     def _judge(self, judged: list[change.Commit]) -> Judge:
-        index = RunIndex(self._repo, remote=self._remote)
+        index = RunIndex(self._repo, remote=self._remote, listed=self._listing[1])
         index.prefetch(name for commit in judged if not commit.cut for name in commit.runs)
         return Judge(self._repo, index)
 
@@ -208,7 +224,7 @@ class Verifier:
     def _default(self) -> str | None:
         if self._remote is None:
             return default_branch_name(self._repo)
-        names = filter(None, (self._remote.default_branch(), *USUAL_BRANCHES))
+        names = filter(None, (self._listing[0], *USUAL_BRANCHES))
         return next(filter(self._tips_of, names), None)
 
 
