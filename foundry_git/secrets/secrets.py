@@ -16,9 +16,9 @@ from foundry_git.git.repo import Repo
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.state import State
 from foundry_git.secrets import credentials
-from foundry_git.secrets.declared import declared_secrets
 from foundry_git.secrets.masking import Finder, Masker
 from foundry_git.workspace import included_files
+from foundry_git.workspace.declared_secrets import declared_secrets
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S*\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from foundry_git.base.errors import Usage
-from foundry_git.secrets.declared import SECRETS_VARIABLE
+from foundry_git.workspace.declared_secrets import SECRETS_VARIABLE
 
 WORKFLOW_PATH = ".github/workflows/foundry.yml"
 

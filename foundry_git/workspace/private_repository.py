@@ -6,7 +6,7 @@ It borrows the objects, and copies the refs, settings and hooks. Nothing in it i
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -49,9 +49,7 @@ _SHAPES_FILES = (
 class Template:
     """What every private repository of one controller starts from."""
 
-    def __init__(
-        self, repo: Repo, *, with_credentials: bool, withheld: Collection[str] = ()
-    ) -> None:
+    def __init__(self, repo: Repo, *, with_credentials: bool, withheld: Iterable[str] = ()) -> None:
         self._repo, self.with_credentials = repo, with_credentials
         # A filter may be a script of the candidate's. LFS is not, and may need a token.
         has_filter = any(re.match(r"filter\.(?!lfs\.)", key) for key in repo.settings)

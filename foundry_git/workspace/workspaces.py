@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.runs.local_data import SAVED_KIND
 from foundry_git.runs.runs import Runs
 from foundry_git.workspace import included_files, saved_work
+from foundry_git.workspace.declared_secrets import declared_for_any
 from foundry_git.workspace.kept_paths import KeptPaths
 from foundry_git.workspace.pool import (
     MOST_POOLED,
@@ -39,8 +40,8 @@ class Workspaces:
         self._runs, self.repo, self.run_id, self.reporter = runs, runs.repo, run_id, reporter
         self._is_sandboxed = is_sandboxed
         self._open: dict[str, Workspace] = {}
-        #: The names of the secrets, which no filter may see. Set it before the first step.
-        self.withheld: Collection[str] = ()
+        #: The names of the secrets, which no filter may see. A controller sets it before a step.
+        self.withheld: Collection[str] | None = None
         self._has_pooled = False
         self._guard = threading.Lock()
 
@@ -51,7 +52,13 @@ class Workspaces:
 
     @cached_property
     def template(self) -> Template:
-        return Template(self.repo, with_credentials=not self._is_sandboxed, withheld=self.withheld)
+        withheld = self._secrets_of_every_slot() if self.withheld is None else self.withheld
+        return Template(self.repo, with_credentials=not self._is_sandboxed, withheld=withheld)
+
+    def _secrets_of_every_slot(self) -> Iterator[str]:
+        """Yield what to withhold in a command, such as `prune`, that may look at any workspace."""
+        slots = [*self.pool.slots(), *of_other_paths(self.pool.root, "*")]
+        yield from declared_for_any(self._runs, filter(None, map(Slot.last_run, slots)))
 
     @cached_property
     def included(self) -> list[str]:

@@ -138,6 +138,30 @@ def test_a_filter_that_the_candidate_may_change_gets_no_secret(
     assert set(lines(world / "seen")) == {"filter none"}
 
 
+@pytest.mark.parametrize("isolation", ["private", "none"])
+@pytest.mark.parametrize("command", ["approve", "prune"])
+def test_a_filter_gets_no_secret_from_a_command_that_runs_no_step(
+    project, driver, world, isolation, command
+):
+    project.profile(work(), REVIEW, isolation=isolation)
+    declare_elsewhere(project)
+    project.commit({".gitattributes": "app.txt filter=ours\n", "f.sh": f"{tell('filter')}; cat\n"})
+    driver.seal()
+    project.git("config", "filter.ours.clean", "sh f.sh")
+    driver.resume()
+    edited = driver.workspace("work") / "app.txt"
+    edited.write_text(edited.read_text().upper())  # of the same size, so Git has to read it
+    (world / "seen").unlink()
+
+    approve = ("--request", driver.status().request.digest, "r")
+    prune = ("--workspaces", "--older-than", "0s")
+    project.foundry(
+        command, *(approve if command == "approve" else prune), env={"REGISTRY": SECRET}
+    )
+
+    assert set(lines(world / "seen")) == {"filter none"}
+
+
 def test_the_notifier_gets_no_secret(project, world, monkeypatch):
     monkeypatch.setenv("REGISTRY", SECRET)
     project.profile(check())
