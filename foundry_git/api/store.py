@@ -30,9 +30,8 @@ from foundry_git.review.logs import read_logs
 from foundry_git.review.outputs import copy_outputs, list_outputs
 from foundry_git.review.report import render_report
 from foundry_git.review.review import review_run
-from foundry_git.review.review_values import Review
 from foundry_git.review.status import list_runs, read_run, summarise
-from foundry_git.review.values import LogChunk, OutputFile, Revision, Run
+from foundry_git.review.values import LogChunk, OutputFile, Review, Revision, Run
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.runs import Runs
 from foundry_git.scheduler import resume

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Iterator
 from datetime import UTC
 from typing import Literal, NamedTuple
 
@@ -9,11 +10,16 @@ from markupsafe import Markup
 
 from foundry_git.base import limits
 from foundry_git.base.errors import Usage
-from foundry_git.plan.step import CommandStep
-from foundry_git.review import diagram, html, markdown
+from foundry_git.base.ids import short
+from foundry_git.base.text import count
+from foundry_git.plan.head import Head
+from foundry_git.plan.kinds.publish import Publish
+from foundry_git.plan.step import CommandStep, Step
+from foundry_git.review import html, markdown
 from foundry_git.review.diffs import Diff, File, Line
 from foundry_git.review.review import RunReview
-from foundry_git.review.timeline import Entry
+from foundry_git.review.text import inline
+from foundry_git.review.timeline import TimelineEntry, tone_of
 
 
 def render_report(review: RunReview, form: Literal["html", "markdown"]) -> str:
@@ -33,9 +39,9 @@ class Patch(NamedTuple):
     is_cut: bool
 
 
-class Log(NamedTuple):
+class ReportedLog(NamedTuple):
     number: int  # of its entry
-    entry: Entry
+    entry: TimelineEntry
     text: str
     is_cut: bool
 
@@ -49,7 +55,7 @@ def _as_html(review: RunReview) -> str:
         head=head,
         style=Markup(style),
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
-        picture=diagram.draw(review),
+        picture=draw(review),
         elapsed_s=max(0.0, (head.updated_at - head.created_at).total_seconds()),
         patches=_patches(review.diff),
         since_patches=_patches(since.diff) if since and since.diff else [],
@@ -81,7 +87,7 @@ def _patches(diff: Diff) -> list[Patch]:
     return found
 
 
-def _logs(review: RunReview, entries: list[Entry]) -> list[Log]:
+def _logs(review: RunReview, entries: list[TimelineEntry]) -> list[ReportedLog]:
     """The latest attempts are served first."""
     found, left_bytes = [], LOGS_BYTES
     for number, entry in reversed(list(enumerate(entries))):
@@ -91,5 +97,94 @@ def _logs(review: RunReview, entries: list[Entry]) -> list[Log]:
                 # One byte less than a stored tail, so that a tail is known for what it is.
                 shown, is_cut = review.log_of(entry, limits.LOG_TAIL_BYTES - 1)
             left_bytes -= len(shown)
-            found.append(Log(number, entry, shown, is_cut))
+            found.append(ReportedLog(number, entry, shown, is_cut))
     return found[::-1]
+
+
+WIDTH, _ROW, _BAND_TOP, _BAND_BOTTOM = 320, 50, 30, 4
+_MOST_STEPS = 30
+_CHARS = 34  # what fits beside the rail
+
+
+class Node(NamedTuple):
+    title: str
+    detail: str
+    tone: str  # "plain" is a given, "ahead" has not happened
+    step: str | None = None
+    y: int = 0
+
+
+class Diagram(NamedTuple):
+    nodes: list[Node]
+    #: The top and the height of the band around the nodes that stand for one and the same tree.
+    band: tuple[int, int] | None
+    #: From a step that wrote a file to the artifact that was made of it.
+    arcs: list[tuple[int, int]]
+    height: int
+    width: int = WIDTH
+
+
+def draw(review: RunReview) -> Diagram:
+    given, made = list(_given(review)), list(_made(review))
+    if left_out := made[_MOST_STEPS + 1 :]:
+        made[_MOST_STEPS:] = [Node(f"and {len(left_out) + 1} more", "see the timeline", "plain")]
+    has_band = not review.plan.is_external
+    nodes = [
+        node._replace(
+            title=inline(node.title, _CHARS),
+            detail=inline(node.detail, _CHARS),
+            y=18 + row * _ROW + _BAND_TOP * (has_band and row >= len(given)),
+        )
+        for row, node in enumerate(given + made)
+    ]
+    height = nodes[-1].y + 30 + _BAND_BOTTOM
+    top = nodes[len(given) - 1].y + 32
+    ys = {node.step: node.y for node in nodes}
+    ends = ((step.producer, step.name) for step in review.plan.steps_of(Publish))
+    arcs = [(ys[source], ys[name]) for source, name in ends if {source, name} <= ys.keys()]
+    return Diagram(nodes, (top, height - top) if has_band else None, arcs, height + 1)
+
+
+def _given(review: RunReview) -> Iterator[Node]:
+    head, plan = review.head, review.plan
+    origin = f"profile {plan.profile}" if plan.profile else "the caller's own"
+    yield Node(
+        f"Plan {short(head.plan_digest)}", origin + ", overlay" * bool(plan.overlay_digest), "plain"
+    )
+    where = f"on {plan.start_branch}" if plan.start_branch else "as sealed"
+    if head.base != plan.sealed_base:
+        where = f"moved on from {short(plan.sealed_base)}"
+    yield Node(f"Base {short(head.base)}", where, "plain")
+
+
+def _made(review: RunReview) -> Iterator[Node]:
+    head, plan, timeline = review.head, review.plan, review.timeline
+    if plan.is_external:
+        if done := len(review.state.completed):
+            yield Node("Effects", f"{done:,} completed", "good")
+        for link in timeline.published:
+            yield Node(f"Artifact {link.name}", f"revision {short(link.digest)}", "good")
+        return
+    work = {step.name for step in plan.steps if step.changes_candidate}
+    if head.candidate != head.base:
+        tries = sum(head.steps[name].attempts for name in work)
+        yield Node(
+            f"Candidate {short(head.candidate)}", f"after {count(tries, 'work attempt')}", "plain"
+        )
+    else:
+        yield Node("Candidate", "no change" + " yet" * bool(work), "ahead" if work else "plain")
+    outcomes = {entry.step: entry.outcome for entry in timeline.entries}
+    for step in (step for step in plan.steps if step.name not in work):
+        yield _node(head, step, outcomes.get(step.name, "done"))
+
+
+def _node(head: Head, step: Step, outcome: str) -> Node:
+    done, tone = head.steps[step.name], tone_of(outcome)
+    if done.status == "pending":
+        tone, outcome = "ahead", "not reached" if head.outcome else "not yet"
+    elif done.status == "waiting":
+        tone = "open"
+    title, detail = step.caption(head, outcome)
+    if done.made_for not in (None, head.tree):  # outside work is not done again
+        detail = f"but for tree {short(done.made_for)}"
+    return Node(title, detail, tone, step.name)

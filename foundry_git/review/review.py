@@ -1,6 +1,5 @@
 """Everything that a review or a report says about a run, before it is given a form."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -19,29 +18,29 @@ from foundry_git.lineage.change import story_message
 from foundry_git.lineage.plan_snapshot import read_story
 from foundry_git.lineage.required_signers import shortfalls
 from foundry_git.plan.isolation import isolated_steps, isolation_text
+from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command, waiting_checkpoint
-from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import Work
 from foundry_git.plan.queue import queue_step
 from foundry_git.plan.state import State
+from foundry_git.plan.step import CommandStep, Step
 from foundry_git.review.diffs import Diff
-from foundry_git.review.dropped_lines import about_rebases
-from foundry_git.review.outputs import list_outputs, recorded
-from foundry_git.review.remaining_steps import upcoming_steps
-from foundry_git.review.review_values import LeftOutStep, Output, Review
+from foundry_git.review.file_warnings import about_files
+from foundry_git.review.outputs import list_outputs
 from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run, summary_of
 from foundry_git.review.text import log_text
-from foundry_git.review.timeline import Asked, Entry, Timeline
+from foundry_git.review.timeline import Asked, Timeline, TimelineEntry
+from foundry_git.review.values import LeftOutStep, Output, Review, ReviewWarning, Upcoming
 from foundry_git.review.warnings import (
-    ReviewWarning,
     about_attempts,
     about_carrying,
-    about_files,
     about_gate,
     about_other_trees,
     about_plan,
+    about_publishing,
+    about_rebases,
     about_stack,
     about_stop,
     about_target,
@@ -67,21 +66,10 @@ def outputs_to_review(repo: Repo, state: State) -> list[Output]:
     return found
 
 
-def about_publishing(repo: Repo, state: State) -> Iterator[ReviewWarning]:
-    """So that nobody signs a release that will stop at its publish step."""
-    head, items = state.head, []
-    for step in state.plan.steps_of(Publish) if head.can_go_on else ():
-        if head.has_succeeded(step.producer) and not head.has_succeeded(step.name):
-            written = recorded(repo, state, step.producer)
-            items += [f"{step.name}: {why}"] if (why := step.why_no_file(written)) else []
-    if items:
-        yield ReviewWarning("no-file-to-publish", "Publish steps will fail", tuple(items))
-
-
 _TEXTS = 20
 
 
-class Tested(msgspec.Struct, frozen=True, rename="camel"):
+class ShownTest(msgspec.Struct, frozen=True, rename="camel"):
     """A test step's result for the candidate as it is now."""
 
     step: str
@@ -209,18 +197,18 @@ class RunReview:
         return found
 
     @cached_property
-    def tests(self) -> list[Tested]:
+    def tests(self) -> list[ShownTest]:
         latest = {e.step: e for e in self.timeline.entries if e.tree == self.head.tree}
         found = []
         for step in self.plan.steps_of(Test):
             done, entry = self.head.steps[step.name], latest.get(step.name)
             if entry is None or done.status == "pending":
-                found.append(Tested(step.name, step.run, "not run", None, None, ()))
+                found.append(ShownTest(step.name, step.run, "not run", None, None, ()))
                 continue
             lines = [line for line in self.log_of(entry, 4096)[0].split("\n") if line.strip()]
             last = tuple(lines[-1:] if entry.outcome == "passed" else lines[-8:])
             digest = done.test_result_digest
-            found.append(Tested(step.name, step.run, entry.outcome, entry.tree, digest, last))
+            found.append(ShownTest(step.name, step.run, entry.outcome, entry.tree, digest, last))
         return found
 
     @cached_property
@@ -248,7 +236,7 @@ class RunReview:
         except (Integrity, StoreIo) as cause:  # the whole diff can still be read
             return Since(asked, None, f"It cannot be worked out here: {cause.message}")
 
-    def log_of(self, entry: Entry, most_bytes: int) -> tuple[str, bool]:
+    def log_of(self, entry: TimelineEntry, most_bytes: int) -> tuple[str, bool]:
         """The end of an attempt's log as Git has it, and whether more of it is there.
 
         The copy in Foundry Home is never read: a step's `log` key decides what leaves the machine.
@@ -282,3 +270,30 @@ class RunReview:
 
 def review_run(runs: Runs, run_id: str | None, remote: str | None) -> RunReview:
     return RunReview(runs, read_run(runs, run_id, remote), fetch=remote is not None)
+
+
+def upcoming_steps(state: State) -> list[Upcoming]:
+    """From the open request up to the next checkpoint; with no request, all that is left."""
+    head, plan = state.head, state.plan
+    if not head.can_go_on:
+        return []
+    found = []
+    for step in plan.after(head.request.step) if head.request else plan.steps:
+        if not head.has_succeeded(step.name):
+            found.append(_describe(state, step))
+            if head.request and step.awaits == "await-approval":
+                break
+    if plan.setup and any(item.command for item in found):
+        found.append(Upcoming("setup", "setup", "runs before each command", plan.setup))
+    return found
+
+
+def _describe(state: State, step: Step) -> Upcoming:
+    action = step.action(state.head, state.plan.before(step.name))
+    if step.runner != DEFAULT_RUNNER:
+        action += f", on runner {step.runner}"
+    secrets, env = (step.secrets, step.env) if isinstance(step, CommandStep) else ((), {})
+    if secrets:
+        action += f", with secret{'s' * (len(secrets) > 1)} {', '.join(secrets)}"
+    run, probe = map(step.commands().get, ("run", "probe"))
+    return Upcoming(step.name, step.kind, action, run, probe, step.runner, secrets, env)

@@ -15,7 +15,7 @@ from foundry_git.plan.params import assignments
 from foundry_git.review.diffs import Diff, File
 from foundry_git.review.review import RunReview
 from foundry_git.review.text import duration, inline, pieces, visible, wrap
-from foundry_git.review.timeline import Entry, tone_of
+from foundry_git.review.timeline import TimelineEntry, tone_of
 
 _CODES = {"bold": 1, "dim": 2, "inverse": 7, "bad": 31, "good": 32, "open": 33, "hunk": 36}
 _SIGNS = {"+": "good", "-": "bad", "@": "hunk", "\\": "dim", " ": "plain"}
@@ -268,7 +268,7 @@ class Screen:
         return f"\x1b[{codes}m{text}\x1b[m"
 
 
-def _details(entry: Entry) -> str:
+def _details(entry: TimelineEntry) -> str:
     facts = [f"attempt {entry.attempt}"] * ((entry.attempt or 0) > 1)
     facts += [] if entry.elapsed_s is None else [duration(entry.elapsed_s)]
     return (inline(entry.detail, 300) + f" ({', '.join(facts)})" * bool(facts)).strip()

@@ -72,7 +72,7 @@ def tone_of(outcome: str) -> str:
     return next((tone for tone, outcomes in _TONES.items() if outcome in outcomes), "plain")
 
 
-class Entry(Struct):
+class TimelineEntry(Struct):
     """An attempt of a step or an effect; with no `step`, something that happened to the run."""
 
     step: str | None
@@ -103,7 +103,7 @@ class Entry(Struct):
 class Asked(NamedTuple):
     request: Request
     candidate: Oid
-    entry: Entry
+    entry: TimelineEntry
     answered_by: list[str]
 
 
@@ -120,11 +120,11 @@ class Rebase(Struct):
 class Timeline:
     def __init__(self, lines: Iterable[bytes], state: State, *, running: bool) -> None:
         """The events up to `state`, each checked against the chain and the rules."""
-        self.entries: list[Entry] = []
+        self.entries: list[TimelineEntry] = []
         self.requests: list[Asked] = []
         self.published: list[RevisionLink] = []
         self.rebases: list[Rebase] = []
-        self._open: dict[str, Entry] = {}
+        self._open: dict[str, TimelineEntry] = {}
         self._holder: str | None = None
         self._released = True
         self._before = state.head.base, state.head.candidate  # the run's own, never a prediction
@@ -290,19 +290,19 @@ class Timeline:
                 del self._open[name]
 
     def _note(self, event: Event, outcome: str, detail: str) -> None:
-        self.entries.append(Entry(None, None, outcome, detail, self._holder, event.time))
+        self.entries.append(TimelineEntry(None, None, outcome, detail, self._holder, event.time))
 
-    def _start(self, event: Event, name: str, outcome: str) -> Entry:
+    def _start(self, event: Event, name: str, outcome: str) -> TimelineEntry:
         head, earlier = self.state.head, self._open.get(name)
         if earlier and earlier.outcome == "running":
             earlier.outcome = "interrupted"
         number = head.steps[name].attempts or None if name in head.steps else None
-        entry = Entry(name, number, outcome, "", self._holder, event.time, tree=head.tree)
+        entry = TimelineEntry(name, number, outcome, "", self._holder, event.time, tree=head.tree)
         self.entries.append(entry)
         self._open[name] = entry
         return entry
 
-    def _end(self, event: Event, name: str, outcome: str, detail: str = "") -> Entry:
+    def _end(self, event: Event, name: str, outcome: str, detail: str = "") -> TimelineEntry:
         if name in self._open:
             self._open[name].ended_at = self._open[name].ended_at or event.time
         else:  # it could not start, or is settled after the fact

@@ -1,11 +1,17 @@
-"""What callers get back. `--json` prints these same values, with camelCase keys."""
+"""What callers get back. `--json` prints these same values, with camelCase keys.
 
+Each field is public for good, so these hold no others.
+"""
+
+import shlex
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from msgspec import field
+from msgspec import Struct, field
 
 from foundry_git.base.values import ProblemSummary, Value
+from foundry_git.plan.isolation import Isolated
+from foundry_git.plan.keys import DEFAULT_RUNNER
 
 Status = Literal[
     "sealed",
@@ -117,3 +123,77 @@ class LogChunk(NamedTuple):
     step: str
     attempt: int
     data: bytes
+
+
+class ReviewWarning(Struct, frozen=True):
+    code: str
+    message: str
+    items: tuple[str, ...] = ()
+    hint: str | None = None
+
+
+class Upcoming(Struct, frozen=True):
+    step: str
+    kind: str
+    action: str
+    command: str | None = None
+    probe: str | None = None
+    runner: str = DEFAULT_RUNNER
+    secrets: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+
+    @property
+    def literals(self) -> list[tuple[str, str]]:
+        """List the labelled text that must be shown exactly as it is."""
+        env = [("env", f"{name}={shlex.quote(value)}") for name, value in self.env.items()]
+        rows = [("run", self.command), ("probe", self.probe), *env]
+        return [(label, text) for label, text in rows if text]
+
+
+class ChangedFile(Value, frozen=True):
+    path: str
+    old_path: str | None
+    change: str
+    old_mode: str
+    mode: str
+    added: int
+    removed: int
+    omitted: str | None
+
+
+class TestOutcome(Value, frozen=True):
+    step: str
+    command: str
+    outcome: str
+    tree: str | None
+    test_result_digest: str | None
+
+
+class Output(OutputFile, frozen=True):
+    text: str | None  # None if it is large, is not text, or is a build's
+
+
+class LeftOutStep(Value, frozen=True):
+    step: str
+    kind: str
+    when: dict[str, tuple[str, ...]]
+
+
+class SinceRequest(Value, frozen=True):
+    request: str
+    tree: str
+    files: tuple[ChangedFile, ...] | None
+
+
+class Review(Value, frozen=True):
+    run: Run
+    warnings: tuple[ReviewWarning, ...]
+    story: str
+    tests: tuple[TestOutcome, ...]
+    upcoming: tuple[Upcoming, ...]
+    files: tuple[ChangedFile, ...]
+    since_last_request: SinceRequest | None
+    outputs: tuple[Output, ...]
+    message: str | None  # of the commit, without Foundry's trailers
+    isolation: tuple[Isolated, ...]
+    left_out: tuple[LeftOutStep, ...]

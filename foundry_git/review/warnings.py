@@ -1,16 +1,14 @@
 """What a reviewer should know before reading the diff, the gravest first."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
 
 from foundry_git.base.errors import GateFailed, Integrity, RemoteMismatch
 from foundry_git.base.ids import short
-from foundry_git.engine.ignored_files import left_out_as_ignored
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.landing.prediction import forecast
@@ -18,11 +16,11 @@ from foundry_git.lineage.carried_approvals import why_not_carried
 from foundry_git.lineage.evidence import check_evidence, unmatched_paths
 from foundry_git.lineage.gate import check_approvals
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
-from foundry_git.lineage.protected_paths import profile_changes_between, protected_changes
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan.candidate import for_other_trees, rebase_refusal
 from foundry_git.plan.kinds.checkpoint import Checkpoint, waiting_checkpoint
 from foundry_git.plan.kinds.land import always_rebases, land_step, target_branch
+from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.schedule import has_work_left, next_gated, resume_command
@@ -30,128 +28,14 @@ from foundry_git.plan.stack import is_on_its_target
 from foundry_git.plan.state import State
 from foundry_git.plan.step import CommandStep
 from foundry_git.profile.resolve import UNRESOLVED, resolve_again
-from foundry_git.review.diffs import LINK, SUBMODULE, File
-from foundry_git.review.remaining_steps import profile_keys
-from foundry_git.review.script_usage import Scripts
-from foundry_git.review.text import HIDDEN
-from foundry_git.review.timeline import Timeline
-from foundry_git.review.values import Run
+from foundry_git.review.diffs import SUBMODULE, Diff
+from foundry_git.review.outputs import recorded
+from foundry_git.review.record import profile_keys
+from foundry_git.review.timeline import Rebase, Timeline
+from foundry_git.review.values import ReviewWarning, Run
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.remotes import deciding_remote
-
-
-def _paths(pattern: str) -> Callable[[str], object]:
-    return re.compile(f"(?:^|/)(?:{pattern})\\Z", re.DOTALL).search
-
-
-_is_test = _paths(
-    r"(?i:(?:tests?|specs?|__tests__|__snapshots__|testdata|e2e)/.*|(?:test_|tests?\.|conftest\.)"
-    r"[^/]*|[^/]*[._-](?:test|spec)s?\.\w+)|[^/]*[a-z]Tests?\.\w+"
-)
-_is_ci = _paths(
-    r"(?:\.(?:github|gitea|forgejo)/(?:workflows|actions)|\.ci|\.circleci|\.buildkite|\.gitlab/ci"
-    r"|\.woodpecker|\.husky|\.githooks)/.*|Jenkinsfile|CODEOWNERS|(?:\.gitlab-ci|\.travis|\.drone"
-    r"|\.woodpecker|azure-pipelines|bitbucket-pipelines|\.pre-commit-config|lefthook)\.ya?ml"
-)
-_is_lock = _paths(
-    r"[^/]*\.lock(?:b|file)?|[^/]*[-.]lock\.(?:json|ya?ml|hcl)|npm-shrinkwrap\.json|go\.(?:sum|mod)"
-    r"|pylock[^/]*\.toml|(?:requirements|constraints)[^/]*\.txt|Package\.resolved"
-)
-_is_setting = _paths(
-    r"\.gitattributes|\.gitmodules|\.lfsconfig|\.worktreeinclude|\.envrc|\.mcp\.json|\.cursorrules"
-    r"|(?:AGENTS|CLAUDE|GEMINI)\.md|\.aider\.conf\.yml|opencode\.jsonc?"
-    r"|\.(?:claude|codex|cursor|gemini|opencode)/.*"
-)
-
-
-class ReviewWarning(msgspec.Struct, frozen=True):
-    code: str
-    message: str
-    items: tuple[str, ...] = ()
-    hint: str | None = None
-
-
-class _Command(NamedTuple):
-    who: str
-    text: str
-    acts_outside: bool
-
-
-def about_files(repo: Repo, state: State, files: list[File]) -> Iterator[ReviewWarning]:
-    def named(test: Callable[[str], object]) -> list[str]:
-        return [file.name for file in files if any(map(test, file.paths))]
-
-    tests = [file for file in files if file.change != "added" and _is_test(file.paths[0])]
-    # A test that is renamed may no longer be collected, so that counts as a change.
-    gone = {file.name for file in tests if file.change == "deleted" or not _is_test(file.path)}
-    changed = [
-        f"{file.name} (+{file.added} -{file.removed})" for file in tests if file.name not in gone
-    ]
-    runs_outside, runs_in_tests = _scripts(repo, state, files)
-    found = (
-        ("protected-paths", "Protected paths changed", protected_changes(repo, state)),
-        (
-            "profile-changes",
-            "Profiles or signers changed",
-            profile_changes_between(repo, state.head.base, state.head.candidate)
-            if state.plan.allow_profile_changes is True
-            else [],
-        ),
-        (
-            "ignored-files",
-            "New files left out because Git ignores them",
-            left_out_as_ignored(repo, state.head),
-        ),
-        ("conflict-marks", "Conflict marks added", [f.name for f in files if f.conflict_marks]),
-        (
-            "hidden-characters",
-            "Invisible or control characters added (spelled out in the diff)",
-            [file.name for file in files if file.hidden_characters or HIDDEN.search(file.path)],
-        ),
-        ("tests-deleted", "Tests deleted", sorted(gone)),
-        ("tests-changed", "Tests changed", changed),
-        ("effect-scripts", "Files that later steps run changed", runs_outside),
-        ("test-scripts", "Files that the tests run changed", runs_in_tests),
-        ("ci-files", "CI or hook files changed", named(_is_ci)),
-        ("lock-files", "Lock files changed", named(_is_lock)),
-        ("tool-settings", "Settings for Git or coding agents changed", named(_is_setting)),
-        (
-            "links",
-            "Symbolic links or submodules changed",
-            [file.name for file in files if file.mode in (LINK, SUBMODULE)],
-        ),
-        (
-            "not-shown",
-            "Binary or very large files changed (not in the diff)",
-            [file.name for file in files if file.omitted and file.change != "deleted"],
-        ),
-    )
-    return (ReviewWarning(code, message, tuple(items)) for code, message, items in found if items)
-
-
-def _scripts(repo: Repo, state: State, files: list[File]) -> tuple[list[str], list[str]]:
-    """Changed files that run in an effect step, and those that run only for the tests."""
-    plan, scripts = state.plan, Scripts(repo, state.head.candidate, files)
-    has_effect = any(step.acts_outside and step.commands() for step in plan.steps)
-    commands = [_Command("setup", plan.setup or "", has_effect)]
-    for step in plan.steps:
-        if not step.changes_candidate:
-            text = "\n".join(step.commands().values())
-            commands.append(_Command(step.name, text, step.acts_outside))
-    users: dict[str, list[_Command]] = {}
-    for command in commands:
-        for path in scripts.run_by(command.text) if command.text else ():
-            users.setdefault(path, []).append(command)
-    outside: list[str] = []
-    inside: list[str] = []
-    for path, by in users.items():
-        item = f"{path} ({', '.join(command.who for command in by)})"
-        if any(command.acts_outside for command in by):
-            outside.append(item)
-        elif not _is_test(path) or path.endswith("conftest.py"):  # tests have their own warning
-            inside.append(item)
-    return outside, inside
 
 
 def about_plan(repo: Repo, state: State) -> Iterator[ReviewWarning]:
@@ -320,3 +204,68 @@ def _remote(repo: Repo, state: State) -> Remote | None:
         if state.head.remote:
             return deciding_remote(repo, state.head, None, offline=True)
     return None
+
+
+def about_publishing(repo: Repo, state: State) -> Iterator[ReviewWarning]:
+    """So that nobody signs a release that will stop at its publish step."""
+    head, items = state.head, []
+    for step in state.plan.steps_of(Publish) if head.can_go_on else ():
+        if head.has_succeeded(step.producer) and not head.has_succeeded(step.name):
+            written = recorded(repo, state, step.producer)
+            items += [f"{step.name}: {why}"] if (why := step.why_no_file(written)) else []
+    if items:
+        yield ReviewWarning("no-file-to-publish", "Publish steps will fail", tuple(items))
+
+
+_MOST_LINES = 1000
+
+
+def about_rebases(repo: Repo, rebases: list[Rebase], now: Diff) -> Iterator[ReviewWarning]:
+    dropped: list[str] = []
+    for rebase in rebases:
+        if rebase.old_base != rebase.old_candidate:
+            dropped += _dropped(repo, rebase, now)
+    if dropped:
+        more = [f"and {len(dropped) - _MOST_LINES:,} more"] * (len(dropped) > _MOST_LINES)
+        message = "Dropped from this change in a rebase"
+        yield ReviewWarning("dropped-lines", message, (*dropped[:_MOST_LINES], *more))
+    if paths := sorted({path for rebase in rebases for path in rebase.conflicts}):
+        yield ReviewWarning("conflicts", "A rebase had conflicts in", tuple(paths))
+
+
+def _dropped(repo: Repo, rebase: Rebase, now: Diff) -> list[str]:
+    """Lines are compared without their files, so that a rename on either side drops nothing."""
+    before = Diff(repo, rebase.old_base, rebase.old_candidate)
+    after = Diff(repo, rebase.base, rebase.candidate) if rebase.candidate else now
+    made = list(_changes(repo, before))
+    missing = Counter(change for _, change in made)
+    # Later work may have put a line back, and the target may have made the same change.
+    missing = (missing - _count(repo, after, missing)) & (missing - _count(repo, now, missing))
+    if missing:  # today's base counts, since one in between may have had the line only for a time
+        missing -= _count(repo, Diff(repo, rebase.old_base, now.old), missing)
+    # If only some of several equal lines are gone, they are those of a file that had a conflict.
+    made.sort(key=lambda item: item[0] not in rebase.conflicts)
+    found = []
+    for path, change in made:
+        if missing[change] > 0:
+            missing[change] -= 1
+            found.append(f"{path}: {change}")
+    return found
+
+
+def _count(repo: Repo, diff: Diff, wanted: Counter[str]) -> Counter[str]:
+    return Counter(change for _, change in _changes(repo, diff) if change in wanted)
+
+
+def _changes(repo: Repo, diff: Diff) -> Iterator[tuple[str, str]]:
+    for file, lines in diff.patches():
+        if file.change == "deleted":
+            yield file.path, f"the deletion of {file.path}"
+        elif file.omitted or file.mode == SUBMODULE:
+            entry = repo.git.text(
+                "ls-tree", "--full-tree", "--object-only", diff.new, "--", f":(literal){file.path}"
+            )
+            yield file.path, f"the content {short(entry)}"
+        for line in lines:
+            if line.sign in "+-" and line.text.strip():
+                yield file.path, line.sign + line.text.rstrip()

@@ -20,7 +20,7 @@ from foundry_git.steering import decide
 from foundry_git.steering.cancel import cancel
 from foundry_git.steering.reply import reply
 from foundry_git.steering.resolve import resolve_effect
-from foundry_git.web.notice import Notice
+from foundry_git.web.site import Notice
 
 
 def asking(state: State) -> str:

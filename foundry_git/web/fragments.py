@@ -10,7 +10,7 @@ from foundry_git.base.errors import NotFound
 from foundry_git.base.ids import Oid
 from foundry_git.review.diffs import Diff
 from foundry_git.review.logs import attempt_logs, read_log_range
-from foundry_git.web import diff_rows, log_parts
+from foundry_git.web import diff_parts, log_parts
 from foundry_git.web.diff_parts import Gap, PagedDiff
 from foundry_git.web.log_parts import SMALL_BYTES, UnpackedLog
 from foundry_git.web.site import Visit
@@ -19,7 +19,7 @@ from foundry_git.web.site import Visit
 def diff_part(visit: Visit) -> Response:
     paged, number, part = _diff(visit), visit.path["file"], visit.path["part"]
     rows, whole = paged.rows(number, part), "whole" in visit.query
-    blocks = diff_rows.blocks_of(visit.runs.repo, paged.file(number), rows, whole=whole)
+    blocks = diff_parts.blocks_of(visit.runs.repo, paged.file(number), rows, whole=whole)
     return visit.page("diff_part.html", diff=paged.diff, number=number, part=part, blocks=blocks)
 
 
@@ -27,8 +27,8 @@ def unchanged_lines(visit: Visit) -> Response:
     paged, number, repo = _diff(visit), visit.path["file"], visit.runs.repo
     file = paged.file(number)
     gap = Gap(visit.number("old") or 1, visit.number("new") or 1, visit.number("size"), "")
-    rows = diff_rows.expanded(repo, file, gap, from_below="below" in visit.query)
-    blocks = diff_rows.blocks_of(repo, file, rows, whole=True)
+    rows = diff_parts.expanded(repo, file, gap, from_below="below" in visit.query)
+    blocks = diff_parts.blocks_of(repo, file, rows, whole=True)
     return visit.page("diff_part.html", diff=paged.diff, number=number, part=None, blocks=blocks)
 
 

@@ -8,8 +8,7 @@ from starlette.responses import Response
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.review import inbox
 from foundry_git.web import actions
-from foundry_git.web.notice import Notice
-from foundry_git.web.site import Visit
+from foundry_git.web.site import Notice, Visit
 
 _ROWS, _FOUND = 200, 50
 _AGES_S = 15  # how stale "3 min" may get

@@ -21,21 +21,19 @@ from foundry_git.review.review import RunReview
 from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run
 from foundry_git.review.text import log_text
-from foundry_git.review.timeline import Asked, Entry
+from foundry_git.review.timeline import Asked, TimelineEntry
 from foundry_git.runs.runs import Runs
 from foundry_git.web import actions
-from foundry_git.web.diff_parts import PagedDiff
-from foundry_git.web.diff_rows import FROM_TOP_LINES, Block, blocks_of
+from foundry_git.web.diff_parts import FROM_TOP_LINES, Block, PagedDiff, blocks_of
 from foundry_git.web.log_parts import SMALL_BYTES
-from foundry_git.web.notice import Notice
-from foundry_git.web.site import Site, Visit
+from foundry_git.web.site import Notice, Site, Visit
 
 _LOGS = 100
 #: The diff comes with the page until this many lines have been coloured, or this much is shown.
 _FIRST_LINES, _FIRST_BYTES, _FIRST_PARTS = 400, 100_000, 15
 
 
-class Log(NamedTuple):
+class ListedLog(NamedTuple):
     step: str
     attempt: int
     outcome: str
@@ -62,7 +60,7 @@ class _Review(RunReview):
         key = (head.origin, self.checkpoint, *(done.outputs for done in head.steps.values()))
         self.outputs = site.outputs.get(repr(key), lambda: self.outputs)
 
-    def log_of(self, entry: Entry, most_bytes: int) -> tuple[str, bool]:
+    def log_of(self, entry: TimelineEntry, most_bytes: int) -> tuple[str, bool]:
         # A blob can be read only from its start. This page stays on the machine that has the file.
         if entry.log and (here := self._large_logs.get((entry.step or "", entry.attempt or 0))):
             tail = here(-most_bytes, most_bytes)[0]
@@ -93,7 +91,7 @@ def show(visit: Visit, notice: Notice | None = None) -> Response:
     paged = site.diffs.get((diff.old, diff.new), lambda: PagedDiff(diff))
     outcomes = {(e.step, e.attempt): e.outcome for e in review.timeline.entries if e.attempt}
     shown_logs = {
-        (log.step, log.attempt): Log(
+        (log.step, log.attempt): ListedLog(
             log.step,
             log.attempt,
             outcomes.get((log.step, log.attempt), "running" if review.run.lease else "not run"),

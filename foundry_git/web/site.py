@@ -3,7 +3,8 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -12,18 +13,80 @@ from urllib.parse import quote, urlencode
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from foundry_git.base.errors import Usage
+from foundry_git.base.errors import FoundryError, Usage
+from foundry_git.base.files import disk_errors
 from foundry_git.base.ids import Oid
+from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import age_text
 from foundry_git.git.repo import Repo
+from foundry_git.plan.state import State
 from foundry_git.review import html, notify
-from foundry_git.review.review_values import Output
+from foundry_git.review.inbox import Shared, fetch_shared
+from foundry_git.review.status import read_run
+from foundry_git.review.values import Output
 from foundry_git.runs.runs import Runs
-from foundry_git.web.diff_parts import FILES, PagedDiff
-from foundry_git.web.diff_rows import EXPANDED_LINES
+from foundry_git.web.diff_parts import EXPANDED_LINES, FILES, PagedDiff
 from foundry_git.web.log_parts import UnpackedLog
 from foundry_git.web.owner_only import Keys
-from foundry_git.web.shared_runs import SharedRuns
+
+
+@dataclass
+class Notice(Reporter):
+    text: str = ""
+    warnings: list[str] = field(default_factory=list)
+    #: What went wrong after `text` was done.
+    error: FoundryError | None = None
+
+    def warning(self, text: str) -> None:
+        self.warnings.append(text)
+
+
+PAUSE_S = 30.0
+
+
+class SharedRuns:
+    def __init__(
+        self, open_runs: Callable[[], AbstractContextManager[Runs]], remote: str | None
+    ) -> None:
+        """The first reading is made at once, so that a wrong remote is an error of the command."""
+        self._open_runs, self._remote = open_runs, remote
+        self.latest: Shared | None = None
+        self.notice = Notice()
+        self.readings = 0
+        self._closed = threading.Event()
+        if remote is not None:
+            self._read()
+            threading.Thread(target=self._keep_reading, daemon=True).start()
+
+    def ahead(self, runs: Runs, run_id: str) -> State | None:
+        """The remote's copy of the run, if it has events that this clone lacks."""
+        for theirs in self.latest.states if self.latest else ():
+            if theirs.head.id == run_id:
+                ours = runs.find(run_id)
+                return theirs if ours is None or ours.head.seq < theirs.head.seq else None
+        return None
+
+    def fetch(self, runs: Runs, run_id: str) -> None:
+        """As `review --remote` does. This changes the store, so it is for a POST."""
+        if self.ahead(runs, run_id):
+            read_run(runs, run_id, self._remote)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _read(self) -> None:
+        notice = Notice()
+        with disk_errors(), self._open_runs() as runs:
+            self.latest, self.notice = fetch_shared(runs, self._remote, notice), notice
+
+    def _keep_reading(self) -> None:
+        while not self._closed.wait(PAUSE_S):
+            try:
+                self._read()
+            except FoundryError as error:
+                self.notice = Notice(error=error)
+            self.readings += 1
+
 
 T = TypeVar("T")
 

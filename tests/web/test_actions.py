@@ -6,7 +6,7 @@ from hashlib import sha256
 
 import pytest
 
-from foundry_git.web import shared_runs
+from foundry_git.web import site
 from tests.engine.support import LAND, REVIEW, Driver, agent, check, effect, lines, work
 from tests.helpers import step, wait_for
 from tests.outside_programs import ssh_key
@@ -164,7 +164,7 @@ def test_the_child_of_a_cancelled_run_gets_no_button_that_must_fail(
 
 @pytest.mark.slow
 def test_a_colleagues_run_is_listed_and_approved_and_ours_stays_unshared(driver, monkeypatch):
-    monkeypatch.setattr(shared_runs, "PAUSE_S", 0.2)
+    monkeypatch.setattr(site, "PAUSE_S", 0.2)
     project = driver.project
     driver.run(work(), REVIEW)
     origin = project.add_origin()

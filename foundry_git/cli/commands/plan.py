@@ -3,8 +3,7 @@ from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
 from foundry_git.plan.params import assignments
 from foundry_git.plan.step import Step
-from foundry_git.review.record import plan_json
-from foundry_git.review.remaining_steps import keys_set
+from foundry_git.review.record import keys_set, plan_json
 from foundry_git.review.status import read_run
 
 
