@@ -34,8 +34,8 @@ def run_text(now: Situation) -> str:
     head = now.state.head
     archived = " (archived)" if isinstance(now.state, ArchivedState) else ""
     lines = [f"{head.id}: {one_line(now.headline)}{archived}"]
-    if head.question:  # marked, so that no line of it can pass for one of Foundry's
-        lines += [f"  > {line}" for line in printable(head.question).split("\n")]
+    if head.work.question:  # marked, so that no line of it can pass for one of Foundry's
+        lines += [f"  > {line}" for line in printable(head.work.question).split("\n")]
     if head.request:
         lines += [f"look: git foundry review {head.id}"]
     if now.needs == "parent":
@@ -52,7 +52,7 @@ def status_text(run: Run, now: Situation, effects: int, orphans: Sequence[str]) 
     facts += [("base", short(run.base))]
     if run.candidate != run.base:
         facts += [("candidate", f"{short(run.candidate)} (tree {short(run.tree)})")]
-    facts += [("fork of", state.head.parent)] if state.head.parent else []
+    facts += [("fork of", state.head.start.fork_of)] if state.head.start.fork_of else []
     facts += [("after", run.after)] if run.after else []
     if run.shared_through:
         facts += [("shared", one_line(run.shared_through))]
@@ -66,7 +66,7 @@ def status_text(run: Run, now: Situation, effects: int, orphans: Sequence[str]) 
     facts += [("set aside", ref) for ref in orphans]
     facts += (
         [("conflict", one_line(some_of(conflict.paths)))]
-        if (conflict := state.head.conflict)
+        if (conflict := state.head.work.conflict)
         else []
     )
     others = {s.name: state.head.steps[s.name].made_for for s in for_other_trees(state)}
@@ -75,7 +75,7 @@ def status_text(run: Run, now: Situation, effects: int, orphans: Sequence[str]) 
         remarks = [f"{step.attempts} attempts"] * (step.attempts > 1)
         done = state.head.steps[step.name]
         remarks += [one_line(f"signed by {' and '.join(step.signed_by)}")] * bool(step.signed_by)
-        if done.is_spared and done.approval:
+        if done.is_carried and done.approval:
             remarks += [f"carried from tree {short(done.approval.request.tree)}"]
         remarks += [f"for tree {short(others[step.name])}"] if step.name in others else []
         steps.append((step.name, step.kind, step.status, ", ".join(remarks)))

@@ -73,7 +73,7 @@ def drive(
             try:
                 last = course(context)
             except SignatureRefused as refused:
-                if not context.head.prediction:
+                if not context.head.waits.prediction:
                     checkpoint.run(context, refused.step)  # so that a listed signer can answer it
                 raise
         except BaseException as raised:
@@ -100,14 +100,16 @@ def drive(
 def as_far_as_it_goes(context: Context) -> Fact:
     """The usual course: until the run ends or must wait."""
     session, state = context.session, context.session.state
-    if context.head.prediction:  # a queue was killed. Its tests count if its prediction came true
+    if (
+        context.head.waits.prediction
+    ):  # a queue was killed. Its tests count if its prediction came true
         tip = context.branch(target_branch(state.plan) or "").tip()
         objects = context.repo.objects
         if tip and objects.commit(tip).tree == objects.commit(context.head.base).tree:
             rebase_run(session, context.trust, context.reporter, tip)
         else:
             session.append(PredictionDropped())
-    if context.head.stacked_on:
+    if context.head.waits.parent:
         follow_parent(session, context.trust, context.reporter)
     if context.choices.keep_rebasing and not always_rebases(state):
         session.append(ev.ALWAYS_REBASE)
@@ -185,7 +187,7 @@ def _wait_is_over(context: Context, action: Action) -> bool:
     lands = land_step(context.plan)
     if action.verb == "await-merge" and lands:
         return land.record_merge(context, lands)
-    if action.verb != "await-parent" or context.head.prediction:
+    if action.verb != "await-parent" or context.head.waits.prediction:
         return False
     if context.head.landed:
         return lift_hold(context)
@@ -195,7 +197,7 @@ def _wait_is_over(context: Context, action: Action) -> bool:
 def _rebased_in_time(context: Context, action: Action) -> bool:
     """Before a person, a forge or another runner is handed the candidate, see that it can land."""
     state, lands = context.session.state, land_step(context.plan)
-    if not (lands and action.steps) or state.head.stacked_on or rebase_refusal(state):
+    if not (lands and action.steps) or state.head.waits.parent or rebase_refusal(state):
         return False
     step, tip = action.steps[0], None
     if step == lands:
@@ -260,7 +262,11 @@ def _record_stop(context: Context, error: BaseException) -> None:
     # A signal may have come between a commit and our hearing of it.
     session.state = session.runs.ledger.state(session.run_id)
     stop = RunStopped("interrupted")
-    if context.head.request or context.head.question or isinstance(error, errors.UntrustedPlan):
+    if (
+        context.head.request
+        or context.head.work.question
+        or isinstance(error, errors.UntrustedPlan)
+    ):
         stop = RunStopped("waiting")
     elif isinstance(error, _BLOCKING):
         stop = RunStopped("blocked", Problem.of(error))
@@ -280,16 +286,16 @@ def _stopped_effects(context: Context) -> list[Fact]:
 
 def is_due_for_a_check(head: Head) -> bool:
     """Whether the work that was told of the conflict is over."""
-    return bool(head.conflict) and not (
-        head.question or any(map(head.has_conflict_for, head.steps))
+    return bool(head.work.conflict) and not (
+        head.work.question or any(map(head.has_conflict_for, head.steps))
     )
 
 
 def check_conflict(context: Context) -> None:
     """Record that the conflict is settled, or else fail the run, with its work kept."""
     session, head = context.session, context.head
-    assert head.conflict is not None
-    paths = marks_left(context.repo, head.base, head.candidate, head.conflict.labels)
+    assert head.work.conflict is not None
+    paths = marks_left(context.repo, head.base, head.candidate, head.work.conflict.labels)
     if not paths:
         session.append(ConflictSettled())
         return

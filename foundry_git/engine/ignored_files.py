@@ -21,4 +21,4 @@ def left_out_as_ignored(repo: Repo, head: Head) -> list[str]:
             tree = entry.oid if entry.mode == TREE else None
         return True
 
-    return [path for path in head.ignored if not is_held(path)]
+    return [path for path in head.work.ignored if not is_held(path)]

@@ -29,7 +29,7 @@ def record_order(context: Context) -> None:
     head, land = context.head, queue_step(context.plan)
     if not (
         land
-        and (context.choices.in_queue or head.was_in_queue)
+        and (context.choices.in_queue or head.landing.was_in_queue)
         and steps_after_landing(context.plan)
     ):
         return
@@ -37,7 +37,7 @@ def record_order(context: Context) -> None:
     line = list(change.between(context.repo, None, head.base, *flags))
     last = next((s.head for s in _landed_by(context, line) if steps_after_landing(s.plan)), None)
     after = _last_without_a_commit(context, line, last) or (last.id if last else None)
-    if after != head.lands_after:
+    if after != head.waits.lands_after:
         context.session.append(LandingOrdered(after))
 
 
@@ -53,13 +53,13 @@ def _last_without_a_commit(
         if head.landed and not head.outcome and head.candidate == head.base and head.base in since
         if steps_after_landing(runs.ledger.state_of(head).plan)
     ]
-    awaited = {head.lands_after for head in found}
+    awaited = {head.waits.lands_after for head in found}
     return next((head.id for head in found if head.id not in awaited), None)
 
 
 def unended_before(runs: Runs, remote: Remote | None, head: Head) -> str | None:
     """The run, of those that landed before this one, that may still act."""
-    name, seen = head.lands_after, set[str]()
+    name, seen = head.waits.lands_after, set[str]()
     while name and name not in seen and (earlier := read_other_run(runs, remote, name)):
         # A failed run is reopened under its lease, so one that is held has not ended.
         is_reopening = earlier.head.can_go_on and leases.is_live(runs.repo, earlier.head.lease)
@@ -67,7 +67,7 @@ def unended_before(runs: Runs, remote: Remote | None, head: Head) -> str | None:
             return name
         seen.add(name)
         # One that ended while it was itself held says nothing of those before it.
-        name = earlier.head.lands_after if earlier.head.is_held else None
+        name = earlier.head.waits.lands_after if earlier.head.waits.is_held else None
     return None
 
 
@@ -102,9 +102,9 @@ def check_not_overtaken(context: Context) -> None:
     line = (
         change.between(context.repo, head.candidate, since[-1], "--first-parent") if since else []
     )
-    on_target = (s.head for s in _landed_by(context, line) if s.head.lands_after)
+    on_target = (s.head for s in _landed_by(context, line) if s.head.waits.lands_after)
     # A reset may have taken a later run off the target, but not what that run has deployed.
-    known = (h for h in context.session.runs.heads() if h.landed and h.lands_after == head.id)
+    known = (h for h in context.session.runs.heads() if h.landed and h.waits.lands_after == head.id)
     if later := next(chain(on_target, known), None):
         raise GateFailed(
             f"run {later.id} has landed since, so {some_of(left)} of run {head.id} would "
@@ -119,10 +119,10 @@ def check_not_overtaken(context: Context) -> None:
 def expect_earlier_revision(context: Context, step: Publish) -> None:
     """A run that the queue landed before this one may have published since this one was sealed."""
     session, head = context.session, context.head
-    if not (head.landed and head.lands_after) or step.name in head.reserved:
+    if not (head.landed and head.waits.lands_after) or step.name in head.reserved:
         return
     latest = revisions_on(context.repo, "artifact", step.artifact, session.remote).latest()
-    if latest is None or latest.digest == head.predecessors.get(step.artifact):
+    if latest is None or latest.digest == head.steps[step.name].predecessor:
         return
     made_by = latest.record.provenance
     if made_by and made_by.commit and context.repo.is_ancestor(made_by.commit, head.base):

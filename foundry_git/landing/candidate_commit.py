@@ -40,7 +40,7 @@ def wording_of(repo: Repo, state: State) -> Wording:
     """That of the candidate; before there is one, a person's message or else the story."""
     head = state.head
     if head.candidate == head.base:
-        return Wording(head.message or story_message(read_story(repo, state)))
+        return Wording(head.work.message or story_message(read_story(repo, state)))
     commit = repo.objects.commit(head.candidate)
     return Wording(without_claims(commit.message), commit.author)
 

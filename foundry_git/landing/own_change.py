@@ -32,7 +32,7 @@ class OwnChange(NamedTuple):
 def own_change(runs: Runs, state: State) -> OwnChange:
     """Work out the change from the run's history, up to that state."""
     repo, now = runs.repo, state.without_prediction().head
-    if not now.stacked_on:
+    if not now.waits.parent:
         return OwnChange(now.base, now.candidate)
     own, tree, candidate = OwnChange(now.base, now.base), None, now.base
     for event, then in FOLD.history(now.id, runs.ledger.lines(now.id)):
@@ -40,7 +40,7 @@ def own_change(runs: Runs, state: State) -> OwnChange:
             break
         head = then.without_prediction().head
         has_moved = isinstance(event.fact, RunRebased | BaseReplaced)
-        if head.conflict or (head.tree != tree and not has_moved):
+        if head.work.conflict or (head.tree != tree and not has_moved):
             before = head.candidate if has_moved else candidate
             own = OwnChange(head.base, head.candidate, _bare_base(repo, own, head.base, before))
         tree, candidate = head.tree, head.candidate

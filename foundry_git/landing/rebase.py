@@ -47,10 +47,10 @@ def rebase_run(session: Session, trust: Trust, reporter: Reporter, tip: Oid | No
         raise refusal
     branch = Branch(repo, session.remote, target_branch(state.plan) or "")
     tip = tip or branch.tip()
-    if tip == head.base and not (head.prediction or head.stacked_on):
+    if tip == head.base and not (head.waits.prediction or head.waits.parent):
         return False
     own = state.without_prediction().head
-    restoring = branch.restoring_hint(state.plan_base if own.stacked_on else own.base)
+    restoring = branch.restoring_hint(state.plan_base if own.waits.parent else own.base)
     if tip is None:
         raise RefConflict(f"{branch} is gone; nothing was rebased", restoring)
     check_not_merged(repo, session.remote, state)
@@ -68,7 +68,7 @@ def rebase_run(session: Session, trust: Trust, reporter: Reporter, tip: Oid | No
 def move_base(session: Session, reporter: Reporter, base: Oid, then: Sequence[Fact]) -> None:
     """Put the run's own change on `base`, and record `then` along with that."""
     repo, tree = session.repo, session.repo.objects.commit(base).tree
-    if session.head.prediction and repo.objects.commit(session.head.base).tree != tree:
+    if session.head.waits.prediction and repo.objects.commit(session.head.base).tree != tree:
         session.append(PredictionDropped())
     state, head = session.state, session.head
     session.pin(lambda: base)

@@ -48,15 +48,15 @@ def follow_parent(
     """
     repo, state = session.repo, session.state.without_prediction()
     head = state.head
-    assert head.stacked_on is not None
-    parent = find_parent(session.runs, session.remote, head.stacked_on.run)
+    assert head.waits.parent is not None
+    parent = find_parent(session.runs, session.remote, head.waits.parent.run)
     target = Branch(repo, session.remote, target_branch(state.plan) or "")
     if parent and is_on_its_target(parent):
         if target.holds(parent.head.candidate, tip := target.tip()):
             return rebase_run(session, trust, reporter, tip)
     elif parent and parent.head.can_go_on:
         stacked = stacked_on(session.runs, trust, session.remote, parent, head.base)
-        if _is_known(stacked, head) and not session.head.prediction:
+        if _is_known(stacked, head) and not session.head.waits.prediction:
             return False
         if stacked.base == head.base:
             session.append(*reopening(state), stacked)
@@ -64,7 +64,7 @@ def follow_parent(
             move_base(session, reporter, stacked.base, [stacked])
         return True
     if leave_if_gone:
-        reporter.warning(f"the run goes on without run {head.stacked_on.run}")
+        reporter.warning(f"the run goes on without run {head.waits.parent.run}")
         return rebase_run(session, trust, reporter)
     raise _gone(session.runs, state, parent, target)
 
@@ -72,14 +72,14 @@ def follow_parent(
 def has_parent_moved(runs: Runs, trust: Trust, remote: Remote | None, state: State) -> bool:
     """Whether `follow_parent` has anything to do. This takes no lease."""
     head = state.head
-    parent = head.stacked_on and find_parent(runs, remote, head.stacked_on.run)
+    parent = head.waits.parent and find_parent(runs, remote, head.waits.parent.run)
     if not parent or is_on_its_target(parent) or not parent.head.can_go_on:
         return True
     return not _is_known(stacked_on(runs, trust, remote, parent, head.base), head)
 
 
 def _is_known(stacked: RunStacked, head: Head) -> bool:
-    return (stacked.base, Parent(stacked.run, stacked.stage)) == (head.base, head.stacked_on)
+    return (stacked.base, Parent(stacked.run, stacked.stage)) == (head.base, head.waits.parent)
 
 
 def find_parent(runs: Runs, remote: Remote | None, run_id: str) -> State | None:
@@ -109,7 +109,7 @@ def _stage(runs: Runs, trust: Trust, remote: Remote | None, parent: State) -> Pa
             check_gate(runs.repo, remote, trust, state, step_after_approval(state.plan))
         except GateFailed:
             stages.add("unapproved")
-        if (below := state.head.stacked_on) is None:
+        if (below := state.head.waits.parent) is None:
             break
         lower = find_parent(runs, remote, below.run)
         tree = runs.repo.objects.commit(state.head.base).tree
@@ -127,8 +127,8 @@ def _stage(runs: Runs, trust: Trust, remote: Remote | None, parent: State) -> Pa
 
 
 def _gone(runs: Runs, state: State, parent: State | None, target: Branch) -> RefConflict:
-    assert state.head.stacked_on is not None
-    name = parent.head.id if parent else state.head.stacked_on.run
+    assert state.head.waits.parent is not None
+    name = parent.head.id if parent else state.head.waits.parent.run
     if parent is None:
         hint = Hint("where it was sealed", f"git foundry share {name}")
         return parent_gone(state, name, "is not here", hint)

@@ -53,7 +53,9 @@ def entry_for(history: History) -> tuple[State, Addition]:
     if gate_passes and head.tree and head.candidate != head.base:
         change = head.base, head.candidate, head.tree
         kept += change[:2]
-    row = Row(head.origin, head.parent, head.seq, head.digest, change, tuple(dict.fromkeys(kept)))
+    row = Row(
+        head.origin, head.start.fork_of, head.seq, head.digest, change, tuple(dict.fromkeys(kept))
+    )
     return state, Addition(head.id, row, files, bytes(events) + compressor.flush())
 
 

@@ -38,7 +38,7 @@ def check_approval(repo: Repo, state: State, step: Checkpoint) -> None:
     if done.approval is None:
         return
     approved = done.approval.request
-    if done.is_spared:
+    if done.is_carried:
         if found := why_not_carried(repo, state, step, approved):
             why = f"the approval at {step.name!r} does not carry to this tree: {some_of(found)}"
             raise GateFailed(why, FSCK_HINT)

@@ -59,7 +59,7 @@ def holds_change(repo: Repo, head: Head, oid: Oid) -> bool:
         return False
     if commit.tree == head.tree or same_patch(repo, head, commit.parents[0], oid):
         return True
-    if head.pushed:  # an earlier version of the pull request would pass the looser tests
+    if head.landing.pushed:  # an earlier version of the pull request would pass the looser tests
         return False
     runs, plans = claims_in(commit.message)
     is_claimed = head.id in runs and head.plan_digest in plans

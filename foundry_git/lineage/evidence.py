@@ -53,7 +53,7 @@ def check_evidence(repo: Repo, state: State, before: str | None) -> None:
         _check_test(repo, state, step)
     for checkpoint in change_checkpoints(state.plan, before=before):
         # A forge may merge the tree onto any base. That is for `verify` to report.
-        if not head.landed or head.steps[checkpoint.name].is_spared:
+        if not head.landed or head.steps[checkpoint.name].is_carried:
             check_approval(repo, state, checkpoint)
     check_protected(repo, state)
 
@@ -98,7 +98,7 @@ def read_test_result(repo: Repo, state: State, name: str) -> TestResult:
 
 
 def _check_test(repo: Repo, state: State, step: Test) -> None:
-    if state.head.steps[step.name].is_spared:
+    if state.head.steps[step.name].is_skipped:
         if not may_skip(repo, state, step):
             raise GateFailed(f"test {step.name!r} was skipped, but the change needs it", FSCK_HINT)
         return

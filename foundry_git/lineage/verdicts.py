@@ -273,7 +273,7 @@ def _chain(final: State, gate_pass: GatePass, signers: dict[str, list[str]]) -> 
         base=head.base,
         tree=head.tree,
         tests=[
-            Tested(s.name, done.test_result_digest, done.is_spared)
+            Tested(s.name, done.test_result_digest, done.is_skipped)
             for s, done in steps
             if isinstance(s, Test)
         ],
@@ -283,7 +283,7 @@ def _chain(final: State, gate_pass: GatePass, signers: dict[str, list[str]]) -> 
                 done.approval.request.digest,
                 done.approval.by,
                 signers[s.name][-1] if s.name in signers else None,
-                done.approval.request.tree if done.is_spared else None,
+                done.approval.request.tree if done.is_carried else None,
                 tuple(signers.get(s.name, ())),
             )
             for s, done in steps

@@ -1,5 +1,7 @@
 """The rules for a candidate that is rebased or set by a person: when, and what that undoes."""
 
+from msgspec.structs import replace
+
 from foundry_git.base.errors import FoundryError, Hint, ProfileChanged, Usage, require
 from foundry_git.base.ids import Oid
 from foundry_git.plan.events import RunReopened
@@ -36,7 +38,7 @@ class RunRebased(PlanFact, frozen=True):
         require(
             head.candidate != head.base or self.candidate == self.base, "only work makes a change"
         )
-        head.base, head.stacked_on = self.base, None
+        head.base, head.waits = self.base, replace(head.waits, parent=None)
         state.set_candidate(self.candidate, self.tree)
         head.forgive_failures()
         if self.conflict is not None:
@@ -59,10 +61,10 @@ class BaseReplaced(PlanFact, frozen=True):
         require(not head.is_fixed and not state.plan.is_external, "the base is fixed by now")
         was_empty, is_empty = head.candidate == head.base, self.candidate == self.base
         require(was_empty == is_empty, "only work makes a change")
-        if head.prediction:
+        if head.waits.prediction:
             head.forgive_failures()
         head.base, head.candidate = self.base, self.candidate
-        head.prediction = head.stacked_on = None
+        head.waits = replace(head.waits, parent=None, prediction=None)
 
 
 class CandidateSet(PlanFact, frozen=True):
@@ -83,9 +85,9 @@ class CandidateSet(PlanFact, frozen=True):
         state.set_candidate(self.candidate, self.tree)
         head.forgive_failures()
         if event.token == 0:
-            head.source = self.source
-        if head.pushed:  # it may be what someone has pushed to the pull request
-            head.pushed = (*head.pushed[-7:], self.source)
+            head.start = replace(head.start, source=self.source)
+        if head.landing.pushed:  # it may be what someone has pushed to the pull request
+            head.landing = replace(head.landing, pushed=(*head.landing.pushed[-7:], self.source))
 
 
 class MessageSet(PlanFact, frozen=True):
@@ -96,7 +98,7 @@ class MessageSet(PlanFact, frozen=True):
 
     def apply(self, state: State, event: Event) -> None:
         require(not state.head.is_fixed, "the candidate is fixed by now")
-        state.head.message = self.message
+        state.head.work = replace(state.head.work, message=self.message)
 
 
 class CandidateReworded(PlanFact, frozen=True):
@@ -111,7 +113,8 @@ class CandidateReworded(PlanFact, frozen=True):
         head = state.head
         require(not head.is_fixed and head.candidate != head.base, "there is no commit to reword")
         head.candidate = self.candidate
-        head.ready_to_land = self.candidate if self.for_landing else None
+        final = self.candidate if self.for_landing else None
+        head.landing = replace(head.landing, final_commit=final)
 
 
 class PlanRechecked(PlanFact, frozen=True):
@@ -123,7 +126,7 @@ class PlanRechecked(PlanFact, frozen=True):
 
     def apply(self, state: State, event: Event) -> None:
         require(self.base == state.head.base, "it is not the run's base")
-        state.head.plan_base = self.base
+        state.head.landing = replace(state.head.landing, plan_base=self.base)
 
 
 class ConflictMarked(PlanFact, frozen=True):
@@ -139,17 +142,18 @@ class ConflictMarked(PlanFact, frozen=True):
     def apply(self, state: State, event: Event) -> None:
         head = state.head
         require(not head.is_fixed, "the candidate is fixed by now")
-        earlier = head.conflict or Conflict([], [], None)
+        earlier = head.work.conflict or Conflict([], [], None)
         paths = sorted({*earlier.paths, *self.paths})
-        head.conflict = Conflict(paths, [*earlier.labels, *self.labels], head.tree)
+        conflict = Conflict(paths, [*earlier.labels, *self.labels], head.tree)
+        head.work = replace(head.work, conflict=conflict)
 
 
 class ConflictSettled(PlanFact, frozen=True):
     type = "conflict.settled"
 
     def apply(self, state: State, event: Event) -> None:
-        require(state.head.conflict, "there is no conflict")
-        state.head.conflict = None
+        require(state.head.work.conflict, "there is no conflict")
+        state.head.work = replace(state.head.work, conflict=None)
 
 
 def takes_a_change(plan: Plan) -> bool:

@@ -1,5 +1,7 @@
 """The events of a plan that belong to no one kind of step."""
 
+from msgspec.structs import replace
+
 from foundry_git.base.errors import require
 from foundry_git.base.ids import Name, Oid
 from foundry_git.plan.state import PlanFact, State
@@ -15,8 +17,11 @@ class RunForked(PlanFact, frozen=True):
     parent: Name
 
     def apply(self, state: State, event: Event) -> None:
-        require(event.token == 0 and not state.head.parent, "a run gets its parent as it is sealed")
-        state.head.parent = self.parent
+        require(
+            event.token == 0 and not state.head.start.fork_of,
+            "a run gets its parent as it is sealed",
+        )
+        state.head.start = replace(state.head.start, fork_of=self.parent)
 
 
 class StepStarted(PlanFact, frozen=True):
@@ -28,7 +33,9 @@ class StepStarted(PlanFact, frozen=True):
     def apply(self, state: State, event: Event) -> None:
         step, done = state.step(self.step, Step)
         require(not step.is_gated, "that step is reserved or requested, not started")
-        require(not (state.head.prediction and step.changes_candidate), "its base is predicted")
+        require(
+            not (state.head.waits.prediction and step.changes_candidate), "its base is predicted"
+        )
         require(self.attempt == done.attempts + 1, "attempts rise by one")
         require(done.status != "succeeded", "a step that has succeeded does not start again")
         require(
@@ -62,7 +69,7 @@ class StepFailed(PlanFact, frozen=True):
         done.status = "failed"
         if step.acts_outside:
             done.retries = 0
-        if not state.head.prediction:  # there it is not yet the run's fault
+        if not state.head.waits.prediction:  # there it is not yet the run's fault
             state.head.problem = state.head.problem or self.problem
 
 
@@ -84,7 +91,7 @@ class RebaseChosen(PlanFact, frozen=True):
     type = "rebase.chosen"
 
     def apply(self, state: State, event: Event) -> None:
-        state.head.rebases = True
+        state.head.landing = replace(state.head.landing, rebases=True)
 
 
 ALWAYS_REBASE = RebaseChosen()

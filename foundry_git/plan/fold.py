@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from foundry_git.base import codec, limits
 from foundry_git.base.errors import FSCK_HINT, Integrity, require
@@ -45,8 +46,8 @@ def _start_attempt(state: State, key: str) -> Step:
     step, done = state.step(key, Step)
     require(step.acts_outside, f"the plan has no such step {key!r}")
     require_gate(state, step.name)
-    require(not state.head.stacked_on, "its base has not landed")
-    require(not (state.head.landed and state.head.is_held), "an earlier landing has its turn")
+    require(not state.head.waits.parent, "its base has not landed")
+    require(not (state.head.landed and state.head.waits.is_held), "an earlier landing has its turn")
     done.status = "running"
     done.attempts += 1
     if isinstance(step, Effect) and step.retries:
@@ -81,7 +82,7 @@ def check_plan(plan: Plan) -> None:
 
 
 class PlanFold(Fold[Head, State]):
-    layout = 9
+    layout = 10
     head_type = Head
 
     def first_state(self, sealed: RunSealed, fields: dict[str, Any]) -> State:
@@ -97,7 +98,7 @@ class PlanFold(Fold[Head, State]):
     def before_progress(self, state: State, fact: Fact) -> None:
         head = state.head
         require(not head.is_closed, "the run has moved to another host")
-        if head.prediction and not (isinstance(fact, PlanFact) and fact.keeps_prediction):
+        if head.waits.prediction and not (isinstance(fact, PlanFact) and fact.keeps_prediction):
             head.drop_prediction()
 
     def after(self, state: State, fact: Fact) -> None:
@@ -118,7 +119,7 @@ def _read_disguised(state: State, fact: Fact) -> None:
         case LeaseReleased():  # `run.arrived`
             state.head.is_closed = False
         case Custom(name="x.foundry.rebase") if not state.plan.is_external:  # `rebase.chosen`
-            state.head.rebases = True
+            state.head.landing = replace(state.head.landing, rebases=True)
 
 
 def _move_steps(state: State, fact: Fact) -> None:
@@ -149,10 +150,10 @@ def _finish(state: State, fact: RunFinished) -> None:
     head = state.head
     if fact.status == "succeeded":
         require_gate(state, None)
-        require(not head.stacked_on, "its base has not landed")
+        require(not head.waits.parent, "its base has not landed")
     if fact.status == "failed":
         require(head.problem, "no step has failed")
-    head.request = head.question = None
+    head.request, head.work = None, replace(head.work, question=None)
     for step in state.plan.steps:
         done = head.steps[step.name]
         # A landing that awaits its merge has happened, so it must not look interrupted.

@@ -95,10 +95,15 @@ class StepState(Struct, omit_defaults=True):
     made_for: Oid | None = None
     #: An approval that a new candidate has withdrawn. It may yet be carried.
     earlier_approval: Approval | None = None
-    #: Its approval was carried, or its test skipped. The gate works that out again.
-    is_spared: bool = False
+    is_carried: bool = False  # its approval is of an earlier tree. The gate checks that again
+    is_skipped: bool = False  # the change touches none of the test's paths. The gate checks too
+    predecessor: Digest | None = None  # the revision that a publish step must find the latest
     #: A test's failed tries, or an effect's started ones, since it passed or was given up on.
     retries: int = 0
+
+    @property
+    def is_spared(self) -> bool:  # TEMPORARY
+        return self.is_carried or self.is_skipped
 
     def copy(self) -> "StepState":
         return replace(self, feedback=[*self.feedback])
@@ -120,35 +125,129 @@ class Prediction(Struct, frozen=True):
     steps: dict[str, StepState]
 
 
+# The parts of a head are frozen, so that its copies, and all runs that use none, can share them.
+
+
+class StartState(Struct, frozen=True, omit_defaults=True):
+    """What the run was started from, besides its base."""
+
+    fork_of: str | None = None
+    after: str | None = None  # the run that --after named
+    source: Oid | None = None  # the commit whose change it started with
+
+
+class WorkState(Struct, frozen=True, omit_defaults=True):
+    """What goes with the candidate while it is being worked on."""
+
+    message: str | None = None  # a person's own, for the commit
+    ignored: tuple[str, ...] = ()  # new files that work left out of the candidate
+    conflict: Conflict | None = None
+    question: str | None = None  # of the work step that is waiting
+
+
+class LandingState(Struct, frozen=True, omit_defaults=True):
+    """How far the candidate is on its way to the target branch."""
+
+    is_done: bool = False
+    final_commit: Oid | None = None  # the candidate, once its hooks have run and it is signed
+    #: Where the plan was last found unchanged, if that is not the sealed base.
+    plan_base: Oid | None = None
+    rebases: bool = False  # a person asked for --rebase, once and for all
+    was_in_queue: bool = False
+    #: While its pull request is being changed: the commits that the branch may be replaced at.
+    pushed: tuple[Oid, ...] = ()
+
+
+class Waits(Struct, frozen=True, omit_defaults=True):
+    """What the run waits for in other runs. Several can hold at once, as for a queued stack."""
+
+    parent: Parent | None = None  # the run that it builds on, until that has landed
+    prediction: Prediction | None = None  # it is being tested on the runs ahead of it in the queue
+    lands_after: str | None = None  # the run that the queue landed before it
+    is_held: bool = False  # its steps after landing wait for that run to end
+
+    @property
+    def run(self) -> str | None:
+        """Return the run that this one comes after: its parent, or else the earlier landing."""
+        return self.parent.run if self.parent else self.lands_after
+
+
 class Head(CoreHead, kw_only=True):
     """Where a run stands in its plan. `tree` is the candidate's."""
 
     candidate: Oid  # the base, until a work step changes something
+    steps: dict[str, StepState] = field(default_factory=dict)
+    request: Request | None = None  # of the checkpoint that is waiting
+    problem: Problem | None = None  # why the run failed, or is about to
     remote: str | None = None
     is_closed: bool = False  # it is on its way to `remote`, from another host
-    landed: bool = False
-    steps: dict[str, StepState] = field(default_factory=dict)
-    predecessors: dict[str, Digest | None] = field(default_factory=dict)
-    request: Request | None = None
-    problem: Problem | None = None  # why the run failed, or is about to
-    conflict: Conflict | None = None
-    question: str | None = None  # of the work step that is waiting
-    ignored: tuple[str, ...] = ()  # new files that work left out of the candidate
-    parent: str | None = None  # the run that this one is a fork of
-    source: Oid | None = None  # the commit whose change it started with
-    message: str | None = None  # a person's own, for the commit
-    ready_to_land: Oid | None = None  # the candidate, once its hooks have run and it is signed
-    #: Where the plan was last found unchanged, if that is not the sealed base.
-    plan_base: Oid | None = None
-    rebases: bool = False  # a person asked for --rebase, once and for all
-    started_after: str | None = None  # the run that --after named
-    stacked_on: Parent | None = None  # until that run has landed
-    prediction: Prediction | None = None
-    was_in_queue: bool = False
-    lands_after: str | None = None  # the run that the queue landed before it
-    is_held: bool = False  # its steps after landing wait for that run to end
-    #: While its pull request is being changed: the commits that the branch may be replaced at.
-    pushed: tuple[Oid, ...] = ()
+    start: StartState = StartState()
+    work: WorkState = WorkState()
+    landing: LandingState = LandingState()
+    waits: Waits = Waits()
+
+    # TEMPORARY, until every reader uses the parts
+    @property
+    def parent(self) -> str | None:
+        return self.start.fork_of
+
+    @property
+    def started_after(self) -> str | None:
+        return self.start.after
+
+    @property
+    def source(self) -> Oid | None:
+        return self.start.source
+
+    @property
+    def message(self) -> str | None:
+        return self.work.message
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        return self.work.ignored
+
+    @property
+    def conflict(self) -> Conflict | None:
+        return self.work.conflict
+
+    @property
+    def question(self) -> str | None:
+        return self.work.question
+
+    @property
+    def rebases(self) -> bool:
+        return self.landing.rebases
+
+    @property
+    def pushed(self) -> tuple[Oid, ...]:
+        return self.landing.pushed
+
+    @property
+    def was_in_queue(self) -> bool:
+        return self.landing.was_in_queue
+
+    @property
+    def stacked_on(self) -> Parent | None:
+        return self.waits.parent
+
+    @property
+    def prediction(self) -> Prediction | None:
+        return self.waits.prediction
+
+    @property
+    def lands_after(self) -> str | None:
+        return self.waits.lands_after
+
+    @property
+    def is_held(self) -> bool:
+        return self.waits.is_held
+
+    # END TEMPORARY
+
+    @property
+    def landed(self) -> bool:
+        return self.landing.is_done
 
     @property
     def can_go_on(self) -> bool:
@@ -165,7 +264,7 @@ class Head(CoreHead, kw_only=True):
 
     def has_conflict_for(self, step: str) -> bool:
         """Whether that step has yet to answer the open conflict."""
-        return bool(self.conflict) and any(
+        return bool(self.work.conflict) and any(
             f.reason == "conflict" for f in self.steps[step].feedback
         )
 
@@ -175,18 +274,17 @@ class Head(CoreHead, kw_only=True):
 
     def drop_prediction(self) -> None:
         """Go back to its own base and candidate, with the evidence that they had."""
-        if before := self.prediction:
+        if before := self.waits.prediction:
             self.base, self.candidate, self.tree = before.base, before.candidate, before.tree
             self.steps = {
                 name: replace(done.copy(), attempts=self.steps[name].attempts)
                 for name, done in before.steps.items()
             }
-            self.prediction = None
+            self.waits = replace(self.waits, prediction=None)
 
     def copy(self) -> Self:
         head = CoreHead.copy(self)
         head.steps = {name: done.copy() for name, done in self.steps.items()}
-        head.predecessors = {**self.predecessors}
         return head
 
     @property
@@ -211,7 +309,7 @@ class Head(CoreHead, kw_only=True):
 
 
 def fork_command(head: Head) -> str:
-    return f"git foundry fork {head.id}" + " --replace" * head.can_go_on
+    return f"git foundry fork {head.id}" + (" --replace" if head.can_go_on else "")
 
 
 #: A trailer on a flush's last commit: "<base> <candidate> <tree>". It only helps to find a run.

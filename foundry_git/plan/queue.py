@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+from msgspec.structs import replace
+
 from foundry_git.base.errors import require
 from foundry_git.base.ids import Name, Oid
 from foundry_git.plan.head import Prediction
@@ -28,14 +30,15 @@ class BasePredicted(PlanFact, frozen=True):
         head = state.head
         require(not head.is_fixed and land_step(state.plan), "it has no landing ahead of it")
         head.drop_prediction()
-        is_done = not (head.conflict or head.request or has_work_left(head, state.plan.steps))
+        is_done = not (head.work.conflict or head.request or has_work_left(head, state.plan.steps))
         require(is_done, "it is not ready to land")
         require(
             head.candidate != head.base or self.candidate == self.base, "only work makes a change"
         )
         steps = {name: done.copy() for name, done in head.steps.items()}
-        head.prediction = Prediction(head.base, head.candidate, head.tree, steps)
-        head.base, head.was_in_queue = self.base, True
+        own = Prediction(head.base, head.candidate, head.tree, steps)
+        head.base, head.waits = self.base, replace(head.waits, prediction=own)
+        head.landing = replace(head.landing, was_in_queue=True)
         state.set_candidate(self.candidate, self.tree)
 
 
@@ -54,7 +57,8 @@ class LandingOrdered(PlanFact, frozen=True):
     def apply(self, state: State, event: Event) -> None:
         head = state.head
         require(not head.is_fixed and self.after != head.id, "it has landed already")
-        head.lands_after, head.is_held, head.was_in_queue = self.after, bool(self.after), True
+        head.waits = replace(head.waits, lands_after=self.after, is_held=bool(self.after))
+        head.landing = replace(head.landing, was_in_queue=True)
 
 
 class HoldLifted(PlanFact, frozen=True):
@@ -62,8 +66,8 @@ class HoldLifted(PlanFact, frozen=True):
     by: str | None  # the person who would not wait
 
     def apply(self, state: State, event: Event) -> None:
-        require(state.head.landed and state.head.is_held, "nothing is held")
-        state.head.is_held = False
+        require(state.head.landed and state.head.waits.is_held, "nothing is held")
+        state.head.waits = replace(state.head.waits, is_held=False)
 
 
 def queue_step(plan: Plan) -> Land | None:
@@ -76,7 +80,7 @@ def is_queued(state: State) -> bool:
     """Whether its work was done and approved, so that only the moving target can set it back."""
     plan, head = state.plan, state.without_prediction().head
     land = queue_step(plan)
-    if land is None or head.outcome or head.request or head.question:
+    if land is None or head.outcome or head.request or head.work.question:
         return False
     if head.is_fixed:
         return head.landed or land.name in head.reserved
@@ -92,7 +96,7 @@ def is_queued(state: State) -> bool:
 def needs_repair(state: State) -> bool:
     """Whether an agent or a person has to work on it. A build that is due again is no repair."""
     head = state.head
-    return bool(head.conflict) or any(done.feedback for done in head.steps.values())
+    return bool(head.work.conflict) or any(done.feedback for done in head.steps.values())
 
 
 def queued_at(state: State) -> datetime:
@@ -112,13 +116,7 @@ def in_landing_order(states: list[State]) -> list[State]:
         name: str | None = state.head.id
         while name in by_id and name not in ordered and name not in chain:
             head = chain.setdefault(name, by_id[name]).head
-            name = (
-                head.stacked_on.run
-                if head.stacked_on
-                else head.lands_after
-                if head.is_fixed
-                else None
-            )
+            name = head.waits.run if head.waits.parent or head.is_fixed else None
         ordered |= reversed(chain.items())
     return list(ordered.values())
 

@@ -25,18 +25,18 @@ def next_action(plan: Plan, head: Head) -> Action:
         return Action("nothing")
     if head.problem:
         return Action("fail")
-    if head.conflict and not any(step.changes_candidate for step in plan.steps):
+    if head.work.conflict and not any(step.changes_candidate for step in plan.steps):
         return Action("await-edit")
     # Nothing can be tested or approved with marks in it, so the work that settles them goes first.
     told = [step for step in plan.steps if head.has_conflict_for(step.name)]
     due = told or plan.steps
-    if head.question:
+    if head.work.question:
         due = [
             s for s in plan.steps if s.changes_candidate and head.steps[s.name].status == "waiting"
         ]
     step = next((step for step in due if not head.has_succeeded(step.name)), None)
     if step is None:
-        return Action("await-parent" if head.stacked_on else "succeed")
+        return Action("await-parent" if head.waits.parent else "succeed")
     if head.steps[step.name].status == "waiting":
         return Action(step.awaits, (step,))
     if _is_held_back(head, step):
@@ -51,13 +51,13 @@ def next_action(plan: Plan, head: Head) -> Action:
 
 def _is_held_back(head: Head, step: Step) -> bool:
     """Whether the step must wait for another run."""
-    if head.prediction:
+    if head.waits.prediction:
         return step.acts_outside or head.steps[step.name].status == "failed"
-    if parent := head.stacked_on:
+    if parent := head.waits.parent:
         has_secrets = isinstance(step, CommandStep) and bool(step.secrets)
         is_early = parent.stage == "working" or (has_secrets and parent.stage != "approved")
         return step.acts_outside or is_early
-    return head.landed and head.is_held and step.acts_outside
+    return head.landed and head.waits.is_held and step.acts_outside
 
 
 def resume_command(state: State) -> str:
@@ -85,8 +85,8 @@ def gate_gap(state: State, before: str | None) -> str | None:
 
     This is the half of the gate that needs no repository. `lineage.gate` reads the evidence itself.
     """
-    if state.head.conflict:
-        return f"the conflict in {some_of(state.head.conflict.paths)} is not settled"
+    if state.head.work.conflict:
+        return f"the conflict in {some_of(state.head.work.conflict.paths)} is not settled"
     return next(filter(None, (step.gap(state.head) for step in state.plan.before(before))), None)
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from foundry_git.base.errors import Hint, RefConflict, require
 from foundry_git.base.ids import Name, Oid
 from foundry_git.base.text import some_of
@@ -30,9 +32,9 @@ class RunStacked(PlanFact, frozen=True):
         require(self.run != head.id, "a run cannot build on itself")
         if event.token == 0 and head.candidate == head.base:
             head.base, head.candidate, head.tree = self.base, self.base, self.tree
-            head.started_after = self.run
+            head.start = replace(head.start, after=self.run)
         require(self.base == head.base, "it is not the run's base")
-        head.stacked_on = Parent(self.run, self.stage)
+        head.waits = replace(head.waits, parent=Parent(self.run, self.stage))
 
 
 def is_on_its_target(state: State) -> bool:
@@ -46,8 +48,8 @@ def is_on_its_target(state: State) -> bool:
 def stage_of(state: State) -> ParentStage:
     """How far a run that has not landed has come, for those that build on it."""
     plan, head = state.plan, state.head
-    above = head.stacked_on.stage if head.stacked_on else "approved"
-    if head.conflict or has_work_left(head, plan.steps) or above == "working":
+    above = head.waits.parent.stage if head.waits.parent else "approved"
+    if head.work.conflict or has_work_left(head, plan.steps) or above == "working":
         return "working"
     return "unapproved" if gate_gap(state, step_after_approval(plan)) else above
 
@@ -64,14 +66,14 @@ def awaited_run(state: State) -> str:
     """In words: what a run whose next action is "await-parent" is waiting for."""
     head = state.head
     if head.landed:
-        return f"run {head.lands_after}, which landed before it, to end"
-    if head.prediction or not head.stacked_on:
+        return f"run {head.waits.lands_after}, which landed before it, to end"
+    if head.waits.prediction or not head.waits.parent:
         return "the runs ahead of it in the queue"
     steps = next_action(state.plan, head).steps
     if steps and not steps[0].acts_outside:
-        what = "finish its work" if head.stacked_on.stage == "working" else "be approved"
-        return f"run {head.stacked_on.run} to {what}"
-    return f"run {head.stacked_on.run} to land"
+        what = "finish its work" if head.waits.parent.stage == "working" else "be approved"
+        return f"run {head.waits.parent.run} to {what}"
+    return f"run {head.waits.parent.run} to land"
 
 
 def forks_in_its_place(every_fork: Iterable[Head], run_id: str) -> list[str]:
@@ -81,9 +83,9 @@ def forks_in_its_place(every_fork: Iterable[Head], run_id: str) -> list[str]:
     """
     ended, forks = {run_id}, []
     for head in every_fork:
-        if head.parent in ended and (head.landed or head.can_go_on):
+        if head.start.fork_of in ended and (head.landed or head.can_go_on):
             forks.append(head)
-        elif head.parent in ended:
+        elif head.start.fork_of in ended:
             ended.add(head.id)
     return [head.id for head in forks if head.landed][:1] or [head.id for head in forks]
 

@@ -26,11 +26,11 @@ class State(CoreState[Head]):
     @property
     def plan_base(self) -> Oid:
         """The commit of the target branch that the plan follows from."""
-        return self.head.plan_base or self.plan.sealed_base
+        return self.head.landing.plan_base or self.plan.sealed_base
 
     def without_prediction(self) -> "State":
         """The run as its own work left it, even if a queue was killed while testing it ahead."""
-        if self.head.prediction is None:
+        if self.head.waits.prediction is None:
             return self
         head = self.head.copy()
         head.drop_prediction()

@@ -104,7 +104,7 @@ class _Forgetter:
     def _identify(self) -> Row:
         copies = filter(None, (self._ours, *self._copies.values()))
         entries = self._entries.values() or filter(None, [self._runs.locate(self._id).archived])
-        rows = {Row(head.origin, head.parent) for head, *_ in copies}
+        rows = {Row(head.origin, head.start.fork_of) for head, *_ in copies}
         rows |= {Row(found.row.origin, found.row.parent) for found in entries}
         if not rows:
             raise self._runs.not_found(self._id)

@@ -156,7 +156,7 @@ def other_holders(repo: Repo, run_id: str, holdings: Holdings, copies: Iterable[
     wanted = {oid.encode() for oid in objects}
     for head, journal, _ in copies:
         named = (oid for line in journal.lines() for oid in _QUOTED_OID.findall(line))
-        if head.parent == run_id or not wanted.isdisjoint(named):
+        if head.start.fork_of == run_id or not wanted.isdisjoint(named):
             found.add(head.id)
     for shard in known_shards(repo).values():
         for _, name, row in shard:

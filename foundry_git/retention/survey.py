@@ -75,13 +75,13 @@ class Survey:
                 if run_id not in latest or latest[run_id].seq < head.seq:
                     latest[run_id] = head
         forks = sorted(
-            (head for head in latest.values() if head.parent), key=lambda h: h.created_at
+            (head for head in latest.values() if head.start.fork_of), key=lambda h: h.created_at
         )
         needs: dict[str, str] = {}
         for head in latest.values():
             if head.can_go_on and head.id not in leaving:
                 needed = [
-                    head.parent,
+                    head.start.fork_of,
                     *_parents(head, latest, forks),
                     *_landed_before(head, latest),
                 ]
@@ -126,9 +126,9 @@ class Survey:
 
 def _parents(head: Head, heads: Mapping[str, Head], forks: Sequence[Head]) -> Iterator[str]:
     """Yield the run that it builds on, the forks that may take its place, and those between."""
-    if not head.stacked_on:
+    if not head.waits.parent:
         return
-    yield (parent := head.stacked_on.run)
+    yield (parent := head.waits.parent.run)
     for name in forks_in_its_place(forks, parent):
         while name != parent:
             yield name
@@ -138,9 +138,9 @@ def _parents(head: Head, heads: Mapping[str, Head], forks: Sequence[Head]) -> It
 def _landed_before(head: Head, heads: Mapping[str, Head]) -> set[str]:
     """Return the runs whose steps after landing it waits for, by way of others too."""
     found: set[str] = set()
-    while head.is_held and head.lands_after and head.lands_after not in found:
-        found.add(head.lands_after)
-        head = heads.get(head.lands_after, head)
+    while head.waits.is_held and head.waits.lands_after and head.waits.lands_after not in found:
+        found.add(head.waits.lands_after)
+        head = heads.get(head.waits.lands_after, head)
     return found
 
 

@@ -35,8 +35,8 @@ class Runs(RunStore[Head, State]):
 
     def forks(self) -> list[Head]:
         """List the runs that are forks, the earliest first."""
-        heads = self.ledger.heads_with('"parent":') if self.ledger_path.exists() else []
-        return [head for head in heads if head.parent]
+        heads = self.ledger.heads_with('"fork_of":') if self.ledger_path.exists() else []
+        return [head for head in heads if head.start.fork_of]
 
     def not_found(self, run_id: str) -> FoundryError:
         found = self.locate(run_id)

@@ -162,7 +162,7 @@ class _Landing:
             head = self._states[run_id].without_prediction().head
             paths = self._runs.repo.changed_paths(head.base, head.candidate)
             if not taken.isdisjoint(paths) or (
-                head.stacked_on and head.stacked_on.run in now + later
+                head.waits.parent and head.waits.parent.run in now + later
             ):
                 later.append(run_id)
             else:
@@ -172,7 +172,7 @@ class _Landing:
 
     def _able_to_land(self, run_ids: list[str]) -> list[str]:
         """A run that is still on its parent has no line to join: that one would be in it."""
-        return [n for n in run_ids if self._is_open(n) and not self._states[n].head.stacked_on]
+        return [n for n in run_ids if self._is_open(n) and not self._states[n].head.waits.parent]
 
     def _together(
         self, run_ids: list[str], course: Callable[[QueueLine, Position, Context], Fact]

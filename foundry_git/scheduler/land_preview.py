@@ -67,10 +67,10 @@ def _fate(
         return f"stops: {branch} is gone", None
     if needs_repair(state):
         return "steps out: it is being repaired", None
-    if head.stacked_on and head.stacked_on.run not in ahead:
-        parent = find_parent(runs, branch.remote, head.stacked_on.run)
+    if head.waits.parent and head.waits.parent.run not in ahead:
+        parent = find_parent(runs, branch.remote, head.waits.parent.run)
         if not (parent and is_on_its_target(parent)):
-            return f"steps out: run {head.stacked_on.run} has not landed", None
+            return f"steps out: run {head.waits.parent.run} has not landed", None
     tree, obstacle = forecast(runs.repo, state, top, own=own_change(runs, state))
     if obstacle:
         return f"steps out: {obstacle}", None

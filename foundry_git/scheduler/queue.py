@@ -65,7 +65,7 @@ def repair(line: QueueLine, position: Position, context: Context) -> Fact:
     position.interrupt = context.supervisors.interrupt
     line.check_going()
     line.decide(position, None, None, "in repair")
-    if context.head.stacked_on:
+    if context.head.waits.parent:
         follow_parent(session, context.trust, context.reporter)
     elif not rebase_refusal(session.state):
         rebase_run(session, context.trust, context.reporter)
@@ -75,7 +75,7 @@ def repair(line: QueueLine, position: Position, context: Context) -> Fact:
 def _test_ahead(line: QueueLine, position: Position, context: Context, ahead: Offer) -> bool:
     """Decide what the run adds to `ahead`, and test that. False if it failed there."""
     session, own = context.session, context.session.state.without_prediction()
-    parent = own.head.stacked_on
+    parent = own.head.waits.parent
     if own.head.is_fixed or has_work_left(own.head, own.plan.steps):
         line.wait_for_the_front(position)
         return True
@@ -147,7 +147,7 @@ def _land(line: QueueLine, position: Position, context: Context, failed_on: Oid 
 
 
 def _why_it_steps_out(context: Context, tip: Oid, failed_on: Oid | None) -> str | None:
-    if (parent := context.head.stacked_on) and not _parent_has_landed(context, tip):
+    if (parent := context.head.waits.parent) and not _parent_has_landed(context, tip):
         return f"run {parent.run} has not landed"
     if _tree(context, tip) == failed_on:
         return "it did not pass on this base"
@@ -156,7 +156,7 @@ def _why_it_steps_out(context: Context, tip: Oid, failed_on: Oid | None) -> str 
 
 
 def _parent_has_landed(context: Context, tip: Oid | None = None) -> bool:
-    session, stacked = context.session, context.head.stacked_on
+    session, stacked = context.session, context.head.waits.parent
     parent = stacked and find_parent(session.runs, session.remote, stacked.run)
     if not (parent and is_on_its_target(parent)):
         return False

@@ -196,7 +196,7 @@ def _is_worth_a_lease(opened: Opened, how: Drive) -> bool:
         return False
     if how.rebase and how.keep_rebasing and not always_rebases(state):
         return True
-    if head.stacked_on:
+    if head.waits.parent:
         trust = Trust(runs, remote, branches=how.trust_branches, plan_digest=how.trust_plan)
         if has_parent_moved(runs, trust, remote, state):
             return True
@@ -236,7 +236,7 @@ def _other_ways(repo: Repo, state: State) -> list[Hint]:
         why = "a run keeps the profile that it started with; for yours"
         return [*hints, Hint(why, fork_command(head))]
     land = land_step(state.plan)
-    if head.conflict or (land and head.steps[land.name].status == "failed"):
+    if head.work.conflict or (land and head.steps[land.name].status == "failed"):
         return hints
     return [
         *hints,

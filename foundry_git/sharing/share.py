@@ -35,7 +35,7 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
         remote = deciding_remote(runs.repo, state.head, remote_name)
     else:
         remote = default_remote(runs.repo, remote_name, pushing=True)
-    parent = state.head.stacked_on and runs.find(state.head.stacked_on.run)
+    parent = state.head.waits.parent and runs.find(state.head.waits.parent.run)
     if parent and not (parent.head.remote or state.head.remote or parent.head.landed):
         raise not_shared(run_id, parent, remote)
     if restore:

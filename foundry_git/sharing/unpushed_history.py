@@ -34,7 +34,7 @@ def check_run_can_go(runs: Runs, state: State, remote: Remote) -> None:
     head = state.without_prediction().head
     # A candidate that has landed here, and become a base, is a commit on the user's branch.
     on_a_branch = {state.plan.sealed_base}
-    if not (head.stacked_on or head.landed):
+    if not (head.waits.parent or head.landed):
         on_a_branch.add(head.base)
     check_pushed(remote, state.plan, named, but=candidates - on_a_branch)
 
@@ -92,7 +92,7 @@ def _candidates_around(runs: Runs, first: State) -> set[Oid]:
     found, seen, todo = set[Oid](), {first.head.id}, [first]
     while todo:
         state = todo.pop()
-        others = {state.head.parent}
+        others = {state.head.start.fork_of}
         for fact in _facts(runs, state):
             if isinstance(fact, RunStacked | BasePredicted):
                 others.add(fact.run)

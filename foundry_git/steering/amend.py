@@ -110,14 +110,16 @@ def _facts(runs: Runs, state: State, edit: _Edit | None, message: str | None) ->
     before = wording_of(repo, state)
     wording = _with_commits(before, edit) if edit else before
     facts: list[Fact] = []
-    if message is not None and (message != head.message or wording != before):
+    if message is not None and (message != head.work.message or wording != before):
         wording, facts = reworded(wording, message), [MessageSet(message)]
-    elif head.message and wording != before:  # or a fork would go back to the earlier one
+    elif head.work.message and wording != before:  # or a fork would go back to the earlier one
         facts = [MessageSet(wording.message)]
     refuse_secrets(repo, state.plan, head.base, tree, wording.message if wording != before else "")
     write = partial(write_candidate, repo, head.id, head.plan_digest, tree, head.base)
     # A conflict that has no marks may be right as it is.
-    is_settling = head.conflict or (head.pushed and edit and edit.commit not in head.pushed)
+    is_settling = head.work.conflict or (
+        head.landing.pushed and edit and edit.commit not in head.landing.pushed
+    )
     if edit is None or (tree == head.tree and not (is_settling and message is None)):
         if (facts or wording != before) and head.candidate != head.base:
             facts.append(CandidateReworded(write(wording), for_landing=False))
@@ -133,8 +135,8 @@ def _facts(runs: Runs, state: State, edit: _Edit | None, message: str | None) ->
     authors += [repo.stamp("AUTHOR")] if edit.checkout else []
     candidate = write(with_co_authors(wording, authors))
     facts.append(CandidateSet(candidate, tree, edit.commit, str(repo.identity)))
-    if head.conflict:
-        if marks := marks_left(repo, head.base, candidate, head.conflict.labels):
+    if head.work.conflict:
+        if marks := marks_left(repo, head.base, candidate, head.work.conflict.labels):
             raise GateFailed(
                 f"conflict marks are left in {some_of([*marks.values()])}; nothing was recorded",
                 "settle them, and run the command again",

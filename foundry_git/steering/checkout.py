@@ -50,8 +50,8 @@ def checkout(
     runs.ledger.set_flag(run_id, CHECKOUT, os.fsencode(path).hex())
     if files_of:
         reporter.note("what the failed step had written is there too, as uncommitted changes")
-    if head.conflict:
-        reporter.note(f"settle the conflict in {some_of(head.conflict.paths, 20)}")
+    if head.work.conflict:
+        reporter.note(f"settle the conflict in {some_of(head.work.conflict.paths, 20)}")
     return state, path
 
 

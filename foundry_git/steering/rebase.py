@@ -21,7 +21,7 @@ def rebase(runs: Runs, run_id: str, *, remote: str | None, reporter: Reporter) -
         raise refusal
     with opened.acquire_lease() as session:
         trust = Trust(runs, opened.remote)
-        if parent := session.head.stacked_on:
+        if parent := session.head.waits.parent:
             if not follow_parent(session, trust, reporter, leave_if_gone=True):
                 reporter.note(f"the run follows run {parent.run}, which has nothing newer")
         elif not rebase_run(session, trust, reporter):

@@ -45,7 +45,7 @@ def reply(runs: Runs, run_id: str, message: str, *, remote: str | None) -> State
 
 def _guidance(runs: Runs, state: State, message: str) -> list[Fact]:
     plan, head = state.plan, state.head
-    if head.question:
+    if head.work.question:
         return [WorkReturned((next_action(plan, head).steps[0].name,), "reply", message)]
     if head.request:
         reject = f"git foundry reject {head.id} --request {short(head.request.digest)} -m TEXT"

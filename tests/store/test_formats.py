@@ -158,7 +158,7 @@ def test_only_older_formats_hide_facts_in_other_events(format):
     script = Script(WORK, format=format)
     script.add(Custom("x.foundry.rebase", msgspec.Raw(b"{}")))
     script.add(lease(2, expires_at=datetime(9998, 1, 1, tzinfo=UTC)))
-    assert script.head.rebases == script.head.is_closed == (format < 3)
+    assert script.head.landing.rebases == script.head.is_closed == (format < 3)
     assert not script.add(LeaseReleased()).head.is_closed
 
 

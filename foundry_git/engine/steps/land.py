@@ -58,7 +58,7 @@ def run(context: Context, step: Land) -> None:
     def expected() -> Oid | None:
         if not step.owns_branch:
             return head.base
-        return branch_tip if branch_tip in head.pushed else None
+        return branch_tip if branch_tip in head.landing.pushed else None
 
     def result() -> str:
         return codec.encode({"ref": branch.ref, "commit": context.head.candidate}).decode()
@@ -74,7 +74,7 @@ def run(context: Context, step: Land) -> None:
             checkouts.finish_move(context.repo, branch.ref, old=expected(), new=head.candidate)
         nonlocal branch_tip
         tip = branch_tip = branch.tip()
-        is_to_be_replaced = tip in (head.base, *head.pushed) and tip != head.candidate
+        is_to_be_replaced = tip in (head.base, *head.landing.pushed) and tip != head.candidate
         held = False if is_to_be_replaced else branch.holds(head.candidate, tip)
         if held is None and retrying:
             raise in_doubt(session.head, key, f"; the history of {branch} is missing")
@@ -148,7 +148,7 @@ def _move(context: Context, branch: Branch, expected: Oid | None, retrying: bool
 
 def _conflict(context: Context, branch: Branch, base: Oid | None, tip: Oid | None) -> RefConflict:
     resume = resume_command(context.session.state)
-    if context.head.pushed:
+    if context.head.landing.pushed:
         theirs = f"{branch.remote.name}/{branch.name}" if branch.remote else branch.name
         take = f"git foundry amend {context.run_id} --from {shlex.quote(theirs)} --resume"
         return RefConflict(
@@ -222,7 +222,7 @@ def record_merge(context: Context, step: Land) -> bool:
 def finish_commit(context: Context, step: Land) -> None:
     """Once for each candidate, so that a landing which is tried again asks for no key again."""
     repo, session, head = context.repo, context.session, context.head
-    if head.candidate in (head.base, head.ready_to_land):
+    if head.candidate in (head.base, head.landing.final_commit):
         return
     commit = repo.objects.commit(head.candidate)
     message = _final_message(context, step, commit.message)

@@ -45,7 +45,7 @@ def run(context: Context, step: Publish) -> None:
     record = revisions.describe(
         watched(context.reporter, f"reading {path}", objects.stream(blob), objects.header(blob)[1]),
         path.rpartition("/")[2],
-        expected=head.predecessors.get(step.artifact),
+        expected=head.steps[step.name].predecessor,
         provenance=provenance,
     )
     request = step_request_digest(head, step)

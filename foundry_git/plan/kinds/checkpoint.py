@@ -108,7 +108,7 @@ class Checkpoint(Step, frozen=True):
     def _withdraw(self, head: Head) -> None:
         done = head.steps[self.name]
         done.earlier_approval = done.approval or done.earlier_approval
-        done.status, done.approval, done.is_spared = "pending", None, False
+        done.status, done.approval, done.is_carried = "pending", None, False
         done.signatures = ()
         if head.request and head.request.step == self.name:
             head.request = None
@@ -140,7 +140,7 @@ class Checkpoint(Step, frozen=True):
     def caption(self, head: Head, outcome: str) -> tuple[str, str]:
         if approval := head.steps[self.name].approval:
             outcome = "approved by " + ", ".join(by.partition(" <")[0] for by in approval.approvers)
-            outcome += ", carried" * head.steps[self.name].is_spared
+            outcome += ", carried" * head.steps[self.name].is_carried
         elif head.request and head.request.step == self.name:
             outcome = f"waiting, request {short(head.request.digest)}"
         return super().caption(head, outcome)
@@ -158,7 +158,7 @@ class CheckpointRequested(PlanFact, frozen=True):
         require(self.request == request_for(state, step), "the request is not for this candidate")
         require(self.digest == self.request.digest, "the request does not match its digest")
         done.status, done.attempts, done.approval = "waiting", self.request.attempt, None
-        done.is_spared, done.signatures, state.head.request = False, (), self.request
+        done.is_carried, done.signatures, state.head.request = False, (), self.request
 
 
 class CheckpointSigned(PlanFact, frozen=True):
@@ -214,7 +214,7 @@ class CheckpointCarried(PlanFact, frozen=True):
         assert earlier is not None
         require(not other_outputs(state, step, earlier.request), "the approved outputs differ")
         require_gate(state, step.name)
-        done.status, done.tree, done.is_spared = "succeeded", state.head.tree, True
+        done.status, done.tree, done.is_carried = "succeeded", state.head.tree, True
         done.approval, done.earlier_approval = earlier, None
 
 

@@ -84,7 +84,7 @@ class Land(Step, frozen=True):
 
     def completed(self, head: Head, revision: RevisionLink | None) -> None:
         super().completed(head, revision)
-        head.landed = True
+        head.landing = replace(head.landing, is_done=True)
         if self.merged_into:
             head.steps[self.name].status = "waiting"
 
@@ -94,8 +94,8 @@ class Land(Step, frozen=True):
             return f"waits until {ref} is merged into {self.merged_into}"
         to = "the candidate" if has_work_left(head, earlier) else short(head.candidate)
         then = f", then waits until it is merged into {self.merged_into}" * bool(self.merged_into)
-        if head.pushed:
-            return f"moves {ref} from {short(head.pushed[0])} to {to}{then}"
+        if head.landing.pushed:
+            return f"moves {ref} from {short(head.landing.pushed[0])} to {to}{then}"
         if self.owns_branch:
             return f"creates {ref} at {to}{then}"
         return f"moves {ref} from {short(head.base)} to {to}{then}"
@@ -127,7 +127,8 @@ class RunMerged(PlanFact, frozen=True):
         changed, has_moved = self.tree != head.tree, self.base != head.base
         head.base, head.candidate, head.tree = self.base, self.candidate, self.tree
         for step in state.plan.steps:
-            if changed or (has_moved and head.steps[step.name].is_spared):
+            done = head.steps[step.name]
+            if changed or (has_moved and (done.is_carried or done.is_skipped)):
                 step.candidate_changed(head)
         if changed:
             head.forgive_failures()
@@ -144,7 +145,7 @@ class LandingReopened(PlanFact, frozen=True):
         head, (_, done) = state.head, state.step(self.key, Land)
         require(has_open_pull_request(state), "no landing awaits a merge")
         done.status, done.made_for = "pending", None
-        head.landed, head.pushed = False, (head.candidate,)
+        head.landing = replace(head.landing, is_done=False, pushed=(head.candidate,))
         del state.completed[self.key]
 
 
@@ -155,7 +156,7 @@ def has_open_pull_request(state: State) -> bool:
 
 def always_rebases(state: State) -> bool:
     land = land_step(state.plan)
-    return state.head.rebases or bool(land and land.rebase)
+    return state.head.landing.rebases or bool(land and land.rebase)
 
 
 def land_step(plan: Plan) -> Land | None:

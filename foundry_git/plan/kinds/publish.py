@@ -86,7 +86,7 @@ class Publish(Step, frozen=True):
         done.revision, done.made_for = revision, head.steps[self.producer].made_for
 
     def action(self, head: Head, earlier: Sequence[Step]) -> str:
-        there, before = " on the remote" * bool(head.remote), head.predecessors.get(self.artifact)
+        there, before = " on the remote" * bool(head.remote), head.steps[self.name].predecessor
         after = f", after revision {short(before)}" if before else ""
         return f"publishes {self.source} as artifact {self.artifact}{there}{after}"
 
@@ -116,4 +116,4 @@ class PredecessorSet(PlanFact, frozen=True):
         steps = [s.name for s in state.plan.steps_of(Publish) if s.artifact == self.artifact]
         require(steps, "the plan has no such artifact")
         require(state.head.reserved.keys().isdisjoint(steps), "its publication is in doubt")
-        state.head.predecessors[self.artifact] = self.predecessor
+        state.head.steps[steps[0]].predecessor = self.predecessor

@@ -91,7 +91,7 @@ class Test(CommandStep, frozen=True):
     def candidate_changed(self, head: Head) -> None:
         """It runs again, and what it built is discarded."""
         done = head.steps[self.name]
-        done.status, done.is_spared, done.retries = "pending", False, 0
+        done.status, done.is_skipped, done.retries = "pending", False, 0
         done.made_for = done.outputs = done.test_result = done.test_result_digest = None
 
     def gap(self, head: Head) -> str | None:
@@ -162,7 +162,7 @@ class TestFinished(PlanFact, frozen=True):
             state.record_outputs(step.name, self.outputs)
             return
         done.status = "failed"
-        if head.prediction:  # the fault may be that of a run ahead of it
+        if head.waits.prediction:  # the fault may be that of a run ahead of it
             return
         done.failures += 1
         if done.failures >= step.attempts or (step.repair and head.is_fixed):
@@ -196,5 +196,5 @@ class TestSkipped(PlanFact, frozen=True):
         require(self.tree == head.tree, "it is for another tree")
         require(done.status == "pending" and not done.test_result, "that test has begun")
         require(step.may_start(head, state.plan.before(step.name)), "it is not this step's turn")
-        done.status, done.tree, done.is_spared = "succeeded", self.tree, True
+        done.status, done.tree, done.is_skipped = "succeeded", self.tree, True
         state.record_outputs(step.name, None)

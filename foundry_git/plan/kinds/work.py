@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Annotated
 
+from msgspec.structs import replace
+
 from foundry_git.base.errors import require
 from foundry_git.base.ids import Name, Oid
 from foundry_git.base.text import did_you_mean
@@ -66,7 +68,7 @@ class Work(CommandStep, frozen=True):
         return super().may_start(head, () if head.has_conflict_for(self.name) else earlier)
 
     def waiting_text(self, head: Head) -> str:
-        return f"for an answer at {self.name}" if head.question else super().waiting_text(head)
+        return f"for an answer at {self.name}" if head.work.question else super().waiting_text(head)
 
     def action(self, head: Head, earlier: Sequence[Step]) -> str:
         return "changes the candidate"
@@ -109,10 +111,10 @@ class WorkAsked(PlanFact, frozen=True):
     def apply(self, state: State, event: Event) -> None:
         _, done = state.running(self.step, self.attempt, Work)
         require(not state.head.is_fixed, "the candidate is fixed by now")
-        require(state.head.question is None, "another question is open")
+        require(state.head.work.question is None, "another question is open")
         require(self.question, "the question is empty")
         state.set_candidate(self.candidate, self.tree)
-        done.status, state.head.question = "waiting", self.question
+        done.status, state.head.work = "waiting", replace(state.head.work, question=self.question)
 
 
 class WorkLeftOut(PlanFact, frozen=True):
@@ -124,7 +126,7 @@ class WorkLeftOut(PlanFact, frozen=True):
     paths: tuple[str, ...]  # the first of them; a folder ends in a slash
 
     def apply(self, state: State, event: Event) -> None:
-        state.head.ignored = self.paths
+        state.head.work = replace(state.head.work, ignored=self.paths)
 
 
 class WorkSkipped(PlanFact, frozen=True):
@@ -165,8 +167,8 @@ class WorkReturned(PlanFact, frozen=True):
         for name in self.steps:
             done, text = state.step(name, Work)[1], self.feedback
             if done.status == "waiting" and self.reason == "reply":
-                text = f"You asked:\n{head.question}\n\nThe answer:\n{text}"
-                done.status, head.question = "pending", None
+                text = f"You asked:\n{head.work.question}\n\nThe answer:\n{text}"
+                done.status, head.work = "pending", replace(head.work, question=None)
             elif done.status != "waiting":
                 done.status = "pending"
             done.feedback += [Feedback(text, reason=self.reason)] if text else []
