@@ -1,1 +1,18 @@
-"""The run store: ledger, journal, leases, effects, revisions and sharing."""
+"""The run store. A *run* is a list of events, and its state is computed from them.
+
+The events are kept twice. The *ledger*, a SQLite file, is the commit point. The *journal*, a chain
+of Git commits, is a copy that can travel and outlive the ledger. The store knows nothing of what a
+plan means: a layer above says that, by a subclass of `fold.Fold`.
+
+Read it in this order:
+
+    state, events, effect_events    what a run is, and what may happen to it
+    fold                            the one function that accepts or refuses an event
+    ledger, database, ledger_copy   the commit point
+    journal, flush, pins            the copy in Git
+    runs, recovery                  sealing and finding a run, and mending one copy from the other
+    leases, writer                  who may write: tokens, fencing, and proof of death
+    effects, witness                outside work that is never repeated on a guess
+    revisions, revision_records     named files, published by compare-and-set
+    locations, local_flags          the names of refs and flags
+"""

@@ -30,7 +30,7 @@ REBUILD_HINT = Hint(command=REBUILD_COMMAND)
 LOCAL_DISK_HINT = "keep the ledger on a local disk: git config foundry.home /local/folder"
 
 _PAGE_BYTES, _WAL_PAGES = 2048, 500
-_BEGIN = "BEGIN IMMEDIATE; PRAGMA user_version"
+_BEGIN = "BEGIN IMMEDIATE; PRAGMA data_version"
 _SET_SYNCING = {True: "PRAGMA synchronous = FULL; ", False: "PRAGMA synchronous = NORMAL; "}
 
 _SCHEMA_1 = """
@@ -106,6 +106,7 @@ class Database:
         self._name = str(path)
         self._copy, self._is_read_only, self._is_closed = None, read_only, False
         self._is_syncing: bool | None = None  # None: it is not known
+        self._data_version: int | None = None  # it changes when another connection commits
         self._opened: apsw.Connection | None = None  # None: it is opened at its next use
         with _registering:
             _databases.add(self)
@@ -142,7 +143,7 @@ class Database:
 
     @property
     def _connection(self) -> apsw.Connection:
-        """The connection, opened again if a process fork has closed it. Hold `_turn` for this."""
+        """Return the connection, opening it again after a process fork. Hold `_turn` for this."""
         if self._opened is None and self._copy:
             self._opened = self._fresh_copy(self._copy)
         if self._opened is None:
@@ -156,7 +157,7 @@ class Database:
         return self._opened
 
     def _disconnect(self) -> None:
-        connection, self._opened = self._opened, None
+        connection, self._opened, self._data_version = self._opened, None, None
         if connection is not None:
             with suppress(apsw.Error):
                 connection.close()
@@ -188,7 +189,7 @@ class Database:
 
     @contextmanager
     def transaction(self, *, synced: bool = True) -> Iterator[None]:
-        """Everything inside is on the disk when this ends, or none of it is.
+        """Commit everything inside to the disk, or none of it.
 
         One that is not `synced` survives a kill, and a power cut once a synced one follows it.
         """
@@ -209,13 +210,20 @@ class Database:
         _ = self._connection  # first, since opening it sets how it syncs
         sql = _BEGIN if synced == self._is_syncing else _SET_SYNCING[synced] + _BEGIN
         self._is_syncing = None  # a signal may come in between
-        version = self.value(sql)
+        data_version = self.value(sql)
         self._is_syncing = synced
         self._check_same_file()
-        self._check_version(version)  # a newer Foundry may have migrated it meanwhile
+        if data_version != self._data_version:  # a newer Foundry may have migrated it meanwhile
+            self._check_version(self.value("PRAGMA user_version"))
+            self._data_version = data_version
+
+    def mark(self) -> object:
+        """Return a value that changes with every write, whoever makes it. Ask in a transaction."""
+        connection = self._connection
+        return connection, self._data_version, connection.total_changes()
 
     def check_writable(self) -> None:
-        """Call this before recording anything that is not known elsewhere."""
+        """Refuse a private copy. Call this before recording what is known nowhere else."""
         if self._copy:
             raise StoreIo(
                 f"you may read {self.path.parent} but not write there; nothing was recorded",
@@ -287,7 +295,7 @@ class Database:
             raise StoreIo(f"{self.path} is on a file system without shared memory", LOCAL_DISK_HINT)
 
     def _when_free(self, sql: str) -> Any:
-        """A race for the first switch to WAL fails at once, whatever the busy timeout."""
+        """Run `sql`, trying again: a race to switch to WAL fails despite the busy timeout."""
         for _ in locks.retry_for(locks.BUSY_TIMEOUT_S):
             with suppress(StoreBusy):
                 return self.value(sql)

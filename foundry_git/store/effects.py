@@ -1,4 +1,9 @@
-"""Guarding outside work: never repeated without evidence or a person's word."""
+"""Guarding an effect: outside work is never repeated without evidence or a person's word.
+
+A controller calls `begin`, does the work, and calls `complete`. The reservation is durable before
+the work starts, so a crash in between leaves the effect in doubt. It then runs again only if it is
+idempotent, if its *probe* finds it not done and its process is gone, or if a person says so.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -63,7 +68,7 @@ def check_key(key: Any) -> None:
 
 
 def recorded(ledger: AnyLedger, run_id: str, key: str, request: Digest | None) -> str | None:
-    """The result of a completed effect; with `request`, only if it was done for that request."""
+    """Return a completed effect's result. Raises if it was done for another `request`."""
     known = ledger.completion(run_id, key)
     if known is None:
         return None
@@ -86,7 +91,7 @@ def begin(
     idempotent: bool = False,
     prepare: Callable[[], None] | None = None,
 ) -> str | None:
-    """The effect's result if it has happened. None means: it is reserved, so do it now.
+    """Return the effect's result if it has happened. Otherwise reserve it, and return None.
 
     `prepare` runs after the probe and before anything is reserved.
     """
@@ -111,7 +116,7 @@ def begin(
 def look_up(
     writer: AnyWriter, key: str, request: Digest, *, has_probe: bool, idempotent: bool
 ) -> str | Unfinished:
-    """The effect's result, or else how it stands. Call this before its probe."""
+    """Return the effect's result, or else how it stands. Call this before its probe."""
     reservation, ledger = writer.head.reserved.get(key), writer.runs.ledger
     # For a plain new key a quick look is enough, since reserving it checks again.
     is_new = not (has_probe or reservation or key in writer.state.completed)
@@ -131,7 +136,7 @@ def look_up(
 def opening(
     writer: AnyWriter, effect: Unfinished, finding: Found | bool | None, *, idempotent: bool
 ) -> list[Fact]:
-    """The events that start the effect, or complete it if it was found. This reads no disk."""
+    """Choose the events that start the effect, or complete it if the probe found it done."""
     key, reserve = effect.key, EffectReserved(effect.key, effect.request)
     if isinstance(finding, Found):
         done = completion(
@@ -145,7 +150,7 @@ def opening(
         return [EffectAbandoned(key, "its probe found it not done", "probe"), reserve]
     if idempotent:
         return [EffectRetried(key)]
-    why = "; its probe could not tell" * effect.has_probe
+    why = "; its probe could not tell" if effect.has_probe else ""
     if finding is False:
         why = "; its probe says not done, but the process that started it may still be running"
     raise in_doubt(writer.head, key, why)
@@ -158,7 +163,7 @@ def check_not_doubted(writer: AnyWriter, opening: Sequence[Fact]) -> None:
 
 
 def may_be_lost(opening: Sequence[Fact], *, idempotent: bool) -> bool:
-    """Whether losing those events could only make an effect run again that may."""
+    """Say whether losing those events could only repeat an effect that may be repeated."""
     return idempotent and not isinstance(opening[-1], EffectCompleted)
 
 
@@ -202,7 +207,7 @@ def abandon(writer: AnyWriter, key: str, reason: str) -> None:
 
 
 def is_gone(writer: AnyWriter, key: str) -> bool:
-    """Whether the process that last started the effect is known to have ended."""
+    """Say whether the process that last started the effect is known to have ended."""
     reservation, repo = writer.head.reserved[key], writer.repo
     if reservation.exit_reason is not None:
         return True

@@ -47,12 +47,12 @@ class Fact(Record, frozen=True):
         """Change `state` as this event does, or raise if it may not follow."""
 
     def attachments(self) -> dict[str, Oid]:
-        """The blobs and trees that the journal keeps for this event, by file name."""
+        """Return the blobs and trees that the journal keeps for this event, by file name."""
         named = _fields_among(self.__struct_fields__, ("log", "outputs", "test_result"))
         return {name.replace("_", "-"): oid for name in named if (oid := getattr(self, name))}
 
     def commits(self) -> tuple[Oid, ...]:
-        """The commits that the journal keeps for this event, as extra parents."""
+        """Return the commits that the journal keeps for this event, as extra parents."""
         named = _fields_among(self.__struct_fields__, ("base", "candidate"))
         return tuple([getattr(self, name) for name in named])
 

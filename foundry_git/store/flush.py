@@ -55,7 +55,7 @@ def flush_journal(
 def _write(
     repo: Repo, ledger: AnyLedger, head: CoreHead, after: Batch | None
 ) -> tuple[list[Batch], set[Oid]]:
-    """The batches that take the journal from `after` to `head`, and the objects that they name."""
+    """Write the batches from `after` up to `head`. Returns them, and the objects that they name."""
     for _ in range(3):
         batches: list[Batch] = []
         named: set[Oid] = set()

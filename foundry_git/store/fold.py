@@ -130,19 +130,20 @@ class Fold(ABC, Generic[H, S]):
         if len(line) > limits.EVENT_BYTES:
             raise Integrity(f"{what} is larger than any that Foundry writes", FSCK_HINT)
         outer = codec.decode(line, Envelope, what)
-        fact: Fact
-        if kind := self.fact_types.get(outer.type):
-            if kind is RunSealed or kind is FormatRaised:
-                check_format(outer.data, what, FORMAT)
-            fact = codec.decode(outer.data, kind, what)
-        elif re.match(CUSTOM_PATTERN, outer.type):
-            fact = Custom(outer.type, outer.data)
-            _check_custom(outer.data, what)
-        else:
-            raise Integrity(f"{what} has the unknown type {outer.type[:80]!r}", FSCK_HINT)
+        fact = self.parse_fact(outer.type, outer.data, what)
         return Event(
             outer.seq, outer.type, outer.time, outer.token, outer.prev, fact, digest_of(line), line
         )
+
+    def parse_fact(self, name: str, data: msgspec.Raw, what: str) -> Fact:
+        if kind := self.fact_types.get(name):
+            if kind is RunSealed or kind is FormatRaised:
+                check_format(data, what, FORMAT)
+            return codec.decode(data, kind, what)
+        if not re.match(CUSTOM_PATTERN, name):
+            raise Integrity(f"{what} has the unknown type {name[:80]!r}", FSCK_HINT)
+        _check_custom(data, what)
+        return Custom(name, data)
 
     def _seal(self, event: Event) -> S:
         fact = event.fact
@@ -184,11 +185,15 @@ def in_current_format(head: CoreHead, facts: Sequence[Fact]) -> Sequence[Fact]:
     return [*facts[:at], FormatRaised(FORMAT), *facts[at:]]
 
 
-def encode_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact) -> bytes:
+def encode_fact(fact: Fact) -> tuple[str, msgspec.Raw]:
+    """Return the type and the data of the fact's event."""
     if isinstance(fact, Custom):
-        name, data = fact.name, fact.data
-    else:
-        name, data = fact.type, msgspec.Raw(codec.encode(fact))
+        return fact.name, fact.data
+    return fact.type, msgspec.Raw(codec.encode(fact))
+
+
+def encode_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact) -> bytes:
+    name, data = encode_fact(fact)
     return codec.encode(Envelope(seq, name, time, token, prev, data))
 
 

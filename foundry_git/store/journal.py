@@ -92,7 +92,7 @@ class Journal:
         return self.since(0)
 
     def since(self, seq: int) -> list[Batch]:
-        """The batches that hold events after `seq`, oldest first."""
+        """Return the batches that hold events after `seq`, oldest first."""
         chain = [self.tip]
         while chain[-1].number > 1 and chain[-1].seq > seq:
             earlier = read_batch(self._objects, self.run_id, chain[-1].parents[0])
@@ -105,7 +105,7 @@ class Journal:
         return any(batch.oid == oid for batch in self.batches)
 
     def lines(self, *, after: int = 0) -> Iterator[bytes]:
-        """The stored events, unchecked; `history` checks them."""
+        """Yield the stored events, unchecked; `history` checks them."""
         seq = 0
         for batch in self.batches:
             if batch.seq > after:
@@ -113,7 +113,7 @@ class Journal:
             seq = batch.seq
 
     def history(self, fold: Fold[Any, S]) -> Iterator[tuple[Event, S]]:
-        """Each event with the state after it, checked by the rules and against its commit."""
+        """Yield each event with the state after it, checked by the fold and against its commit."""
         ending = {batch.seq: batch for batch in self.batches}
         entries, kept = dict[str, Entry](), set[Oid]()
         for event, state in fold.history(self.run_id, self.lines()):
@@ -130,7 +130,7 @@ class Journal:
         return deque(self.history(fold), maxlen=1)[0][1]
 
     def _check(self, batch: Batch, last: Event, named: dict[str, Entry], kept: set[Oid]) -> None:
-        """A commit holds what its events name and nothing else, so nothing can ride along."""
+        """Refuse a commit that holds more or less than what its events name."""
         if last.digest != batch.digest:
             raise _invalid(self.run_id, batch.oid, f"has a changed event {last.seq}")
         entries = self._objects.entries(batch.tree)
@@ -164,7 +164,7 @@ def _invalid(run_id: str, oid: Oid, why: str) -> Integrity:
 
 
 def journal_ids(repo: Repo) -> list[str]:
-    """Stubs are left out."""
+    """List the runs that have a journal here, leaving out stubs."""
     refs, stubs = repo.refs.names(locations.RUNS), set[str]()
     if refs and repo.objects.exists(stub := stub_oid(repo.formats)):
         query = ("--format=%(refname)", f"--points-at={stub}", locations.RUNS)

@@ -1,7 +1,8 @@
-"""Who holds a run, and whether they are alive. File locks answer that; pids never do.
+"""Whether the holder of a run's lease is alive. File locks answer that; pids never do.
 
-A controller holds `<nonce>.lease` for as long as it lives. A successor fences the commands of a
-suspended one by writing to that file. Every process of its commands holds `commands_file`.
+A controller locks `lease_file` for as long as it lives, so its death frees the run at once. Where
+that lock cannot be seen, as on another machine, the lease has to expire. A successor stops the
+commands of a suspended controller by writing to that file. Each command locks `commands_file`.
 
 A copy of a lock file is free while the holder of the original lives. So a lease's file says which
 files its holder locked, and a free lock is proof only on those very files.
@@ -77,7 +78,7 @@ def take_lock(repo: Repo, state: AnyState, nonce: str) -> int:
 
 
 def is_dead(repo: Repo, nonce: str) -> bool:
-    """True only on proof: the lease was taken on this very file, and its lock is free."""
+    """Say whether the holder is proven dead: it locked this very file, and the lock is free."""
     path = lease_file(repo, nonce)
     if locks.is_held(path) is not False:
         return False
@@ -120,13 +121,13 @@ def fence(repo: Repo, nonce: str) -> None:
 
 
 def commands_ended(repo: Repo, run_id: str) -> bool:
-    """Whether no process of the run's commands is left here, waiting briefly for that."""
+    """Say whether every process of the run's commands has ended here, after a short wait."""
     path = commands_file(repo, run_id)
     return any(not locks.is_held(path, by_sharers=True) for _ in locks.retry_for(CLEANUP_WAIT_S))
 
 
 def commands_are_dead(repo: Repo, run_id: str, nonce: str) -> bool:
-    """True only on proof that no command which was started under that lease is left anywhere."""
+    """Say whether every command that was started under that lease is proven to have ended."""
     try:
         locked = _locked_by(repo, nonce)
         if (
@@ -147,7 +148,7 @@ def forget(repo: Repo, head: CoreHead, nonce: str) -> None:
 
 
 def _locked_by(repo: Repo, nonce: str) -> _Locked | None:
-    """None if the file does not say: an earlier release made it, or a power cut emptied it."""
+    """Read which files the holder locked. None if that is not there, as after a power cut."""
     try:
         data = lease_file(repo, nonce).read_bytes()
         return msgspec.json.decode(data[len(_HELD) :], type=_Locked)

@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from foundry_git.base import limits
+from foundry_git.base import codec, limits
 from foundry_git.base.errors import (
     FSCK_HINT,
     FormatTooNew,
@@ -29,8 +29,8 @@ from foundry_git.base.errors import (
 from foundry_git.base.ids import Digest, digest_of
 from foundry_git.store import local_flags
 from foundry_git.store.database import REBUILD_COMMAND, Database
-from foundry_git.store.events import FORMAT, Event, Fact, RunSealed
-from foundry_git.store.fold import Fold, encode_event, in_current_format
+from foundry_git.store.events import FORMAT, Envelope, Event, Fact, RunSealed
+from foundry_git.store.fold import Fold, encode_fact, in_current_format
 from foundry_git.store.state import Completion, CoreHead, H, S
 
 _LONGEST_TAIL = 100
@@ -57,6 +57,7 @@ class _Current(NamedTuple):
     state: Any
     stored: bytes  # the head as the ledger holds it
     stored_seq: int
+    mark: object = None  # the database's, if the state comes from a write
 
 
 def now() -> datetime:
@@ -66,7 +67,7 @@ def now() -> datetime:
 class Ledger(Generic[H, S]):
     def __init__(self, database: Database, fold: Fold[H, S]) -> None:
         self.database, self.fold = database, fold
-        # These three only save decoding. Each is checked against the database before it is used.
+        # These only save decoding. Each is checked against the database before it is used.
         self._current: dict[str, _Current] = {}
         self._recent: dict[bytes, Event] = {}
         self._last_state: S | None = None
@@ -132,7 +133,7 @@ class Ledger(Generic[H, S]):
     # Listing runs
 
     def heads(self) -> Iterator[H]:
-        """Every run that this release can read, the latest first."""
+        """Yield every run that this release can read, the latest first."""
         sql = "SELECT number, id, CAST(head AS BLOB) FROM runs WHERE number < ? "
         below = 2**62
         while page := self.database.rows(sql + f"ORDER BY number DESC LIMIT {_PAGE}", below):
@@ -140,26 +141,26 @@ class Ledger(Generic[H, S]):
             yield from self._decode_all(row[1:] for row in page)
 
     def open_heads(self) -> list[H]:
-        """The runs that can go on or are in doubt, the latest first. No other run is read."""
+        """List the runs that can go on or are in doubt, the latest first. No other is read."""
         return self._by_ending("ended_at IS NULL ORDER BY number DESC")
 
     def last_ended(self, most: int) -> list[H]:
-        """Of the runs that are not open, those that ended last, the latest first."""
+        """List the settled runs that ended last, the latest first."""
         return self._by_ending("ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", most)
 
     def heads_with(self, text: str) -> list[H]:
-        """The heads whose stored JSON holds `text`, the earliest first. No other is decoded."""
+        """List the heads whose stored JSON holds `text`, the earliest first."""
         sql = "SELECT id, CAST(head AS BLOB) FROM runs WHERE instr(head, ?) ORDER BY number"
         return list(self._decode_all(self.database.rows(sql, text)))
 
     def titles(self) -> list[tuple[str, str]]:
-        """Every run's id and title, the latest first."""
+        """List every run's id and title, the latest first."""
         title = "CASE WHEN json_valid(head) THEN head ->> 'title' END"
         sql = f"SELECT id, coalesce({title}, '') FROM runs ORDER BY number DESC"
         return self.database.rows(sql)
 
     def ids(self) -> list[str]:
-        """Every run with events or a projection, the earliest first."""
+        """List every run with events or a projection, the earliest first."""
         listed = self.database.rows("SELECT id FROM runs ORDER BY number")
         listed += self.database.rows("SELECT DISTINCT run FROM events")
         return list(dict.fromkeys(run_id for (run_id,) in listed))
@@ -180,7 +181,7 @@ class Ledger(Generic[H, S]):
         return self.fold.parse(rows[0][1], f"run {run_id}: event {seq}")
 
     def lines(self, run_id: str, *, after: int = 0, until: int = 2**62) -> Iterator[bytes]:
-        """Stored events in order, each checked against the digest stored beside it."""
+        """Yield stored events in order, each checked against the digest stored beside it."""
         sql = (
             "SELECT seq, digest, CAST(line AS BLOB) FROM events "
             "WHERE run = ? AND seq > ? AND seq <= ? ORDER BY seq LIMIT 32"
@@ -237,16 +238,20 @@ class Ledger(Generic[H, S]):
         The state is read inside the transaction, so a stale token can never pass.
         """
         with self.database.transaction(synced=synced):
-            if (before := self._load(run_id)) is None:
+            before = self._current.get(run_id)
+            if before is None or before.mark != self.database.mark():
+                before = self._load(run_id)
+            if before is None:
                 raise _no_run(run_id)
             was = before.state.head
             guard(was)
             facts = in_current_format(was, facts)
             state, has_freed_a_key = self._extend(run_id, _copy(before.state), token, facts)
-            if has_freed_a_key or _is_due(was, state.head, before.stored_seq):
-                after = self._store(state)
-            else:
-                after = _Current(state, before.stored, before.stored_seq)
+            stored, stored_seq, remembered = before.stored, before.stored_seq, state
+            if has_freed_a_key or _is_due(was, state.head, stored_seq):
+                stored, stored_seq = self._store(state), state.head.seq
+                remembered = replace(state, completed={})
+            after = _Current(remembered, stored, stored_seq, self.database.mark())
         self._current[run_id] = after
         return state
 
@@ -313,7 +318,7 @@ class Ledger(Generic[H, S]):
         return str(self.database.value(sql, run_id, name) or "")
 
     def flags(self, run_id: str, prefix: str) -> dict[str, str]:
-        """The flags whose names start with `prefix`, by the rest of the name."""
+        """Return the flags whose names start with `prefix`, by the rest of the name."""
         sql = "SELECT name, value FROM marks WHERE run = ? AND name GLOB ?"
         rows = self.database.rows(sql, run_id, f"{prefix}*")
         return {name.removeprefix(prefix): value for name, value in rows}
@@ -324,7 +329,7 @@ class Ledger(Generic[H, S]):
                 self._set_flag(run_id, name, value)
 
     def note_too_new(self, run_id: str, error: FormatTooNew) -> None:
-        """Remember it, so that the run can be listed as too new."""
+        """Remember that the run is in too new a format, so that lists can say so."""
         self.set_flag("", local_flags.TOO_NEW + run_id, str(error.format))
 
     def is_removed(self, run_id: str) -> bool:
@@ -407,17 +412,19 @@ class Ledger(Generic[H, S]):
     def _readable_event(
         self, seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact
     ) -> Event:
-        """Encode the event and parse it again: one that could not be read would end its run."""
+        """Encode the event, and parse its data again: an unreadable one would end its run."""
         try:
-            line = encode_event(seq, time, token, prev, fact)
+            name, data = encode_fact(fact)
         except UnicodeEncodeError:
             message = "the event holds text that is not valid Unicode"
             raise Usage(message, "pass it as UTF-8") from None
+        line = codec.encode(Envelope(seq, name, time, token, prev, data))
         limits.check_size("the event", len(line), limits.EVENT_BYTES, "nothing was written")
-        return self.fold.parse(line, "the new event")
+        fact = self.fold.parse_fact(name, data, "the new event")
+        return Event(seq, name, time, token, prev, fact, digest_of(line), line)
 
-    def _store(self, state: S) -> _Current:
-        """Store the projection, which leaves the run with no tail."""
+    def _store(self, state: S) -> bytes:
+        """Store the projection, which leaves the run with no tail. Returns the stored head."""
         head, rows = state.head, self.database.rows
         stored = msgspec.json.encode(head)
         rows(
@@ -437,7 +444,7 @@ class Ledger(Generic[H, S]):
             msgspec.to_builtins(head.stands_since) if head.is_settled else None,
             head.id,
         )
-        return _Current(replace(state, completed={}), stored, head.seq)
+        return stored
 
     def _by_ending(self, which: str, *values: object) -> list[H]:
         # CROSS JOIN makes SQLite start from the left table.
@@ -483,7 +490,7 @@ def _copy(state: S) -> S:
 
 
 def _is_due(was: CoreHead, head: CoreHead, stored_seq: int) -> bool:
-    """Whether the projection must be stored with the write that took `was` to `head`."""
+    """Say whether the write that took `was` to `head` must store the projection."""
     return (
         head.lease is None
         or head.token != was.token

@@ -19,14 +19,14 @@ class LedgerCopy:
         self._stamp, self._checked_at = self._stamp_now(), time.monotonic()
 
     def is_stale(self) -> bool:
-        """Whether the ledger has changed. It is asked at most once a second."""
+        """Say whether the ledger has changed. This looks at most once a second."""
         if time.monotonic() < self._checked_at + _FRESH_FOR_S:
             return False
         self._checked_at = time.monotonic()
         return self._stamp_now() != self._stamp
 
     def take(self) -> apsw.Connection:
-        """A temporary database with what the ledger holds now; empty if there is no ledger."""
+        """Copy the ledger into a temporary database, which is empty if there is no ledger."""
         for _ in locks.retry_for(locks.BUSY_TIMEOUT_S):
             self._stamp, copy = self._stamp_now(), apsw.Connection("")
             # SQLite's locks are in the files beside the ledger, which exist only while it is in

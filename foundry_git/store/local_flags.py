@@ -1,6 +1,7 @@
 """The names of flags: what only this clone knows about a run. Losing one means checking again."""
 
-#: The holder of a batching lease inside which an import ended, so that effects may be missing.
+#: The run was imported from a journal that ends inside a batching lease, so effects may be missing.
+#: The value names that lease's holder.
 SUSPECT = "suspect"
 #: Set for the plan that was sealed here, or that the user named with --trust-plan.
 TRUSTED_PLAN = "trusted-plan"

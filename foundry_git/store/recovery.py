@@ -1,4 +1,8 @@
-"""Bringing a ledger and a journal that differ back into agreement, from whichever is sound."""
+"""Bringing a ledger and a journal that differ back into agreement, from whichever is sound.
+
+Normally the journal is the ledger's first events, and a flush adds the rest. A longer one means
+that the ledger was lost or restored. If the two contradict each other, only a person can choose.
+"""
 
 from foundry_git.base.errors import StoreBusy
 from foundry_git.base.ids import Digest
@@ -14,7 +18,7 @@ _TRIES = 20
 
 
 def shared_prefix(ledger: AnyLedger, journal: Journal) -> int:
-    """How many events, from the first, the ledger and the journal have in common."""
+    """Count the events, from the first, that the ledger and the journal have in common."""
     count = 0
     for ours, theirs in zip(ledger.lines(journal.run_id), journal.lines(), strict=False):
         if ours != theirs:

@@ -43,5 +43,5 @@ class RevisionLink(Record, frozen=True):
 
 
 def revision_named_by(fact: object) -> RevisionLink | None:
-    """The revision that an event publishes, or the overlay's that a run was sealed with."""
+    """Return the revision that an event publishes, or that a run was sealed with."""
     return getattr(fact, "revision", None) or getattr(fact, "overlay_revision", None)

@@ -70,7 +70,7 @@ def read_revision(objects: Objects, kind: RevisionKind, name: str, oid: Oid) -> 
 
 
 def content_of(objects: Objects, revision: StoredRevision) -> Iterator[bytes]:
-    """The revision's bytes. The end is reached only if they match its record."""
+    """Yield the revision's bytes, and raise at the end unless they match its record."""
     hasher, record = blake3(), revision.record
     # Callers budget by the recorded size, so it is checked before a byte is handed on.
     sized = objects.header(revision.content)[1] == record.size_bytes
@@ -99,7 +99,7 @@ class RevisionLog:
         return next(self.history(), None)
 
     def history(self, tip: Oid | None = None) -> Iterator[StoredRevision]:
-        """Newest first, each checked against its successor."""
+        """Yield the revisions, newest first, each checked against its successor."""
         oid, wanted, depth = tip or self._tip(1), None, 1
         while oid:
             if not self.repo.objects.exists(oid):
@@ -116,7 +116,7 @@ class RevisionLog:
             oid, wanted = revision.parent, revision.record.predecessor
 
     def get(self, digest: str | None = None) -> StoredRevision:
-        """The latest revision, or the one whose digest starts so."""
+        """Return the latest revision, or the one whose digest starts with `digest`."""
         for revision in self.history():
             if digest is None or abbreviates(digest, revision.digest):
                 return revision
@@ -128,7 +128,7 @@ class RevisionLog:
         )
 
     def find(self, record: RevisionRecord) -> StoredRevision | None:
-        """The revision with exactly this record, if it has been published."""
+        """Return the revision with exactly this record, if it has been published."""
         for revision in self.history():
             if revision.record == record:
                 return revision

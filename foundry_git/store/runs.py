@@ -60,7 +60,7 @@ class RunStore(Generic[H, S]):
 
     @cached_property
     def ledger(self) -> Ledger[H, S]:
-        """Made on first use, so that a command which is refused leaves nothing behind."""
+        """Open the ledger on first use, so that a refused command leaves nothing behind."""
         claim_home(self.repo)
         return Ledger(Database(self.ledger_path), self._fold)
 
@@ -80,7 +80,7 @@ class RunStore(Generic[H, S]):
         return self.ledger.find(run_id)  # the ref may be a stub
 
     def get(self, run_id: str | None) -> S:
-        """That run, or the latest."""
+        """Return that run; with None, the latest."""
         if run_id is None:
             for head in self.heads():
                 return self.ledger.state_of(head)
@@ -102,11 +102,11 @@ class RunStore(Generic[H, S]):
         )
 
     def heads(self) -> Iterator[H]:
-        """Every run, the latest first."""
+        """Yield every run, the latest first."""
         return self.ledger.heads() if self._has_runs() else iter(())
 
     def open_heads(self) -> list[H]:
-        """The runs that can go on or are in doubt, the latest first. No other run is read."""
+        """List the runs that can go on or are in doubt, the latest first. No other is read."""
         return self.ledger.open_heads() if self._has_runs() else []
 
     def last_ended(self, most: int) -> list[H]:
@@ -116,7 +116,7 @@ class RunStore(Generic[H, S]):
         return self.ledger.titles() if self._has_runs() else []
 
     def too_new(self) -> dict[str, FormatTooNew]:
-        """The runs that this release has found it cannot read, with the error for each."""
+        """Return the error for each run that this release has found it cannot read."""
         flags = self.ledger.flags("", local_flags.TOO_NEW) if self.ledger_path.exists() else {}
         formats = {run_id: int(value or 0) for run_id, value in flags.items()}
         return {
@@ -126,14 +126,14 @@ class RunStore(Generic[H, S]):
         }
 
     def verified(self, run_id: str) -> S:
-        """The run, after comparing its projections, its events and its journal."""
+        """Return the run, once its journal, its events and its projection agree."""
         self.get(run_id)
         self._reconcile(run_id)
         self.check_still_here(run_id)
         return self.ledger.verify(run_id)
 
     def caught_up(self, run_id: str) -> S:
-        """The run, for a write under an earlier token: the ledger may have been restored since."""
+        """Return the run for a write with a borrowed token, importing a journal that is ahead."""
         from foundry_git.store.journal import local_journal
 
         state, journal = self.get(run_id), None
@@ -190,10 +190,10 @@ class RunStore(Generic[H, S]):
         return state
 
     def check_still_here(self, run_id: str) -> None:
-        """Raise `RunRemoved` if the run has left. The store itself keeps only a flag for that."""
+        """Raise `RunRemoved` if a layer above knows that the run has left the store."""
 
     def _has_runs(self) -> bool:
-        """False if there is no ledger, and no cause to make one. Otherwise it has every run."""
+        """Say whether there may be runs. If so, the ledger now has all of them."""
         if not self.ledger_path.exists() and not journals_oldest_first(self.repo):
             return False
         if not self.ledger.flag("", local_flags.IMPORTED):

@@ -42,12 +42,12 @@ class Witness:
         return self._is_copy
 
     def begin(self, head: CoreHead) -> None:
-        """Make a new run's file. One that is there was left by a run that the ledger has lost."""
+        """Make a new run's file, unless one is left from a run that the ledger has lost."""
         if not self._path.exists():
             self._replace(head)
 
     def vouch(self, head: CoreHead) -> None:
-        """Take the store as it is for the whole truth, on a person's word."""
+        """Record a person's word that this store knows of every effect of the run."""
         self._replace(head)
         self._is_copy = False
 
@@ -109,7 +109,7 @@ class Witness:
         return bool(is_ours) and born_s <= head.created_at.timestamp()
 
     def _replace(self, head: CoreHead) -> None:
-        """Write the file on a new inode, which shows up a backup that is later written over it."""
+        """Write the file on a new inode, so that a backup which is restored over it is seen."""
         permissions.make_folder(self._path.parent)
         draft = self._path.with_name(f".{os.urandom(8).hex()}")
         try:

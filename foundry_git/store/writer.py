@@ -185,7 +185,7 @@ class Writer(Generic[H, S]):
 
     @property
     def batching(self) -> bool:
-        """Whether flushes may wait. In a command that borrows a token, they may not."""
+        """Whether the journal may be written only every 100 events. Not with a borrowed token."""
         return self.lease.batching and self._lock is not None
 
     def check_process(self) -> None:
@@ -199,7 +199,7 @@ class Writer(Generic[H, S]):
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        """Keep the lease's lock while acting, so that a release is not taken for death."""
+        """Keep the lease's lock during an effect, even past a release: a free lock means death."""
         with self._guard:
             self._actors += 1
         try:
