@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import re
 import signal
@@ -47,6 +48,11 @@ def pytest_sessionstart(session):
     """Under PYTHONDONTWRITEBYTECODE, every `git-foundry` would compile the package anew."""
     if not hasattr(session.config, "workerinput"):
         compileall.compile_dir(Path(foundry_git.__file__).parent, quiet=2)
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking every module and test again and again."""
+    gc.freeze()
 
 
 def isolate(monkeypatch, home):

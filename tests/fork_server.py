@@ -17,11 +17,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-_PACKAGES = ("cli.commands", "engine.steps", "git", "programs", "repair", "retention")
-_PACKAGES += ("scheduler", "sharing", "steering")
+import msgspec
+
+#: Few commands need these, and a larger server is slower to fork.
+_NOT_LOADED = ("foundry_git.__main__", "foundry_git.web")
 
 
 def can_run(env):
@@ -79,11 +82,20 @@ def _server():
     return ours, _read_at_start(_ENVIRONMENT), server
 
 
+def _load(name):
+    """Import a module and all that are under it, and have msgspec analyse their types."""
+    module = importlib.import_module(name)
+    for value in list(vars(module).values()):
+        if isinstance(value, type) and issubclass(value, msgspec.Struct):
+            with suppress(TypeError, NameError):  # some are never decoded, and cannot be
+                msgspec.json.Decoder(value)
+    for below in pkgutil.iter_modules(getattr(module, "__path__", []), f"{name}."):
+        if below.name not in _NOT_LOADED:
+            _load(below.name)
+
+
 def _serve(requests):
-    for package in (importlib.import_module(f"foundry_git.{name}") for name in _PACKAGES):
-        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-            importlib.import_module(module.name)
-    importlib.import_module("foundry_git.cli.main")
+    _load("foundry_git")
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:
