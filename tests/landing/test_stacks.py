@@ -134,7 +134,8 @@ def test_a_fresh_clone_trusts_a_base_only_through_the_run_that_it_comes_from(pro
     origin = project.add_origin()
     start(project, "a", "echo 1 > a", remote="origin")
     assert start(project, "b", ON_A, after="a").status().shared_through
-    project.commit({"unpushed": ""})
+    project.commit({"unreviewed": ""})
+    project.git("push", "-q", "origin", "main:unprotected")
     start(project, "c", remote="origin")
     ci = origin.clone("ci", "--depth=1")
     assert statuses(Driver(ci, "b").resume(runners=("ci",)))["test"] == ("succeeded", 1)

@@ -39,7 +39,7 @@ class Tag(Step, frozen=True):
         return "tags the candidate"
 """
 RUNNER = """
-from foundry_git.store.effect_events import step_request_digest
+from foundry_git.plan.fold import step_request_digest
 from foundry_git.store import effects
 
 
