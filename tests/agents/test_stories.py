@@ -5,7 +5,6 @@ import pytest
 from foundry_git.plan.plan import PROFILES_PATH
 from tests.agents.dialects import DIALECTS
 from tests.agents.support import NEW_NETWORK, Rig, as_user, skip_unless_possible
-from tests.helpers import FULL
 
 STORY = "/init should greet people, in greet.sh"  # it starts like a command of the agents' own
 QUESTION, ANSWER = "In which language?", "In plain English"
@@ -17,10 +16,6 @@ echo 1 check passed
 """
 CASES = [(name, isolation, 1000) for name in DIALECTS for isolation in ("private", "sandbox")]
 CASES.append(("codex", "sandbox", 0))  # root cannot make Codex's sandbox inside ours
-if not FULL:  # these two start slowly, and their sandbox holds a private workspace too
-    CASES = [
-        case for case in CASES if case[1] != "private" or case[0] not in ("gemini", "opencode")
-    ]
 
 
 def turns(tools, outside):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import tomlkit
 
-from tests.helpers import FULL, step, wait_for
+from tests.helpers import step, wait_for
 from tests.outside_programs import needs
 from tests.sharing import gitea
 from tests.sharing.support import CI, LAND, PUBLISH, RELEASE, REVIEW, TEST, WORK
@@ -84,7 +84,7 @@ def verdicts(world, commits):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("style", ["squash", "merge"] if FULL else ["squash"])
+@pytest.mark.parametrize("style", ["squash", "merge"])
 def test_one_pull_request_follows_a_rebase_and_repairs_and_keeps_a_stranger_s_commit(
     world, forge, style
 ):

@@ -32,7 +32,7 @@ def queue(world, names, *later_steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("round_", range(20 if FULL else 1))
+@pytest.mark.parametrize("round_", range(20 if FULL else 2))
 def test_two_queues_in_two_clones_land_each_run_once(world, background, round_):
     queue(world, "abcdef", DEPLOY)
     clones = [world.ci(), world.clone()]

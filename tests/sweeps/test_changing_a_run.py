@@ -43,7 +43,7 @@ def test_a_kill_at_any_write_loses_nothing(tmp_path, command, shared):
     shutil.copytree(top, saved, symlinks=True)
     words = [*command.split(), *(["--remote", remote] if remote else [])]
     listed = project.foundry(*words, env={"GIT_FOUNDRY_FAILPOINT": "*:0:list"}).stderr
-    stride = 1 if FULL else 11
+    stride = 1 if FULL else 7
 
     for point in range(1 + shared, listed.count("failpoint ") + 1, stride):
         shutil.rmtree(top)

@@ -58,7 +58,7 @@ def test_no_killed_git_leaves_a_wrong_result_or_a_stuck_run(story, tmp_path, com
 
     perform(0)
     total = len(calls.read_text().splitlines())
-    for number in range(1, total + 1, 1 if FULL else 8):
+    for number in range(1, total + 1, 1 if FULL else 5):
         done = perform(number)
         victim = calls.read_text().splitlines()[number - 1]  # so the fault did fire
         assert done.returncode in (0, 3, 5) and "INTEGRITY" not in done.stderr, (

@@ -44,7 +44,7 @@ def test_a_queue_killed_at_any_write_lands_each_run_once(tmp_path, monkeypatch, 
     words = ["land", "--jobs", "3", *(["--remote", remote] if remote else [])]
     listed = project.foundry(*words, env={"GIT_FOUNDRY_FAILPOINT": "*:0:list"}, status=3).stderr
     points = listed.count("failpoint ")
-    stride = 1 if FULL else points // 3
+    stride = 1 if FULL else points // 5
 
     for point in range(stride // 2 + 1, points + 1, stride):
         shutil.rmtree(top)
