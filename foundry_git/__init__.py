@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from foundry_git.api.controller import Controller, Done, NotDone
     from foundry_git.api.store import Store
-    from foundry_git.api.values import LogChunk, OutputFile, Review, Revision, Run, Verification
     from foundry_git.base.errors import FoundryError
+    from foundry_git.lineage.verify_command import Verification
+    from foundry_git.review.values import LogChunk, OutputFile, Review, Revision, Run
 
 __all__ = [
     "Controller",
@@ -27,7 +28,7 @@ __all__ = [
 _MODULES = {"FoundryError": "base.errors", "Store": "api.store"}
 _MODULES |= dict.fromkeys(("Controller", "Done", "NotDone"), "api.controller")
 _MODULES |= dict.fromkeys(("LogChunk", "OutputFile", "Revision", "Run"), "review.values")
-_MODULES |= dict.fromkeys(("Review", "Verification"), "api.values")
+_MODULES |= {"Review": "review.values", "Verification": "lineage.verify_command"}
 
 if not TYPE_CHECKING:
 

@@ -12,10 +12,12 @@ import msgspec
 from foundry_git.api.arguments import callers_code
 from foundry_git.base import codec
 from foundry_git.base.errors import FoundryError, Hint, Usage
+from foundry_git.plan.once import EFFECT
 from foundry_git.programs import plumbing
+from foundry_git.programs.once import Work
 from foundry_git.sharing.session import Session
 from foundry_git.store import effects
-from foundry_git.store.effect_events import EffectExited
+from foundry_git.store.effect_events import EffectCompleted, EffectExited
 from foundry_git.store.state import resolve_command
 
 UNSTORABLE = "its result could not be stored"
@@ -133,6 +135,38 @@ class EffectCall:
                 "name a type that fits it, such as one with defaults or with | None; "
                 "without returns= it comes back as plain JSON",
             ) from None
+
+
+class Function(Work):
+    """A Python function, as what `Store.once` does."""
+
+    noun = "function"
+    spelling = {  # noqa: RUF012
+        "remote": 'remote="{}"',
+        "local": "local=True",
+        "wait": "wait_s=600",
+        "request": "request",
+    }
+
+    def __init__(
+        self,
+        call: EffectCall,
+        function: Callable[[], object],
+        probe: Callable[[], Answer] | None,
+        *,
+        idempotent: bool,
+    ) -> None:
+        call.check_functions(function, probe, may_be_async=False)
+        self._call, self._function, self._probe = call, function, probe
+        self.request, self.has_probe, self.idempotent = call.request, probe is not None, idempotent
+
+    def probe(self, session: Session) -> effects.Found | bool | None:
+        assert self._probe is not None
+        return self._call.ask(self._probe)
+
+    def act(self, session: Session) -> EffectCompleted:
+        result = self._call.act(session, EFFECT, self._function)
+        return effects.completion(EFFECT, result, by="controller")
 
 
 def raised(error: BaseException) -> str:

@@ -8,8 +8,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 from foundry_git.api.arguments import checked, names, with_checked_methods
 from foundry_git.api.controller import Control
-from foundry_git.api.effect_call import Answer
-from foundry_git.api.once import call_once
+from foundry_git.api.effect_call import Answer, EffectCall, Function
 from foundry_git.base import codec, processes
 from foundry_git.base.errors import FoundryError, Usage
 from foundry_git.base.reporter import Reporter
@@ -18,7 +17,10 @@ from foundry_git.git.repo import Repo
 from foundry_git.lineage.gate import ask_gate
 from foundry_git.lineage.verify_command import Verification, verify
 from foundry_git.plan.keys import DEFAULT_RUNNER
+from foundry_git.plan.once import clean_key
 from foundry_git.plan.state import State
+from foundry_git.programs import plumbing
+from foundry_git.programs.once import once
 from foundry_git.repair.fsck import FsckReport, fsck
 from foundry_git.retention.archive import Archival, archive
 from foundry_git.retention.forget import Forgotten, forget
@@ -47,6 +49,7 @@ from foundry_git.steering.checkout import checkout
 from foundry_git.steering.fork import fork
 from foundry_git.steering.reply import reply
 from foundry_git.steering.resolve import resolve_effect
+from foundry_git.steering.sealing import StartRequest
 from foundry_git.store.leases import check_ttl
 
 
@@ -98,10 +101,7 @@ class Store:
         local: bool = False,
     ) -> Run:
         """A new run, or the one that has this id, story and plan."""
-        state = start.create(
-            self._runs, story, run_id=run_id, plan=plan, remote_name=remote, local=local
-        )
-        return self._summary(state)
+        return self._summary(plumbing.create(self._runs, _start_request(locals())))
 
     def control(
         self,
@@ -167,18 +167,12 @@ class Store:
         returns: Any = None,
     ) -> Any:
         """Call `function` unless `key` has been done, and return the result that is recorded."""
-        return call_once(
-            self._runs,
-            key,
-            function,
-            remote=remote,
-            local=local,
-            request=request,
-            probe=probe,
-            idempotent=idempotent,
-            wait_s=wait_s,
-            returns=returns,
+        call = EffectCall(clean_key(key)[:80], request, returns)
+        work = Function(call, function, probe, idempotent=idempotent)
+        done = once(
+            self._runs, key, work, remote=remote, local=local, wait_s=wait_s, reporter=Reporter()
         )
+        return call.value(done.result)
 
     # Runs that follow a committed profile
 
@@ -198,22 +192,7 @@ class Store:
         local: bool = False,
     ) -> Run:
         """A new run of a committed profile, or the one that was sealed so under this id."""
-        state = start.seal(
-            self._runs,
-            story,
-            run_id=run_id,
-            profile=profile,
-            overlay=overlay,
-            base=base,
-            source=source,
-            message=message,
-            after=after,
-            local=local,
-            params=params,
-            remote_name=remote,
-            reporter=_WARNINGS,
-        )
-        return self._summary(state)
+        return self._summary(start.seal(self._runs, _start_request(locals()), _WARNINGS))
 
     def resume(
         self,
@@ -348,17 +327,11 @@ class Store:
         remote: str | None = None,
     ) -> Run:
         """Take the edit in a checkout or a commit, or a new commit message, into the run."""
-        given = None if source is None else str(source)
-        return self._summary(
-            amend(
-                self._runs,
-                run_id,
-                source=given,
-                message=message,
-                remote=remote,
-                reporter=_WARNINGS,
-            )
+        edit = None if source is None else str(source)
+        state = amend(
+            self._runs, run_id, source=edit, message=message, remote=remote, reporter=_WARNINGS
         )
+        return self._summary(state)
 
     def fork(
         self,
@@ -375,21 +348,7 @@ class Store:
         local: bool = False,
     ) -> Run:
         """Seal a new run that starts with the work of `parent`, under today's profile."""
-        state = fork(
-            self._runs,
-            parent,
-            run_id=run_id,
-            step=step,
-            profile=profile,
-            overlay=overlay,
-            replace=replace,
-            repeat_effects=repeat_effects,
-            local=local,
-            params=params,
-            remote_name=remote,
-            reporter=_WARNINGS,
-        )
-        return self._summary(state)
+        return self._summary(fork(self._runs, _start_request(locals()), _WARNINGS))
 
     def rebase(self, run_id: str, *, remote: str | None = None) -> Run:
         """Move the run onto its target's tip."""
@@ -574,3 +533,8 @@ class Store:
         """A detached controller may have yet to fetch some of its runs."""
         states = filter(None, map(self._runs.find, run_ids))
         return {state.head.id: self._summary(state) for state in states}
+
+
+def _start_request(arguments: dict[str, Any]) -> StartRequest:
+    """Make a request of a method's `locals()`, since its parameters have the fields' names."""
+    return StartRequest(**{name: value for name, value in arguments.items() if name != "self"})

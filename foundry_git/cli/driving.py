@@ -1,12 +1,8 @@
-"""What `run`, `seal`, `resume` and `approve --resume` share."""
+"""Driving a run from a command, and showing where it stopped."""
 
 from dataclasses import replace
-from typing import Any
 
-from foundry_git.base import limits
-from foundry_git.base.errors import Hint, Usage
-from foundry_git.base.files import read_input
-from foundry_git.base.text import decode, some_of
+from foundry_git.base.text import some_of
 from foundry_git.cli import approval_prompt
 from foundry_git.cli.display import run_text
 from foundry_git.cli.invocation import Invocation
@@ -16,12 +12,12 @@ from foundry_git.review.situation import situation
 from foundry_git.review.status import summary_of
 from foundry_git.scheduler.detach import Detached, resume_detached
 from foundry_git.scheduler.resume import Drive, resume
-from foundry_git.steering import start
 
 WAITING = 3
 
 
 def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int:
+    """Carry the run on, asking at each checkpoint if a person is there. Return the exit status."""
     call.run_id = call.reporter.run_id = run_id
     if call.detach:
         is_running = resume_detached(call.runs, run_id, how, call.reporter).is_running
@@ -46,7 +42,7 @@ def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int
 def show_detached(
     call: Invocation, job: Detached, doing: str, idle: str, *, waiting_ok: bool
 ) -> int:
-    """The answer of a command that has detached several runs, or found none to drive."""
+    """Show the runs that a command has detached, or `idle` if it found none to drive."""
     states = [state for name in job.run_ids if (state := call.runs.find(name))]
     situations = [situation(call.runs, state) for state in states]
     found = [summary_of(now) for now in situations]
@@ -62,6 +58,7 @@ def show_detached(
 def after_decision(
     call: Invocation, state: State, lead: str, remote: str | None, *, then_resume: bool
 ) -> int:
+    """Show what was recorded, and carry the run on if --resume or --detach asks for that."""
     if not (then_resume or call.detach):
         call.show_run(state, lead)
         return 0
@@ -69,17 +66,3 @@ def after_decision(
     return drive(
         call, state.head.id, Drive(remote=remote if state.head.remote else None), waiting_ok=False
     )
-
-
-def seal_story(
-    call: Invocation, story: str | None, story_file: str | None, remote: str | None, **options: Any
-) -> State:
-    if story is not None and story_file is not None:
-        raise Usage(
-            "give one story: as text, or with --story-file",
-            Hint(command='git foundry run "what to do"'),
-        )
-    if story_file is not None:
-        path = "/dev/stdin" if story_file == "-" else story_file
-        story = decode(read_input(path, limits.STORY_BYTES), story_file)
-    return start.seal(call.runs, story, remote_name=remote, reporter=call.reporter, **options)

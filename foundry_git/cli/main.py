@@ -18,7 +18,7 @@ from foundry_git.base.text import did_you_mean
 from foundry_git.cli.invocation import Invocation
 from foundry_git.repair.faults import as_foundry_error
 
-#: Each is a module in `commands/`. Only the one that is called gets imported.
+#: The commands, as the help lists them.
 SECTIONS = {
     "Every day": ("run", "inbox", "review", "approve", "land"),
     "Getting started": ("demo", "init"),
@@ -42,6 +42,23 @@ SECTIONS = {
     "Plumbing, for your own controllers": ("create", "lease", "effect", "record", "ref", "finish"),
 }
 _NAMES = [name for section in SECTIONS.values() for name in section]
+#: The modules of `commands/` that hold several commands. Any other command has a module of its
+#: own name. Only the module of the command that is called gets imported.
+_MODULES = {
+    "status": ("status", "list", "inbox"),
+    "history": ("logs", "events", "plan"),
+    "review": ("review", "report", "outputs"),
+    "start": ("run", "seal", "fork"),
+    "resume": ("resume", "land"),
+    "steer": ("approve", "reject", "reply", "resolve", "checkout", "amend", "rebase", "cancel"),
+    "plumbing": ("create", "lease", "effect", "record", "ref", "finish"),
+    "revisions": ("artifact", "overlay"),
+    "verify": ("verify", "attest", "gate", "hooks"),
+    "share": ("share", "fetch"),
+    "repair": ("doctor", "fsck", "rebuild"),
+    "retention": ("prune", "archive", "forget"),
+    "init": ("init", "schema"),
+}
 _ECHO_S = 0.5
 _CLOSED_PIPE = 128 + signal.SIGPIPE
 
@@ -56,7 +73,8 @@ class _Commands(click.Group):
                 return None
             hint = f"{did_you_mean(cmd_name, _NAMES)}see git foundry -h"
             raise Usage(f"{cmd_name!r} is not a git foundry command", hint)
-        module = import_module(f"foundry_git.cli.commands.{cmd_name}")
+        home = next((name for name, held in _MODULES.items() if cmd_name in held), cmd_name)
+        module = import_module(f"foundry_git.cli.commands.{home}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
@@ -122,7 +140,7 @@ def main() -> NoReturn:
 
 
 class _Interrupt:
-    """Git passes on a Ctrl-C that we have had too. The second must not cut the stopping short."""
+    """Raises KeyboardInterrupt, but only once for a Ctrl-C that Git passes on to us as well."""
 
     _last = -math.inf
 
@@ -134,7 +152,7 @@ class _Interrupt:
 
 
 def _fill_closed_streams() -> None:
-    """After `>&-`, the next file opened, perhaps the ledger, would take the stream's number."""
+    """Open /dev/null for each closed standard stream, or the ledger could get its number."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
@@ -149,7 +167,7 @@ def _dispatch(call: Invocation, args: list[str]) -> int:
 
 
 def _wrong_call(error: click.UsageError) -> Usage:
-    """Click's complaint, in the form of our own."""
+    """Turn Click's complaint into an error with a hint."""
     context, message, near = error.ctx, error.format_message(), ""
     typed = re.search("'([^']*)'", error.message)
     if isinstance(error, click.NoSuchOption):

@@ -13,10 +13,22 @@ from foundry_git.plan.keys import DEFAULT_RUNNER
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+PATH = click.Path(path_type=Path)
 
-def seconds(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
-    """The callback of an option that takes a duration."""
-    return None if text is None else parse_duration(text)
+
+def duration(
+    flag: str, name: str, help: str, *, metavar: str = "DURATION", absent: float | None = None
+) -> Callable[[F], F]:
+    """Return an option whose value reaches the command in seconds."""
+
+    def seconds(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+        return absent if text is None else parse_duration(text)
+
+    return click.option(flag, name, metavar=metavar, callback=seconds, help=help)
+
+
+def wait(help: str) -> Callable[[F], F]:
+    return duration("--wait", "wait_s", help, absent=0.0)
 
 
 def or_none(_: click.Context, __: click.Parameter, text: str) -> str | None:
@@ -28,11 +40,11 @@ def remote(help: str = "Fetch the run from this Git remote first.") -> Callable[
 
 
 def ttl(help: str) -> Callable[[F], F]:
-    return click.option("--ttl", "ttl_s", metavar="DURATION", callback=seconds, help=help)
+    return duration("--ttl", "ttl_s", help)
 
 
 def _detach(help: str) -> Callable[[F], F]:
-    """Like --json, it says how to do a command and not what, so it is kept on the `Invocation`."""
+    """Return --detach. Like --json, its value is kept on the `Invocation`."""
 
     def keep(context: click.Context, _: click.Parameter, value: bool) -> None:
         if value and context.obj:
@@ -72,17 +84,18 @@ resume = together(
     click.option("--resume", is_flag=True, help="Then carry the run on."),
     _detach("As --resume, in the background."),
 )
-share_through = click.option("--remote", metavar="R", help="Share the run through this Git remote.")
+share_through = remote("Share the run through this Git remote.")
+overlay = click.option(
+    "--overlay", metavar="FILE|NAME", help="Adjust the profile with this overlay."
+)
 local = click.option(
     "--local", is_flag=True, help="Start effects even if the remote has a run with this id."
 )
 
 name = click.argument("name")
-file = click.argument("file", type=click.Path(path_type=Path))
+file = click.argument("file", type=PATH)
 revision = click.option("--revision", metavar="DIGEST", help="This revision, not the latest.")
-revisions_remote = click.option(
-    "--remote", metavar="R", help="Use the revisions on this Git remote."
-)
+revisions_remote = remote("Use the revisions on this Git remote.")
 expected_revision = click.option(
     "--expect",
     required=True,
@@ -96,7 +109,7 @@ sealing = together(
     click.option("--story-file", metavar="F", help="Read the story from a file; - for stdin."),
     run_id,
     click.option("--profile", metavar="P", help="The profile to follow (default: default)."),
-    click.option("--overlay", metavar="FILE|NAME", help="Adjust the profile with this overlay."),
+    overlay,
     click.option("--base", metavar="REV", help="The commit to start from (default: HEAD)."),
     click.option(
         "--from", "source", metavar="REV", help="Take your own commits, up to REV, as the change."

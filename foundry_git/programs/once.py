@@ -28,13 +28,12 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.once import EFFECT, PLAN, clean_key, run_id_of
 from foundry_git.plan.state import State
-from foundry_git.programs.plumbing import stopping_on_error
+from foundry_git.programs.plumbing import PROGRAM_INPUTS, create, stopping_on_error
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.open_run import Opened, open_run, when_free
 from foundry_git.sharing.session import Session
-from foundry_git.steering import start
-from foundry_git.steering.sealing import find_run
+from foundry_git.steering.sealing import StartRequest, find_run
 from foundry_git.store import effects, leases
 from foundry_git.store.effect_events import EffectCompleted
 from foundry_git.store.events import RunFinished
@@ -181,11 +180,11 @@ def _open(runs: Runs, key: str, work: Work, remote: str | None) -> Opened:
     try:
         work.prepare()
     except NotFound:  # a mistyped call leaves no run behind
-        known = find_run(runs, run_id, named_remote(runs.repo, remote), ("story", "plan"))
+        known = find_run(runs, run_id, named_remote(runs.repo, remote), PROGRAM_INPUTS)
         if not (known or work.has_probe):
             raise
     base = _empty_commit(runs.repo)
-    start.create(runs, key, run_id=run_id, plan=PLAN, remote_name=remote, base=base)
+    create(runs, StartRequest(story=key, run_id=run_id, plan=PLAN, remote=remote, base=base))
     opened = open_run(runs, run_id, remote)
     if remote is not None and opened.remote is None:  # or it would be once for this clone alone
         raise LeaseHeld(f"another command has changed where run {run_id} is shared")

@@ -24,6 +24,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
+from foundry_git.plan.plan import Plan
 from foundry_git.plan.schedule import resume_command
 from foundry_git.plan.state import State
 from foundry_git.programs import ref_update
@@ -37,12 +38,37 @@ from foundry_git.sharing.remotes import deciding_remote
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.sharing.session import Session
 from foundry_git.steering import artifacts
+from foundry_git.steering.sealing import Draft, NewRun, Starter, StartRequest
 from foundry_git.store import effects, leases
 from foundry_git.store.events import CUSTOM_PATTERN, Custom, Event, RunFinished, RunStopped
 from foundry_git.store.revisions import RevisionLog
 from foundry_git.store.state import Lease, Problem, ended
 
 _NO_REQUEST = digest_of(b"null")
+#: Not the base: a program's run has no candidate, so any commit may ask for it.
+PROGRAM_INPUTS = ("story", "plan")
+
+
+def create(runs: Runs, request: StartRequest) -> State:
+    """Seal a run whose plan is the caller's own JSON, or find that with this id, story and plan."""
+    return _ProgramStarter(runs, request, Reporter()).start()
+
+
+class _ProgramStarter(Starter):
+    inputs = PROGRAM_INPUTS
+
+    def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
+        super().__init__(runs, request, reporter)
+        custom = msgspec.json.decode(codec.encode_user_json(request.plan, "the plan"))
+        base = Oid(request.base or self.repo.commit("HEAD"))
+        plan = Plan(digest_of(b""), base, custom=custom)
+        self._draft = Draft(plan, {}).with_story(request.story or "")
+
+    def prepare(self) -> NewRun:
+        return NewRun(self._draft.choose_id(self.request.run_id), self._draft)
+
+    def redraft(self, known: State) -> Draft:
+        return self._draft
 
 
 def check_external(state: State) -> None:

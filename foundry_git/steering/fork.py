@@ -1,14 +1,9 @@
 """`fork`: carrying a run's work into a new run, under the profile as it is now."""
 
-from collections.abc import Mapping
-from functools import partial
-from pathlib import Path
-
 from foundry_git.base.errors import Hint, LeaseHeld, NotFound, Usage
 from foundry_git.base.ids import Oid, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import did_you_mean, some_of, storable
-from foundry_git.git.remote import named_remote
 from foundry_git.landing.candidate_commit import reworded, wording_of
 from foundry_git.landing.own_change import own_change
 from foundry_git.landing.rebase import conflict_facts
@@ -29,133 +24,114 @@ from foundry_git.plan.params import assignments
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.stack import RunStacked, is_on_its_target, stage_of
 from foundry_git.plan.state import State
-from foundry_git.profile.params import Given
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.local_data import UNFINISHED
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch, default_branch
-from foundry_git.sharing.open_run import Opened, check_one_place, open_run
-from foundry_git.sharing.remote_ids import skip_look
+from foundry_git.sharing.open_run import open_run
 from foundry_git.steering.cancel import cancel
 from foundry_git.steering.fork_effects import check_no_repeat, inherited_doubt
-from foundry_git.steering.sealing import (
-    PARAMS,
-    Drafting,
-    draft_on,
-    draft_plan,
-    find_run,
-    join,
-    plan_inputs,
-    seal_draft,
+from foundry_git.steering.sealing import PARAMS, Draft, NewRun, StartRequest
+from foundry_git.steering.start import (
+    ProfileStarter,
+    StartPoint,
+    first_candidate,
+    is_trusted,
     warn_of_uncommitted,
 )
-from foundry_git.steering.start_after import Footing, footing_on, is_trusted
-from foundry_git.steering.start_from import first_candidate
 from foundry_git.store import leases
 from foundry_git.store.events import Fact
 from foundry_git.store.pins import pin
 
-_INPUTS = ("profile", "overlay", PARAMS, "parent")
 _PATHS_KEPT = 200
 
 
-def fork(
-    runs: Runs,
-    parent_id: str,
-    *,
-    run_id: str | None,
-    step: str | None,
-    profile: str | None,
-    overlay: str | Path | None,
-    replace: bool,
-    repeat_effects: bool,
-    remote_name: str | None,
-    reporter: Reporter,
-    params: Mapping[str, str] | None = None,
-    local: bool = False,
-) -> State:
-    """The new run inherits the parameters, the candidate and finished work, and no evidence."""
-    repo = runs.repo
-    refuse_inside_step(repo, "fork a run")
-    check_one_place(remote_name, local=local)
-    opened = open_run(runs, parent_id, remote_name)
-    parent, remote = opened.state.without_prediction(), opened.remote
-    remote = remote or named_remote(repo, remote_name)
-    _check_can_fork(runs, parent, step)
-    drafting = partial(
-        draft_plan,
-        repo,
-        profile=parent.plan.profile if profile is None else profile,
-        overlay=overlay,
-        params=Given.of(params)._replace(inherited=parent.plan.values),
-        remote=remote,
-        reporter=reporter,
-    )
-    if known := find_run(runs, run_id, remote, _INPUTS):
-        wanted = plan_inputs(
-            drafting(known.plan.sealed_base, known.plan.start_branch).plan, _INPUTS
-        )
-        if local:
-            skip_look(runs, known)
-        return join(runs, known, wanted | {"parent": parent_id}, remote)
-    leases.check_free(repo, parent.head)
-    footing = _footing(Opened(runs, parent, remote), drafting)
-    draft = footing.draft.with_story(read_story(repo, parent))
-    warn_of_uncommitted(repo, reporter, only_the_profile=True)
-    if parent.plan.overlay_digest and overlay is None:
-        reporter.warning(f"the overlay of run {parent_id} is not used; to use it, add --overlay")
-    has_own_id, run_id = local or run_id is None, draft.choose_id(run_id)
-    pin(repo, run_id, lambda: footing.base)
-    facts = _inheritance(runs, parent, step, run_id, footing._replace(draft=draft))
-    _warn_of_old_values(parent, draft.plan, facts, reporter)
-    if not repeat_effects:
-        check_no_repeat(runs, parent, draft.plan, remote, replacing=replace)
-        facts += inherited_doubt(runs, parent)
-    if replace and parent.head.can_go_on:
-        cancelled = cancel(runs, parent_id, remote=remote_name)
-        if cancelled.head.token != parent.head.token + 1:
-            message = f"run {parent_id} moved on while it was being forked, and is now cancelled"
+def fork(runs: Runs, request: StartRequest, reporter: Reporter) -> State:
+    """Seal a run with the parent's parameters, candidate and finished work, and no evidence."""
+    refuse_inside_step(runs.repo, "fork a run")
+    return _Fork(runs, request, reporter).start()
+
+
+class _Fork(ProfileStarter):
+    inputs = ("profile", "overlay", PARAMS, "parent")
+
+    def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
+        super().__init__(runs, request, reporter)
+        assert request.parent is not None
+        self._opened = open_run(runs, request.parent, request.remote)
+        self._parent = parent = self._opened.state.without_prediction()
+        _check_can_fork(parent, request.step)
+        self.remote = self._opened.remote or self.remote
+        self.params = self.params._replace(inherited=parent.plan.values)
+        if self.profile is None:
+            self.profile = parent.plan.profile
+
+    def prepare(self) -> NewRun:
+        runs, repo, request, parent = self.runs, self.repo, self.request, self._parent
+        leases.check_free(repo, parent.head)
+        point = self._start_point()
+        draft = point.draft.with_story(read_story(repo, parent))
+        warn_of_uncommitted(repo, self.reporter, only_the_profile=True)
+        if parent.plan.overlay_digest and request.overlay is None:
+            self.reporter.warning(
+                f"the overlay of run {parent.head.id} is not used; to use it, add --overlay"
+            )
+        run_id = draft.choose_id(request.run_id)
+        pin(repo, run_id, lambda: point.base)
+        facts = _inheritance(runs, parent, request.step, run_id, point._replace(draft=draft))
+        _warn_of_old_values(parent, draft.plan, facts, self.reporter)
+        if not request.repeat_effects:
+            check_no_repeat(runs, parent, draft.plan, self.remote, replacing=request.replace)
+            facts += inherited_doubt(runs, parent)
+        if request.replace and parent.head.can_go_on:
+            self._cancel_parent()
+        return NewRun(run_id, draft, facts, is_trusted(self._opened))
+
+    def seal(self, new: NewRun) -> State:
+        state, ledger = super().seal(new), self.runs.ledger
+        unfinished = Oid(ledger.flag(self._parent.head.id, UNFINISHED))
+        if unfinished and self.request.step is None and self.repo.objects.exists(unfinished):
+            ledger.set_flag(new.run_id, UNFINISHED, pin(self.repo, new.run_id, lambda: unfinished))
+            self.reporter.warning(
+                f"what the failed step had written is commit {short(unfinished)}; the fork starts "
+                "without it, and `checkout` has it until that step succeeds"
+            )
+        return state
+
+    def after_joining(self, state: State, draft: Draft, *, is_new: bool) -> None:
+        runs, remote, request, run_id = self.runs, self.remote, self.request, state.head.id
+        if is_new and remote and not request.repeat_effects and not state.head.started:
+            try:  # another clone may have forked it at the same time, unseen until now
+                check_no_repeat(
+                    runs, self._parent, draft.plan, remote, replacing=request.replace, but=run_id
+                )
+            except Usage:
+                cancel(runs, run_id, remote=remote.name)
+                raise
+
+    def _cancel_parent(self) -> None:
+        head = self._parent.head
+        if cancel(self.runs, head.id, remote=self.request.remote).head.token != head.token + 1:
+            message = f"run {head.id} moved on while it was being forked, and is now cancelled"
             raise LeaseHeld(message, "run the command again")
-    state = seal_draft(runs, run_id, draft, remote, facts, trusted=is_trusted(opened))
-    unfinished = Oid(runs.ledger.flag(parent_id, UNFINISHED))
-    if unfinished and step is None and repo.objects.exists(unfinished):
-        runs.ledger.set_flag(run_id, UNFINISHED, pin(repo, run_id, lambda: unfinished))
-        reporter.warning(
-            f"what the failed step had written is commit {short(unfinished)}; the fork starts "
-            "without it, and `checkout` has it until that step succeeds"
-        )
-    state = join(runs, state, plan_inputs(draft.plan, _INPUTS) | {"parent": parent_id}, remote)
-    if has_own_id:
-        skip_look(runs, state)
-    if remote and not repeat_effects and not state.head.started:
-        try:  # another clone may have forked it at the same time, unseen until now
-            check_no_repeat(runs, parent, draft.plan, remote, replacing=replace, but=run_id)
-        except Usage:
-            cancel(runs, run_id, remote=remote.name)
-            raise
-    return state
+
+    def _start_point(self) -> StartPoint:
+        """Start on the run that the parent builds on, if that can still land, or on the target."""
+        repo, remote, head = self.repo, self.remote, self._parent.head
+        below = head.stacked_on and find_parent(self.runs, remote, head.stacked_on.run)
+        if below and below.head.can_go_on and not is_on_its_target(below):
+            point = self.on_run(below)
+            if stage_of(below) != "working":
+                return point
+            # The change needs that run's work, so it stays where it is until the work is done.
+            tree = repo.objects.commit(head.base).tree
+            waiting = RunStacked(below.head.id, "working", head.base, tree)
+            return point._replace(base=head.base, facts=[waiting])
+        name = target_branch(self._parent.plan)
+        return self.on_branch(Branch(repo, remote, name) if name else default_branch(repo, remote))
 
 
-def _footing(forked: Opened, drafting: Drafting) -> Footing:
-    """On the run that the forked one builds on, while that can still land; else on the target."""
-    runs, state, remote = forked
-    stacked = state.head.stacked_on
-    below = stacked and find_parent(runs, remote, stacked.run)
-    if below and below.head.can_go_on and not is_on_its_target(below):
-        footing = footing_on(Opened(runs, below, remote), drafting)
-        if stage_of(below) != "working":
-            return footing
-        # Its change needs the parent's, so it stays where it is until the parent's work is done.
-        base = state.head.base
-        waiting = RunStacked(below.head.id, "working", base, runs.repo.objects.commit(base).tree)
-        return footing._replace(base=base, facts=[waiting])
-    name = target_branch(state.plan)
-    branch = Branch(runs.repo, remote, name) if name else default_branch(runs.repo, remote)
-    draft = draft_on(branch, drafting)
-    return Footing(branch, draft, draft.plan.sealed_base, [])
-
-
-def _check_can_fork(runs: Runs, parent: State, step: str | None) -> None:
+def _check_can_fork(parent: State, step: str | None) -> None:
     head = parent.head
     if parent.plan.is_external:
         raise Usage(
@@ -175,9 +151,10 @@ def _check_can_fork(runs: Runs, parent: State, step: str | None) -> None:
 
 
 def _inheritance(
-    runs: Runs, parent: State, step: str | None, run_id: str, footing: Footing
+    runs: Runs, parent: State, step: str | None, run_id: str, point: StartPoint
 ) -> list[Fact]:
-    repo, (branch, draft, tip, stacking) = runs.repo, footing
+    """Return the events that give the fork its parent's candidate, work and open feedback."""
+    repo, (branch, draft, tip, stacking) = runs.repo, point
     plan = draft.plan
     again = {s.name for s in parent.plan.steps[len(parent.plan.before(step)) :]}
     then = _before_work(runs, parent, again)
@@ -191,7 +168,7 @@ def _inheritance(
         merge = own_change(runs, then).replay(repo, tip)
         wording = wording_of(repo, then)
         wording = reworded(wording, parent.head.message) if parent.head.message else wording
-        facts += first_candidate(repo, run_id, tip, draft, merge, wording)
+        facts.append(first_candidate(repo, run_id, tip, draft, merge, wording))
         tree = merge.tree
     builds = ((name, head.steps[name]) for name in builds_in(runs, parent, to_ship_again=True))
     again |= {name for name, done in builds if (done.status, done.made_for) != ("succeeded", tree)}
@@ -219,9 +196,9 @@ def _inheritance(
         facts += [ConflictMarked(tuple(conflict.paths), pair) for pair in pairs]
         why = f"Conflict marks are left in {some_of(conflict.paths, 100)}. Settle them."
         facts += returning(plan, steps_to_tell(plan, changed, conflict.paths), "conflict", why)
-    return facts + (
-        conflict_facts(repo, plan, changed, head.base, merge) if merge and merge.conflicts else []
-    )
+    if merge and merge.conflicts:
+        facts += conflict_facts(repo, plan, changed, head.base, merge)
+    return facts
 
 
 def _old_values(parent: State, plan: Plan) -> dict[str, str]:
@@ -229,7 +206,7 @@ def _old_values(parent: State, plan: Plan) -> dict[str, str]:
 
 
 def _warn_of_old_values(parent: State, plan: Plan, facts: list[Fact], reporter: Reporter) -> None:
-    """Nothing says whether the work that changed files has used them."""
+    """Warn if work is kept that was done with other values, which it may have used."""
     old = _old_values(parent, plan)
     kept = [fact.step for fact in facts if isinstance(fact, WorkSkipped)]
     if old and kept:
@@ -240,7 +217,7 @@ def _warn_of_old_values(parent: State, plan: Plan, facts: list[Fact], reporter: 
 
 
 def _before_work(runs: Runs, parent: State, steps: set[str]) -> State:
-    """The run as it was when one of these steps first began to change the candidate."""
+    """Return the run as it was when one of these steps first began to change the candidate."""
     run_id, work = parent.head.id, steps & {step.name for step in parent.plan.steps_of(Work)}
     for event, state in FOLD.history(run_id, runs.ledger.lines(run_id)) if work else ():
         if isinstance(event.fact, ev.StepStarted) and event.fact.step in work:

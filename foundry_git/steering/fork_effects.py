@@ -12,7 +12,6 @@ from foundry_git.plan.head import fork_command
 from foundry_git.plan.kinds.land import outside_steps_but_landing
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.state import ArchivedState, State
-from foundry_git.plan.step import Step
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.open_run import open_run
 from foundry_git.sharing.remotes import deciding_remote, fetch_journal
@@ -36,23 +35,24 @@ def check_no_repeat(
 
     Steps are matched by kind and not by name, since the profile may have renamed them.
     """
-    kinds = {type(step) for step in _effects(plan)}
+    # A landing is left out: the branch takes a change only once.
+    kinds = {type(step) for step in outside_steps_but_landing(plan)}
     for state in _family(runs, parent, remote, but) if kinds else ():
         head = state.head
-        for step in (step for step in _effects(state.plan) if type(step) in kinds):
+        alike = [step for step in outside_steps_but_landing(state.plan) if type(step) in kinds]
+        for step in alike:
             what = f"the fork could repeat step {step.name!r} of run {head.id}"
             if head.has_succeeded(step.name) or step.name in head.reserved:
                 how = "is done" if head.has_succeeded(step.name) else "may have happened"
                 raise Usage(f"{what}, which {how}; nothing was started", _AGAIN)
         is_replaced = replacing and head.id == parent.head.id
-        ahead = [step.name for step in _effects(state.plan) if type(step) in kinds]
-        if ahead and head.can_go_on and not (is_replaced or isinstance(state, ArchivedState)):
+        if alike and head.can_go_on and not (is_replaced or isinstance(state, ArchivedState)):
             end = Hint("to end that run first", f"git foundry cancel {head.id}")
             if head.id == parent.head.id:
                 end = Hint("to end that run first", fork_command(head))
             raise Usage(
-                f"the fork could repeat step {ahead[0]!r} of run {head.id}, which can still "
-                "reach it; nothing was started",
+                f"the fork could repeat step {alike[0].name!r} of run {head.id}, which can "
+                "still reach it; nothing was started",
                 end,
                 _AGAIN,
             )
@@ -63,11 +63,6 @@ def inherited_doubt(runs: Runs, parent: State) -> list[Fact]:
     head = parent.head
     is_copy = head.outcome != "succeeded" and Witness(runs.repo, runs.ledger, head.id).is_copy(head)
     return [RunCopied()] if is_copy else []
-
-
-def _effects(plan: Plan) -> list[Step]:
-    """A landing is left out: the branch takes a change only once."""
-    return outside_steps_but_landing(plan)
 
 
 def _family(runs: Runs, parent: State, remote: Remote | None, but: str | None) -> Iterator[State]:

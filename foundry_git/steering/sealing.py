@@ -1,36 +1,37 @@
-"""What `run`, `fork` and `create` share: sealing a plan, or joining the run that has it."""
+"""The one way to start a run: find the run that has the id or seal a new one, then join it.
+
+`Starter.start` is that path. `run`, `fork` and `create` differ only in the plan that they draft.
+"""
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from foundry_git.archive.host import Host
 from foundry_git.archive.shards import in_own_archive
-from foundry_git.base import codec, files, limits, locks
-from foundry_git.base.errors import Fenced, Hint, LeaseHeld, NotFound, RunExists, RunRemoved, Usage
-from foundry_git.base.ids import Digest, Oid, digest_of, is_name, short
+from foundry_git.base import codec, limits, locks
+from foundry_git.base.errors import Fenced, Hint, LeaseHeld, RunExists, RunRemoved
+from foundry_git.base.ids import Digest, digest_of, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import one_line, some_of, title_of, typed_text
-from foundry_git.git.remote import Remote
-from foundry_git.git.repo import Repo
-from foundry_git.lineage.required_signers import shortfalls
+from foundry_git.git.remote import Remote, named_remote
 from foundry_git.plan.kinds.publish import PredecessorSet, Publish
-from foundry_git.plan.kinds.work import Work
 from foundry_git.plan.params import assignments
-from foundry_git.plan.plan import PROFILES_PATH, Plan
+from foundry_git.plan.plan import Plan
 from foundry_git.plan.state import ArchivedState, State
-from foundry_git.profile.params import Given
-from foundry_git.profile.resolve import OverlayFile, resolve
 from foundry_git.runs.local_data import trusted_base
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import sync
-from foundry_git.sharing.branches import Branch
+from foundry_git.sharing.open_run import check_one_place
+from foundry_git.sharing.remote_ids import skip_look
 from foundry_git.sharing.remotes import deciding_remote
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.sharing.share import share, share_archived
@@ -39,13 +40,40 @@ from foundry_git.sharing.unpushed_history import check_pushed
 from foundry_git.store import local_flags
 from foundry_git.store.events import Fact
 from foundry_git.store.revision_records import RevisionLink
-from foundry_git.store.revisions import content_of
 from foundry_git.store.runs import Sealing
 from foundry_git.store.state import SnapshotFile
 
-#: The name of that input of a call, as an error gives it.
+#: The name of that input of a request, as an error gives it.
 PARAMS = "parameter value"
 _SHARING_WAIT_S = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartRequest:
+    """What a caller asks of `run`, `fork` or `create`, under the names of `Store`'s arguments."""
+
+    story: str | None = None
+    run_id: str | None = None
+    remote: str | None = None
+    local: bool = False
+
+    # A run of a profile
+    profile: str | None = None
+    overlay: Path | str | None = None
+    params: Mapping[str, str] | None = None
+    base: str | None = None
+    source: str | None = None  # --from
+    after: str | None = None
+    message: str | None = None
+
+    # A fork
+    parent: str | None = None
+    step: str | None = None
+    replace: bool = False
+    repeat_effects: bool = False
+
+    # A run that a program drives
+    plan: Any = None
 
 
 class Draft(NamedTuple):
@@ -72,70 +100,61 @@ class Draft(NamedTuple):
         return f"{words or 'run'}-{os.urandom(3).hex()}"
 
 
-#: The draft at a commit of a branch.
-Drafting = Callable[[Oid, str | None], Draft]
+class NewRun(NamedTuple):
+    """A run that is ready to be sealed."""
+
+    run_id: str
+    draft: Draft
+    facts: Sequence[Fact] = ()  # its first events, after those that every run has
+    trusted: bool = True  # whether this clone may run the plan's commands without a further check
 
 
-def draft_plan(
-    repo: Repo,
-    commit: Oid,
-    branch: str | None,
-    *,
-    profile: str | None,
-    overlay: str | Path | None,
-    params: Given,
-    remote: Remote | None,
-    reporter: Reporter,
-) -> Draft:
-    """From the profile at `commit`. It has no story yet."""
-    data, link = (None, None) if overlay is None else _read_overlay(repo, overlay, remote)
-    plan, profiles, warnings = resolve(
-        repo,
-        story_digest=digest_of(b""),
-        base=commit,
-        start_branch=branch,
-        profile=profile,
-        overlay=None if data is None else OverlayFile(str(overlay), data),
-        params=params,
-    )
-    for warning in (*warnings, *shortfalls(repo, plan, commit)):
-        reporter.warning(warning)
-    snapshot: dict[SnapshotFile, bytes] = {"profiles.toml": profiles}
-    if data is not None:
-        snapshot["overlay.toml"] = data
-    return Draft(plan, snapshot, link)
+class Starter(ABC):
+    """Starts the run that one request asks for."""
+
+    #: What a run with the request's id must have in common with the request, to be the same run.
+    inputs: tuple[str, ...]
+
+    def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
+        check_one_place(request.remote, local=request.local)
+        self.runs, self.repo, self.request, self.reporter = runs, runs.repo, request, reporter
+        self.remote = named_remote(runs.repo, request.remote)
+        #: The values of those inputs that are no part of the plan.
+        self.given: dict[str, object] = {"parent": request.parent, "--after": request.after}
+
+    def start(self) -> State:
+        """Return the run, new or not. If the request names a remote, the run is there too."""
+        runs, request = self.runs, self.request
+        if known := find_run(runs, request.run_id, self.remote, self.inputs):
+            state, draft = known, self.redraft(known)
+        else:
+            new = self.prepare()
+            state, draft = self.seal(new), new.draft
+        wanted = _plan_inputs(draft.plan) | self.given
+        state = _join(runs, state, {name: wanted.get(name) for name in self.inputs}, self.remote)
+        if request.local or request.run_id is None:
+            skip_look(runs, state)
+        self.after_joining(state, draft, is_new=known is None)
+        return state
+
+    @abstractmethod
+    def prepare(self) -> NewRun:
+        """Return the run to seal, when none has the id."""
+
+    @abstractmethod
+    def redraft(self, known: State) -> Draft:
+        """Return what the request would have drafted in place of `known`, to compare the two."""
+
+    def seal(self, new: NewRun) -> State:
+        return seal_new(self.runs, new, self.remote)
+
+    def after_joining(self, state: State, draft: Draft, *, is_new: bool) -> None:  # noqa: B027
+        """Do whatever must wait until the run is known to be the one that was asked for."""
 
 
-def draft_on(branch: Branch, drafting: Drafting) -> Draft:
-    if (tip := branch.tip()) is None:
-        raise NotFound(
-            f"there is no branch {branch}",
-            "name the branch that the change is for, with --base",
-            Hint("to see the branches", "git branch --all"),
-        )
-    return drafting(tip, branch.name)
-
-
-def with_story(draft: Draft, story: str | None) -> Draft:
-    """Only a profile with no work step can do without one."""
-    if story is None and draft.plan.steps_of(Work):
-        raise Usage(
-            "give one story: as text, or with --story-file",
-            Hint(command='git foundry run "what to do"'),
-        )
-    return draft.with_story(story or f"Run profile {draft.plan.profile}")
-
-
-def seal_draft(
-    runs: Runs,
-    run_id: str,
-    draft: Draft,
-    remote: Remote | None,
-    more: Sequence[Fact] = (),
-    *,
-    trusted: bool = True,
-) -> State:
-    """The new run; or another with that id, if one was sealed meanwhile."""
+def seal_new(runs: Runs, new: NewRun, remote: Remote | None) -> State:
+    """Seal the run and return it. If another got that id meanwhile, return that one."""
+    run_id, draft, more, trusted = new
     if remote:  # now, so that a refusal leaves no run behind
         check_pushed(remote, draft.plan, [draft.plan.sealed_base])
     artifacts = [step.artifact for step in draft.plan.steps_of(Publish)]
@@ -158,37 +177,13 @@ def seal_draft(
     return runs.seal(sealing) or runs.get(run_id)
 
 
-def join(runs: Runs, state: State, wanted: dict[str, object], remote: Remote | None) -> State:
-    """The run, on the remote too, if it was started from the `wanted` inputs."""
-    run_id, inputs = state.head.id, partial(_inputs, tuple(wanted))
-    if differing := [name for name, value in inputs(state).items() if wanted[name] != value]:
-        resume = f"git foundry resume {run_id}"
-        hints = [Hint("choose another id")]
-        if differing == ["base"]:  # the branch has moved, and a second run would repeat its effects
-            hints = [Hint("to carry it on", resume), Hint("for a second run, choose another id")]
-        elif not state.plan.is_external:
-            hints.append(Hint("or carry on", resume))
-        sealed = f"it was sealed at {short(state.plan.sealed_base)}"
-        if isinstance(values := wanted.get(PARAMS), dict) and PARAMS in differing:
-            others = {k: v[:100] for k, v in state.plan.values.items() if values.get(k) != v}
-            sealed += one_line(f", with {some_of(assignments(others))}") * bool(others)
-        raise RunExists(
-            f"run {run_id} exists, with another {' and '.join(differing)} ({sealed})",
-            *hints,
-        )
-    if remote and isinstance(state, ArchivedState):
-        _check_archived_there(runs, state, remote)
-    elif remote and not sync.was_accepted(runs, run_id):
-        with suppress(RunRemoved):  # its twin has finished meanwhile
-            _share_or_join(runs, run_id, remote, inputs)
-        state = runs.locate(run_id).state()
-    return state
-
-
 def find_run(
     runs: Runs, run_id: str | None, remote: Remote | None, same: tuple[str, ...]
 ) -> State | None:
-    """The run with this id, looked for on the remote first. `same` names the inputs of a call."""
+    """Return the run with this id, if any, looking on the remote first.
+
+    If the remote has a run with the id and the `same` inputs, it takes the place of this clone's.
+    """
     runs.repo.check_git_version()
     if run_id is None:
         return None
@@ -209,29 +204,58 @@ def find_run(
         raise RunExists(gone.message, *gone.hints) from gone
 
 
-def plan_inputs(plan: Plan, names: tuple[str, ...]) -> dict[str, object]:
-    every: dict[str, object] = {
+def _join(runs: Runs, state: State, wanted: dict[str, object], remote: Remote | None) -> State:
+    """Return the run, shared through `remote` if there is one. Raise if its inputs are others."""
+    run_id, inputs = state.head.id, partial(_inputs, tuple(wanted))
+    if differing := [name for name, value in inputs(state).items() if wanted[name] != value]:
+        resume = f"git foundry resume {run_id}"
+        hints = [Hint("choose another id")]
+        if differing == ["base"]:  # the branch has moved, and a second run would repeat its effects
+            hints = [Hint("to carry it on", resume), Hint("for a second run, choose another id")]
+        elif not state.plan.is_external:
+            hints.append(Hint("or carry on", resume))
+        sealed = f"it was sealed at {short(state.plan.sealed_base)}"
+        if isinstance(values := wanted.get(PARAMS), dict) and PARAMS in differing:
+            others = {k: v[:100] for k, v in state.plan.values.items() if values.get(k) != v}
+            if others:
+                sealed += one_line(f", with {some_of(assignments(others))}")
+        raise RunExists(
+            f"run {run_id} exists, with another {' and '.join(differing)} ({sealed})",
+            *hints,
+        )
+    if remote and isinstance(state, ArchivedState):
+        _check_archived_there(runs, state, remote)
+    elif remote and not sync.was_accepted(runs, run_id):
+        with suppress(RunRemoved):  # its twin has finished meanwhile
+            _share_or_join(runs, run_id, remote, inputs)
+        state = runs.locate(run_id).state()
+    return state
+
+
+def _plan_inputs(plan: Plan) -> dict[str, object]:
+    return {
         "story": plan.story_digest,
         "profile": plan.profile,
         "overlay": plan.overlay_digest,
         PARAMS: plan.values,
+        "base": plan.sealed_base,
+        "plan": (plan.profile, codec.encode(plan.custom)),
     }
-    every |= {"base": plan.sealed_base, "plan": (plan.profile, codec.encode(plan.custom))}
-    return {name: every.get(name) for name in names}
 
 
 def _inputs(names: tuple[str, ...], state: State) -> dict[str, object]:
+    """Return the values that the request which started this run had for those inputs."""
     head = state.head
-    given: dict[str, object] = {
-        "source": None if head.parent else head.source,
+    every = _plan_inputs(state.plan) | {
         "parent": head.parent,
+        "source": None if head.parent else head.source,
+        "--after": None if head.parent else head.started_after,
     }
-    given["--after"] = None if head.parent else head.started_after
-    return plan_inputs(state.plan, names) | {name: given[name] for name in names if name in given}
+    return {name: every[name] for name in names}
 
 
 def _check_archived_there(runs: Runs, state: State, remote: Remote) -> None:
-    """Or the remote's other clones would find the id free."""
+    """See that the remote has the run's archive entry, so that no clone can reuse its id."""
     head = state.head
     if own := in_own_archive(runs.repo, head.id):
         share_archived(runs, own, remote)
@@ -248,38 +272,3 @@ def _share_or_join(runs: Runs, run_id: str, remote: Remote, inputs: Inputs) -> N
         waiting = locks.retry_for(_SHARING_WAIT_S)
         if not any(sync.was_accepted(runs, run_id) for _ in waiting):
             raise
-
-
-def _read_overlay(
-    repo: Repo, overlay: str | Path, remote: Remote | None
-) -> tuple[bytes, RevisionLink | None]:
-    name = str(overlay)
-    if isinstance(overlay, Path) or os.path.isfile(name) or not is_name(name):
-        return files.read_input(overlay, limits.CONFIG_BYTES), None
-    for place in dict.fromkeys((remote, None)):
-        if saved := revisions_on(repo, "overlay", name, place).latest():
-            limits.check_size(
-                name, saved.record.size_bytes, limits.CONFIG_BYTES, "save a smaller one"
-            )
-            return b"".join(content_of(repo.objects, saved)), saved.link
-    raise NotFound(
-        f"{name} is neither a file nor a saved overlay",
-        Hint("check the path, or save one", f"git foundry overlay save {name} FILE --expect none"),
-    )
-
-
-def warn_of_uncommitted(repo: Repo, reporter: Reporter, *, only_the_profile: bool) -> None:
-    if repo.checkout is None:
-        return
-    listed = repo.git.attempt("status", "--porcelain", "-z", "--no-renames", "--ignore-submodules")
-    paths = [os.fsdecode(row[3:]) for row in listed.stdout.split(b"\0") if row]
-    if PROFILES_PATH in paths:
-        paths.remove(PROFILES_PATH)
-        reporter.warning(
-            f"{PROFILES_PATH} differs from the committed one, which is what this run uses"
-        )
-    if paths and not only_the_profile:
-        more = f" and {len(paths) - 3} more" if paths[3:] else ""
-        reporter.warning(
-            f"uncommitted changes are left out of this run: {', '.join(paths[:3])}{more}"
-        )

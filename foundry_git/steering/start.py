@@ -1,181 +1,380 @@
-"""Starting runs: from a committed profile, or for a program that drives its own."""
+"""Starting a run of a committed profile: at a commit, on another run, or with one's own commits."""
 
-from collections.abc import Mapping
+import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import msgspec
-
-from foundry_git.base import codec, limits
-from foundry_git.base.errors import Usage
-from foundry_git.base.ids import Oid, digest_of
+from foundry_git.base import files, limits
+from foundry_git.base.errors import Hint, NotFound, Usage
+from foundry_git.base.ids import Oid, digest_of, is_name, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import typed_text
+from foundry_git.git.commit_message import Wording
+from foundry_git.git.merge import Replayed, replay
 from foundry_git.git.names import as_branch, warn_if_ambiguous
-from foundry_git.git.remote import Remote, named_remote
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
+from foundry_git.git.squash import squashed, squashed_message
+from foundry_git.landing.candidate_commit import own_commits, reworded, write_candidate
+from foundry_git.landing.rebase import conflict_facts
+from foundry_git.landing.returning_work import likely_builds
+from foundry_git.landing.stack import stacked_on
 from foundry_git.lineage.change import holds_change
-from foundry_git.plan.candidate import BaseReplaced, MessageSet, RunRebased
+from foundry_git.lineage.protected_paths import refuse_protected
+from foundry_git.lineage.required_signers import shortfalls
+from foundry_git.lineage.trust import Trust
+from foundry_git.plan.candidate import (
+    BaseReplaced,
+    CandidateSet,
+    MessageSet,
+    RunRebased,
+    check_takes_a_change,
+)
+from foundry_git.plan.head import fork_command
 from foundry_git.plan.kinds.land import land_step, target_branch
-from foundry_git.plan.plan import Plan
+from foundry_git.plan.kinds.work import Work, WorkSkipped
+from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.schedule import reword_command
+from foundry_git.plan.stack import RunStacked, is_on_its_target, stage_of
 from foundry_git.plan.state import State
 from foundry_git.profile.params import Given
+from foundry_git.profile.resolve import OverlayFile, resolve
 from foundry_git.runs.local_data import trusted_base
 from foundry_git.runs.runs import Runs
-from foundry_git.sharing.open_run import check_one_place
-from foundry_git.sharing.remote_ids import skip_look
-from foundry_git.steering.sealing import (
-    PARAMS,
-    Draft,
-    Drafting,
-    draft_plan,
-    find_run,
-    join,
-    plan_inputs,
-    seal_draft,
-    warn_of_uncommitted,
-    with_story,
-)
-from foundry_git.steering.start_after import open_parent, seal_after
-from foundry_git.steering.start_from import seal_from
+from foundry_git.secrets.secrets import refuse_secrets
+from foundry_git.sharing.branches import Branch, default_branch
+from foundry_git.sharing.open_run import Opened, open_run
+from foundry_git.sharing.revisions import revisions_on
+from foundry_git.sharing.share import not_shared
+from foundry_git.steering.sealing import PARAMS, Draft, NewRun, Starter, StartRequest
 from foundry_git.store import local_flags
+from foundry_git.store.events import Fact
+from foundry_git.store.pins import pin
+from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.revisions import content_of
+from foundry_git.store.state import SnapshotFile
 
-_PROFILE_INPUTS = ("story", "profile", "overlay", PARAMS, "base", "source", "parent", "--after")
-#: Not the base: a program's run has no candidate, so any commit may ask for it.
-_PROGRAM_INPUTS = ("story", "plan")
 
-
-def seal(
-    runs: Runs,
-    story: str | None,
-    *,
-    run_id: str | None,
-    profile: str | None,
-    overlay: str | Path | None,
-    base: str | None,
-    remote_name: str | None,
-    reporter: Reporter,
-    source: str | None = None,
-    message: str | None = None,
-    after: str | None = None,
-    params: Mapping[str, str] | None = None,
-    local: bool = False,
-) -> State:
-    """Seal a plan, or find the run that has this id and was sealed from the same inputs."""
-    check_one_place(remote_name, local=local)
-    repo, remote = runs.repo, named_remote(runs.repo, remote_name)
-    story = None if story is None else typed_text(story, "the story", limits.STORY_BYTES)
-    message = None if message is None else typed_text(message, "the message", limits.MESSAGE_BYTES)
-    if after is not None and base is not None:
-        raise Usage("--after takes the base and the target from that run", "leave out --base")
-    base = base and as_branch(repo, base)
-    if source is not None:
-        warn_if_ambiguous(repo, source)
-    parent = None if after is None else open_parent(runs, after, remote)
-    remote = parent.remote if parent else remote
-    drafting = partial(
-        draft_plan,
-        repo,
-        profile=profile,
-        overlay=overlay,
-        params=Given.of(params),
-        remote=remote,
-        reporter=reporter,
-    )
-    if source is not None:
-        state = seal_from(
-            runs,
-            source,
-            story,
-            message,
-            run_id=run_id,
-            drafting=drafting,
-            base=base,
-            parent=parent,
-            remote=remote,
-        )
-    elif parent:
-        state = seal_after(parent, story, message, run_id=run_id, drafting=drafting)
-    else:
-        state = _seal_at(runs, base, story, message, run_id, remote, drafting, reporter)
-    if local or run_id is None:
-        skip_look(runs, state)
-    if message not in (None, state.head.message):
+def seal(runs: Runs, request: StartRequest, reporter: Reporter) -> State:
+    """Seal a new run, or find the one that has this id and was sealed from the same inputs."""
+    kind: type[ProfileStarter] = _AtCommit
+    if request.source is not None:
+        kind = _FromCommits
+    elif request.after is not None:
+        kind = _AfterRun
+    starter = kind(runs, request, reporter)
+    state = starter.start()
+    if starter.message not in (None, state.head.message):
         how = reword_command(state.head)
         reporter.warning(f"run {state.head.id} exists, and keeps its message; to change it: {how}")
     return state
 
 
-def _seal_at(
-    runs: Runs,
-    base: str | None,
-    story: str | None,
-    message: str | None,
-    run_id: str | None,
-    remote: Remote | None,
-    drafting: Drafting,
-    reporter: Reporter,
-) -> State:
-    repo = runs.repo
-    revision = "HEAD" if base is None else base
-    commit = repo.commit(revision)
-    branch, vouched = repo.branch_of(revision) or repo.branch_of("HEAD"), True
-    known = find_run(runs, run_id, remote, _PROFILE_INPUTS)
-    if branch is None and known:
-        # A detached clone carries on from the run's own branch. Whoever sealed the run chose that
-        # one, so only the remote's default branch counts as this clone's choice too.
-        branch = known.plan.start_branch
-        vouched = branch is None or (remote is not None and branch == remote.default_branch())
-    if known and accounts_for(runs, known, revision=revision, commit=commit, branch=branch):
-        # That base is the run's word and not this clone's choice, so it earns no trust here.
-        commit, vouched = known.plan.sealed_base, False
-    draft = with_story(drafting(commit, branch), story)
-    more = [MessageSet(message)] if message else []
-    with ThreadPoolExecutor(1) as beside:  # `git status` looks at every file, so seal meanwhile
-        if base is None:
-            warned = beside.submit(warn_of_uncommitted, repo, reporter, only_the_profile=False)
-        state = known or seal_draft(runs, draft.choose_id(run_id), draft, remote, more)
-    if base is None:
+class StartPoint(NamedTuple):
+    """Where a new run starts: its plan comes from the target, and its base may be a candidate."""
+
+    branch: Branch
+    draft: Draft
+    base: Oid
+    facts: list[Fact]
+
+
+class ProfileStarter(Starter):
+    """A starter whose plan comes from a committed profile."""
+
+    def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
+        super().__init__(runs, request, reporter)
+        self.story = _typed(request.story, "the story", limits.STORY_BYTES)
+        self.message = _typed(request.message, "the message", limits.MESSAGE_BYTES)
+        self.message_facts: list[Fact] = [MessageSet(self.message)] if self.message else []
+        if request.after is not None and request.base is not None:
+            raise Usage("--after takes the base and the target from that run", "leave out --base")
+        self.base = request.base and as_branch(self.repo, request.base)
+        #: The run that the new one builds on.
+        self.below = (
+            None if request.after is None else _open_below(runs, request.after, self.remote)
+        )
+        if self.below:
+            self.remote = self.below.remote
+        self.profile, self.params = request.profile, Given.of(request.params)
+
+    def redraft(self, known: State) -> Draft:
+        draft = self.draft_at(known.plan.sealed_base, known.plan.start_branch)
+        return self.with_story(draft) if "story" in self.inputs else draft
+
+    def draft_at(self, commit: Oid, branch: str | None) -> Draft:
+        """Draft a plan from the profile at `commit`. It has no story yet."""
+        repo, overlay = self.repo, self.request.overlay
+        data, link = (None, None) if overlay is None else _read_overlay(repo, overlay, self.remote)
+        plan, profiles, warnings = resolve(
+            repo,
+            story_digest=digest_of(b""),
+            base=commit,
+            start_branch=branch,
+            profile=self.profile,
+            overlay=None if data is None else OverlayFile(str(overlay), data),
+            params=self.params,
+        )
+        for warning in (*warnings, *shortfalls(repo, plan, commit)):
+            self.reporter.warning(warning)
+        snapshot: dict[SnapshotFile, bytes] = {"profiles.toml": profiles}
+        if data is not None:
+            snapshot["overlay.toml"] = data
+        return Draft(plan, snapshot, link)
+
+    def with_story(self, draft: Draft) -> Draft:
+        """Add the request's story. Only a profile with no work step can do without one."""
+        if self.story is None and draft.plan.steps_of(Work):
+            raise Usage(
+                "give one story: as text, or with --story-file",
+                Hint(command='git foundry run "what to do"'),
+            )
+        return draft.with_story(self.story or f"Run profile {draft.plan.profile}")
+
+    def on_branch(self, branch: Branch) -> StartPoint:
+        if (tip := branch.tip()) is None:
+            raise NotFound(
+                f"there is no branch {branch}",
+                "name the branch that the change is for, with --base",
+                Hint("to see the branches", "git branch --all"),
+            )
+        return StartPoint(branch, self.draft_at(tip, branch.name), tip, [])
+
+    def on_run(self, below: State) -> StartPoint:
+        runs, remote = self.runs, self.remote
+        branch, draft, tip, _ = self.on_branch(
+            Branch(self.repo, remote, target_branch(below.plan) or "")
+        )
+        if (target := target_branch(draft.plan)) != branch.name:
+            raise Usage(
+                f"run {below.head.id} is for {branch.name}, and this profile lands on {target}",
+                "choose a profile with the same target, with --profile",
+            )
+        stacked = RunStacked(below.head.id, "working", tip, self.repo.objects.commit(tip).tree)
+        if not is_on_its_target(below):  # otherwise its first controller finds that out
+            stacked = stacked_on(runs, Trust(runs, remote), remote, below, tip)
+        return StartPoint(branch, draft, stacked.base, [stacked])
+
+
+class _AtCommit(ProfileStarter):
+    """A plain `run`: from `--base`, or from what is checked out."""
+
+    inputs = ("story", "profile", "overlay", PARAMS, "base", "source", "parent", "--after")
+
+    def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
+        super().__init__(runs, request, reporter)
+        self._revision = "HEAD" if self.base is None else self.base
+        self._commit = self.repo.commit(self._revision)
+        self._branch = self.repo.branch_of(self._revision) or self.repo.branch_of("HEAD")
+        self._is_own_choice = True  # of the base and the branch; only then do they earn trust
+
+    def prepare(self) -> NewRun:
+        draft = self.with_story(self.draft_at(self._commit, self._branch))
+        return NewRun(draft.choose_id(self.request.run_id), draft, self.message_facts)
+
+    def redraft(self, known: State) -> Draft:
+        commit, branch, remote = self._commit, self._branch, self.remote
+        if branch is None:
+            # A detached clone carries on from the run's own branch. Whoever sealed the run chose
+            # that one, so only the remote's default branch counts as this clone's choice too.
+            branch = known.plan.start_branch
+            self._is_own_choice = branch is None or (
+                remote is not None and branch == remote.default_branch()
+            )
+        if _explains_move(self.runs, known, revision=self._revision, commit=commit, branch=branch):
+            commit, self._is_own_choice = known.plan.sealed_base, False
+        draft = self.with_story(self.draft_at(commit, branch))
+        self._warn_of_uncommitted()
+        return draft
+
+    def seal(self, new: NewRun) -> State:
+        with ThreadPoolExecutor(1) as beside:  # `git status` looks at every file, so seal meanwhile
+            warned = beside.submit(self._warn_of_uncommitted)
+            state = super().seal(new)
         warned.result()
-    state = join(runs, state, plan_inputs(draft.plan, _PROFILE_INPUTS), remote)
-    if vouched and state.plan == draft.plan:  # this clone would have sealed it itself
-        run_id, digest = state.head.id, state.head.plan_digest
-        runs.ledger.set_flag(run_id, local_flags.TRUSTED_PLAN, digest)
-        runs.ledger.set_flag(run_id, trusted_base(digest, commit), "sealed")
-    return state
+        return state
+
+    def after_joining(self, state: State, draft: Draft, *, is_new: bool) -> None:
+        if self._is_own_choice and state.plan == draft.plan:  # this clone would have sealed it too
+            run_id, digest = state.head.id, state.head.plan_digest
+            self.runs.ledger.set_flag(run_id, local_flags.TRUSTED_PLAN, digest)
+            self.runs.ledger.set_flag(run_id, trusted_base(digest, self._commit), "sealed")
+
+    def _warn_of_uncommitted(self) -> None:
+        if self.base is None:
+            warn_of_uncommitted(self.repo, self.reporter, only_the_profile=False)
 
 
-def create(
-    runs: Runs,
-    story: str,
-    *,
-    run_id: str | None,
-    plan: Any,
-    remote_name: str | None,
-    base: Oid | None = None,
-    local: bool = False,
-) -> State:
-    """A run whose plan is the caller's own JSON, or the run with this id, story and plan."""
-    check_one_place(remote_name, local=local)
-    custom = msgspec.json.decode(codec.encode_user_json(plan, "the plan"))
-    remote = named_remote(runs.repo, remote_name)
-    base = base or runs.repo.commit("HEAD")
-    draft = Draft(Plan(digest_of(b""), base, custom=custom), {}).with_story(story)
-    state = find_run(runs, run_id, remote, _PROGRAM_INPUTS) or seal_draft(
-        runs, draft.choose_id(run_id), draft, remote
+class _AfterRun(ProfileStarter):
+    """`run --after`: on the candidate of another run, which has not landed."""
+
+    inputs = ("story", "profile", "overlay", PARAMS, "source", "parent", "--after")
+
+    def prepare(self) -> NewRun:
+        assert self.below is not None
+        _, draft, base, facts = self.on_run(self.below.state)
+        draft = self.with_story(draft)
+        run_id = draft.choose_id(self.request.run_id)
+        pin(self.repo, run_id, lambda: base)
+        return NewRun(run_id, draft, facts + self.message_facts, is_trusted(self.below))
+
+
+class _FromCommits(ProfileStarter):
+    """`run --from`: with a person's own commits as the first candidate."""
+
+    #: Not the base, which is wherever the target's tip was at the first call.
+    inputs: tuple[str, ...] = ("profile", "overlay", PARAMS, "source", "parent", "--after")
+
+    def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
+        super().__init__(runs, request, reporter)
+        assert request.source is not None
+        warn_if_ambiguous(self.repo, request.source)
+        self._revision, self._source = request.source, self.repo.commit(request.source)
+        self.given["source"] = self._source
+        if self.story is not None:
+            self.inputs += ("story",)
+
+    def prepare(self) -> NewRun:
+        repo, below, source, message = self.repo, self.below, self._source, self.message
+        branch, draft, tip, facts = self.on_run(below.state) if below else self._on_target()
+        plan = draft.plan
+        if below and stage_of(below.state) == "working":
+            name = below.state.head.id
+            raise Usage(
+                f"run {name} has not finished its work, so no commit can follow it yet",
+                Hint(command=f"git foundry status {name}"),
+            )
+        check_takes_a_change(plan, is_own_work=False)
+        fork_point = _fork_point(branch, tip, source, self._revision)
+        merge = replay(repo, base=fork_point, candidate=source, onto=tip)
+        if merge.tree == repo.objects.commit(tip).tree and not merge.conflicts:
+            raise Usage(
+                f"{self._revision} has no change that {branch} lacks; nothing was started",
+                "name the branch with your commits; for the remote's copy of the target, "
+                "add --remote",
+            )
+        refuse_protected(repo, plan, fork_point, source)
+        commits = own_commits(repo.git, tip, source)
+        messages = "\n".join([message or "", *(one.message for one in commits)])
+        refuse_secrets(repo, plan, tip, merge.tree, messages)
+        wording = squashed(commits)
+        draft = draft.with_story(self.story or squashed_message(commits) or wording.message)
+        run_id = draft.choose_id(self.request.run_id)
+        wording = reworded(wording, message) if message else wording
+        facts += [*self.message_facts, first_candidate(repo, run_id, tip, draft, merge, wording)]
+        # What is to be shipped has to be built, whoever wrote the change.
+        skipped = (s.name for s in plan.steps_of(Work) if s.name not in likely_builds(plan))
+        facts += [WorkSkipped(name, None, merge.tree) for name in skipped]
+        if merge.conflicts:
+            facts += conflict_facts(repo, plan, {}, fork_point, merge)
+        return NewRun(run_id, draft, facts, not below or is_trusted(below))
+
+    def _on_target(self) -> StartPoint:
+        """Start on the target, since the profile must never come from the person's own branch."""
+        repo, remote = self.repo, self.remote
+        if self.base is not None:
+            return self.on_branch(Branch(repo, remote, repo.branch_of(self.base) or self.base))
+        point = self.on_branch(default_branch(repo, remote))
+        if (target := target_branch(point.draft.plan)) and target != point.branch.name:
+            return self.on_branch(Branch(repo, remote, target))
+        return point
+
+
+def first_candidate(
+    repo: Repo, run_id: str, base: Oid, draft: Draft, merge: Replayed, wording: Wording
+) -> Fact:
+    repo.objects.sync_new(merge.tree, repo.objects.commit(base).tree)
+    candidate = write_candidate(repo, run_id, draft.digest, merge.tree, base, wording)
+    return CandidateSet(candidate, merge.tree, merge.labels[1], str(repo.identity))
+
+
+def is_trusted(parent: Opened) -> bool:
+    """Return whether a run that takes its target from `parent` starts out trusted.
+
+    Whoever sealed a fetched run chose its target, so that branch gets the usual check.
+    """
+    runs, state, remote = parent
+    return state.head.remote is None or Trust(runs, remote).is_own(state)
+
+
+def warn_of_uncommitted(repo: Repo, reporter: Reporter, *, only_the_profile: bool) -> None:
+    if repo.checkout is None:
+        return
+    listed = repo.git.attempt("status", "--porcelain", "-z", "--no-renames", "--ignore-submodules")
+    paths = [os.fsdecode(row[3:]) for row in listed.stdout.split(b"\0") if row]
+    if PROFILES_PATH in paths:
+        paths.remove(PROFILES_PATH)
+        reporter.warning(
+            f"{PROFILES_PATH} differs from the committed one, which is what this run uses"
+        )
+    if paths and not only_the_profile:
+        more = f" and {len(paths) - 3} more" if paths[3:] else ""
+        reporter.warning(
+            f"uncommitted changes are left out of this run: {', '.join(paths[:3])}{more}"
+        )
+
+
+def _typed(text: str | None, what: str, limit_bytes: int) -> str | None:
+    return None if text is None else typed_text(text, what, limit_bytes)
+
+
+def _read_overlay(
+    repo: Repo, overlay: str | Path, remote: Remote | None
+) -> tuple[bytes, RevisionLink | None]:
+    name = str(overlay)
+    if isinstance(overlay, Path) or os.path.isfile(name) or not is_name(name):
+        return files.read_input(overlay, limits.CONFIG_BYTES), None
+    for place in dict.fromkeys((remote, None)):
+        if saved := revisions_on(repo, "overlay", name, place).latest():
+            limits.check_size(
+                name, saved.record.size_bytes, limits.CONFIG_BYTES, "save a smaller one"
+            )
+            return b"".join(content_of(repo.objects, saved)), saved.link
+    raise NotFound(
+        f"{name} is neither a file nor a saved overlay",
+        Hint("check the path, or save one", f"git foundry overlay save {name} FILE --expect none"),
     )
-    state = join(runs, state, plan_inputs(draft.plan, _PROGRAM_INPUTS), remote)
-    if local or run_id is None:
-        skip_look(runs, state)
-    return state
 
 
-def accounts_for(
+def _open_below(runs: Runs, run_id: str, remote: Remote | None) -> Opened:
+    """Open the run that `--after` names. If it is shared, the new run takes its remote."""
+    opened = open_run(runs, run_id, remote.name if remote else None)
+    parent = opened.state.without_prediction()
+    head, land = parent.head, land_step(parent.plan)
+    if land is None or (land.owns_branch and not land.merged_into):
+        raise Usage(
+            f"run {run_id} lands on no branch that another run could follow it to",
+            "leave out --after",
+            Hint(
+                "to start from its candidate all the same",
+                f'git foundry run "what to do" --base {short(head.candidate)}',
+            ),
+        )
+    if not (head.can_go_on or is_on_its_target(parent)):
+        raise Usage(
+            f"run {run_id} has ended ({head.outcome}), so its change will not land",
+            Hint("to carry its work into a new run", fork_command(head)),
+        )
+    if remote and not (opened.remote or head.landed):
+        raise not_shared("the new run", parent, remote)
+    return Opened(runs, parent, opened.remote or remote)
+
+
+def _fork_point(branch: Branch, tip: Oid, source: Oid, revision: str) -> Oid:
+    for _ in branch.remote.deepening(branch.name) if branch.remote else [None]:
+        if found := branch.repo.git.ask("merge-base", tip, source):
+            return Oid(found.decode().strip())
+    hint = Hint("check the revision, and --base")
+    if branch.repo.shallow_commits():
+        hint = Hint("this clone is shallow", "git fetch --unshallow")
+    raise Usage(f"{revision} shares no history with {branch}; nothing was started", hint)
+
+
+def _explains_move(
     runs: Runs, state: State, *, revision: str, commit: Oid, branch: str | None
 ) -> bool:
-    """Whether the run itself explains why `revision`, on `branch`, is now at `commit`."""
+    """Return whether the run's own rebase or landing has moved `revision` to `commit`."""
     repo, plan, head = runs.repo, state.plan, state.head
     if commit == plan.sealed_base or branch not in (plan.start_branch, target_branch(plan)):
         return False

@@ -3,7 +3,7 @@
 import pytest
 
 from foundry_git import Store
-from foundry_git.steering import fork
+from foundry_git.steering import sealing
 from tests.engine.support import refusal
 from tests.helpers import step
 from tests.sharing.support import NOTE, REVIEW, WORK
@@ -63,12 +63,12 @@ def test_a_fork_sees_a_fork_that_was_never_fetched(world, clone):
 def test_of_two_forks_made_at_once_the_later_is_cancelled(world, monkeypatch):
     world.shared(WORK, REVIEW, RELEASE)
     world.laptop.call("cancel", "fix")
-    other, seal = world.clone(), fork.seal_draft
+    other, seal = world.clone(), sealing.seal_new
 
     def after_a_rival(*args, **options):
         other.foundry("fork", "fix", "--id", "first", "--remote", "origin", status=3)
         return seal(*args, **options)
 
-    monkeypatch.setattr(fork, "seal_draft", after_a_rival)
+    monkeypatch.setattr(sealing, "seal_new", after_a_rival)
     refusal("USAGE", world.laptop.call, "fork", "fix", run_id="second")
     assert other.call("get_run", "second", remote="origin").status == "cancelled"

@@ -10,7 +10,7 @@ from foundry_git.plan.candidate import RunRebased
 from foundry_git.plan.kinds.work import WorkFinished
 from foundry_git.plan.sharing import RunShared
 from foundry_git.sharing.open_run import open_run
-from foundry_git.steering.sealing import Draft, seal_draft
+from foundry_git.steering.sealing import Draft, NewRun, seal_new
 from foundry_git.store.effect_events import EffectReserved
 from foundry_git.store.events import LeaseAcquired
 from foundry_git.store.journal import Journal, write_batch
@@ -36,7 +36,7 @@ def forge(world, change):
         files = read_snapshot(runs.repo, honest)
         del files["plan.json"]
         plan = change(honest.plan)
-        seal_draft(runs, "fix", Draft(plan, files), None)
+        seal_new(runs, NewRun("fix", Draft(plan, files)), None)
     world.laptop.call("share", "fix")
 
 

@@ -105,7 +105,7 @@ def test_other_commands_do_not_load_it(project):
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert {"foundry_git.cli.commands.inbox", "foundry_git.cli.commands.demo"} < set(loaded)
+    assert {"foundry_git.cli.commands.status", "foundry_git.cli.commands.demo"} < set(loaded)
     assert not {"foundry_git.web", "starlette", "uvicorn"} & set(loaded)
 
 

@@ -1,1 +1,1 @@
-"""One module for each command. It parses, calls one operation, and shows the result."""
+"""The commands, a module for each job. Each parses, calls one operation, and shows the result."""

@@ -184,7 +184,7 @@ class _Demo:
             ["commit", "-q", "-m", "Parse page ranges"],
         ):
             try:
-                with self._start(["git", *args], {}) as process:
+                with self._start(["git", *args]) as process:
                     output = process.communicate()[0]
             except FileNotFoundError:
                 raise no_git() from None
@@ -199,7 +199,7 @@ class _Demo:
         self, *args: str, status: int = 0, kill_at: str | None = None, output: bool = True
     ) -> None:
         """Run a command, and show it with all that it prints."""
-        words = (word.partition("\n")[0] + "..." * ("\n" in word) for word in args)
+        words = (word.partition("\n")[0] + "..." if "\n" in word else word for word in args)
         say(f"$ git foundry {shlex.join(words)}", to=self._out)
         held_back = []
         with self._foundry(*args) as process:
@@ -243,15 +243,13 @@ class _Demo:
 
     def _foundry(self, *args: str, stderr: int = subprocess.STDOUT) -> subprocess.Popen[str]:
         # Not `git foundry`: this copy may not be the one on the PATH, if any is.
-        return self._start([sys.executable, "-P", "-m", "foundry_git", *args], {}, stderr)
+        return self._start([sys.executable, "-P", "-m", "foundry_git", *args], stderr)
 
-    def _start(
-        self, argv: list[str], env: dict[str, str], stderr: int = subprocess.STDOUT
-    ) -> subprocess.Popen[str]:
+    def _start(self, argv: list[str], stderr: int = subprocess.STDOUT) -> subprocess.Popen[str]:
         return subprocess.Popen(
             argv,
             cwd=self._root,
-            env=self.env | env,
+            env=self.env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=stderr,

@@ -1,9 +1,14 @@
+"""`init` and `schema`: help with writing a profile."""
+
+import json
 import sys
+from typing import Literal
 
 import click
 
 from foundry_git.cli.invocation import Invocation, command, say
 from foundry_git.plan.plan import PROFILES_PATH
+from foundry_git.profile.json_schema import json_schema
 from foundry_git.setup.agents import AGENTS
 from foundry_git.setup.init import init
 
@@ -29,3 +34,11 @@ def init_command(call: Invocation, agent: str | None, test: str | None, ci: str 
     lines = [f"wrote {name}{kind.get(name, '')}" for name in done.files] + [f"next: {done.next}"]
     lines += ['then: git foundry run "what to do"'] if done.project else []
     call.result({"files": done.files, "notes": done.notes, "next": done.next}, "\n".join(lines))
+
+
+@command("schema", example="git foundry schema profiles > .foundry/schema.json")
+@click.argument("kind", type=click.Choice(["profiles", "overlay"]), default="profiles")
+def schema_command(call: Invocation, kind: Literal["profiles", "overlay"]) -> None:
+    """Print a JSON Schema, for completion in an editor."""
+    schema = json_schema(kind)
+    call.result(schema, json.dumps(schema, indent=2))

@@ -1,4 +1,7 @@
+"""`once`: running a command one time for a key."""
+
 import sys
+from typing import Any
 
 import click
 import msgspec
@@ -21,22 +24,14 @@ _EXAMPLE = "git foundry once migrate-0042 --remote origin --wait 10m -- ./migrat
 @click.option("--local", is_flag=True, help="Keep the key here: once in this clone.")
 @click.option("--probe", metavar="CMD", help="Exits 0 if it is done, and 10 if not.")
 @click.option("--idempotent", is_flag=True, help="Running it again after a failure is harmless.")
-@click.option(
-    "--wait",
-    "wait_s",
-    metavar="DURATION",
-    callback=options.seconds,
-    help="Wait this long for a caller who is running it.",
-)
+@options.wait("Wait this long for a caller who is running it.")
 def once_command(
     call: Invocation,
     key: str,
     words: tuple[str, ...],
-    remote: str | None,
-    local: bool,
     probe: str | None,
     idempotent: bool,
-    wait_s: float | None,
+    **given: Any,
 ) -> None:
     """Run a command, unless one has succeeded under that KEY."""
     # Were `--` optional, an unset $KEY would make the command's first word the key.
@@ -48,15 +43,7 @@ def once_command(
         raise Usage("the probe is empty, and would say that anything is done", "give a command")
     call.run_id = run_id_of(clean_key(key))
     work = Command(words, probe=probe, idempotent=idempotent, keep_stdout=not call.json)
-    state, _, ran = once(
-        call.runs,
-        key,
-        work,
-        remote=remote,
-        local=local,
-        wait_s=wait_s or 0.0,
-        reporter=call.reporter,
-    )
+    state, _, ran = once(call.runs, key, work, reporter=call.reporter, **given)
     if not ran:
         when = f"{state.head.updated_at:%Y-%m-%d %H:%M:%S} UTC"
         call.reporter.note(f"{state.head.title}: done, as of {when}; nothing was run")

@@ -1,9 +1,13 @@
+"""`share` and `fetch`: taking runs to and from a remote."""
+
 import click
 
 from foundry_git.base.errors import Usage
 from foundry_git.base.text import count
-from foundry_git.cli import options
+from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
+from foundry_git.review.status import summarise
+from foundry_git.sharing.fetch import fetch
 from foundry_git.sharing.share import share
 
 
@@ -42,7 +46,6 @@ def share_command(
 
 
 def _move(call: Invocation, moved_from: str, remote: str | None, *, gone: bool) -> None:
-    from foundry_git.review.status import summarise
     from foundry_git.sharing.move_runs import move_runs
 
     states = move_runs(call.runs, moved_from, remote, call.reporter, gone=gone)
@@ -53,3 +56,16 @@ def _move(call: Invocation, moved_from: str, remote: str | None, *, gone: bool) 
             "next, in every clone: git remote set-url origin URL && git foundry fetch"
         )
     call.result([summarise(call.runs, state) for state in states], text)
+
+
+@command("fetch", example="git foundry fetch fix-overflow")
+@options.optional_run
+@options.remote("The Git remote (default: origin).")
+def fetch_command(call: Invocation, run: str | None, remote: str | None) -> None:
+    """Bring one shared run, or all of them, into this clone. This runs nothing."""
+    states = fetch(call.runs, run, remote, call.reporter)
+    if run is not None:
+        call.show_run(states[0])
+        return
+    fetched = [summarise(call.runs, state) for state in states]
+    call.result(fetched, display.list_text(fetched) or "the remote has no runs")

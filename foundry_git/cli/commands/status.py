@@ -1,10 +1,31 @@
+"""`status`, `list` and `inbox`: where runs stand. They load little, so that they start quickly."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import islice
+from typing import get_args
+
+import click
 import msgspec
 
+from foundry_git.base.errors import Hint, Usage
+from foundry_git.base.text import age_text, one_line
 from foundry_git.cli import display, options
-from foundry_git.cli.invocation import Invocation, command
+from foundry_git.cli.invocation import Invocation, command, say
+from foundry_git.review.inbox import InboxEntry, inbox
 from foundry_git.review.logs import controller_output
 from foundry_git.review.situation import situation
-from foundry_git.review.status import details, read_run, summary_of
+from foundry_git.review.status import (
+    details,
+    list_runs,
+    read_run,
+    stuck_runs,
+    summary_of,
+    wait_out_leases,
+)
+from foundry_git.review.values import Run, Status
 
 
 @command("status", example="git foundry status fix-overflow")
@@ -22,3 +43,128 @@ def status_command(call: Invocation, run: str | None, remote: str | None) -> Non
     if remote is None and summary.shared_through and state.head.can_go_on and not summary.archived:
         text += "\nthis is what this clone last saw; for the latest, add --remote NAME"
     call.result(msgspec.to_builtins(summary) | more, text)
+
+
+@command(
+    "list",
+    example="git foundry list\ngit foundry list --remote origin --runner ci --json",
+)
+@click.option(
+    "--status",
+    "statuses",
+    type=click.Choice(get_args(Status)),
+    metavar="S",
+    multiple=True,
+    help="Only runs with this status, such as waiting or failed.",
+)
+@options.remote("List the runs on this Git remote.")
+@click.option(
+    "--runner",
+    "runners",
+    metavar="NAME",
+    multiple=True,
+    help="Only runs that are ready, or stuck, for this runner.",
+)
+@click.option(
+    "--stuck",
+    is_flag=True,
+    help="Only runs failed, blocked or in doubt; exit 1 if any.",
+)
+@options.wait("First wait to see whether each running run's controller is alive.")
+@click.option(
+    "--limit",
+    type=click.IntRange(min=0),
+    default=100,
+    metavar="N",
+    help="At most this many (default 100); 0 for all.",
+)
+def list_command(
+    call: Invocation,
+    statuses: tuple[str, ...],
+    remote: str | None,
+    runners: tuple[str, ...],
+    stuck: bool,
+    wait_s: float,
+    limit: int,
+) -> int:
+    """List runs, the latest first."""
+    if wait_s:
+        wait_out_leases(call.runs, remote, call.reporter, runners=runners, wait_s=wait_s)
+    if stuck:
+        every = stuck_runs(call.runs, remote, call.reporter, runners=runners)
+        found: Iterator[Run] = (run for run in every if not statuses or run.status in statuses)
+    else:
+        found = list_runs(call.runs, remote, call.reporter, statuses=statuses, runners=runners)
+    page = list(islice(found, min(limit, sys.maxsize) or None))
+    ways_on = [f"next: {run.next}" for run in page if stuck and run.next]
+    call.result(page, "\n".join([display.list_text(page), *ways_on]))
+    if next(found, None):
+        say(f"these are the latest {limit}; for all of them, add --limit 0", to=sys.stderr)
+    elif not page and not call.json:
+        first = 'no runs yet; start one with: git foundry run "what to do"'
+        say("no such runs" if statuses or runners or remote or stuck else first, to=sys.stderr)
+    return 1 if stuck and page else 0
+
+
+@command("inbox", example="git foundry inbox\ngit foundry inbox --remote origin --web")
+@options.remote("Include the runs that are shared on this Git remote.")
+@click.option("--web", is_flag=True, help="Serve it as a page, for you alone, until stopped.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="With --web: the port (default: any free one).",
+)
+@click.option("--no-open", is_flag=True, help="With --web: print the address, and open nothing.")
+def inbox_command(
+    call: Invocation, remote: str | None, web: bool, port: int | None, no_open: bool
+) -> None:
+    """List the runs that need a person, the longest wait first."""
+    if web:
+        _serve_inbox(call, remote, port, open_browser=not no_open)
+        return
+    if port is not None or no_open:
+        raise Usage("--port and --no-open go with --web", Hint(command="git foundry inbox --web"))
+    entries = inbox(call.runs, remote, call.reporter)
+    call.result([entry.run for entry in entries], "\n\n".join(map(_entry_text, entries)))
+    if not entries and not call.json:
+        say("no run needs a person; to see them all: git foundry list", to=sys.stderr)
+
+
+def _entry_text(entry: InboxEntry) -> str:
+    run, age = entry.run, age_text((datetime.now(UTC) - entry.since).total_seconds())
+    where = f" (on {one_line(entry.remote)})" if entry.remote else ""
+    flag = f" --remote {shlex.quote(entry.remote)}" if entry.remote else ""
+    lines = [
+        f"{run.id}{where}: {one_line(run.title)}",
+        f"  for {age}: {_cut(one_line(entry.situation.why))}",
+    ]
+    lines += (
+        [f"  look: git foundry {verb} {run.id}{flag}"] if (verb := _command_to_look(run)) else []
+    )
+    return "\n".join([*lines, f"  next: {run.next}"])
+
+
+def _command_to_look(run: Run) -> str | None:
+    """Return the command that shows what a person must know to take the next step."""
+    if run.request:
+        return "review"
+    if run.needs == "decision":
+        return "logs" if run.steps else None
+    return "status" if run.problem or run.question else None
+
+
+def _cut(line: str, most: int = 160) -> str:
+    return line if len(line) <= most else line[: most - 3] + "..."
+
+
+def _serve_inbox(
+    call: Invocation, remote: str | None, port: int | None, *, open_browser: bool
+) -> None:
+    from foundry_git.web.server import serve
+
+    def announce(url: str) -> None:
+        call.result({"url": url}, f"the inbox is at {url}\nCtrl-C stops the page, and no run")
+        sys.stdout.flush()
+
+    serve(call.runs, remote=remote, port=port, open_browser=open_browser, announce=announce)

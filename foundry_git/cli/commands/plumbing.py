@@ -1,0 +1,158 @@
+"""The commands with which a program in any language drives a run of its own."""
+
+from typing import Any
+
+import click
+
+from foundry_git.base import codec, files, limits
+from foundry_git.base.ids import digest_of
+from foundry_git.cli import options
+from foundry_git.cli.invocation import Invocation, command, command_group
+from foundry_git.programs import plumbing
+from foundry_git.sharing.open_run import with_token
+from foundry_git.steering.sealing import StartRequest
+
+
+@command("create", example='git foundry create "Nightly import" --id import-42')
+@click.argument("story")
+@options.run_id
+@click.option("--plan", "plan_file", metavar="F.json", help="Your own plan, as JSON.")
+@options.share_through
+@options.local
+def create_command(call: Invocation, plan_file: str | None, **given: Any) -> None:
+    """Create a run that your own program drives."""
+    plan = None
+    if plan_file is not None:
+        plan = codec.parse_user_json(files.read_text(plan_file, limits.DATA_BYTES), plan_file)
+    call.show_run(plumbing.create(call.runs, StartRequest(plan=plan, **given)))
+
+
+lease_command = command_group(
+    "lease", "Take, renew and release a run's lease.", example="git foundry lease acquire import-42"
+)
+
+
+@command("acquire", group=lease_command, example="git foundry lease acquire import-42 --ttl 5m")
+@options.run
+@options.ttl("How long it lasts unrenewed.")
+@click.option("--takeover", is_flag=True, help="Take it even if another controller has it.")
+@options.wait("Wait this long for another holder.")
+@options.remote()
+def _acquire(call: Invocation, run: str, **given: Any) -> None:
+    """Take the lease, and print its token. It lasts 60s, or 10m on a shared run."""
+    lease = plumbing.acquire_lease(call.runs, run, reporter=call.reporter, **given)
+    call.result({"token": lease.token, "expiresAt": lease.expires_at}, str(lease.token))
+
+
+@command("renew", group=lease_command, example="git foundry lease renew import-42 --token 1")
+@options.run
+@options.token
+@options.ttl("How long it lasts unrenewed.")
+def _renew(call: Invocation, run: str, token: int, ttl_s: float | None) -> None:
+    """Extend the lease by its length, from now."""
+    until = plumbing.renew_lease(call.runs, run, token, ttl_s)
+    call.result({"token": token, "expiresAt": until}, f"held until {until:%Y-%m-%d %H:%M:%S} UTC")
+
+
+@command("release", group=lease_command, example="git foundry lease release import-42 --token 1")
+@options.run
+@options.token
+def _release(call: Invocation, run: str, token: int) -> None:
+    """Give up the lease. Its token is fenced from then on."""
+    session = with_token(call.runs, run, token)
+    session.release()
+    call.show_run(session.state)
+
+
+effect_command = command_group(
+    "effect",
+    "Reserve outside work before it starts, and complete it after.",
+    example="git foundry effect reserve import-42 charge --token 1",
+)
+
+
+@command(
+    "reserve", group=effect_command, example="git foundry effect reserve import-42 charge --token 1"
+)
+@options.run
+@click.argument("key")
+@options.token
+@click.option("--request", metavar="TEXT", help="What the effect is for; it may not change.")
+def _reserve(call: Invocation, run: str, key: str, token: int, request: str | None) -> None:
+    """Print `reserved` if you should act now, or `completed` if it is done already."""
+    _show_effect(call, key, plumbing.reserve_effect(call.runs, run, token, key, request))
+
+
+@command(
+    "complete",
+    group=effect_command,
+    example="git foundry effect complete import-42 charge --token 1 --result-file receipt.json",
+)
+@options.run
+@click.argument("key")
+@options.token
+@click.option("--result-file", required=True, metavar="F", help="The result, as UTF-8 text.")
+def _complete(call: Invocation, run: str, key: str, token: int, result_file: str) -> None:
+    """Record a reserved effect's result."""
+    result = files.read_text(result_file, limits.DATA_BYTES)
+    plumbing.complete_effect(call.runs, run, token, key, result)
+    _show_effect(call, key, result)
+
+
+def _show_effect(call: Invocation, key: str, result: str | None) -> None:
+    state = "reserved" if result is None else "completed"
+    digest = None if result is None else digest_of(result.encode())
+    call.result({"key": key, "state": state, "resultDigest": digest, "result": result}, state)
+
+
+@command(
+    "record", example="git foundry record import-42 x.rows --token 1 --data '{\"count\": 120}'"
+)
+@options.run
+@click.argument("type")
+@options.token
+@click.option("--data", default="null", metavar="JSON", help="The event's data.")
+def record_command(call: Invocation, run: str, type: str, token: int, data: str) -> None:
+    """Add an event of your own. TYPE starts with "x."."""
+    fact = plumbing.custom_event(type, codec.parse_user_json(data, "--data"))
+    with with_token(call.runs, run, token).flushing() as session:
+        event = plumbing.record(session, fact)
+    call.result({"seq": event.seq, "type": type, "digest": event.digest}, f"event {event.seq}")
+
+
+ref_command = command_group(
+    "ref",
+    "Move a ref on a run's behalf.",
+    example="git foundry ref update import-42 refs/tags/v1 HEAD --expect none --token 1",
+)
+
+
+@command(
+    "update",
+    group=ref_command,
+    example="git foundry ref update import-42 refs/tags/v1 HEAD --expect none --token 1",
+)
+@options.run
+@click.argument("ref")
+@click.argument("new")
+@click.option(
+    "--expect",
+    required=True,
+    metavar="OID|none",
+    callback=options.or_none,
+    help="Where the ref must be now.",
+)
+@options.token
+def _update(call: Invocation, run: str, ref: str, new: str, expect: str | None, token: int) -> None:
+    """Move REF to NEW by compare-and-set. A checkout of it follows."""
+    old, target = plumbing.update_ref(call.runs, run, token, ref, new, expect)
+    call.result({"ref": ref, "oid": target, "expected": old}, f"{ref}: {target}")
+
+
+@command("finish", example="git foundry finish import-42 --token 1")
+@options.run
+@options.token
+@click.option("--failed", is_flag=True, help="End it as failed.")
+def finish_command(call: Invocation, run: str, token: int, failed: bool) -> None:
+    """End a run of your own, and release its lease."""
+    call.show_run(plumbing.finish_with_token(call.runs, run, token, failed=failed))

@@ -1,0 +1,174 @@
+"""The commands that record a person's decision or edit in a run."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from foundry_git.base import files, limits
+from foundry_git.base.errors import Hint, Usage
+from foundry_git.base.ids import abbreviates, short
+from foundry_git.cli import options
+from foundry_git.cli.driving import WAITING, after_decision
+from foundry_git.cli.invocation import Invocation, command
+from foundry_git.plan.once import is_once
+from foundry_git.steering.amend import amend
+from foundry_git.steering.cancel import cancel
+from foundry_git.steering.checkout import checkout
+from foundry_git.steering.decide import approve, reject, warn_of_hand_edits
+from foundry_git.steering.rebase import rebase
+from foundry_git.steering.reply import reply
+from foundry_git.steering.resolve import resolve_effect
+
+
+@command("approve", example="git foundry approve fix-overflow --request 3fa9c2e1 --resume")
+@options.run
+@options.request
+@click.option("--sign", is_flag=True, help="Sign with the SSH key in foundry.signingKey.")
+@options.resume
+@click.option("--rebase", is_flag=True, help="As --resume, and rebase whenever that is needed.")
+@options.remote()
+def approve_command(
+    call: Invocation,
+    run: str,
+    request: str,
+    sign: bool,
+    resume: bool,
+    rebase: bool,
+    remote: str | None,
+) -> int:
+    """Approve a run, exactly as `review` showed it.
+
+    This only records the approval. Add --resume, or use `land`, to carry the run on.
+    """
+    state = approve(call.runs, run, request, sign=sign, remote=remote, rebase=rebase)
+    warn_of_hand_edits(call.runs, state.head.id, call.reporter)
+    if state.head.request and abbreviates(request, state.head.request.digest):  # others must sign
+        fetch = f", after git foundry fetch {state.head.id}" if state.head.remote else ""
+        call.show_run(state, f"signed {short(request)}; the next signer does what follows{fetch}")
+        return WAITING if resume or rebase else 0
+    return after_decision(
+        call, state, f"approved {short(request)}", remote, then_resume=resume or rebase
+    )
+
+
+@command("reject", example='git foundry reject fix-overflow --request 3fa9c2e1 -m "Add a test"')
+@options.run
+@options.request
+@click.option("-m", "--message", required=True, metavar="TEXT", help="Feedback for the work step.")
+@options.resume
+@options.remote()
+def reject_command(
+    call: Invocation, run: str, request: str, message: str, resume: bool, remote: str | None
+) -> int:
+    """Reject the request that `review` showed, and say why."""
+    state = reject(call.runs, run, request, message, remote=remote)
+    return after_decision(call, state, f"rejected {short(request)}", remote, then_resume=resume)
+
+
+@command("reply", example='git foundry reply fix-overflow -m "Keep the old flag" --resume')
+@options.run
+@click.option("-m", "--message", required=True, metavar="TEXT", help="Text for the work step.")
+@options.resume
+@options.remote()
+def reply_command(
+    call: Invocation, run: str, message: str, resume: bool, remote: str | None
+) -> int:
+    """Answer a work step's question, or guide a failed run."""
+    state = reply(call.runs, run, message, remote=remote)
+    return after_decision(call, state, "replied", remote, then_resume=resume)
+
+
+@command("resolve", example="git foundry resolve fix-overflow release --done")
+@options.run
+@click.argument("key")
+@click.option("--done", is_flag=True, help="It happened; do not run it again.")
+@click.option("--result-file", metavar="F", help="With --done: the result to record.")
+@click.option("--retry", is_flag=True, help="It did not happen; it may run again.")
+@click.option("--token", type=int, metavar="N", help="Write under this lease, if you hold one.")
+@options.remote()
+def resolve_command(
+    call: Invocation,
+    run: str,
+    key: str,
+    done: bool,
+    result_file: str | None,
+    retry: bool,
+    **given: Any,
+) -> None:
+    """Say whether an effect that is in doubt has happened.
+
+    KEY is the name of the effect step, or the key that your own controller reserved. In a copied
+    or restored store, --retry also says that no other unrecorded effect of the run happened.
+    """
+    if done == retry or (retry and result_file):
+        resolve = shlex.join(["git", "foundry", "resolve", run, key])
+        raise Usage(
+            "pass either --done (with --result-file if you like) or --retry",
+            Hint("if the outside system shows that it happened", f"{resolve} --done"),
+            Hint("if it did not", f"{resolve} --retry"),
+        )
+    result = "" if result_file is None else files.read_text(result_file, limits.DATA_BYTES)
+    state = resolve_effect(call.runs, run, key, result if done else None, **given)
+    lead = f"{key}: {'recorded as done' if done else 'may run again'}"
+    if retry and is_once(state.plan):
+        lead += ", at the next call of git foundry once with that key"
+    call.show_run(state, lead)
+
+
+@command("checkout", example="git foundry checkout fix-overflow ../edit")
+@options.run
+@click.argument("folder", metavar="[DIR]", type=options.PATH, required=False)
+@options.remote()
+def checkout_command(call: Invocation, run: str, folder: Path | None, remote: str | None) -> None:
+    """Make a worktree of a run's candidate, to edit by hand.
+
+    DIR defaults to a folder beside the repository. `amend` takes the edit back.
+    """
+    state, path = checkout(call.runs, run, folder, remote=remote, reporter=call.reporter)
+    lines = [f"edit: cd {shlex.quote(str(path))}", f"next: git foundry amend {run} --resume"]
+    call.result(call.run_fields(state.head.id) | {"path": str(path)}, "\n".join(lines))
+
+
+@command(
+    "amend",
+    example="git foundry amend fix-overflow --resume\n"
+    'git foundry amend fix-overflow -m "fix: overflow"',
+)
+@options.run
+@click.option(
+    "--from", "source", metavar="REV|DIR", help="A commit, or a checkout (default: the run's)."
+)
+@click.option("-m", "--message", metavar="TEXT", help="Replace the commit message.")
+@options.resume
+@options.remote()
+def amend_command(call: Invocation, run: str, resume: bool, remote: str | None, **edit: Any) -> int:
+    """Take a hand edit, or a new commit message, into a run.
+
+    After an edit, the tests run again and approval is asked again. A new message repeats nothing.
+    """
+    state = amend(call.runs, run, remote=remote, reporter=call.reporter, **edit)
+    lead = f"the candidate is {short(state.head.candidate)}"
+    return after_decision(call, state, lead, remote, then_resume=resume)
+
+
+@command("rebase", example="git foundry rebase fix-overflow && git foundry resume fix-overflow")
+@options.run
+@options.remote()
+def rebase_command(call: Invocation, run: str, remote: str | None) -> None:
+    """Move a run onto the tip of the branch that it will land on.
+
+    Its tests run again. You are asked again too, unless the checkpoint has `carry` and the change
+    is still the same.
+    """
+    state = rebase(call.runs, run, remote=remote, reporter=call.reporter)
+    call.show_run(state, f"the base is {short(state.head.base)}")
+
+
+@command("cancel", example="git foundry cancel fix-overflow")
+@options.run
+@options.remote()
+def cancel_command(call: Invocation, run: str, remote: str | None) -> None:
+    """End a run, and stop its step if one is running."""
+    call.show_run(cancel(call.runs, run, remote=remote))
