@@ -59,6 +59,8 @@ class Addition(NamedTuple):
 
 
 class Host:
+    """One repository's archive and journals. With no remote, it is this repository's."""
+
     def __init__(self, repo: Repo, remote: "Remote | None") -> None:
         self.repo, self.remote, self.stub = repo, remote, stub_oid(repo.formats)
         self._shards: dict[str, Shard | None] = {}
@@ -70,7 +72,7 @@ class Host:
     # Reading
 
     def get(self, run_id: str) -> Archived | None:
-        """As of the last `read` of its shard, or of now if there was none."""
+        """Return the run's entry as its shard was last read, reading the shard if it never was."""
         ref = shard_ref(run_id)
         if ref not in self._shards:
             self._read_one(ref)
@@ -78,12 +80,12 @@ class Host:
         return shard.get(run_id) if shard else None
 
     def read(self, run_ids: Iterable[str] | None = None) -> None:
-        """Look afresh at the shards of those runs, or at all of them, in two requests at most."""
+        """Read the shards of those runs again, or all shards, in two requests at most."""
         if refs := ALL_SHARDS if run_ids is None else {*map(shard_ref, run_ids)}:
             self.fetch(self.list_refs(ARCHIVE_REFS), refs)
 
     def refresh(self, run_ids: Iterable[str]) -> None:
-        """As `read`, and for the shards that were fetched earlier too."""
+        """Read again the shards of those runs, and every shard that was fetched earlier."""
         assert self.remote is not None
         held = self.repo.list_refs(self.remote.tracking(ARCHIVE_REFS))
         refs = {ref for ref in ALL_SHARDS if self.remote.tracking(ref) in held}
@@ -96,13 +98,13 @@ class Host:
         return self.repo.list_refs(*prefixes)
 
     def journal_tips(self) -> dict[str, Oid]:
-        """By run id, stubs included. Nothing is fetched."""
+        """Return each journal's tip by run id, stubs included. Nothing is fetched."""
         listed = self.list_refs(locations.RUNS).items()
         tips = {ref.removeprefix(locations.RUNS): tip for ref, tip in listed}
         return {run_id: tip for run_id, tip in tips.items() if is_name(run_id)}
 
     def fetch_journals(self, *, in_passing: bool = False) -> dict[str, Oid]:
-        """The tips by run id, once they are here. Stubs are left out.
+        """Fetch every journal and return the tips by run id. Stubs are left out.
 
         Those that are read `in_passing` get no refs if there are many. Git takes minutes to write
         and match 10,000, and they would only have to be deleted again.
@@ -118,7 +120,7 @@ class Host:
         return {ref.removeprefix(locations.RUNS): tip for ref, tip in tips.items()}
 
     def stubs(self) -> dict[str, Oid]:
-        """Those that the archive can stand in for, by run id."""
+        """Return, by run id, the stubs whose runs the archive holds."""
         stubs = {run_id: tip for run_id, tip in self.journal_tips().items() if tip == self.stub}
         self.read(stubs)
         return {run_id: tip for run_id, tip in stubs.items() if self.get(run_id)}
@@ -141,11 +143,11 @@ class Host:
         return tips
 
     def entries(self) -> Iterator[Archived]:
-        """Those of the shards that have been read."""
+        """Yield the entries of the shards that have been read."""
         return (found for shard in self._shards.values() if shard for found in shard)
 
     def fetch_kept(self, rows: Iterable[Row]) -> None:
-        """A shallow clone gets a shard without its parents, and these only when it needs them."""
+        """Fetch the commits that those rows keep. A shallow clone gets a shard without them."""
         if self.remote and self.repo.shallow_commits():
             kept = {oid for row in rows for oid in row.kept}
             missing = sorted(oid for oid in kept if not self.repo.objects.exists(oid))
@@ -188,7 +190,7 @@ class Host:
     # Writing
 
     def add(self, additions: Iterable[Addition], *, hooks: bool = False) -> None:
-        """On return the archive has an entry for each id: ours, unless it had a later word.
+        """Add the entries. On return each id has one: ours, or one that supersedes it.
 
         Set `hooks` if they bring source that the remote has not had: the pre-push hook then runs.
         """
@@ -220,12 +222,15 @@ class Host:
     def remove_journals(self, tips: Mapping[str, Oid | None]) -> set[str]:
         """Delete each run's ref, if it is still at that tip. Returns those that went."""
         moves = {locations.RUNS + name: Move(tip, None) for name, tip in tips.items() if tip}
-        found = self._move(moves)
+        if self.remote:
+            found = self.remote.push_many(moves, together=True)
+        else:
+            found = move_refs(self.repo, moves)
         stay = {ref for ref, tip in found.items() if tip not in (None, self.stub)}
         return {name for name in tips if locations.RUNS + name not in stay}
 
     def _publish(self, commits: Mapping[str, NewCommit], *, hooks: bool = False) -> None:
-        """Whoever calls this reads the shards again, and so learns of a lost race."""
+        """Try to move the shards. The caller reads them again, and so learns of a lost race."""
         before = {ref: shard.tip if (shard := self._shards[ref]) else None for ref in commits}
         tips = write_commits(self.repo, commits)
         if self.remote:
@@ -239,11 +244,6 @@ class Host:
             with suppress(RefMoved):
                 self.repo.refs.move(ref, expected=before[ref], new=tip)
 
-    def _move(self, moves: Mapping[str, Move]) -> dict[str, Oid | None]:
-        if self.remote:
-            return self.remote.push_many(moves, together=True)
-        return move_refs(self.repo, moves)
-
     def _tries(self) -> Iterator[None]:
         for number in range(_TRIES):
             time.sleep(random.uniform(0, 0.05 * number) if number > 1 else 0)
@@ -252,7 +252,7 @@ class Host:
 
 
 def without(found: Archived, tombstone: Row) -> NewCommit:
-    """Its shard with the tombstone in its place, and no history."""
+    """Build the run's shard with the tombstone in place of the run, and with no history."""
     others = (Addition.copy_of(one) for one in found.shard if one.run_id != found.run_id)
     return _commit(None, [*others, Addition(found.run_id, tombstone)])
 

@@ -23,6 +23,8 @@ from foundry_git.store.events import Event, check_format
 from foundry_git.store.journal import EVENTS_FILE
 
 ARCHIVE_REFS = "refs/foundry/archive/"
+#: Where the copies of each remote's refs are kept.
+REMOTES = "refs/foundry/remotes/"
 #: Part of the format. Few enough that `git fetch` does not notice them.
 SHARDS = 64
 ARCHIVE_FORMAT = 1
@@ -30,7 +32,7 @@ INDEX_FILE, RUNS_FOLDER = "index.json", "runs"
 
 
 class Row(Record, frozen=True, omit_defaults=True):
-    """With no last event, it is the tombstone of a forgotten run."""
+    """A run's line in a shard's index. One with no last event is a forgotten run's tombstone."""
 
     origin: Digest  # the digest of the first event
     parent: Name | None = None  # the run that it is a fork of
@@ -112,7 +114,7 @@ class Archived(NamedTuple):
         return self.shard.objects.entries(self.folder.oid)
 
     def lines(self) -> Iterator[bytes]:
-        """The stored events, unchecked; `history` checks them."""
+        """Yield the stored events, unchecked; `history` checks them."""
         if (entry := self.files().get(EVENTS_FILE)) is None:
             raise self._damaged("has no events")
         rest = b""
@@ -134,7 +136,7 @@ class Archived(NamedTuple):
         return ArchivedState(plan=state.plan, head=state.head, completed=state.completed)
 
     def holds(self, seq: int, digest: Digest) -> bool:
-        """Whether it has that event, and so all those before it."""
+        """Tell whether the entry has that event, and so all those before it."""
         if seq >= self.row.seq:
             return (seq, digest) == (self.row.seq, self.row.digest)
         return any(n == seq and digest_of(line) == digest for n, line in enumerate(self.lines(), 1))
@@ -144,14 +146,14 @@ class Archived(NamedTuple):
 
 
 def known_shards(repo: Repo, run_id: str | None = None) -> dict[str, Shard]:
-    """This repository's own shards and those that it has fetched, by ref; or just that run's."""
+    """Return this repository's shards and the fetched ones by ref, or just that run's."""
     name = shard_ref(run_id).removeprefix(ARCHIVE_REFS) if run_id else "[0-3][0-9a-f]"
     refs = repo.list_refs(ARCHIVE_REFS + name, f"{REMOTES}**/archive/{name}")
     return {ref: Shard(repo.objects, tip) for ref, tip in refs.items()}
 
 
 def find_archived(repo: Repo, run_id: str) -> Archived | None:
-    """The latest word on that id: a tombstone, or else the longest history.
+    """Find the entry that counts for that id: a tombstone, or else the longest history.
 
     Anyone can write a fork's archive, so this repository's and its home remote's come first.
     """
@@ -164,17 +166,14 @@ def find_archived(repo: Repo, run_id: str) -> Archived | None:
 
 
 def in_own_archive(repo: Repo, run_id: str) -> Archived | None:
-    """Among the runs that this repository decides for."""
+    """Find the run in this repository's own archive, ignoring fetched ones."""
     tip = repo.refs.read(shard_ref(run_id))
     return Shard(repo.objects, tip).get(run_id) if tip else None
 
 
 def supersedes(row: Row, origin: Digest, seq: int) -> bool:
-    """Whether a copy of a run with that id, which ends at event `seq`, is out of date.
+    """Tell whether the row makes a copy of its id, which ends at event `seq`, out of date.
 
     A run is in the archive a moment before its journal goes, and a failed one may go on meanwhile.
     """
     return row.is_forgotten or row.origin != origin or seq < row.seq
-
-
-REMOTES = "refs/foundry/remotes/"

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -131,16 +132,19 @@ class Git(NamedTuple):
         """The output of a command that was given `-z`."""
         return os.fsdecode(self.output(*args, stdin=stdin)).split("\0")[:-1]
 
-    def stream(self, *args: str) -> Iterator[bytes]:
+    def stream(self, *args: str, stdin: bytes = b"") -> Iterator[bytes]:
+        """Yield a command's output in chunks. It must read all of `stdin` before it writes."""
         with subprocess.Popen(
             self.argv(args),
             cwd=self.cwd,
             env=git_environment() | dict(self.env),
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         ) as process:
-            assert process.stdout is not None and process.stderr is not None
+            assert process.stdin and process.stdout and process.stderr
+            with suppress(BrokenPipeError), process.stdin:  # its exit status then says why
+                process.stdin.write(stdin)
             while chunk := process.stdout.read(CHUNK_BYTES):
                 yield chunk
             stderr = process.stderr.read()

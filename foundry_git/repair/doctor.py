@@ -5,7 +5,7 @@ import platform
 import re
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -18,16 +18,17 @@ from foundry_git.base.errors import FormatTooNew, FoundryError
 from foundry_git.git.command import GIT_FLOOR, git_version, no_git
 from foundry_git.git.refs import FOUNDRY_REFS
 from foundry_git.git.repo import Repo
+from foundry_git.lineage.hook_install import installed
 from foundry_git.lineage.protected_paths import protected_changes
-from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.state import State
 from foundry_git.profile.resolve import read_profiles
+from foundry_git.repair.fsck import ledger_to_read
 from foundry_git.review.situation import Surroundings, situation_of
 from foundry_git.store import database
-from foundry_git.store.database import LEDGER_NAME, LOCAL_DISK_HINT, Database, check_pages
+from foundry_git.store.database import LOCAL_DISK_HINT, check_pages
 from foundry_git.store.journal import journal_ids
 from foundry_git.store.ledger import Ledger
 from foundry_git.store.runs import check_home
@@ -56,9 +57,9 @@ class Check(msgspec.Struct):
 
 
 def diagnose(open_repo: Callable[[], Repo]) -> list[Check]:
-    """Every check that can be made. One that fails is a finding, and stops no other."""
-    checks = [*_attempt("git", _git), *_attempt("sqlite", _sqlite)]
-    checks.insert(0, Check("versions", "ok", _versions()))
+    """Run every check. One that fails is a finding, and stops no other."""
+    checks = [Check("versions", "ok", _versions())]
+    checks += [*_attempt("git", _git), *_attempt("sqlite", _sqlite)]
     try:
         repo = open_repo()
     except FoundryError as error:
@@ -79,10 +80,8 @@ def _attempt(name: str, check: Callable[[], Iterator[Check]]) -> Iterator[Check]
         yield from check()
     except (FoundryError, OSError) as raised:
         error = files.disk_error(raised) if isinstance(raised, OSError) else raised
-        status: Literal["warning", "problem"] = (
-            "warning" if isinstance(error, FormatTooNew) else "problem"
-        )
-        yield Check(name, status, error.message, error.hint)
+        is_mild = isinstance(error, FormatTooNew)
+        yield Check(name, "warning" if is_mild else "problem", error.message, error.hint)
 
 
 def _dotted(version: tuple[int, ...]) -> str:
@@ -149,7 +148,7 @@ def _file_system(repo: Repo) -> Iterator[Check]:
 
 
 def _sandbox(repo: Repo) -> Iterator[Check]:
-    """Only where a profile asks for one."""
+    """Check that a sandbox can be made, if a profile asks for one."""
     profiles = {}
     with suppress(FoundryError):  # a run says what is wrong with the file
         data = repo.read_file(repo.commit("HEAD"), PROFILES_PATH, limits.CONFIG_BYTES)
@@ -159,28 +158,23 @@ def _sandbox(repo: Repo) -> Iterator[Check]:
 
 
 def _hooks(repo: Repo) -> Iterator[Check]:
-    from foundry_git.lineage.hook_install import installed
-
     present = [name for name, is_there in installed(repo).items() if is_there]
     if present:
         yield Check("hooks", "ok", f"installed: {', '.join(present)}")
     else:
-        hint = "to check lineage on every push: git foundry hooks install"
-        yield Check("hooks", "ok", "none installed", hint + " --server" * (repo.checkout is None))
+        command = "git foundry hooks install" + ("" if repo.checkout else " --server")
+        yield Check("hooks", "ok", "none installed", f"to check lineage on every push: {command}")
 
 
 def _ledger(repo: Repo) -> Iterator[Check]:
-    path = repo.home / LEDGER_NAME
-    if path.exists():
-        with closing(Database(path, read_only=True)) as opened:
-            if opened.value("SELECT count(*) FROM sqlite_schema"):
-                check_pages(opened)
-                ledger = Ledger(opened, FOLD)
-                version, run_ids = opened.value("PRAGMA user_version"), ledger.ids()
-                yield Check("ledger", "ok", f"schema {version}, runs: {len(run_ids)}")
-                for run_id in run_ids:
-                    yield from _attempt(f"run {run_id}", partial(_stuck, repo, ledger, run_id))
-                return
+    with ledger_to_read(repo) as ledger:
+        if ledger:
+            check_pages(ledger.database)
+            version, run_ids = ledger.database.value("PRAGMA user_version"), ledger.ids()
+            yield Check("ledger", "ok", f"schema {version}, runs: {len(run_ids)}")
+            for run_id in run_ids:
+                yield from _attempt(f"run {run_id}", partial(_stuck, repo, ledger, run_id))
+            return
     if count := len(journal_ids(repo)):
         detail = f"missing; runs that have a journal: {count}"
         yield Check("ledger", "warning", detail, "git foundry rebuild --from-refs")
@@ -205,7 +199,7 @@ _BSD_LINE = re.compile(r"^.* on (/.*) \((\w+)[,)]", re.MULTILINE)
 
 
 def kind_at(path: Path) -> str:
-    """Empty where the system does not list its mounts."""
+    """Return the type of the file system at `path`; "" if the system does not list mounts."""
     kind, depth = "", 0
     for where, found in _mounts():
         if path.is_relative_to(where) and len(Path(where).parts) >= depth:

@@ -1,5 +1,6 @@
 """`doctor --bundle`: the evidence for a bug report."""
 
+import json
 import tarfile
 import tempfile
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from foundry_git.store.journal import journal_ids, local_journal
 def write_bundle(
     path: Path, checks: list[Check], open_repo: Callable[[], Repo], reporter: Reporter
 ) -> None:
-    """The findings, the ledger and the journals' events, in a .tar.gz that only its owner reads.
+    """Write the findings, the ledger and the journals to a .tar.gz that only its owner reads.
 
     It leaves out whatever is known to carry credentials: the environment, Git's configuration,
     step logs and source files.
@@ -47,8 +48,7 @@ def write_bundle(
 
 
 def _write_json(path: Path, data: object) -> None:
-    import json  # it can spell a file name that is not UTF-8
-
+    # Unlike msgspec, json can spell a file name that is not UTF-8.
     path.write_text(json.dumps(msgspec.to_builtins(data), indent=2) + "\n")
 
 

@@ -4,6 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 from msgspec import Struct, field
 
@@ -45,7 +46,7 @@ class FsckReport(Struct):
     events: int = 0
     revisions: int = 0
     problems: list[Remark] = field(default_factory=list)
-    #: What the next command sees to by itself.
+    #: What is not damage, or is mended by the next command.
     notes: list[Remark] = field(default_factory=list)
     archived: int = 0  # runs, as many as this repository holds or has fetched
 
@@ -55,8 +56,19 @@ def fsck(repo: Repo, reporter: Reporter) -> FsckReport:
         return _Checker(_offline(repo), reporter).check(stack)
 
 
+@contextmanager
+def ledger_to_read(repo: Repo) -> Iterator[Ledger[Head, State] | None]:
+    """Open the ledger without making or migrating it. Yield None if it is missing or empty."""
+    if not (path := repo.home / LEDGER_NAME).exists():
+        yield None
+        return
+    with closing(Database(path, read_only=True)) as database:
+        has_tables = database.value("SELECT count(*) FROM sqlite_schema")
+        yield Ledger(database, FOLD) if has_tables else None
+
+
 def _offline(repo: Repo) -> Repo:
-    """The same repository, but a partial clone does not fetch what it lacks."""
+    """Return a view of the repository in which a partial clone does not fetch what it lacks."""
     twin = copy.copy(repo)
     twin.git = repo.git._replace(env={**repo.git.env, "GIT_NO_LAZY_FETCH": "1"})
     for cached in ("objects", "refs"):
@@ -66,12 +78,8 @@ def _offline(repo: Repo) -> Repo:
 
 class _Checker:
     def __init__(self, repo: Repo, reporter: Reporter) -> None:
-        self.repo, self.objects, self.reporter, self.report = (
-            repo,
-            repo.objects,
-            reporter,
-            FsckReport(),
-        )
+        self.repo, self.objects, self.reporter = repo, repo.objects, reporter
+        self.report = FsckReport()
         promisors = ("--get-regexp", r"^(remote\..*\.promisor|extensions\.partialclone)$")
         self.is_partial = repo.git.ask("config", *promisors) is not None
         self.commits: set[Oid] = set()
@@ -83,7 +91,9 @@ class _Checker:
         self._check_refs()
         ledger, run_ids = None, journal_ids(self.repo)
         with self.catching():
-            ledger = self._open_ledger(stack, has_runs=bool(run_ids))
+            ledger = stack.enter_context(ledger_to_read(self.repo))
+            if ledger is None and run_ids:
+                self.note("there is no ledger; the next command makes it from the journals")
         with self.catching():
             if ledger:
                 run_ids = list(dict.fromkeys([*map(str, ledger.ids()), *run_ids]))
@@ -117,16 +127,6 @@ class _Checker:
                 self.note(f"{lead}{error.message} from this partial clone, and not checked", run)
             else:
                 self.problem(lead + error.message, run, seq())
-
-    def _open_ledger(self, stack: ExitStack, *, has_runs: bool) -> Ledger[Head, State] | None:
-        path = self.repo.home / LEDGER_NAME
-        if path.exists():
-            database = stack.enter_context(closing(Database(path, read_only=True)))
-            if database.value("SELECT count(*) FROM sqlite_schema"):
-                return Ledger(database, FOLD)
-        if has_runs:
-            self.note("there is no ledger; the next command makes it from the journals")
-        return None
 
     def _check_refs(self) -> None:
         refs = [
@@ -182,7 +182,7 @@ class _Checker:
                 self.commits.add(oid)
 
     def _check_sources(self) -> None:
-        """Every file of every base and candidate, in one walk."""
+        """Look for every file of every base and candidate, in one walk."""
         if self.is_partial or not self.commits:
             return
         flags = ("--objects", "--no-walk", "--quiet", "--missing=print", "--stdin")
@@ -306,7 +306,7 @@ class _RunChecker:
             if self.is_shared and not self.objects.exists(link.oid):
                 self.all.note(f"{what}, which has not been fetched", self.run_id)
                 continue
-            with self.all.catching(self.run_id, seq.__int__, f"{what}: "):
+            with self.all.catching(self.run_id, partial(int, seq), f"{what}: "):
                 found = read_revision(self.objects, link.kind, link.name, link.oid)
                 if found.digest != link.digest:
                     raise Integrity("its commit holds another")
@@ -321,10 +321,8 @@ class _RunChecker:
 def _check_test_result(data: bytes, fact: TestFinished, state: State) -> None:
     if digest_of(data) != fact.test_result_digest:
         raise Integrity("its test result does not match its testResultDigest")
-    result, (step, _) = (
-        codec.decode(data, TestResult, "its test result"),
-        state.step(fact.step, Test),
-    )
+    result = codec.decode(data, TestResult, "its test result")
+    step, _ = state.step(fact.step, Test)
     shared = ("step", "attempt", "tree", "failure", "log", "outputs")
     same = all(getattr(result, name) == getattr(fact, name) for name in shared)
     sealed = (state.head.plan_digest, step.run)

@@ -22,6 +22,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.state import State
+from foundry_git.repair.fsck import ledger_to_read
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.store import leases, local_flags, locations
 from foundry_git.store.database import LEDGER_NAME, REBUILD_HINT, Database, check_pages, copy_ledger
@@ -31,6 +32,7 @@ from foundry_git.store.ledger import Ledger, now
 from foundry_git.store.recovery import rewrite_journal, set_aside_damage
 from foundry_git.store.runs import claim_home, journals_oldest_first
 
+_Ledger = Ledger[Head, State]
 _SIDECARS = ("-wal", "-shm")
 
 
@@ -45,7 +47,7 @@ class Rebuilt:
     too_new: dict[str, FormatTooNew] = field(default_factory=dict)
 
 
-class _History(NamedTuple):
+class _Chosen(NamedTuple):
     lines: list[bytes]
     state: State
     whole: bool  # False: events may have followed these
@@ -56,7 +58,7 @@ def rebuild(repo: Repo, *, from_refs: bool, progress: Callable[[int, int], None]
     refuse_inside_step(repo, "rebuild the ledger")
     claim_home(repo)
     path, done = repo.home / LEDGER_NAME, Rebuilt()
-    is_sound = _is_sound(path, from_refs)
+    is_sound = _is_sound(repo, from_refs)
     if not path.exists() and not journal_ids(repo):
         return done
     with rebuild_lock(repo):
@@ -94,12 +96,11 @@ def rebuild_lock(repo: Repo) -> AbstractContextManager[int]:
     return locks.exclusive(repo.locks_dir / "rebuild", "rebuilding the ledger")
 
 
-def _is_sound(path: Path, from_refs: bool) -> bool:
+def _is_sound(repo: Repo, from_refs: bool) -> bool:
     try:
-        if path.exists():
-            with closing(Database(path, read_only=True)) as database:
-                if database.value("SELECT count(*) FROM sqlite_schema"):
-                    check_pages(database)
+        with ledger_to_read(repo) as ledger:
+            if ledger:
+                check_pages(ledger.database)
     except Integrity:
         if not from_refs:
             raise
@@ -108,7 +109,7 @@ def _is_sound(path: Path, from_refs: bool) -> bool:
 
 
 def _check_unused(repo: Repo) -> None:
-    """A controller would go on writing to the file that has been replaced."""
+    """Raise if a controller is running: it would go on writing to the replaced file."""
     if any(locks.is_held(path) for path in repo.locks_dir.glob("*.lease")):
         raise LeaseHeld(
             "a controller on this machine is still using the ledger, so it was not replaced",
@@ -121,8 +122,8 @@ def _remove(path: Path, *suffixes: str) -> None:
         Path(f"{path}{suffix}").unlink(missing_ok=True)
 
 
-def _salvage(path: Path, new: Ledger[Head, State], stack: ExitStack) -> Ledger[Head, State] | None:
-    """The broken ledger, if it opens at all. Its marks are carried over, if they can be read."""
+def _salvage(path: Path, new: _Ledger, stack: ExitStack) -> _Ledger | None:
+    """Open the broken ledger if that is possible, and copy whatever flags can be read."""
     try:
         old = Ledger(stack.enter_context(closing(Database(path, read_only=True))), FOLD)
     except Integrity:
@@ -135,8 +136,8 @@ def _salvage(path: Path, new: Ledger[Head, State], stack: ExitStack) -> Ledger[H
 
 def _mend_all(
     repo: Repo,
-    old: Ledger[Head, State] | None,
-    new: Ledger[Head, State],
+    old: _Ledger | None,
+    new: _Ledger,
     from_refs: bool,
     progress: Callable[[int, int], None],
     done: Rebuilt,
@@ -162,8 +163,8 @@ def _mend_all(
     new.set_flag("", local_flags.IMPORTED, "yes")
 
 
-def _has_left(repo: Repo, new: Ledger[Head, State], run_id: str) -> bool:
-    """Whether it is archived. A ledger from a backup must not give it a journal again."""
+def _has_left(repo: Repo, new: _Ledger, run_id: str) -> bool:
+    """Tell whether the run is archived, and drop it if a restored ledger still holds it."""
     with suppress(Integrity, SchemaTooNew, Usage):  # mending the run says what is wrong
         if new.is_removed(run_id):
             return True
@@ -178,8 +179,8 @@ def _has_left(repo: Repo, new: Ledger[Head, State], run_id: str) -> bool:
 
 def _mend(
     repo: Repo,
-    old: Ledger[Head, State] | None,
-    new: Ledger[Head, State],
+    old: _Ledger | None,
+    new: _Ledger,
     run_id: str,
     from_refs: bool,
 ) -> str:
@@ -209,8 +210,8 @@ def _mend(
     return what or "its projection was recomputed from its events"
 
 
-def _choose(repo: Repo, old: Ledger[Head, State] | None, run_id: str) -> tuple[_History, str, bool]:
-    """The history to keep, why, and whether the journal must be written afresh from it."""
+def _choose(repo: Repo, old: _Ledger | None, run_id: str) -> tuple[_Chosen, str, bool]:
+    """Return the history to keep, why, and whether the journal must be rewritten from it."""
     journal = None
     try:
         if journal := local_journal(repo, run_id):
@@ -236,7 +237,7 @@ def _choose(repo: Repo, old: Ledger[Head, State] | None, run_id: str) -> tuple[_
     return history, what, False
 
 
-def _from_ledger(ledger: Ledger[Head, State], run_id: str) -> _History:
+def _from_ledger(ledger: _Ledger, run_id: str) -> _Chosen:
     lines = list(ledger.lines(run_id))
     state, projected = FOLD.replay(run_id, lines), None
     with suppress(Integrity):
@@ -244,11 +245,11 @@ def _from_ledger(ledger: Ledger[Head, State], run_id: str) -> _History:
     if projected and projected.seq > state.head.seq:  # recomputing would hide the loss
         message = f"run {run_id}: event {state.head.seq + 1} in the ledger is missing"
         raise Integrity(message, REBUILD_HINT)
-    return _History(lines, state, True)
+    return _Chosen(lines, state, True)
 
 
-def _extended(old: Ledger[Head, State] | None, journal: Journal, state: State) -> _History:
-    """The journal's events, then those of the ledger's later ones that follow from them."""
+def _extended(old: _Ledger | None, journal: Journal, state: State) -> _Chosen:
+    """Return the journal's events, and the ledger's later ones that follow from them."""
     run_id, lines, whole = journal.run_id, list(journal.lines()), False
     try:
         for line in old.lines(run_id, after=journal.tip.seq) if old else ():
@@ -260,4 +261,4 @@ def _extended(old: Ledger[Head, State] | None, journal: Journal, state: State) -
         if error.exit_status == Integrity.exit_status and not isinstance(error, Integrity):
             raise  # the disk is in trouble, not the data
         state = FOLD.replay(run_id, lines)  # a refused event may have left its mark
-    return _History(lines, state, whole)
+    return _Chosen(lines, state, whole)

@@ -19,15 +19,13 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import one_line, some_of
 from foundry_git.git.bulk import delete_refs
 from foundry_git.git.remote import Remote
-from foundry_git.lineage.archive_check import entry_for
-from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.retention.bundle import check_can_bundle, write_bundle
-from foundry_git.retention.survey import Copy, Survey, is_needed_by
+from foundry_git.retention.survey import Survey, is_needed_by
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.local_data import logs_dir
 from foundry_git.runs.runs import Runs
-from foundry_git.sharing.remotes import default_remote
+from foundry_git.sharing.remotes import RunCopy, default_remote
 from foundry_git.sharing.retire import drop_refs, retire, run_of
 from foundry_git.store import locations
 from foundry_git.store.ledger import now
@@ -53,7 +51,7 @@ def archive(
     bundle: Path | None,
     dry_run: bool,
 ) -> Archival:
-    """Those runs, or all that ended that long ago: this clone's, and those of a named remote."""
+    """Archive the named runs, or all that ended that long ago, here and on a named remote."""
     if (run_ids and older_than_s is not None) or (not run_ids and older_than_s is None):
         raise Usage(
             "either name the runs to archive, or give --older-than",
@@ -84,16 +82,17 @@ class _Archiver:
         self._survey = Survey(runs, reporter)
         self._here = self._survey.copies(self._survey.own)
         #: What is to be archived, by the host that decides for it.
-        self._due: dict[Host, dict[str, Copy]] = {}
+        self._due: dict[Host, dict[str, RunCopy]] = {}
         #: What another clone has archived, while this one still has a copy.
         self._stale: dict[Host, list[Head]] = {}
+        #: The named runs that were archived before this command.
         self._earlier: set[str] = set()
 
     # Choosing
 
     def choose(self, remote_name: str | None) -> None:
         survey, wanted = self._survey, dict[Host, set[str]]()
-        for head, *_ in self._here.values():
+        for head, _ in self._here.values():
             if not self._is_asked_for(head):
                 continue
             if host := survey.deciding(head):
@@ -105,7 +104,7 @@ class _Archiver:
         if remote_name is not None:
             host = survey.host(Remote(self._repo, remote_name))
             there = (
-                head.id for head, *_ in survey.copies(host).values() if self._is_asked_for(head)
+                head.id for head, _ in survey.copies(host).values() if self._is_asked_for(head)
             )
             wanted.setdefault(host, set()).update(there, unknown)
         elif unknown - self._earlier:
@@ -161,8 +160,7 @@ class _Archiver:
     def _leave_what_others_need(self) -> None:
         while True:
             leaving = {run_id for due in self._due.values() for run_id in due}
-            stale = (head.id for heads in self._stale.values() for head in heads)
-            needs = self._survey.dependents([*leaving, *stale])
+            needs = self._survey.dependents(leaving | self._stale_ids())
             if not (needed := leaving & needs.keys()):
                 return
             for run_id in needed:
@@ -174,13 +172,15 @@ class _Archiver:
             due.pop(run_id, None)
 
     def _ours(self, head: Head) -> Head | None:
-        """This clone's copy of that very run."""
+        """Return this clone's copy of that run, unless its id here is another run's."""
         ours = self._here.get(head.id)
         return ours.head if ours and ours.head.origin == head.origin else None
 
+    def _stale_ids(self) -> set[str]:
+        return {head.id for heads in self._stale.values() for head in heads}
+
     def _chosen(self) -> set[str]:
-        stale = (head.id for heads in self._stale.values() for head in heads)
-        return {*(run_id for due in self._due.values() for run_id in due), *stale, *self._earlier}
+        return self._earlier.union(self._stale_ids(), *self._due.values())
 
     def preview(self) -> Archival:
         self._done.archived = sorted(self._chosen())
@@ -197,7 +197,7 @@ class _Archiver:
             chosen |= runs.ledger.removed_ids()  # their logs may still be here
         orphans = repo.list_refs(locations.ORPHANS)
         if bundle:
-            stale = (self._here[head.id] for heads in self._stale.values() for head in heads)
+            stale = (self._here[run_id] for run_id in sorted(self._stale_ids()))
             copies = [*stale, *(copy for due in self._due.values() for copy in due.values())]
             if write_bundle(repo, bundle, [copy.journal for copy in copies], chosen):
                 self._done.bundle = str(bundle)
@@ -222,25 +222,27 @@ class _Archiver:
                 runs.ledger.compact()
         return self._done
 
-    def _entries(self, due: dict[str, Copy]) -> dict[str, Addition]:
+    def _entries(self, due: dict[str, RunCopy]) -> dict[str, Addition]:
         entries, total = {}, len(due)
-        for number, (run_id, (_, journal, entry)) in enumerate(list(due.items()), 1):
+        for number, (run_id, copy) in enumerate(list(due.items()), 1):
             try:
-                entries[run_id] = entry or entry_for(journal.history(FOLD))[1]
+                entries[run_id] = self._survey.entry(copy)
             except Integrity as fault:
                 self._leave(run_id, fault.message)
             self._reporter.progress("collecting evidence", number, total)
         return entries
 
-    def _archive_on(self, host: Host, due: dict[str, Copy], entries: dict[str, Addition]) -> None:
+    def _archive_on(
+        self, host: Host, due: dict[str, RunCopy], entries: dict[str, Addition]
+    ) -> None:
         host.add(entries[run_id] for run_id in due)
         failpoints.reach("archive.added")
-        for run_id, (head, *_) in list(due.items()):
+        for run_id, (head, _) in list(due.items()):
             if not ((found := host.get(run_id)) and found.row.digest == head.digest):
                 self._leave(run_id, f"the archive of {host.name} has another history for that id")
         # The ledger is the commit point of a run that is not shared, and the ref of one that is.
         alone = {n: c.head.digest for n, c in due.items() if not (host.remote or c.head.remote)}
-        tips = {run_id: copy.journal.tip.oid for run_id, copy in due.items() if run_id not in alone}
+        tips = {run_id: copy.oid for run_id, copy in due.items() if run_id not in alone}
         removed = host.remove_journals(tips)
         failpoints.reach("archive.removed")
         self._retire(host, [*(due[run_id].head for run_id in removed), *self._stale.get(host, ())])
@@ -262,7 +264,7 @@ class _Archiver:
             runs.ledger.remove({head.id: None for head in heads if head.id not in self._here})
 
     def _remove_folders(self, run_ids: Collection[str]) -> None:
-        """Edits made by hand stay, as they do in `prune`."""
+        """Remove the runs' workspaces and logs. Edits made by hand stay, as in `prune`."""
         run_ids, logs = set(run_ids), logs_dir(self._repo.home, "").glob("*/")
         removals = [partial(remove_finished, self._runs, run_ids, self._reporter)]
         removals += [partial(files.remove_tree, one) for one in logs if one.name in run_ids]

@@ -1,7 +1,5 @@
 """`archive --bundle`: whole runs in a Git bundle. `git clone --mirror` makes a store of it."""
 
-import subprocess
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -9,10 +7,9 @@ from foundry_git.base import failpoints, files
 from foundry_git.base.errors import Hint, Usage
 from foundry_git.base.ids import Oid, is_name
 from foundry_git.git.bulk import NewCommit, write_commits
-from foundry_git.git.command import check_not_killed, failure, git_environment
 from foundry_git.git.repo import Repo
-from foundry_git.plan.fold import FOLD
 from foundry_git.runs.local_data import EDITED, logs_dir
+from foundry_git.runs.runs import facts_in
 from foundry_git.sharing.retire import run_of
 from foundry_git.store import locations
 from foundry_git.store.journal import Journal
@@ -37,7 +34,7 @@ def check_can_bundle(repo: Repo, path: Path) -> None:
 def write_bundle(
     repo: Repo, path: Path, journals: Sequence[Journal], run_ids: Collection[str]
 ) -> bool:
-    """It is on the disk on return. False if there was nothing to save."""
+    """Write the bundle, and sync it to the disk. Return False if there is nothing to save."""
     refs = {locations.RUNS + journal.run_id: journal.tip.oid for journal in journals}
     set_aside = repo.list_refs(locations.ORPHANS, EDITED)
     refs |= {ref: tip for ref, tip in set_aside.items() if run_of(ref) in run_ids}
@@ -59,37 +56,18 @@ def write_bundle(
 
 
 def _revisions(repo: Repo, journals: Sequence[Journal]) -> dict[str, Oid]:
-    """The artifacts and overlays that the runs name, as far as this clone has them."""
-    named = set()
-    for line in (line for journal in journals for line in journal.lines()):
-        if b'evision":{' in line:
-            fact = FOLD.parse(line, "an event").fact
-            if link := revision_named_by(fact):
-                named.add(locations.REVISIONS[link.kind] + link.name)
+    """Return the tips of the artifacts and overlays that the runs name and this clone has."""
+    facts = (fact for journal in journals for fact in facts_in(journal.lines(), journal.run_id))
+    links = filter(None, map(revision_named_by, facts))
+    named = {locations.REVISIONS[link.kind] + link.name for link in links}
     listed = repo.list_refs(*locations.REVISIONS.values())
     return {ref: tip for ref, tip in listed.items() if ref in named}
 
 
 def _bundle(repo: Repo, refs: Mapping[str, Oid]) -> Iterator[bytes]:
-    """`git bundle create` cannot give a ref another name, and a fetched journal needs its own."""
+    """Yield a bundle's bytes. `git bundle create` cannot rename a fetched journal's ref."""
     yield f"# v3 git bundle\n@object-format={repo.formats.objects}\n".encode()
     yield "".join(f"{tip} {ref}\n" for ref, tip in refs.items()).encode() + b"\n"
-    git = repo.git
-    with tempfile.TemporaryFile() as tips, tempfile.TemporaryFile() as complaints:
-        tips.writelines(f"{tip}\n".encode() for tip in refs.values())
-        tips.seek(0)
-        with subprocess.Popen(
-            git.argv(["pack-objects", "--revs", "--stdout", "--delta-base-offset", "--quiet"]),
-            cwd=git.cwd,
-            env=git_environment() | dict(git.env),
-            stdin=tips,
-            stdout=subprocess.PIPE,
-            stderr=complaints,
-        ) as packer:
-            assert packer.stdout is not None
-            while chunk := packer.stdout.read(files.CHUNK_BYTES):
-                yield chunk
-        check_not_killed("git pack-objects", packer.returncode)
-        if packer.returncode:
-            complaints.seek(0)
-            raise failure("pack-objects", complaints.read())
+    tips = "".join(f"{tip}\n" for tip in refs.values()).encode()
+    flags = ("--revs", "--stdout", "--delta-base-offset", "--quiet")
+    yield from repo.git.stream("pack-objects", *flags, stdin=tips)

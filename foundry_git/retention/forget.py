@@ -48,7 +48,7 @@ def forget(
     remote_name: str | None,
     confirm: Callable[[Forgotten], None] = lambda _: None,
 ) -> Forgotten:
-    """`confirm` is shown what will be out of reach before anything changes, and may raise."""
+    """Forget a run. `confirm` is first shown what will stay out of reach, and may raise."""
     check_name("run id", run_id)
     refuse_inside_step(runs.repo, "forget a run")
     forgetter = _Forgetter(runs, run_id, remote_name, reporter)
@@ -104,7 +104,7 @@ class _Forgetter:
     def _identify(self) -> Row:
         copies = filter(None, (self._ours, *self._copies.values()))
         entries = self._entries.values() or filter(None, [self._runs.locate(self._id).archived])
-        rows = {Row(head.origin, head.start.fork_of) for head, *_ in copies}
+        rows = {Row(head.origin, head.start.fork_of) for head, _ in copies}
         rows |= {Row(found.row.origin, found.row.parent) for found in entries}
         if not rows:
             raise self._runs.not_found(self._id)
@@ -121,7 +121,7 @@ class _Forgetter:
     def _check_may_go(self) -> None:
         heads = [copy.head for copy in self._copies.values()]
         if self._ours and not self._entries.keys() - self._copies.keys():
-            heads += [self._ours.head] * all(self._ours.head.seq > head.seq for head in heads)
+            heads.append(self._ours.head)  # last, so that it counts only if it is ahead
         latest = max(heads, key=lambda head: head.seq, default=None)
         why = latest and self._survey.why_unfinished(latest)
         if not why and (other := self._survey.dependents([self._id]).get(self._id)):
@@ -166,7 +166,7 @@ class _Forgetter:
         return [*hints, Hint("objects that Git has yet to collect here", "git gc --prune=now")]
 
     def _other_remotes(self, handled: list[str]) -> list[str]:
-        """Those from which this clone has fetched the run."""
+        """Name the remotes, apart from `handled`, from which this clone fetched the run."""
         shards = known_shards(self._repo, self._id).items()
         refs = [ref for ref, shard in shards if (e := shard.get(self._id)) and e.row.digest]
         refs += refs_of(self._repo, [self._id])
@@ -199,7 +199,7 @@ class _Forgetter:
     def _remove_journal(self, host: Host) -> None:
         copy = self._copies.get(host)
         if host.remote or (copy and copy.head.remote):
-            tip = copy.journal.tip.oid if copy else host.journal_tips().get(self._id)
+            tip = copy.oid if copy else host.journal_tips().get(self._id)
             if copy or tip == host.stub or not (tip or host in self._entries):
                 if not host.remove_journals({self._id: tip}):
                     raise self._went_on()

@@ -1,7 +1,6 @@
 """What a run holds in this clone, who else holds it, and taking it out."""
 
 import mmap
-import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
@@ -20,13 +19,14 @@ from foundry_git.git.repo import Repo
 from foundry_git.lineage.archive_check import History
 from foundry_git.plan.fold import FOLD
 from foundry_git.repair.rebuild import rebuild_lock
-from foundry_git.retention.survey import Copy
 from foundry_git.review.notify import LOG_NAME
 from foundry_git.runs.local_data import EDITED, EDITED_KIND, SAVED_KIND, logs_dir
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, facts_in
+from foundry_git.sharing.remotes import RunCopy
 from foundry_git.sharing.retire import drop_refs
 from foundry_git.store import locations
 from foundry_git.store.database import LEDGER_NAME, Database, check_pages
+from foundry_git.store.events import Fact
 from foundry_git.store.ledger import Ledger
 from foundry_git.workspace import saved_work
 from foundry_git.workspace.workspaces import Workspaces
@@ -39,7 +39,7 @@ def remove_damaged_objects(repo: Repo, objects: Collection[Oid]) -> None:
 
 
 def purge(runs: Runs, run_id: str, tombstone: Row, reporter: Reporter) -> list[Hint]:
-    """For a run that has left the ledger. Returns what stays. It can be run again."""
+    """Remove all that is left of a run that is out of the ledger, and return what has to stay."""
     repo, again = runs.repo, f"git foundry forget {run_id}"
     left = list(_remove_workspaces(Workspaces(runs, run_id, reporter), again))
     if (logs := logs_dir(repo.home, run_id)).exists():
@@ -66,7 +66,7 @@ def purge(runs: Runs, run_id: str, tombstone: Row, reporter: Reporter) -> list[H
 
 
 def _remove_workspaces(workspaces: Workspaces, again: str) -> Iterator[Hint]:
-    """The whole pool goes, since a later run may have been handed this one's kept paths."""
+    """Remove its workspaces and the whole pool, where its kept paths may have gone."""
     repo, run_ids = workspaces.repo, [workspaces.run_id]
     for slot in workspaces.every_slot():
         if (slot.last_run() in run_ids or not slot.is_linked) and not workspaces.remove_slot(slot):
@@ -81,7 +81,7 @@ def _remove_workspaces(workspaces: Workspaces, again: str) -> Iterator[Hint]:
 
 
 def _rewrite_fetched_shards(repo: Repo, run_id: str, tombstone: Row) -> None:
-    """Those of a host that was not asked. They may be the only copy of other runs' evidence."""
+    """Take the run out of fetched shards, which may be other runs' only evidence."""
     for ref, shard in known_shards(repo, run_id).items():
         if (
             (found := shard.get(run_id))
@@ -123,9 +123,6 @@ def _mentions(path: Path, run_id: str) -> bool:
         return data.find(run_id.encode()) >= 0
 
 
-_QUOTED_OID = re.compile(rb'"([0-9a-f]{40,64})"')
-
-
 @dataclass
 class Holdings:
     #: Its story, logs, outputs and candidates. Its bases and its profile are the branch's.
@@ -148,15 +145,16 @@ def holdings_of(histories: Iterable[History]) -> Holdings:
     return found
 
 
-def other_holders(repo: Repo, run_id: str, holdings: Holdings, copies: Iterable[Copy]) -> list[str]:
-    """What it landed is the base of every later run, so that is left out."""
+def other_holders(
+    repo: Repo, run_id: str, holdings: Holdings, copies: Iterable[RunCopy]
+) -> list[str]:
+    """Name the runs that hold its objects, apart from what it landed for them to build on."""
     objects, found = holdings.objects - {repo.formats.oid_of("blob", b"")}, set()
     objects -= holdings.landed
     objects -= {repo.objects.commit(c).tree for c in holdings.landed if repo.objects.exists(c)}
-    wanted = {oid.encode() for oid in objects}
-    for head, journal, _ in copies:
-        named = (oid for line in journal.lines() for oid in _QUOTED_OID.findall(line))
-        if head.start.fork_of == run_id or not wanted.isdisjoint(named):
+    for head, journal in copies:
+        named = (oid for fact in facts_in(journal.lines(), head.id) for oid in _objects_of(fact))
+        if head.parent == run_id or not objects.isdisjoint(named):
             found.add(head.id)
     for shard in known_shards(repo).values():
         for _, name, row in shard:
@@ -166,3 +164,8 @@ def other_holders(repo: Repo, run_id: str, holdings: Holdings, copies: Iterable[
             if (words := entry.split())[2] in objects:
                 found.add(words[3].split("/")[1])
     return sorted(found - {run_id})
+
+
+def _objects_of(fact: Fact) -> list[Oid | None]:
+    tree, source = getattr(fact, "tree", None), getattr(fact, "source", None)
+    return [*fact.attachments().values(), *fact.commits(), tree, source]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from foundry_git.archive.host import Addition, Host
 from foundry_git.base.errors import FoundryError, Hint, Integrity, NotFound, SchemaTooNew
@@ -15,25 +14,22 @@ from foundry_git.plan.head import Head
 from foundry_git.plan.sharing import is_closed
 from foundry_git.plan.stack import forks_in_its_place
 from foundry_git.runs.runs import Runs
-from foundry_git.sharing.remotes import fetch_journal
+from foundry_git.sharing.remotes import RunCopy, fetch_journal
 from foundry_git.store import leases
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import Journal
 
 
-class Copy(NamedTuple):
-    head: Head
-    journal: Journal
-    #: For the archive. It comes with the head where the journal had to be replayed for that.
-    entry: Addition | None = None
-
-
 class Survey:
+    """The copies of runs on each host, read once."""
+
     def __init__(self, runs: Runs, reporter: Reporter) -> None:
         self._runs, self._repo, self._reporter = runs, runs.repo, reporter
         self.own = Host(runs.repo, None)
         self._hosts: dict[str, Host] = {}
-        self._copies: dict[Host, dict[str, Copy]] = {}
+        self._copies: dict[Host, dict[str, RunCopy]] = {}
+        #: By journal tip. Replaying a journal gives its entry too, so that is kept.
+        self._entries: dict[Oid, Addition] = {}
         #: The runs that cannot be read, by id.
         self.faults: dict[str, FoundryError] = {}
         self._heads = {h.id: h for h in runs.ledger.heads()} if runs.ledger_path.exists() else {}
@@ -45,13 +41,13 @@ class Survey:
         return next((self.host(one) for one in self._remotes if one.is_at(identity)), None)
 
     def deciding(self, head: Head) -> Host | None:
-        """A bare repository that has no remote for a shared run is that run's server."""
+        """Return the host that decides for a run. A bare repository may be that host itself."""
         if host := self.host_at(head.remote):
             return host
         return self.own if head.remote is None or self._repo.checkout is None else None
 
-    def copies(self, host: Host) -> dict[str, Copy]:
-        """Every run that has a journal there, as it is now."""
+    def copies(self, host: Host) -> dict[str, RunCopy]:
+        """Return every run that has a journal on that host, by id."""
         if host not in self._copies:
             tips: dict[str, Oid | None] = {**host.fetch_journals(in_passing=True)}
             if host is self.own:
@@ -67,11 +63,15 @@ class Survey:
                 self._reporter.progress(f"reading the runs of {host.name}", number, len(tips))
         return self._copies[host]
 
+    def entry(self, copy: RunCopy) -> Addition:
+        """Return what the archive would keep of that copy."""
+        return self._entries.get(copy.oid) or entry_for(copy.journal.history(FOLD))[1]
+
     def dependents(self, leaving: Iterable[str]) -> dict[str, str]:
-        """For each run that another still needs, that other. Those `leaving` need none."""
+        """Map each run that another still needs to that other. Those `leaving` need none."""
         leaving, latest = set(leaving), dict[str, Head]()
         for copies in self._copies.values():
-            for run_id, (head, *_) in copies.items():
+            for run_id, (head, _) in copies.items():
                 if run_id not in latest or latest[run_id].seq < head.seq:
                     latest[run_id] = head
         forks = sorted(
@@ -101,14 +101,14 @@ class Survey:
     def _remotes(self) -> list[Remote]:
         return list(usable_remotes(self._repo))
 
-    def _copy(self, host: Host, run_id: str, tip: Oid | None) -> Copy | None:
+    def _copy(self, host: Host, run_id: str, tip: Oid | None) -> RunCopy | None:
         runs, head = self._runs, self._heads.get(run_id)
         if host.remote:
             journal = fetch_journal(host.remote, run_id, tip=tip)
         else:
             journal = Journal(self._repo.objects, run_id, tip) if tip else None
         if journal and head and journal.tip.digest == head.digest:
-            return Copy(head, journal)
+            return RunCopy(head, journal)
         if head and not host.remote:  # one of the two is behind
             try:
                 state = runs.verified(run_id)
@@ -117,11 +117,11 @@ class Survey:
             tip = flush_journal(self._repo, runs.ledger, run_id).oid
             journal = Journal(self._repo.objects, run_id, tip)
             if journal.tip.digest == state.head.digest:
-                return Copy(state.head, journal)
+                return RunCopy(state.head, journal)
         if journal is None:
             return None
-        state, entry = entry_for(journal.history(FOLD))
-        return Copy(state.head, journal, entry)
+        state, self._entries[journal.tip.oid] = entry_for(journal.history(FOLD))
+        return RunCopy(state.head, journal)
 
 
 def _parents(head: Head, heads: Mapping[str, Head], forks: Sequence[Head]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 The archive is imported only by the methods that need it, so reading a status stays quick.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,10 +14,16 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.store import locations
+from foundry_git.store.events import Fact
 from foundry_git.store.runs import RunStore
 
 if TYPE_CHECKING:
     from foundry_git.archive.shards import Archived
+
+
+def facts_in(lines: Iterable[bytes], run_id: str) -> Iterator[Fact]:
+    """Yield the data of each stored event, without folding them."""
+    return (FOLD.parse(line, f"an event of run {run_id}").fact for line in lines)
 
 
 class Runs(RunStore[Head, State]):

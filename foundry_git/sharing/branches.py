@@ -31,19 +31,19 @@ class Branch(NamedTuple):
         return f"{self.name} on {self.remote.name}" if self.remote else self.name
 
     def tip(self) -> Oid | None:
-        """Where it is now, which for a remote means fetching it."""
+        """Return where the branch is now, fetching it if it is a remote's."""
         ref = self.ref
         return self.remote.fetch_branch(self.name) if self.remote else self.repo.refs.read(ref)
 
     def restoring_hint(self, commit: Oid) -> Hint:
-        """How to put `commit` on the branch, if that is gone or is behind it."""
+        """Say how to put `commit` on the branch, if the branch is gone or is behind it."""
         command = f"git branch {shlex.quote(self.name)} {commit}"
         if self.remote:
             command = f"git push {shlex.quote(self.remote.name)} {commit}:{shlex.quote(self.ref)}"
         return Hint(f"if {self.name} should hold the run's base", command)
 
     def holds(self, commit: Oid, tip: Oid | None) -> bool | None:
-        """Whether `commit` is on the branch at `tip`; None if missing history hides that."""
+        """Tell whether `commit` is on the branch at `tip`; None if missing history hides that."""
         if tip is None:
             return False
         if self.remote:
@@ -51,7 +51,7 @@ class Branch(NamedTuple):
         return self.repo.is_ancestor(commit, tip)
 
     def line_since(self, base: Oid, tip: Oid) -> list[Oid]:
-        """The branch's own commits after `base`, oldest first, deepening a shallow clone to it."""
+        """List the first parents after `base`, oldest first, deepening a shallow clone to it."""
         line: list[Oid] = []
         for _ in self.remote.deepening(self.name) if self.remote else [None]:
             listed = self.repo.git.text("rev-list", "--first-parent", "--reverse", f"{base}..{tip}")
@@ -62,7 +62,7 @@ class Branch(NamedTuple):
 
 
 def default_branch(repo: Repo, remote: Remote | None) -> Branch:
-    """The one that the remote names; else the one that this clone takes for it."""
+    """Return the branch that the remote names as its default, or else this clone's guess."""
     if remote and (named := remote.default_branch()):
         return Branch(repo, remote, named)
     likely = default_branch_name(repo, remote.name if remote else None)

@@ -57,7 +57,7 @@ def fetch_journals(
     else:
         remote = default_remote(runs.repo, remote_name)
     taken, faults = [], list[FoundryError]()
-    tips = fetch_tips(remote) if run_id is None else {run_id: None}
+    tips = Host(runs.repo, remote).fetch_journals() if run_id is None else {run_id: None}
     archive = _catch_up_with_archive(runs, remote, tips) if run_id is None else None
     for name, tip in tips.items():
         try:
@@ -99,9 +99,9 @@ def fetch_journals(
 def remote_states(
     repo: Repo, name: str, reporter: Reporter
 ) -> tuple[list[State], dict[str, FormatTooNew]]:
-    """The remote's runs as it has them, the latest first. Nothing goes into the ledger."""
+    """Read the remote's runs, the latest first. Nothing goes into the ledger."""
     remote, states, too_new = Remote(repo, name), [], {}
-    for run_id, tip in fetch_tips(remote).items():
+    for run_id, tip in Host(repo, remote).fetch_journals().items():
         try:
             if journal := fetch_journal(remote, run_id, tip=tip):
                 replayed = journal.replay(FOLD)
@@ -120,7 +120,10 @@ def remote_states(
 def archived_there(
     runs: Runs, name: str, journals: Collection[str], reporter: Reporter
 ) -> set[str]:
-    """This clone's runs that the remote has archived or forgotten. It still has `journals`."""
+    """Name this clone's runs that the remote has archived or forgotten.
+
+    `journals` are the ids that still have a journal there.
+    """
     remote = Remote(runs.repo, name)
     missing = [h for h in runs.heads() if h.id not in journals and remote.is_at(h.remote)]
     archive = Host(runs.repo, remote)
@@ -141,7 +144,7 @@ def _entries_of(heads: Iterable[Head], archive: Host) -> Iterator[tuple[Head, Ar
 
 
 def _fetch_revisions(runs: Runs, remote: Remote, run_ids: list[str]) -> None:
-    """A shallow clone wants no old artifacts; it asks for one with --remote."""
+    """Fetch the revisions that the runs name. A shallow clone fetches them on demand."""
     if runs.repo.shallow_commits():
         return
     links = [link for run_id in run_ids for link in named_revisions(runs, run_id)]
@@ -152,7 +155,7 @@ def _fetch_revisions(runs: Runs, remote: Remote, run_ids: list[str]) -> None:
 
 
 def _catch_up_with_archive(runs: Runs, remote: Remote, tips: Collection[str]) -> Host:
-    """Drop this clone's copies of runs that have gone there. Read what the new runs will ask."""
+    """Read the remote's archive, and drop our copies of the runs that are in it."""
     heads, archive = {head.id: head for head in runs.heads()}, Host(runs.repo, remote)
     shared = [head for head in heads.values() if remote.is_at(head.remote)]
     archive.refresh([*(head.id for head in shared), *tips])
@@ -170,8 +173,3 @@ def _take(runs: Runs, remote: Remote, run_id: str, tip: Oid | None, archive: Hos
     if known and sync.was_accepted(runs, run_id):
         deciding_remote(runs.repo, known.head, remote.name)
     return sync.sync(runs, remote, run_id, tip=tip, archive=archive)
-
-
-def fetch_tips(remote: Remote) -> dict[str, Oid | None]:
-    """Fetch the journals that have moved, in as few requests as a shallow clone allows."""
-    return {**Host(remote.repo, remote).fetch_journals()}

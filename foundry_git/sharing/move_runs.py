@@ -7,11 +7,11 @@ is finished by the same command, in any clone, and at no moment can both hosts d
 
 import os
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 from foundry_git.archive.host import Host
-from foundry_git.archive.shards import Archived
+from foundry_git.archive.shards import ARCHIVE_REFS, Archived, Shard
 from foundry_git.base.errors import (
     ArtifactConflict,
     FoundryError,
@@ -41,11 +41,9 @@ from foundry_git.plan.state import State
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import moved_hosts, sync
-from foundry_git.sharing.fetch import fetch_tips
-from foundry_git.sharing.move_archive import copy_entries, last_fetched
-from foundry_git.sharing.move_survey import Copy, Due, Survey, Surveyor
-from foundry_git.sharing.remotes import default_remote
-from foundry_git.sharing.share import offer_revisions
+from foundry_git.sharing.move_plan import Due, MovePlan, MovePlanner
+from foundry_git.sharing.remotes import RunCopy, default_remote
+from foundry_git.sharing.share import copy_entries, offer_revisions
 from foundry_git.store import fold, leases, locations
 from foundry_git.store.events import Fact, LeaseAcquired, LeaseReleased
 from foundry_git.store.journal import write_batch
@@ -60,7 +58,9 @@ _ONE_RUNS_FAULT = (Integrity, RunExists, SchemaTooNew, ArtifactConflict, Overlay
 def move_runs(
     runs: Runs, moved_from: str, remote_name: str | None, reporter: Reporter, *, gone: bool
 ) -> list[State]:
-    """The runs that the new host now decides for. `gone` goes on without closing them on the old.
+    """Move the runs, and return those that the new host now decides for.
+
+    With `gone`, go on even if they cannot be closed on the old host.
 
     A run that cannot be moved is raised once the others have been.
     """
@@ -80,7 +80,7 @@ def move_runs(
 
 
 def _old_host(repo: Repo, text: str, *, gone: bool) -> tuple[Remote | None, tuple[str, ...]]:
-    """From a remote's name or an address; for a host that is gone, from its identity too."""
+    """Find the old host and its identities from a name, an address or (if gone) an identity."""
     if text in repo.remote_names():
         remote = Remote(repo, text)
     elif ":" in text or (text and os.path.isdir(text)):
@@ -115,8 +115,10 @@ class _Mover:
         self._closed_here: dict[str, Oid] = {}
         # Before any fetch replaces them: the new remote may be the old one with another address.
         seen = self._fetched(locations.RUNS)
-        self._surveyor = Surveyor(runs, identities, new, gone=gone, seen=seen)
-        self._seen_archived = last_fetched(filter(None, (new, old)) if gone else ())
+        self._planner = MovePlanner(runs, identities, new, gone=gone, seen=seen)
+        self._seen_archived = [
+            found for tip in self._fetched_shards() for found in Shard(self._repo.objects, tip)
+        ]
         self._seen_revisions = {
             prefix + name: tip
             for prefix in locations.REVISIONS.values()
@@ -128,29 +130,29 @@ class _Mover:
         for _ in range(_ROUNDS):
             tips = self._tips_on_old() | self._closed_here
             archived = self._archived_on_old(tips)  # second: a run is there before its ref goes
-            survey = self._surveyor.survey(tips, archived)
-            if survey.to_close or not has_begun:
-                self._check_not_held(survey.to_close, has_begun=has_begun)
+            plan = self._planner.plan(tips, archived)
+            if plan.to_close or not has_begun:
+                self._check_not_held(plan.to_close, has_begun=has_begun)
                 # First, so that a new host which refuses them leaves the old one as it was.
-                self._copy(survey.to_copy)
+                self._copy(plan.to_copy)
                 self._copy_archive(archived)
-                self._close(survey.to_close)
+                self._close(plan.to_close)
                 has_begun = True
-            elif survey.to_open:
+            elif plan.to_open:
                 # No run can publish on the old host any more, and none on the new one yet.
-                faults = self._copy_revisions(survey.to_open)
-                self._open(survey.to_open)
+                faults = self._copy_revisions(plan.to_open)
+                self._open(plan.to_open)
             else:
                 faults = faults or self._copy_revisions([])
-                return self._finish(survey, faults + self._copy_archive(archived))
+                return self._finish(plan, faults + self._copy_archive(archived))
         raise StoreBusy(
             "runs keep changing on the old host", "stop its jobs, then run this command again"
         )
 
-    def _tips_on_old(self) -> dict[str, Oid | None]:
+    def _tips_on_old(self) -> dict[str, Oid]:
         if self._old and self._can_read:
             try:
-                return fetch_tips(self._old)
+                return Host(self._repo, self._old).fetch_journals()
             except RemoteUnavailable as error:
                 self._go_without(error)
                 self._can_read = False
@@ -165,12 +167,14 @@ class _Mover:
         return {found.run_id: found for found in entries if found.run_id not in journals}
 
     def _copy_archive(self, archived: Mapping[str, Archived]) -> list[FoundryError]:
-        if not archived:
-            return []
-        return copy_entries(archived.values(), Host(self._repo, self._new))
+        return copy_entries(archived.values(), Host(self._repo, self._new)) if archived else []
+
+    def _fetched_shards(self) -> Iterator[Oid]:
+        for remote in filter(None, (self._new, self._old)) if self._gone else ():
+            yield from self._repo.list_refs(remote.tracking(ARCHIVE_REFS)).values()
 
     def _fetched(self, prefix: str) -> dict[str, Oid]:
-        """By name: what this clone last saw under `prefix`, if the old host may not answer."""
+        """With --gone, return by name what this clone last fetched under `prefix`."""
         remotes = filter(None, (self._new, self._old)) if self._gone else ()
         return {
             name: tip
@@ -193,8 +197,8 @@ class _Mover:
     def _copy(self, due: list[Due]) -> None:
         self._new.push_many({one.source.ref: one.to(one.source.oid) for one in due})
 
-    def _ask_hook(self, source: Copy) -> None:
-        """For source that has never left this machine. The hook may have refused it before."""
+    def _ask_hook(self, source: RunCopy) -> None:
+        """Run the pre-push hook for source that has never left this machine."""
         run_id, journal = source.head.id, source.journal
         if self._repo.refs.read(source.ref) != journal.tip.oid:
             return
@@ -230,9 +234,9 @@ class _Mover:
             moves[one.source.ref] = one.to(self._extended(one.source, sharing.RunArrived()))
         self._new.push_many(moves)
 
-    def _extended(self, copy: Copy, fact: Fact) -> Oid:
-        """The journal with one more batch. The ledger learns of it from the remote."""
-        state, events, time = State(plan=copy.state.plan, head=copy.head.copy()), [], now()
+    def _extended(self, copy: RunCopy, fact: Fact) -> Oid:
+        """Write a batch with `fact` on top of the copy. The ledger learns of it from the remote."""
+        state, events, time = copy.journal.replay(FOLD), [], now()
         holder, token = leases.holder_name(self._repo), state.head.token + 1
         lease = LeaseAcquired(holder, new_nonce(), 1, time, locked=False, batching=False)
         for one in fold.in_current_format(state.head, [lease, fact, LeaseReleased()]):
@@ -280,35 +284,37 @@ class _Mover:
             raise error
         self._can_close = False
 
-    def _finish(self, survey: Survey, faults: list[FoundryError]) -> list[State]:
+    def _finish(self, plan: MovePlan, faults: list[FoundryError]) -> list[State]:
         runs, new = self._runs, self._new
-        faults = [*survey.faults, *faults]
+        faults = [*plan.faults, *faults]
         if moved_hosts.moved_to(new) in self._identities:
             moved_hosts.post(new, None)
-        for state in survey.arrived:
+        for head, _ in plan.arrived:
             try:
-                if runs.find(state.head.id) and not state.head.is_closed:
-                    tip = self._repo.refs.read(new.tracking(locations.RUNS + state.head.id))
-                    sync.sync(runs, new, state.head.id, tip=tip)
+                if runs.find(head.id) and not head.is_closed:
+                    tip = self._repo.refs.read(new.tracking(locations.RUNS + head.id))
+                    sync.sync(runs, new, head.id, tip=tip)
             except _ONE_RUNS_FAULT as fault:
                 faults.append(fault)
-        for warning in (*survey.warnings, *self._cautions(survey)):
+        for warning in (*plan.warnings, *self._cautions(plan)):
             self._reporter.warning(warning)
         for other in faults[1:]:
             self._reporter.warning(other.message)
         if faults:
-            faults[0].message += f"\n{len(survey.arrived)} of the runs have moved"
+            faults[0].message += f"\n{len(plan.arrived)} of the runs have moved"
             raise faults[0]
-        return survey.arrived
+        replayed = (copy.journal.replay(FOLD) for copy in plan.arrived)
+        return [State(plan=state.plan, head=state.head) for state in replayed]
 
-    def _cautions(self, survey: Survey) -> list[str]:
+    def _cautions(self, plan: MovePlan) -> list[str]:
         new, cautions = self._new, []
-        unended = [s.head.id for s in survey.arrived if s.head.can_go_on]
+        unended = [head.id for head, _ in plan.arrived if head.can_go_on]
         if self._closed_here and not self._can_read:
             unsure = [name for name in unended if name in self._closed_here]
+            check = f" (check {some_of(unsure)})" if unsure else ""
             cautions.append(
                 "only what this clone had fetched was moved; an effect or a key that was done "
-                "elsewhere since then can run again" + f" (check {some_of(unsure)})" * bool(unsure)
+                f"elsewhere since then can run again{check}"
             )
         with suppress(RemoteUnavailable):
             if unended and not new.list_refs("refs/heads/*"):

@@ -11,8 +11,9 @@ from foundry_git.base import codec, limits
 from foundry_git.base.codec import Record
 from foundry_git.base.errors import ArtifactConflict, Hint, RemoteMismatch
 from foundry_git.git.objects import FILE, Entry
-from foundry_git.git.remote import Remote, usable_remotes
+from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
+from foundry_git.sharing.remotes import remote_with_identity
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.store import locations
 from foundry_git.store.revisions import RevisionLog, StoredRevision, content_of
@@ -35,7 +36,7 @@ def moved(repo: Repo, what: str, old: Remote, new_host: str) -> HostMoved:
     hint = Hint(
         "give that remote the new address", f"git remote set-url {shlex.quote(old.name)} URL"
     )
-    if known := next((one for one in usable_remotes(repo) if one.is_at(new_host)), None):
+    if known := remote_with_identity(repo, new_host):
         hint = Hint(command=f"git foundry fetch --remote {shlex.quote(known.name)}")
     return HostMoved(
         f"{what} has moved from {old.name} to {new_host}; nothing was done here",
@@ -54,7 +55,7 @@ def moved_to(remote: Remote) -> str | None:
 
 
 def post(remote: Remote, new_host: str | None) -> str | None:
-    """Say where the runs go, unless it says so already. None takes the notice down.
+    """Record on the remote where its runs go. None takes the notice down.
 
     Returns what it says in the end, so that of two moves to different hosts only one goes on.
     """

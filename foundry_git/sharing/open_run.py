@@ -19,6 +19,11 @@ from foundry_git.store.events import Fact, LeaseAcquired, LeaseReleased, LeaseRe
 from foundry_git.store.flush import flush_journal
 from foundry_git.store.leases import overtaken
 
+T = TypeVar("T")
+
+_FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = {"local": 0.25, "shared": 10.0}
+
 
 class Opened(NamedTuple):
     runs: Runs
@@ -35,13 +40,13 @@ class Opened(NamedTuple):
         return session.state
 
     def last_fact(self) -> Fact:
-        """What happened last, leases apart. It shows a decision that is being repeated."""
+        """Return the last event that is not about a lease, to recognise a repeated decision."""
         head, leasing = self.state.head, (LeaseAcquired, LeaseRenewed, LeaseReleased)
         facts = (self.runs.ledger.event(head.id, seq).fact for seq in range(head.seq, 0, -1))
         return next(fact for fact in facts if not isinstance(fact, leasing))
 
     def flush(self) -> State:
-        """For a command with nothing to write: pass on what an earlier one left unflushed."""
+        """Pass on what an earlier command left unflushed, without writing an event."""
         runs, head = self.runs, self.state.head
         if self.remote is None:
             flush_journal(runs.repo, runs.ledger, head.id)
@@ -51,7 +56,7 @@ class Opened(NamedTuple):
 
 
 def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
-    """The run, checked and up to date. One that is not here is looked for on the remote."""
+    """Return the run, checked and up to date. One that is not here is sought on the remote."""
     fetched = runs.find(run_id) is None
     if fetched:
         _fetch_unknown(runs, run_id, remote_name)
@@ -111,16 +116,10 @@ def _fetch_unknown(runs: Runs, run_id: str, remote_name: str | None) -> None:
     )
 
 
-T = TypeVar("T")
-
-_FIRST_PAUSE_S = 0.1
-_LONGEST_PAUSE_S = {"local": 0.25, "shared": 10.0}
-
-
 def when_free(
     runs: Runs, run_id: str, attempt: Callable[[], T], *, wait_s: float, reporter: Reporter
 ) -> T:
-    """What `attempt` returns. While it finds the lease held, it is repeated, for up to `wait_s`."""
+    """Call `attempt`, and repeat it for up to `wait_s` while it finds the lease held."""
     if not isinstance(wait_s, int | float) or math.isnan(wait_s):
         raise Usage(f"cannot wait for {wait_s!r:.40} seconds", "give a number")
     deadline, pause_s = time.monotonic() + wait_s, _FIRST_PAUSE_S

@@ -1,6 +1,7 @@
 """Which remote decides for a shared run, and reading the run's journal there."""
 
 import shlex
+from typing import NamedTuple
 
 from foundry_git.archive.host import FIRST_DEPTH, Host
 from foundry_git.base.errors import (
@@ -21,9 +22,29 @@ from foundry_git.plan.head import Head
 from foundry_git.store import locations
 from foundry_git.store.journal import Journal, stub_oid
 
+_TRIES = 5
+
+
+class RunCopy(NamedTuple):
+    """A run as one host has it."""
+
+    head: Head
+    journal: Journal
+
+    @property
+    def oid(self) -> Oid:
+        return self.journal.tip.oid
+
+    @property
+    def ref(self) -> str:
+        return locations.RUNS + self.head.id
+
+    def holds(self, other: "RunCopy | None") -> bool:
+        return other is None or self.journal.contains(other.oid)
+
 
 def default_remote(repo: Repo, name: str | None, *, pushing: bool = False) -> Remote:
-    """The named remote; else the one that `git fetch`, or `git push`, would take."""
+    """Return the named remote, or else the one that `git fetch` or `git push` would take."""
     if name is None:
         name = usual_remote(repo, pushing=pushing)
         if name not in repo.remote_names() and (found := remote_at(repo, name)):
@@ -32,7 +53,7 @@ def default_remote(repo: Repo, name: str | None, *, pushing: bool = False) -> Re
 
 
 def deciding_remote(repo: Repo, head: Head, name: str | None, *, offline: bool = False) -> Remote:
-    """The remote of this clone that decides for a shared run. It follows a move, unless offline."""
+    """Return the remote that decides for a shared run. Unless offline, follow a move."""
     if name is None:
         if recorded := recorded_remote(repo, head):
             return recorded
@@ -53,11 +74,15 @@ def deciding_remote(repo: Repo, head: Head, name: str | None, *, offline: bool =
 
 
 def recorded_remote(repo: Repo, head: Head) -> Remote | None:
-    return next((remote for remote in usable_remotes(repo) if remote.is_at(head.remote)), None)
+    return remote_with_identity(repo, head.remote)
+
+
+def remote_with_identity(repo: Repo, identity: str | None) -> Remote | None:
+    return next((remote for remote in usable_remotes(repo) if remote.is_at(identity)), None)
 
 
 def _moved_to(repo: Repo, head: Head, name: str | None) -> Remote | None:
-    """That remote, if the run has moved there."""
+    """Return the named or default remote if the run has moved there."""
     try:
         new = default_remote(repo, name)
         there = _head_on(new, head)
@@ -86,11 +111,8 @@ def _head_on(remote: Remote, ours: Head) -> Head | None:
     return head if head and head.origin == ours.origin else None
 
 
-_TRIES = 5
-
-
 def fetch_journal(remote: Remote, run_id: str, *, tip: Oid | None = None) -> Journal | None:
-    """The remote's journal, whole even in a shallow clone. Pass `tip` if it was just fetched."""
+    """Fetch a run's whole journal, even in a shallow clone. Pass a `tip` just fetched."""
     repo, ref = remote.repo, locations.RUNS + run_id
     if tip is None:
         # With an earlier copy to build on, a plain fetch brings only what is new.

@@ -33,7 +33,7 @@ def retire(runs: Runs, copies: Iterable[tuple[Head, Archived]]) -> set[str]:
 
 
 def refs_of(repo: Repo, run_ids: Collection[str]) -> dict[str, Oid]:
-    """Their journals, pins and fetched copies."""
+    """Return the refs of those runs: journals, pins and fetched copies."""
     prefixes = [locations.RUNS, locations.PINS, REMOTES]
     listed, stub = repo.list_refs(*prefixes) if run_ids else {}, stub_oid(repo.formats)
     return {

@@ -1,25 +1,26 @@
-"""`share`: handing a run to the remote that decides for it from then on."""
+"""`share`: handing a run to the remote that decides for it, or its evidence to that archive."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 
-from foundry_git.archive.shards import Archived, in_own_archive
+from foundry_git.archive.host import Addition, Host
+from foundry_git.archive.shards import Archived, in_own_archive, supersedes
 from foundry_git.base.errors import FoundryError, Hint, RemoteDeclined, RunExists, Usage
+from foundry_git.base.ids import Oid
 from foundry_git.git.remote import Remote
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.state import State
 from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, facts_in
 from foundry_git.sharing import moved_hosts, sync
-from foundry_git.sharing.move_archive import share_evidence
 from foundry_git.sharing.open_run import Opened
-from foundry_git.sharing.remotes import deciding_remote, default_remote
+from foundry_git.sharing.remotes import deciding_remote, default_remote, fetch_journal
 from foundry_git.sharing.revisions import RemoteRevisions
 from foundry_git.sharing.unpushed_history import check_run_can_go
 from foundry_git.store.effect_events import RunCopied
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.revision_records import RevisionLink, revision_named_by
 from foundry_git.store.witness import Witness
 
 
@@ -67,7 +68,10 @@ def share_archived(runs: Runs, found: Archived, remote: Remote) -> None:
     """Put a run of this repository's archive in the remote's, with the commits that it keeps."""
     if not found.row.is_forgotten:
         check_run_can_go(runs, found.state(), remote)
-    share_evidence(found, remote)
+    moved_hosts.refuse_new_run(remote)
+    _offer(remote, (done.revision for done in found.state().head.steps.values()))
+    if faults := copy_entries([found], Host(runs.repo, remote), hooks=True):
+        raise faults[0]
 
 
 def not_shared(run_id: str, parent: State, remote: Remote) -> Usage:
@@ -78,21 +82,60 @@ def not_shared(run_id: str, parent: State, remote: Remote) -> Usage:
 
 
 def offer_revisions(runs: Runs, run_id: str, remote: Remote) -> None:
-    for link in named_revisions(runs, run_id):
-        if runs.repo.objects.exists(link.oid):
-            RemoteRevisions(runs.repo, link.kind, link.name, remote).offer(link)
+    _offer(remote, named_revisions(runs, run_id))
 
 
-def named_revisions(runs: Runs, run_id: str) -> Iterator[RevisionLink]:
-    """The last revision of each name that the run used or published."""
-    links = [runs.ledger.sealing(run_id).overlay_revision]
-    for line in runs.ledger.lines(run_id):
-        if b'"revision":{' in line:
-            links.append(getattr(FOLD.parse(line, f"an event of {run_id}").fact, "revision", None))
-    return iter({(link.kind, link.name): link for link in links if link}.values())
+def _offer(remote: Remote, links: Iterable[RevisionLink | None]) -> None:
+    for link in links:
+        if link and remote.repo.objects.exists(link.oid):
+            RemoteRevisions(remote.repo, link.kind, link.name, remote).offer(link)
+
+
+def named_revisions(runs: Runs, run_id: str) -> list[RevisionLink]:
+    """List the last revision of each name that the run used or published."""
+    links = map(revision_named_by, facts_in(runs.ledger.lines(run_id), run_id))
+    return list({(link.kind, link.name): link for link in links if link}.values())
 
 
 def _withdraw(runs: Runs, run_id: str) -> None:
-    """A remote that never took the run must not keep it from going on here."""
+    """Make the run local again, so that a remote which never took it cannot hold it up."""
     with suppress(FoundryError):
         Opened(runs, runs.get(run_id), None).record(RunShared(None))
+
+
+def copy_entries(
+    entries: Iterable[Archived], new: Host, *, hooks: bool = False
+) -> list[FoundryError]:
+    """Put entries in that host's archive. Return an error for each id that is taken there."""
+    assert new.remote is not None
+    entries, faults, tips = list(entries), list[FoundryError](), new.journal_tips()
+    due, replaced = [], dict[str, Oid | None]()
+    for found in entries:
+        run_id, tip = found.run_id, tips.get(found.run_id)
+        if tip not in (None, new.stub) and (journal := fetch_journal(new.remote, run_id)):
+            head = journal.replay(FOLD).head
+            if head.origin != found.row.origin:
+                faults.append(_other_run(new, run_id))
+                continue
+            # A copy that an earlier try at the move left gives way; one that has gone on does not.
+            if not supersedes(found.row, head.origin, head.seq - 1):
+                continue
+        due.append(found)
+        if tip:
+            replaced[run_id] = tip
+    new.add(map(Addition.copy_of, due), hooks=hooks)
+    for found in due:
+        there = new.get(found.run_id)
+        if there and there.row.origin != found.row.origin:
+            faults.append(_other_run(new, found.run_id))
+        elif there and found.row.is_forgotten and not there.row.is_forgotten:
+            new.forget(found.run_id, found.row)
+    new.remove_journals(replaced)
+    return faults
+
+
+def _other_run(new: Host, run_id: str) -> RunExists:
+    return RunExists(
+        f"archived run {run_id} was not sent: {new.name} has a different run with that id",
+        f"its commits will not verify from {new.name}; keep a clone that has its evidence",
+    )

@@ -54,7 +54,7 @@ def sync(
     """Bring this clone up to the remote's journal. Returns whether the remote has the run.
 
     With `twin_by`, an unstarted local run gives way to its twin there. Pass `archive` if it was
-    read after `tip` was fetched. Raises `RunArchived` for a run that has gone there.
+    read after `tip` was fetched. Raises `RunRemoved` for a run that has gone there.
     """
     with _one_at_a_time(remote, run_id):
         accepted = _accepted(runs, run_id)
@@ -85,7 +85,7 @@ def push(runs: Runs, remote: Remote, ours: Head) -> bool:
                 return True
             # The user's pre-push hook runs when source leaves the machine, not for each renewal.
             news = Journal(repo.objects, run_id, tip.oid).since(seq)
-            hooks = any(_has_source(repo, oid) for batch in news for oid in batch.parents[1:])
+            hooks = any(has_source(repo, oid) for batch in news for oid in batch.parents[1:])
             there = remote.push(
                 locations.RUNS + run_id, expected=expected, new=tip.oid, hooks=hooks
             )
@@ -109,14 +109,14 @@ def push(runs: Runs, remote: Remote, ours: Head) -> bool:
     raise StoreBusy(f"run {run_id} keeps moving on {remote.name}", "run the command again")
 
 
-def _has_source(repo: Repo, oid: Oid) -> bool:
-    """False for the base of a key of `once`, which has no files and no history."""
+def has_source(repo: Repo, oid: Oid) -> bool:
+    """Tell whether a commit has files or history. The base of a key of `once` has neither."""
     commit = repo.objects.commit(oid)
     return bool(commit.parents) or commit.tree != repo.empty_tree
 
 
 def forget_accepted(runs: Runs, run_id: str) -> None:
-    """Take the remote as it is now, though it has lost what it once accepted."""
+    """Forget what the remote once accepted, so that it is taken as it is now."""
     runs.ledger.set_flag(run_id, ACCEPTED, "")
     _forget_copied(runs.repo, run_id)
 
@@ -237,6 +237,7 @@ def _try_to_take(
 
 
 def is_copied(repo: Repo, run_id: str) -> bool:
+    """Tell whether the run's events came from a remote that does not decide for it."""
     return repo.refs.read(_COPIED + run_id) is not None
 
 

@@ -5,7 +5,7 @@ made as a run is first shared. From then on, its bases come from the remote.
 """
 
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 
 from foundry_git.base.errors import Hint, NotFound, Usage
@@ -13,21 +13,19 @@ from foundry_git.base.ids import Oid, short
 from foundry_git.base.text import count
 from foundry_git.git.remote import Remote
 from foundry_git.plan.candidate import ConflictMarked
-from foundry_git.plan.fold import FOLD
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.queue import BasePredicted
 from foundry_git.plan.stack import RunStacked
 from foundry_git.plan.state import State
-from foundry_git.runs.runs import Runs
-from foundry_git.store.events import Fact
+from foundry_git.runs.runs import Runs, facts_in
+from foundry_git.sharing.sync import has_source
 
 
 def check_run_can_go(runs: Runs, state: State, remote: Remote) -> None:
     """Raise if the run names a commit whose history holds anything but candidates of runs."""
-    own = list(_facts(runs, state))
     candidates = _candidates_around(runs, state)
     named = set[Oid]()
-    for fact in own:
+    for fact in facts_in(runs.lines(state), state.head.id):
         # The other side of a conflict is a candidate, or else the commit that --from handed over.
         is_conflict = isinstance(fact, ConflictMarked)
         named.update(oid for oid in fact.commits() if oid in candidates or not is_conflict)
@@ -44,9 +42,7 @@ def check_pushed(
 ) -> None:
     """Raise unless the remote has the history of `commits`, apart from the commits in `but`."""
     repo = remote.repo
-    # The base of a key of `once` is nobody's work.
-    roots = ((oid, repo.objects.commit(oid)) for oid in commits if repo.objects.exists(oid))
-    wanted = [oid for oid, one in roots if one.parents or one.tree != repo.empty_tree]
+    wanted = [oid for oid in commits if repo.objects.exists(oid) and has_source(repo, oid)]
 
     def lacking(there: Collection[Oid]) -> list[Oid]:
         lines = "".join([*(f"{oid}\n" for oid in wanted), *(f"^{oid}\n" for oid in there)])
@@ -83,17 +79,13 @@ def _refusal(remote: Remote, plan: Plan, missing: list[Oid], *, is_empty: bool) 
     return Usage(message, *hints)
 
 
-def _facts(runs: Runs, state: State) -> Iterator[Fact]:
-    return (FOLD.parse(line, f"an event of {state.head.id}").fact for line in runs.lines(state))
-
-
 def _candidates_around(runs: Runs, first: State) -> set[Oid]:
     """Return the candidates of the run, and of the runs that it was forked from or built on."""
     found, seen, todo = set[Oid](), {first.head.id}, [first]
     while todo:
         state = todo.pop()
         others = {state.head.start.fork_of}
-        for fact in _facts(runs, state):
+        for fact in facts_in(runs.lines(state), state.head.id):
             if isinstance(fact, RunStacked | BasePredicted):
                 others.add(fact.run)
             candidate = getattr(fact, "candidate", None)
