@@ -50,7 +50,8 @@ def test_a_frozen_ledger_migrates_and_survives_a_kill_at_each_write(frozen, tmp_
         shutil.rmtree(top)
         freeze.thaw(frozen.parent, top)
         list_runs(f"*:{point}:kill", -9)
-        assert (left := read_ledger(project)) in (old, new), point
+        left = read_ledger(project)
+        assert left in (old, new), point
         versions.add(left[0])
         project.foundry("fsck")
         assert [run["id"] for run in project.json("inbox")] == inbox, point
