@@ -46,7 +46,7 @@ BUILDER = "urn:git-foundry:controller"
 
 
 def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> Json:
-    """The statement for a run that has landed or succeeded, once its gate has been run again."""
+    """Run the gate again for a run that has landed or succeeded, and return its statement."""
     repo, remote = runs.repo, named_remote(runs.repo, remote_name)
     # After a kill, the journal may lack the run's last events. A damaged ledger must not matter.
     with suppress(Integrity, StoreIo):
@@ -102,7 +102,7 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
 
 
 def _source(repo: Repo, head: Head, remote: Remote | None, warn: Warn) -> str | None:
-    """The remote that decides for the run; else the one that was named; else the usual one."""
+    """Return the address of the run's own remote, or else the named one, or else the usual one."""
     names = repo.remote_names()
     name = remote.name if remote else names[0] if len(names) == 1 else "origin"
     with suppress(FoundryError):  # a mirror's clone has no such remote
@@ -184,7 +184,7 @@ def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) ->
 
 
 def _outputs(repo: Repo, run: Recorded, warn: Warn) -> list[Json]:
-    """Those made for this tree. Nothing records which of them an effect has sent out."""
+    """List the outputs made for this tree. Nothing records which of them an effect has sent out."""
     state = run.state
     if run.is_archived:
         if any(done.outputs for done in state.head.steps.values()):

@@ -15,6 +15,7 @@ from msgspec import Struct
 from foundry_git.base import limits
 from foundry_git.base.ids import Oid, short
 from foundry_git.base.text import count
+from foundry_git.git.changes import PathChange, changes_between, parse_raw
 from foundry_git.git.repo import Repo
 from foundry_git.review.text import HIDDEN
 
@@ -73,7 +74,7 @@ class File(Struct, rename="camel"):
 
     @property
     def remarks(self) -> list[str]:
-        """What the lines of the patch do not say."""
+        """List what the lines of the patch do not say."""
         kinds = {LINK: "symbolic link", SUBMODULE: "submodule", EXECUTABLE: "executable"}
         before, now = kinds.get(self.old_mode), kinds.get(self.mode)
         found: list[str | None] = [self.change if self.change != "modified" else None]
@@ -97,13 +98,15 @@ class Diff:
     def __init__(self, repo: Repo, old: Oid, new: Oid) -> None:
         self.old, self.new = old, new
         self._git = repo.git.with_config("diff.suppressBlankEmpty=false")
-        self._large = self._find_large()
+        listed = [*map(_file, changes_between(repo.git, old, new))]
+        self._large = self._find_large(listed)
         left_out = (f":(top,exclude,literal){file.path}" for file in self._large)
         self._args = ("-M", "-l1000", old, new, "--", *left_out)
         if len(self._large) > _MOST_LEFT_OUT:
-            self._small, self._large = [], list(self._list("--no-renames", old, new))
+            self._small, self._large = [], listed
         else:
-            self._small = list(self._list(*self._args))
+            fields = self._git.fields("diff-tree", "-z", "--raw", *_FLAGS, *self._args)
+            self._small = [*map(_file, parse_raw(fields))]
         for file in self._large:
             file.omitted = "large"
         for file, lines in self._sections():
@@ -117,29 +120,16 @@ class Diff:
 
     @property
     def command(self) -> str:
-        """How to see all of it."""
+        """Return the command that shows all of it."""
         return f"git diff-tree -p --text {short(self.old)} {short(self.new)}"
 
     def patches(self) -> Iterator[tuple[File, Iterable[Line]]]:
-        """Every file, with lines that must be read before the next file is asked for."""
+        """Yield each file with its lines, which must be read before the next file is asked for."""
         for file, lines in self._sections():
             yield file, () if file.omitted else lines
         yield from ((file, ()) for file in self._large)
 
-    def _list(self, *args: str) -> Iterator[File]:
-        fields = iter(self._git.fields("diff-tree", "-z", "--raw", *_FLAGS, *args))
-        for facts in fields:
-            old_mode, mode, old_oid, oid, status = facts[1:].split()
-            old_path = next(fields) if status[0] == "R" else None
-            old_blob, blob = (
-                None if kind in (ABSENT, SUBMODULE) else Oid(name)
-                for kind, name in ((old_mode, old_oid), (mode, oid))
-            )
-            change = _CHANGES.get(status[0], "modified")
-            yield File(next(fields), old_path, change, old_mode, mode, old_blob, blob)
-
-    def _find_large(self) -> list[File]:
-        listed = list(self._list("--no-renames", self.old, self.new))
+    def _find_large(self, listed: list[File]) -> list[File]:
         asked = "".join(f"{blob}\n" for file in listed for blob in file.blobs).encode()
         answer = self._git.text(
             "cat-file", "--batch-check=%(objectname) %(objectsize)", stdin=asked
@@ -173,6 +163,14 @@ class Diff:
             yield self._small[index], _lines(rows)
 
 
+def _file(found: PathChange) -> File:
+    old_mode, mode = f"{found.old_mode:06o}", f"{found.new_mode:06o}"
+    old_blob = None if old_mode in (ABSENT, SUBMODULE) else found.old_oid
+    blob = None if mode in (ABSENT, SUBMODULE) else found.new_oid
+    change = _CHANGES.get(found.status, "modified")
+    return File(found.path, found.old_path, change, old_mode, mode, old_blob, blob)
+
+
 def _rows(chunks: Iterable[bytes]) -> Iterator[bytes]:
     rest = b""
     for chunk in chunks:
@@ -202,6 +200,7 @@ def _lines(rows: Iterable[bytes]) -> Iterator[Line]:
 
 
 def _measure(file: File, lines: Iterable[Line]) -> None:
+    """Fill in the file's counts and marks from its lines, and decide whether it is binary."""
     size = junk = 0
     nul_signs, signs = set[str](), set[str]()
     is_source = file.path.lower().endswith(_SOURCE)
@@ -217,7 +216,8 @@ def _measure(file: File, lines: Iterable[Line]) -> None:
         if text.isascii() and text.isprintable():
             continue
         junk += _JUNK.subn("", text)[1]
-        nul_signs.update(sign * ("\0" in text))
+        if "\0" in text:
+            nul_signs.add(sign)
         if sign == "+" and not file.hidden_characters:
             usual = text.removeprefix("\ufeff" if number == 1 else "").removesuffix("\r")
             file.hidden_characters = bool(HIDDEN.search(usual.strip("\f")))

@@ -44,6 +44,39 @@ _is_setting = _paths(
 )
 
 
+_PYTHON_BUILD = "pyproject.toml setup.py setup.cfg"
+_READ_BY = {
+    "make gmake": "Makefile makefile GNUmakefile *.mk",
+    "just": "justfile Justfile .justfile",
+    "task": "Taskfile.yml Taskfile.yaml",
+    "npm npx pnpm yarn bun": "package.json .npmrc .yarnrc .yarnrc.yml .pnpmfile.cjs",
+    "pip pip3 uv poetry pdm hatch build": _PYTHON_BUILD,
+    "pytest": f"conftest.py pytest.ini pytest.toml tox.ini {_PYTHON_BUILD}",
+    "tox nox": f"tox.ini noxfile.py {_PYTHON_BUILD}",
+    "jest vitest mocha": "jest.config.* vitest.config.* vite.config.* .mocharc.*",
+    "cargo": "Cargo.toml build.rs .cargo/config.toml",
+    "gradle gradlew": "*.gradle *.gradle.kts",
+    "mvn mvnw": "pom.xml",
+    "rake bundle": "Rakefile Gemfile",
+    "cmake ctest": "CMakeLists.txt *.cmake",
+    "docker podman": "Dockerfile Containerfile compose.y*ml docker-compose.y*ml",
+    "goreleaser": ".goreleaser.y*ml",
+}
+_CONVENTIONS = {tool: read.split() for tools, read in _READ_BY.items() for tool in tools.split()}
+_SHELL = ("", ".sh", ".bash", ".zsh", ".mk")
+_SCRIPT = (*_SHELL, ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".ps1", ".go")
+_WORD = re.compile(r"""'([^'\n]+ [^'\n]+)'|"([^"$\n]+ [^"$\n]+)\"""")
+_BARE = re.compile(r"""[^\s'"`;&|<>(){}=:,@]+""")
+_COMMENT = re.compile(r"^\s*#.*", re.MULTILINE)
+# These only read the files that they are given.
+_READER = re.compile(
+    r"(?:^|(?<=[;&|]))[ \t]*(?:grep|cp|cmp|diff|wc|ls|test|\[|ruff|mypy|flake8|eslint|shellcheck)"
+    r"[ \t][^;&|\n`(]*+(?!\|[^|])",
+    re.MULTILINE,
+)
+_MOST_SCRIPTS = 50
+
+
 class _Command(NamedTuple):
     who: str
     text: str
@@ -103,7 +136,7 @@ def about_files(repo: Repo, state: State, files: list[File]) -> Iterator[ReviewW
 
 
 def _scripts(repo: Repo, state: State, files: list[File]) -> tuple[list[str], list[str]]:
-    """Changed files that run in an effect step, and those that run only for the tests."""
+    """Return the changed files that run in an effect step, and those that run only for tests."""
     plan, scripts = state.plan, Scripts(repo, state.head.candidate, files)
     has_effect = any(step.acts_outside and step.commands() for step in plan.steps)
     commands = [_Command("setup", plan.setup or "", has_effect)]
@@ -126,39 +159,6 @@ def _scripts(repo: Repo, state: State, files: list[File]) -> tuple[list[str], li
     return outside, inside
 
 
-_PYTHON_BUILD = "pyproject.toml setup.py setup.cfg"
-_READ_BY = {
-    "make gmake": "Makefile makefile GNUmakefile *.mk",
-    "just": "justfile Justfile .justfile",
-    "task": "Taskfile.yml Taskfile.yaml",
-    "npm npx pnpm yarn bun": "package.json .npmrc .yarnrc .yarnrc.yml .pnpmfile.cjs",
-    "pip pip3 uv poetry pdm hatch build": _PYTHON_BUILD,
-    "pytest": f"conftest.py pytest.ini pytest.toml tox.ini {_PYTHON_BUILD}",
-    "tox nox": f"tox.ini noxfile.py {_PYTHON_BUILD}",
-    "jest vitest mocha": "jest.config.* vitest.config.* vite.config.* .mocharc.*",
-    "cargo": "Cargo.toml build.rs .cargo/config.toml",
-    "gradle gradlew": "*.gradle *.gradle.kts",
-    "mvn mvnw": "pom.xml",
-    "rake bundle": "Rakefile Gemfile",
-    "cmake ctest": "CMakeLists.txt *.cmake",
-    "docker podman": "Dockerfile Containerfile compose.y*ml docker-compose.y*ml",
-    "goreleaser": ".goreleaser.y*ml",
-}
-_CONVENTIONS = {tool: read.split() for tools, read in _READ_BY.items() for tool in tools.split()}
-_SHELL = ("", ".sh", ".bash", ".zsh", ".mk")
-_SCRIPT = (*_SHELL, ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".ps1", ".go")
-_WORD = re.compile(r"""'([^'\n]+ [^'\n]+)'|"([^"$\n]+ [^"$\n]+)\"""")
-_BARE = re.compile(r"""[^\s'"`;&|<>(){}=:,@]+""")
-_COMMENT = re.compile(r"^\s*#.*", re.MULTILINE)
-# These only read the files that they are given.
-_READER = re.compile(
-    r"(?:^|(?<=[;&|]))[ \t]*(?:grep|cp|cmp|diff|wc|ls|test|\[|ruff|mypy|flake8|eslint|shellcheck)"
-    r"[ \t][^;&|\n`(]*+(?!\|[^|])",
-    re.MULTILINE,
-)
-_MOST_SCRIPTS = 50
-
-
 class _Package(msgspec.Struct):
     scripts: dict[str, str] = {}
 
@@ -178,7 +178,7 @@ class Scripts:
             self._by_name.setdefault(posixpath.basename(path), []).append(path)
 
     def run_by(self, command: str) -> list[str]:
-        """The changed paths that `command` leads to."""
+        """List the changed paths that `command` leads to."""
         found: set[str] = set()
         todo, seen = [("", command)], set[str]()
         while todo and self._changed:
@@ -197,7 +197,7 @@ class Scripts:
         return sorted(found)
 
     def _matching(self, word: str) -> list[str]:
-        """Changed paths that end in `word`, since a command may first change its folder."""
+        """List the changed paths that end in `word`, since a command may first change folder."""
         if "*" in word:
             return [path for path in self._changed if fnmatchcase(f"/{path}", f"*/{word}")]
         named = self._by_name.get(posixpath.basename(word), ())
@@ -210,7 +210,7 @@ class Scripts:
 
     @cached_property
     def _followed(self) -> dict[str, str]:
-        """The blobs of the candidate's files that hold further commands."""
+        """Map each of the candidate's files that may hold further commands to its blob."""
         found = {}
         for row in self._repo.git.fields("ls-tree", "-rz", "--full-tree", self._candidate):
             facts, _, path = row.partition("\t")
@@ -233,7 +233,7 @@ class Scripts:
 
 
 def _words(text: str) -> Iterator[str]:
-    """Everything in `text` that could be the end of a path."""
+    """Yield everything in `text` that could be the end of a path."""
     previous, text = "", _READER.sub("", text)
     quoted = [single or double for single, double in _WORD.findall(text)]
     for word in _BARE.findall(text) + quoted:

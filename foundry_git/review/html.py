@@ -16,7 +16,7 @@ _MOST_OUTPUTS = 200
 
 
 def environment(zone: tzinfo | None, *packages: str) -> jinja2.Environment:
-    """With the `templates` of this package and of `packages`. No zone means this machine's."""
+    """Load the `templates` of this package and of `packages`. No zone means this machine's."""
     made = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.PackageLoader(name) for name in ("foundry_git.review", *packages)]
@@ -46,5 +46,5 @@ def stylesheet(name: str) -> str:
 
 
 def _safe(value: object) -> object:
-    """Every value passes through here, so no place in a template can forget it."""
+    """Spell out hidden characters. Every value passes through here, so no template can forget."""
     return text.visible(value) if type(value) is str else value

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from foundry_git.base import files, limits, locks, permissions
 from foundry_git.base.errors import Hint, NotFound
@@ -34,7 +34,7 @@ class AttemptLog(NamedTuple):
 
 
 def read_logs(runs: Runs, state: State, step: str | None, *, follow: bool) -> Iterator[LogChunk]:
-    """Each attempt's output: all of it where this machine ran it, or else what Git has."""
+    """Yield each attempt's output: all of it if this machine ran it, or else what Git has."""
     head, repo = state.head, runs.repo
     if step is not None and step not in head.steps:
         hint = f"{did_you_mean(step, head.steps)}its steps are: {', '.join(head.steps) or 'none'}"
@@ -66,19 +66,19 @@ def read_logs(runs: Runs, state: State, step: str | None, *, follow: bool) -> It
 
 
 def controller_log(home: Path, run_id: str) -> Path:
-    """A detached controller's warnings and errors. It holds the file's lock while it drives."""
+    """Return the file for a detached controller's errors. It holds its lock while it drives."""
     return logs_dir(home, run_id) / "detached.log"
 
 
 def is_detached(home: Path, head: Head) -> bool:
-    """Whether a detached controller has the run, if only in its line."""
+    """Say whether a detached controller is driving the run, or has it among those to drive."""
     path = controller_log(home, head.id)
     # The end of a shared run has yet to be pushed, and that can fail.
     return bool((head.can_go_on or head.remote) and locks.is_held(path, by_sharers=True))
 
 
 def controller_output(home: Path, run_id: str) -> str:
-    """The end of what detached controllers had to say, with no terminal to say it on."""
+    """Return the end of the warnings and errors of the run's detached controllers."""
     try:
         with controller_log(home, run_id).open("rb") as file:
             file.seek(max(os.fstat(file.fileno()).st_size - _CONTROLLER_BYTES, 0))
@@ -88,7 +88,7 @@ def controller_output(home: Path, run_id: str) -> str:
 
 
 def attempt_logs(runs: Runs, state: State) -> list[AttemptLog]:
-    """The attempts that have a log here, in the order of their start."""
+    """List the attempts that have a log here, in the order of their start."""
     found = []
     for (name, attempt), blob in _attempts(runs, state).items():
         try:
@@ -105,14 +105,12 @@ def attempt_logs(runs: Runs, state: State) -> list[AttemptLog]:
 def read_log_range(
     runs: Runs, state: State, step: str, attempt: int, start: int, size_bytes: int
 ) -> tuple[bytes, int]:
-    """A part of one attempt's log, and the whole log's size. A negative start is from the end."""
+    """Return a part of one attempt's log, and the log's size. A negative start is from the end."""
     run_id = state.head.id
     if step in state.head.steps and 0 < attempt <= state.head.steps[step].attempts + 1:
         path = log_path(runs.repo.home, run_id, step, attempt)
         with suppress(FileNotFoundError), path.open("rb") as file:
-            total = os.fstat(file.fileno()).st_size
-            start = slice(start, None).indices(total)[0]
-            return os.pread(file.fileno(), min(size_bytes, total - start), start), total
+            return read_file_range(file, start, size_bytes)
         if blob := _attempts(runs, state).get((step, attempt)):
             total, data, offset = runs.repo.objects.header(blob)[1], bytearray(), 0
             start = slice(start, None).indices(total)[0]
@@ -128,8 +126,15 @@ def read_log_range(
     )
 
 
+def read_file_range(file: IO[bytes], start: int, size_bytes: int) -> tuple[bytes, int]:
+    """Return a part of an open file, and the file's size. A negative start is from the end."""
+    total = os.fstat(file.fileno()).st_size
+    start = slice(start, None).indices(total)[0]
+    return os.pread(file.fileno(), min(size_bytes, total - start), start), total
+
+
 def _attempts(runs: Runs, state: State) -> dict[tuple[str, int], Oid | None]:
-    """Every attempt in the order of its start, with its log in Git if it has one."""
+    """Map every attempt, in the order of its start, to its log in Git if it has one."""
     found: dict[tuple[str, int], Oid | None] = {}
     run_id = state.head.id
     for event, then in FOLD.history(run_id, runs.ledger.lines(run_id)):

@@ -71,12 +71,12 @@ def render(review: RunReview) -> str:
 def code(text: str, most: int = 300) -> str:
     shown = inline(text, most)
     ticks = "`" * (_longest_ticks(shown) + 1)
-    pad = " " * (not shown or shown != shown.strip("` "))
+    pad = " " if not shown or shown != shown.strip("` ") else ""
     return f"{ticks}{pad}{shown}{pad}{ticks}"
 
 
 def words(text: str, most: int = 300) -> str:
-    """Prose, in which every word that could mean something to a forge is put in a code span."""
+    """Return prose in which each word that could mean something to a forge is in a code span."""
     found = inline(text, most).split()
     return " ".join(word if _PLAIN_WORD.fullmatch(word) else code(word, most) for word in found)
 
@@ -92,7 +92,7 @@ def _longest_ticks(text: str) -> int:
 
 
 def _fit(blocks: Iterable[str], most_bytes: int, command: str) -> str:
-    """As many whole blocks as fit, so that no cut ever leaves a fence open."""
+    """Join as many whole blocks as fit, so that no cut ever leaves a fence open."""
     kept = []
     for block in blocks:
         most_bytes -= len(block.encode())
@@ -146,7 +146,7 @@ def _tests(review: RunReview) -> Iterator[str]:
 
 def _outputs(review: RunReview) -> Iterator[str]:
     for one in sorted(review.outputs, key=lambda one: not one.artifacts):  # so that none is cut
-        to = f", for artifact {' and '.join(map(code, one.artifacts))}" * bool(one.artifacts)
+        to = f", for artifact {' and '.join(map(code, one.artifacts))}" if one.artifacts else ""
         yield f"- {code(one.name)} ({size_text(one.size_bytes)}){to}, `sha256:{one.sha256}`\n"
 
 
@@ -156,7 +156,8 @@ def _upcoming(review: RunReview) -> Iterator[str]:
     for item in review.upcoming:
         yield f"- {code(item.step)} {words(item.action, 2000)}\n\n"
         for label, text in item.literals:
-            yield f"  {label}:\n\n" * (label != "run") + fence(text.strip("\n"), "sh", "  ")
+            heading = "" if label == "run" else f"  {label}:\n\n"
+            yield heading + fence(text.strip("\n"), "sh", "  ")
 
 
 def _timeline(review: RunReview) -> Iterator[str]:
@@ -172,12 +173,13 @@ def _timeline(review: RunReview) -> Iterator[str]:
 
 def _files(diff: Diff) -> Iterator[str]:
     for file in diff.files:
-        facts = ", ".join([f"+{file.added} -{file.removed}"] * (not file.omitted) + file.remarks)
+        counts = [] if file.omitted else [f"+{file.added} -{file.removed}"]
+        facts = ", ".join(counts + file.remarks)
         yield f"- {code(file.name)} {facts}\n"
 
 
 def _patch(diff: Diff, most_bytes: int, command: str) -> str:
-    """Each file gets a share, so that one large file cannot push the others out."""
+    """Render the diff. Each file gets a share, so that a large one cannot push the others out."""
 
     def blocks() -> Iterator[str]:
         left_bytes = most_bytes
@@ -191,7 +193,8 @@ def _patch(diff: Diff, most_bytes: int, command: str) -> str:
                     break
                 rows.append(row)
             block += fence("\n".join(rows), "diff") if rows else ""
-            block += f"**Cut here.** For the rest: `{command}`\n\n" * (share_bytes < 0)
+            if share_bytes < 0:
+                block += f"**Cut here.** For the rest: `{command}`\n\n"
             left_bytes -= len(block.encode())
             yield block
 

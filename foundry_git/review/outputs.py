@@ -25,13 +25,13 @@ def sha256_of(chunks: Iterable[bytes]) -> str:
 
 
 def recorded(repo: Repo, state: State, step: str) -> dict[str, Entry]:
-    """One step's files, by path, in order."""
+    """Return one step's files, by path, in order."""
     tree = state.head.steps[step].outputs
     return dict(sorted(repo.objects.walk(tree))) if tree else {}
 
 
 def list_outputs(repo: Repo, state: State, step: str | None = None) -> list[OutputFile]:
-    """With SHA-256 digests, since those are what package indexes and `sha256sum` show."""
+    """List the outputs, with SHA-256 digests since package indexes and `sha256sum` show those."""
     objects, found = repo.objects, []
     digest = cache(lambda oid: sha256_of(objects.stream(oid)))
     for name in _steps(state, step):
@@ -48,7 +48,7 @@ def list_outputs(repo: Repo, state: State, step: str | None = None) -> list[Outp
 
 
 def copy_outputs(repo: Repo, state: State, step: str | None, folder: Path) -> None:
-    """As `<folder>/<step>/<file>`, like `$GIT_FOUNDRY_IN`. No file is ever replaced."""
+    """Copy the outputs to `<folder>/<step>/<file>`, like `$GIT_FOUNDRY_IN`, replacing no file."""
     if folder.exists() and not folder.is_dir():
         raise Usage(f"{folder} is not a folder", "name a folder, new or not, with -o")
     wanted = {folder / name: entry for name, entry in _to_copy(repo, state, step)}

@@ -14,12 +14,12 @@ from foundry_git.store.events import Event
 
 
 def read_events(runs: Runs, state: State) -> Iterator[Event]:
-    """In order, each checked against the chain and the rules as it is read."""
+    """Yield the events in order, each checked against the chain and the rules as it is read."""
     return (event for event, _ in FOLD.history(state.head.id, runs.lines(state)))
 
 
 def event_json(event: Event) -> bytes:
-    """The stored line, with its own digest added."""
+    """Return the stored line, with its own digest added."""
     return event.line.rstrip()[:-1] + b',"digest":"%s"}' % event.digest.encode()
 
 
@@ -46,14 +46,14 @@ _RENAMED = {"timeoutS": "timeout", "backoffS": "backoff", "source": "from"}
 
 
 def profile_keys(step: Step) -> dict[str, Any]:
-    """Every key that a step of this kind can have, whether or not this one sets it."""
+    """Return every key that a step of this kind can have, whether or not this one sets it."""
     fields = msgspec.structs.fields(step)
     keys = {_RENAMED.get(f.encode_name, f.encode_name): getattr(step, f.name) for f in fields}
     return keys | {name: _duration(keys[name]) for name in keys.keys() & {"timeout", "backoff"}}
 
 
 def keys_set(step: Step) -> dict[str, Any]:
-    """A command's timeout, and whatever else is not the default, apart from name and kind."""
+    """Return the keys that differ from their defaults, and always a command's timeout."""
     unset = profile_keys(type(step)(step.name, step.kind)) | {"timeout": None}
     return {key: value for key, value in profile_keys(step).items() if value != unset[key]}
 

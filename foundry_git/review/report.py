@@ -1,4 +1,4 @@
-"""A run written up in one of the forms that `report` offers."""
+"""`report`: a run written up as one HTML file, with a diagram of its lineage, or as Markdown."""
 
 import base64
 import hashlib
@@ -21,16 +21,19 @@ from foundry_git.review.review import RunReview
 from foundry_git.review.text import inline
 from foundry_git.review.timeline import TimelineEntry, tone_of
 
+# What a browser lays out at once. Past each of these, the page says how to see the rest.
+FILES, FILE_LINES, DIFF_LINES, LINE_CHARS = 500, 2_000, 15_000, 2_000
+DIFF_CHARS = LOGS_BYTES = 2 * limits.MIB
+# The diagram of the run's lineage, in pixels, steps and characters.
+WIDTH, _ROW, _BAND_TOP, _BAND_BOTTOM = 320, 50, 30, 4
+_MOST_STEPS = 30
+_CHARS = 34  # what fits beside the rail
+
 
 def render_report(review: RunReview, form: Literal["html", "markdown"]) -> str:
     if form not in ("html", "markdown"):
         raise Usage(f"there is no report format {form!r}", "choose html or markdown")
     return _as_html(review) if form == "html" else markdown.render(review)
-
-
-# What a browser lays out at once. Past each of these, the page says how to see the rest.
-FILES, FILE_LINES, DIFF_LINES, LINE_CHARS = 500, 2_000, 15_000, 2_000
-DIFF_CHARS = LOGS_BYTES = 2 * limits.MIB
 
 
 class Patch(NamedTuple):
@@ -55,7 +58,7 @@ def _as_html(review: RunReview) -> str:
         head=head,
         style=Markup(style),
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
-        picture=draw(review),
+        picture=_diagram(review),
         elapsed_s=max(0.0, (head.updated_at - head.created_at).total_seconds()),
         patches=_patches(review.diff),
         since_patches=_patches(since.diff) if since and since.diff else [],
@@ -66,7 +69,7 @@ def _as_html(review: RunReview) -> str:
 
 
 def _patches(diff: Diff) -> list[Patch]:
-    """Each file gets a share, so that one large file cannot push the others out."""
+    """Cut the diff to size. Each file gets a share, so that a large one cannot push others out."""
     found: list[Patch] = []
     total, lines_left, chars_left = min(len(diff.files), FILES), DIFF_LINES, DIFF_CHARS
     for (file, lines), to_come in zip(diff.patches(), range(total, 0, -1), strict=False):
@@ -88,7 +91,7 @@ def _patches(diff: Diff) -> list[Patch]:
 
 
 def _logs(review: RunReview, entries: list[TimelineEntry]) -> list[ReportedLog]:
-    """The latest attempts are served first."""
+    """Read the attempts' logs. If they do not all fit, the earliest are left out."""
     found, left_bytes = [], LOGS_BYTES
     for number, entry in reversed(list(enumerate(entries))):
         if entry.log:
@@ -101,15 +104,10 @@ def _logs(review: RunReview, entries: list[TimelineEntry]) -> list[ReportedLog]:
     return found[::-1]
 
 
-WIDTH, _ROW, _BAND_TOP, _BAND_BOTTOM = 320, 50, 30, 4
-_MOST_STEPS = 30
-_CHARS = 34  # what fits beside the rail
-
-
 class Node(NamedTuple):
     title: str
     detail: str
-    tone: str  # "plain" is a given, "ahead" has not happened
+    tone: str  # as `tone_of` gives, or "ahead" for what has not happened yet
     step: str | None = None
     y: int = 0
 
@@ -124,8 +122,9 @@ class Diagram(NamedTuple):
     width: int = WIDTH
 
 
-def draw(review: RunReview) -> Diagram:
-    given, made = list(_given(review)), list(_made(review))
+def _diagram(review: RunReview) -> Diagram:
+    """Lay out the run's lineage as a column of nodes, from its plan to what it published."""
+    given, made = list(_input_nodes(review)), list(_result_nodes(review))
     if left_out := made[_MOST_STEPS + 1 :]:
         made[_MOST_STEPS:] = [Node(f"and {len(left_out) + 1} more", "see the timeline", "plain")]
     has_band = not review.plan.is_external
@@ -133,7 +132,7 @@ def draw(review: RunReview) -> Diagram:
         node._replace(
             title=inline(node.title, _CHARS),
             detail=inline(node.detail, _CHARS),
-            y=18 + row * _ROW + _BAND_TOP * (has_band and row >= len(given)),
+            y=18 + row * _ROW + (_BAND_TOP if has_band and row >= len(given) else 0),
         )
         for row, node in enumerate(given + made)
     ]
@@ -145,19 +144,19 @@ def draw(review: RunReview) -> Diagram:
     return Diagram(nodes, (top, height - top) if has_band else None, arcs, height + 1)
 
 
-def _given(review: RunReview) -> Iterator[Node]:
+def _input_nodes(review: RunReview) -> Iterator[Node]:
     head, plan = review.head, review.plan
     origin = f"profile {plan.profile}" if plan.profile else "the caller's own"
-    yield Node(
-        f"Plan {short(head.plan_digest)}", origin + ", overlay" * bool(plan.overlay_digest), "plain"
-    )
+    if plan.overlay_digest:
+        origin += ", overlay"
+    yield Node(f"Plan {short(head.plan_digest)}", origin, "plain")
     where = f"on {plan.start_branch}" if plan.start_branch else "as sealed"
     if head.base != plan.sealed_base:
         where = f"moved on from {short(plan.sealed_base)}"
     yield Node(f"Base {short(head.base)}", where, "plain")
 
 
-def _made(review: RunReview) -> Iterator[Node]:
+def _result_nodes(review: RunReview) -> Iterator[Node]:
     head, plan, timeline = review.head, review.plan, review.timeline
     if plan.is_external:
         if done := len(review.state.completed):
@@ -171,8 +170,10 @@ def _made(review: RunReview) -> Iterator[Node]:
         yield Node(
             f"Candidate {short(head.candidate)}", f"after {count(tries, 'work attempt')}", "plain"
         )
+    elif work:
+        yield Node("Candidate", "no change yet", "ahead")
     else:
-        yield Node("Candidate", "no change" + " yet" * bool(work), "ahead" if work else "plain")
+        yield Node("Candidate", "no change", "plain")
     outcomes = {entry.step: entry.outcome for entry in timeline.entries}
     for step in (step for step in plan.steps if step.name not in work):
         yield _node(head, step, outcomes.get(step.name, "done"))

@@ -9,14 +9,13 @@ from msgspec.structs import asdict
 
 from foundry_git.base import limits
 from foundry_git.base.errors import Integrity, StoreIo, Usage
-from foundry_git.base.ids import Digest, Oid, short
+from foundry_git.base.ids import Oid, short
 from foundry_git.base.text import count, decode
 from foundry_git.git.merge import replay
 from foundry_git.git.repo import Repo
 from foundry_git.landing.candidate_commit import wording_of
 from foundry_git.lineage.change import story_message
 from foundry_git.lineage.plan_snapshot import read_story
-from foundry_git.lineage.required_signers import shortfalls
 from foundry_git.plan.isolation import isolated_steps, isolation_text
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command, waiting_checkpoint
@@ -26,57 +25,29 @@ from foundry_git.plan.queue import queue_step
 from foundry_git.plan.state import State
 from foundry_git.plan.step import CommandStep, Step
 from foundry_git.review.diffs import Diff
-from foundry_git.review.file_warnings import about_files
 from foundry_git.review.outputs import list_outputs
 from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run, summary_of
-from foundry_git.review.text import log_text
+from foundry_git.review.text import log_tail_text, log_text
 from foundry_git.review.timeline import Asked, Timeline, TimelineEntry
-from foundry_git.review.values import LeftOutStep, Output, Review, ReviewWarning, Upcoming
-from foundry_git.review.warnings import (
-    about_attempts,
-    about_carrying,
-    about_gate,
-    about_other_trees,
-    about_plan,
-    about_publishing,
-    about_rebases,
-    about_stack,
-    about_stop,
-    about_target,
+from foundry_git.review.values import (
+    LeftOutStep,
+    Output,
+    Review,
+    ReviewWarning,
+    TestOutcome,
+    Upcoming,
 )
+from foundry_git.review.warnings import find_warnings
 from foundry_git.runs.runs import Runs
 
 _TEXT_BYTES, _ALL_TEXT_BYTES, _MOST_TEXTS = 32 * limits.KIB, 256 * limits.KIB, 100
+_SHOWN_TEXTS = 20
 
 
-def outputs_to_review(repo: Repo, state: State) -> list[Output]:
-    """Every step's. Work steps' have their text, and so have any that the checkpoint covers."""
-    checkpoint, found = waiting_checkpoint(state), []
-    covered = checkpoint and checkpoint.covers == "outputs" and state.plan.before(checkpoint.name)
-    to_read = {step.name for step in covered or state.plan.steps_of(Work)}
-    left_bytes, left = _ALL_TEXT_BYTES, _MOST_TEXTS
-    for one in list_outputs(repo, state):
-        text = None
-        if one.step in to_read and left and one.size_bytes <= min(_TEXT_BYTES, left_bytes):
-            left_bytes, left = left_bytes - one.size_bytes, left - 1
-            with suppress(Usage):
-                text = decode(repo.objects.read(Oid(one.oid)), one.path)
-        found.append(Output(**asdict(one), text=None if text and "\0" in text else text))
-    return found
-
-
-_TEXTS = 20
-
-
-class ShownTest(msgspec.Struct, frozen=True, rename="camel"):
+class ShownTest(TestOutcome, frozen=True):
     """A test step's result for the candidate as it is now."""
 
-    step: str
-    command: str
-    outcome: str
-    tree: Oid | None
-    test_result_digest: Digest | None
     last_lines: tuple[str, ...]
 
 
@@ -90,7 +61,7 @@ class Since(NamedTuple):
 
 class RunReview:
     def __init__(self, runs: Runs, state: State, *, fetch: bool) -> None:
-        """With `fetch`, a shared run's target is read from its remote; else nothing is fetched."""
+        """Read the run. With `fetch`, also ask a shared run's remote where its target is."""
         self.repo, self._runs, self._fetch = runs.repo, runs, fetch
         self.situation = situation(runs, state)
         self.run = summary_of(self.situation)
@@ -103,7 +74,7 @@ class RunReview:
         # From the commits, since they are what lands; the gate compares them with the record.
         self.diff = Diff(self.repo, self.head.base, self.head.candidate)
         self.checkpoint = waiting_checkpoint(self.state)
-        self.upcoming = upcoming_steps(self.state)
+        self.upcoming = _upcoming_steps(self.state)
         self.params, self.left_out = self.plan.values, self.plan.left_out or ()
         self.isolation_text = isolation_text(isolated_steps(self.state))
 
@@ -115,11 +86,11 @@ class RunReview:
 
     @property
     def signers_text(self) -> str:
-        """Who has signed the open request, and who may; empty if any one person will do."""
+        """Say who has signed the open request, and who may; nothing if any one person will do."""
         step = self.checkpoint
         if step is None:
             return ""
-        may = f"may sign: {', '.join(step.signers)}" * bool(step.signers)
+        may = f"may sign: {', '.join(step.signers)}" if step.signers else ""
         return "; ".join(filter(None, (step.tally(self.head), may)))
 
     @property
@@ -138,13 +109,13 @@ class RunReview:
 
     @property
     def story_body(self) -> str:
-        """The story, less its first line if the title has all of that."""
+        """Return the story, without its first line if that is the title."""
         first, _, rest = self.story.partition("\n")
         return rest.strip("\n") if first.lstrip("# ").strip() == self.head.title else self.story
 
     @property
     def commands(self) -> dict[str, str]:
-        """What the reader can do now."""
+        """Return the commands that the reader can give now, by label."""
         head = self.head
         if head.request is None:
             return {"next": self.run.next} if self.run.next else {}
@@ -156,25 +127,12 @@ class RunReview:
 
     @cached_property
     def warnings(self) -> list[ReviewWarning]:
-        repo, state, fetch = self.repo, self.state, self._fetch
-        found = [*about_stop(self.run)]
-        found += about_gate(self._runs, state, fetch=fetch)
-        found += about_rebases(repo, self.timeline.rebases, self.diff)
-        found += about_carrying(repo, state)
-        found += about_stack(self._runs, state)
-        found += about_other_trees(state)
-        found += about_publishing(repo, state)
-        if self.head.can_go_on and (short_of := (*shortfalls(repo, self.plan, state.plan_base),)):
-            found.append(ReviewWarning("signers", "Signers are missing at the base", short_of))
-        found += about_files(repo, state, self.diff.files)
-        if not self.plan.is_external:
-            found += about_plan(repo, state)
-            found += about_target(repo, state, fetch=fetch)
-        return [*found, *about_attempts(self.timeline)]
+        problem = self.run.problem
+        return [*find_warnings(self._runs, self.timeline, self.diff, problem, fetch=self._fetch)]
 
     @cached_property
     def outputs(self) -> list[Output]:
-        return outputs_to_review(self.repo, self.state)
+        return _outputs_to_review(self.repo, self.state)
 
     @property
     def outputs_command(self) -> str:
@@ -186,13 +144,13 @@ class RunReview:
 
     @cached_property
     def texts(self) -> list[tuple[str, str]]:
-        """What else there is to read, with titles: a question, the commit message and outputs."""
+        """List the other texts to read, with titles: a question, the commit message, outputs."""
         found = [("Question", self.head.question)] if self.head.question else []
         if self.message and self.message not in (story_message(self.story), self.story):
             found.append(("Commit message", self.message))
         read = [(f"Output {one.name}", one.text) for one in self.outputs if one.text]
-        found += read[:_TEXTS]
-        if rest := read[_TEXTS:]:
+        found += read[:_SHOWN_TEXTS]
+        if rest := read[_SHOWN_TEXTS:]:
             found.append((count(len(rest), "more output"), f"see {self.outputs_command}"))
         return found
 
@@ -237,7 +195,7 @@ class RunReview:
             return Since(asked, None, f"It cannot be worked out here: {cause.message}")
 
     def log_of(self, entry: TimelineEntry, most_bytes: int) -> tuple[str, bool]:
-        """The end of an attempt's log as Git has it, and whether more of it is there.
+        """Return the end of an attempt's log as Git has it, and whether there is more.
 
         The copy in Foundry Home is never read: a step's `log` key decides what leaves the machine.
         """
@@ -248,11 +206,11 @@ class RunReview:
         except Integrity as cause:
             return f"(this log cannot be read: {cause.message})", False
         if size_bytes > most_bytes:
-            return log_text(tail.partition(b"\n")[2].strip(b"\n") or tail), True
+            return log_tail_text(tail), True
         return log_text(tail), False
 
     def summary(self) -> Review:
-        """The part that is public, in Python and as JSON."""
+        """Return the part that is public, in Python and as JSON."""
         since = self.since and {
             "request": self.since.asked.request.digest,
             "tree": self.since.asked.request.tree,
@@ -272,8 +230,8 @@ def review_run(runs: Runs, run_id: str | None, remote: str | None) -> RunReview:
     return RunReview(runs, read_run(runs, run_id, remote), fetch=remote is not None)
 
 
-def upcoming_steps(state: State) -> list[Upcoming]:
-    """From the open request up to the next checkpoint; with no request, all that is left."""
+def _upcoming_steps(state: State) -> list[Upcoming]:
+    """List the steps from the open request to the next checkpoint; with none, all that are left."""
     head, plan = state.head, state.plan
     if not head.can_go_on:
         return []
@@ -294,6 +252,22 @@ def _describe(state: State, step: Step) -> Upcoming:
         action += f", on runner {step.runner}"
     secrets, env = (step.secrets, step.env) if isinstance(step, CommandStep) else ((), {})
     if secrets:
-        action += f", with secret{'s' * (len(secrets) > 1)} {', '.join(secrets)}"
+        action += f", with {'secrets' if secrets[1:] else 'secret'} {', '.join(secrets)}"
     run, probe = map(step.commands().get, ("run", "probe"))
     return Upcoming(step.name, step.kind, action, run, probe, step.runner, secrets, env)
+
+
+def _outputs_to_review(repo: Repo, state: State) -> list[Output]:
+    """List all outputs, with the text of those that work steps wrote or the checkpoint covers."""
+    checkpoint, found = waiting_checkpoint(state), []
+    covered = checkpoint and checkpoint.covers == "outputs" and state.plan.before(checkpoint.name)
+    to_read = {step.name for step in covered or state.plan.steps_of(Work)}
+    left_bytes, left = _ALL_TEXT_BYTES, _MOST_TEXTS
+    for one in list_outputs(repo, state):
+        text = None
+        if one.step in to_read and left and one.size_bytes <= min(_TEXT_BYTES, left_bytes):
+            left_bytes, left = left_bytes - one.size_bytes, left - 1
+            with suppress(Usage):
+                text = decode(repo.objects.read(Oid(one.oid)), one.path)
+        found.append(Output(**asdict(one), text=None if text and "\0" in text else text))
+    return found

@@ -8,17 +8,19 @@ import re
 from collections.abc import Iterator
 from itertools import cycle
 
+from rich.style import Style
+
 from foundry_git.base.ids import short
 from foundry_git.base.limits import size_text
 from foundry_git.base.text import count
 from foundry_git.plan.params import assignments
 from foundry_git.review.diffs import Diff, File
 from foundry_git.review.review import RunReview
-from foundry_git.review.text import duration, inline, pieces, visible, wrap
+from foundry_git.review.text import duration, inline, pieces, visible, with_remarks, wrap
 from foundry_git.review.timeline import TimelineEntry, tone_of
 
-_CODES = {"bold": 1, "dim": 2, "inverse": 7, "bad": 31, "good": 32, "open": 33, "hunk": 36}
-_SIGNS = {"+": "good", "-": "bad", "@": "hunk", "\\": "dim", " ": "plain"}
+_TONE_STYLES = {"good": "green", "bad": "red", "open": "yellow", "plain": ""}
+_SIGN_STYLES = {"+": "green", "-": "red", "@": "cyan", "\\": "dim", " ": ""}
 # The summary is meant to fit on a screen. Nothing that approval sets off is ever cut.
 _STORY_LINES, _ITEMS, _ATTEMPTS, _OUTPUTS = 12, 5, 8, 20
 _SHORT_DIFF_LINES = _DROPPED_LINES = 20
@@ -40,27 +42,30 @@ class Screen:
     def __init__(
         self, review: RunReview, *, width: int, colour: bool, asking: bool = False
     ) -> None:
-        """With `asking`, a question follows, and takes the place of the commands."""
-        self._asking = asking
-        self._review, self._width, self._colour = review, min(width, 100), colour
-        names = [step.name for step in review.plan.steps] + ["setup"] * bool(review.plan.setup)
-        self._name_width = min(max(map(len, names), default=12), 20)
+        """Lay out `review`. With `asking`, leave out the commands, since a question will follow."""
+        self._review, self._width, self._asking = review, min(width, 100), asking
+        self._paint = _painted if colour else _unpainted
+        names = [step.name for step in review.plan.steps]
+        if review.plan.setup:
+            names.append("setup")
+        name_width = min(max(map(len, names), default=12), 20)
+        self._indent = " " * (name_width + 4 if self._width >= 60 else 4)
 
     def lines(self) -> Iterator[str]:
         review = self._review
-        is_long = (
-            sum(4 + file.added + file.removed for file in review.diff.files) > _SHORT_DIFF_LINES
-        )
         summary = [
             self._header(),
             self._warnings(),
             self._story(),
             self._params(),
-            *(self._quoted(*text) for text in review.texts),
+            *(self._text(*text) for text in review.texts),
             self._tests(),
             self._outputs(),
+            self._attempts(),
+            self._upcoming(),
         ]
-        summary += [self._attempts(), self._upcoming(), *([self._commands()] if is_long else [])]
+        if sum(4 + file.added + file.removed for file in review.diff.files) > _SHORT_DIFF_LINES:
+            summary.append(self._commands())
         # Worked out before the first line, so that an error is never lost inside a pager.
         blocks = [list(block) for block in summary]
         first = True
@@ -74,24 +79,23 @@ class Screen:
     def _header(self) -> Iterator[str]:
         review, head = self._review, self._review.head
         title = f"{head.id}: {review.headline}"
-        yield from self._prose(title, style=f"bold {tone_of(review.status)}")
-        facts = [f"base {short(head.base)}"]
-        facts += [f"candidate {short(head.candidate)}"] * (head.candidate != head.base)
-        facts += [f"tree {short(head.tree)}"]
-        yield from self._prose(", ".join(facts), style="dim")
+        yield from self._prose(title, style=f"bold {_TONE_STYLES[tone_of(review.status)]}")
+        candidate = f", candidate {short(head.candidate)}" if head.candidate != head.base else ""
+        facts = f"base {short(head.base)}{candidate}, tree {short(head.tree)}"
+        yield from self._prose(facts, style="dim")
         if review.isolation_text:
             yield from self._prose(f"isolation: {review.isolation_text}", style="dim")
         if review.signers_text:
-            yield from self._prose(inline(review.signers_text), style="open")
+            yield from self._prose(inline(review.signers_text), style="yellow")
         if review.checkpoint and review.checkpoint.message:
             yield from self._prose(inline(review.checkpoint.message), "  ")
 
     def _warnings(self) -> Iterator[str]:
         warnings = self._review.warnings
         if not warnings and self._review.diff.files:
-            yield self._paint("No warnings", "good")
+            yield self._paint("No warnings", "green")
         if warnings:
-            yield self._paint(count(len(warnings), "warning"), "bold open")
+            yield self._paint(count(len(warnings), "warning"), "bold yellow")
         for warning in warnings:
             items = [inline(item) for item in warning.items]
             most = {"overlay": len(items), "dropped-lines": _DROPPED_LINES}.get(
@@ -101,20 +105,21 @@ class Screen:
                 items[most - 1 :] = [f"and {len(items) - most + 1:,} more (all are in --json)"]
             message, joined = inline(warning.message), ", ".join(items)
             if items and len(f"  ! {message}: {joined}") <= self._width:
-                yield f"{self._paint(f'  ! {message}:', 'open')} {joined}"
+                yield f"{self._paint(f'  ! {message}:', 'yellow')} {joined}"
             else:
-                yield from self._prose(message + ":" * bool(items), "  ! ", "    ", "open")
+                yield from self._prose(
+                    f"{message}:" if items else message, "  ! ", "    ", "yellow"
+                )
                 for item in items:
                     yield from self._prose(item, "      ", "        ")
             if warning.hint:
                 yield f"      {warning.hint}"
 
     def _story(self) -> Iterator[str]:
-        story, bar = self._review.story, self._paint("  |", "dim")
-        rows = visible(story[:8000]).split("\n")
-        lines = [part for row in rows for part in wrap(row, self._width - 4)]
+        story = self._review.story
+        lines = self._quoted(visible(story[:8000]))
         yield self._paint("Story", "bold")
-        yield from (f"{bar} {line}".rstrip() for line in lines[:_STORY_LINES])
+        yield from lines[:_STORY_LINES]
         if lines[_STORY_LINES:] or story[8000:]:
             yield self._paint(f"  the rest: git foundry plan {self._review.head.id}", "dim")
 
@@ -124,15 +129,16 @@ class Screen:
             yield self._paint("Parameters", "bold")
         yield from (f"  {inline(text)}" for text in assignments(review.params))
         for step in review.left_out:
-            yield from self._prose(inline(f"left out: {step}"), "  ", "    ", "open")
+            yield from self._prose(inline(f"left out: {step}"), "  ", "    ", "yellow")
 
-    def _quoted(self, title: str, text: str) -> Iterator[str]:
+    def _text(self, title: str, text: str) -> Iterator[str]:
         yield self._paint(inline(title), "bold")
-        for row in visible(text).rstrip().split("\n"):
-            yield from (
-                f"{self._paint('  |', 'dim')} {line}".rstrip()
-                for line in wrap(row, self._width - 4)
-            )
+        yield from self._quoted(visible(text).rstrip())
+
+    def _quoted(self, text: str) -> list[str]:
+        bar = self._paint("  |", "dim")
+        lines = (line for row in text.split("\n") for line in wrap(row, self._width - 4))
+        return [f"{bar} {line}".rstrip() for line in lines]
 
     def _tests(self) -> Iterator[str]:
         if self._review.tests:
@@ -153,11 +159,11 @@ class Screen:
             return
         yield self._paint("Outputs", "bold")
         for one in shown:
-            to = f", for artifact {' and '.join(one.artifacts)}" * bool(one.artifacts)
+            to = f", for artifact {' and '.join(one.artifacts)}" if one.artifacts else ""
             text = f"{inline(one.name)} ({size_text(one.size_bytes)}){to}"
             yield from self._prose(text, "  ", "    ")
             yield self._paint(f"    sha256:{one.sha256}", "dim")
-        more = f"{len(every) - len(shown):,} more; " * (len(every) > len(shown))
+        more = f"{len(every) - len(shown):,} more; " if len(every) > len(shown) else ""
         yield self._paint(f"  {more}to look inside: {self._review.outputs_command}", "dim")
 
     def _attempts(self) -> Iterator[str]:
@@ -184,8 +190,8 @@ class Screen:
 
     def _commands(self) -> Iterator[str]:
         for label, command in () if self._asking else self._review.commands.items():
-            pad = " " * (label == "reject")
-            yield f"{self._paint(f'{label}:', 'bold')} {pad}{inline(command)}"
+            gap = "  " if label == "reject" else " "  # lines it up with "approve"
+            yield self._paint(f"{label}:", "bold") + gap + inline(command)
 
     def _since(self) -> Iterator[str]:
         if not (since := self._review.since):
@@ -211,9 +217,9 @@ class Screen:
             added = max(len(str(file.added)) for file in diff.files) + 1
             removed = max(len(str(file.removed)) for file in diff.files) + 1
             for file in diff.files:
-                plus = self._paint(f"+{file.added}".rjust(added), "good" if file.added else "dim")
+                plus = self._paint(f"+{file.added}".rjust(added), "green" if file.added else "dim")
                 less = f"-{file.removed}".rjust(removed)
-                less = self._paint(less, "bad" if file.removed else "dim")
+                less = self._paint(less, "red" if file.removed else "dim")
                 yield f"  {plus} {less}  {_name(file)}"
         yield from self._patch(diff)
 
@@ -225,15 +231,9 @@ class Screen:
             if file.omitted:
                 yield self._paint(f"  not shown; see {diff.command}", "dim")
             for line in lines:
-                parts = pieces(line.sign + line.text)
-                if self._colour:
-                    styles = cycle((_SIGNS[line.sign], f"inverse {_SIGNS[line.sign]}"))
-                    parts = list(map(self._paint, parts, styles))
-                yield "".join(parts)
-
-    @property
-    def _indent(self) -> str:
-        return " " * (self._name_width + 4 if self._width >= 60 else 4)
+                style = _SIGN_STYLES[line.sign]
+                styles = cycle((style, f"reverse {style}"))  # the second is for hidden characters
+                yield "".join(map(self._paint, pieces(line.sign + line.text), styles))
 
     def _row(self, name: str, outcome: str, text: str) -> Iterator[str]:
         name = inline(name, 100)
@@ -243,36 +243,39 @@ class Screen:
             lead = self._indent
         first, *rest = wrap(f"{outcome} {text}".strip(), self._width - len(lead))
         if first.startswith(outcome):
-            first = self._paint(outcome, tone_of(outcome)) + first[len(outcome) :]
+            first = self._paint(outcome, _TONE_STYLES[tone_of(outcome)]) + first[len(outcome) :]
         yield lead + first
         yield from (self._indent + line for line in rest)
 
     def _literal(self, label: str, text: str) -> Iterator[str]:
         mark = "$ " if label == "run" else f"{label}: "
         for line in visible(text).rstrip("\n").split("\n"):
-            yield self._indent + self._paint(mark, "dim") + self._paint(line, "hunk")
+            yield self._indent + self._paint(mark, "dim") + self._paint(line, "cyan")
             mark = "> ".rjust(len(mark))
 
     def _prose(
-        self, text: str, lead: str = "", indent: str | None = None, style: str = "plain"
+        self, text: str, lead: str = "", indent: str | None = None, style: str = ""
     ) -> Iterator[str]:
         indent = lead if indent is None else indent
         for line in wrap(text, self._width - len(indent)):
             yield self._paint(lead + line, style)
             lead = indent
 
-    def _paint(self, text: str, style: str) -> str:
-        if not self._colour or not text or style == "plain":
-            return text
-        codes = ";".join(str(_CODES[name]) for name in style.split() if name in _CODES)
-        return f"\x1b[{codes}m{text}\x1b[m"
+
+def _painted(text: str, style: str) -> str:
+    return Style.parse(style).render(text)
+
+
+def _unpainted(text: str, style: str) -> str:
+    return text
 
 
 def _details(entry: TimelineEntry) -> str:
-    facts = [f"attempt {entry.attempt}"] * ((entry.attempt or 0) > 1)
-    facts += [] if entry.elapsed_s is None else [duration(entry.elapsed_s)]
-    return (inline(entry.detail, 300) + f" ({', '.join(facts)})" * bool(facts)).strip()
+    facts = [f"attempt {entry.attempt}"] if (entry.attempt or 0) > 1 else []
+    if entry.elapsed_s is not None:
+        facts.append(duration(entry.elapsed_s))
+    return with_remarks(inline(entry.detail, 300), facts).strip()
 
 
 def _name(file: File) -> str:
-    return inline(file.name) + (f" ({', '.join(file.remarks)})" if file.remarks else "")
+    return with_remarks(inline(file.name), file.remarks)

@@ -1,8 +1,9 @@
-"""Other people's text, made safe to read: nothing in it is invisible, and nothing steers."""
+"""Other people's text, made safe to show: invisible and control characters are spelled out."""
 
 import re
 import textwrap
 import unicodedata
+from collections.abc import Sequence
 
 from foundry_git.base.text import without_colours
 
@@ -20,7 +21,7 @@ _SPELLED = re.compile(f"((?:{HIDDEN.pattern}|[\ud800-\udfff])+)")
 
 
 def pieces(text: str) -> list[str]:
-    """`text` in turns: a plain piece, then a run of hidden characters spelled out, and so on."""
+    """Split `text` into pieces that alternate: plain text, then hidden characters spelled out."""
     if text.isascii() and text.isprintable():  # most lines of most diffs
         return [text]
     parts = _SPELLED.split(text)
@@ -29,22 +30,31 @@ def pieces(text: str) -> list[str]:
 
 
 def visible(text: str) -> str:
-    """Tabs and newlines stay."""
+    """Spell out hidden characters. Tabs and newlines stay."""
     return "".join(pieces(text))
 
 
 def inline(text: str, most: int | None = None) -> str:
-    """On one line, and at most that long."""
+    """Return `text` on one line of at most `most` characters, with hidden ones spelled out."""
     shown = visible(text[: most and most + 1]).replace("\n", "\\n").replace("\t", "\\t")
     return shown if most is None or len(shown) <= most else shown[: most - 3] + "..."
+
+
+def with_remarks(text: str, remarks: Sequence[str], separator: str = ", ") -> str:
+    return f"{text} ({separator.join(remarks)})" if remarks else text
 
 
 def log_text(data: bytes) -> str:
     return visible(without_colours(data.decode(errors="replace"))).rstrip()
 
 
+def log_tail_text(tail: bytes) -> str:
+    """Return the end of a log as text, without the line that the cut has broken."""
+    return log_text(tail.partition(b"\n")[2].strip(b"\n") or tail)
+
+
 def wrap(text: str, width: int) -> list[str]:
-    """One line of prose as lines that fit. Words, which may be paths, are broken only if needed."""
+    """Wrap one line of prose. A word, which may be a path, is broken only if it cannot fit."""
     if not text.isascii():
         cells = sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
         width = width if cells <= width or cells == len(text) else width // 2

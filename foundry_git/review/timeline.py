@@ -1,4 +1,4 @@
-"""A run's events as people tell them: attempts with an outcome, and what happened in between."""
+"""A run's timeline: each attempt with its outcome, and what happened in between."""
 
 import re
 from collections.abc import Iterable
@@ -119,7 +119,7 @@ class Rebase(Struct):
 
 class Timeline:
     def __init__(self, lines: Iterable[bytes], state: State, *, running: bool) -> None:
-        """The events up to `state`, each checked against the chain and the rules."""
+        """Read the events up to `state`, each checked against the chain and the rules."""
         self.entries: list[TimelineEntry] = []
         self.requests: list[Asked] = []
         self.published: list[RevisionLink] = []
@@ -163,9 +163,8 @@ class Timeline:
             case ev.StepFailed():
                 self._end(event, fact.step, "failed", fact.problem.message)
             case WorkFinished():
-                self._end(
-                    event, fact.step, "done", f"with tree {short(fact.tree)}"
-                ).tree = fact.tree
+                entry = self._end(event, fact.step, "done", f"with tree {short(fact.tree)}")
+                entry.tree = fact.tree
             case WorkAsked():
                 self._end(event, fact.step, "asked", fact.question).tree = fact.tree
             case WorkReturned(reason="reply"):
@@ -173,12 +172,8 @@ class Timeline:
             case WorkReturned(reason="protected"):
                 self._note(event, "sent back", "for changing protected paths")
             case CandidateSet():
-                what = "edited" if event.token else "started"
-                self._note(
-                    event,
-                    what,
-                    f"by {fact.by}, from {short(fact.source)}, with tree {short(fact.tree)}",
-                )
+                detail = f"by {fact.by}, from {short(fact.source)}, with tree {short(fact.tree)}"
+                self._note(event, "edited" if event.token else "started", detail)
             case CandidateReworded():
                 self._note(event, "reworded", f"as {short(fact.candidate)}")
             case ev.RunForked():
@@ -200,15 +195,17 @@ class Timeline:
                 entry.detail = f"on request {short(fact.digest)}"
                 self.requests.append(Asked(fact.request, head.candidate, entry, []))
             case CheckpointSigned():
-                others = f"; the signature of {some_of(fact.discounted)} no longer counts"
-                detail = f"by {fact.by}, as {fact.signer}" + others * bool(fact.discounted)
+                detail = f"by {fact.by}, as {fact.signer}"
+                if fact.discounted:
+                    detail += f"; the signature of {some_of(fact.discounted)} no longer counts"
                 self._note(event, "signed", detail)
             case CheckpointApproved():
                 name = self.requests[-1].request.step
                 approval = head.steps[name].approval
                 assert approval is not None
-                proof = ", with signatures" if approval.signatures else ", with a signature"
-                detail = f"by {' and '.join(approval.approvers)}" + proof * bool(fact.signature)
+                detail = f"by {' and '.join(approval.approvers)}"
+                if fact.signature:
+                    detail += ", with signatures" if approval.signatures else ", with a signature"
                 self._end(event, name, "approved", detail)
             case CheckpointRejected():
                 detail = f"by {fact.by}: {fact.message}"
@@ -225,11 +222,10 @@ class Timeline:
                 self._end(event, fact.key, "done", self._completion(fact))
                 self.published += [fact.revision] if fact.revision else []
             case EffectAbandoned():
-                self._end(
-                    event, fact.key, "not done", fact.reason + _by(fact.by) * (fact.by != "probe")
-                )
+                by = "" if fact.by == "probe" else _by(fact.by)
+                self._end(event, fact.key, "not done", fact.reason + by)
             case RunRebased():
-                conflict = ", with a conflict" * (fact.conflict is not None)
+                conflict = "" if fact.conflict is None else ", with a conflict"
                 self._note(event, "rebased", f"onto {short(fact.base)}{conflict}")
                 if head.conflict and self.rebases:
                     self.rebases[-1].base = fact.base
@@ -283,7 +279,7 @@ class Timeline:
         self._close_unfinished()
 
     def _close_unfinished(self) -> None:
-        """Nobody saw these attempts end. What settles one later gets a line of its own."""
+        """End the attempts that nobody saw end. What settles one later gets an entry of its own."""
         for name, entry in list(self._open.items()):
             if entry.outcome != "waiting":
                 entry.outcome = "in doubt" if name in self.state.head.reserved else "interrupted"

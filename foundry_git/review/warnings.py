@@ -9,6 +9,7 @@ import msgspec
 
 from foundry_git.base.errors import GateFailed, Integrity, RemoteMismatch
 from foundry_git.base.ids import short
+from foundry_git.base.values import ProblemSummary
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.landing.prediction import forecast
@@ -16,6 +17,7 @@ from foundry_git.lineage.carried_approvals import why_not_carried
 from foundry_git.lineage.evidence import check_evidence, unmatched_paths
 from foundry_git.lineage.gate import check_approvals
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
+from foundry_git.lineage.required_signers import shortfalls
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan.candidate import for_other_trees, rebase_refusal
 from foundry_git.plan.kinds.checkpoint import Checkpoint, waiting_checkpoint
@@ -29,16 +31,41 @@ from foundry_git.plan.state import State
 from foundry_git.plan.step import CommandStep
 from foundry_git.profile.resolve import UNRESOLVED, resolve_again
 from foundry_git.review.diffs import SUBMODULE, Diff
+from foundry_git.review.file_warnings import about_files
 from foundry_git.review.outputs import recorded
 from foundry_git.review.record import profile_keys
 from foundry_git.review.timeline import Rebase, Timeline
-from foundry_git.review.values import ReviewWarning, Run
+from foundry_git.review.values import ReviewWarning
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.remotes import deciding_remote
 
+_MOST_LINES = 1000  # that are listed as dropped
 
-def about_plan(repo: Repo, state: State) -> Iterator[ReviewWarning]:
+
+def find_warnings(
+    runs: Runs, timeline: Timeline, diff: Diff, problem: ProblemSummary | None, *, fetch: bool
+) -> Iterator[ReviewWarning]:
+    """Yield every warning about the run, the gravest first."""
+    repo, state = runs.repo, timeline.state
+    if problem:
+        yield ReviewWarning("stopped", f"The run stopped with {problem.code}", (problem.message,))
+    yield from _about_gate(runs, state, fetch=fetch)
+    yield from _about_rebases(repo, timeline.rebases, diff)
+    yield from _about_carrying(repo, state)
+    yield from _about_stack(runs, state)
+    yield from _about_other_trees(state)
+    yield from _about_publishing(repo, state)
+    if state.head.can_go_on and (missing := (*shortfalls(repo, state.plan, state.plan_base),)):
+        yield ReviewWarning("signers", "Signers are missing at the base", missing)
+    yield from about_files(repo, state, diff.files)
+    if not state.plan.is_external:
+        yield from _about_plan(repo, state)
+        yield from _about_target(repo, state, fetch=fetch)
+    yield from _about_attempts(timeline)
+
+
+def _about_plan(repo: Repo, state: State) -> Iterator[ReviewWarning]:
     plan, show = state.plan, f"git foundry plan {state.head.id}"
     if doubt := why_not_recomputed(repo, state, state.plan_base):
         message = "The plan cannot be derived here from the committed profile and its overlay"
@@ -74,8 +101,8 @@ def _differences(plain: Plan, plan: Plan) -> Iterator[str]:
             for key in (key for key in new if key != "overlaid"):
                 yield from _changed(f"{step.name}: {key}", old.get(key), new[key])
         else:
-            run = step.commands().get("run")
-            yield f"{step.name}: {step.kind} step added" + f", runs {run}" * bool(run)
+            added, run = f"{step.name}: {step.kind} step added", step.commands().get("run")
+            yield f"{added}, runs {run}" if run else added
     yield from (f"{step.name}: step left out" for step in plain.steps if not plan.step(step.name))
     # A pinned profile may land before the checkpoint that now comes first.
     order = [step.name for step in plan.steps if plain.step(step.name)]
@@ -88,7 +115,7 @@ def _changed(key: str, old: object, new: object) -> Iterator[str]:
         yield f"{key} = {now} (was {before})"
 
 
-def about_other_trees(state: State) -> Iterator[ReviewWarning]:
+def _about_other_trees(state: State) -> Iterator[ReviewWarning]:
     steps = state.head.steps
     if items := [
         f"{s.name} (tree {short(steps[s.name].made_for)})" for s in for_other_trees(state)
@@ -96,7 +123,7 @@ def about_other_trees(state: State) -> Iterator[ReviewWarning]:
         yield ReviewWarning("other-tree", "Done for another tree, and not done again", tuple(items))
 
 
-def about_carrying(repo: Repo, state: State) -> Iterator[ReviewWarning]:
+def _about_carrying(repo: Repo, state: State) -> Iterator[ReviewWarning]:
     step = waiting_checkpoint(state)
     earlier = step and step.carry and state.head.steps[step.name].earlier_approval
     if step and earlier and (found := why_not_carried(repo, state, step, earlier.request)):
@@ -104,7 +131,7 @@ def about_carrying(repo: Repo, state: State) -> Iterator[ReviewWarning]:
         yield ReviewWarning("not-carried", message, tuple(found))
 
 
-def about_stack(runs: Runs, state: State) -> Iterator[ReviewWarning]:
+def _about_stack(runs: Runs, state: State) -> Iterator[ReviewWarning]:
     if not (state.head.stacked_on and state.head.can_go_on):
         return
     name = state.head.stacked_on.run
@@ -122,7 +149,7 @@ def about_stack(runs: Runs, state: State) -> Iterator[ReviewWarning]:
     yield ReviewWarning("stacked", message, hint=hint)
 
 
-def about_attempts(timeline: Timeline) -> Iterator[ReviewWarning]:
+def _about_attempts(timeline: Timeline) -> Iterator[ReviewWarning]:
     head, entries = timeline.state.head, timeline.entries
     if doubts := dict.fromkeys(
         entry.step
@@ -142,12 +169,7 @@ def about_attempts(timeline: Timeline) -> Iterator[ReviewWarning]:
         yield ReviewWarning("rejected-before", "This very tree was rejected before")
 
 
-def about_stop(run: Run) -> Iterator[ReviewWarning]:
-    if problem := run.problem:
-        yield ReviewWarning("stopped", f"The run stopped with {problem.code}", (problem.message,))
-
-
-def about_gate(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarning]:
+def _about_gate(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarning]:
     repo, head, plan = runs.repo, state.head, state.plan
     if plan.is_external or (has_work_left(head, plan.steps) and head.candidate == head.base):
         return
@@ -165,7 +187,7 @@ def about_gate(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarni
         yield ReviewWarning("gate", "The gate would refuse this candidate", (cause.message,))
 
 
-def about_target(repo: Repo, state: State, *, fetch: bool) -> Iterator[ReviewWarning]:
+def _about_target(repo: Repo, state: State, *, fetch: bool) -> Iterator[ReviewWarning]:
     head, name = state.head, target_branch(state.plan)
     is_elsewhere = head.landed or head.stacked_on or head.prediction
     if is_elsewhere or rebase_refusal(state) or not land_step(state.plan):
@@ -206,8 +228,8 @@ def _remote(repo: Repo, state: State) -> Remote | None:
     return None
 
 
-def about_publishing(repo: Repo, state: State) -> Iterator[ReviewWarning]:
-    """So that nobody signs a release that will stop at its publish step."""
+def _about_publishing(repo: Repo, state: State) -> Iterator[ReviewWarning]:
+    """Warn of files that are missing, so that nobody signs a release that cannot be published."""
     head, items = state.head, []
     for step in state.plan.steps_of(Publish) if head.can_go_on else ():
         if head.has_succeeded(step.producer) and not head.has_succeeded(step.name):
@@ -217,24 +239,24 @@ def about_publishing(repo: Repo, state: State) -> Iterator[ReviewWarning]:
         yield ReviewWarning("no-file-to-publish", "Publish steps will fail", tuple(items))
 
 
-_MOST_LINES = 1000
-
-
-def about_rebases(repo: Repo, rebases: list[Rebase], now: Diff) -> Iterator[ReviewWarning]:
+def _about_rebases(repo: Repo, rebases: list[Rebase], now: Diff) -> Iterator[ReviewWarning]:
     dropped: list[str] = []
     for rebase in rebases:
         if rebase.old_base != rebase.old_candidate:
             dropped += _dropped(repo, rebase, now)
+    if more := dropped[_MOST_LINES:]:
+        dropped[_MOST_LINES:] = [f"and {len(more):,} more"]
     if dropped:
-        more = [f"and {len(dropped) - _MOST_LINES:,} more"] * (len(dropped) > _MOST_LINES)
-        message = "Dropped from this change in a rebase"
-        yield ReviewWarning("dropped-lines", message, (*dropped[:_MOST_LINES], *more))
+        yield ReviewWarning("dropped-lines", "Dropped from this change in a rebase", tuple(dropped))
     if paths := sorted({path for rebase in rebases for path in rebase.conflicts}):
         yield ReviewWarning("conflicts", "A rebase had conflicts in", tuple(paths))
 
 
 def _dropped(repo: Repo, rebase: Rebase, now: Diff) -> list[str]:
-    """Lines are compared without their files, so that a rename on either side drops nothing."""
+    """List the lines of the run's own change that the rebase, or settling its conflict, took out.
+
+    Lines are compared without their files, so that a rename on either side drops nothing.
+    """
     before = Diff(repo, rebase.old_base, rebase.old_candidate)
     after = Diff(repo, rebase.base, rebase.candidate) if rebase.candidate else now
     made = list(_changes(repo, before))

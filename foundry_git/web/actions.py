@@ -11,7 +11,7 @@ from foundry_git.base.ids import digest_of, short
 from foundry_git.base.text import count
 from foundry_git.plan.queue import is_queued
 from foundry_git.plan.state import State
-from foundry_git.review.text import inline
+from foundry_git.review.text import inline, with_remarks
 from foundry_git.runs.runs import Runs
 from foundry_git.scheduler.detach import land_detached, resume_detached
 from foundry_git.scheduler.resume import Drive
@@ -24,7 +24,7 @@ from foundry_git.web.site import Notice
 
 
 def asking(state: State) -> str:
-    """A name for what the run asks of a person now, which a form sends back. Empty for nothing."""
+    """Return an id for what the run asks of a person now, or nothing. Each form sends it back."""
     head = state.head
     if head.request:
         return head.request.digest
@@ -36,7 +36,10 @@ def asking(state: State) -> str:
 
 
 def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
-    """No remote is named: a shared run knows its own, and naming one would share any other."""
+    """Do what the pressed button asks, and return what to tell the person.
+
+    No remote is named: a shared run knows its own, and naming one would share any other run.
+    """
     notice, shown = Notice(), form.get("shown", "")
     message = with_comments(form.get("message", ""), form.get("comments", ""))
     resume = partial(resume_detached, runs, run_id, Drive(), notice)
@@ -88,7 +91,7 @@ def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
 
 
 def land_runs(runs: Runs, run_ids: Sequence[str]) -> Notice:
-    """Only those that were on the screen."""
+    """Start landing the runs that were on the screen, and no others."""
     if not run_ids:
         raise Usage("no run was named", Hint(command="git foundry land"))
     notice = Notice()
@@ -128,7 +131,8 @@ def with_comments(message: str, comments_json: str) -> str:
 
 
 def _written(comment: Comment) -> str:
-    remarks = ["a removed line, numbered as before the change"] * comment.removed
-    remarks += ["in an earlier version of the change"] * comment.outdated
-    place = f"{inline(comment.path)}:{comment.line}" + f" ({'; '.join(remarks)})" * bool(remarks)
+    remarks = ["a removed line, numbered as before the change"] if comment.removed else []
+    if comment.outdated:
+        remarks.append("in an earlier version of the change")
+    place = with_remarks(f"{inline(comment.path)}:{comment.line}", remarks, "; ")
     return f"{place}\n> {inline(comment.code.strip(), _QUOTED_CHARS)}\n{comment.text.strip()}"

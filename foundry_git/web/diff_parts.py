@@ -1,4 +1,4 @@
-"""A diff in parts of a bounded size, any of which can be had without reading the others."""
+"""A diff for the page: cut into parts that can each be read alone, and laid out as rows."""
 
 import os
 import pickle
@@ -22,6 +22,15 @@ PART_LINES, PART_CHARS = 250, 128 * limits.KIB
 _CONTEXT = 3  # lines that Git gives around a change
 
 
+LINE_CHARS = 2000  # the rest of a longer line is shown when it is asked for
+EXPANDED_LINES = 40
+_LOOK_AHEAD = 6  # added lines among which the new version of a removed one is looked for
+#: Up to here a file is coloured from its top, since a hunk may begin inside a string or a comment.
+FROM_TOP_LINES, _FROM_TOP_BYTES = 2000, 512 * limits.KIB
+
+Side = Literal["old", "new"]
+
+
 class Gap(NamedTuple):
     """Unchanged lines that the diff leaves out, and the heading of the hunk that follows them."""
 
@@ -39,7 +48,7 @@ class Part(NamedTuple):
 
 
 class PagedDiff:
-    """The patch is read once, into a file that has no name."""
+    """A diff whose parts are stored once, in a file that has no name."""
 
     def __init__(self, diff: Diff) -> None:
         self.diff = diff
@@ -87,7 +96,7 @@ def _with_gaps(file: File, lines: Iterable[Line]) -> Iterator[Line | Gap]:
 
 
 def _parts(rows: Iterable[Line | Gap]) -> Iterator[list[Line | Gap]]:
-    """Where it can, a part ends outside a change, so that the two sides stay side by side."""
+    """Cut rows into parts, outside a change where possible so that its two sides stay together."""
     part, chars, has_removal = list[Line | Gap](), 0, False
     for row in rows:
         sign = row.sign if isinstance(row, Line) else " "
@@ -100,15 +109,6 @@ def _parts(rows: Iterable[Line | Gap]) -> Iterator[list[Line | Gap]]:
         part.append(row)
     if part:
         yield part
-
-
-LINE_CHARS = 2000  # the rest of a longer line is shown when it is asked for
-EXPANDED_LINES = 40
-_LOOK_AHEAD = 6  # added lines among which the new version of a removed one is looked for
-#: Up to here a file is coloured from its top, since a hunk may begin inside a string or a comment.
-FROM_TOP_LINES, _FROM_TOP_BYTES = 2000, 512 * limits.KIB
-
-Side = Literal["old", "new"]
 
 
 class DiffRow(NamedTuple):
@@ -128,7 +128,7 @@ def blocks_of(repo: Repo, file: File, part: Sequence[Line | Gap], *, whole: bool
     lines = [line for line in part if isinstance(line, Line)]
     new = _tokens(repo, file.path, file.blob, lines, "new")
     has_removal = any(line.sign == "-" for line in lines)
-    old = _tokens(repo, file.paths[0], file.old_blob, lines * has_removal, "old")
+    old = _tokens(repo, file.paths[0], file.old_blob, lines if has_removal else [], "old")
     blocks = []
     for _, items in groupby(part, lambda item: isinstance(item, Line) and (item.sign == " ",)):
         run = list(items)
@@ -145,7 +145,7 @@ def blocks_of(repo: Repo, file: File, part: Sequence[Line | Gap], *, whole: bool
 
 
 def expanded(repo: Repo, file: File, gap: Gap, *, from_below: bool) -> list[Line | Gap]:
-    """Some lines of a gap, with what is left of it."""
+    """Return some lines of a gap, with what is left of it."""
     source = _lines_of(repo, file.blob) if file.blob else []
     left = max(0, len(source) - gap.new + 1)
     size = left if gap.size is None else min(gap.size, left)
@@ -170,7 +170,7 @@ def _lines_of(repo: Repo, blob: Oid) -> list[str]:
 def _tokens(
     repo: Repo, path: str, blob: Oid | None, lines: Sequence[Line], side: Side
 ) -> dict[int, highlight.Tokens]:
-    """By line number."""
+    """Return the tokens of one side's lines, by line number."""
     texts = {n: line.text.removesuffix("\r") for line in lines if (n := getattr(line, side))}
     lexer = highlight.lexer_for(path.rpartition("/")[2]) if texts else None
     if lexer is None or blob is None:

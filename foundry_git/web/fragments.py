@@ -44,7 +44,7 @@ def log_part(visit: Visit) -> Response:
 
 
 def download(visit: Visit) -> Response:
-    """Always as bytes to save, so that no HTML or SVG is ever rendered."""
+    """Send a blob as bytes to save, so that no HTML or SVG is ever rendered."""
     blob = _existing(visit, _oid(visit.path["blob"]), "blob")
     size_bytes = visit.runs.repo.objects.header(blob)[1]
 
@@ -68,7 +68,7 @@ def _log(visit: Visit) -> log_parts.Read:
 
 
 def _diff(visit: Visit) -> PagedDiff:
-    """Named by its two sides, so a page keeps getting its own diff after the run has moved on."""
+    """Return the diff between the two named sides, which stays the same if the run moves on."""
     old, new = _oid(visit.path["old"]), _oid(visit.path["new"])
 
     def read() -> PagedDiff:

@@ -49,7 +49,7 @@ def lexer_for(file_name: str) -> Lexer | None:
 
 
 def tokens_by_line(lexer: Lexer, lines: Sequence[str]) -> list[Tokens]:
-    """A list for each line. Those that were too long, or too slow to reach, are empty."""
+    """Return each line's tokens. A line that is too long, or not reached in time, has none."""
     source = "".join(f"{line if len(line) <= _LINE_CHARS else ''}\n" for line in lines)
     found: list[Tokens] = [[]]
     deadline = time.thread_time() + _BUDGET_S
@@ -70,7 +70,7 @@ def _class_of(kind: tuple[str, ...]) -> str:
 
 
 def changed_spans(old: str, new: str) -> tuple[Span, Span] | None:
-    """Where two versions of a line differ, if they have enough in common for that to help."""
+    """Find where two versions of a line differ, if they have enough in common for that to help."""
     if max(len(old), len(new)) > _LINE_CHARS:
         return None
     before, after = _WORDS.findall(old), _WORDS.findall(new)
@@ -87,7 +87,7 @@ def _common_start(one: list[str], other: list[str]) -> list[str]:
 
 
 def line_html(text: str, tokens: Tokens, changed: Span | None) -> Markup:
-    """Exactly `text`, whatever a lexer made of it, with hidden characters spelled out."""
+    """Render exactly `text`, whatever a lexer made of it, with hidden characters spelled out."""
     plain, *hidden = pieces(text)
     if "".join(piece for _, piece in tokens) != plain:
         tokens = [("", plain)]

@@ -1,6 +1,5 @@
 """A log in parts that begin and end between lines, wherever a line is shorter than a part."""
 
-import os
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from foundry_git.base import limits, permissions
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import without_colours
 from foundry_git.git.repo import Repo
+from foundry_git.review.logs import read_file_range
 
 PART_BYTES = 64 * limits.KIB
 
@@ -32,7 +32,7 @@ def part_from(read: Read, start: int, *, is_line_start: bool) -> LogPart:
 
 
 def part_before(read: Read, end: int | None) -> LogPart:
-    """With no `end`, the log's last part."""
+    """Read the part that ends at `end`; with None, the log's last part."""
     if end is None:
         data, size_bytes = read(-PART_BYTES, PART_BYTES)
         start = size_bytes - len(data)
@@ -53,10 +53,8 @@ def _trimmed(
         end = max(first, data.rfind(b"\n") + 1)
     elif data and not is_line_end:
         end = data.rfind(b"\n", first) + 1 or _character_start(data, end - 1, -1)
-    text, unfinished = (
-        without_colours(piece.decode(errors="replace"))
-        for piece in (data[first:end], data[end:] * is_last)
-    )
+    text = without_colours(data[first:end].decode(errors="replace"))
+    unfinished = without_colours(data[end:].decode(errors="replace")) if is_last else ""
     return LogPart(start + first, start + end, size_bytes, text, unfinished)
 
 
@@ -70,7 +68,7 @@ SMALL_BYTES = limits.MIB
 
 
 class UnpackedLog:
-    """Its file has no name, and so goes when the server does, however that ends."""
+    """A large log, copied out of Git into a file with no name, which goes when the server does."""
 
     def __init__(self, repo: Repo, blob: Oid) -> None:
         # Foundry Home is on a disk, while the usual temporary folder may be in memory.
@@ -79,10 +77,6 @@ class UnpackedLog:
         weakref.finalize(self, self._file.close)
         self._file.writelines(repo.objects.stream(blob))
         self._file.flush()
-        self._size_bytes = self._file.tell()
 
     def read(self, start: int, size_bytes: int) -> tuple[bytes, int]:
-        """As `log_parts.Read`."""
-        total = self._size_bytes
-        start = slice(start, None).indices(total)[0]
-        return os.pread(self._file.fileno(), min(size_bytes, total - start), start), total
+        return read_file_range(self._file, start, size_bytes)

@@ -37,7 +37,7 @@ class Keys:
         self._ticket: tuple[str, float] | None = None
 
     def new_ticket(self) -> str:
-        """Good for the token once. It is for a browser's arguments, which any process can read."""
+        """Make a ticket that gets the token once. Any process can read a browser's arguments."""
         self._ticket = secrets.token_urlsafe(32), time.monotonic() + TICKET_S
         return self._ticket[0]
 
@@ -48,12 +48,12 @@ class Keys:
         return time.monotonic() < deadline
 
     def download_key(self, path: str) -> str:
-        """Good for one file. Browsers store a download's address with the file."""
+        """Make a key for one file only, since browsers store a download's address with the file."""
         return hmac.new(self.token.encode(), path.encode(), "sha256").hexdigest()
 
 
 class OwnerOnly:
-    """Every request passes through here, and every response."""
+    """Checks every request, and adds the security headers to every response."""
 
     def __init__(self, app: ASGIApp, keys: Keys, port: int) -> None:
         self._app, self._keys, self._port = app, keys, port

@@ -20,7 +20,7 @@ from foundry_git.review.logs import (
 from foundry_git.review.review import RunReview
 from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run
-from foundry_git.review.text import log_text
+from foundry_git.review.text import log_tail_text, log_text
 from foundry_git.review.timeline import Asked, TimelineEntry
 from foundry_git.runs.runs import Runs
 from foundry_git.web import actions
@@ -45,8 +45,8 @@ class ListedLog(NamedTuple):
         return f"log-{self.step}.{self.attempt}"
 
 
-class _Review(RunReview):
-    """It is made again at each event, so gigabytes of logs and outputs are read only once."""
+class _CachedReview(RunReview):
+    """A review that reads large logs and outputs only once, though each event makes a new one."""
 
     def __init__(self, site: Site, runs: Runs, state: State, logs: list[AttemptLog]) -> None:
         super().__init__(runs, state, fetch=False)
@@ -64,7 +64,7 @@ class _Review(RunReview):
         # A blob can be read only from its start. This page stays on the machine that has the file.
         if entry.log and (here := self._large_logs.get((entry.step or "", entry.attempt or 0))):
             tail = here(-most_bytes, most_bytes)[0]
-            return log_text(tail.partition(b"\n")[2].strip(b"\n") or tail), True
+            return log_tail_text(tail), True
         if entry.log in self._packed_logs:
             return "(open its log to see what it printed)", True
         read = partial(super().log_of, entry, most_bytes)
@@ -84,7 +84,7 @@ def show(visit: Visit, notice: Notice | None = None) -> Response:
     version += f" {bool(theirs)}"
     if visit.query.get("unless") == version:
         return Response(status_code=204)
-    review = _Review(site, runs, state, logs)
+    review = _CachedReview(site, runs, state, logs)
     earlier, was_answered = _last_reviewed(review)
     since = review.since_request(_request(review, d)) if (d := visit.query.get("since")) else None
     diff = (since and since.diff) or review.diff
@@ -135,7 +135,7 @@ def act(visit: Visit) -> Response:
 
 
 def _last_reviewed(review: RunReview) -> tuple[Asked | None, bool]:
-    """The last earlier request that this user answered, or else the last of all; and which."""
+    """Return the earlier request to compare with, and whether this user answered it."""
     head, me = review.head, str(review.repo.identity)
     earlier = review.timeline.requests[:-1] if head.request else review.timeline.requests
     mine = [asked for asked in earlier if me in asked.answered_by]

@@ -1,4 +1,4 @@
-"""`inbox --web`: serving the page on loopback until it is stopped."""
+"""`inbox --web`: the server on loopback, its routes and its errors. Only POST changes a run."""
 
 import socket
 import subprocess
@@ -26,6 +26,10 @@ from foundry_git.web.owner_only import HOST, OwnerOnly
 from foundry_git.web.site import Site, Visit
 
 _GRACE_S = 3
+_FORM_BYTES = 1 * limits.MIB
+_STATUS_BY_EXIT = {1: 409, 2: 400, 4: 409, 6: 502}
+
+View = Callable[[Visit], Response]
 
 
 def serve(
@@ -37,7 +41,7 @@ def serve(
     announce: Callable[[str], None],
     browser_env: Mapping[str, str] | None = None,
 ) -> None:
-    """Call `announce` with the page's address once it answers. Returns on Ctrl-C or SIGTERM."""
+    """Serve the page until Ctrl-C or SIGTERM. Call `announce` once its address answers."""
     refuse_inside_step(runs.repo, "open the inbox page")
     with listen(port or 0) as listener, closing(Site(runs, remote)) as site:
         address = f"http://{HOST}:{listener.getsockname()[1]}/"
@@ -50,7 +54,7 @@ def serve(
 
 
 def _open(link: str, env: Mapping[str, str] | None) -> None:
-    """Apart from this terminal: a browser must not print on it, hold it, or get its Ctrl-C."""
+    """Open a browser away from this terminal, which it must not print on or take Ctrl-C from."""
     subprocess.Popen(
         [sys.executable, "-I", "-m", "webbrowser", "-t", link],
         stdin=subprocess.DEVNULL,
@@ -89,12 +93,6 @@ def server_for(site: Site, listener: socket.socket) -> uvicorn.Server:
         timeout_graceful_shutdown=_GRACE_S,
     )
     return uvicorn.Server(config)
-
-
-_FORM_BYTES = 1 * limits.MIB
-_STATUS_BY_EXIT = {1: 409, 2: 400, 4: 409, 6: 502}
-
-View = Callable[[Visit], Response]
 
 
 def application(site: Site) -> Starlette:

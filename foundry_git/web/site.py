@@ -29,9 +29,15 @@ from foundry_git.web.diff_parts import EXPANDED_LINES, FILES, PagedDiff
 from foundry_git.web.log_parts import UnpackedLog
 from foundry_git.web.owner_only import Keys
 
+PAUSE_S = 30.0  # between readings of the remote
+
+T = TypeVar("T")
+
 
 @dataclass
 class Notice(Reporter):
+    """What the page has to tell a person, besides how runs stand."""
+
     text: str = ""
     warnings: list[str] = field(default_factory=list)
     #: What went wrong after `text` was done.
@@ -41,14 +47,13 @@ class Notice(Reporter):
         self.warnings.append(text)
 
 
-PAUSE_S = 30.0
-
-
 class SharedRuns:
+    """With `--remote`: colleagues' runs, read in the background so that no page waits for them."""
+
     def __init__(
         self, open_runs: Callable[[], AbstractContextManager[Runs]], remote: str | None
     ) -> None:
-        """The first reading is made at once, so that a wrong remote is an error of the command."""
+        """Read the remote at once, so that a wrong one is an error of the command."""
         self._open_runs, self._remote = open_runs, remote
         self.latest: Shared | None = None
         self.notice = Notice()
@@ -59,7 +64,7 @@ class SharedRuns:
             threading.Thread(target=self._keep_reading, daemon=True).start()
 
     def ahead(self, runs: Runs, run_id: str) -> State | None:
-        """The remote's copy of the run, if it has events that this clone lacks."""
+        """Return the remote's copy of the run, if it has events that this clone lacks."""
         for theirs in self.latest.states if self.latest else ():
             if theirs.head.id == run_id:
                 ours = runs.find(run_id)
@@ -67,7 +72,7 @@ class SharedRuns:
         return None
 
     def fetch(self, runs: Runs, run_id: str) -> None:
-        """As `review --remote` does. This changes the store, so it is for a POST."""
+        """Fetch the run, as `review --remote` does. This changes the store, so it is for a POST."""
         if self.ahead(runs, run_id):
             read_run(runs, run_id, self._remote)
 
@@ -88,10 +93,9 @@ class SharedRuns:
             self.readings += 1
 
 
-T = TypeVar("T")
-
-
 class Recent(Generic[T]):
+    """A cache of the few values that were used last."""
+
     def __init__(self, most: int) -> None:
         self._most, self._lock = most, threading.Lock()
         self._kept: OrderedDict[Hashable, T] = OrderedDict()
@@ -132,7 +136,7 @@ class Site:
 
     @contextmanager
     def open_runs(self) -> Iterator[Runs]:
-        """Opened anew, as by a command, so that threads share nothing and settings are fresh."""
+        """Open the store anew, so that threads share nothing and settings are fresh."""
         with closing(Repo(self._start)) as repo, closing(Runs(repo)) as runs:
             notify.attach(runs)
             yield runs
