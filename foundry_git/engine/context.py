@@ -1,8 +1,8 @@
 """What every step needs while one controller drives one run."""
 
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from foundry_git.base import locks
 from foundry_git.base.errors import FoundryError, Hint, RemoteUnavailable
@@ -10,6 +10,8 @@ from foundry_git.base.ids import Oid
 from foundry_git.base.reporter import Reporter
 from foundry_git.engine.supervisor_client import Supervisors
 from foundry_git.git.repo import Repo
+from foundry_git.landing.rebase import rebase_run, target_of
+from foundry_git.landing.stack import follow_parent
 from foundry_git.lineage.plan_snapshot import read_snapshot
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan import events as ev
@@ -17,6 +19,7 @@ from foundry_git.plan.head import Head
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.schedule import resume_command
+from foundry_git.plan.state import State
 from foundry_git.plan.step import Step
 from foundry_git.secrets.secrets import Secrets
 from foundry_git.sharing.branches import Branch
@@ -26,12 +29,13 @@ from foundry_git.store.state import Problem
 from foundry_git.workspace.workspaces import Workspaces
 
 
-class Choices(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Choices:
     """What the person who started this controller has chosen."""
 
     runners: tuple[str, ...] = (DEFAULT_RUNNER,)
     rebase: bool = False
-    keep_rebasing: bool = False  # in later commands too
+    keep_rebasing: bool = False  # remember `rebase` for later commands
     out_of_order: bool = False
     in_queue: bool = False
 
@@ -42,7 +46,7 @@ class Context:
     ) -> None:
         self.session, self.trust, self.reporter, self.choices = session, trust, reporter, choices
         self.repo, self.plan, self.run_id = session.repo, session.state.plan, session.run_id
-        self.supervisors = Supervisors(session)
+        self.runs, self.supervisors = session.runs, Supervisors(session)
         self.workspaces = Workspaces(
             session.runs, session.run_id, reporter, is_sandboxed=self.plan.isolation == "sandbox"
         )
@@ -53,12 +57,26 @@ class Context:
     def head(self) -> Head:
         return self.session.head
 
+    @property
+    def state(self) -> State:
+        return self.session.state
+
+    @property
+    def target(self) -> Branch:
+        return target_of(self.repo, self.session.remote, self.plan)
+
     @cached_property
     def story(self) -> bytes:
-        return read_snapshot(self.repo, self.session.state)["story.md"]
+        return read_snapshot(self.repo, self.state)["story.md"]
 
     def branch(self, name: str) -> Branch:
         return Branch(self.repo, self.session.remote, name)
+
+    def rebase(self, tip: Oid | None = None) -> bool:
+        return rebase_run(self.session, self.trust, self.reporter, tip)
+
+    def follow_parent(self) -> bool:
+        return follow_parent(self.session, self.trust, self.reporter)
 
     def learn_secrets(self) -> None:
         """Take in the secrets that the target declares by now. Call this before any command."""
@@ -75,7 +93,7 @@ class Context:
         return self.head.steps[step.name].attempts + 1
 
     def resume_hint(self, reason: str = "") -> Hint:
-        return Hint(reason, resume_command(self.session.state))
+        return Hint(reason, resume_command(self.state))
 
     def fail(self, step: Step, error: FoundryError, log: Oid | None = None) -> None:
         """Record that the step, and so the run, has failed."""
@@ -94,7 +112,7 @@ class Context:
             self.session.append(*facts)
 
     def interruptions(self) -> list[Fact]:
-        """The end of each attempt that was cut short, and may simply be made again."""
+        """Return an event for each attempt that was cut short, and may simply be made again."""
         steps = self.head.steps
         return [
             ev.StepInterrupted(step.name, steps[step.name].attempts)
@@ -108,5 +126,5 @@ class Context:
 
 
 def cancelling(repo: Repo, run_id: str) -> AbstractContextManager[int]:
-    """Held from the moment that a cancel takes the lease until it has recorded the run's end."""
+    """Lock out others from when a cancel takes the lease until it has recorded the run's end."""
     return locks.exclusive(repo.locks_dir / f"{run_id}.cancel", "cancelling the run")

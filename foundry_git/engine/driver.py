@@ -6,22 +6,20 @@ Starting a run and resuming one are this same loop.
 import os
 from collections.abc import Callable
 from contextlib import closing, suppress
-from importlib import import_module
-from types import ModuleType
 
 from foundry_git.base import errors
 from foundry_git.base.errors import FoundryError, Hint, StepFailed
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of, storable
 from foundry_git.engine.context import Choices, Context, cancelling
-from foundry_git.engine.landing_order import check_not_overtaken, lift_hold
+from foundry_git.engine.executors import executor_of
 from foundry_git.engine.steps import checkpoint, land
 from foundry_git.engine.supervisor_client import NotStarted
 from foundry_git.git.merge import marks_left
-from foundry_git.landing.prediction import forecast
-from foundry_git.landing.rebase import PATHS_SHOWN, rebase_run
+from foundry_git.landing.order import check_not_overtaken, lift_hold
+from foundry_git.landing.own_change import forecast
+from foundry_git.landing.rebase import PATHS_SHOWN
 from foundry_git.landing.returning_work import paths_by_work_step, returning, steps_to_tell
-from foundry_git.landing.stack import follow_parent
 from foundry_git.lineage.evidence import SignatureRefused
 from foundry_git.lineage.gate import check_gate
 from foundry_git.lineage.protected_paths import check_protected
@@ -31,7 +29,7 @@ from foundry_git.plan.candidate import ConflictSettled, rebase_refusal
 from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.checkpoint import Checkpoint
 from foundry_git.plan.kinds.effect import Effect
-from foundry_git.plan.kinds.land import always_rebases, land_step, target_branch
+from foundry_git.plan.kinds.land import always_rebases, land_step
 from foundry_git.plan.kinds.work import Work
 from foundry_git.plan.queue import PredictionDropped
 from foundry_git.plan.schedule import Action, next_action
@@ -45,7 +43,7 @@ from foundry_git.store.state import Problem, in_doubt
 
 MOST_REBASES = 20
 #: What a controller does with its lease. It returns the event with which it leaves.
-Course = Callable[[Context], Fact]
+Strategy = Callable[[Context], Fact]
 
 # After one of these, resuming alone will meet it again.
 _BLOCKING = (
@@ -61,9 +59,9 @@ _BLOCKING = (
 
 
 def drive(
-    session: Session, trust: Trust, reporter: Reporter, choices: Choices, course: Course
+    session: Session, trust: Trust, reporter: Reporter, choices: Choices, strategy: Strategy
 ) -> None:
-    """Take the run along `course`, then release its lease. However that ends is recorded."""
+    """Drive the run by `strategy`, then release its lease. How it ended is always recorded."""
     with session, closing(Context(session, trust, reporter, choices)) as context:
         if not session.head.can_go_on:  # it ended while we took the lease
             return
@@ -71,7 +69,7 @@ def drive(
             _recover(context)
             reporter.lease_held(session.run_id, session.flush_and_push)
             try:
-                last = course(context)
+                last = strategy(context)
             except SignatureRefused as refused:
                 if not context.head.waits.prediction:
                     checkpoint.run(context, refused.step)  # so that a listed signer can answer it
@@ -97,21 +95,19 @@ def drive(
                 reporter.warning(f"the run's workspaces could not be removed: {error}")
 
 
-def as_far_as_it_goes(context: Context) -> Fact:
-    """The usual course: until the run ends or must wait."""
-    session, state = context.session, context.session.state
-    if (
-        context.head.waits.prediction
-    ):  # a queue was killed. Its tests count if its prediction came true
-        tip = context.branch(target_branch(state.plan) or "").tip()
-        objects = context.repo.objects
+def run_until_blocked(context: Context) -> Fact:
+    """Drive the run until it ends or must wait. This is the `Strategy` outside the queue."""
+    session, state, objects = context.session, context.state, context.repo.objects
+    if context.head.waits.prediction:
+        # A queue was killed. Its tests still count if its prediction came true.
+        tip = context.target.tip()
         if tip and objects.commit(tip).tree == objects.commit(context.head.base).tree:
-            rebase_run(session, context.trust, context.reporter, tip)
+            context.rebase(tip)
         else:
             session.append(PredictionDropped())
     if context.head.waits.parent:
-        follow_parent(session, context.trust, context.reporter)
-    if context.choices.keep_rebasing and not always_rebases(state):
+        context.follow_parent()
+    if context.choices.rebase and context.choices.keep_rebasing and not always_rebases(state):
         session.append(ev.ALWAYS_REBASE)
     return advance(context, rebase=context.choices.rebase or always_rebases(state))
 
@@ -128,8 +124,8 @@ def _recover(context: Context) -> None:
         )
     if session.recovering:
         set_aside_damage(context.repo, since=head.updated_at.timestamp())
-    if head.outcome:
-        check_not_overtaken(context)
+    if head.outcome and not context.choices.out_of_order:
+        check_not_overtaken(session)
     context.record_interruptions(*([ev.RunReopened()] if head.outcome else []))
 
 
@@ -138,7 +134,7 @@ def advance(context: Context, *, rebase: bool, until: Callable[[], bool] = lambd
 
     `until` is asked before each step. Without `rebase`, a target that has moved is raised.
     """
-    session, runners = context.session, context.choices.runners
+    runners = context.choices.runners
     rebases_left = MOST_REBASES if rebase else 0
     while True:
         verb, steps = action = next_action(context.plan, context.head)
@@ -146,10 +142,10 @@ def advance(context: Context, *, rebase: bool, until: Callable[[], bool] = lambd
             return RunFinished("failed")
         if verb == "await-edit":
             return RunStopped("waiting")
-        if is_due_for_a_check(context.head):
-            check_conflict(context)
+        if _is_conflict_work_over(context.head):
+            _check_conflict(context)
             continue
-        if verb == "run" and any(_spare(context, step) for step in steps):
+        if verb == "run" and any(executor_of(s).record_if_needless(context, s) for s in steps):
             continue
         if until():
             return RunStopped("waiting")
@@ -163,7 +159,7 @@ def advance(context: Context, *, rebase: bool, until: Callable[[], bool] = lambd
             continue
         if verb != "run" or steps[0].runner not in runners:
             return RunStopped("waiting")
-        context.trust.check(session.state, steps)
+        context.trust.check(context.state, steps)
         try:
             _run(context, steps)
         except land.TargetMoved:
@@ -173,30 +169,26 @@ def advance(context: Context, *, rebase: bool, until: Callable[[], bool] = lambd
             context.reporter.step_ended(
                 steps[0].name, ok=False, detail="the target moved; rebasing"
             )
-            rebase_run(session, context.trust, context.reporter)
-
-
-def _spare(context: Context, step: Step) -> bool:
-    """Whether the step turns out to be done without running, which any runner may record."""
-    spare = getattr(_runner_of(step), "spare", None)
-    return bool(spare and spare(context, step))
+            context.rebase()
 
 
 def _wait_is_over(context: Context, action: Action) -> bool:
-    """Look at the merge or the other run that this one waits for."""
+    """Look at the merge or the other run that this one waits for. True if anything changed."""
     lands = land_step(context.plan)
     if action.verb == "await-merge" and lands:
         return land.record_merge(context, lands)
     if action.verb != "await-parent" or context.head.waits.prediction:
         return False
     if context.head.landed:
-        return lift_hold(context)
-    return follow_parent(context.session, context.trust, context.reporter)
+        return lift_hold(
+            context.session, context.reporter, out_of_order=context.choices.out_of_order
+        )
+    return context.follow_parent()
 
 
 def _rebased_in_time(context: Context, action: Action) -> bool:
-    """Before a person, a forge or another runner is handed the candidate, see that it can land."""
-    state, lands = context.session.state, land_step(context.plan)
+    """Rebase before a person, a forge or another runner gets a candidate that cannot land."""
+    state, lands = context.state, land_step(context.plan)
     if not (lands and action.steps) or state.head.waits.parent or rebase_refusal(state):
         return False
     step, tip = action.steps[0], None
@@ -208,14 +200,10 @@ def _rebased_in_time(context: Context, action: Action) -> bool:
         return False
     elif step.carry:
         # An approval that will carry may as well be given now, and an open request stays valid.
-        tip = context.branch(target_branch(state.plan) or "").tip()
-        if tip and not forecast(context.repo, state, tip, before_asking=True).obstacle:
+        tip = context.target.tip()
+        if tip and not forecast(context.runs, state, tip, before_asking=True).obstacle:
             return False
-    return rebase_run(context.session, context.trust, context.reporter, tip)
-
-
-def _runner_of(step: Step) -> ModuleType:
-    return import_module(f"foundry_git.engine.steps.{step.kind}")
+    return context.rebase(tip)
 
 
 def _run(context: Context, steps: tuple[Step, ...]) -> None:
@@ -228,19 +216,19 @@ def _run(context: Context, steps: tuple[Step, ...]) -> None:
         _gate(context, step.name)
     elif any(isinstance(other, CommandStep) and other.secrets for other in steps):
         # The gate would come too late to keep a secret from a protected script that was changed.
-        check_protected(context.repo, context.session.state)
-    runner = _runner_of(step)
+        check_protected(context.repo, context.state)
+    executor = executor_of(step)
     try:
-        if steps[1:]:
-            runner.run_together(context, steps)
+        if executor.run_together and len(steps) > 1:
+            executor.run_together(context, steps)
         else:
-            runner.run(context, step)
+            executor.run(context, step)
     except (errors.StepFailed, errors.LimitExceeded) as error:
         context.fail(step, error)
 
 
 def _require_secrets(context: Context, step: Step) -> None:
-    """Stop the run where it is if the step lacks one. That fails nothing, and hides no doubt."""
+    """Raise if the step lacks a secret. The step does not fail, and a doubt stays in view."""
     listed = step.secrets if isinstance(step, CommandStep) else ()
     if not (missing := ", ".join(name for name in listed if not os.environ.get(name))):
         return
@@ -254,7 +242,7 @@ def _require_secrets(context: Context, step: Step) -> None:
 
 
 def _gate(context: Context, before: str | None) -> None:
-    check_gate(context.repo, context.session.remote, context.trust, context.session.state, before)
+    check_gate(context.repo, context.session.remote, context.trust, context.state, before)
 
 
 def _record_stop(context: Context, error: BaseException) -> None:
@@ -274,7 +262,7 @@ def _record_stop(context: Context, error: BaseException) -> None:
 
 
 def _stopped_effects(context: Context) -> list[Fact]:
-    """Record that their processes are gone, since a probe on another machine cannot see that."""
+    """Return an event for each effect whose processes are gone. Other machines cannot see that."""
     return [
         EffectExited(step.name, "it was stopped")
         for step in context.plan.steps_of(CommandStep)
@@ -284,14 +272,14 @@ def _stopped_effects(context: Context) -> list[Fact]:
     ]
 
 
-def is_due_for_a_check(head: Head) -> bool:
-    """Whether the work that was told of the conflict is over."""
+def _is_conflict_work_over(head: Head) -> bool:
+    """Return whether there is a conflict, and each step that was told of it has finished."""
     return bool(head.work.conflict) and not (
         head.work.question or any(map(head.has_conflict_for, head.steps))
     )
 
 
-def check_conflict(context: Context) -> None:
+def _check_conflict(context: Context) -> None:
     """Record that the conflict is settled, or else fail the run, with its work kept."""
     session, head = context.session, context.head
     assert head.work.conflict is not None

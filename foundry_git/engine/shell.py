@@ -35,7 +35,7 @@ Role = Literal["run", "probe", "setup", "teardown"]
 
 
 class Shell:
-    """For one attempt of one step."""
+    """Starts the commands of one attempt of one step."""
 
     def __init__(
         self, context: Context, step: CommandStep, number: int, workspace: Workspace
@@ -57,7 +57,7 @@ class Shell:
         return self._run(supervisors, command, role, stdin, output, timeout_s)
 
     def tear_down(self) -> None:
-        """If the workspace is owed that. It needs no lease, so it follows a cancel too."""
+        """Run the teardown if one is due. It needs no lease, so it follows a cancel too."""
         context, workspace, said = self._context, self._workspace, bytearray()
         if not workspace.teardown_mark.exists():
             return

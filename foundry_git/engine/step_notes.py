@@ -40,7 +40,7 @@ class Notes:
         return os.fsencode(_BRIEFING.format(**shown))
 
     def take(self, what: Literal["QUESTION", "MESSAGE"]) -> str | None:
-        """The file's text, if the step wrote any. The file is removed."""
+        """Remove the file, and return its text if the step wrote any."""
         path = self._paths[what]
         if not os.path.lexists(path):
             return None
@@ -59,6 +59,6 @@ class Notes:
 
 
 def notes_in(attempt: Attempt) -> list[str]:
-    """The names of those that are in the workspace itself."""
+    """Name the question and message files that are in the workspace itself."""
     paths = (attempt.variables.get(what) for what in _NAMES)
     return [p.name for p in paths if isinstance(p, Path) and p.parent == attempt.workspace.path]

@@ -112,7 +112,7 @@ def _watch(
 
 
 def _lease_is_lost(path: bytes, expires: bool) -> bool:
-    """A successor writes "fenced" in the lease's file; a shared lease expires at its time."""
+    """Return whether a successor wrote "fenced" in the file, or a shared lease has expired."""
     if not path:  # the command needs none
         return False
     try:
@@ -157,7 +157,7 @@ def _end_tree(group: int) -> bool:
 
 
 def _signal(target: int, number: int) -> bool:
-    """Whether anything was there to take it."""
+    """Send the signal, and return whether any process was there to take it."""
     try:
         os.kill(target, number)
     except (ProcessLookupError, PermissionError):
@@ -173,7 +173,7 @@ class Process:
 
 
 def processes() -> list[Process]:
-    """Every process on Linux; elsewhere, none."""
+    """List every process on Linux; elsewhere, none."""
     found = []
     for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else []):
         try:

@@ -39,7 +39,7 @@ class Supervisors:
     """A controller's supervisors. One serves command after command; parallel tests add more."""
 
     def __init__(self, session: Session, *, is_leased: bool = True) -> None:
-        """Commands that are not leased go on after a takeover or a cancel, and delay neither."""
+        """Without `is_leased`, commands go on after a takeover or a cancel, and delay neither."""
         self._session, self._is_leased, self._guard = session, is_leased, threading.Lock()
         self._all: dict[socket.socket, subprocess.Popen[bytes]] = {}
         self._idle: list[socket.socket] = []

@@ -16,7 +16,7 @@ from foundry_git.store.pins import pin
 
 
 def make_candidate(session: Session, tree: Oid, base: Oid, wording: Wording | None = None) -> Oid:
-    """By default, it keeps the message and the author of the candidate before it."""
+    """Commit `tree` on `base`, by default with the last candidate's message and author."""
     head = session.head
     wording = wording or wording_of(session.repo, session.state)
     return write_candidate(session.repo, head.id, head.plan_digest, tree, base, wording)
@@ -25,7 +25,7 @@ def make_candidate(session: Session, tree: Oid, base: Oid, wording: Wording | No
 def write_candidate(
     repo: Repo, run_id: str, plan_digest: Digest, tree: Oid, base: Oid, wording: Wording
 ) -> Oid:
-    """A pinned commit of `tree` on `base`; the base itself if there is no change."""
+    """Write and pin a commit of `tree` on `base`. Return the base if there is no change."""
     if tree == repo.objects.commit(base).tree:
         return base
     message = with_claim(wording.message, run_id, plan_digest)
@@ -37,7 +37,7 @@ def write_candidate(
 
 
 def wording_of(repo: Repo, state: State) -> Wording:
-    """That of the candidate; before there is one, a person's message or else the story."""
+    """Return the candidate's wording; before there is one, a person's message or the story."""
     head = state.head
     if head.candidate == head.base:
         return Wording(head.work.message or story_message(read_story(repo, state)))

@@ -49,7 +49,7 @@ def move_branch(
 
 
 def finish_move(repo: Repo, ref: str, *, old: Oid | None, new: Oid) -> None:
-    """After a crash in `move_branch`: bring the checkouts to wherever the ref is."""
+    """Bring the checkouts to wherever the ref is, after a crash in `move_branch`."""
     with _one_at_a_time(repo) as lock:
         for checkout in _checkouts(repo, ref, lock, all_if_at=new):
             if checkout.finish_interrupted(repo) or not old or repo.refs.read(ref) != new:
@@ -64,7 +64,7 @@ def _one_at_a_time(repo: Repo) -> AbstractContextManager[int]:
 
 
 def _checkouts(repo: Repo, ref: str, lock: int, *, all_if_at: Oid | None) -> list["_Checkout"]:
-    """If the ref is at `all_if_at` its checkouts have to follow, so none may be missing."""
+    """Return the ref's checkouts. If it is at `all_if_at` they must follow, so none may be lost."""
     places, refusal = find_checkouts(repo, ref)
     if refusal and repo.refs.read(ref) == all_if_at:
         raise refusal
@@ -114,7 +114,7 @@ class _Checkout:
             self._unlock()
 
     def is_behind(self, old: Oid, new: Oid) -> bool:
-        """Whether the index is still at `old` in every file that the move changes."""
+        """Return whether the index is still at `old` in every file that the move changes."""
         git = self._users
         moved = {one.path for one in changes_between(git, old, new)}
         staged = (
@@ -136,7 +136,7 @@ class _Checkout:
                     "have its owner open it to you, or resume the run as that user",
                 )
         ignored_files.refuse_to_overwrite(self._users, changes, "move those aside")
-        if self._index.exists() and is_plain(repo, self._users, self._dir, old, changes):
+        if self._index.exists() and _is_plain(repo, self._users, self._dir, old, changes):
             self._copy_index()
             with suppress(StoreIo):  # `read-tree` says why
                 small_move.stage(self._git, changes)
@@ -149,7 +149,7 @@ class _Checkout:
 
     def follow(self, old: Oid, new: Oid) -> None:
         changes, self._staged = self._staged, None
-        if changes is not None and is_untouched(self._users, changes):
+        if changes is not None and _is_untouched(self._users, changes):
             small_move.write(self._git, changes)
         else:
             if changes is not None:  # a file was edited since the rehearsal
@@ -205,28 +205,24 @@ class _Checkout:
         if self._index.exists():
             shutil.copy2(self._index, self._draft)  # Git compares the index's time with files'
 
-    def _changed(self, old: Oid, new: Oid) -> list[str]:
-        return [one.path for one in changes_between(self._git, old, new) if one.new_mode]
-
     def _drop_half_written(self, old: Oid, new: Oid) -> None:
         """Remove files that hold the new content or the start of it; Git takes them for edits."""
         behind = {one.path for one in index_changes(self._git, new, "--cached")}
+        changes = changes_between(self._git, old, new)
+        written = (one.path for one in changes if one.new_mode)
         # Behind a link that the move has yet to replace, a file is not this checkout's.
-        paths = [
-            p for p in self._changed(old, new) if p in behind and files.is_direct(self.path, p)
-        ]
+        paths = [p for p in written if p in behind and files.is_direct(self.path, p)]
         ours = {path for path in paths if self._is_half_written(path, new)}
         doubtful = [p for p in paths if p not in ours and (self.path / p).is_file()]
-        moved = (one.path for one in changes_between(self._git, old, new))
-        if doubtful and any(Path(path).name == ".gitattributes" for path in moved):
+        moved = {Path(one.path) for one in changes}
+        if doubtful and any(path.name == ".gitattributes" for path in moved):
             ours.update(self._half_written_by_new_attributes(doubtful, new))
         for path in ours:
             (self.path / path).unlink()
         # An empty folder where the index still has a file counts as an edit too.
-        gone = set(map(Path, moved))
         folders = {folder for path in paths for folder in (Path(path), *Path(path).parents)}
         for folder in sorted(folders, reverse=True):
-            if not gone.isdisjoint((folder, *folder.parents)):
+            if not moved.isdisjoint((folder, *folder.parents)):
                 with suppress(OSError):
                     (self.path / folder).rmdir()
 
@@ -239,7 +235,7 @@ class _Checkout:
         )
 
     def _half_written_by_new_attributes(self, paths: list[str], new: Oid) -> list[str]:
-        """Git converts files by the attributes of `new`, which the checkout may not have yet."""
+        """Find half-written files as converted by the attributes of `new`, not the checkout's."""
         scratch = self._dir / "foundry-expected"
         tree = scratch / "tree"
         files.remove_tree(scratch)
@@ -270,7 +266,7 @@ class _Checkout:
 
 
 def _nearest(folder: Path) -> Path:
-    """It, or the first one above it that exists and is no link."""
+    """Return that folder, or the first one above it that exists and is no link."""
     there = (one for one in (folder, *folder.parents) if os.path.isdir(one))
     return next(one for one in there if os.path.realpath(one) == str(one))
 
@@ -280,13 +276,11 @@ def _is_start_of(path: Path, chunks: Iterable[bytes]) -> bool:
         return all(chunk.startswith(file.read(len(chunk))) for chunk in chunks) and not file.read(1)
 
 
-# Telling when a user's checkout can follow its branch by a small move, with nothing to lose.
-#
-# Any doubt means no. Then `git read-tree` looks at every file, and has the last word.
+def _is_plain(repo: Repo, git: Git, git_dir: Path, old: Oid, changes: list[PathChange]) -> bool:
+    """Return whether the move changes a few ordinary files that the user has left alone.
 
-
-def is_plain(repo: Repo, git: Git, git_dir: Path, old: Oid, changes: list[PathChange]) -> bool:
-    """Whether the move changes a few ordinary files, and the user has done nothing to those."""
+    Any doubt means no. `git read-tree` then looks at every file, and decides.
+    """
     if not (changes and is_small(repo, changes)) or (git_dir / "info/sparse-checkout").exists():
         return False
     if any(GITLINK in (one.old_mode, one.new_mode) for one in changes):
@@ -304,11 +298,11 @@ def is_plain(repo: Repo, git: Git, git_dir: Path, old: Oid, changes: list[PathCh
         for path in (Path(one.path) for one in staged)
     ):
         return False
-    return all(one.status != "U" for one in staged) and is_untouched(git, changes)
+    return all(one.status != "U" for one in staged) and _is_untouched(git, changes)
 
 
-def is_untouched(git: Git, changes: list[PathChange]) -> bool:
-    """Whether the files to replace are as the index has them, and the new ones have room."""
+def _is_untouched(git: Git, changes: list[PathChange]) -> bool:
+    """Return whether the files to replace match the index, and the new ones have room."""
     for folder in (git.cwd / name for name in _folders(changes)):
         if os.path.lexists(folder) and (folder.is_symlink() or not folder.is_dir()):
             return False
@@ -323,5 +317,5 @@ def _folders(changes: list[PathChange]) -> set[Path]:
 
 
 def _attributes(changes: list[PathChange]) -> set[Path]:
-    """The files that say how the changed ones are written."""
+    """Return the files that say how the changed ones are written."""
     return {folder / ".gitattributes" for folder in _folders(changes)}

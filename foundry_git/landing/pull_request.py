@@ -12,7 +12,7 @@ from foundry_git.sharing.branches import Branch
 
 
 def find_merge(repo: Repo, remote: Remote | None, state: State) -> Oid | None:
-    """The earliest commit on the `mergedInto` branch's own line that holds the change."""
+    """Return the earliest commit on the `mergedInto` branch's own line that holds the change."""
     head, step = state.head, land_step(state.plan)
     assert step and step.merged_into
     branch = Branch(repo, remote, step.merged_into)
@@ -37,7 +37,7 @@ def find_merge(repo: Repo, remote: Remote | None, state: State) -> Oid | None:
 
 
 def check_not_merged(repo: Repo, remote: Remote | None, state: State) -> None:
-    """Call this before the candidate of a run changes."""
+    """Raise if the run's pull request is merged. Call this before its candidate changes."""
     if has_open_pull_request(state) and (merged := find_merge(repo, remote, state)):
         raise Usage(
             f"the change of run {state.head.id} is merged as {short(merged)}, so its candidate "

@@ -7,6 +7,7 @@ from foundry_git.base.ids import Oid, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of, storable
 from foundry_git.git.merge import Replayed
+from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.landing.candidate_commit import make_candidate
 from foundry_git.landing.own_change import own_change
@@ -39,13 +40,19 @@ from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.session import Session
 from foundry_git.store.events import Fact
 
+PATHS_SHOWN = 100
+
+
+def target_of(repo: Repo, remote: Remote | None, plan: Plan) -> Branch:
+    return Branch(repo, remote, target_branch(plan) or "")
+
 
 def rebase_run(session: Session, trust: Trust, reporter: Reporter, tip: Oid | None = None) -> bool:
     """Move the base to the target's tip, which may just have been read. False if it is there."""
     repo, state, head = session.repo, session.state, session.head
     if refusal := rebase_refusal(state):
         raise refusal
-    branch = Branch(repo, session.remote, target_branch(state.plan) or "")
+    branch = target_of(repo, session.remote, state.plan)
     tip = tip or branch.tip()
     if tip == head.base and not (head.waits.prediction or head.waits.parent):
         return False
@@ -93,7 +100,7 @@ def move_base(session: Session, reporter: Reporter, base: Oid, then: Sequence[Fa
 
 
 def recheck_plan(repo: Repo, state: State, branch: Branch, base: Oid) -> list[Fact]:
-    """What must be recorded for the run to verify on `base`. Raises if nothing can make it."""
+    """Return the events that the run needs to verify on `base`. Raise if none would do."""
     plan = state.plan
     assert plan.profile is not None
     if branch.holds(state.plan_base, base) and (
@@ -113,9 +120,6 @@ def warn_of_other_trees(state: State, reporter: Reporter) -> None:
                 f"step {step.name!r} was done for tree {tree}. "
                 "It is not done again, and is no evidence for the new tree"
             )
-
-
-PATHS_SHOWN = 100
 
 
 def conflict_facts(

@@ -1,4 +1,8 @@
-"""Which work steps a run goes back to: those that changed some paths, and those that build."""
+"""Which work steps a run goes back to: those that changed some paths, and those that build.
+
+A profile does not say which work steps build from the candidate and which write the change. A build
+must be done again for each tree that is shipped, while an agent must not be called for nothing.
+"""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -6,7 +10,7 @@ from itertools import takewhile
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head, ReturnReason
 from foundry_git.plan.kinds.checkpoint import Checkpoint
-from foundry_git.plan.kinds.land import land_step
+from foundry_git.plan.kinds.land import outside_steps_but_landing
 from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import Work, WorkAsked, WorkFinished, WorkReturned, WorkSkipped
@@ -20,7 +24,7 @@ ChangedPaths = dict[str, set[str]]
 
 
 def paths_by_work_step(runs: Runs, run_id: str) -> ChangedPaths:
-    """The paths that each work step has changed, in all its attempts."""
+    """Return the paths that each work step has changed, in all its attempts."""
     changed: ChangedPaths = {}
     before = None
     for event, state in FOLD.history(run_id, runs.ledger.lines(run_id)):
@@ -34,26 +38,20 @@ def paths_by_work_step(runs: Runs, run_id: str) -> ChangedPaths:
 
 
 def steps_to_tell(plan: Plan, changed: ChangedPaths, paths: Sequence[str]) -> list[str]:
-    """The work steps that changed `paths`. A person, or the target's rename, may have made them."""
+    """Return the work steps that changed `paths`, or else the one most likely to mend them."""
     work = [step.name for step in plan.steps_of(Work)]
-    repairs = [step.repair for step in plan.steps_of(Test) if step.repair in work]
+    if authors := [name for name in work if not changed.get(name, set()).isdisjoint(paths)]:
+        return authors
+    # A person, or a rename on the target, made those paths. Tell the likeliest agent.
     builds = likely_builds(plan)
-    main_work = [s.name for s in plan.steps_of(Work) if not (s.allow_empty or s.name in builds)][
-        -1:
-    ]
-    fallbacks = [
-        *(name for name in work if name in changed),
-        *filter(None, repairs),
-        *main_work,
-        *work,
-    ]
-    return [name for name in work if not changed.get(name, set()).isdisjoint(paths)] or fallbacks[
-        :1
-    ]
+    have_changed = [name for name in work if name in changed]
+    repairs = [step.repair for step in plan.steps_of(Test) if step.repair]
+    agents = [s.name for s in plan.steps_of(Work) if not (s.allow_empty or s.name in builds)]
+    return (have_changed or repairs or agents[-1:] or work)[:1]
 
 
 def returning(plan: Plan, told: Sequence[str], reason: ReturnReason, feedback: str) -> list[Fact]:
-    """`told` get the feedback, and all work after the first of them is repeated."""
+    """Return the events that give `told` the feedback, and repeat all work after the first."""
     if not told:
         return []
     later = tuple(s.name for s in plan.after(told[0]) if s.changes_candidate and s.name not in told)
@@ -61,14 +59,8 @@ def returning(plan: Plan, told: Sequence[str], reason: ReturnReason, feedback: s
     return [*repeated, WorkReturned(tuple(told), reason, feedback)]
 
 
-# Telling the work steps that build from the candidate from those that write the change.
-#
-# A profile does not say which is which. A build must be done again for each tree that is shipped,
-# and an agent must not be called for nothing.
-
-
 def builds_in(runs: Runs, state: State, *, to_ship_again: bool = False) -> tuple[str, ...]:
-    """The work steps that changed no file, and built from the candidate what is yet to go out.
+    """Name the work steps that changed no file, and built what is yet to be shipped.
 
     One that comes before the change itself, as a plan does, is no build.
     """
@@ -96,12 +88,12 @@ def builds_to_repeat(runs: Runs, state: State) -> list[Fact]:
 
 
 def to_go_out(plan: Plan, head: Head | None) -> list[Step]:
-    outside = (step for step in plan.steps if step.acts_outside and step != land_step(plan))
+    outside = outside_steps_but_landing(plan)
     return [step for step in outside if not (head and head.has_succeeded(step.name))]
 
 
 def likely_builds(plan: Plan) -> set[str]:
-    """Before they have run: the work steps that something may ship from, and that are no agent.
+    """Guess from the plan which work steps are builds, and not agents.
 
     An agent is the first work step, one that has a prompt or a briefing, or one that repairs.
     """

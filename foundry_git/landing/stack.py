@@ -1,6 +1,7 @@
 """Keeping a run on the candidate of the run that it builds on, until that one has landed."""
 
 from contextlib import suppress
+from typing import get_args
 
 from foundry_git.base.errors import (
     GateFailed,
@@ -13,12 +14,11 @@ from foundry_git.base.errors import (
 from foundry_git.base.ids import Oid, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import Remote
-from foundry_git.landing.rebase import move_base, rebase_run
+from foundry_git.landing.rebase import move_base, rebase_run, target_of
 from foundry_git.lineage.gate import check_gate
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan.candidate import reopening
 from foundry_git.plan.head import Head, Parent, ParentStage
-from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.schedule import resume_command
 from foundry_git.plan.stack import (
     RunStacked,
@@ -50,7 +50,7 @@ def follow_parent(
     head = state.head
     assert head.waits.parent is not None
     parent = find_parent(session.runs, session.remote, head.waits.parent.run)
-    target = Branch(repo, session.remote, target_branch(state.plan) or "")
+    target = target_of(repo, session.remote, state.plan)
     if parent and is_on_its_target(parent):
         if target.holds(parent.head.candidate, tip := target.tip()):
             return rebase_run(session, trust, reporter, tip)
@@ -70,7 +70,7 @@ def follow_parent(
 
 
 def has_parent_moved(runs: Runs, trust: Trust, remote: Remote | None, state: State) -> bool:
-    """Whether `follow_parent` has anything to do. This takes no lease."""
+    """Return whether `follow_parent` has anything to do. This takes no lease."""
     head = state.head
     parent = head.waits.parent and find_parent(runs, remote, head.waits.parent.run)
     if not parent or is_on_its_target(parent) or not parent.head.can_go_on:
@@ -83,7 +83,7 @@ def _is_known(stacked: RunStacked, head: Head) -> bool:
 
 
 def find_parent(runs: Runs, remote: Remote | None, run_id: str) -> State | None:
-    """That run, or the fork that has replaced it."""
+    """Return that run, or the fork that has replaced it."""
     parent = read_other_run(runs, remote, run_id)
     if parent is None or parent.head.can_go_on or is_on_its_target(parent):
         return parent
@@ -94,14 +94,14 @@ def find_parent(runs: Runs, remote: Remote | None, run_id: str) -> State | None:
 def stacked_on(
     runs: Runs, trust: Trust, remote: Remote | None, parent: State, base: Oid
 ) -> RunStacked:
-    """The event for a run on `parent`. It keeps its `base` while that one is at work."""
+    """Return the event that puts a run on `parent`. It keeps `base` while the parent works."""
     stage = _stage(runs, trust, remote, parent)
     base = base if stage == "working" else parent.head.candidate
     return RunStacked(parent.head.id, stage, base, runs.repo.objects.commit(base).tree)
 
 
 def _stage(runs: Runs, trust: Trust, remote: Remote | None, parent: State) -> ParentStage:
-    """That of the whole stack below, from its evidence. Raises unless each run is trusted."""
+    """Return the earliest stage in the stack below, by evidence. Raise if a run is untrusted."""
     stages, state = {stage_of(parent)}, parent
     for _ in range(MOST_STACKED - 1):  # the run on top counts too
         trust.check(state, ())
@@ -121,9 +121,7 @@ def _stage(runs: Runs, trust: Trust, remote: Remote | None, parent: State) -> Pa
     else:
         hint = Hint("land some of them first", "git foundry land")
         raise LimitExceeded(f"a stack holds at most {MOST_STACKED} runs", hint)
-    return (
-        "working" if "working" in stages else "unapproved" if "unapproved" in stages else "approved"
-    )
+    return min(stages, key=get_args(ParentStage).index)
 
 
 def _gone(runs: Runs, state: State, parent: State | None, target: Branch) -> RefConflict:
@@ -140,7 +138,7 @@ def _gone(runs: Runs, state: State, parent: State | None, target: Branch) -> Ref
 
 
 def read_other_run(runs: Runs, remote: Remote | None, run_id: str) -> State | None:
-    """It is fetched first, unless it is this clone's alone or can no longer change."""
+    """Return another run with its own candidate, fetched first if it may have changed."""
     state = runs.find(run_id)
     if state and state.head.remote:
         remote = deciding_remote(runs.repo, state.head, None)

@@ -7,7 +7,7 @@ from foundry_git.base.ids import Oid
 from foundry_git.plan.events import RunReopened
 from foundry_git.plan.head import Conflict, Feedback, Head, fork_command
 from foundry_git.plan.key_checks import Place
-from foundry_git.plan.kinds.checkpoint import Checkpoint, change_checkpoints
+from foundry_git.plan.kinds.checkpoint import Checkpoint, change_checkpoints, reviews_before_landing
 from foundry_git.plan.kinds.land import (
     Land,
     LandingReopened,
@@ -33,7 +33,7 @@ class RunRebased(PlanFact, frozen=True):
 
     def apply(self, state: State, event: Event) -> None:
         head = state.head
-        require(not head.is_fixed and not state.plan.is_external, "the base is fixed by now")
+        state.require_movable_base()
         # Otherwise a pushed event could put any code under a profile that only tests and releases.
         require(
             head.candidate != head.base or self.candidate == self.base, "only work makes a change"
@@ -58,7 +58,7 @@ class BaseReplaced(PlanFact, frozen=True):
 
     def apply(self, state: State, event: Event) -> None:
         head = state.head
-        require(not head.is_fixed and not state.plan.is_external, "the base is fixed by now")
+        state.require_movable_base()
         was_empty, is_empty = head.candidate == head.base, self.candidate == self.base
         require(was_empty == is_empty, "only work makes a change")
         if head.waits.prediction:
@@ -157,7 +157,7 @@ class ConflictSettled(PlanFact, frozen=True):
 
 
 def takes_a_change(plan: Plan) -> bool:
-    """Whether a person may set the candidate.
+    """Return whether a person may set the candidate.
 
     Otherwise a release profile would ship any branch, and one of tests alone would verify any.
     """
@@ -166,9 +166,10 @@ def takes_a_change(plan: Plan) -> bool:
 
 
 def check_takes_a_change(plan: Plan, *, is_own_work: bool) -> None:
-    """`is_own_work`: the change began in a work step of this profile, and not with a person.
+    """Raise unless the plan may start from an existing change.
 
-    A release profile may have a work step too, for its build.
+    `is_own_work` says that the change began in a work step of this profile, and not with a person.
+    Having a work step is not enough, since a release profile may have one for its build.
     """
     first_outside = next((step for step in plan.steps if step.acts_outside), None)
     is_reviewed = change_checkpoints(plan, before=first_outside.name if first_outside else None)
@@ -184,8 +185,7 @@ def check_takes_a_change(plan: Plan, *, is_own_work: bool) -> None:
 def check_profile_changes(plan: Plan, place: Place) -> None:
     if plan.allow_profile_changes is not True:
         return
-    land = land_step(plan)
-    reviewed = land and change_checkpoints(plan, before=land.name)
+    reviewed = land_step(plan) and reviews_before_landing(plan)
     if not reviewed or any(step.changes_candidate for step in plan.steps):
         raise place.at("allowProfileChanges").invalid(
             "it is only for a profile with no work step, and a checkpoint before its land step",
@@ -194,7 +194,7 @@ def check_profile_changes(plan: Plan, place: Place) -> None:
 
 
 def edit_refusal(state: State) -> FoundryError | None:
-    """Why the run's candidate cannot be changed now, if it cannot."""
+    """Return the reason why the run's candidate cannot be changed now, if there is one."""
     head = state.head
     if state.plan.is_external:
         return Usage(
@@ -213,7 +213,7 @@ def edit_refusal(state: State) -> FoundryError | None:
 
 
 def for_other_trees(state: State) -> list[Step]:
-    """The outside steps, and the outputs that they are given, that were made for another tree."""
+    """Return the outside steps, and those with outputs for them, that ran for another tree."""
     plan, head = state.plan, state.head
     takers = outside_steps_but_landing(plan)
     given = {
@@ -226,7 +226,7 @@ def for_other_trees(state: State) -> list[Step]:
 
 
 def revisions_for(head: Head, tree: Oid | None) -> list[RevisionLink]:
-    """What the run has published from exactly that tree."""
+    """Return what the run has published from exactly that tree."""
     return [
         done.revision for done in head.steps.values() if done.revision and done.made_for == tree
     ]
@@ -241,7 +241,7 @@ def profile_changed(state: State, why: str) -> ProfileChanged:
 
 
 def rebase_refusal(state: State) -> FoundryError | None:
-    """Why the run cannot be rebased now, if it cannot."""
+    """Return the reason why the run cannot be rebased now, if there is one."""
     head = state.head
     if not head.can_go_on:
         return ended(head)
@@ -257,7 +257,7 @@ def rebase_refusal(state: State) -> FoundryError | None:
 
 
 def reopening(state: State) -> list[Fact]:
-    """What must be recorded before the candidate of a failed or a pushed run may change."""
+    """Return the events that let the candidate of a failed or a pushed run change again."""
     facts: list[Fact] = [RunReopened()] if state.head.outcome else []
     if has_open_pull_request(state) and (land := land_step(state.plan)):
         facts.append(LandingReopened(land.name))

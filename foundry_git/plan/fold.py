@@ -38,7 +38,7 @@ from foundry_git.store.fold import Fold
 
 
 def step_request_digest(head: Head, step: Step) -> Digest:
-    """The request digest under which an outside step is reserved."""
+    """Return the request digest under which an outside step is reserved."""
     return digest_of(codec.encode([head.plan_digest, step.name, head.tree]))
 
 
@@ -73,7 +73,7 @@ def plan_of(fact: RunSealed) -> Plan:
 
 
 def check_plan(plan: Plan) -> None:
-    """What the rules of events take for granted."""
+    """Refuse a plan that breaks what the rules of events take for granted."""
     require(len(plan.steps) <= limits.STEPS, "its plan has too many steps")
     require(not (plan.is_external and plan.steps), "a plan without a profile has no steps")
     codec.check_plain(plan.custom, "its plan")
@@ -103,7 +103,7 @@ class PlanFold(Fold[Head, State]):
 
     def after(self, state: State, fact: Fact) -> None:
         if state.head.format < 3:
-            _read_disguised(state, fact)
+            _read_older_format(state, fact)
         if not state.plan.is_external:
             _move_steps(state, fact)
 
@@ -111,7 +111,7 @@ class PlanFold(Fold[Head, State]):
 FOLD = PlanFold(PlanFact.__subclasses__())
 
 
-def _read_disguised(state: State, fact: Fact) -> None:
+def _read_older_format(state: State, fact: Fact) -> None:
     """Read the three facts that formats 1 and 2 stored as other events."""
     match fact:
         case LeaseAcquired():  # one that never ends stands for `run.moved`

@@ -16,7 +16,7 @@ StepStatus = Literal["pending", "running", "interrupted", "waiting", "succeeded"
 
 
 ReturnReason = Literal["conflict", "protected", "reply", "repeat"]
-#: How far the run that another builds on has come.
+#: How far the run that another builds on has come, from the earliest stage.
 ParentStage = Literal["working", "unapproved", "approved"]
 
 
@@ -49,7 +49,7 @@ class Feedback(Struct):
 
 
 class Signature(Struct, frozen=True):
-    """One of several that a checkpoint needs."""
+    """One of the several signatures that a checkpoint needs."""
 
     signer: str  # the principal, as the signer's own clone found it. The gate finds it again
     by: str
@@ -117,7 +117,7 @@ class Parent(Struct, frozen=True):
 
 
 class Prediction(Struct, frozen=True):
-    """While a run is tested ahead on another's candidate: all that it had before."""
+    """The run's own base, candidate and evidence, set aside while it is tested ahead."""
 
     base: Oid
     candidate: Oid
@@ -251,19 +251,19 @@ class Head(CoreHead, kw_only=True):
 
     @property
     def can_go_on(self) -> bool:
-        """Whether it has not ended for good. A failed run can be resumed."""
+        """Return whether the run can still be driven. A failed run can be resumed."""
         return self.outcome in (None, "failed")
 
     @property
     def is_fixed(self) -> bool:
-        """Whether the candidate has gone out into the world, or may have."""
+        """Return whether the candidate must stay as it is, since outside work may have used it."""
         return self.landed or bool(self.reserved)
 
     def has_succeeded(self, step: str) -> bool:
         return self.steps[step].status == "succeeded"
 
     def has_conflict_for(self, step: str) -> bool:
-        """Whether that step has yet to answer the open conflict."""
+        """Return whether that step has yet to settle the open conflict."""
         return bool(self.work.conflict) and any(
             f.reason == "conflict" for f in self.steps[step].feedback
         )

@@ -15,7 +15,7 @@ class Isolated(Record, frozen=True):
 
 
 def isolated_steps(state: State) -> list[Isolated]:
-    """Those that have run in this run. Work that a person or another run did is not among them."""
+    """List the steps that ran in this run, and not those that a person or another run did."""
     plan, steps = state.plan, state.head.steps
     return [
         # A plan from before format 3 that names no isolation may have run without any.
@@ -28,10 +28,12 @@ def isolated_steps(state: State) -> list[Isolated]:
 
 
 def isolation_text(steps: Sequence[Isolated]) -> str:
-    """Such as "sandbox for work, test (no network); none for ship". Empty if none was isolated."""
+    """Describe them, as in "sandbox for work; none for ship". Empty if none was isolated."""
     names: dict[str, list[str]] = {}
     for one in steps:
-        names.setdefault(one.isolation, []).append(one.step + " (no network)" * (not one.network))
+        names.setdefault(one.isolation, []).append(
+            one.step if one.network else f"{one.step} (no network)"
+        )
     if names.keys() <= {"none"}:
         return ""
     return "; ".join(f"{how} for {', '.join(these)}" for how, these in names.items())

@@ -11,7 +11,7 @@ from foundry_git.plan.params import PARAM_NAME, PLACEHOLDER
 
 
 def quoted(text: str) -> str:
-    """A user's text, short and harmless enough for a message."""
+    """Quote a user's text, cut short enough for a message."""
     return repr(text if len(text) <= 120 else text[:117] + "...")
 
 
@@ -55,7 +55,7 @@ def name(text: str, place: Place) -> str:
 
 
 def or_template(check: Callable[[str, Place], str]) -> Callable[[str, Place], str]:
-    """Text with a `{NAME}` in it is checked later, once the profile's parameters are known."""
+    """Put off `check` for text with a `{NAME}` in it, until the parameters are known."""
     return lambda text, place: text if PLACEHOLDER.search(text) else check(text, place)
 
 
@@ -94,7 +94,7 @@ def pattern(text: str, place: Place) -> str:
 
 
 def argument(text: str, place: Place) -> str:
-    """Text that is handed to a process."""
+    """Check text that is handed to a process."""
     if "\0" in text:
         raise place.invalid("holds a NUL character", "remove it; no command can be given one")
     limits.check_size(str(place), len(text.encode()), COMMAND_BYTES, "move the text into a file")
@@ -147,7 +147,7 @@ def duration(text: str, place: Place) -> str:
 
 
 def path(text: str, place: Place) -> str:
-    """A path below the repository's root, without './' or a final slash."""
+    """Check a path below the repository's root, and return it without './' or a final slash."""
     parts = _parts(text, place)
     if not parts:
         raise place.invalid(f"{quoted(text)} names no file or folder", "give a path, or remove it")

@@ -18,7 +18,7 @@ def checked(check: Callable[[str, Place], str], **schema: Any) -> Meta:
 
 
 def key(description: str, example: str = "") -> Meta:
-    """`example` is the key's value in TOML, for hints."""
+    """Describe a key. `example` is its value in TOML, for hints."""
     return Meta(description=description, extra={"example": example})
 
 
@@ -83,7 +83,7 @@ class StepKeys(Shape, frozen=True, kw_only=True, tag_field="kind"):
     ] = {}
 
     def sealed(self) -> dict[str, Any]:
-        """The fields of the step as a plan stores them."""
+        """Return the fields of the step as a plan stores them."""
         fields = sealed_fields(self) | {"kind": self.__struct_config__.tag}
         del fields["when"]
         return fields
@@ -97,7 +97,7 @@ class CommandKeys(StepKeys, frozen=True, kw_only=True):
 
 
 def sealed_fields(keys: Shape) -> dict[str, Any]:
-    """The keys that have a value, with durations in seconds."""
+    """Return the keys that have a value, with durations in seconds."""
     fields = {
         name: value for name, value in msgspec.structs.asdict(keys).items() if value is not None
     }
@@ -121,6 +121,6 @@ def check_backoff(backoff_s: float, retries: int, place: Place) -> None:
 
 
 def pause_before(retry: int, backoff_s: float) -> float:
-    """The seconds to wait before that retry, counted from 1. The first try, 0, does not wait."""
+    """Return the seconds to wait before that retry, counted from 1. The first try is 0."""
     doublings = min(retry - 1, MOST_RETRIES)
     return min(backoff_s * 2.0**doublings, _LONGEST_BACKOFF_S) if retry else 0.0

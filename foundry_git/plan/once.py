@@ -19,7 +19,7 @@ def is_once(plan: Plan) -> bool:
 
 
 def clean_key(key: object) -> str:
-    """One spelling for a key, whichever system it was typed or saved on."""
+    """Return the key in one spelling, whichever system it was typed or saved on."""
     if not isinstance(key, str):
         raise Usage(f"the key is a {type(key).__name__}, not text", "pass a str")
     if not key.strip():
@@ -28,7 +28,7 @@ def clean_key(key: object) -> str:
 
 
 def run_id_of(key: str) -> str:
-    """This may never change: a key that got another id would be done again."""
+    """Return the id of the key's run. If this ever changed, old keys would be done again."""
     words = "-".join(re.findall("[A-Za-z0-9]+", key)).lower()[:32].rstrip("-")
     digits = digest_of(key.encode()).removeprefix("blake3:")[:16]
     return "-".join(filter(None, ("once", words, digits)))

@@ -35,5 +35,5 @@ def variable_of(name: str) -> str:
 
 
 def assignments(values: Mapping[str, str]) -> list[str]:
-    """Each as it would be typed after --param. The text is not yet safe for a terminal."""
+    """Return each value as typed after --param. The text is not yet safe for a terminal."""
     return [f"{name}={shlex.quote(value)}" for name, value in sorted(values.items())]

@@ -46,29 +46,29 @@ class Plan(Record, frozen=True):
 
     @property
     def values(self) -> dict[str, str]:
-        """Of its parameters, by name."""
+        """Return the values of its parameters, by name."""
         return dict(self.params or {})
 
     @property
     def secrets(self) -> set[str]:
-        """The names of every step's secrets, even of a step that was left out."""
+        """Return the names of every step's secrets, even of a step that was left out."""
         declared = [step.secrets for step in self.steps_of(CommandStep)]
         declared += [step.secrets for step in self.left_out or ()]
         return {name for names in declared for name in names}
 
     def variables_for(self, step: CommandStep) -> dict[str, str]:
-        """The parameters and matrix values, as that step's commands get them."""
+        """Return the parameters and matrix values as variables for that step's commands."""
         return {variable_of(name): text for name, text in (self.values | step.own_values()).items()}
 
     def isolation_of(self, step: Step) -> Isolation:
-        """A step that exists to reach outside is never isolated."""
+        """Return the step's isolation. A step that acts outside is never isolated."""
         return "none" if step.acts_outside else self.isolation or "private"
 
     def step(self, name: str) -> Step | None:
         return next((step for step in self.steps if step.name == name), None)
 
     def before(self, name: str | None) -> tuple[Step, ...]:
-        """The steps before `name`; all of them for None, which stands for the run's end."""
+        """Return the steps before `name`; all of them for None, which stands for the run's end."""
         names = [step.name for step in self.steps]
         return self.steps if name is None else self.steps[: names.index(name)]
 

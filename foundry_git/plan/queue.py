@@ -43,7 +43,7 @@ class BasePredicted(PlanFact, frozen=True):
 
 
 class PredictionDropped(PlanFact, frozen=True):
-    """The fold has taken the run back to its own base before this is applied."""
+    """The run goes back to its own base. `PlanFold.before_progress` does that."""
 
     type = "prediction.dropped"
 
@@ -71,13 +71,13 @@ class HoldLifted(PlanFact, frozen=True):
 
 
 def queue_step(plan: Plan) -> Land | None:
-    """The land step, if it moves the target itself. A pull request is the forge's to queue."""
+    """Return the land step, unless it opens a pull request, which the forge queues."""
     land = land_step(plan)
     return land if land and not land.owns_branch else None
 
 
 def is_queued(state: State) -> bool:
-    """Whether its work was done and approved, so that only the moving target can set it back."""
+    """Return whether its work was done and approved, so that only a moved target sets it back."""
     plan, head = state.plan, state.without_prediction().head
     land = queue_step(plan)
     if land is None or head.outcome or head.request or head.work.question:
@@ -94,19 +94,22 @@ def is_queued(state: State) -> bool:
 
 
 def needs_repair(state: State) -> bool:
-    """Whether an agent or a person has to work on it. A build that is due again is no repair."""
+    """Return whether an agent or a person has to work on it. Building again is no repair."""
     head = state.head
     return bool(head.work.conflict) or any(done.feedback for done in head.steps.values())
 
 
 def queued_at(state: State) -> datetime:
-    """When it was approved; with no checkpoint, when it was sealed."""
+    """Return when it was approved, or when it was sealed if it has no checkpoint."""
     approvals = (done.approval or done.earlier_approval for done in state.head.steps.values())
     return max((one.time for one in approvals if one), default=state.head.created_at)
 
 
 def in_landing_order(states: list[State]) -> list[State]:
-    """Those that have begun to land, then by approval. None comes before a run that it follows."""
+    """Sort runs for landing: those that have begun to land, then by the time of approval.
+
+    No run comes before one that it builds on or landed after.
+    """
     by_id = {state.head.id: state for state in states}
     ordered: dict[str, State] = {}
     for state in sorted(
@@ -122,6 +125,6 @@ def in_landing_order(states: list[State]) -> list[State]:
 
 
 def steps_after_landing(plan: Plan) -> list[Step]:
-    """Those that act outside, and so must keep the order of the landings."""
+    """Return the outside steps after landing, which must keep the order of the landings."""
     land = land_step(plan)
     return [step for step in plan.after(land.name) if step.acts_outside] if land else []

@@ -20,7 +20,7 @@ class Action(NamedTuple):
 
 
 def next_action(plan: Plan, head: Head) -> Action:
-    """The first step that has not succeeded for the current candidate decides."""
+    """Return what the run does next: the first step that has not succeeded decides."""
     if head.outcome or plan.is_external:
         return Action("nothing")
     if head.problem:
@@ -50,7 +50,7 @@ def next_action(plan: Plan, head: Head) -> Action:
 
 
 def _is_held_back(head: Head, step: Step) -> bool:
-    """Whether the step must wait for another run."""
+    """Return whether the step must wait for another run."""
     if head.waits.prediction:
         return step.acts_outside or head.steps[step.name].status == "failed"
     if parent := head.waits.parent:
@@ -61,7 +61,7 @@ def _is_held_back(head: Head, step: Step) -> bool:
 
 
 def resume_command(state: State) -> str:
-    """The `resume` that would carry the run on, with the runner of the step that is due."""
+    """Return the `resume` that would carry the run on, with the runner of the next step."""
     plan, head = state.plan, state.head
     verb, steps = next_action(plan, head)
     if head.problem:
@@ -75,13 +75,13 @@ def runner_flag(runner: str) -> str:
 
 
 def next_gated(state: State) -> str | None:
-    """The first step still to come that the gate guards; None stands for the run's end."""
+    """Return the next step that the gate guards, or None for the run's end."""
     gated = (step.name for step in state.plan.steps if step.is_gated)
     return next((name for name in gated if not state.head.has_succeeded(name)), None)
 
 
 def gate_gap(state: State, before: str | None) -> str | None:
-    """What the events lack for the gate before a step (None: the run's end), if anything.
+    """Say what the events lack for the gate before a step (None: the run's end), if anything.
 
     This is the half of the gate that needs no repository. `lineage.gate` reads the evidence itself.
     """

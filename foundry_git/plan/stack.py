@@ -8,7 +8,7 @@ from foundry_git.base.errors import Hint, RefConflict, require
 from foundry_git.base.ids import Name, Oid
 from foundry_git.base.text import some_of
 from foundry_git.plan.head import Head, Parent, ParentStage
-from foundry_git.plan.kinds.checkpoint import change_checkpoints
+from foundry_git.plan.kinds.checkpoint import reviews_before_landing
 from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.schedule import gate_gap, has_work_left, next_action, resume_command
@@ -28,7 +28,7 @@ class RunStacked(PlanFact, frozen=True):
 
     def apply(self, state: State, event: Event) -> None:
         head = state.head
-        require(not head.is_fixed and not state.plan.is_external, "the base is fixed by now")
+        state.require_movable_base()
         require(self.run != head.id, "a run cannot build on itself")
         if event.token == 0 and head.candidate == head.base:
             head.base, head.candidate, head.tree = self.base, self.base, self.tree
@@ -38,7 +38,7 @@ class RunStacked(PlanFact, frozen=True):
 
 
 def is_on_its_target(state: State) -> bool:
-    """Whether it has landed; for a pull request, whether that is merged."""
+    """Return whether it has landed; for a pull request, whether that is merged."""
     land = land_step(state.plan)
     return state.head.landed and not (
         land and land.owns_branch and not state.head.has_succeeded(land.name)
@@ -46,7 +46,7 @@ def is_on_its_target(state: State) -> bool:
 
 
 def stage_of(state: State) -> ParentStage:
-    """How far a run that has not landed has come, for those that build on it."""
+    """Return how far a run that has not landed has come, for the runs that build on it."""
     plan, head = state.plan, state.head
     above = head.waits.parent.stage if head.waits.parent else "approved"
     if head.work.conflict or has_work_left(head, plan.steps) or above == "working":
@@ -55,15 +55,14 @@ def stage_of(state: State) -> ParentStage:
 
 
 def step_after_approval(plan: Plan) -> str | None:
-    """The first outside step that follows every approval which the change needs to land."""
-    land = land_step(plan)
-    reviews = change_checkpoints(plan, before=land.name if land else None)
+    """Return the first outside step after all the approvals that the change needs to land."""
+    reviews = reviews_before_landing(plan)
     later = plan.after(reviews[-1].name) if reviews else plan.steps
     return next((step.name for step in later if step.acts_outside), None)
 
 
 def awaited_run(state: State) -> str:
-    """In words: what a run whose next action is "await-parent" is waiting for."""
+    """Say in words what a run whose next action is "await-parent" waits for."""
     head = state.head
     if head.landed:
         return f"run {head.waits.lands_after}, which landed before it, to end"
@@ -77,9 +76,9 @@ def awaited_run(state: State) -> str:
 
 
 def forks_in_its_place(every_fork: Iterable[Head], run_id: str) -> list[str]:
-    """Of the forks of an ended run, and theirs: one that has landed, or those that still may.
+    """Return the forks that replace an ended run: one that landed, or else all that still may.
 
-    `every_fork` comes the earliest first.
+    A fork that has ended is replaced by its own forks. `every_fork` comes the earliest first.
     """
     ended, forks = {run_id}, []
     for head in every_fork:
@@ -91,7 +90,7 @@ def forks_in_its_place(every_fork: Iterable[Head], run_id: str) -> list[str]:
 
 
 def parent_ended(state: State, parent: Head, forks: Sequence[str]) -> RefConflict:
-    """The error of a run whose parent will never land, and has no one fork in its place."""
+    """Make the error for a run whose parent will never land, and has no single fork to follow."""
     why, resume = f"has ended ({parent.outcome})", resume_command(state)
     hint = Hint("to bring its change back", f"git foundry fork {parent.id}; {resume}")
     if forks:

@@ -25,19 +25,22 @@ class State(CoreState[Head]):
 
     @property
     def plan_base(self) -> Oid:
-        """The commit of the target branch that the plan follows from."""
+        """Return the commit of the target branch that the plan follows from."""
         return self.head.landing.plan_base or self.plan.sealed_base
 
     def without_prediction(self) -> "State":
-        """The run as its own work left it, even if a queue was killed while testing it ahead."""
+        """Return the run with its own base and candidate, even while a queue tests it ahead."""
         if self.head.waits.prediction is None:
             return self
         head = self.head.copy()
         head.drop_prediction()
         return State(plan=self.plan, head=head)
 
+    def require_movable_base(self) -> None:
+        require(not self.head.is_fixed and not self.plan.is_external, "the base is fixed by now")
+
     def step(self, name: str, kind: type[S]) -> tuple[S, StepState]:
-        """The step that an event names, which must be of that kind."""
+        """Return the step that an event names, and its state. Raise unless it is of that kind."""
         step = self.plan.step(name)
         if not isinstance(step, kind):
             raise Integrity(f"the plan has no such step {name!r}", FSCK_HINT)

@@ -30,7 +30,11 @@ INSIDE_VARIABLE = "GIT_FOUNDRY_INSIDE"
 
 
 class Step(Record, frozen=True, omit_defaults=True):
-    """Defaults are left out of the stored plan, so they and the order of fields are the format."""
+    """One step of a plan.
+
+    A stored plan leaves out defaults, so the defaults and the order of fields are part of the
+    format.
+    """
 
     name: Name
     kind: str
@@ -51,11 +55,11 @@ class Step(Record, frozen=True, omit_defaults=True):
         """Refuse keys that make no sense together, or after the steps before it."""
 
     def started_from(self, branch: str | None, place: Place) -> Self:
-        """The step with the defaults that depend on the branch which the run starts from."""
+        """Fill in the defaults that depend on the branch which the run starts from."""
         return self
 
     def overlay_keys(self) -> tuple[str, ...]:
-        """The keys that an overlay may change."""
+        """Return the keys that an overlay may change."""
         return ()
 
     # Its rules
@@ -65,10 +69,10 @@ class Step(Record, frozen=True, omit_defaults=True):
         raise NotImplementedError
 
     def outputs_recorded(self, head: Head, earlier: str, later: Sequence["Step"]) -> None:
-        """The step `earlier` has finished, perhaps with other outputs than before."""
+        """React to the end of the step `earlier`, whose outputs may differ from before."""
 
     def gap(self, head: Head) -> str | None:
-        """Why the gate is not satisfied with this step, if it is not."""
+        """Say why the gate is not satisfied with this step, if it is not."""
         return None if head.has_succeeded(self.name) else f"step {self.name!r} has not succeeded"
 
     def may_start(self, head: Head, earlier: Sequence["Step"]) -> bool:
@@ -78,36 +82,37 @@ class Step(Record, frozen=True, omit_defaults=True):
         return False
 
     def is_repeatable(self) -> bool:
-        """Whether outside work that is in doubt may simply be done again."""
+        """Return whether outside work that is in doubt may simply be done again."""
         return False
 
     def has_probe(self) -> bool:
-        """Whether it can find out if outside work that is in doubt has happened."""
+        """Return whether it can find out if outside work that is in doubt has happened."""
         return False
 
     def completed(self, head: Head, revision: RevisionLink | None) -> None:
-        """Its outside work has happened."""
+        """Update the head now that the step's outside work has happened."""
         require(revision is None, "the step does not publish that artifact")
 
     # How it is described
 
     def action(self, head: Head, earlier: Sequence["Step"]) -> str:
-        """What it is going to do, such as "tests the candidate"."""
+        """Say what it is going to do, such as "tests the candidate"."""
         raise NotImplementedError
 
     def commands(self) -> dict[str, str]:
-        """The shell commands that it may run, by key."""
+        """Return the shell commands that it may run, by key."""
         return {}
 
     def waiting_text(self, head: Head) -> str:
-        """The words that follow "waiting" when this step is next."""
+        """Return the words that follow "waiting" when this step is next."""
         if self.runner == DEFAULT_RUNNER:
             return f"to be resumed at {self.name}"
         return f"for a controller of runner {self.runner} to do {self.name}"
 
     def caption(self, head: Head, outcome: str) -> tuple[str, str]:
-        """A title and a detail for the report's diagram, given how its last attempt ended."""
-        return self.kind.capitalize() + f" {self.name}" * (self.name != self.kind), outcome
+        """Return a title and a detail for the report's diagram, given its last attempt's end."""
+        title = self.kind.capitalize()
+        return (title if self.name == self.kind else f"{title} {self.name}"), outcome
 
 
 class CommandStep(Step, frozen=True):
@@ -124,7 +129,7 @@ class CommandStep(Step, frozen=True):
         return True
 
     def own_values(self) -> dict[str, str]:
-        """What its command is given besides the run's parameters, and in the same way."""
+        """Return the values that its command gets besides the run's parameters."""
         return {}
 
     def check(self, earlier: Sequence[Step], place: Place) -> None:

@@ -12,7 +12,7 @@ from foundry_git.base.ids import short
 from foundry_git.base.values import ProblemSummary
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from foundry_git.landing.prediction import forecast
+from foundry_git.landing.own_change import forecast
 from foundry_git.lineage.carried_approvals import why_not_carried
 from foundry_git.lineage.evidence import check_evidence, unmatched_paths
 from foundry_git.lineage.gate import check_approvals
@@ -61,7 +61,7 @@ def find_warnings(
     yield from about_files(repo, state, diff.files)
     if not state.plan.is_external:
         yield from _about_plan(repo, state)
-        yield from _about_target(repo, state, fetch=fetch)
+        yield from _about_target(runs, state, fetch=fetch)
     yield from _about_attempts(timeline)
 
 
@@ -187,7 +187,8 @@ def _about_gate(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarn
         yield ReviewWarning("gate", "The gate would refuse this candidate", (cause.message,))
 
 
-def _about_target(repo: Repo, state: State, *, fetch: bool) -> Iterator[ReviewWarning]:
+def _about_target(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarning]:
+    repo = runs.repo
     head, name = state.head, target_branch(state.plan)
     is_elsewhere = head.landed or head.stacked_on or head.prediction
     if is_elsewhere or rebase_refusal(state) or not land_step(state.plan):
@@ -214,7 +215,7 @@ def _about_target(repo: Repo, state: State, *, fetch: bool) -> Iterator[ReviewWa
             message += ", which lacks the base"
         step = waiting_checkpoint(state)
         if step and step.carry:
-            why = forecast(repo, state, tip, before_asking=True).obstacle
+            why = forecast(runs, state, tip, before_asking=True).obstacle
             if why is None and always_rebases(state):
                 return  # nothing that the reviewer need do or know
             message += f"; {why or 'an approval would carry to it'}"

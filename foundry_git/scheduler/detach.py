@@ -98,9 +98,9 @@ def _died(job: Job, status: int, complaints: IO[bytes]) -> FoundryError:
     complaints.seek(0)
     said = complaints.read().decode(errors="replace").strip().rpartition("\n")[2]
     how = f"signal {-status}" if status < 0 else f"exit status {status}"
+    said = f": {said}" if said else ""
     command = f"git foundry status {job.run_ids[0]}" if job.run_ids else "git foundry inbox"
     return Interrupted(
-        f"the detached controller ended as it started ({how}){f': {said}' * bool(said)}; "
-        "what was recorded is kept",
+        f"the detached controller ended as it started ({how}){said}; what was recorded is kept",
         Hint(command=command),
     )

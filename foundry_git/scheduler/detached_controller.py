@@ -18,8 +18,8 @@ from foundry_git.git.repo import Repo
 from foundry_git.review import notify
 from foundry_git.review.logs import controller_log
 from foundry_git.runs.runs import Runs
-from foundry_git.scheduler import land
 from foundry_git.scheduler.detach import Detached, Job, Message
+from foundry_git.scheduler.land import land
 from foundry_git.scheduler.resume import resume, resume_all
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -100,10 +100,8 @@ def _drive(runs: Runs, job: Job, caller: _Caller) -> Iterator[tuple[str, Foundry
     elif job.verb == "resume-all":
         yield from resume_all(runs, job.how, caller)
     else:
-        queues = land.line_up(runs, job.run_ids, job.how, caller)
-        caller.lined_up = [state.head.id for queue in queues for state in queue]
-        named = bool(job.run_ids)
-        yield from land.land_queues(runs, queues, job.how, caller, job.jobs, named=named).items()
+        tell = caller.lined_up.extend
+        yield from land(runs, job.run_ids, job.how, caller, jobs=job.jobs, on_lined_up=tell).items()
 
 
 def _work(path: Path, job: Job, caller: _Caller) -> None:

@@ -43,44 +43,34 @@ _MOST_REPAIRS = 5
 
 #: By run: the error that stopped it, if one did. Those that landed come first, in that order.
 Landings = dict[str, FoundryError | None]
+_LineStrategy = Callable[[QueueLine, Position, Context], Fact]
 
 
 def land(
-    runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter, *, jobs: int | None
-) -> Landings:
-    """Drive the named runs, or all that are queued, until each has landed or needs someone."""
-    lined_up = line_up(runs, run_ids, how, reporter)
-    return land_queues(runs, lined_up, how, reporter, jobs, named=bool(run_ids))
-
-
-def line_up(
-    runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter
-) -> list[list[State]]:
-    refuse_inside_step(runs.repo, "land runs")
-    how.check_allowed(runs.repo)
-    return queues(runs, run_ids, how, reporter)
-
-
-def land_queues(
     runs: Runs,
-    lined_up: list[list[State]],
+    run_ids: Sequence[str],
     how: Drive,
     reporter: Reporter,
-    jobs: int | None,
     *,
-    named: bool,
+    jobs: int | None,
+    on_lined_up: Callable[[list[str]], None] = lambda run_ids: None,
 ) -> Landings:
+    """Drive the named runs, or all that are queued, until each has landed or needs someone."""
+    refuse_inside_step(runs.repo, "land runs")
+    how.check_allowed(runs.repo)
+    lined_up = queues(runs, run_ids, how, reporter)
+    on_lined_up([state.head.id for queue in lined_up for state in queue])
     jobs = min(os.cpu_count() or 1, MOST_JOBS) if jobs is None else jobs
     if not 1 <= jobs <= MOST_JOBS:
         raise Usage(f"jobs cannot be {jobs}", f"choose from 1 to {MOST_JOBS}")
     landings: Landings = {}
     for queue in lined_up:
-        landings |= _Landing(runs, how, reporter, jobs, named=named).land(queue)
+        landings |= _TargetQueue(runs, how, reporter, jobs, named=bool(run_ids)).land(queue)
     return landings
 
 
 def queues(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -> list[list[State]]:
-    """The runs to land, in order, in one list for each target."""
+    """Return the runs to land, in order, in one list for each target."""
     if run_ids:
         states = [open_run(runs, name, how.remote).state for name in dict.fromkeys(run_ids)]
         for state in states:
@@ -106,12 +96,12 @@ def is_due(runs: Runs, state: State, how: Drive) -> bool:
 
 
 def still_queued(runs: Runs, how: Drive) -> list[State]:
-    """The queued runs of which a step is due: for other runners, or under another's lease."""
+    """Return the queued runs whose next step is another runner's, or under another's lease."""
     states = (state.without_prediction() for state in all_states(runs, how.remote, Reporter())[0])
     return [s for s in states if is_queued(s) and next_action(s.plan, s.head).verb == "run"]
 
 
-class _Landing:
+class _TargetQueue:
     """The runs of one target. They land in a line; those that step out are repaired, and rejoin."""
 
     def __init__(
@@ -130,7 +120,7 @@ class _Landing:
         lining_up = list(self._states)
         landed: list[str] = []  # a run that steps out lands after those that were behind it
         while lining_up or deferred:
-            self._together(lining_up, take_turn)
+            self._drive_together(lining_up, take_turn)
             heads = filter(None, map(self._runs.ledger.find_head, lining_up))
             landed += [head.id for head in heads if head.landed]
             stepped_out = [
@@ -138,11 +128,11 @@ class _Landing:
                 for name in self._states
                 if name in {*lining_up, *deferred} and self._is_open(name)
             ]
-            repairing, deferred = self._apart(
+            repairing, deferred = self._split_by_overlap(
                 [n for n in stepped_out if repairs[n] < _MOST_REPAIRS]
             )
             repairs.update(repairing)
-            self._together(repairing, repair)
+            self._drive_together(repairing, repair)
             lining_up = self._able_to_land(repairing)
         return {
             name: self._landings[name] for name in landed if name in self._landings
@@ -153,8 +143,8 @@ class _Landing:
         is_sound = run_id in self._landings and self._landings[run_id] is None
         return is_sound and not state.head.landed and is_due(self._runs, state, self._how)
 
-    def _apart(self, run_ids: list[str]) -> tuple[list[str], list[str]]:
-        """Those to repair now, and those that would only be set back again by one of them."""
+    def _split_by_overlap(self, run_ids: list[str]) -> tuple[list[str], list[str]]:
+        """Split runs into those to repair now, and those that one of these would set back again."""
         now: list[str] = []
         later: list[str] = []
         taken: set[str] = set()
@@ -171,17 +161,15 @@ class _Landing:
         return now, later
 
     def _able_to_land(self, run_ids: list[str]) -> list[str]:
-        """A run that is still on its parent has no line to join: that one would be in it."""
+        """Leave out the runs that are still on a parent, which is not in the next line."""
         return [n for n in run_ids if self._is_open(n) and not self._states[n].head.waits.parent]
 
-    def _together(
-        self, run_ids: list[str], course: Callable[[QueueLine, Position, Context], Fact]
-    ) -> None:
-        """Each run has a thread, and `jobs` of them at a time hold a lease."""
+    def _drive_together(self, run_ids: list[str], strategy: _LineStrategy) -> None:
+        """Drive each run in a thread of its own, `jobs` at a time."""
         line = QueueLine(run_ids, self._reporter)
         with ThreadPoolExecutor(self._jobs) as pool:
             try:
-                drive_one = partial(self._drive, line, course)
+                drive_one = partial(self._drive, line, strategy)
                 wait_for_all([pool.submit(drive_one, position) for position in line.positions])
             except BaseException:
                 line.stop()
@@ -189,12 +177,7 @@ class _Landing:
         if self._fatal:
             raise self._fatal
 
-    def _drive(
-        self,
-        line: QueueLine,
-        course: Callable[[QueueLine, Position, Context], Fact],
-        position: Position,
-    ) -> None:
+    def _drive(self, line: QueueLine, strategy: _LineStrategy, position: Position) -> None:
         run_id, how = position.run_id, self._how
         reporter = ReporterOfOne(run_id, self._reporter)
         try:
@@ -204,16 +187,15 @@ class _Landing:
             if is_due(self._runs, opened.state, how):  # another worker may have had it meanwhile
                 with disk_errors():
                     self._states[run_id] = carry_on(
-                        opened, how, reporter, partial(course, line, position)
+                        opened, how, reporter, partial(strategy, line, position)
                     )
                 return
             if not leases.is_live(self._runs.repo, opened.state.head.lease):
                 opened.flush()  # a kill may have kept its end from the remote
             if self._named:
                 check_outcome(self._runs.repo, opened.state)
-                if (
-                    problem := opened.state.head.blocked_by
-                ) and problem.code not in RETRIED_BY_LAND:
+                problem = opened.state.head.blocked_by
+                if problem and problem.code not in RETRIED_BY_LAND:
                     raise error_types().get(problem.code, GateFailed)(problem.message, problem.hint)
         except (LeaseHeld, Fenced, FormatTooNew) as taken:
             reporter.note(f"skipped: {taken.message}")

@@ -8,10 +8,9 @@ from foundry_git.base.ids import Oid
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import named_remote
 from foundry_git.git.repo import FOUNDRY_IDENTITY
-from foundry_git.landing.own_change import own_change
-from foundry_git.landing.prediction import forecast
+from foundry_git.landing.own_change import forecast
+from foundry_git.landing.rebase import target_of
 from foundry_git.landing.stack import find_parent
-from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.queue import needs_repair
 from foundry_git.plan.stack import is_on_its_target
 from foundry_git.plan.state import State
@@ -30,13 +29,13 @@ class Fate(NamedTuple):
 
 
 def preview(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -> list[Fate]:
-    """Each run in its order, with what would become of it."""
+    """List the runs in their order, with what would become of each."""
     found = []
     for queue in queues(runs, run_ids, how, reporter):
         head, remote = queue[0].head, named_remote(runs.repo, how.remote)
         if head.remote and remote is None:
             remote = deciding_remote(runs.repo, head, None)
-        branch = Branch(runs.repo, remote, target_branch(queue[0].plan) or "")
+        branch = target_of(runs.repo, remote, queue[0].plan)
         top, ahead = branch.tip(), list[str]()
         for state in queue:
             what, tree = _fate(runs, how, branch, state.without_prediction(), top, ahead)
@@ -53,7 +52,7 @@ def preview(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) 
 def _fate(
     runs: Runs, how: Drive, branch: Branch, state: State, top: Oid | None, ahead: list[str]
 ) -> tuple[str, Oid | None]:
-    """In words, and the tree that it would land."""
+    """Say what would become of the run, and return the tree that it would land."""
     head = state.head
     now = situation(runs, state)
     if now.lease:
@@ -71,8 +70,8 @@ def _fate(
         parent = find_parent(runs, branch.remote, head.waits.parent.run)
         if not (parent and is_on_its_target(parent)):
             return f"steps out: run {head.waits.parent.run} has not landed", None
-    tree, obstacle = forecast(runs.repo, state, top, own=own_change(runs, state))
+    tree, obstacle = forecast(runs, state, top)
     if obstacle:
         return f"steps out: {obstacle}", None
     where = f"after {ahead[-1]}" if ahead else f"on {branch}"
-    return f"lands {where}" + ", once it is tested there" * (tree != head.tree), tree
+    return f"lands {where}" + ("" if tree == head.tree else ", once it is tested there"), tree

@@ -8,19 +8,18 @@ from foundry_git.engine.context import Context
 from foundry_git.engine.driver import MOST_REBASES, advance
 from foundry_git.engine.steps.land import TargetMoved
 from foundry_git.engine.supervisor_client import Supervisors
-from foundry_git.landing.own_change import own_change
-from foundry_git.landing.prediction import forecast, predict
-from foundry_git.landing.rebase import rebase_run
+from foundry_git.landing.candidate_commit import make_candidate, wording_of
+from foundry_git.landing.own_change import forecast
 from foundry_git.landing.returning_work import builds_in
-from foundry_git.landing.stack import find_parent, follow_parent
+from foundry_git.landing.stack import find_parent
 from foundry_git.lineage.carried_approvals import differences
 from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.lineage.signatures import signers_of
 from foundry_git.plan.candidate import rebase_refusal
-from foundry_git.plan.kinds.checkpoint import change_checkpoints
-from foundry_git.plan.kinds.land import land_step, target_branch
+from foundry_git.plan.kinds.checkpoint import reviews_before_landing
+from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.kinds.test import Test
-from foundry_git.plan.queue import needs_repair, steps_after_landing
+from foundry_git.plan.queue import BasePredicted, needs_repair, steps_after_landing
 from foundry_git.plan.schedule import has_work_left, next_action
 from foundry_git.plan.stack import is_on_its_target
 from foundry_git.plan.step import Step
@@ -29,20 +28,20 @@ from foundry_git.store.events import Fact, RunStopped
 
 
 def take_turn(line: QueueLine, position: Position, context: Context) -> Fact:
-    """A `Course`. It calls no agent: a run that needs one steps out, and is repaired later."""
+    """Take the run through the line, with no agent. One that needs repair steps out."""
     position.interrupt = lambda: context.supervisors.interrupt()
     failed_on = None
     if context.head.landed:  # in an earlier command, which left the steps after that
         line.wait_for_the_front(position)
         line.landed(position, None)
         return _after_landing(line, position, context)
-    if needs_repair(context.session.state):
+    if needs_repair(context.state):
         line.leave(position)
         return RunStopped("waiting")
     while ahead := line.next_base(position):
-        _go_on(line, context)
+        _restart_commands(line, context)
         failed_on = None if _test_ahead(line, position, context, ahead) else ahead.tree
-        if context.head.problem or needs_repair(context.session.state):  # on its own base
+        if context.head.problem or needs_repair(context.state):  # on its own base
             line.leave(position)
             return advance(context, rebase=False, until=lambda: True)
     last = _land(line, position, context, failed_on)
@@ -60,26 +59,26 @@ def _after_landing(line: QueueLine, position: Position, context: Context) -> Fac
 
 
 def repair(line: QueueLine, position: Position, context: Context) -> Fact:
-    """A `Course` for a run that has stepped out: onto the tip, and on until it could land."""
-    session, land = context.session, land_step(context.plan)
+    """Move a run that has stepped out onto the tip, and drive it until it could land."""
+    land = land_step(context.plan)
     position.interrupt = context.supervisors.interrupt
     line.check_going()
     line.decide(position, None, None, "in repair")
     if context.head.waits.parent:
-        follow_parent(session, context.trust, context.reporter)
-    elif not rebase_refusal(session.state):
-        rebase_run(session, context.trust, context.reporter)
+        context.follow_parent()
+    elif not rebase_refusal(context.state):
+        context.rebase()
     return advance(context, rebase=False, until=lambda: land in _due(context))
 
 
 def _test_ahead(line: QueueLine, position: Position, context: Context, ahead: Offer) -> bool:
     """Decide what the run adds to `ahead`, and test that. False if it failed there."""
-    session, own = context.session, context.session.state.without_prediction()
+    session, own = context.session, context.state.without_prediction()
     parent = own.head.waits.parent
     if own.head.is_fixed or has_work_left(own.head, own.plan.steps):
         line.wait_for_the_front(position)
         return True
-    tree, obstacle = forecast(context.repo, own, ahead.commit, own=own_change(session.runs, own))
+    tree, obstacle = forecast(context.runs, own, ahead.commit)
     if parent and not (line.holds(parent.run, position) or _parent_has_landed(context)):
         obstacle = f"run {parent.run} has not landed"
     if obstacle:
@@ -89,9 +88,12 @@ def _test_ahead(line: QueueLine, position: Position, context: Context, ahead: Of
         if builds_in(session.runs, own):  # only a real base is worth a work step
             line.wait_for_the_front(position)
             return True
-        predict(session, ahead.run, ahead.commit, tree)
+        session.pin(lambda: ahead.commit)
+        context.repo.objects.sync_new(tree, ahead.tree)
+        candidate = make_candidate(session, tree, ahead.commit, wording_of(context.repo, own))
+        session.append(BasePredicted(ahead.run, ahead.commit, candidate, tree))
         context.reporter.note(f"testing ahead, on run {ahead.run}")
-    offer = _offer(context) if is_approved(context) else None
+    offer = _offer(context) if _is_approved(context) else None
     line.decide(position, ahead.tree, offer, f"testing on {ahead.run}")
 
     def is_done() -> bool:
@@ -111,16 +113,15 @@ def _test_ahead(line: QueueLine, position: Position, context: Context, ahead: Of
 
 
 def _land(line: QueueLine, position: Position, context: Context, failed_on: Oid | None) -> Fact:
-    """At the front of the line, and so on the target's real tip."""
-    session = context.session
+    """Land the run, which is at the front of the line, on the target's real tip."""
 
     @cache
     def if_approved(offer: Offer) -> Offer | None:
-        return offer if is_approved(context) else None
+        return offer if _is_approved(context) else None
 
     def has_landed_or_steps_out() -> bool:
         line.check_going()
-        if context.head.landed or needs_repair(session.state):
+        if context.head.landed or needs_repair(context.state):
             return True
         # Until its builds are done again, its tree is not settled.
         if not has_work_left(context.head, context.plan.steps):
@@ -129,13 +130,13 @@ def _land(line: QueueLine, position: Position, context: Context, failed_on: Oid 
         return False
 
     for tries_left in reversed(range(MOST_REBASES)):
-        _go_on(line, context)
+        _restart_commands(line, context)
         if not context.head.is_fixed:
-            tip = context.branch(target_branch(context.plan) or "").tip()
+            tip = context.target.tip()
             if why := tip and _why_it_steps_out(context, tip, failed_on):
                 context.reporter.note(f"steps out: {why}")
                 break
-            rebase_run(session, context.trust, context.reporter, tip)
+            context.rebase(tip)
         try:
             return advance(context, rebase=False, until=has_landed_or_steps_out)
         except TargetMoved:
@@ -151,8 +152,7 @@ def _why_it_steps_out(context: Context, tip: Oid, failed_on: Oid | None) -> str 
         return f"run {parent.run} has not landed"
     if _tree(context, tip) == failed_on:
         return "it did not pass on this base"
-    state = context.session.state
-    return forecast(context.repo, state, tip, own=own_change(context.session.runs, state)).obstacle
+    return forecast(context.runs, context.state, tip).obstacle
 
 
 def _parent_has_landed(context: Context, tip: Oid | None = None) -> bool:
@@ -160,13 +160,11 @@ def _parent_has_landed(context: Context, tip: Oid | None = None) -> bool:
     parent = stacked and find_parent(session.runs, session.remote, stacked.run)
     if not (parent and is_on_its_target(parent)):
         return False
-    return tip is None or bool(
-        context.branch(target_branch(context.plan) or "").holds(parent.head.candidate, tip)
-    )
+    return tip is None or bool(context.target.holds(parent.head.candidate, tip))
 
 
-def _go_on(line: QueueLine, context: Context) -> None:
-    """Be ready for commands again, after the line has ended those of an older prediction."""
+def _restart_commands(line: QueueLine, context: Context) -> None:
+    """Allow commands again, after the line has stopped those of an outdated prediction."""
     if context.supervisors.is_stopped:
         context.supervisors.close()
         context.supervisors = Supervisors(context.session)
@@ -187,10 +185,10 @@ def _tree(context: Context, commit: Oid) -> Oid:
     return context.repo.objects.commit(commit).tree
 
 
-def is_approved(context: Context) -> bool:
-    """Whether others may be tested on this candidate, with their secrets. Its tests may be due."""
-    repo, state, land = context.repo, context.session.state, land_step(context.plan)
-    for step in change_checkpoints(state.plan, before=land.name if land else None):
+def _is_approved(context: Context) -> bool:
+    """Return whether others may be tested on this candidate, with their secrets."""
+    repo, state = context.repo, context.state
+    for step in reviews_before_landing(state.plan):
         done = state.head.steps[step.name]
         approval = done.approval or (done.earlier_approval if step.carry else None)
         if approval is None:

@@ -28,7 +28,7 @@ class Position:
     doing: str = "waiting"
     #: Ends the commands that the run's thread is running.
     interrupt: Callable[[], None] = lambda: None
-    #: What it is to build on, once the runs ahead have made up their minds.
+    #: What it is to build on, once the runs ahead have decided.
     ahead: Offer | None = None
     #: Whether it has said what it adds to `on`, the tree that it took to be ahead of it.
     is_decided: bool = False
@@ -65,15 +65,11 @@ class QueueLine:
 
     def decide(self, position: Position, on: Oid | None, offer: Offer | None, doing: str) -> None:
         with self._changing():
-            position.is_decided, position.on, position.offer, position.doing = (
-                True,
-                on,
-                offer,
-                doing,
-            )
+            position.is_decided, position.doing = True, doing
+            position.on, position.offer = on, offer
 
     def holds(self, run_id: str, position: Position) -> bool:
-        """Whether that run has landed, or is in what `position` is to build on."""
+        """Return whether that run has landed, or is in what `position` is to build on."""
         with self._changed:
             ahead = self._to_land[: self._to_land.index(position)]
             offering = (other for other in ahead if other.offer)
@@ -86,7 +82,7 @@ class QueueLine:
             self._last, position.doing = offer, "landed"
 
     def leave(self, position: Position) -> None:
-        """It does not land in this line. Nothing happens if it has landed, or left, already."""
+        """Take the run out of this line. Nothing happens if it has landed or left already."""
         with self._changing():
             if position in self._to_land:
                 self._to_land.remove(position)
@@ -118,7 +114,7 @@ class QueueLine:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """Afterwards, take back each decision that rests on a tree which is no longer ahead."""
+        """Lock the line; afterwards, undo each decision that rests on a tree no longer ahead."""
         with self._changed:
             yield
             top = self._last

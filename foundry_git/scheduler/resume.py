@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foundry_git.base import errors
 from foundry_git.base.errors import (
@@ -20,21 +20,20 @@ from foundry_git.base.errors import (
 )
 from foundry_git.base.reporter import Reporter
 from foundry_git.engine.context import Choices
-from foundry_git.engine.driver import Course, as_far_as_it_goes, drive
-from foundry_git.engine.landing_order import unended_before
+from foundry_git.engine.driver import Strategy, drive, run_until_blocked
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
+from foundry_git.landing.order import unended_before
 from foundry_git.landing.pull_request import find_merge
+from foundry_git.landing.rebase import target_of
 from foundry_git.landing.stack import has_parent_moved
 from foundry_git.lineage.plan_snapshot import read_snapshot
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan.head import Head, fork_command
-from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.land import (
     always_rebases,
     has_open_pull_request,
     land_step,
-    target_branch,
 )
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import PROFILES_PATH
@@ -44,7 +43,6 @@ from foundry_git.review.situation import Surroundings, needs_resolving, situatio
 from foundry_git.review.status import all_states
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.runs import Runs
-from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.open_run import Opened, open_run, when_free
 from foundry_git.sharing.share import share
 from foundry_git.store import leases
@@ -52,14 +50,10 @@ from foundry_git.store.state import in_doubt
 
 
 @dataclass(frozen=True, kw_only=True)
-class Drive:
-    """How a controller goes about it."""
+class Drive(Choices):
+    """A controller's choices, with those about its lease, its remote and what it trusts."""
 
     remote: str | None = None
-    runners: tuple[str, ...] = (DEFAULT_RUNNER,)
-    rebase: bool = False
-    keep_rebasing: bool = False  # remember `rebase` for later commands
-    out_of_order: bool = False
     takeover: bool = False
     wait_s: float = 0.0
     ttl_s: float | None = None
@@ -69,8 +63,12 @@ class Drive:
     def __post_init__(self) -> None:
         leases.check_ttl(self.ttl_s)
 
+    def trust(self, opened: Opened) -> Trust:
+        runs, _, remote = opened
+        return Trust(runs, remote, branches=self.trust_branches, plan_digest=self.trust_plan)
+
     def check_allowed(self, repo: Repo) -> None:
-        """A step may drive a run, but not with a choice that stands for a person's word."""
+        """Refuse, inside a step, the choices that only a person may make."""
         if self.takeover:
             refuse_inside_step(repo, "take over a run")
         if self.rebase:
@@ -106,7 +104,7 @@ def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
 def resume_all(
     runs: Runs, how: Drive, reporter: Reporter
 ) -> Iterator[tuple[str, FoundryError | None]]:
-    """Each run that was ready and that this controller took, with the error that stopped it."""
+    """Resume each run that is ready. Yield its id, and the error that stopped it if one did."""
     repo = runs.repo
     how.check_allowed(repo)
     around = Surroundings.leases_only(repo)
@@ -143,22 +141,23 @@ def shared_if_asked(opened: Opened, how: Drive) -> Opened:
     return Opened(runs, share(runs, state.head.id, how.remote), Remote(runs.repo, how.remote))
 
 
-def carry_on(opened: Opened, how: Drive, reporter: Reporter, queue: Course | None = None) -> State:
-    """Drive the run as far as it goes, or along the course that the queue has for it."""
-    runs, state, remote = opened
+def carry_on(
+    opened: Opened, how: Drive, reporter: Reporter, queue: Strategy | None = None
+) -> State:
+    """Drive the run until it is blocked, or by the queue's strategy for it."""
+    runs, state, _ = opened
     run_id = state.head.id
     if state.head.can_go_on and not how.takeover:
         leases.check_free(runs.repo, state.head)
     read_snapshot(runs.repo, state)
     if queue or _is_worth_a_lease(opened, how):
-        trust = Trust(runs, remote, branches=how.trust_branches, plan_digest=how.trust_plan)
+        trust = how.trust(opened)
         verb, steps = next_action(state.plan, state.head)
         trust.check(state, steps if verb == "run" and steps[0].runner in how.runners else ())
-        keep = how.rebase and how.keep_rebasing
-        choices = Choices(how.runners, how.rebase, keep, how.out_of_order, in_queue=bool(queue))
+        choices = replace(how, in_queue=bool(queue))
         try:
             session = opened.acquire_lease(takeover=how.takeover, ttl_s=how.ttl_s)
-            drive(session, trust, reporter, choices, queue or as_far_as_it_goes)
+            drive(session, trust, reporter, choices, queue or run_until_blocked)
         except Fenced:
             if runs.ledger.head(run_id).outcome != "cancelled":
                 raise
@@ -196,10 +195,8 @@ def _is_worth_a_lease(opened: Opened, how: Drive) -> bool:
         return False
     if how.rebase and how.keep_rebasing and not always_rebases(state):
         return True
-    if head.waits.parent:
-        trust = Trust(runs, remote, branches=how.trust_branches, plan_digest=how.trust_plan)
-        if has_parent_moved(runs, trust, remote, state):
-            return True
+    if head.waits.parent and has_parent_moved(runs, how.trust(opened), remote, state):
+        return True
     if verb == "await-parent":
         return head.landed and (how.out_of_order or not unended_before(runs, remote, head))
     if verb != "await-merge":
@@ -208,11 +205,11 @@ def _is_worth_a_lease(opened: Opened, how: Drive) -> bool:
         return True
     if not (how.rebase or always_rebases(state)) or not has_open_pull_request(state):
         return False
-    return Branch(runs.repo, remote, target_branch(state.plan) or "").tip() != head.base
+    return target_of(runs.repo, remote, state.plan).tip() != head.base
 
 
 def _outcome_error(head: Head) -> FoundryError | None:
-    """The error that stands for how the run has ended, unless it has not, or has succeeded."""
+    """Return the error for a run that has ended in anything but success."""
     if head.outcome == "failed" and head.problem:
         kind = errors.error_types().get(head.problem.code, errors.StepFailed)
         return kind(head.problem.message, head.problem.hint)
@@ -227,7 +224,7 @@ def _outcome_error(head: Head) -> FoundryError | None:
 
 
 def _other_ways(repo: Repo, state: State) -> list[Hint]:
-    """What a person can do about a failed run, besides trying again."""
+    """List what a person can do about a failed run, besides trying again."""
     head, hints = state.head, []
     tests = (head.steps[step.name] for step in state.plan.steps_of(Test) if step.repair)
     if not head.is_fixed and any(done.status == "failed" and done.failures for done in tests):
@@ -245,7 +242,7 @@ def _other_ways(repo: Repo, state: State) -> list[Hint]:
 
 
 def _profile_has_changed(repo: Repo, state: State) -> bool:
-    """People answer a wrong command by mending the profile and resuming, which cannot help."""
+    """Return whether HEAD has other profiles than the run, which resuming would not pick up."""
     found = repo.git.attempt("rev-parse", "-q", "--verify", f"HEAD:{PROFILES_PATH}")
     blob = found.stdout.decode().strip()
     return blob not in ("", state.head.files.get("profiles.toml")) and not state.plan.baseline_ref

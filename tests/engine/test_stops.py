@@ -3,7 +3,7 @@
 import pytest
 
 from foundry_git.engine.context import Choices
-from foundry_git.engine.driver import as_far_as_it_goes, drive
+from foundry_git.engine.driver import drive, run_until_blocked
 from foundry_git.lineage.trust import Trust
 from foundry_git.sharing.open_run import open_run
 from foundry_git.store.events import RunStopped
@@ -57,7 +57,7 @@ def test_a_controller_that_finds_the_run_ended_under_its_new_lease_leaves(projec
             Trust(runs, None),
             driver.heard,
             Choices(),
-            as_far_as_it_goes,
+            run_until_blocked,
         )
 
     assert (driver.status().status, driver.status().lease) == (outcome, None)

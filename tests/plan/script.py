@@ -55,12 +55,12 @@ def completed(key, result="", **keys):
 class Script:
     """A sealed run under its first lease. With no steps, it has no profile."""
 
-    def __init__(self, *steps, format=FORMAT):
+    def __init__(self, *steps, format=FORMAT, run_id="run"):
         plan = codec.encode(Plan(DIGEST, BASE, profile="default" if steps else None, steps=steps))
         files = {"plan.json": oid(3), "story.md": oid(4)}
         raw = msgspec.Raw(plan)
         self.state, self.lines = None, []
-        self.add(RunSealed(format, "run", "0" * 32, "Title", raw, digest_of(plan), files, None))
+        self.add(RunSealed(format, run_id, "0" * 32, "Title", raw, digest_of(plan), files, None))
         self.add(BaseSet(BASE, TREE))
         self.add(lease())
 
@@ -100,7 +100,8 @@ class Script:
         if verb == "await-merge":
             return [RunMerged(head.base, oid(50), head.tree)]
         if step.kind == "work":
-            change = oid(100 + attempt), oid(200 + attempt)
+            number = attempt + 1000 * self.state.plan.steps.index(step)
+            change = oid(100 + number), oid(200 + number)
             return [
                 ev.StepStarted(name, attempt),
                 WorkFinished(name, attempt, *change, None, None),
@@ -120,6 +121,17 @@ class Script:
                 return self
             self.add(*self.honest_facts())
         raise AssertionError("the run goes round in circles")
+
+    def up_next(self):
+        verb, steps = next_action(self.state.plan, self.head)
+        return verb, *(step.name for step in steps)
+
+    def attempts(self):
+        return {name: done.attempts for name, done in self.head.steps.items()}
+
+    def fail_test(self, name):
+        attempt = self.head.steps[name].attempts + 1
+        return self.add(ev.StepStarted(name, attempt), self.result(name, attempt, "exit 1"))
 
     def result(self, name, attempt, failure=None):
         return TestFinished(name, attempt, self.head.tree, failure, oid(5), DIGEST, None, None)

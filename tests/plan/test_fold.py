@@ -11,7 +11,6 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.plan.kinds import KINDS
 from foundry_git.plan.kinds.checkpoint import CheckpointApproved, CheckpointRejected
 from foundry_git.plan.kinds.land import RunMerged
-from foundry_git.plan.schedule import next_action
 from foundry_git.store.effect_events import EffectReserved, EffectRetried
 from foundry_git.store.events import Custom, LeaseReleased, LeaseRenewed, RunFinished
 from foundry_git.store.revision_records import RevisionLink
@@ -32,11 +31,6 @@ from tests.plan.script import (
     lease,
     oid,
 )
-
-
-def up_next(script):
-    verb, steps = next_action(script.state.plan, script.head)
-    return verb, *(step.name for step in steps)
 
 
 def custom(data, name="x.note"):
@@ -79,17 +73,17 @@ def test_tokens_rise_by_one(token):
 def test_a_failed_test_goes_back_to_work_until_its_attempts_are_spent():
     script = Script(WORK, TEST)
     for attempt in (1, 2, 3):
-        assert up_next(script) == ("run", "work")
+        assert script.up_next() == ("run", "work")
         script.until("test").add(ev.StepStarted("test", attempt))
         script.add(script.result("test", attempt, "exit 1"))
-    assert up_next(script) == ("fail",)
+    assert script.up_next() == ("fail",)
 
 
 def test_a_new_tree_repeats_tests_and_checkpoints_but_not_work():
     script = Script(*STORY).until("land")
     old = script.head.steps["review"].approval.request.digest
     script.add(RunRebased(oid(10), oid(11), oid(12), None))
-    assert up_next(script) == ("run", "test")
+    assert script.up_next() == ("run", "test")
     with pytest.raises(errors.CheckpointMismatch):
         script.until("review", "await-approval").add(CheckpointApproved(old, "someone", None))
 
@@ -100,7 +94,7 @@ def test_a_parallel_test_may_start_after_its_neighbour_has_failed():
     )
     script.until("test").add(ev.StepStarted("test", 1), script.result("test", 1, "exit 1"))
     script.add(ev.StepStarted("lint", 1), script.result("lint", 1))
-    assert up_next(script) == ("run", "work")
+    assert script.up_next() == ("run", "work")
 
 
 def test_a_rejection_does_not_ask_for_work_while_a_landing_is_in_doubt():

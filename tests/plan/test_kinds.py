@@ -1,4 +1,4 @@
-"""A kind of step is two files, and one line that registers it."""
+"""A kind of step is two files, and an entry in the list beside each."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import foundry_git
+from foundry_git.engine.executors import EXECUTORS
 from foundry_git.plan.kinds import KINDS
 from tests.engine.support import LAND, REVIEW, work
 from tests.helpers import step
@@ -49,13 +50,26 @@ def run(context, step):
     context.repo.git.output("tag", name, context.head.candidate)
     effects.complete(context.session, effects.completion(step.name, name, by="controller"))
 """
+ENTRIES = {
+    "plan/kinds/__init__.py": """
+from foundry_git.plan.kinds.tag import Tag
+KINDS["tag"] = Tag
+""",
+    "engine/executors.py": """
+from foundry_git.engine.steps import tag
+from foundry_git.plan.kinds.tag import Tag
+EXECUTORS += (Executor(Tag, tag.run),)
+""",
+}
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_every_kind_says_what_a_changed_candidate_means_for_it(name):
     assert vars(KINDS[name])["candidate_changed"].__doc__
     assert KINDS[name].keys.__struct_config__.tag == name
-    assert (PACKAGE / f"engine/steps/{name}.py").is_file()
+    (executor,) = (one for one in EXECUTORS if one.kind is KINDS[name])
+    assert executor.run.__module__ == f"foundry_git.engine.steps.{name}"
+    assert bool(executor.run_together) == ("runs_beside" in vars(KINDS[name]))
 
 
 def test_no_code_compares_the_name_of_a_kind():
@@ -66,12 +80,12 @@ def test_no_code_compares_the_name_of_a_kind():
 
 
 @pytest.mark.slow
-def test_a_seventh_kind_needs_two_files_and_one_line(project, tmp_path):
+def test_a_seventh_kind_needs_two_files_and_two_entries(project, tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / "site/foundry_git")
     (copy / "plan/kinds/tag.py").write_text(MODEL)
     (copy / "engine/steps/tag.py").write_text(RUNNER)
-    registry = copy / "plan/kinds/__init__.py"
-    registry.write_text(registry.read_text().replace('"effect")', '"effect", "tag")'))
+    for path, entry in ENTRIES.items():
+        (copy / path).write_text((copy / path).read_text() + entry)
     foundry = partial(project.foundry, env={"PYTHONPATH": str(copy.parent)})
     project.profile(work(), REVIEW, LAND, step("mark", "tag", signedOff=True))
 

@@ -1,1 +1,1 @@
-"""One module for each kind of step."""
+"""A file for each kind of step. `engine/executors.py` lists them."""

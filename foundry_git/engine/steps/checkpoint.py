@@ -12,13 +12,13 @@ from foundry_git.plan.kinds.checkpoint import (
 
 
 def run(context: Context, step: Checkpoint) -> None:
-    request = request_for(context.session.state, step)
+    request = request_for(context.state, step)
     context.session.append(CheckpointRequested(request, request.digest))
 
 
-def spare(context: Context, step: Checkpoint) -> bool:
+def carry_if_unchanged(context: Context, step: Checkpoint) -> bool:
     """Record that the earlier approval holds, if the candidate is exactly the approved change."""
-    state, done = context.session.state, context.head.steps[step.name]
+    state, done = context.state, context.head.steps[step.name]
     if not (step.carry and done.status == "pending" and done.earlier_approval):
         return False
     approved = done.earlier_approval.request

@@ -44,15 +44,15 @@ def _back_off(context: Context, step: Effect, retry: int, pause_s: float) -> Non
 
 
 def _idle_s(context: Context, key: str) -> float:
-    """How long ago the effect's last event was."""
-    ledger = context.session.runs.ledger
+    """Return how long ago the effect's last event was."""
+    ledger = context.runs.ledger
     events = (ledger.event(context.run_id, seq) for seq in range(context.head.seq, 0, -1))
     last = next(event for event in events if getattr(event.fact, "key", None) == key)
     return (now() - last.time).total_seconds()
 
 
 def _try(context: Context, step: Effect) -> FoundryError | None:
-    """None once it is done. A failure that a retry could mend is returned; any other is raised."""
+    """Try the effect once. Return None if it is done, or a failure that a retry could mend."""
     session, key = context.session, step.name
     number = context.next_attempt(step)
     asking_first = bool(step.probe) and key in context.head.reserved
@@ -142,7 +142,7 @@ def _complete(context: Context, attempt: Attempt) -> None:
 def _after_failure(
     context: Context, step: Effect, failure: str, finding: effects.Found | bool | None
 ) -> FoundryError | None:
-    """A command that failed may still have done its work."""
+    """Record what the probe found after the command failed, since it may have done its work."""
     session, key = context.session, step.name
     if isinstance(finding, effects.Found):
         done = effects.completion(key, finding.result, by="probe", outputs=finding.outputs)

@@ -16,7 +16,6 @@ from foundry_git.base.errors import (
 )
 from foundry_git.base.ids import Oid, short
 from foundry_git.engine.context import Context
-from foundry_git.engine.landing_order import record_order
 from foundry_git.git.bounded import has_terminal
 from foundry_git.git.commit_message import person, with_trailers
 from foundry_git.git.commit_signing import (
@@ -29,6 +28,7 @@ from foundry_git.git.objects import Commit
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
 from foundry_git.landing import checkouts
+from foundry_git.landing.order import record_order
 from foundry_git.landing.pull_request import find_merge
 from foundry_git.landing.rebase import recheck_plan, warn_of_other_trees
 from foundry_git.lineage.change import claims_in, with_claim
@@ -64,10 +64,10 @@ def run(context: Context, step: Land) -> None:
         return codec.encode({"ref": branch.ref, "commit": context.head.candidate}).decode()
 
     def prepare() -> None:
-        _judge(context, step)
+        _check_may_land(context, step)
         if expected() not in (None, branch_tip):  # now, or the key would be asked for in vain
             raise _conflict(context, branch, expected(), branch_tip)
-        finish_commit(context, step)
+        _finish_commit(context, step)
 
     def probe() -> effects.Found | bool:
         if retrying and not branch.remote:
@@ -81,21 +81,12 @@ def run(context: Context, step: Land) -> None:
         return effects.Found(result()) if held else False
 
     if not retrying:
-        record_order(context)
+        record_order(session, in_queue=context.choices.in_queue)
     context.reporter.step_started(key, context.next_attempt(step))
     # Repeating a compare-and-set is harmless, so it need not wait for an earlier process to end.
     request = step_request_digest(head, step)
-    if (
-        effects.begin(
-            session,
-            key,
-            request,
-            probe=probe,
-            idempotent=True,
-            prepare=None if retrying else prepare,
-        )
-        is None
-    ):
+    first = None if retrying else prepare
+    if effects.begin(session, key, request, probe=probe, idempotent=True, prepare=first) is None:
         try:
             _move(context, branch, expected(), retrying)
         except (RefConflict, CheckoutDirty, RemoteDeclined, StoreBusy) as error:
@@ -110,8 +101,8 @@ def run(context: Context, step: Land) -> None:
     )
 
 
-def _judge(context: Context, step: Land) -> None:
-    state = context.session.state
+def _check_may_land(context: Context, step: Land) -> None:
+    state = context.state
     try:
         check_landing(context.repo, context.session.remote, state, step)
     except (GateFailed, ProfileChanged):
@@ -147,15 +138,14 @@ def _move(context: Context, branch: Branch, expected: Oid | None, retrying: bool
 
 
 def _conflict(context: Context, branch: Branch, base: Oid | None, tip: Oid | None) -> RefConflict:
-    resume = resume_command(context.session.state)
+    resume = resume_command(context.state)
     if context.head.landing.pushed:
         theirs = f"{branch.remote.name}/{branch.name}" if branch.remote else branch.name
         take = f"git foundry amend {context.run_id} --from {shlex.quote(theirs)} --resume"
+        take = f"git fetch && {take}" if branch.remote else take
         return RefConflict(
             f"someone else has moved {branch} to {short(tip)}; it was not updated",
-            Hint(
-                "to take their commits into the run", "git fetch && " * bool(branch.remote) + take
-            ),
+            Hint("to take their commits into the run", take),
             Hint("or delete that branch, then", resume),
         )
     if base is None:
@@ -185,7 +175,7 @@ def _conflict(context: Context, branch: Branch, base: Oid | None, tip: Oid | Non
 
 
 def finish_landing(repo: Repo, state: State) -> None:
-    """Bring along a checkout that a half-done landing left behind, since no resume will."""
+    """Update a checkout that a half-done landing left behind, when no resume will follow."""
     head, land = state.head, land_step(state.plan)
     if land and land.name in head.reserved:
         ref = Branch(repo, None, land.branch_for(head.id)).ref
@@ -208,7 +198,7 @@ def record_merge(context: Context, step: Land) -> bool:
     if not again and context.repo.changed_paths(head.base, base):
         steps = change_checkpoints(context.plan, before=step.name)
         facts += [CheckpointWithdrawn(one.name) for one in steps]
-        again = "; its base differs, so approvals repeat" * bool(steps)
+        again = "; its base differs, so approvals repeat" if steps else ""
     with suppress(ProfileChanged):  # the merge has happened all the same; `verify` will say so
         facts += recheck_plan(
             context.repo, session.state, context.branch(step.merged_into or ""), base
@@ -219,8 +209,8 @@ def record_merge(context: Context, step: Land) -> bool:
     return True
 
 
-def finish_commit(context: Context, step: Land) -> None:
-    """Once for each candidate, so that a landing which is tried again asks for no key again."""
+def _finish_commit(context: Context, step: Land) -> None:
+    """Apply sign-off, hooks and signature, once for each candidate, so a retry asks for no key."""
     repo, session, head = context.repo, context.session, context.head
     if head.candidate in (head.base, head.landing.final_commit):
         return

@@ -6,7 +6,7 @@ from foundry_git.base.errors import ArtifactConflict, Hint, StepFailed
 from foundry_git.base.ids import short
 from foundry_git.base.reporter import watched
 from foundry_git.engine.context import Context
-from foundry_git.engine.landing_order import expect_earlier_revision
+from foundry_git.landing.order import expect_earlier_revision
 from foundry_git.plan.fold import step_request_digest
 from foundry_git.plan.head import fork_command
 from foundry_git.plan.kinds.publish import Publish
@@ -16,7 +16,7 @@ from foundry_git.sharing.revisions import revisions_on
 
 
 def run(context: Context, step: Publish) -> None:
-    expect_earlier_revision(context, step)
+    expect_earlier_revision(context.session, step)
     session, head, objects = context.session, context.head, context.repo.objects
     source = step.producer
     tree = head.steps[source].outputs
@@ -32,10 +32,8 @@ def run(context: Context, step: Publish) -> None:
         )
     (path,) = step.matches(written)
     context.reporter.step_started(step.name, context.next_attempt(step))
-    blob, revisions = (
-        written[path].oid,
-        revisions_on(context.repo, "artifact", step.artifact, session.remote),
-    )
+    blob = written[path].oid
+    revisions = revisions_on(context.repo, "artifact", step.artifact, session.remote)
     provenance = guarded_publish.provenance_of(session.state, step.name)
     if (made_for := head.steps[source].made_for) != head.tree:
         provenance = msgspec.structs.replace(provenance, commit=None)

@@ -26,9 +26,9 @@ _NO_SUCH_COMMAND = re.compile(
 )
 
 
-def spare(context: Context, step: Test) -> bool:
+def skip_if_untouched(context: Context, step: Test) -> bool:
     """Record that the test is skipped, if the change leaves its paths alone."""
-    state, done = context.session.state, context.head.steps[step.name]
+    state, done = context.state, context.head.steps[step.name]
     if done.status != "pending" or done.test_result or not may_skip(context.repo, state, step):
         return False
     assert context.head.tree is not None
@@ -38,7 +38,7 @@ def spare(context: Context, step: Test) -> bool:
 
 
 def run_together(context: Context, steps: tuple[Test, ...]) -> None:
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor  # slow to import, and seldom needed
 
     from foundry_git.base.processes import wait_for_all
 
@@ -124,7 +124,7 @@ def run(context: Context, step: Test, slot: int = 1) -> None:
 def _is_missing_on_the_base(
     context: Context, step: Test, attempt: Attempt, exit_code: int | None
 ) -> bool:
-    """If so, the profile is at fault, and no agent can mend that."""
+    """Return whether the command is missing on the base too. No agent can mend the profile."""
 
     def is_missing(code: int | None, since_bytes: int) -> bool:
         said = files.tail_of(attempt.log.path, min(4096, attempt.log.size_bytes - since_bytes))

@@ -1,11 +1,13 @@
-"""The kinds of step. Each is defined by a module here, and run by its twin in `engine/steps/`."""
+"""The kinds of step. Each is defined by a file here, and run by its twin in `engine/steps/`."""
 
-from importlib import import_module
-
+from foundry_git.plan.kinds import checkpoint, effect, land, publish, test, work
 from foundry_git.plan.step import Step
 
-_NAMES = ("work", "test", "checkpoint", "land", "publish", "effect")
-
 KINDS: dict[str, type[Step]] = {
-    name: getattr(import_module(f"{__name__}.{name}"), name.capitalize()) for name in _NAMES
+    "work": work.Work,
+    "test": test.Test,
+    "checkpoint": checkpoint.Checkpoint,
+    "land": land.Land,
+    "publish": publish.Publish,
+    "effect": effect.Effect,
 }

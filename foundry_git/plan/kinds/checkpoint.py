@@ -12,7 +12,7 @@ from foundry_git.plan import key_checks, keys
 from foundry_git.plan.head import Approval, Feedback, Head, Request, Signature
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.keys import StepKeys, checked, key
-from foundry_git.plan.kinds.land import Land
+from foundry_git.plan.kinds.land import Land, land_step
 from foundry_git.plan.kinds.work import check_repair, send_back
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.schedule import require_gate
@@ -86,19 +86,19 @@ class Checkpoint(Step, frozen=True):
             )
 
     def asks_no_less_than(self, other: "Checkpoint") -> bool:
-        """Whether the people who can pass this checkpoint could pass `other` too."""
+        """Return whether the people who can pass this checkpoint could pass `other` too."""
         if (self.covers, other.covers) == ("outputs", "change"):
             return False
         are_among = not other.signers or (self.signers and {*self.signers} <= {*other.signers})
         return self.signed >= other.signed and self.approvals >= other.approvals and bool(are_among)
 
     def candidate_changed(self, head: Head) -> None:
-        """Its open request is withdrawn, and so is its approval unless that is of outputs."""
+        """Withdraw its open request, and also its approval unless that is of outputs."""
         if self.covers == "change" or not head.has_succeeded(self.name):
             self._withdraw(head)
 
     def outputs_recorded(self, head: Head, earlier: str, later: Sequence[Step]) -> None:
-        """What goes out must be what the person saw, even if the tree is the same."""
+        """Withdraw the approval if outputs that the person saw have changed, and may be shipped."""
         approval = head.steps[self.name].approval
         if approval is None or not (self.covers == "outputs" or _ships(later)):
             return
@@ -122,25 +122,28 @@ class Checkpoint(Step, frozen=True):
     def action(self, head: Head, earlier: Sequence[Step]) -> str:
         what = "a signed approval" if self.signed else "approval"
         what = f"{self.approvals} signed approvals" if self.approvals > 1 else what
-        what += " of outputs" * (self.covers == "outputs")
-        return f"stops for {what}" + f", from among {some_of(self.signers)}" * bool(self.signers)
+        what += " of outputs" if self.covers == "outputs" else ""
+        who = f", from among {some_of(self.signers)}" if self.signers else ""
+        return f"stops for {what}{who}"
 
     def tally(self, head: Head) -> str:
-        """Who has signed its open request, if it takes more than one person's word."""
+        """Say who has signed its open request, if it needs several signatures."""
+        if self.approvals == 1:
+            return ""
         names = [one.signer for one in head.steps[self.name].signatures]
         text = f"{len(names)} of {self.approvals} have signed"
-        return (text + f": {', '.join(names)}" * bool(names)) * (self.approvals > 1)
+        return f"{text}: {', '.join(names)}" if names else text
 
     def waiting_text(self, head: Head) -> str:
         if head.steps[self.name].status != "waiting":
             return super().waiting_text(head)
-        tally = f" ({self.tally(head)})" * (self.approvals > 1)
-        return f"for approval at {self.name}{tally}" + f": {self.message}" * bool(self.message)
+        tally = f" ({self.tally(head)})" if self.approvals > 1 else ""
+        return f"for approval at {self.name}{tally}" + (f": {self.message}" if self.message else "")
 
     def caption(self, head: Head, outcome: str) -> tuple[str, str]:
         if approval := head.steps[self.name].approval:
             outcome = "approved by " + ", ".join(by.partition(" <")[0] for by in approval.approvers)
-            outcome += ", carried" * head.steps[self.name].is_carried
+            outcome += ", carried" if head.steps[self.name].is_carried else ""
         elif head.request and head.request.step == self.name:
             outcome = f"waiting, request {short(head.request.digest)}"
         return super().caption(head, outcome)
@@ -251,12 +254,18 @@ class CheckpointRejected(PlanFact, frozen=True):
 
 
 def change_checkpoints(plan: Plan, *, before: str | None) -> list[Checkpoint]:
-    """The checkpoints whose approval is of the change itself."""
+    """Return the checkpoints whose approval is of the change itself."""
     return [step for step in plan.steps_of(Checkpoint, before=before) if step.covers == "change"]
 
 
+def reviews_before_landing(plan: Plan) -> list[Checkpoint]:
+    """Return the checkpoints that must approve the change before it lands, or the run ends."""
+    land = land_step(plan)
+    return change_checkpoints(plan, before=land.name if land else None)
+
+
 def other_outputs(state: State, step: Checkpoint, approved: Request) -> list[str]:
-    """The steps whose outputs are yet to be shipped, and are not those that the person saw."""
+    """Name the steps whose outputs are yet to be shipped, and differ from the approved ones."""
     if not _ships(state.plan.after(step.name)):
         return []
     earlier = (other.name for other in state.plan.before(step.name))
@@ -270,7 +279,7 @@ def _ships(steps: Sequence[Step]) -> bool:
 
 
 def waiting_checkpoint(state: State) -> Checkpoint | None:
-    """The checkpoint whose request is open."""
+    """Return the checkpoint whose request is open."""
     request = state.head.request
     return state.step(request.step, Checkpoint)[0] if request else None
 
@@ -279,11 +288,11 @@ def approve_command(state: State) -> str:
     head, step = state.head, waiting_checkpoint(state)
     assert head.request and step
     request = short(head.request.digest)
-    return f"git foundry approve {head.id} --request {request}" + " --sign" * step.signed
+    return f"git foundry approve {head.id} --request {request}" + (" --sign" if step.signed else "")
 
 
 def request_for(state: State, step: Step) -> Request:
-    """The request that checkpoint `step` would emit now."""
+    """Return the request that checkpoint `step` would emit now."""
     head = state.head
     assert head.tree is not None
     earlier = {other.name: head.steps[other.name] for other in state.plan.before(step.name)}

@@ -48,7 +48,7 @@ class Effect(CommandStep, frozen=True):
             )
 
     def candidate_changed(self, head: Head) -> None:
-        """It is not done again. What it did stays with the tree which it was done for."""
+        """Keep the result: an effect is never repeated for a new candidate."""
 
     def is_repeatable(self) -> bool:
         return self.idempotent
@@ -57,8 +57,8 @@ class Effect(CommandStep, frozen=True):
         return self.probe is not None
 
     def action(self, head: Head, earlier: Sequence[Step]) -> str:
-        tries = f", in up to {self.retries + 1} tries" * bool(self.retries)
-        return f"does outside work{tries}" + ", and may be repeated" * self.idempotent
+        tries = f", in up to {self.retries + 1} tries" if self.retries else ""
+        return f"does outside work{tries}" + (", and may be repeated" if self.idempotent else "")
 
     def commands(self) -> dict[str, str]:
         return super().commands() | ({"probe": self.probe} if self.probe else {})

@@ -77,7 +77,7 @@ class Land(Step, frozen=True):
         return replace(self, branch=branch)
 
     def candidate_changed(self, head: Head) -> None:
-        """It is never undone: after it, only the merge of its branch changes the candidate."""
+        """Keep the landing. After it, only the merge of its branch changes the candidate."""
 
     def is_repeatable(self) -> bool:
         return True  # it is a compare-and-set
@@ -89,11 +89,13 @@ class Land(Step, frozen=True):
             head.steps[self.name].status = "waiting"
 
     def action(self, head: Head, earlier: Sequence[Step]) -> str:
-        ref = f"refs/heads/{self.branch_for(head.id)}" + " on the remote" * bool(head.remote)
+        ref = f"refs/heads/{self.branch_for(head.id)}" + (" on the remote" if head.remote else "")
         if head.landed:
             return f"waits until {ref} is merged into {self.merged_into}"
         to = "the candidate" if has_work_left(head, earlier) else short(head.candidate)
-        then = f", then waits until it is merged into {self.merged_into}" * bool(self.merged_into)
+        then = (
+            f", then waits until it is merged into {self.merged_into}" if self.merged_into else ""
+        )
         if head.landing.pushed:
             return f"moves {ref} from {short(head.landing.pushed[0])} to {to}{then}"
         if self.owns_branch:
@@ -168,7 +170,7 @@ def outside_steps_but_landing(plan: Plan) -> list[Step]:
 
 
 def target_branch(plan: Plan) -> str | None:
-    """The branch that the run's change is for, and that a rebase follows."""
+    """Return the branch that the run's change is for, and that a rebase follows."""
     land = land_step(plan)
     if land is None:
         return plan.start_branch

@@ -41,7 +41,7 @@ class Publish(Step, frozen=True):
         return self.source.partition("/")[0]
 
     def matches(self, written: Collection[str]) -> list[str]:
-        """Those of its producer's files that `from` names. A file of that very name comes first."""
+        """Return the producer's files that `from` names. An exact name wins over a glob."""
         wanted = self.source.partition("/")[2]
         return [wanted] if wanted in written else [one for one in written if _is_like(one, wanted)]
 
@@ -74,7 +74,7 @@ class Publish(Step, frozen=True):
                 )
 
     def candidate_changed(self, head: Head) -> None:
-        """It is not done again. Its revision stays that of the tree which it was made for."""
+        """Keep the revision, which stays that of the tree which it was made for."""
 
     def is_repeatable(self) -> bool:
         return True  # it is a compare-and-set
@@ -86,7 +86,8 @@ class Publish(Step, frozen=True):
         done.revision, done.made_for = revision, head.steps[self.producer].made_for
 
     def action(self, head: Head, earlier: Sequence[Step]) -> str:
-        there, before = " on the remote" * bool(head.remote), head.steps[self.name].predecessor
+        there = " on the remote" if head.remote else ""
+        before = head.steps[self.name].predecessor
         after = f", after revision {short(before)}" if before else ""
         return f"publishes {self.source} as artifact {self.artifact}{there}{after}"
 
@@ -96,7 +97,7 @@ class Publish(Step, frozen=True):
 
 
 def _is_like(path: str, glob: str) -> bool:
-    """As in a shell: `*` stays within a name, and `**` stands for any number of them."""
+    """Match as a shell does: `*` stays within a name, and `**` stands for any number of names."""
     names, reached = path.split("/"), {0}
     for part in glob.split("/"):
         if part == "**" and reached:

@@ -82,14 +82,14 @@ class Test(CommandStep, frozen=True):
         return self.matrix
 
     def pause_s(self, head: Head) -> float:
-        """How long to wait before the attempt that is due."""
+        """Return how long to wait before the attempt that is due."""
         return pause_before(head.steps[self.name].retries, self.backoff_s)
 
     def overlay_keys(self) -> tuple[str, ...]:
         return ("timeout", "attempts") if self.repair else ("timeout",)
 
     def candidate_changed(self, head: Head) -> None:
-        """It runs again, and what it built is discarded."""
+        """Make the test due again, and discard what it built."""
         done = head.steps[self.name]
         done.status, done.is_skipped, done.retries = "pending", False, 0
         done.made_for = done.outputs = done.test_result = done.test_result_digest = None
@@ -117,7 +117,7 @@ class Test(CommandStep, frozen=True):
 
     def caption(self, head: Head, outcome: str) -> tuple[str, str]:
         digest = head.steps[self.name].test_result_digest
-        return super().caption(head, outcome + f", result {short(digest)}" * bool(digest))
+        return super().caption(head, f"{outcome}, result {short(digest)}" if digest else outcome)
 
 
 class TestResult(Record, frozen=True):
@@ -174,12 +174,8 @@ class TestFinished(PlanFact, frozen=True):
             )
         elif step.repair:
             why = f"Test {step.name!r} failed: {self.failure}"
-            send_back(
-                state,
-                step.repair,
-                Feedback(why, step.name, self.attempt, self.log),
-                until=step.name,
-            )
+            feedback = Feedback(why, step.name, self.attempt, self.log)
+            send_back(state, step.repair, feedback, until=step.name)
 
 
 class TestSkipped(PlanFact, frozen=True):

@@ -62,7 +62,7 @@ class Work(CommandStep, frozen=True):
         return ("run", "prompt", "env", "timeout")
 
     def candidate_changed(self, head: Head) -> None:
-        """It stays done: its change is in the new candidate. Its outputs keep their own tree."""
+        """Stay done, since the change is in the new candidate. Outputs keep their own tree."""
 
     def may_start(self, head: Head, earlier: Sequence[Step]) -> bool:
         return super().may_start(head, () if head.has_conflict_for(self.name) else earlier)
@@ -172,7 +172,8 @@ class WorkReturned(PlanFact, frozen=True):
             elif done.status != "waiting":
                 done.status = "pending"
             done.feedback += [Feedback(text, reason=self.reason)] if text else []
-            done.failures += self.reason == "protected"
+            if self.reason == "protected":
+                done.failures += 1
 
 
 def check_repair(repair: str | None, earlier: Sequence[Step], place: Place) -> None:
@@ -194,7 +195,7 @@ def check_repair(repair: str | None, earlier: Sequence[Step], place: Place) -> N
 
 
 def send_back(state: State, repair: str, feedback: Feedback, *, until: str | None) -> None:
-    """The work steps from `repair` up to the step `until` are to be done again."""
+    """Make the work steps from `repair` up to the step `until` due again, with feedback."""
     for step in state.plan.before(until)[len(state.plan.before(repair)) :]:
         if step.changes_candidate:
             state.head.steps[step.name].status = "pending"

@@ -6,8 +6,8 @@ from itertools import chain
 
 from foundry_git.base.errors import FormatTooNew, GateFailed, Hint, RemoteMismatch
 from foundry_git.base.ids import is_name
+from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
-from foundry_git.engine.context import Context
 from foundry_git.git.remote import Remote
 from foundry_git.landing.stack import read_other_run
 from foundry_git.lineage import change
@@ -17,35 +17,34 @@ from foundry_git.plan.queue import HoldLifted, LandingOrdered, queue_step, steps
 from foundry_git.plan.schedule import resume_command
 from foundry_git.plan.state import State
 from foundry_git.runs.runs import Runs
+from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.revisions import revisions_on
+from foundry_git.sharing.session import Session
 from foundry_git.store import leases
 
 #: How far along the target's history another run's landing is looked for.
 _MOST_COMMITS = 200
 
 
-def record_order(context: Context) -> None:
+def record_order(session: Session, *, in_queue: bool) -> None:
     """Before a queue's landing, record which run's outside steps come before this one's."""
-    head, land = context.head, queue_step(context.plan)
-    if not (
-        land
-        and (context.choices.in_queue or head.landing.was_in_queue)
-        and steps_after_landing(context.plan)
-    ):
+    head, plan = session.head, session.state.plan
+    is_queued = in_queue or head.landing.was_in_queue
+    if not (is_queued and queue_step(plan) and steps_after_landing(plan)):
         return
     flags = ("--first-parent", f"-{_MOST_COMMITS}")
-    line = list(change.between(context.repo, None, head.base, *flags))
-    last = next((s.head for s in _landed_by(context, line) if steps_after_landing(s.plan)), None)
-    after = _last_without_a_commit(context, line, last) or (last.id if last else None)
+    line = list(change.between(session.repo, None, head.base, *flags))
+    last = next((s.head for s in _landed_by(session, line) if steps_after_landing(s.plan)), None)
+    after = _last_without_a_commit(session, line, last) or (last.id if last else None)
     if after != head.waits.lands_after:
-        context.session.append(LandingOrdered(after))
+        session.append(LandingOrdered(after))
 
 
 def _last_without_a_commit(
-    context: Context, line: Sequence[change.Commit], last: Head | None
+    session: Session, line: Sequence[change.Commit], last: Head | None
 ) -> str | None:
-    """A run whose change the target had already leaves no trailer. It may have landed since."""
-    runs, oids = context.session.runs, [commit.oid for commit in line]
+    """Find the latest run that landed with an empty change, and so left no trailer."""
+    runs, oids = session.runs, [commit.oid for commit in line]
     since = oids[: oids.index(last.candidate) + 1] if last else oids
     found = [
         head
@@ -58,7 +57,7 @@ def _last_without_a_commit(
 
 
 def unended_before(runs: Runs, remote: Remote | None, head: Head) -> str | None:
-    """The run, of those that landed before this one, that may still act."""
+    """Return the run that landed before this one and may still act, if there is one."""
     name, seen = head.waits.lands_after, set[str]()
     while name and name not in seen and (earlier := read_other_run(runs, remote, name)):
         # A failed run is reopened under its lease, so one that is held has not ended.
@@ -71,14 +70,14 @@ def unended_before(runs: Runs, remote: Remote | None, head: Head) -> str | None:
     return None
 
 
-def lift_hold(context: Context) -> bool:
-    """Let the steps after landing go, if it is their turn."""
-    session, by = context.session, None
-    earlier = unended_before(session.runs, session.remote, context.head)
-    if context.choices.out_of_order:
-        by = str(context.repo.identity)
+def lift_hold(session: Session, reporter: Reporter, *, out_of_order: bool) -> bool:
+    """Release the steps after landing, if it is their turn. Return whether they may go."""
+    by = None
+    earlier = unended_before(session.runs, session.remote, session.head)
+    if out_of_order:
+        by = str(session.repo.identity)
         if earlier:
-            context.reporter.warning(
+            reporter.warning(
                 f"run {earlier}, and any that it waits for, may still do their steps after this "
                 f"one's; to prevent that: git foundry cancel {earlier}"
             )
@@ -88,52 +87,51 @@ def lift_hold(context: Context) -> bool:
     return True
 
 
-def check_not_overtaken(context: Context) -> None:
-    """Call this before a failed run that has landed is reopened."""
-    head, land = context.head, queue_step(context.plan)
-    left = [s.name for s in steps_after_landing(context.plan) if not head.has_succeeded(s.name)]
-    if not (land and head.landed and left) or context.choices.out_of_order:
+def check_not_overtaken(session: Session) -> None:
+    """Raise if a later run has landed. Call this before a failed, landed run is reopened."""
+    head, land = session.head, queue_step(session.state.plan)
+    left = [
+        s.name for s in steps_after_landing(session.state.plan) if not head.has_succeeded(s.name)
+    ]
+    if not (land and head.landed and left):
         return
     # A later run then either sees this lease and waits, or has landed in time to be seen here.
-    context.session.flush_and_push()
-    branch = context.branch(land.branch)
+    session.flush_and_push()
+    branch = Branch(session.repo, session.remote, land.branch)
     tip = branch.tip()
     since = branch.line_since(head.candidate, tip)[:_MOST_COMMITS] if tip else []
     line = (
-        change.between(context.repo, head.candidate, since[-1], "--first-parent") if since else []
+        change.between(session.repo, head.candidate, since[-1], "--first-parent") if since else []
     )
-    on_target = (s.head for s in _landed_by(context, line) if s.head.waits.lands_after)
+    on_target = (s.head for s in _landed_by(session, line) if s.head.waits.lands_after)
     # A reset may have taken a later run off the target, but not what that run has deployed.
-    known = (h for h in context.session.runs.heads() if h.landed and h.waits.lands_after == head.id)
+    known = (h for h in session.runs.heads() if h.landed and h.waits.lands_after == head.id)
     if later := next(chain(on_target, known), None):
         raise GateFailed(
             f"run {later.id} has landed since, so {some_of(left)} of run {head.id} would "
             "follow newer work; nothing was run",
             Hint("to leave it at that", f"git foundry cancel {head.id}"),
-            Hint(
-                "to run it all the same", f"{resume_command(context.session.state)} --out-of-order"
-            ),
+            Hint("to run it all the same", f"{resume_command(session.state)} --out-of-order"),
         )
 
 
-def expect_earlier_revision(context: Context, step: Publish) -> None:
-    """A run that the queue landed before this one may have published since this one was sealed."""
-    session, head = context.session, context.head
+def expect_earlier_revision(session: Session, step: Publish) -> None:
+    """Accept as predecessor a revision that an earlier landing published after our sealing."""
+    head = session.head
     if not (head.landed and head.waits.lands_after) or step.name in head.reserved:
         return
-    latest = revisions_on(context.repo, "artifact", step.artifact, session.remote).latest()
+    latest = revisions_on(session.repo, "artifact", step.artifact, session.remote).latest()
     if latest is None or latest.digest == head.steps[step.name].predecessor:
         return
     made_by = latest.record.provenance
-    if made_by and made_by.commit and context.repo.is_ancestor(made_by.commit, head.base):
+    if made_by and made_by.commit and session.repo.is_ancestor(made_by.commit, head.base):
         session.append(PredecessorSet(step.artifact, latest.digest))
 
 
-def _landed_by(context: Context, line: Iterable[change.Commit]) -> Iterator[State]:
-    """The runs whose candidates those commits are."""
-    session = context.session
+def _landed_by(session: Session, line: Iterable[change.Commit]) -> Iterator[State]:
+    """Yield the runs whose candidates those commits are."""
     for commit in line:
-        for name in (name for name in commit.runs if is_name(name) and name != context.run_id):
+        for name in (name for name in commit.runs if is_name(name) and name != session.run_id):
             state = None
             with suppress(FormatTooNew, RemoteMismatch):  # it must not stop this run
                 state = read_other_run(session.runs, session.remote, name)
