@@ -154,7 +154,7 @@ def other_holders(
     objects -= {repo.objects.commit(c).tree for c in holdings.landed if repo.objects.exists(c)}
     for head, journal in copies:
         named = (oid for fact in facts_in(journal.lines(), head.id) for oid in _objects_of(fact))
-        if head.parent == run_id or not objects.isdisjoint(named):
+        if head.start.fork_of == run_id or not objects.isdisjoint(named):
             found.add(head.id)
     for shard in known_shards(repo).values():
         for _, name, row in shard:

@@ -169,7 +169,7 @@ def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) ->
             who: Json = {"by": approval.by, "time": _time(approval.time)}
             if names := signers.get(step.name):
                 who |= {"signer": names[-1], "signers": names}
-            who |= {"carriedFromTree": approval.request.tree} if done.is_spared else {}
+            who |= {"carriedFromTree": approval.request.tree} if done.is_carried else {}
             digests = _digest_set(approval.request.digest)
             what = (
                 "approval"
@@ -177,7 +177,7 @@ def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) ->
                 else "output-approval"
             )
             found.append({"name": f"{what}/{step.name}", "digest": digests, "annotations": who})
-        elif done.is_spared:
+        elif done.is_skipped:
             digests = {"gitTree": str(state.head.tree)}
             found.append({"name": f"skipped-test/{step.name}", "digest": digests})
     return found

@@ -82,7 +82,7 @@ class RunReview:
     def headline(self) -> str:
         if self.checkpoint:
             return f"waiting for approval at {self.checkpoint.name}"
-        return "waiting for an answer" if self.head.question else self.status
+        return "waiting for an answer" if self.head.work.question else self.status
 
     @property
     def signers_text(self) -> str:
@@ -145,7 +145,7 @@ class RunReview:
     @cached_property
     def texts(self) -> list[tuple[str, str]]:
         """List the other texts to read, with titles: a question, the commit message, outputs."""
-        found = [("Question", self.head.question)] if self.head.question else []
+        found = [("Question", self.head.work.question)] if self.head.work.question else []
         if self.message and self.message not in (story_message(self.story), self.story):
             found.append(("Commit message", self.message))
         read = [(f"Output {one.name}", one.text) for one in self.outputs if one.text]
@@ -176,7 +176,7 @@ class RunReview:
         if not earlier or not head.can_go_on:
             return None
         asked = earlier[-1]
-        is_carried = head.steps[asked.request.step].is_spared
+        is_carried = head.steps[asked.request.step].is_carried
         if (asked.request.tree == head.tree or is_carried) and not head.request:
             return None
         return self.since_request(asked)

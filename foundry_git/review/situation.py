@@ -82,7 +82,7 @@ class Surroundings(NamedTuple):
     def with_runs(self, states: Iterable[State]) -> Self:
         """Return these surroundings, with `states` in place of any other copies of those runs."""
         by_id = {s.head.id: s for s in sorted(states, key=lambda one: one.head.created_at)}
-        forks = [state.head for state in by_id.values() if state.head.parent]
+        forks = [state.head for state in by_id.values() if state.head.start.fork_of]
         return self._replace(
             find=lambda run_id: by_id.get(run_id) or self.find(run_id),
             forks=lambda: [*(head for head in self.forks() if head.id not in by_id), *forks],
@@ -131,8 +131,8 @@ class Situation(Struct, kw_only=True):
     def headline(self) -> str:
         """Return the status, with what the run waits for. It may hold a user's text."""
         head, (verb, steps) = self.own.head, self.action
-        if self.needs == "conflict" and head.conflict:
-            paths = some_of(head.conflict.paths)
+        if self.needs == "conflict" and head.work.conflict:
+            paths = some_of(head.work.conflict.paths)
             return f"{self.status} for a person to settle the conflict in {paths}"
         if self.status != "waiting":
             return self.status
@@ -158,10 +158,10 @@ class Situation(Struct, kw_only=True):
         if self.status == "running":
             running = (n for n, done in self.state.head.steps.items() if done.status == "running")
             return f"running {some_of([name for name in running if name not in self.in_doubt])}"
-        if head.question:
-            return f"asks: {head.question.strip()}"
-        if self.needs == "conflict" and head.conflict:
-            return f"has a conflict in {some_of(head.conflict.paths)}"
+        if head.work.question:
+            return f"asks: {head.work.question.strip()}"
+        if self.needs == "conflict" and head.work.conflict:
+            return f"has a conflict in {some_of(head.work.conflict.paths)}"
         if self.needs == "parent":
             return f"waiting for {awaited_run(self.own)}"
         if self.needs != "resume":
@@ -200,7 +200,7 @@ class Situation(Struct, kw_only=True):
         if verb == "nothing" or verb in AWAITING_A_PERSON or self.lease:
             return False
         retried = [errors.SecretMissing.code]  # another machine, or a later job, may have it
-        if (rebase or always_rebases(self.own)) and not head.stacked_on:
+        if (rebase or always_rebases(self.own)) and not head.waits.parent:
             retried.append(RefConflict.code)
         if head.blocked_by and head.blocked_by.code not in retried:
             return False
@@ -223,9 +223,9 @@ class Situation(Struct, kw_only=True):
         head, (verb, steps) = self.state.head, self.action
         if verb == "nothing":
             return head.outcome == "failed"
-        if head.lease or not head.started or head.prediction:
+        if head.lease or not head.started or head.waits.prediction:
             return True
-        if head.stacked_on and head.blocked_by:
+        if head.waits.parent and head.blocked_by:
             return True
         if verb in ("await-parent", "await-merge"):
             return False
@@ -256,7 +256,7 @@ def situation_of(state: State, around: Surroundings) -> Situation:
         lease=lease,
         in_doubt=_in_doubt(head, lease),
         problem=ProblemSummary(problem.code, problem.message, problem.hint) if problem else None,
-        after=head.stacked_on.run if head.stacked_on else head.lands_after,
+        after=head.waits.parent.run if head.waits.parent else head.waits.lands_after,
     )
     if isinstance(state, ArchivedState):
         return now
@@ -287,7 +287,7 @@ def _status(head: Head, *, is_held: bool) -> Status:
         return head.stop.status
     if head.reserved:
         return "blocked"
-    if head.lease and not (head.request or head.question):
+    if head.lease and not (head.request or head.work.question):
         return "interrupted"
     return "waiting" if head.started else "sealed"
 
@@ -311,7 +311,7 @@ def _need(now: Situation, around: Surroundings) -> tuple[Need | None, str | None
         return None, None
     if head.request:
         return "approval", approve_command(state)
-    if head.question:
+    if head.work.question:
         return "answer", f'git foundry reply {head.id} -m "TEXT" --resume'
     if head.outcome or head.blocked_by:
         return "attention", _recovery_command(now, around)
@@ -330,7 +330,9 @@ def _need_of_a_controller(now: Situation) -> tuple[Need, str]:
     runner = steps[0].runner if steps else DEFAULT_RUNNER
     need: Need = "resume" if runner == DEFAULT_RUNNER else "runner"
     # On a target that has moved, `land` keeps such a run's approval, where `resume` would stop.
-    may_carry = head.was_in_queue or any(step.carry for step in state.plan.steps_of(Checkpoint))
+    may_carry = head.landing.was_in_queue or any(
+        step.carry for step in state.plan.steps_of(Checkpoint)
+    )
     if may_carry and is_queued(state) and not head.is_fixed:
         return need, f"git foundry land {head.id}{runner_flag(runner)}"
     return need, resume_command(state)
@@ -347,9 +349,9 @@ def _recovery_command(now: Situation, around: Surroundings) -> str:
     land = land_step(state.plan)
     if land and land.commit_hooks and head.outcome and head.steps[land.name].status == "failed":
         return reword_command(head)
-    if code == RefConflict.code and head.stacked_on:
+    if code == RefConflict.code and head.waits.parent:
         return f"git foundry rebase {head.id} && {resume}"
-    if code == RefConflict.code and not head.pushed and not rebase_refusal(state):
+    if code == RefConflict.code and not head.landing.pushed and not rebase_refusal(state):
         return f"{resume} --rebase"
     if code == errors.ArtifactConflict.code and steps:
         return f"git foundry resolve {head.id} {steps[0].name} --retry"
@@ -369,9 +371,9 @@ def _allow_for_awaited_run(now: Situation, around: Surroundings) -> None:
     elif isinstance(parent, RefConflict):
         now.status, now.needs, now.command = "blocked", "attention", parent.hints[-1].command
         now.problem = ProblemSummary(parent.code, parent.message, parent.hint)
-    elif parent and head.stacked_on:
+    elif parent and head.waits.parent:
         parent = parent.without_prediction()
-        has_done_its_work = head.stacked_on.stage == "working" and stage_of(parent) != "working"
+        has_done_its_work = head.waits.parent.stage == "working" and stage_of(parent) != "working"
         if is_on_its_target(parent) or has_done_its_work:
             now.needs, now.command = _need_of_a_controller(now)
         else:
@@ -380,7 +382,7 @@ def _allow_for_awaited_run(now: Situation, around: Surroundings) -> None:
 
 def _parent_of(state: State, around: Surroundings) -> State | RefConflict | None:
     """Return the run that it builds on, or that one's fork, or the error that driving it gives."""
-    known = state.head.stacked_on
+    known = state.head.waits.parent
     parent = around.find(known.run) if known else None
     if parent is None or parent.head.can_go_on or is_on_its_target(parent):
         return parent
@@ -391,11 +393,11 @@ def _parent_of(state: State, around: Surroundings) -> State | RefConflict | None
 
 
 def _earlier_landings_have_ended(head: Head, around: Surroundings) -> bool:
-    name, seen = head.lands_after, set[str]()
+    name, seen = head.waits.lands_after, set[str]()
     while name and name not in seen:
         earlier = around.find(name)
         if earlier is None or earlier.head.outcome is None:
             return False
         seen.add(name)
-        name = earlier.head.lands_after if earlier.head.is_held else None
+        name = earlier.head.waits.lands_after if earlier.head.waits.is_held else None
     return True

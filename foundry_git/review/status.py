@@ -48,9 +48,9 @@ def summary_of(now: Situation) -> Run:
         updated_at=head.updated_at,
         next=now.command,
         needs=now.needs,
-        parent=head.parent or head.started_after,
+        parent=head.start.fork_of or head.start.after,
         after=now.after,
-        question=head.question,
+        question=head.work.question,
         params=plan.values,
         needs_since=head.stands_since if now.needs else None,
         archived=isinstance(now.state, ArchivedState),
@@ -65,7 +65,7 @@ def _step(now: Situation, step: Step) -> StepSummary:
     elif status == "running" and now.lease is None:
         status = "interrupted"
     was_not_needed = step.changes_candidate and status == "succeeded" and not done.attempts
-    if was_not_needed or (done.is_spared and not done.approval):
+    if was_not_needed or done.is_skipped:
         status = "skipped"
     digest, signed_by = done.test_result_digest, _signed_by(done)
     return StepSummary(step.name, step.kind, status, done.attempts, step.runner, digest, signed_by)

@@ -133,7 +133,7 @@ class Timeline:
             #: What the events add up to, which is what a view must show.
             self.state = replayed
             self._read(event)
-            own = replayed.head.prediction or replayed.head
+            own = replayed.head.waits.prediction or replayed.head
             self._before, self._was_predicted = (own.base, own.candidate), own is not replayed.head
         if not running:
             self._close_unfinished()
@@ -227,7 +227,7 @@ class Timeline:
             case RunRebased():
                 conflict = "" if fact.conflict is None else ", with a conflict"
                 self._note(event, "rebased", f"onto {short(fact.base)}{conflict}")
-                if head.conflict and self.rebases:
+                if head.work.conflict and self.rebases:
                     self.rebases[-1].base = fact.base
                 else:
                     settled = None if fact.conflict else fact.candidate

@@ -132,9 +132,9 @@ def _about_carrying(repo: Repo, state: State) -> Iterator[ReviewWarning]:
 
 
 def _about_stack(runs: Runs, state: State) -> Iterator[ReviewWarning]:
-    if not (state.head.stacked_on and state.head.can_go_on):
+    if not (state.head.waits.parent and state.head.can_go_on):
         return
-    name = state.head.stacked_on.run
+    name = state.head.waits.parent.run
     parent = runs.find(name)
     message = f"It builds on run {name}, whose change is not shown here"
     hint = f"git foundry review {name}"
@@ -190,7 +190,7 @@ def _about_gate(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarn
 def _about_target(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarning]:
     repo = runs.repo
     head, name = state.head, target_branch(state.plan)
-    is_elsewhere = head.landed or head.stacked_on or head.prediction
+    is_elsewhere = head.landed or head.waits.parent or head.waits.prediction
     if is_elsewhere or rebase_refusal(state) or not land_step(state.plan):
         return
     remote = _remote(repo, state)

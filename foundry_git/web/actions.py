@@ -28,9 +28,9 @@ def asking(state: State) -> str:
     head = state.head
     if head.request:
         return head.request.digest
-    if head.question:
+    if head.work.question:
         attempts = sum(done.attempts for done in head.steps.values())
-        return digest_of(f"{attempts} {head.question}".encode())
+        return digest_of(f"{attempts} {head.work.question}".encode())
     tries = [(key, reservation.nonce) for key, reservation in head.reserved.items()]
     return digest_of(repr(tries).encode()) if tries else ""
 

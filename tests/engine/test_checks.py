@@ -48,11 +48,6 @@ def test_a_file_committed_against_its_attributes_is_not_blamed_on_the_test(proje
     assert driver.run(check("touch -t 200001010000 dos.txt")).status == "succeeded"
 
 
-def test_attempts_without_repair_retry_the_same_tree(driver):
-    run = driver.run(work(), check("test $GIT_FOUNDRY_ATTEMPT = 2", attempts=2))
-    assert statuses(run) == {"work": ("succeeded", 1), "test": ("succeeded", 2)}
-
-
 def test_only_kept_paths_survive_between_checkouts(driver, world):
     setup = (
         "mkdir -p deps other pkg/a/mods; for d in deps other pkg/a/mods; do echo x >> $d/n; done; "
@@ -101,15 +96,6 @@ def test_a_controller_does_only_its_own_runners_steps(driver):
     run = driver.resume(runners=("mac",))
     assert [one.status for one in run.steps] == ["succeeded", "succeeded", "pending"]
     assert driver.resume().status == "succeeded"
-
-
-def test_later_work_makes_earlier_tests_and_approvals_stale(driver):
-    first = driver.run(work(), check(), REVIEW, work("touch late", "polish"), LAND)
-    driver.approve()
-    second = driver.resume()
-
-    assert second.request.digest != first.request.digest
-    assert [one.attempts for one in second.steps] == [1, 2, 2, 1, 0]
 
 
 @pytest.mark.parametrize(

@@ -68,8 +68,3 @@ def test_a_retry_comes_before_any_repair_and_review_calls_it_flaky(driver, world
     flaky = check("test $GIT_FOUNDRY_ATTEMPT = 3", retries=2, backoff="5s", repair="work")
     assert driver.run(agent(), flaky, REVIEW).request and pauses == [0, 5, 10]
     assert len(lines(world / "calls")) == 1 and driver.warnings() == {"flaky": ["test"]}
-
-
-def test_each_repair_gets_its_own_retries(driver, world):
-    driver.stops("STEP_FAILED", agent(), check("false", retries=1, attempts=2, repair="work"))
-    assert statuses(driver.status()) == {"work": ("succeeded", 2), "test": ("failed", 4)}

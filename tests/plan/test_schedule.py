@@ -87,7 +87,7 @@ def test_a_new_base_or_a_persons_edit_forgives_failures(fact):
     assert script.add(fact).head.steps["test"].failures == 0
 
 
-def test_later_work_makes_earlier_tests_and_approvals_due_again():
+def test_later_work_makes_earlier_tests_and_approvals_stale():
     script = Script(WORK, TEST, REVIEW, FORMAT, LAND).until("land")
     assert script.attempts() == {"work": 1, "test": 2, "review": 2, "format": 1, "land": 0}
 
