@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from foundry_git.api.controller import Controller, Done, NotDone
+    from foundry_git.api.controller import Controller
+    from foundry_git.api.effect_call import Done, NotDone
     from foundry_git.api.store import Store
     from foundry_git.base.errors import FoundryError
     from foundry_git.lineage.verify_command import Verification
@@ -25,8 +26,8 @@ __all__ = [
 ]
 
 # Loaded on first use: the command line imports this package too, and `status` must start fast.
-_MODULES = {"FoundryError": "base.errors", "Store": "api.store"}
-_MODULES |= dict.fromkeys(("Controller", "Done", "NotDone"), "api.controller")
+_MODULES = {"FoundryError": "base.errors", "Store": "api.store", "Controller": "api.controller"}
+_MODULES |= dict.fromkeys(("Done", "NotDone"), "api.effect_call")
 _MODULES |= dict.fromkeys(("LogChunk", "OutputFile", "Revision", "Run"), "review.values")
 _MODULES |= {"Review": "review.values", "Verification": "lineage.verify_command"}
 

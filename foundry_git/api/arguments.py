@@ -21,7 +21,7 @@ _CALLERS = "_foundry_raised_by_caller"
 
 @contextmanager
 def callers_code() -> Iterator[None]:
-    """Around the caller's own function, whose `OSError` is no trouble with our disk."""
+    """Mark an `OSError` as raised by the caller's own function, and not by our use of the disk."""
     try:
         yield
     except OSError as error:
@@ -53,7 +53,7 @@ def _check_name(argument: str, value: object) -> None:
 
 
 def checked(method: Callable[P, T]) -> Callable[P, T]:
-    """Bad names, and trouble with the disk, reach the caller as a `FoundryError`."""
+    """Wrap a method, so that a bad name or trouble with the disk raises a `FoundryError`."""
     positional = method.__code__.co_varnames[: method.__code__.co_argcount]
 
     @wraps(method)

@@ -35,9 +35,10 @@ _TURN_POLL_S = 0.01
 _enclosing: ContextVar[tuple[tuple["AsyncEffects", str], ...]] = ContextVar("effects", default=())
 
 
-class Patience:
-    """Puts off a cancellation until its block ends. A thread cannot be stopped, and what it does
-    must be heard of.
+class DeferredCancel:
+    """Holds back a task's cancellation until the `with` block ends.
+
+    A thread cannot be stopped, so the task must wait for it and record what it did.
     """
 
     def __init__(self) -> None:
@@ -62,7 +63,7 @@ class Patience:
         return future.result()
 
     async def in_own_thread(self, function: Callable[[], T]) -> T:
-        """The loop's own threads may all be busy with the caller's work."""
+        """Call it in a new thread, since the caller's work may fill all of the loop's own."""
         thread = ThreadPoolExecutor(1)
         try:
             return await self.wait(asyncio.get_running_loop().run_in_executor(thread, function))
@@ -70,7 +71,7 @@ class Patience:
             thread.shutdown(wait=False)
 
     async def call(self, function: Callable[[], object]) -> object:
-        """What the caller's function gives. Only awaiting it can be cancelled."""
+        """Return the result of the caller's function. Only an awaitable can be cancelled."""
         if iscoroutinefunction(function):
             return await function()
         in_thread = partial(copy_context().run, _stopping_safely, function)
@@ -83,17 +84,17 @@ class Patience:
         return await value
 
 
-class _Write(NamedTuple):
+class _Append(NamedTuple):
     session: Session
     facts: Sequence[Fact]
     may_be_lost: bool = False
 
 
-_Job = _Write | Callable[[], object]
+_Job = _Append | Callable[[], object]
 
 
 class AsyncEffects:
-    """Those of one controller, on one event loop."""
+    """Runs the effects of one controller on one event loop."""
 
     def __init__(self, turns: Turns) -> None:
         self._loop, self._thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
@@ -109,8 +110,8 @@ class AsyncEffects:
         return self._loop is asyncio.get_running_loop()
 
     async def read(self, function: Callable[[], T]) -> T:
-        with Patience() as patience:
-            result: T = await patience.wait(self._submit(function))
+        with DeferredCancel() as deferred:
+            result: T = await deferred.wait(self._submit(function))
             return result
 
     async def run(
@@ -121,9 +122,9 @@ class AsyncEffects:
         probe: Callable[[], object] | None,
         idempotent: bool,
     ) -> str:
-        """The effect's result, once that is on the disk and on the deciding remote."""
+        """Return the effect's result, once that is on the disk and on the deciding remote."""
         async with self._turn(call.key):
-            with session.acting(), Patience() as patience:
+            with session.acting(), DeferredCancel() as deferred:
                 look_up = partial(
                     effects.look_up,
                     session,
@@ -132,21 +133,21 @@ class AsyncEffects:
                     has_probe=probe is not None,
                     idempotent=idempotent,
                 )
-                known = await patience.wait(self._submit(look_up))
+                known = await deferred.wait(self._submit(look_up))
                 if isinstance(known, str):
                     return known
-                patience.check()
-                finding = call.finding(await patience.call(probe)) if probe else None
-                patience.check()
+                deferred.check()
+                finding = call.finding(await deferred.call(probe)) if probe else None
+                deferred.check()
                 facts = effects.opening(session, known, finding, idempotent=idempotent)
                 may_be_lost = effects.may_be_lost(facts, idempotent=idempotent)
-                await patience.wait(self._submit(_Write(session, facts, may_be_lost)))
+                await deferred.wait(self._submit(_Append(session, facts, may_be_lost)))
                 if isinstance(finding, effects.Found):
                     return finding.result
                 effects.check_not_doubted(session, facts)
-                return await self._act(session, call, function, facts[-1], patience)
+                return await self._act(session, call, function, facts[-1], deferred)
 
-    async def close(self, patience: Patience, error: BaseException | None) -> None:
+    async def close(self, deferred: DeferredCancel, error: BaseException | None) -> None:
         """Start no more, and let those under way be recorded. A cancellation reaches them too."""
         self._is_closed = True
         is_stopping = error is not None and not isinstance(error, Exception)
@@ -158,7 +159,7 @@ class AsyncEffects:
             try:
                 await asyncio.wait(list(self._under_way))
             except asyncio.CancelledError as cancel:
-                patience.cancel, is_stopping = cancel, True
+                deferred.cancel, is_stopping = cancel, True
 
     async def _act(
         self,
@@ -166,19 +167,19 @@ class AsyncEffects:
         call: EffectCall,
         function: Callable[[], object],
         start: Fact,
-        patience: Patience,
+        deferred: DeferredCancel,
     ) -> str:
         async def record_end(fact: Fact) -> None:
             with suppress(FoundryError):  # a second failure must not hide the first
-                await patience.wait(self._submit(_Write(session, [fact])))
+                await deferred.wait(self._submit(_Append(session, [fact])))
 
         key = call.key
-        if patience.cancel and isinstance(start, EffectReserved):
+        if deferred.cancel and isinstance(start, EffectReserved):
             await record_end(EffectAbandoned(key, "it was cancelled before it began", "controller"))
-            raise patience.cancel
+            raise deferred.cancel
         try:
-            patience.check()
-            value = await patience.call(function)
+            deferred.check()
+            value = await deferred.call(function)
         except GeneratorExit:  # the loop has gone, so nothing can be awaited
             raise
         except BaseException as error:
@@ -190,12 +191,12 @@ class AsyncEffects:
         except FoundryError:
             await record_end(EffectExited(key, UNSTORABLE))
             raise
-        await patience.wait(self._submit(_Write(session, [done])))
+        await deferred.wait(self._submit(_Append(session, [done])))
         return done.result
 
     @asynccontextmanager
     async def _turn(self, key: str) -> AsyncIterator[None]:
-        """One task or thread at a time for each key, so that none acts on a stale finding."""
+        """Let one task or thread at a time have a key, so that none acts on a stale probe."""
         enclosing = _enclosing.get()
         # An effect inside another must not wait for what the outer one holds.
         is_nested = any(owner is self for owner, _ in enclosing)
@@ -224,7 +225,7 @@ class AsyncEffects:
                 over.set_result(None)
 
     def _submit(self, job: _Job) -> "asyncio.Future[Any]":
-        """Jobs that come while the thread is busy, or in one round of the loop, go together."""
+        """Queue a job. Those queued in one round of the loop, or during a batch, go together."""
         future = self._loop.create_future()
         self._jobs[future] = job
         if not self._is_busy:
@@ -256,12 +257,12 @@ class AsyncEffects:
 
 
 def _do_batch(jobs: list[_Job]) -> list[object]:
-    """For each job, its result or its error."""
-    writes = [job for job in jobs if isinstance(job, _Write)]
+    """Do the jobs, and return each one's result or error."""
+    writes = [job for job in jobs if isinstance(job, _Append)]
     errors = iter(_write_all(writes) if writes else ())
     outcomes: list[object] = []
     for job in jobs:
-        if isinstance(job, _Write):
+        if isinstance(job, _Append):
             outcomes.append(next(errors))
         else:
             try:
@@ -271,8 +272,8 @@ def _do_batch(jobs: list[_Job]) -> list[object]:
     return outcomes
 
 
-def _write_all(writes: list[_Write]) -> list[Exception | None]:
-    """One sync of the ledger, and at most one push."""
+def _write_all(writes: list[_Append]) -> list[Exception | None]:
+    """Append the events with one sync and at most one push. Return each write's error, or None."""
     session = writes[0].session
     may_be_lost = all(write.may_be_lost for write in writes)
     errors = session.append_each([write.facts for write in writes], may_be_lost=may_be_lost)

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 from foundry_git.api.arguments import own_disk_errors
-from foundry_git.api.effect_call import Answer, Done, EffectCall, NotDone
+from foundry_git.api.effect_call import Answer, Done, EffectCall
 from foundry_git.base.errors import FoundryError
 from foundry_git.base.files import disk_errors
 from foundry_git.base.ids import Digest
@@ -26,9 +26,23 @@ from foundry_git.store.state import ended
 if TYPE_CHECKING:  # asyncio is slow to import
     from foundry_git.api.async_effects import AsyncEffects
 
-__all__ = ["Control", "Controller", "Done", "NotDone"]
 
 T = TypeVar("T")
+
+
+class _Options(TypedDict, total=False):
+    request: Any
+    idempotent: bool
+
+
+class EffectOptions(_Options, total=False):
+    """The keywords that the overloads of `effect` have in common."""
+
+    probe: Callable[[], Answer] | None
+
+
+class _AsyncEffectOptions(_Options, total=False):
+    probe: Callable[[], Awaitable[Answer] | Answer] | None
 
 
 class Controller:
@@ -56,10 +70,8 @@ class Controller:
         key: str,
         function: Callable[[], object],
         *,
-        request: Any = None,
-        probe: Callable[[], Answer] | None = None,
-        idempotent: bool = False,
         returns: type[T],
+        **options: Unpack[EffectOptions],
     ) -> T: ...
 
     @overload
@@ -68,10 +80,8 @@ class Controller:
         key: str,
         function: Callable[[], object],
         *,
-        request: Any = None,
-        probe: Callable[[], Answer] | None = None,
-        idempotent: bool = False,
         returns: Any = None,
+        **options: Unpack[EffectOptions],
     ) -> Any: ...
 
     def effect(
@@ -111,10 +121,8 @@ class Controller:
         key: str,
         function: Callable[[], object],
         *,
-        request: Any = None,
-        probe: Callable[[], Awaitable[Answer] | Answer] | None = None,
-        idempotent: bool = False,
         returns: type[T],
+        **options: Unpack[_AsyncEffectOptions],
     ) -> T: ...
 
     @overload
@@ -123,10 +131,8 @@ class Controller:
         key: str,
         function: Callable[[], object],
         *,
-        request: Any = None,
-        probe: Callable[[], Awaitable[Answer] | Answer] | None = None,
-        idempotent: bool = False,
         returns: Any = None,
+        **options: Unpack[_AsyncEffectOptions],
     ) -> Any: ...
 
     async def effect_async(
@@ -139,7 +145,7 @@ class Controller:
         idempotent: bool = False,
         returns: Any = None,
     ) -> Any:
-        """`effect`, for many at once. A function that is not `async` is called in a thread."""
+        """Do as `effect`, for many at once. A function that is not `async` runs in a thread."""
         effects.check_key(key)
         call = EffectCall(key, request, returns)
         call.check_functions(function, probe, may_be_async=True)
@@ -150,7 +156,7 @@ class Controller:
 
     @disk_errors()
     def reserve(self, key: str, *, request: Any = None) -> Done | None:
-        """None means: act now, then call `complete`. `Done` holds an earlier result."""
+        """Reserve `key` and return None: act now, then `complete`. If done, return `Done`."""
         effects.check_key(key)
         call, session = EffectCall(key, request), self._session
         result = effects.begin(session, key, call.request) if session else self._replay(call)
@@ -206,7 +212,7 @@ class Controller:
         return self._turns.take(key)
 
     def _replay(self, call: EffectCall) -> str:
-        """On a run that has ended."""
+        """Return the effect's recorded result, on a run that has ended."""
         if (result := self._recorded(call.key, call.request)) is None:
             raise self._ended()
         return result
@@ -263,12 +269,12 @@ class Control:
         self._block.__exit__(kind, error, trace)
 
     async def __aenter__(self) -> Controller:
-        from foundry_git.api.async_effects import Patience
+        from foundry_git.api.async_effects import DeferredCancel
 
-        with Patience() as patience:
-            controller = await patience.in_own_thread(self.__enter__)
-            if cancel := patience.cancel:
-                await patience.in_own_thread(partial(self.__exit__, type(cancel), cancel, None))
+        with DeferredCancel() as deferred:
+            controller = await deferred.in_own_thread(self.__enter__)
+            if cancel := deferred.cancel:
+                await deferred.in_own_thread(partial(self.__exit__, type(cancel), cancel, None))
         return controller
 
     async def __aexit__(
@@ -277,13 +283,13 @@ class Control:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        from foundry_git.api.async_effects import Patience
+        from foundry_git.api.async_effects import DeferredCancel
 
-        with Patience() as patience:
-            await self._controller._async_effects().close(patience, error)
-            error = error or patience.cancel
+        with DeferredCancel() as deferred:
+            await self._controller._async_effects().close(deferred, error)
+            error = error or deferred.cancel
             kind = None if error is None else type(error)
-            await patience.in_own_thread(partial(self.__exit__, kind, error, trace))
+            await deferred.in_own_thread(partial(self.__exit__, kind, error, trace))
 
 
 def _is_in_event_loop() -> bool:
@@ -317,7 +323,7 @@ def control(
 def _acquire_lease(
     opened: Opened, *, takeover: bool, ttl_s: float | None, batch: bool
 ) -> Session | None:
-    """The lease; None if the run has ended, perhaps while we were taking it."""
+    """Take the lease. Return None if the run has ended, perhaps while we were taking it."""
     if opened.state.head.outcome:
         opened.flush()
         return None

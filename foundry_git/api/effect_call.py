@@ -14,7 +14,7 @@ from foundry_git.base import codec
 from foundry_git.base.errors import FoundryError, Hint, Usage
 from foundry_git.plan.once import EFFECT
 from foundry_git.programs import plumbing
-from foundry_git.programs.once import Work
+from foundry_git.programs.once import OnceWork
 from foundry_git.sharing.session import Session
 from foundry_git.store import effects
 from foundry_git.store.effect_events import EffectCompleted, EffectExited
@@ -42,7 +42,10 @@ Answer = Done | NotDone | None
 
 
 class EffectCall:
-    """A slip that is found after the reservation leaves an effect in doubt, so these come first."""
+    """One call of an effect. It checks the arguments before anything is reserved.
+
+    A mistake that was found after the reservation would leave the effect in doubt.
+    """
 
     def __init__(self, key: str, request: Any = None, returns: Any = None) -> None:
         self.key, self.request = key, plumbing.request_digest(request)
@@ -53,7 +56,8 @@ class EffectCall:
             raise Usage(message, _TYPE_HINT) from None
 
     def check_functions(self, function: object, probe: object, *, may_be_async: bool) -> None:
-        for what, one in [("function", function), *[("probe", probe)] * (probe is not None)]:
+        given = {"function": function} if probe is None else {"function": function, "probe": probe}
+        for what, one in given.items():
             if not callable(one):
                 if iscoroutine(one):
                     one.close()  # or Python warns that it was never awaited
@@ -94,7 +98,7 @@ class EffectCall:
         )
 
     def result(self, session: Session, key: str, value: object) -> str:
-        """`text`, for what the function that is reserved under `key` has returned."""
+        """Return `text(value)`. If that fails, the error says how to settle the effect."""
         try:
             return self.text(value)
         except FoundryError as error:
@@ -108,7 +112,7 @@ class EffectCall:
             raise type(error)(message, *error.hints, hint) from None
 
     def text(self, value: object) -> str:
-        """The result as it is stored. One of the wrong type is stored too: the work is done."""
+        """Return the result as it is stored. One of the wrong type is too: the work is done."""
         what = f"the result of {self.key!r}"
         if isawaitable(value):
             raise Usage(f"{what} has to be awaited, and is not JSON", _ASYNC_HINT)
@@ -120,7 +124,7 @@ class EffectCall:
         return codec.encode_user_json(value, what).decode()
 
     def value(self, text: str) -> Any:
-        """A result as the caller gets it. One that a person gave to `resolve` need not be JSON."""
+        """Return a stored result as the caller gets it. One given to `resolve` may not be JSON."""
         try:
             plain = msgspec.json.decode(text) if text else None
         except (msgspec.DecodeError, RecursionError):
@@ -137,7 +141,7 @@ class EffectCall:
             ) from None
 
 
-class Function(Work):
+class Function(OnceWork):
     """A Python function, as what `Store.once` does."""
 
     noun = "function"
@@ -170,13 +174,13 @@ class Function(Work):
 
 
 def raised(error: BaseException) -> str:
-    """Only the error's type: its message may hold a secret."""
+    """Describe the error by its type alone, since its message may hold a secret."""
     return f"it raised {type(error).__name__}"
 
 
 @lru_cache(256)
 def _decoder_for(returns: Any) -> "msgspec.json.Decoder[Any]":
-    """msgspec takes any class or key here, and would fail only on the result."""
+    """Return a decoder, or raise for a type that msgspec would refuse only once it had a result."""
     from msgspec import inspect as mi
 
     containers = (mi.CollectionType, mi.TupleType, mi.DictType)

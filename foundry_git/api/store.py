@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from foundry_git.api.arguments import checked, names, with_checked_methods
-from foundry_git.api.controller import Control
+from foundry_git.api.controller import Control, EffectOptions
 from foundry_git.api.effect_call import Answer, EffectCall, Function
 from foundry_git.base import codec, processes
 from foundry_git.base.errors import FoundryError, Usage
@@ -44,9 +45,8 @@ from foundry_git.sharing import fetch, share
 from foundry_git.sharing.move_runs import move_runs
 from foundry_git.sharing.open_run import keep_local, open_run
 from foundry_git.steering import artifacts, cancel, decide, rebase, start
-from foundry_git.steering.amend import amend
-from foundry_git.steering.checkout import checkout
 from foundry_git.steering.fork import fork
+from foundry_git.steering.hand_edits import amend, checkout
 from foundry_git.steering.reply import reply
 from foundry_git.steering.resolve import resolve_effect
 from foundry_git.steering.sealing import StartRequest
@@ -64,9 +64,18 @@ processes.prepare()
 T = TypeVar("T")
 
 
+class _OnceOptions(EffectOptions, total=False):
+    remote: str | None
+    local: bool
+    wait_s: float
+
+
 @with_checked_methods
 class Store:
-    """Make one with `Store.open`. Wherever `remote` appears, it is the name of a Git remote."""
+    """The runs and artifacts of a repository. Make one with `Store.open`.
+
+    Wherever `remote` appears, it is the name of a Git remote.
+    """
 
     def __init__(self, runs: Runs) -> None:
         self._runs, self._repo = notify.attach(runs), runs.repo
@@ -75,7 +84,7 @@ class Store:
     @classmethod
     @checked
     def open(cls, path: Path | str = ".") -> Self:
-        """The store of the repository around `path`."""
+        """Open the store of the repository around `path`."""
         return cls(Runs(Repo(path)))
 
     def close(self) -> None:
@@ -100,7 +109,7 @@ class Store:
         remote: str | None = None,
         local: bool = False,
     ) -> Run:
-        """A new run, or the one that has this id, story and plan."""
+        """Create a run, or return the one that has this id, story and plan."""
         return self._summary(plumbing.create(self._runs, _start_request(locals())))
 
     def control(
@@ -129,13 +138,8 @@ class Store:
         key: str,
         function: Callable[[], object],
         *,
-        remote: str | None = None,
-        local: bool = False,
-        request: Any = None,
-        probe: Callable[[], Answer] | None = None,
-        idempotent: bool = False,
-        wait_s: float = 0.0,
         returns: type[T],
+        **options: Unpack[_OnceOptions],
     ) -> T: ...
 
     @overload
@@ -144,13 +148,8 @@ class Store:
         key: str,
         function: Callable[[], object],
         *,
-        remote: str | None = None,
-        local: bool = False,
-        request: Any = None,
-        probe: Callable[[], Answer] | None = None,
-        idempotent: bool = False,
-        wait_s: float = 0.0,
         returns: Any = None,
+        **options: Unpack[_OnceOptions],
     ) -> Any: ...
 
     def once(
@@ -191,7 +190,7 @@ class Store:
         params: Mapping[str, str] | None = None,
         local: bool = False,
     ) -> Run:
-        """A new run of a committed profile, or the one that was sealed so under this id."""
+        """Seal a run of a committed profile, or return the one that has this id and inputs."""
         return self._summary(start.seal(self._runs, _start_request(locals()), _WARNINGS))
 
     def resume(
@@ -214,17 +213,7 @@ class Store:
 
         With `detach`, a process of its own does that, and this returns once the lease is held.
         """
-        how = resume.Drive(
-            remote=remote,
-            runners=names(runners),
-            rebase=rebase,
-            takeover=takeover,
-            trust_branches=names(trust),
-            trust_plan=trust_plan,
-            out_of_order=out_of_order,
-            wait_s=wait_s,
-            ttl_s=ttl_s,
-        )
+        how = _drive(locals())
         if local:
             keep_local(self._runs, run_id, remote)
         if detach:
@@ -242,9 +231,7 @@ class Store:
         detach: bool = False,
     ) -> dict[str, Run | FoundryError]:
         """Resume every run that is ready. Each id gives the run, or the error that stopped it."""
-        how = resume.Drive(
-            remote=remote, runners=names(runners), rebase=rebase, trust_branches=names(trust)
-        )
+        how = _drive(locals())
         if detach:
             return self._here(resume_all_detached(self._runs, how, _WARNINGS).run_ids)
         return {
@@ -264,7 +251,7 @@ class Store:
         detach: bool = False,
     ) -> dict[str, Run | FoundryError]:
         """Land those runs, or all that are approved. Each id gives the run, or its error."""
-        how = resume.Drive(remote=remote, runners=names(runners), trust_branches=names(trust))
+        how = _drive(locals())
         if dry_run:
             fates = preview(self._runs, names(run_ids), how, _WARNINGS)
             return {fate.state.head.id: self._summary(fate.state) for fate in fates}
@@ -301,11 +288,9 @@ class Store:
         if result is not None and not done:
             raise Usage("an effect that did not happen has no result", "leave out result")
         text = "" if result is None else codec.encode_user_json(result, "the result").decode()
-        return self._summary(
-            resolve_effect(
-                self._runs, run_id, key, text if done else None, token=None, remote=remote
-            )
-        )
+        settled = text if done else None
+        state = resolve_effect(self._runs, run_id, key, settled, token=None, remote=remote)
+        return self._summary(state)
 
     def reply(self, run_id: str, *, message: str, remote: str | None = None) -> Run:
         """Answer a work step's question, or guide a failed run."""
@@ -361,25 +346,25 @@ class Store:
     # Reading
 
     def get_run(self, run_id: str, *, remote: str | None = None) -> Run:
-        """The run as it stands in this clone; with `remote`, after a fetch."""
+        """Return the run as it stands in this clone; with `remote`, after a fetch."""
         return self._summary(read_run(self._runs, run_id, remote, archived_too=True))
 
     def list_runs(self, *, remote: str | None = None) -> list[Run]:
-        """The latest first."""
+        """Return every run, the latest first."""
         return list(list_runs(self._runs, remote, _WARNINGS))
 
     def inbox(self, *, remote: str | None = None) -> list[Run]:
-        """The runs that need a person, the oldest need first. `remote` adds those shared there."""
+        """Return the runs that need a person, the oldest need first, and those on `remote`."""
         return [entry.run for entry in inbox(self._runs, remote, _WARNINGS)]
 
     def events(self, run_id: str, *, remote: str | None = None) -> Iterator[dict[str, Any]]:
-        """The run's events, as `git foundry events --json` prints them."""
+        """Yield the run's events, as `git foundry events --json` prints them."""
         state = read_run(self._runs, run_id, remote, archived_too=True)
         events = record.read_events(self._runs, state)
         return (codec.decode(record.event_json(e), dict[str, Any], "an event") for e in events)
 
     def plan(self, run_id: str, *, remote: str | None = None) -> dict[str, Any]:
-        """The sealed plan and story, as `git foundry plan --json` prints them."""
+        """Return the sealed plan and story, as `git foundry plan --json` prints them."""
         state = read_run(self._runs, run_id, remote, archived_too=True)
         return record.plan_json(self._runs, state)
 
@@ -391,11 +376,11 @@ class Store:
         follow: bool = False,
         remote: str | None = None,
     ) -> Iterator[LogChunk]:
-        """The output of the run's commands, in pieces, attempt by attempt."""
+        """Yield the output of the run's commands, in pieces, attempt by attempt."""
         return read_logs(self._runs, read_run(self._runs, run_id, remote), step, follow=follow)
 
     def review(self, run_id: str, *, remote: str | None = None) -> Review:
-        """The run's change, tests and warnings, and what approval sets off."""
+        """Return the run's change, tests and warnings, and what approval sets off."""
         return review_run(self._runs, run_id, remote).summary()
 
     def outputs(
@@ -406,7 +391,7 @@ class Store:
         path: Path | str | None = None,
         remote: str | None = None,
     ) -> list[OutputFile]:
-        """The files that its steps have built. With `path`, they are copied into that folder."""
+        """List the files that the run's steps have built, and copy them to `path`, if given."""
         state = read_run(self._runs, run_id, remote)
         if path is not None:
             copy_outputs(self._repo, state, step, Path(path))
@@ -419,7 +404,7 @@ class Store:
         format: Literal["html", "markdown"] = "html",
         remote: str | None = None,
     ) -> str:
-        """The run, written up as one page."""
+        """Write the run up as one page, and return its text."""
         return render_report(review_run(self._runs, run_id, remote), format)
 
     # Evidence
@@ -427,7 +412,7 @@ class Store:
     def gate(
         self, run_id: str, *, test_result_digest: str | None = None, remote: str | None = None
     ) -> Run:
-        """The run, if its candidate has passing, intact test results."""
+        """Return the run if its candidate has passing, intact test results; else raise."""
         return self._summary(ask_gate(self._runs, run_id, test_result_digest, remote=remote))
 
     def verify(
@@ -441,7 +426,7 @@ class Store:
         return verify(self._repo, revisions, require, remote, _WARNINGS.warning)
 
     def attest(self, run_id: str, *, remote: str | None = None) -> dict[str, Any]:
-        """SLSA provenance for the run's commit and artifacts, as an in-toto Statement."""
+        """Return SLSA provenance for the run's commit and artifacts, as an in-toto Statement."""
         return statement(self._runs, run_id, remote, _WARNINGS.warning)
 
     # Sharing
@@ -515,7 +500,7 @@ class Store:
         return artifacts.publish(revisions, Path(path), expected, _WARNINGS)
 
     def artifact_history(self, name: str, *, remote: str | None = None) -> list[Revision]:
-        """Newest first; empty if nothing has been published."""
+        """Return the revisions, newest first; none if nothing has been published."""
         revisions = artifacts.revision_log(self._repo, "artifact", name, remote)
         return [artifacts.as_value(stored) for stored in revisions.history()]
 
@@ -530,7 +515,7 @@ class Store:
         return summarise(self._runs, state)
 
     def _here(self, run_ids: Sequence[str]) -> dict[str, Run | FoundryError]:
-        """A detached controller may have yet to fetch some of its runs."""
+        """Return the runs that are here: a detached controller may have yet to fetch others."""
         states = filter(None, map(self._runs.find, run_ids))
         return {state.head.id: self._summary(state) for state in states}
 
@@ -538,3 +523,10 @@ class Store:
 def _start_request(arguments: dict[str, Any]) -> StartRequest:
     """Make a request of a method's `locals()`, since its parameters have the fields' names."""
     return StartRequest(**{name: value for name, value in arguments.items() if name != "self"})
+
+
+def _drive(arguments: dict[str, Any]) -> resume.Drive:
+    """Make a `Drive` of those of a method's `locals()` that have the names of its fields."""
+    lists = {"runners": names(arguments["runners"]), "trust_branches": names(arguments["trust"])}
+    given: dict[str, Any] = arguments | lists
+    return resume.Drive(**{f.name: given[f.name] for f in fields(resume.Drive) if f.name in given})

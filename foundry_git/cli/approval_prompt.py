@@ -96,7 +96,10 @@ def _feedback(repair: str | None) -> str:
 
 
 def _more_is_pasted() -> bool:
-    """An empty line inside pasted text does not end it, or the shell would get the rest."""
+    """Return whether more input is waiting.
+
+    An empty line in pasted text must not end it, or the shell would get the rest.
+    """
     import select
     import tty
 

@@ -21,9 +21,9 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
 
 
 def facts_text(facts: Sequence[tuple[str, str]], indent: str = "") -> str:
-    """Names and values. A value's later lines stay in its column, so none can pass for a name."""
+    """Lay out names and values. A value's later lines stay in its column, and pass for no name."""
     rows = [
-        (name * (number == 0), line)
+        (name if number == 0 else "", line)
         for name, value in facts
         for number, line in enumerate(printable(value).rstrip("\n").split("\n"))
     ]
@@ -64,17 +64,15 @@ def status_text(run: Run, now: Situation, effects: int, orphans: Sequence[str]) 
         facts += [("may sign", one_line(", ".join(run.request.signers)))]
     facts += [("in doubt", key) for key in run.in_doubt]
     facts += [("set aside", ref) for ref in orphans]
-    facts += (
-        [("conflict", one_line(some_of(conflict.paths)))]
-        if (conflict := state.head.work.conflict)
-        else []
-    )
+    if conflict := state.head.work.conflict:
+        facts += [("conflict", one_line(some_of(conflict.paths)))]
     others = {s.name: state.head.steps[s.name].made_for for s in for_other_trees(state)}
     steps = []
     for step in run.steps:
-        remarks = [f"{step.attempts} attempts"] * (step.attempts > 1)
+        remarks = [f"{step.attempts} attempts"] if step.attempts > 1 else []
         done = state.head.steps[step.name]
-        remarks += [one_line(f"signed by {' and '.join(step.signed_by)}")] * bool(step.signed_by)
+        if step.signed_by:
+            remarks += [one_line(f"signed by {' and '.join(step.signed_by)}")]
         if done.is_carried and done.approval:
             remarks += [f"carried from tree {short(done.approval.request.tree)}"]
         remarks += [f"for tree {short(others[step.name])}"] if step.name in others else []
@@ -101,7 +99,7 @@ def value_text(value: object) -> str:
 
 
 def first_lines(lines: list[str], most: int = 20) -> str:
-    more = [f"and {len(lines) - most} more (--json lists all)"] * (len(lines) > most)
+    more = [f"and {len(lines) - most} more (--json lists all)"] if len(lines) > most else []
     return "\n".join([*map(one_line, lines[:most]), *more])
 
 

@@ -52,7 +52,7 @@ class Invocation:
         return Progress()
 
     def result(self, data: object, text: str) -> None:
-        """The command's result on stdout: `data` as JSON, or else `text` made safe to show."""
+        """Print the result on stdout: `data` as JSON, or else `text` made safe to show."""
         self._end_progress()
         if self.json:
             write(to_json(data) + b"\n")
@@ -133,7 +133,10 @@ def warn(text: str) -> None:
 def command(
     name: str, *, example: str, group: click.Group | None = None
 ) -> Callable[[Callable[..., int | None]], click.Command]:
-    """A command with `--json`. Its function takes the `Invocation`; it may return a status."""
+    """Declare a command with `--json`, whose function takes the `Invocation` first.
+
+    The function may return an exit status.
+    """
 
     def decorate(function: Callable[..., int | None]) -> click.Command:
         @wraps(function)

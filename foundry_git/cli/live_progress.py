@@ -27,6 +27,7 @@ from foundry_git.cli.progress import Progress, in_foreground, log_text
 _FRAME_S = 0.125
 _KEPT_BYTES = 32 * limits.KIB
 _LIVE_LINES, _FAILURE_LINES, _QUEUE_LINES = 6, 40, 10
+# Only the cursor is moved by hand, since rich has no control codes for these.
 _ERASE_BELOW, _DOWN, _SAVE, _RESTORE = "\x1b[J", "\x1bD", "\x1b7", "\x1b8"
 _WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
 
@@ -47,7 +48,7 @@ class _Running:
     def facts(self) -> str:
         minutes, seconds = divmod(int(time.monotonic() - self.since), 60)
         elapsed = f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
-        return f"attempt {self.attempt}, " * (self.attempt > 1) + elapsed
+        return f"attempt {self.attempt}, {elapsed}" if self.attempt > 1 else elapsed
 
 
 class LiveProgress(Progress):
@@ -80,7 +81,7 @@ class LiveProgress(Progress):
             mark = (self._passed, "green") if ok else (self._failed, "red")
             facts = (f" ({running.facts()})", "dim")
             line = Text.assemble(mark, " ", (step, "bold"), f": {one_line(detail)}", facts)
-            self._paint(line, *([] if ok else self._last_words(step, running)))
+            self._paint(line, *([] if ok else self._end_of_output(step, running)))
 
     def progress(self, what: str, done: int, total: int) -> None:
         with self._turn:
@@ -114,7 +115,7 @@ class LiveProgress(Progress):
         with self._turn:
             self._paint(Text(text))
 
-    def _last_words(self, step: str, running: _Running) -> list[Text]:
+    def _end_of_output(self, step: str, running: _Running) -> list[Text]:
         lines = running.lines(_FAILURE_LINES + 1)
         if running.is_cut or len(lines) > _FAILURE_LINES:
             run_id, _, name = step.rpartition(" ")  # the queue names the run too
@@ -147,7 +148,8 @@ class LiveProgress(Progress):
         if self._running or self._bars or self._queue:
             self._keep_ticking()
             frame = self._frame() if in_foreground() else ""
-        text = _ERASE_BELOW * (self._is_drawn and in_foreground()) + lasting.get() + frame
+        erase = _ERASE_BELOW if self._is_drawn and in_foreground() else ""
+        text = erase + lasting.get() + frame
         self._is_drawn = bool(frame)
         with suppress(OSError):  # a terminal that has gone must not stop a run
             sys.stderr.buffer.write(text.encode(console.encoding, "replace"))
@@ -180,8 +182,9 @@ class LiveProgress(Progress):
             )
             for number, (run_id, doing) in enumerate(shown, 1)
         ]
-        rest = len(self._queue) - len(shown)
-        return rows + [Text(f"    and {rest} more", "dim")] * bool(rest)
+        if rest := len(self._queue) - len(shown):
+            rows.append(Text(f"    and {rest} more", "dim"))
+        return rows
 
     def _parts(self, room: int) -> list[RenderableType]:
         parts = self._queue_rows(min(_QUEUE_LINES, room // 2))

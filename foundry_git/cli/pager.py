@@ -58,6 +58,6 @@ def _page(command: str, lines: Iterable[str]) -> int:
 
 
 def page_review(review: RunReview, *, asking: bool) -> None:
-    """With `asking`, a question follows, and takes the place of the commands."""
+    """Show the review. With `asking`, leave out its commands, since a question follows."""
     width, colour = shutil.get_terminal_size().columns, wants_colour(review.repo)
     show(review.repo, Screen(review, width=width, colour=colour, asking=asking).lines)

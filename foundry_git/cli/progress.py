@@ -25,7 +25,7 @@ class Progress(Reporter):
 
     def step_started(self, step: str, attempt: int) -> None:
         self._streams[step] = _Stream()
-        self._line(f"{step}: started" + f" (attempt {attempt})" * (attempt > 1))
+        self._line(f"{step}: started (attempt {attempt})" if attempt > 1 else f"{step}: started")
 
     def step_output(self, step: str, data: bytes) -> None:
         self._output(step, self._streams.setdefault(step, _Stream()).feed(data))
@@ -65,7 +65,7 @@ class Progress(Reporter):
 
 
 class _Stream:
-    """One command's bytes, as whole lines that are safe to show."""
+    """Turns one command's bytes into whole lines that are safe to show."""
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -89,12 +89,12 @@ class _Stream:
 
 
 def log_text(text: str) -> str:
-    """A command's output without its colours, and with nothing left that steers a terminal."""
+    """Return a command's output without its colours, or anything else that steers a terminal."""
     return printable(without_colours(text))
 
 
 def in_foreground() -> bool:
-    """Whether the terminal is ours, and not the shell's as it is after `&`."""
+    """Return whether the terminal is ours, and not the shell's as it is after `&`."""
     try:
         return os.tcgetpgrp(2) == os.getpgrp()
     except OSError:

@@ -42,7 +42,7 @@ from foundry_git.store.state import in_doubt
 _STRAGGLERS_S = 0.5
 
 
-class Work:
+class OnceWork:
     """What is to be done once: a command, or a Python function."""
 
     request: Digest
@@ -72,7 +72,7 @@ class Outcome(NamedTuple):
 def once(
     runs: Runs,
     key: str,
-    work: Work,
+    work: OnceWork,
     *,
     remote: str | None,
     local: bool,
@@ -102,7 +102,7 @@ def once(
     return Outcome(session.state, done.result, ran=True)
 
 
-def _check_place(repo: Repo, work: Work, remote: str | None, local: bool) -> None:
+def _check_place(repo: Repo, work: OnceWork, remote: str | None, local: bool) -> None:
     try:  # such a step may have a repository of its own, which is thrown away with its keys
         refuse_inside_step(repo, "keep a key of once")
     except InsideStep as error:
@@ -120,8 +120,8 @@ def _check_place(repo: Repo, work: Work, remote: str | None, local: bool) -> Non
         )
 
 
-def _claim(runs: Runs, key: str, work: Work, remote: str | None) -> Session | Outcome:
-    """The outcome if the key is done; or else the lease, with the effect reserved under it."""
+def _claim(runs: Runs, key: str, work: OnceWork, remote: str | None) -> Session | Outcome:
+    """Return the outcome if the key is done; or else the lease, with the effect reserved."""
     try:
         opened = _open(runs, key, work, remote)
     except RunRemoved:
@@ -165,7 +165,7 @@ def _claim(runs: Runs, key: str, work: Work, remote: str | None) -> Session | Ou
     return Outcome(session.state, result, ran=False)
 
 
-def _from_archive(runs: Runs, run_id: str, work: Work) -> Outcome:
+def _from_archive(runs: Runs, run_id: str, work: OnceWork) -> Outcome:
     state = runs.locate(run_id).state()
     if done := state.completed.get(EFFECT):
         effects.check_request(run_id, EFFECT, done.request_digest, work.request)
@@ -175,7 +175,7 @@ def _from_archive(runs: Runs, run_id: str, work: Work) -> Outcome:
     raise _ended(state.head)
 
 
-def _open(runs: Runs, key: str, work: Work, remote: str | None) -> Opened:
+def _open(runs: Runs, key: str, work: OnceWork, remote: str | None) -> Opened:
     run_id = run_id_of(key)
     try:
         work.prepare()
@@ -192,20 +192,21 @@ def _open(runs: Runs, key: str, work: Work, remote: str | None) -> Opened:
 
 
 def _empty_commit(repo: Repo) -> Oid:
-    """A journal carries its run's base to the remote, and HEAD may not be meant to go there."""
+    """Write a key's base. It is not HEAD, since the journal takes the base to the remote."""
     tree, when = repo.objects.write_tree({}), datetime.fromtimestamp(0, UTC)
     message = "The base of every key of git foundry once\n"
     return repo.objects.write_commit(tree, (), message, author=FOUNDRY_IDENTITY, when=when)
 
 
 def is_running(repo: Repo, run_id: str) -> bool:
-    """Whether a process of the key's command is left here, after a moment's grace."""
+    """Return whether a process of the key's command is left here, after a short wait."""
     path = leases.commands_file(repo, run_id)
     return all(locks.is_held(path, by_sharers=True) for _ in locks.retry_for(_STRAGGLERS_S))
 
 
 def doubt_while_running(state: State, failure: str = "") -> EffectInDoubt:
-    error = in_doubt(state.head, EFFECT, f"; {failure}" * bool(failure) + "; it is still running")
+    why = f"; {failure}; it is still running" if failure else "; it is still running"
+    error = in_doubt(state.head, EFFECT, why)
     error.hints.insert(0, Hint("wait for its processes to end, or end them"))
     return error
 
@@ -224,8 +225,8 @@ def _how_to_record(runs: Runs, run_id: str) -> Hint:
     return Hint("to record that", f"git foundry resolve {run_id} {EFFECT} --done")
 
 
-def _explained(error: FoundryError, runs: Runs, key: str, work: Work) -> FoundryError:
-    """The error in terms of the key: the usual hints are for runs that a person has named."""
+def _explained(error: FoundryError, runs: Runs, key: str, work: OnceWork) -> FoundryError:
+    """Reword the error for a key, since the usual hints are for runs that a person has named."""
     run_id, shown, hints = run_id_of(key), repr(key[:80]), []
     if isinstance(error, RunExists) and runs.locate(run_id).has_left:
         return RunExists(

@@ -13,7 +13,7 @@ from foundry_git.base.errors import FoundryError, NotFound, StepFailed
 from foundry_git.base.ids import digest_of, short
 from foundry_git.plan.kinds.effect import COMMAND_RESULT, NOT_DONE_EXIT_CODE
 from foundry_git.plan.once import EFFECT
-from foundry_git.programs.once import Work, doubt_while_running, is_running
+from foundry_git.programs.once import OnceWork, doubt_while_running, is_running
 from foundry_git.sharing.session import Session
 from foundry_git.store import effects, leases
 from foundry_git.store.effect_events import EffectAbandoned, EffectCompleted, EffectExited
@@ -26,8 +26,8 @@ _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
 
 
-class Command(Work):
-    """Use it in the main thread: while the command runs, it handles signals."""
+class Command(OnceWork):
+    """A command, as what `once` does. It handles signals, so use it in the main thread."""
 
     noun = "command"
     spelling = {  # noqa: RUF012
@@ -104,7 +104,7 @@ class Command(Work):
 
 @contextmanager
 def _lock_to_inherit(session: Session) -> Iterator[int]:
-    """The command holds this lock, so that it shows as running even if we are killed."""
+    """Take a lock for the command to inherit, so that it shows as running if we are killed."""
     steps_file = leases.commands_file(session.repo, session.run_id)
     with open(locks.wait_for_lock(steps_file, "checking for commands", shared=True)) as file:
         lock = fcntl.fcntl(file, fcntl.F_DUPFD, _HIGH_DESCRIPTOR)
@@ -120,7 +120,10 @@ def _environment(session: Session) -> dict[str, str]:
 
 
 def _wait(session: Session, child: subprocess.Popen[bytes], caught: list[int]) -> int:
-    """Only a signal or `cancel` stops it: a job that is cut short is worse than a lapsed lease."""
+    """Wait for the command's exit status, passing on signals and `cancel`.
+
+    A lapsed lease does not stop it, since a job that is cut short would be worse.
+    """
     is_cancelled = False
     while True:
         with suppress(subprocess.TimeoutExpired):
@@ -135,7 +138,7 @@ def _wait(session: Session, child: subprocess.Popen[bytes], caught: list[int]) -
 
 @contextmanager
 def _passing_signals_on() -> Iterator[list[int]]:
-    """The command decides what a signal means. Yields those that it has not had itself."""
+    """Catch signals, and yield a list of those that the command has not had from the terminal."""
     caught: list[int] = []
 
     def catch(number: int, _: object) -> None:

@@ -38,7 +38,7 @@ from foundry_git.sharing.remotes import deciding_remote
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.sharing.session import Session
 from foundry_git.steering import artifacts
-from foundry_git.steering.sealing import Draft, NewRun, Starter, StartRequest
+from foundry_git.steering.sealing import Draft, NewRun, RunStarter, StartRequest
 from foundry_git.store import effects, leases
 from foundry_git.store.events import CUSTOM_PATTERN, Custom, Event, RunFinished, RunStopped
 from foundry_git.store.revisions import RevisionLog
@@ -54,7 +54,7 @@ def create(runs: Runs, request: StartRequest) -> State:
     return _ProgramStarter(runs, request, Reporter()).start()
 
 
-class _ProgramStarter(Starter):
+class _ProgramStarter(RunStarter):
     inputs = PROGRAM_INPUTS
 
     def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
@@ -90,7 +90,7 @@ def acquire_lease(
     wait_s: float,
     reporter: Reporter,
 ) -> Lease:
-    """A lease that outlives this process, and so has no lock."""
+    """Take a lease that outlives this process, and so has no lock."""
     if takeover:
         refuse_inside_step(runs.repo, "take over a run")
     leases.check_ttl(ttl_s)
@@ -197,7 +197,7 @@ def custom_event(name: str, data: Any) -> Custom:
 
 
 def recorded_events(runs: Runs, run_id: str) -> dict[Digest, int]:
-    """The number of each of the caller's own events, by fingerprint, for replaying an ended run."""
+    """Map the fingerprint of each of the program's own events to its number, for a replay."""
     events = (FOLD.parse(line, f"an event of {run_id}") for line in runs.ledger.lines(run_id))
     return {fingerprint(e.fact): e.seq for e in events if isinstance(e.fact, Custom)}
 
@@ -223,10 +223,8 @@ def publish(
     expected: str | None,
 ) -> Revision:
     """Publish the file as the run's revision. With no session, only replay a publication."""
-    revisions, made_by = (
-        revisions_on(runs.repo, "artifact", name, remote),
-        provenance_of(state, None),
-    )
+    revisions = revisions_on(runs.repo, "artifact", name, remote)
+    made_by = provenance_of(state, None)
     record, store = artifacts.describe_file(revisions, path, expected, made_by, Reporter())
     key, digest = f"artifact {name} {short(record.predecessor)}", digest_of(codec.encode(record))
     earlier = session.head.reserved.get(key) if session else None
@@ -249,7 +247,7 @@ def publish(
 def _settle_other_content(
     session: Session, revisions: RevisionLog, key: str, digest: Digest
 ) -> None:
-    """The program crashed while publishing, and has made its file differently this time."""
+    """Settle a publication that a crash left in doubt, now that the file has other content."""
     found = next((stored for stored in revisions.history() if stored.digest == digest), None)
     if found is None:
         effects.abandon(session, key, "nothing was published, and the content has changed")
@@ -261,7 +259,7 @@ def _settle_other_content(
 
 
 def _object_id(repo: Repo, revision: str, *, must_exist: bool) -> Oid:
-    """A full id as it stands, even if only the remote has it; anything else as Git resolves it."""
+    """Resolve a revision. Unless it `must_exist`, a full id passes: only the remote may have it."""
     if "\0" in revision:
         raise Usage(f"{revision[:120]!r} is not the name of an object", "give an id or a ref")
     if not must_exist and re.match(OID_PATTERN, revision):

@@ -27,7 +27,7 @@ from foundry_git.runs.runs import Runs
 from foundry_git.sharing import moved_hosts
 from foundry_git.sharing.remotes import deciding_remote, default_remote
 from foundry_git.sharing.retire import refs_of
-from foundry_git.steering.checkout import last_checkout
+from foundry_git.steering.hand_edits import last_checkout
 
 
 class Forgotten(Struct, rename="camel"):

@@ -49,10 +49,8 @@ def describe_file(
     provenance: Provenance | None,
     reporter: Reporter,
 ) -> tuple[RevisionRecord, Callable[[], Entry]]:
-    """The record that publishing the file would make, and a function that stores its bytes."""
-    predecessor: Digest | None = None
-    if expected is not None:
-        predecessor = parse_digest("the expected revision", expected)
+    """Return the record that publishing the file would make, and a function that stores it."""
+    predecessor = _parse_expected(expected)
     seen = _identify(path)
     limits.check_size(str(path), seen[0], limits.FILE_BYTES, "publish it in parts")
     chunks = watched(reporter, f"reading {path.name}", files.chunks_of(path), seen[0])
@@ -76,7 +74,7 @@ def publish(
 
 
 def history(revisions: RevisionLog) -> list[Revision]:
-    """Newest first."""
+    """Return the revisions, newest first. Raise if there are none."""
     return [as_value(stored) for stored in revisions.history(revisions.get().oid)]
 
 
@@ -101,6 +99,10 @@ def _chunks(revisions: RevisionLog, stored: StoredRevision, reporter: Reporter) 
     return watched(reporter, revisions.name, chunks, stored.record.size_bytes)
 
 
+def _parse_expected(typed: str | None) -> Digest | None:
+    return None if typed is None else parse_digest("the expected revision", typed)
+
+
 def _identify(path: Path) -> tuple[int, int, int]:
     if not path.exists():
         raise NotFound(f"{path}: no such file", "check the path")
@@ -113,17 +115,16 @@ def _identify(path: Path) -> tuple[int, int, int]:
 
 
 def save_overlay(revisions: RevisionLog, path: Path, expected: str | None) -> Revision:
-
     data = files.read_input(path, limits.CONFIG_BYTES)
     check_overlay(OverlayFile(str(path), data))
-    predecessor = None if expected is None else parse_digest("the expected revision", expected)
+    predecessor = _parse_expected(expected)
     record = revisions.describe([data], path.name, expected=predecessor, provenance=None)
     objects = revisions.repo.objects
     return as_value(revisions.publish(record, lambda: Entry(FILE, objects.write_blob(data))))
 
 
 def set_generation(repo: Repo, path: Path, generation: Literal[1, 2]) -> Oid | None:
-    """Returns the commit to which the overlay is now pinned, if it is."""
+    """Rewrite the overlay file, and return the commit to which it is now pinned, if any."""
     before, head = files.read_input(path, limits.CONFIG_BYTES), repo.commit("HEAD")
     change = overlay_pinning.pin if generation == 1 else overlay_pinning.upgrade
     if (after := change(repo, OverlayFile(str(path), before), head)) != before:

@@ -40,7 +40,7 @@ _PAUSES_S = (0.2, 0.5, 1.0, 2.0, 4.0)
 def approve(
     runs: Runs, run_id: str, request: str, *, sign: bool, remote: str | None, rebase: bool = False
 ) -> State:
-    """The request stays open while more people must sign it.
+    """Approve the open request. It stays open while more people must sign it.
 
     With `rebase`, the run rebases from now on whenever its target has moved.
     """
@@ -64,7 +64,7 @@ def _approve(
 ) -> State:
     state = opened.state
     if _is_approved(state, typed):
-        return opened.flush()  # said before, perhaps with a push whose fate was unclear
+        return opened.flush()  # a repeated call: the first one's push may have failed
     asked = _open_request(state, typed)
     signature = sign(asked.digest) if sign else None
     facts = _answer(opened, state, asked, signature)
@@ -84,7 +84,7 @@ def _is_approved(state: State, typed: str) -> bool:
 
 
 def _answer(opened: Opened, state: State, asked: Request, signature: str | None) -> list[Fact]:
-    """What to record; nothing if this key has signed already, and others are still needed."""
+    """Return the events to record: none if this key has signed, and others are still needed."""
     repo, (step, done) = opened.runs.repo, state.step(asked.step, Checkpoint)
     approval = CheckpointApproved(asked.digest, str(repo.identity), signature)
     if not step.signed:
@@ -171,7 +171,7 @@ def reject(runs: Runs, run_id: str, request: str, message: str, *, remote: str |
     match opened.last_fact():
         case CheckpointRejected() as last if abbreviates(request, last.request):
             if last.message == message:
-                return opened.flush()  # said before, perhaps with a push that failed
+                return opened.flush()  # a repeated call: the first one's push may have failed
     digest = _open_request(opened.state, request).digest
     return opened.record(CheckpointRejected(digest, str(runs.repo.identity), message))
 

@@ -18,20 +18,21 @@ from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.runs import Runs
 from foundry_git.secrets.secrets import masked_feedback
 from foundry_git.sharing.open_run import open_run
-from foundry_git.steering.checkout import check_can_change
+from foundry_git.steering.hand_edits import check_can_change
 from foundry_git.store.events import Fact
 
 _LOG_BYTES = 8 * limits.KIB
 
 
 def reply(runs: Runs, run_id: str, message: str, *, remote: str | None) -> State:
+    """Answer a work step's question, or send a failed run back to work with guidance."""
     refuse_inside_step(runs.repo, "reply to a run")
     message = typed_text(message, "the message", limits.MESSAGE_BYTES)
     opened = open_run(runs, run_id, remote)
     head, message = opened.state.head, masked_feedback(runs.repo, opened.state, message)
     match opened.last_fact():
         case WorkReturned(reason="reply") as last if last.feedback == message:
-            return opened.flush()  # said before, perhaps with a push that failed
+            return opened.flush()  # a repeated call: the first one's push may have failed
     facts = _guidance(runs, check_can_change(opened), message)
     with opened.acquire_lease() as session:
         if session.head.token != head.token + 1:
@@ -79,7 +80,7 @@ def _guidance(runs: Runs, state: State, message: str) -> list[Fact]:
 
 
 def _log_of(repo: Repo, state: State, step: Step) -> str:
-    """The end of a failed test's log, as far as Git has it."""
+    """Return the end of a failed test's log, as far as Git has it."""
     has_result = state.head.steps[step.name].test_result
     log, tail = read_test_result(repo, state, step.name).log if has_result else None, b""
     for chunk in repo.objects.stream(log) if log else ():

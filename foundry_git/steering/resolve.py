@@ -29,15 +29,10 @@ def resolve_effect(
         Opened(runs, session.state, session.remote) if session else open_run(runs, run_id, remote)
     )
     facts = _resolution(opened, key, result)
-    if (
-        facts
-        and result is not None
-        and is_once(opened.state.plan)
-        and not opened.state.head.outcome
-    ):
-        facts.append(RunFinished("succeeded"))  # that was all that it had to do
     if not facts:
         return opened.flush()
+    if result is not None and is_once(opened.state.plan) and not opened.state.head.outcome:
+        facts.append(RunFinished("succeeded"))  # that was all that it had to do
     if session is None:
         with opened.acquire_lease() as session:
             finish_landing(runs.repo, session.state)
@@ -52,7 +47,7 @@ def resolve_effect(
 
 
 def _not_done(opened: Opened, key: str, who: str) -> list[Fact]:
-    """Return the events for `--retry`. In a copied store, that word is for the whole run."""
+    """Return the events for `--retry`. In a copied store, it vouches for the whole run."""
     runs, state, _ = opened
     head, why = state.head, "a person said that it did not happen"
     doubted = [name for name, held in head.reserved.items() if held.nonce == NEVER_STARTED]
@@ -80,7 +75,7 @@ def _resolution(opened: Opened, key: str, result: str | None) -> list[Fact]:
     if result is None and conflict and its_turn and isinstance(step, Publish):
         latest = revisions_on(runs.repo, "artifact", step.artifact, remote).latest()
         return [PredecessorSet(step.artifact, latest.digest if latest else None)]
-    if result is None:  # said before, perhaps with a push that failed
+    if result is None:  # is it a repeated call? The first one's push may have failed
         match opened.last_fact():
             case EffectAbandoned() as last if last.key == key:
                 return []

@@ -1,6 +1,6 @@
 """The one way to start a run: find the run that has the id or seal a new one, then join it.
 
-`Starter.start` is that path. `run`, `fork` and `create` differ only in the plan that they draft.
+`RunStarter.start` does that. `run`, `fork` and `create` differ only in the run that they prepare.
 """
 
 import os
@@ -109,7 +109,7 @@ class NewRun(NamedTuple):
     trusted: bool = True  # whether this clone may run the plan's commands without a further check
 
 
-class Starter(ABC):
+class RunStarter(ABC):
     """Starts the run that one request asks for."""
 
     #: What a run with the request's id must have in common with the request, to be the same run.

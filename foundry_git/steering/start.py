@@ -47,7 +47,7 @@ from foundry_git.sharing.branches import Branch, default_branch
 from foundry_git.sharing.open_run import Opened, open_run
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.sharing.share import not_shared
-from foundry_git.steering.sealing import PARAMS, Draft, NewRun, Starter, StartRequest
+from foundry_git.steering.sealing import PARAMS, Draft, NewRun, RunStarter, StartRequest
 from foundry_git.store import local_flags
 from foundry_git.store.events import Fact
 from foundry_git.store.pins import pin
@@ -80,7 +80,7 @@ class StartPoint(NamedTuple):
     facts: list[Fact]
 
 
-class ProfileStarter(Starter):
+class ProfileStarter(RunStarter):
     """A starter whose plan comes from a committed profile."""
 
     def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:

@@ -1,12 +1,16 @@
+import inspect
 import os
 import pickle
 import subprocess
 import sys
+from dataclasses import fields
 
 import pytest
 
 import foundry_git
 from foundry_git import FoundryError, Store
+from foundry_git.scheduler.resume import Drive
+from foundry_git.steering.sealing import StartRequest
 from tests.helpers import step
 from tests.store.support import RUN, refused
 
@@ -112,3 +116,19 @@ def test_a_name_that_no_command_line_could_hold_is_a_wrong_call(store, project, 
     ):
         with refused("USAGE"):
             call()
+
+
+@pytest.mark.parametrize(
+    ("method", "request_type", "handled_apart"),
+    [
+        (Store.create_run, StartRequest, set()),
+        (Store.seal, StartRequest, set()),
+        (Store.fork, StartRequest, set()),
+        (Store.resume, Drive, {"run_id", "trust", "detach", "local"}),
+        (Store.resume_all, Drive, {"trust", "detach"}),
+        (Store.land, Drive, {"run_ids", "jobs", "trust", "dry_run", "detach"}),
+    ],
+)
+def test_an_argument_that_is_passed_by_name_has_a_field(method, request_type, handled_apart):
+    passed = set(inspect.signature(method).parameters) - {"self", *handled_apart}
+    assert passed <= {field.name for field in fields(request_type)}

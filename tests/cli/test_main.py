@@ -69,6 +69,12 @@ def test_the_version_is_the_package_s(project):
         ("approve fix", "git foundry review fix shows the request; see git foundry approve -h"),
         ("cancel", "git foundry list shows the runs; see git foundry cancel -h"),
         ("completion bsh", "did you mean 'bash'? choose bash or zsh"),
+        ("seal --param v", "write --param NAME=VALUE"),
+        ("seal --param v=1 --param v=2", "keep one of them"),
+        ("resume --all --takeover", "name the run: git foundry resume RUN --takeover"),
+        ("resume --all --wait 1s", "name the run: git foundry resume RUN --wait DURATION"),
+        ("resume --all --out-of-order", "name the run: git foundry resume RUN --out-of-order"),
+        ("resume --all --local", "name the run: git foundry resume RUN --local"),
     ],
 )
 def test_a_near_miss_gets_a_suggestion(typed, hint):

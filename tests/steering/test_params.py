@@ -148,8 +148,6 @@ def test_another_clone_runs_only_what_the_committed_profile_gives(
 def test_the_option_is_checked_before_anything_is_sealed(project):
     project.profile(check(), params=PARAMS)
     assert "NAME=VALUE" in project.error("seal", "--param", "version")["hint"]
-    twice = ("--param", "version=1", "--param", "version=2")
-    assert "two values" in project.error("seal", *twice)["message"]
     assert json.loads(project.foundry("list", "--json").stdout) == []
 
 

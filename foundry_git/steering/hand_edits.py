@@ -1,4 +1,4 @@
-"""`amend`: taking a person's edit, or another commit message, into a run."""
+"""`checkout` gives a person the candidate to edit, and `amend` takes the edit into the run."""
 
 import os
 import shlex
@@ -18,6 +18,7 @@ from foundry_git.git.names import warn_if_ambiguous
 from foundry_git.git.repo import Repo
 from foundry_git.git.squash import squashed_message
 from foundry_git.landing.candidate_commit import own_commits, reworded, wording_of, write_candidate
+from foundry_git.landing.pull_request import check_not_merged
 from foundry_git.landing.rebase import warn_of_other_trees
 from foundry_git.landing.returning_work import builds_in, builds_to_repeat, likely_builds
 from foundry_git.lineage.protected_paths import refuse_protected
@@ -26,6 +27,8 @@ from foundry_git.plan.candidate import (
     CandidateSet,
     ConflictSettled,
     MessageSet,
+    check_takes_a_change,
+    edit_refusal,
     reopening,
 )
 from foundry_git.plan.fold import FOLD
@@ -34,11 +37,11 @@ from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.kinds.work import Work, WorkReturned, WorkSkipped
 from foundry_git.plan.state import State
 from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.local_data import UNFINISHED
+from foundry_git.runs.local_data import CHECKOUT, UNFINISHED
 from foundry_git.runs.runs import Runs
 from foundry_git.secrets.secrets import refuse_secrets
-from foundry_git.sharing.open_run import open_run
-from foundry_git.steering.checkout import check_can_change, check_can_edit, last_checkout
+from foundry_git.sharing.open_run import Opened, open_run
+from foundry_git.store import leases
 from foundry_git.store.events import Fact
 from foundry_git.store.pins import pin
 from foundry_git.workspace.edit_checkout import EditCheckout
@@ -53,6 +56,83 @@ class _Edit(NamedTuple):
     is_rewrite: bool = False
 
 
+def checkout(
+    runs: Runs, run_id: str, folder: Path | None, *, remote: str | None, reporter: Reporter
+) -> tuple[State, Path]:
+    """Put the candidate's files in a worktree, and return the run and that folder."""
+    repo, state = runs.repo, check_can_change(open_run(runs, run_id, remote))
+    head = state.head
+    check_can_edit(runs, state)
+    path = (folder or last_checkout(runs, run_id) or _usual_folder(repo, run_id)).resolve()
+    files_of = _unfinished(runs, head)
+    edits = EditCheckout.at(repo, path)
+    if edits is None:
+        EditCheckout(repo, path).create(run_id, head.candidate, files_of or head.candidate)
+    elif edits.record[0] != run_id:
+        hint = Hint("name a new folder", f"git foundry checkout {run_id} DIR")
+        raise Usage(f"{path} is a checkout of run {edits.record[0]}", hint)
+    elif edits.snapshot() == repo.objects.commit(edits.record[1]).tree:
+        edits.show(run_id, head.candidate, files_of or head.candidate)
+    elif edits.record[1] == head.candidate:
+        files_of = None  # the person's edits stay as they are
+    else:
+        raise Usage(
+            f"{path} has edits of an older candidate; nothing was written",
+            Hint(
+                "to take them first", f"git foundry amend {run_id} --from {shlex.quote(str(path))}"
+            ),
+            "or name a new folder",
+        )
+    runs.ledger.set_flag(run_id, CHECKOUT, os.fsencode(path).hex())
+    if files_of:
+        reporter.note("what the failed step had written is there too, as uncommitted changes")
+    if head.work.conflict:
+        reporter.note(f"settle the conflict in {some_of(head.work.conflict.paths, 20)}")
+    return state, path
+
+
+def check_can_edit(runs: Runs, state: State) -> None:
+    head = state.head
+    has_work = head.candidate != head.base or runs.ledger.flag(head.id, UNFINISHED)
+    check_takes_a_change(state.plan, is_own_work=bool(has_work))
+
+
+def last_checkout(runs: Runs, run_id: str) -> Path | None:
+    flag = runs.ledger.flag(run_id, CHECKOUT)
+    return Path(os.fsdecode(bytes.fromhex(flag))) if flag else None
+
+
+def _usual_folder(repo: Repo, run_id: str) -> Path:
+    """Name a folder beside the repository: the cache is no place for what a person has typed."""
+    top = (
+        repo.common_dir.parent
+        if repo.common_dir.name == ".git"
+        else repo.checkout or repo.common_dir
+    )
+    return top.with_name(f"{top.name.removesuffix('.git')}-{run_id}")
+
+
+def _unfinished(runs: Runs, head: Head) -> Oid | None:
+    """Return what a failed work step wrote in this clone, merged into today's candidate."""
+    oid, repo = Oid(runs.ledger.flag(head.id, UNFINISHED)), runs.repo
+    if not (oid and repo.objects.exists(oid)):
+        return None
+    if (on := repo.objects.commit(oid).parents[0]) == head.candidate:
+        return oid
+    merge = replay(repo, base=on, candidate=oid, onto=head.candidate)
+    return None if merge.conflicts else merge.tree
+
+
+def check_can_change(opened: Opened) -> State:
+    """Return the run with its own candidate, if a person may change that now."""
+    repo, state = opened.runs.repo, opened.state.without_prediction()
+    if refusal := edit_refusal(state):
+        raise refusal
+    leases.check_free(repo, state.head)
+    check_not_merged(repo, opened.remote, state)
+    return state
+
+
 def amend(
     runs: Runs,
     run_id: str,
@@ -62,6 +142,7 @@ def amend(
     remote: str | None,
     reporter: Reporter,
 ) -> State:
+    """Record a person's edit, a new commit message or both, and return the run."""
     repo = runs.repo
     refuse_inside_step(repo, "amend a run")
     message = None if message is None else typed_text(message, "the message", limits.MESSAGE_BYTES)
@@ -90,7 +171,7 @@ def amend(
             runs.ledger.set_flag(run_id, UNFINISHED, "")
         warn_of_other_trees(state, reporter)
     elif message is not None or _was_amended_last(runs, head):
-        state = opened.flush()  # said before, perhaps with a push that failed
+        state = opened.flush()  # a repeated call: the first one's push may have failed
     else:
         raise Usage(
             f"that edit changes nothing in run {run_id}; nothing was recorded",
@@ -104,6 +185,7 @@ def amend(
 
 
 def _facts(runs: Runs, state: State, edit: _Edit | None, message: str | None) -> list[Fact]:
+    """Return the events that take in the edit and the message; none if they change nothing."""
     repo, head = runs.repo, state.head
     assert head.tree is not None
     tree = _merged(repo, head, edit) if edit else head.tree
@@ -163,7 +245,7 @@ def _with_commits(wording: Wording, edit: _Edit) -> Wording:
 
 
 def _merged(repo: Repo, head: Head, edit: _Edit) -> Oid:
-    """The edit on today's candidate, so that one made on an older candidate undoes nothing."""
+    """Merge the edit into today's candidate, so that one made on an older one undoes nothing."""
     merge = replay(repo, base=edit.on, candidate=edit.commit, onto=head.candidate)
     if merge.conflicts:
         raise RefConflict(
@@ -210,7 +292,7 @@ def _find_edit(runs: Runs, state: State, source: str | None) -> _Edit | None:
 
 
 def _made_on(runs: Runs, state: State, commit: Oid) -> Oid | None:
-    """The latest candidate, or edit that the run has taken, from which `commit` descends."""
+    """Return the latest candidate, or edit that the run took, from which `commit` descends."""
     head, known = state.head, []
     for event, then in FOLD.history(head.id, runs.ledger.lines(head.id)):
         known += [event.fact.source] if isinstance(event.fact, CandidateSet) else []
