@@ -41,7 +41,7 @@ def record_order(session: Session, *, in_queue: bool) -> None:
 
 
 def _last_without_a_commit(
-    session: Session, line: Sequence[change.Commit], last: Head | None
+    session: Session, line: Sequence[change.ListedCommit], last: Head | None
 ) -> str | None:
     """Find the latest run that landed with an empty change, and so left no trailer."""
     runs, oids = session.runs, [commit.oid for commit in line]
@@ -128,7 +128,7 @@ def expect_earlier_revision(session: Session, step: Publish) -> None:
         session.append(PredecessorSet(step.artifact, latest.digest))
 
 
-def _landed_by(session: Session, line: Iterable[change.Commit]) -> Iterator[State]:
+def _landed_by(session: Session, line: Iterable[change.ListedCommit]) -> Iterator[State]:
     """Yield the runs whose candidates those commits are."""
     for commit in line:
         for name in (name for name in commit.runs if is_name(name) and name != session.run_id):

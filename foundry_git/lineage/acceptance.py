@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from foundry_git.base.ids import Oid
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.change import Commit
+from foundry_git.lineage.change import ListedCommit
 from foundry_git.lineage.trusted_policy import settings_at
 
 
 class Standing(NamedTuple):
-    """What a commit, or an approval, answers to."""
+    """The state of a branch by which a commit, or an approval, is judged."""
 
     trusted: Oid | None  # the commit whose policy, profiles and signers count
     #: The parent of a commit that has been accepted. None: it is yet to land.
@@ -44,9 +44,11 @@ class Accepted:
 
     def __init__(self, repo: Repo, branches: Iterable[Sequence[Oid]], since: Oid | None) -> None:
         self._branches = list(branches)
-        self._history = cache(partial(_History, repo, since=since))
+        self._history = cache(partial(_BranchHistory, repo, since=since))
 
-    def standings(self, commit: Commit, *, as_first_parent: bool = False) -> Iterator[Standing]:
+    def standings(
+        self, commit: ListedCommit, *, as_first_parent: bool = False
+    ) -> Iterator[Standing]:
         """Yield how each branch that holds `commit` stood just before the commit joined it.
 
         `as_first_parent` is for a commit that is about to join another branch's own line. It must
@@ -63,7 +65,7 @@ class Accepted:
                 yield Standing(before, parent)
 
 
-class _History:
+class _BranchHistory:
     def __init__(self, repo: Repo, tip: Oid, since: Oid | None) -> None:
         self._repo, self._tip = repo, tip
         rows = repo.git.text("rev-list", "--parents", tip, *([f"^{since}"] if since else []), "--")
@@ -71,7 +73,7 @@ class _History:
         self._parents = {oid: parents for oid, *parents in listed}
         self._fork = cache(partial(repo.git.ask, "merge-base"))
 
-    def before_joining(self, commit: Commit) -> Oid | None:
+    def before_joining(self, commit: ListedCommit) -> Oid | None:
         """Return the branch as it was just before `commit` joined it; None if it never did."""
         merge, parent = self._joined_at.get(commit.oid), commit.parents[0]
         if merge is None or merge == commit.oid:

@@ -13,7 +13,7 @@ from foundry_git.profile.policy import same_profile
 
 
 def why_not_carried(repo: Repo, state: State, step: Checkpoint, approved: Request) -> list[str]:
-    """How the candidate differs from what the person approved; empty if it does not."""
+    """List how the candidate differs from what the person approved."""
     head = state.head
     outputs = [f"the outputs of {name} differ" for name in other_outputs(state, step, approved)]
     new = (head.base, head.candidate)
@@ -21,7 +21,7 @@ def why_not_carried(repo: Repo, state: State, step: Checkpoint, approved: Reques
 
 
 def differences(repo: Repo, plan: Plan, old: tuple[Oid, Oid], new: tuple[Oid, Oid]) -> list[str]:
-    """Between two changes, each given as its base and its tree."""
+    """List the differences between two changes, each given as its base and its tree."""
     assert plan.profile is not None
     found = []
     if repo.changed_paths(old[0], new[0], ":(top).foundry"):
@@ -33,7 +33,7 @@ def differences(repo: Repo, plan: Plan, old: tuple[Oid, Oid], new: tuple[Oid, Oi
 
 
 def check_approval(repo: Repo, state: State, step: Checkpoint) -> None:
-    """An approval is of a change, and not only of a tree, so the base counts too."""
+    """Raise unless the approval is for this change: its base counts as well as its tree."""
     head, done = state.head, state.head.steps[step.name]
     if done.approval is None:
         return

@@ -20,7 +20,7 @@ _TRAILER = re.compile(rf"^({RUN_TRAILER}|{PLAN_TRAILER})[ \t]*:(.*)$", re.IGNORE
 
 
 def with_claim(message: str, run_id: str, plan_digest: Digest) -> str:
-    """The message with the trailers of this run, and of no other."""
+    """Return the message with the trailers of this run, and of no other."""
     trailers = (f"{RUN_TRAILER}: {run_id}", f"{PLAN_TRAILER}: {plan_digest}")
     return with_trailers(without_claims(message), trailers) + "\n"
 
@@ -32,7 +32,7 @@ def without_claims(message: str) -> str:
 
 
 def story_message(story: str) -> str:
-    """The whole story as a commit message, in which no line can pass for a trailer."""
+    """Turn the story into a commit message in which no line can pass for a trailer."""
     title, gap, body = with_short_title(story.strip()).partition("\n\n")
     *earlier, last = _TRAILER.sub(r" \g<0>", body).split("\n\n")
     last = re.sub(r"(?m)^[A-Za-z0-9-]+[ \t]*:", r" \g<0>", last)
@@ -40,20 +40,20 @@ def story_message(story: str) -> str:
 
 
 def claims_in(body: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The runs, and the plans, that a commit message's body names."""
+    """Return the runs, and the plans, that a commit message's body names."""
     found = dict.fromkeys((key.lower(), value.strip()) for key, value in _TRAILER.findall(body))
     runs = tuple(value for key, value in found if key == RUN_TRAILER.lower())
     return runs, tuple(value for key, value in found if key == PLAN_TRAILER.lower())
 
 
 def same_patch(repo: Repo, head: Head, parent: Oid, commit: Oid) -> bool:
-    """Whether `commit` has the candidate's patch id. That finds a change; it proves nothing."""
+    """Tell whether `commit` has the candidate's patch id. That is a clue, and no proof."""
     ids = patch_ids(repo, [(parent, commit), (head.base, head.candidate)])
     return commit != head.candidate and ids.get(commit, "") == ids.get(head.candidate)
 
 
 def holds_change(repo: Repo, head: Head, oid: Oid) -> bool:
-    """Whether a commit is the candidate, as a forge may have squashed or rebased it."""
+    """Tell whether a commit is the candidate, which a forge may have squashed or rebased."""
     commit = repo.objects.commit(oid)
     if not commit.parents:
         return False
@@ -68,7 +68,7 @@ def holds_change(repo: Repo, head: Head, oid: Oid) -> bool:
 
 
 def patch_ids(repo: Repo, changes: Iterable[tuple[Oid, Oid]]) -> dict[Oid, str]:
-    """The patch id of each (old, new) pair, by `new`, from two processes however many there are."""
+    """Return the patch id of each (old, new) pair, by `new`, using two processes in all."""
     flags = ("--stdin", "-p", "--full-index", "--no-renames")
     git, env = repo.git, git_environment()
     with tempfile.TemporaryFile() as pairs, tempfile.TemporaryFile() as complaints:
@@ -98,7 +98,9 @@ def patch_ids(repo: Repo, changes: Iterable[tuple[Oid, Oid]]) -> dict[Oid, str]:
     return {Oid(oid): patch for patch, oid in rows}
 
 
-class Commit(NamedTuple):
+class ListedCommit(NamedTuple):
+    """A commit as `git rev-list` gives it, with the runs and plans that its trailers name."""
+
     oid: Oid
     tree: Oid
     parents: tuple[Oid, ...]  # as stored, even where a shallow clone hides them
@@ -108,20 +110,20 @@ class Commit(NamedTuple):
     cut: bool  # the clone lacks history behind it that the question needs
 
 
-def one(repo: Repo, oid: Oid) -> Commit:
+def read_commit(repo: Repo, oid: Oid) -> ListedCommit:
     (commit,) = _listed(repo, "--max-count=1", oid)
     return commit._replace(cut=commit.cut and not repo.find(commit.parents[0]))
 
 
-def between(repo: Repo, old: Oid | None, new: Oid, *flags: str) -> list[Commit]:
-    """What `new` has and `old` lacks, newest first, through every parent."""
+def between(repo: Repo, old: Oid | None, new: Oid, *flags: str) -> list[ListedCommit]:
+    """List the commits that `new` has and `old` lacks, newest first, through every parent."""
     commits = _listed(repo, *flags, new, *([f"^{old}"] if old else []))
     seen = {old, *(commit.oid for commit in commits)}
     return [c._replace(cut=c.cut and not seen.issuperset(c.parents)) for c in commits]
 
 
-def first_parent_line(repo: Repo, old: Oid | None, new: Oid) -> list[Commit]:
-    """The first parents from `new` back to where they meet those of `old`, newest first."""
+def first_parent_line(repo: Repo, old: Oid | None, new: Oid) -> list[ListedCommit]:
+    """List the first parents from `new` back to those of `old`, newest first."""
     return between(repo, old, new, "--first-parent", "--exclude-first-parent-only")
 
 
@@ -131,7 +133,7 @@ def names_run(repo: Repo, head: Head) -> bool:
     return any(head.id in commit.runs and head.plan_digest in commit.plans for commit in brought)
 
 
-def _listed(repo: Repo, *args: str) -> list[Commit]:
+def _listed(repo: Repo, *args: str) -> list[ListedCommit]:
     flags = ("--no-commit-header", "--encoding=UTF-8", "--format=%H %T %P%x00%s%x00%b%x00")
     fields = repo.git.output("rev-list", *flags, *args, "--").decode(errors="replace").split("\0")
     shallow, commits = repo.shallow_commits(), []
@@ -140,5 +142,5 @@ def _listed(repo: Repo, *args: str) -> list[Commit]:
         if oid in shallow:
             parents = list(repo.objects.commit(oid).parents)
         cut = oid in shallow and bool(parents)
-        commits.append(Commit(oid, tree, tuple(parents), subject, *claims_in(body), cut))
+        commits.append(ListedCommit(oid, tree, tuple(parents), subject, *claims_in(body), cut))
     return commits

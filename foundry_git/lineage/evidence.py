@@ -38,7 +38,7 @@ class SignatureRefused(GateFailed):
 
 
 def check_evidence(repo: Repo, state: State, before: str | None) -> None:
-    """The gate before a step (None: the run's end), apart from signatures."""
+    """Run the gate before a step (None: the run's end), apart from signatures."""
     require_gate(state, before)
     head = state.head
     commit = repo.objects.commit(head.candidate)
@@ -84,7 +84,7 @@ def _signers(
 
 
 def read_test_result(repo: Repo, state: State, name: str) -> TestResult:
-    """The stored result of a test step, which must match its recorded `testResultDigest`."""
+    """Read a test step's stored result, and check it against its recorded digest."""
     done = state.head.steps[name]
     what = f"the stored result of test {name!r}"
     try:
@@ -119,21 +119,17 @@ def may_skip(repo: Repo, state: State, step: Test) -> bool:
         return False
     # Asked apart, so that an exclusion in one list does not reach the other.
     for pathspecs in filter(None, (step.paths, state.plan.setup_files or ())):
-        if _differ(repo, head.base, head.candidate, *pathspecs):
+        if repo.changed_paths(head.base, head.candidate, *pathspecs):
             return False
     return not unmatched_paths(repo, state, step)
 
 
 def unmatched_paths(repo: Repo, state: State, step: Test) -> list[str]:
-    """The pathspecs that match no file. A typo in one must not switch the test off for good."""
+    """List the pathspecs that match no file, so that a typo cannot switch a test off."""
     nothing = Oid(repo.git.text("hash-object", "-t", "tree", "--stdin"))
     candidate, setup_files = state.head.candidate, state.plan.setup_files or ()
-    unmatched = [one for one in step.paths if not _differ(repo, nothing, candidate, one)]
+    unmatched = [one for one in step.paths if not repo.changed_paths(nothing, candidate, one)]
     # `setupFiles` may name files that the project has yet to gain, so one match is enough.
-    if setup_files and not _differ(repo, nothing, candidate, *setup_files):
+    if setup_files and not repo.changed_paths(nothing, candidate, *setup_files):
         unmatched += setup_files
     return unmatched
-
-
-def _differ(repo: Repo, old: Oid, new: Oid, *pathspecs: str) -> bool:
-    return bool(repo.changed_paths(old, new, *pathspecs))

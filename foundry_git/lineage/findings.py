@@ -32,7 +32,7 @@ class Published(Record, frozen=True):
 
 
 class Chain(Record, frozen=True):
-    """From a commit back to what stands behind it."""
+    """The plan, tests and approvals behind a commit."""
 
     title: str
     plan_digest: Digest
@@ -70,12 +70,7 @@ def hints_for(refused: list[Finding], run_from: str) -> list[Hint]:
     known = next((finding for finding in refused if finding.verdict != "unknown"), None)
     if known is None:
         return []
-    look = (
-        [Hint("to see what the run has passed", f"git foundry status {known.run}")]
-        if known.run
-        else []
-    )
-    return [
-        *look,
-        Hint("to have the change tested and approved as it is now", run_from),
-    ]
+    again = Hint("to have the change tested and approved as it is now", run_from)
+    if known.run is None:
+        return [again]
+    return [Hint("to see what the run has passed", f"git foundry status {known.run}"), again]

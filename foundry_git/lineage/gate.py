@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import chain
 
 from foundry_git.base.errors import GateFailed, Hint, LineageBroken, RunRemoved
 from foundry_git.base.ids import Digest, Oid, abbreviates, short
 from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.acceptance import Standing
-from foundry_git.lineage.change import names_run
+from foundry_git.lineage.change import names_run, read_commit
 from foundry_git.lineage.evidence import check_evidence, check_signatures
+from foundry_git.lineage.protected_branches import ProtectedBranches, lands_with_the_commit
 from foundry_git.lineage.required_signers import check_still_enough
-from foundry_git.lineage.run_index import GatePass
+from foundry_git.lineage.run_index import GatePass, RunIndex
 from foundry_git.lineage.trust import Trust
-from foundry_git.lineage.verdicts import MissingHistory
-from foundry_git.lineage.verify import Verifier, lands_with_the_commit
+from foundry_git.lineage.trusted_policy import Policies
+from foundry_git.lineage.verdicts import Case, MissingHistory, check_gate_pass
 from foundry_git.plan.candidate import profile_changed
 from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command
 from foundry_git.plan.kinds.land import Land, target_branch
@@ -30,7 +32,7 @@ from foundry_git.sharing.revisions import revisions_on
 def check_gate(
     repo: Repo, remote: Remote | None, trust: Trust, state: State, before: str | None
 ) -> None:
-    """The whole gate before a step (None: the run's end), as a controller runs it."""
+    """Run the whole gate before a step (None: the run's end), as a controller does."""
     check_evidence(repo, state, before)
     trusted = cache(partial(trust.signers_commit, state))  # it may take a fetch
     check_approvals(repo, remote, state, before, trusted)
@@ -58,7 +60,7 @@ def check_approvals(
         yield Standing(trusted())
         # Anyone can write a journal that says it landed some old commit, so the commit must agree.
         if lands_with_the_commit(state, step) and names_run(repo, state.head):
-            yield from Verifier(repo, remote, repo.warn).as_accepted(state)
+            yield from ProtectedBranches(repo, remote, repo.warn).as_accepted(state)
 
     check_signatures(repo, state, before, standings)
 
@@ -66,18 +68,18 @@ def check_approvals(
 def check_finished(repo: Repo, remote: Remote | None, state: State, before: str | None) -> None:
     """Run the gate for a run that has landed or succeeded, and ended, as `attest` does."""
     check_evidence(repo, state, before)
-    verifier = Verifier(repo, remote, repo.warn)
-    check_signatures(repo, state, before, partial(verifier.in_retrospect, state))
+    branches = ProtectedBranches(repo, remote, repo.warn)
+    check_signatures(repo, state, before, partial(branches.in_retrospect, state))
 
 
 def check_landing(repo: Repo, remote: Remote | None, state: State, step: Land) -> None:
     """Ask what `verify` will ask, before the branch moves."""
     if state.head.candidate == state.head.base:
         return
-    verifier, missing = Verifier(repo, remote, lambda _: None), None
+    branches, missing = ProtectedBranches(repo, remote, lambda _: None), None
     for _ in remote.deepening(target_branch(state.plan) or "") if remote else [None]:
         try:
-            verifier.check_landing(GatePass(state, step.name))
+            _check_would_verify(repo, remote, branches, GatePass(state, step.name))
             return
         except MissingHistory as cause:
             missing = cause
@@ -87,8 +89,28 @@ def check_landing(repo: Repo, remote: Remote | None, state: State, step: Land) -
     raise GateFailed(f"{missing.message}; nothing was landed", *missing.hints)
 
 
+def _check_would_verify(
+    repo: Repo, remote: Remote | None, branches: ProtectedBranches, gate_pass: GatePass
+) -> None:
+    """Raise unless the candidate would be `verified` once it is on its target branch."""
+    state = gate_pass.state
+    base, target = state.head.base, target_branch(state.plan)
+    # A protected branch that is at the base now is the one just before the commit joins it.
+    protected = list(chain.from_iterable(branches.tips(base)))
+    trusted = base if base in protected or not protected else protected[0]
+    if not state.plan.baseline_ref:  # a pinned overlay lands, and the policy says if it counts
+        policy, joins = Policies(repo, repo.warn).at(trusted, quietly=True), trusted
+        # A branch that is not protected may keep a profile of its own.
+        if not policy.protects(target, default=branches.default):
+            policy = policy._replace(profiles=None)
+            joins = (target and Branch(repo, remote, target).tip()) or base
+        commit = read_commit(repo, state.head.candidate)
+        Case(RunIndex(repo), commit, Standing(joins), policy).check_profile(gate_pass)
+    check_gate_pass(repo, gate_pass, lambda _: [Standing(trusted)])
+
+
 def _check_on_remote(repo: Repo, remote: Remote, state: State, before: str | None) -> None:
-    """A run may have landed or published on one machine before it was shared."""
+    """Raise if the remote lacks what the run landed or published before it was shared."""
     head = state.head
     for step in state.plan.before(before):
         if isinstance(step, Land):
@@ -96,7 +118,7 @@ def _check_on_remote(repo: Repo, remote: Remote, state: State, before: str | Non
             if not branch.holds(head.candidate, branch.tip()):
                 raise GateFailed(
                     f"run {head.id} has landed {short(head.candidate)}, but {branch} lacks it",
-                    Hint("push that commit there, then", f"{resume_command(state)}"),
+                    Hint("push that commit there, then", resume_command(state)),
                 )
         elif link := head.steps[step.name].revision:
             history = revisions_on(repo, link.kind, link.name, remote).history()

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 import time
 from contextlib import suppress
@@ -29,7 +30,7 @@ class Installed(NamedTuple):
 
 
 def installed(repo: Repo) -> dict[str, bool]:
-    """For each hook, whether this Git would run Foundry's shim."""
+    """Tell, for each hook, whether this Git would run Foundry's shim."""
     found = {hook: _runs(_slot(repo, hook)) for hook in HOOKS}
     if repo.config(f"{_SECTION}.event") == PRE_PUSH and git_version() >= CONFIG_HOOKS_SINCE:
         found[PRE_PUSH] |= _runs(_configured_shim(repo))
@@ -78,7 +79,7 @@ def uninstall(repo: Repo) -> list[Path]:
 
 
 def _slot(repo: Repo, hook: str) -> Path:
-    """The file that the shim belongs in."""
+    """Return the file that the shim belongs in."""
     # A relative core.hooksPath starts where the hook runs: for pre-receive, in the Git directory.
     start = repo.common_dir if hook == PRE_RECEIVE else repo.git.cwd
     setting = repo.git.ask("config", "--type=path", "--get", "core.hooksPath")
@@ -123,8 +124,6 @@ def _write_shim(path: Path, hook: str) -> None:
 
 
 def _keep(slot: Path, kept: Path) -> list[str]:
-    import shutil
-
     kept.parent.mkdir(exist_ok=True)
     (kept.parent / ".gitignore").write_text("*\n")  # core.hooksPath may be in the checkout
     warnings = []

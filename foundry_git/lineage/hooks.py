@@ -1,4 +1,4 @@
-"""`hooks`: installing them, and judging a push for one."""
+"""`hooks`: installing them, running one, and explaining a refused push."""
 
 import os
 import shlex
@@ -31,7 +31,7 @@ class PushRefused(LineageBroken):
 
 
 def install(repo: Repo, *, server: bool, warn: Warn) -> tuple[str, Path, Path | None]:
-    """Returns the hook's name, its file, and where the hook that was there before is kept."""
+    """Install a hook. Return its name, its file, and where the earlier hook is kept."""
     hook = hook_install.PRE_RECEIVE if server else hook_install.PRE_PUSH
     path, kept, warnings = hook_install.install(repo, hook)
     if not server and repo.checkout is None:
@@ -43,7 +43,7 @@ def install(repo: Repo, *, server: bool, warn: Warn) -> tuple[str, Path, Path | 
 
 
 def _unguarded(repo: Repo, *, server: bool, warn: Warn) -> list[str]:
-    """A warning if the repository has branches, and the policy protects none of them."""
+    """Return a warning if the repository has branches and the policy protects none."""
     remote = None if server else home_remote(repo)
     prefixes = ["refs/heads/", *([] if server else [f"refs/remotes/{remote}/"])]
     branches = {ref.removeprefix(at) for at in prefixes for ref in repo.list_refs(at)}
@@ -63,7 +63,7 @@ def uninstall(repo: Repo) -> list[Path]:
 
 
 def check_push(repo: Repo, hook_input: str, remote: str | None, warn: Warn) -> None:
-    """`remote` is where the push goes; None means that this repository receives it."""
+    """Raise unless the push may go to `remote`. None means that this repository receives it."""
     _check(repo, parse_updates(hook_input, server=remote is None), remote, warn)
 
 
@@ -125,13 +125,13 @@ def _fetching_hints(repo: Repo, missing: Finding) -> list[Hint]:
     query = ("--count=1", "--format=%(refname:lstrip=2)", "--contains", missing.oid, "refs/remotes")
     source = repo.git.text("for-each-ref", *query).partition("/")[0] or home_remote(repo)
     hints = [Hint("to fetch the runs", f"git foundry fetch --remote {shlex.quote(source)}")]
-    return hints + [Hint("to fetch the history", "git fetch --unshallow")] * bool(
-        repo.shallow_commits()
-    )
+    if repo.shallow_commits():
+        hints.append(Hint("to fetch the history", "git fetch --unshallow"))
+    return hints
 
 
 def _profile_for_profiles(repo: Repo, commit: Oid) -> str:
-    """The name of a profile that may change .foundry/."""
+    """Name a profile that may change .foundry/."""
     from foundry_git.profile.resolve import UNRESOLVED, committed_profiles, read_profiles
 
     with suppress(*UNRESOLVED):

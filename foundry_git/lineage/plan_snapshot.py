@@ -11,7 +11,7 @@ from foundry_git.store.state import SnapshotFile
 
 
 def read_snapshot(repo: Repo, state: State) -> dict[SnapshotFile, bytes]:
-    """The files that the run was sealed with, each checked against the plan."""
+    """Return the files that the run was sealed with, each checked against the plan."""
     plan, head = state.plan, state.head
     digests = {
         "plan.json": head.plan_digest,
@@ -32,7 +32,7 @@ def read_story(repo: Repo, state: State) -> str:
 
 
 def why_not_recomputed(repo: Repo, state: State, commit: Oid) -> str | None:
-    """Why the profile at `commit` and the stored overlay do not give the run's plan, if so."""
+    """Say why the profile at `commit` and the stored overlay do not give the plan."""
     from foundry_git.profile.resolve import UNRESOLVED, resolve_again
 
     plan, overlay = state.plan, read_snapshot(repo, state).get("overlay.toml")
@@ -46,4 +46,4 @@ def why_not_recomputed(repo: Repo, state: State, commit: Oid) -> str | None:
         return None
     names = dict.fromkeys(step.name for step in (*plan.steps, *again.steps))
     differing = [repr(name) for name in names if plan.step(name) != again.step(name)]
-    return "the plan differs" + f" at step {some_of(differing)}" * bool(differing)
+    return f"the plan differs at step {some_of(differing)}" if differing else "the plan differs"

@@ -29,7 +29,7 @@ def profile_changes_between(repo: Repo, old: Oid, new: Oid) -> list[str]:
 
 
 def refuse_protected(repo: Repo, plan: Plan, old: Oid, new: Oid) -> None:
-    """For a person's own change, before anything is recorded."""
+    """Refuse a person's own change if it touches a protected path."""
     if not (touched := protected_between(repo, plan, old, new)):
         return
     hints = ["take those paths out of the change, and run the command again"]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from foundry_git.base.errors import FormatTooNew, Hint, Usage
-from foundry_git.base.ids import Oid, is_name, short
+from foundry_git.base.ids import Oid, short
 from foundry_git.git.names import branch_at, default_branch_name
 from foundry_git.git.repo import Repo
 from foundry_git.lineage import change
@@ -22,8 +22,8 @@ from foundry_git.profile.policy import Policy
 from foundry_git.store import locations
 
 if TYPE_CHECKING:
-    from foundry_git.lineage.archive_check import ArchiveRules
-    from foundry_git.lineage.verdicts import Judge
+    from foundry_git.lineage.foundry_ref_check import RefRules
+    from foundry_git.lineage.run_index import RunIndex
 
 _HEADS = "refs/heads/"
 _OID = "[0-9a-f]{40,64}"
@@ -64,7 +64,7 @@ def parse_updates(text: str, *, server: bool) -> list[Update]:
 
 
 def pre_commit_update(repo: Repo, environ: Mapping[str, str]) -> Update | None:
-    """The one ref that the pre-commit framework shows to its hooks; None outside a push."""
+    """Return the one ref that the pre-commit framework shows; None outside a push."""
     ref, remote = environ.get("PRE_COMMIT_REMOTE_BRANCH"), environ.get("PRE_COMMIT_REMOTE_NAME")
     new = environ.get("PRE_COMMIT_TO_REF") or environ.get("PRE_COMMIT_LOCAL_BRANCH")
     if not ref or not new:
@@ -96,7 +96,7 @@ class Push:
             if not f"{ref}/".startswith("refs/foundry/"):
                 continue
             try:
-                reason = self._objection(ref, old, new)
+                reason = self._ref_rules.objection(ref, old, new)
             except FormatTooNew as cause:
                 # A server must not take what it cannot check. A client leaves that to the server.
                 reason = (
@@ -104,31 +104,14 @@ class Push:
                 )
             if reason:
                 yield Refusal(ref, reason)
-            elif new and ref.startswith(locations.RUNS) and not self._archive.is_removal(new):
+            elif new and ref.startswith(locations.RUNS) and not self._ref_rules.is_removal(new):
                 self._arriving[ref.removeprefix(locations.RUNS)] = new
 
-    def _objection(self, ref: str, old: Oid | None, new: Oid | None) -> str | None:
-        from foundry_git.archive.shards import ARCHIVE_REFS
-        from foundry_git.lineage.foundry_ref_check import objection
-
-        run_id, is_server = ref.removeprefix(locations.RUNS), self._remote is None
-        if ref.startswith(ARCHIVE_REFS):
-            # Only the server has the journals and the earlier archive to compare it with.
-            return self._archive.against_shard(ref, old, new) if is_server or not new else None
-        if is_server and is_name(run_id):
-            if self._archive.is_removal(new):
-                return self._archive.against_removal(run_id, old)
-            if reason := self._archive.against_journal(run_id, old):
-                return reason
-        elif new and self._archive.is_removal(new):  # a mirror passes its stubs on
-            return None
-        return objection(self._repo, ref, old=old, new=new)
-
     @cached_property
-    def _archive(self) -> "ArchiveRules":
-        from foundry_git.lineage.archive_check import ArchiveRules
+    def _ref_rules(self) -> "RefRules":
+        from foundry_git.lineage.foundry_ref_check import RefRules
 
-        return ArchiveRules(self._repo)
+        return RefRules(self._repo, is_server=self._remote is None)
 
     def _check_branch(self, update: Update) -> Iterator[Refusal]:
         repo, (ref, old, new) = self._repo, update
@@ -156,9 +139,11 @@ class Push:
         accepted = Accepted(repo, self._protected(trusted) if trusted else [[new]], since)
         joining, refused = {commit.oid for commit in line} if old else set(), 0
         for commit in {commit.oid: commit for commit in (*line, *claims)}.values():
+            from foundry_git.lineage.verdicts import judge
+
             standings = accepted.standings(commit, as_first_parent=commit.oid in joining)
             rules = [(one, self._policies.at(one.trusted, quietly=True)) for one in standings]
-            finding = self._judge.judge(commit, rules or [(Standing(trusted), policy)])
+            finding = judge(self._index, commit, rules or [(Standing(trusted), policy)])
             finding = replace(finding, required=True)
             if finding.refused:
                 yield Refusal(ref, finding.reason, finding)
@@ -175,7 +160,7 @@ class Push:
             yield tips_under(repo, dict.fromkeys(places), name)
 
     def _protection(self, name: str, old: Oid | None) -> tuple[Oid | None, Policy] | None:
-        """The commit whose policy protects the branch, with that policy; None if none does."""
+        """Return the commit whose policy protects the branch, and that policy; None if none."""
         policies, default = self._policies, self._default
         tips: list[Oid | None] = [tip for tip in (old, default) if tip] or [None]
         listing = [
@@ -201,20 +186,19 @@ class Push:
         return guarded_default(self._repo, self._remote)
 
     @cached_property
-    def _judge(self) -> "Judge":
+    def _index(self) -> "RunIndex":
         from foundry_git.lineage.run_index import RunIndex
-        from foundry_git.lineage.verdicts import Judge
 
-        return Judge(self._repo, RunIndex(self._repo, arriving=self._arriving))
+        return RunIndex(self._repo, arriving=self._arriving)
 
 
 def guarded_default(repo: Repo, remote: str | None) -> str | None:
-    """The default branch of the repository that takes the push; None stands for this one."""
+    """Name the default branch of the repository that takes the push (None: this one)."""
     return branch_at(repo, "HEAD") if remote is None else default_branch_name(repo, remote)
 
 
 def _through_aliases(repo: Repo, updates: list[Update]) -> list[Update]:
-    """A push to a symbolic ref moves the ref that it points to, so that is the one to judge."""
+    """Replace each symbolic ref by its target, which is the ref that a push moves."""
     targets: dict[str, str] = {}
     if updates:  # a mirror's refs would not fit in one command
         refs = [update.ref for update in updates] if len(updates) <= 200 else []

@@ -45,7 +45,7 @@ def _refusal(state: State, before: str, why: str) -> ProfileChanged:
 
 
 def shortfalls(repo: Repo, plan: Plan, commit: Oid) -> Iterator[str]:
-    """Why the signers at `commit` could not pass the plan's checkpoints as they are meant."""
+    """Yield each reason why the signers at `commit` could not pass the plan's checkpoints."""
     steps = [step for step in plan.steps_of(Checkpoint) if step.approvals > 1 or step.signers]
     people = people_in(read_signers(repo, commit) or "") if steps else None
     if people is None:

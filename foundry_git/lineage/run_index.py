@@ -77,7 +77,7 @@ class RunIndex:
 
         `arriving` are journals, by run id, that come in the same push and have no ref yet.
         """
-        self._repo, self._remote, self._arriving = repo, remote, arriving
+        self.repo, self._remote, self._arriving = repo, remote, arriving
         if listed is not None:
             self._listed = listed
         self._host = Host(repo, remote)
@@ -95,8 +95,8 @@ class RunIndex:
             self.__dict__.pop("_known_shards", None)
 
     def tips(self, run_id: str) -> Iterator[Oid]:
-        """The copies of a run: its journals and the shards that hold it, by direct lookup."""
-        repo = self._repo
+        """Yield the tips of a run's journals, and of the shards that hold it, without a scan."""
+        repo = self.repo
         if run_id in self._arriving:
             yield self._arriving[run_id]
         self.prefetch([run_id])
@@ -122,7 +122,7 @@ class RunIndex:
                 history = found.history()
             else:
                 self._make_whole(run_id)
-                history = Journal(self._repo.objects, run_id, tip).history(FOLD)
+                history = Journal(self.repo.objects, run_id, tip).history(FOLD)
             self._read[run_id, tip] = replay(history)._replace(is_archived=bool(found))
         return self._read[run_id, tip]
 
@@ -141,14 +141,14 @@ class RunIndex:
             self.__dict__.pop("_known_shards", None)
         trailer = f"%(trailers:key={CANDIDATE_TRAILER},valueonly,unfold,separator=%x20)"
         tracking = (f"{REMOTES}{remote}/runs/" for remote in self._remote_names)
-        rows = self._repo.git.text(
+        rows = self.repo.git.text(
             "for-each-ref",
             f"--format=%(refname) %(objectname) {trailer}",
             locations.RUNS,
             *tracking,
         ).split("\n")
         for run_id, tip in self._arriving.items():
-            text = self._repo.objects.commit(tip).message.partition(f"\n{CANDIDATE_TRAILER}: ")[2]
+            text = self.repo.objects.commit(tip).message.partition(f"\n{CANDIDATE_TRAILER}: ")[2]
             rows.append(f"{locations.RUNS}{run_id} {tip} {text.strip()}")
         found = (match.groups() for match in map(_HINT.fullmatch, rows) if match)
         hints = [
@@ -171,9 +171,9 @@ class RunIndex:
         # One hint that names a missing object would end the diff for all the others.
         asked = "".join(f"{hint.base}\n{hint.candidate}\n" for hint in self.hints).encode()
         check = "--batch-check=%(objecttype) %(objectname)"
-        here = set(self._repo.git.text("cat-file", check, stdin=asked).split("\n"))
+        here = set(self.repo.git.text("cat-file", check, stdin=asked).split("\n"))
         hints = [x for x in self.hints if {f"commit {x.base}", f"commit {x.candidate}"} <= here]
-        ids = patch_ids(self._repo, {(hint.base, hint.candidate) for hint in hints})
+        ids = patch_ids(self.repo, {(hint.base, hint.candidate) for hint in hints})
         index = defaultdict(list)
         for hint in hints:
             index[ids.get(hint.candidate)].append(hint)
@@ -181,7 +181,7 @@ class RunIndex:
 
     @cached_property
     def _remote_names(self) -> list[str]:
-        return self._repo.remote_names()
+        return self.repo.remote_names()
 
     @cached_property
     def _listed(self) -> Mapping[str, Oid]:
@@ -189,7 +189,7 @@ class RunIndex:
 
     @cached_property
     def _known_shards(self) -> dict[str, Shard]:
-        found = known_shards(self._repo).items()
+        found = known_shards(self.repo).items()
         return {ref: self._shards.setdefault(shard.tip, shard) for ref, shard in found}
 
     def _archived(self, run_id: str) -> Iterator[Archived]:
@@ -198,8 +198,8 @@ class RunIndex:
         return filter(None, (shard.get(run_id) for shard in shards))
 
     def _make_whole(self, run_id: str) -> None:
-        """The first fetch of a shallow clone may have cut a long journal."""
-        if self._remote and self._repo.shallow_commits():
+        """Fetch the rest of a long journal that a shallow clone's first fetch has cut."""
+        if self._remote and self.repo.shallow_commits():
             from foundry_git.sharing.remotes import fetch_journal
 
             self.prefetch([run_id])
@@ -208,6 +208,7 @@ class RunIndex:
 
 
 def replay(history: Iterable[tuple[Event, State]]) -> Recorded:
+    """Fold a run's events, noting each time that its candidate had passed the gate."""
     gate_passes: dict[object, GatePass] = {}
     for event, state in history:
         match event.fact:

@@ -90,7 +90,7 @@ def read_signers(repo: Repo, commit: Oid | None) -> str | None:
 
 
 def people_in(listed: str) -> list[frozenset[str]] | None:
-    """Each one's names and keys. None if an authority or a wildcard leaves that open."""
+    """List each person's names and keys. None if an authority or a wildcard leaves that open."""
     lines_with = _lines_with(listed)
     if "cert-authority" in listed.lower() or any(map(_WILDCARD.search, lines_with)):
         return None
@@ -173,7 +173,7 @@ def _revocation_file(repo: Repo) -> str | None:
 
 
 def _lines_with(listed: str) -> dict[str, list[set[str]]]:
-    """For each name and key: the names and keys of the lines that it is on."""
+    """Map each name and key to the lines that it is on, each as a set of names and keys."""
     lines_with: dict[str, list[set[str]]] = {}
     for line in map(_marks_in, listed.split("\n")):
         for mark in line:
@@ -182,7 +182,7 @@ def _lines_with(listed: str) -> dict[str, list[set[str]]]:
 
 
 def _linked(lines_with: dict[str, list[set[str]]], marks: set[str]) -> frozenset[str]:
-    """With all that the lines tie to those, directly or not. These are taken out of the table."""
+    """Return `marks` with all that the lines tie to them, and take those out of the table."""
     todo = [*marks]
     while todo:
         for line in lines_with.pop(todo.pop(), ()):
@@ -193,7 +193,7 @@ def _linked(lines_with: dict[str, list[set[str]]], marks: set[str]) -> frozenset
 
 
 def _marks_in(line: str) -> set[str]:
-    """Its principals, and its key's fingerprint. An authority's key belongs to no one signer."""
+    """Return a line's principals and its key's fingerprint; nothing for an authority's line."""
     found = _LINE.match(line)
     if not found or "cert-authority" in found["options"].lower():
         return set()
@@ -226,7 +226,10 @@ def counted(
     trusted: Oid | None,
     at: datetime | None = None,
 ) -> dict[str, Signer]:
-    """By signature. A person's second one is left out. `trusted` is the commit that lists them."""
+    """Map each signature that counts to its signer, as listed at commit `trusted`.
+
+    A person's second signature does not count.
+    """
     found: dict[str, Signer] = {}
     for signature in signatures:
         who = identify(repo, signature, request, trusted, among=step.signers, at=at)
@@ -244,7 +247,7 @@ def signers_of(
     trusted: Oid | None,
     at: datetime | None = None,
 ) -> list[str]:
-    """Worked out from the signatures. The names that a journal records are never believed."""
+    """Work out who signed from the signatures. The names in a journal are never believed."""
     people = counted(repo, step, approval.request.digest, signatures_in(approval), trusted, at)
     return [who.name for who in people.values()]
 

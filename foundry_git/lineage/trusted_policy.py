@@ -19,7 +19,7 @@ class Policies:
         self._warned: set[str] = set()
 
     def at(self, commit: Oid | None, *, quietly: bool = False) -> Policy:
-        """The policy at `commit`, or the last readable one before it.
+        """Return the policy at `commit`, or the last readable one before it.
 
         So a mistake in the file neither turns the check off nor blocks the push that mends it.
         """
@@ -75,19 +75,19 @@ class Policies:
 
 
 def profile_changes(repo: Repo, tip: Oid) -> list[Oid]:
-    """The commits on the branch's own line that changed the profiles, newest first."""
+    """List the first parents of `tip` that changed the profiles, newest first."""
     listed = repo.git.text("rev-list", "--first-parent", tip, "--", f":(top){PROFILES_PATH}")
     return list(map(Oid, listed.split()))
 
 
 def default_tip(repo: Repo, prefix: str, *, head: str | None) -> Oid | None:
-    """The tip of the default branch among the refs under `prefix`: `head`, main or master."""
+    """Return the default branch's tip among the refs under `prefix`: `head`, main or master."""
     names = [*([head] if head else []), *(prefix + name for name in USUAL_BRANCHES)]
     return next(filter(None, map(repo.list_refs(*names).get, names)), None)
 
 
 def known_default_tips(repo: Repo) -> list[Oid]:
-    """The default branch as this clone knows it: the remote's copy, then its own."""
+    """Return the default branch as this clone knows it: the remote's, then its own."""
     name = default_branch_name(repo)
     tips = (default_tip(repo, at, head=name and at + name) for at in _copies(repo))
     return [tip for tip in tips if tip]

@@ -1,4 +1,4 @@
-"""One commit, one verdict. Every claim in a journal is checked again against Git's objects."""
+"""Judging one commit. Every claim in a journal is checked again against Git's objects."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +11,7 @@ from foundry_git.git.objects import Unreadable
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.acceptance import Standing
 from foundry_git.lineage.carried_approvals import check_approval
-from foundry_git.lineage.change import Commit, patch_ids, same_patch
+from foundry_git.lineage.change import ListedCommit, patch_ids, same_patch
 from foundry_git.lineage.evidence import Standings, check_evidence, check_signatures
 from foundry_git.lineage.findings import Approved, Chain, Finding, Published, Tested, Verdict
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
@@ -58,25 +58,25 @@ def check_gate_pass(repo: Repo, gate_pass: GatePass, standings: Standings) -> di
     return check_signatures(repo, state, before, standings)
 
 
-class Judge:
-    def __init__(self, repo: Repo, index: RunIndex) -> None:
-        self._repo, self._index = repo, index
-
-    def judge(self, commit: Commit, rules: Iterable[tuple[Standing, Policy]]) -> Finding:
-        """Give the best verdict under any of `rules`: one for each branch that it answers to."""
-        if commit.cut:
-            why = "history is missing: this clone is cut off at that commit"
-            return _finding(commit, "unknown", next(iter(commit.runs), None), why)
-        found = _best(Case(self._repo, self._index, commit, *one).finding() for one in rules)
-        assert found is not None
-        return found
+def judge(
+    index: RunIndex, commit: ListedCommit, rules: Iterable[tuple[Standing, Policy]]
+) -> Finding:
+    """Give the best verdict under any of `rules`: one for each branch that the commit is on."""
+    if commit.cut:
+        why = "history is missing: this clone is cut off at that commit"
+        return _finding(commit, "unknown", next(iter(commit.runs), None), why)
+    found = _best(Case(index, commit, *one).finding() for one in rules)
+    assert found is not None
+    return found
 
 
 class Case:
+    """The judging of one commit under one policy."""
+
     def __init__(
-        self, repo: Repo, index: RunIndex, commit: Commit, standing: Standing, policy: Policy
+        self, index: RunIndex, commit: ListedCommit, standing: Standing, policy: Policy
     ) -> None:
-        self.repo, self.index, self.commit = repo, index, commit
+        self.repo, self.index, self.commit = index.repo, index, commit
         self.standing, self.trusted, self.policy = standing, standing.trusted, policy
 
     def finding(self) -> Finding:
@@ -136,7 +136,7 @@ class Case:
             return self._failure(run_id, cause)
 
     def _matches(self, run: Recorded) -> Iterator[tuple[GatePass, bool]]:
-        """The gate_passes of this change, and whether each was on exactly these trees."""
+        """Yield the gate passes of this change, and whether each was on exactly these trees."""
         repo, commit = self.repo, self.commit
         parent_tree, elsewhere = _tree(repo, commit.parents[0]), []
         for gate_pass in reversed(run.gate_passes):
@@ -195,7 +195,7 @@ class Case:
             _check_signers_kept(repo, plan, gate_pass.before, self.trusted)
 
     def _check_new_profile(self, name: str, source: Oid, trusted: Oid) -> None:
-        """A profile that the protected branch lacks must be the push's own update of it."""
+        """Raise if the branch has changed that profile since the commit forked from it."""
         repo = self.repo
         found = repo.git.ask("merge-base", trusted, self.commit.parents[0]) or b""
         fork = Oid(found.decode().strip())
@@ -230,7 +230,7 @@ class Case:
 
 
 def _check_signers_kept(repo: Repo, plan: Plan, before: str | None, trusted: Oid) -> None:
-    """A profile that arrives with its run asks for no fewer signatures than the branch's own."""
+    """Raise if a profile that arrives with its run asks for fewer signatures."""
     if repo.read_file(trusted, SIGNERS_PATH, limits.CONFIG_BYTES) is None:
         return
     own = [step for step in change_checkpoints(plan, before=before) if step.signed]
@@ -250,7 +250,7 @@ def _check_signers_kept(repo: Repo, plan: Plan, before: str | None, trusted: Oid
 
 
 def _as_written(repo: Repo, plan: Plan, commit: Oid) -> Plan | None:
-    """With the steps that its profile has at `commit`, where it may have other parameters."""
+    """Return the plan with the steps that its profile has at `commit`, parameters apart."""
     profile = committed_profile(repo, plan.profile or "", commit)
     return None if profile is None else replace(plan, steps=tuple(steps_of(profile)))
 
@@ -299,17 +299,13 @@ def _chain(final: State, gate_pass: GatePass, signers: dict[str, list[str]]) -> 
 
 
 def _best(findings: Iterable[Finding]) -> Finding | None:
-    """The best of them; none after a `verified` one is worked out."""
+    """Return the best finding, and work out none after one that is `verified`."""
     seen = []
     for finding in findings:
         if finding.verdict == "verified":
             return finding
         seen.append(finding)
-    return min(seen, key=_rank, default=None)
-
-
-def _rank(finding: Finding) -> int:
-    return _BEST_FIRST.index(finding.verdict)
+    return min(seen, key=lambda one: _BEST_FIRST.index(one.verdict), default=None)
 
 
 def _tree(repo: Repo, commit: Oid) -> Oid:
@@ -317,6 +313,6 @@ def _tree(repo: Repo, commit: Oid) -> Oid:
 
 
 def _finding(
-    commit: Commit, verdict: Verdict, run: str | None, reason: str, chain: Chain | None = None
+    commit: ListedCommit, verdict: Verdict, run: str | None, reason: str, chain: Chain | None = None
 ) -> Finding:
     return Finding(commit.oid, commit.subject, verdict, run, reason, chain)

@@ -16,7 +16,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.git.objects import Missing, Unreadable
 from foundry_git.git.refs import FOUNDRY_REFS
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.archive_check import check_entry
+from foundry_git.lineage.archive_entries import check_entry
 from foundry_git.lineage.plan_snapshot import read_snapshot
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head

@@ -38,7 +38,7 @@ def masked_feedback(repo: Repo, state: State, text: str) -> str:
 
 
 class Secrets:
-    """Nothing is read until it is needed."""
+    """The secrets of one run. Nothing is read until it is needed."""
 
     def __init__(self, repo: Repo, plan: Plan, base: Oid, remote: Remote | None) -> None:
         self._repo, self._plan, self._base, self._remote = repo, plan, base, remote

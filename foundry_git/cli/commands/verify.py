@@ -13,8 +13,9 @@ from foundry_git.base.text import one_line
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, command_group, say, warn
 from foundry_git.lineage import hooks
+from foundry_git.lineage.findings import Finding
 from foundry_git.lineage.gate import ask_gate, tests_without_a_pass
-from foundry_git.lineage.verify_command import Finding, verify
+from foundry_git.lineage.verify import verify
 from foundry_git.plan.isolation import isolation_text
 from foundry_git.plan.params import assignments
 from foundry_git.review.attestation import statement
