@@ -9,6 +9,8 @@ from contextlib import ContextDecorator, suppress
 from itertools import count
 from pathlib import Path
 
+from blake3 import blake3
+
 from foundry_git.base import limits
 from foundry_git.base.errors import NotFound, StoreIo, Usage
 from foundry_git.base.text import decode
@@ -49,15 +51,18 @@ def flush_drive(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_atomically(path: Path, data: bytes | Iterable[bytes], *, mode: int = 0o666) -> None:
-    """Replace `path`. After a crash it has the old content or the new, never a part."""
+def write_atomically(
+    path: Path, data: bytes | Iterable[bytes], *, mode: int = 0o666, sync: bool = True
+) -> None:
+    """Replace `path`. A kill leaves old or new content; with `sync`, so does a power cut."""
     temporary = path.with_name(f".foundry-{os.urandom(8).hex()}.tmp")
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.writelines([data] if isinstance(data, bytes) else data)
-            file.flush()
-            os.fsync(file.fileno())
-        flush_drive(path.parent)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+                flush_drive(path.parent)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -204,6 +209,25 @@ def written_ns(path: Path) -> int:
     with suppress(OSError):
         return path.stat().st_mtime_ns
     return 0
+
+
+def fingerprint(paths: Iterable[Path]) -> str:
+    """Return a value that changes when anything at or below `paths` does.
+
+    No program can set a ctime back, and every write moves that of a file or of its folder.
+    """
+    hasher, waiting = blake3(), [*map(str, paths)]
+    while waiting:
+        try:
+            found = os.lstat(path := waiting.pop())
+            if stat.S_ISDIR(found.st_mode):
+                waiting += sorted(entry.path for entry in os.scandir(path))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            return os.urandom(16).hex()
+        hasher.update(b"%d %d %d\n" % (found.st_ino, found.st_ctime_ns, found.st_size))
+    return hasher.hexdigest()
 
 
 def is_regular(path: Path) -> bool:

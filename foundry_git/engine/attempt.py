@@ -119,11 +119,9 @@ class Attempt:
         workspace, worktree = self.workspace, self.workspace.worktree
         self._shell.tear_down()  # of a probe, or of a setup that failed
         workspace.check_out(self._commit, keep=keep)
-        is_linked = self._shell.isolation == "none"  # a private one has listed them already
-        paths = worktree.untracked_paths() if keep and is_linked else worktree.kept
-        kept.admit(worktree, paths)
+        kept.admit(worktree, worktree.kept)
         workspace.include(self._context.workspaces.included)
-        return paths
+        return worktree.kept
 
     def _set_up(self, command: str) -> None:
         if failure := self.run(command, role="setup").failure:

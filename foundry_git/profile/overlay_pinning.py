@@ -2,17 +2,18 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+import tomllib
 
 from foundry_git.base.ids import Oid, digest_of
 from foundry_git.plan.key_checks import Place
 from foundry_git.profile.overlay import read_overlay
 from foundry_git.profile.params import Given
 from foundry_git.profile.resolve import OverlayFile, Source, committed_profiles, resolve
-from foundry_git.profile.toml_file import mask
 
 # Stands for whichever branch a run will start from. No profile can name it, for its braces.
 _ANY_BRANCH = "{start}"
+#: Each line and its ending. The last has none.
+_Lines = list[tuple[str, str]]
 
 
 def check_overlay(overlay: OverlayFile) -> None:
@@ -55,9 +56,12 @@ def _set_keys(text: str, keys: dict[str, object]) -> str:
     """Set top-level keys, or for None remove them. Every other line stays as it is."""
     import tomlkit
 
-    lines = list(_lines(text))
+    pieces = re.split(r"(\r\n?|\n)", text)
+    lines = list(zip(pieces[::2], [*pieces[1::2], ""], strict=True))
+    for key in keys:
+        _join_statement(lines, key)
     newline = next((ending for _, ending in lines if ending), "\n")
-    found = _top_level_keys([line for line, _ in lines])
+    found = {key: n for key in keys if (n := _line_of(lines, key)) is not None}
     # A new key follows the one before it; the first goes below the file's opening comments.
     position = next(n for n, (line, _) in enumerate(lines) if not line.startswith("#"))
     added: dict[int, str] = {}
@@ -79,22 +83,27 @@ def _set_keys(text: str, keys: dict[str, object]) -> str:
     return edited + (newline + added[len(lines)] if len(lines) in added else "")
 
 
-def _lines(text: str) -> Iterator[tuple[str, str]]:
-    """Each line and its ending (the last has none). A string of several lines is not split."""
-    start = 0
-    for found in re.finditer("\n", mask(text.replace("\r", "\n"))):
-        if found.start() >= start:
-            ending = "\r\n" if text.startswith("\r\n", found.start()) else text[found.start()]
-            yield text[start : found.start()], ending
-            start = found.start() + len(ending)
-    yield text[start:], ""
+def _line_of(lines: _Lines, key: str) -> int | None:
+    """Find the line that sets a top-level key. One inside a long string may look the same."""
+    if key not in (_parsed(lines) or {}):
+        return None
+    alike = (
+        n for n, (line, _) in enumerate(lines) if re.match(rf"""\s*["']?{key}["']?\s*=""", line)
+    )
+    return next((n for n in alike if _parsed(lines[:n]) is not None), None)
 
 
-def _top_level_keys(lines: list[str]) -> dict[str, int]:
-    keys = {}
-    for number, line in enumerate(lines):
-        if line.lstrip().startswith("["):
-            break
-        if found := re.match(r"""\s*["']?(\w+)["']?\s*=""", line):
-            keys[found[1]] = number
-    return keys
+def _join_statement(lines: _Lines, key: str) -> None:
+    """Make one item of the lines that set a top-level key, if its value takes several."""
+    if (start := _line_of(lines, key)) is not None:
+        end = next(n for n in range(start, len(lines)) if _parsed(lines[start : n + 1]))
+        lines[start : end + 1] = [
+            ("".join(map("".join, lines[start:end])) + lines[end][0], lines[end][1])
+        ]
+
+
+def _parsed(lines: _Lines) -> dict[str, object] | None:
+    try:
+        return tomllib.loads(re.sub(r"\r\n?", "\n", "".join(map("".join, lines))))
+    except tomllib.TOMLDecodeError:
+        return None

@@ -11,8 +11,8 @@ from foundry_git.git import ignored_files
 from foundry_git.git.changes import changes_between
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
+from foundry_git.workspace.linked_worktree import LinkedWorktree, free_admin
 from foundry_git.workspace.private_repository import Template
-from foundry_git.workspace.worktree import Worktree, free_admin
 from foundry_git.workspace.worktree_head import write_shared
 
 _RECORD = "foundry-edit"
@@ -22,7 +22,7 @@ class EditCheckout:
     def __init__(self, repo: Repo, path: Path, admin: Path | None = None) -> None:
         self._repo, self.path = repo, path
         template = Template(repo, with_credentials=True)
-        self._worktree = Worktree(
+        self._worktree = LinkedWorktree(
             repo, path, template, admin=admin or free_admin(repo, path), is_a_persons=True
         )
 
@@ -50,7 +50,7 @@ class EditCheckout:
                 f"{self.path} exists, and is not empty; nothing was written", "name a new folder"
             )
         self._worktree.create(commit)
-        self._worktree.check_out(commit, keep=())
+        self._worktree.fill(commit)
         self.show(run, commit, files_of)
 
     def show(self, run: str, commit: Oid, files_of: Oid) -> None:
@@ -72,8 +72,7 @@ class EditCheckout:
         """The tree of its files, committed or not, less the ignored ones."""
         known = self._repo.objects.commit(self.record[1]).tree
         try:
-            self._worktree.follow_staged_modes(known)
-            tree = self._worktree.snapshot(leave_out=(), keep=())
+            tree = self._worktree.snapshot(known, leave_out=(), keep=())
             _, has_new_gitlinks = self._repo.objects.sync_new(tree, known)
             nested = has_new_gitlinks or (self.path / ".gitmodules").exists()
             if nested and (why := self._worktree.unrecordable(known, tree)):

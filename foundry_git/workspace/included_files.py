@@ -6,8 +6,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from foundry_git.base import files
 from foundry_git.git.repo import Repo
-from foundry_git.workspace.worktree import Worktree, ignored_among
+from foundry_git.workspace.index import ignored_among
 
 INCLUDE_FILE = ".worktreeinclude"
 
@@ -25,13 +26,13 @@ def listed(repo: Repo) -> list[str]:
     return sorted(name for name in names if not name.endswith("/"))
 
 
-def copy(repo: Repo, names: list[str], worktree: Worktree) -> list[str]:
-    """Returns those that were copied."""
+def copy(repo: Repo, names: list[str], top: Path) -> list[str]:
+    """Copy those files of the user's into the workspace at `top`, and list what was copied."""
     copied = []
     for name in names:
-        source, target = repo.git.cwd / name, worktree.path / name
+        source, target = repo.git.cwd / name, top / name
         # The candidate may have put a link, or a file of its own, in the way.
-        if worktree.is_direct(name) and not os.path.lexists(target):
+        if files.is_direct(top, name) and not os.path.lexists(target):
             with suppress(FileNotFoundError, FileExistsError, NotADirectoryError):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(source, target, follow_symlinks=False)

@@ -1,20 +1,44 @@
-"""What an index hides from a snapshot: executable bits, and files that Git is told to overlook."""
+"""Bringing a workspace's index in line with its files, and comparing those with a commit."""
 
 import os
 import re
 import stat
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from foundry_git.base import files
-from foundry_git.git.changes import parse_raw
-from foundry_git.git.command import Git, nul_list
+from foundry_git.base.errors import StepFailed
+from foundry_git.base.text import some_of
+from foundry_git.git.changes import index_changes, parse_raw
+from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.objects import EXECUTABLE, FILE
 
 #: By the old and the new mode.
 _CHANGES = {(0, EXECUTABLE): "+x", (FILE, EXECUTABLE): "+x", (EXECUTABLE, FILE): "-x"}
+
+_PATHS_AT_ONCE = 100
+# What `git add` says when the files are at fault, and not the disk.
+_FILES_AT_FAULT = re.compile(
+    rb"does not have a commit checked out|invalid path|can only add regular files"
+    rb'|unsupported file type|would be replaced by|"\): Permission denied|unable to stat '
+    rb"|Ignoring path |is a directory - add"
+)
+_PASSED_OVER = re.compile(rb"^Ignoring path ", re.M)
+# Git only warns of these, and goes on without them.
+UNOPENED_FOLDER = re.compile(r"^warning: could not open directory '(.*?)': ", re.M | re.S)
+_UNREACHED_FILE = re.compile(r"^(.*): Permission denied$", re.M)
+# In `ls-files -v`, S is skip-worktree, and a lower-case letter is assume-unchanged.
+_MARKED = re.compile(rb"\0([a-zS]) ([^\0]+)")
+
+
+def ignored_among(git: Git, paths: Sequence[str], *, untracked: bool = False) -> set[str]:
+    """Return the paths that Git ignores. It is quicker if they are known to be `untracked`."""
+    flags = ("-z", "--stdin", "--no-index") if untracked else ("-z", "--stdin")
+    # "./" keeps a name that starts with a colon from being read as a pathspec.
+    asked = git.ask("check-ignore", *flags, stdin=nul_list([f"./{p}" for p in paths]))
+    return {path.removeprefix("./") for path in os.fsdecode(asked or b"").split("\0") if path}
 
 
 def workspace_settings(settings: Mapping[str, str], path: Path) -> tuple[str, ...]:
@@ -33,7 +57,7 @@ def workspace_settings(settings: Mapping[str, str], path: Path) -> tuple[str, ..
     return ()
 
 
-def follow_index(git: Git, index: Path, known: str) -> None:
+def follow_modes(git: Git, index: Path, known: str) -> None:
     """Give files the modes that `git add --chmod` gave them in `index`, where `known` has others.
 
     Call it before `git add -A`, which would go by the files. `index` need not be that of `git`.
@@ -72,12 +96,8 @@ def set_executable(path: Path, *, wanted: bool) -> None:
             path.chmod(mode | (mode & 0o444) >> 2 if wanted else mode & ~0o111)
 
 
-# In `ls-files -v`, S is skip-worktree, and a lower-case letter is assume-unchanged.
-_MARKED = re.compile(rb"\0([a-zS]) ([^\0]+)")
-
-
 def marked(git: Git) -> dict[str, str]:
-    """The letter of each marked path."""
+    """Return the paths that Git is told to overlook, each with its letter in `ls-files -v`."""
     rows = _MARKED.findall(b"\0" + git.output("ls-files", "-z", "-v"))
     return {os.fsdecode(path): letter.decode() for letter, path in rows}
 
@@ -96,3 +116,71 @@ def clear(git: Git) -> None:
     ]
     for flag in ("--no-assume-unchanged", "--no-skip-worktree"):  # Git takes one at a time
         git.output("update-index", flag, "-z", "--stdin", stdin=nul_list(paths))
+
+
+def add_all(git: Git, leave_out: Sequence[str]) -> None:
+    """Do what `git add -A` does, but for the untracked paths in `leave_out`."""
+    if not (left_out := {path.removesuffix("/") for path in leave_out}):
+        _read_files(git, left_out, "add", "-A")
+        return
+    # They are picked out here, since Git would match each of them against each file.
+    if added := [path for path in git.fields("ls-files", "-z") if _is_in(path, left_out)]:
+        listed = nul_list(added[::-1])  # the last entry is the quickest to remove
+        git.output("update-index", "--force-remove", "-z", "--stdin", stdin=listed)
+    _read_files(git, left_out, "add", "-u")
+    others = _read_files(git, left_out, "ls-files", "-z", "--others", "--exclude-standard")
+    paths = (path.removesuffix("/") for path in os.fsdecode(others).split("\0")[:-1])
+    if new := nul_list([path for path in paths if not _is_in(path, left_out)]):
+        flags = ("--add", "--replace", "-z", "--stdin")
+        _read_files(git, left_out, "update-index", *flags, stdin=new)
+
+
+def _read_files(git: Git, left_out: set[str], *args: str, stdin: bytes = b"") -> bytes:
+    """Run a command that reads what a step left, and blame the step where that is due."""
+    done = git.attempt(*args, stdin=stdin)
+    has_failed = done.returncode or _PASSED_OVER.search(done.stderr)
+    if has_failed and _FILES_AT_FAULT.search(done.stderr):
+        raise StepFailed(f"it left what a commit cannot hold: {said(done.stderr)}")
+    if has_failed:
+        raise failure(args[0], done.stderr)
+    warnings = os.fsdecode(done.stderr)
+    unread = UNOPENED_FOLDER.findall(warnings)
+    unread += [path for path in _UNREACHED_FILE.findall(warnings) if _is_shut_in(git.cwd / path)]
+    if unread := [path for path in unread if not _is_in(path, left_out)]:
+        raise StepFailed(f"it left what Git cannot read ({some_of(unread)})")
+    return done.stdout
+
+
+def _is_shut_in(path: Path) -> bool:
+    """Tell whether a folder on the way to `path` cannot be entered."""
+    try:
+        path.lstat()
+    except OSError as cause:
+        return isinstance(cause, PermissionError)
+    return False
+
+
+def _is_in(path: str, places: set[str]) -> bool:
+    """Tell whether `path` is one of `places`, or below one."""
+    while path and path not in places:
+        path = path.rpartition("/")[0]
+    return bool(path)
+
+
+def changed_files(git: Git, commit: str) -> list[str]:
+    """List the files of `commit` that differ in the checkout."""
+    flags = ("--diff-filter=a", "--ignore-submodules=untracked")
+    if rows := index_changes(git, commit, *flags):  # some may only be touched
+        git.ask("update-index", "-q", "--unmerged", "--refresh")
+        rows = index_changes(git, commit, *flags)
+    changes = {one.path: one.old_oid for one in rows}
+    # Git calls an untouched file modified if it was committed against its own attributes.
+    doubtful = [r.path for r in rows if r.old_mode == r.new_mode and stat.S_ISREG(r.old_mode)]
+    for start in range(0, len(doubtful), _PATHS_AT_ONCE):
+        paths = doubtful[start : start + _PATHS_AT_ONCE]
+        # A file that cannot be hashed stays among the changed ones.
+        hashed = git.attempt("hash-object", "--no-filters", "--", *paths).stdout
+        for path, oid in zip(paths, hashed.decode().split(), strict=False):
+            if oid == changes[path]:
+                del changes[path]
+    return list(changes)

@@ -5,14 +5,11 @@ And whatever ran there may have changed them. So each checkout records who is ab
 fingerprint by which the next checkout can tell whether they did.
 """
 
-import os
-import stat
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import msgspec
-from blake3 import blake3
 
 from foundry_git.base import files, limits
 from foundry_git.base.errors import FoundryError, LimitExceeded
@@ -100,7 +97,10 @@ class KeptPaths:
 
     def admit(self, worktree: Worktree, paths: list[str]) -> None:
         """Remove the kept `paths` from a clean checkout, unless they may serve."""
-        record, fingerprint = _read(worktree.admin), _fingerprint(worktree.path, paths)
+        record, fingerprint = (
+            _read(worktree.admin),
+            files.fingerprint(worktree.path / path for path in paths),
+        )
         changed_by = None
         if record and paths and self._may_pass(record):
             changed_by = record.changed_by if fingerprint == record.fingerprint else record.user
@@ -120,7 +120,7 @@ class KeptPaths:
         """
         is_exempt = self._state.plan.isolation_of(self._step) != "sandbox"
         if is_exempt and not self._step.changes_candidate and (record := _read(worktree.admin)):
-            fingerprint = _fingerprint(worktree.path, paths)
+            fingerprint = files.fingerprint(worktree.path / path for path in paths)
             _write(worktree, msgspec.structs.replace(record, fingerprint=fingerprint))
 
     def forget(self, worktree: Worktree) -> None:
@@ -193,22 +193,6 @@ def _remove(worktree: Worktree, path: str) -> None:
     """What cannot be removed goes beside the workspace, since no test may see it."""
     if left := files.discard(worktree.path / path):
         left.rename(files.unused(worktree.beside("").with_name(left.name)))
-
-
-def _fingerprint(top: Path, paths: list[str]) -> str:
-    """No program can set a ctime back, and every write moves that of a file or of its folder."""
-    hasher, waiting = blake3(), [str(top / path) for path in paths]
-    while waiting:
-        try:
-            found = os.lstat(path := waiting.pop())
-            if stat.S_ISDIR(found.st_mode):
-                waiting += sorted(entry.path for entry in os.scandir(path))
-        except FileNotFoundError:
-            continue
-        except OSError:
-            return os.urandom(16).hex()
-        hasher.update(b"%d %d %d\n" % (found.st_ino, found.st_ctime_ns, found.st_size))
-    return hasher.hexdigest()
 
 
 def _read(admin: Path) -> _Record | None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
+from foundry_git.workspace.index import ignored_among
 from foundry_git.workspace.workspace import Workspace
-from foundry_git.workspace.worktree import ignored_among
 
 _NAME = r"[\w.@+-]*[\w@+-]"
 

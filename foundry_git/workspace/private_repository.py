@@ -13,7 +13,7 @@ from pathlib import Path
 
 from foundry_git.base import files
 from foundry_git.base.errors import StepFailed, StoreIo
-from foundry_git.base.ids import Oid, digest_of
+from foundry_git.base.ids import digest_of
 from foundry_git.git import settings
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
@@ -40,6 +40,8 @@ _NOT_COPIED = re.compile(
     r"|(extensions|include|includeif|foundry)\.|lfs\.storage\Z|.*\.(pushurl|pushinsteadof)\Z",
     re.DOTALL,
 )
+_REFS = ("refs/heads", "refs/tags", "refs/remotes", "refs/notes")
+_FILES = ("shallow", "info/exclude", "info/attributes")
 _SHAPES_FILES = (
     *("filter.", "lfs.fetch", "core.autocrlf", "core.eol"),
     *("core.symlinks", "core.attributesfile"),
@@ -70,28 +72,33 @@ class Template:
             data += (self._repo.common_dir / "info/attributes").read_bytes()
         return digest_of(data)
 
-    def write(self, folder: Path, commit: Oid) -> None:
-        """Fill `folder`, which does not exist."""
+    def write(self, folder: Path) -> None:
+        """Fill `folder`, which does not exist, with all but HEAD and the index."""
         common = self._repo.common_dir
         for name in ("objects/info", "objects/pack", "refs/heads", "refs/tags", "info"):
             (folder / name).mkdir(parents=True)
         (folder / "objects/info/alternates").write_bytes(os.fsencode(common / "objects") + b"\n")
         (folder / "config").write_bytes(self._config(folder))
         self._write_refs(folder)
-        for name in ("shallow", "info/exclude", "info/attributes"):
+        for name in _FILES:
             with suppress(FileNotFoundError):
                 shutil.copyfile(common / name, folder / name)
         for source in self._repo.filter_folders:
             _copy(source, folder / source.name)
         if self._hooks:
             _copy(self._hooks, folder / "hooks")
-        (folder / "HEAD").write_text(f"{commit}\n")
+
+    def fingerprint(self) -> str:
+        """Return a value that changes with the user's refs and files that `write` copies."""
+        repo = self._repo
+        refs = (repo.formats.refs_dir / name for name in (*_REFS, "packed-refs", "reftable"))
+        copied = (repo.common_dir / name for name in _FILES)
+        return files.fingerprint([*refs, *copied, *repo.filter_folders])
 
     def _write_refs(self, folder: Path) -> None:
-        wanted = ("refs/heads", "refs/tags", "refs/remotes", "refs/notes")
         form = "--format=%(objectname) %(refname) %(symref)"
         packed = []
-        for row in self._repo.git.output("for-each-ref", form, *wanted).splitlines():
+        for row in self._repo.git.output("for-each-ref", form, *_REFS).splitlines():
             oid, name, target = row.split(b" ")
             if target:
                 path = folder / os.fsdecode(name)

@@ -85,7 +85,7 @@ class Workspace:
 
     def include(self, names: list[str]) -> None:
         """Copy in those of the user's files, which are no part of any work."""
-        self.left_out = included_files.copy(self._repo, names, self.worktree)
+        self.left_out = included_files.copy(self._repo, names, self.path)
         self.linked_to = included_files.mend_links(self._repo, self.left_out, self.path)
 
     def check_out(self, commit: Oid, *, keep: tuple[str, ...]) -> None:

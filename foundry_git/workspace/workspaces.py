@@ -19,6 +19,7 @@ from foundry_git.runs.runs import Runs
 from foundry_git.workspace import included_files, saved_work
 from foundry_git.workspace.declared_secrets import declared_for_any
 from foundry_git.workspace.kept_paths import KeptPaths
+from foundry_git.workspace.linked_worktree import LinkedWorktree
 from foundry_git.workspace.pool import (
     MOST_POOLED,
     Pool,
@@ -121,7 +122,7 @@ class Workspaces:
         return Workspace(self.repo, run_id, self.reporter, slot, worktree, lock)
 
     def _worktree_in(self, slot: Slot, lock: int | None = None) -> Worktree:
-        kind = Worktree if slot.is_linked else PrivateWorktree
+        kind = LinkedWorktree if slot.is_linked else PrivateWorktree
         return kind(self.repo, slot.path, self.template, lock=lock)
 
     def every_slot(self) -> list[Slot]:

@@ -1,34 +1,33 @@
-"""Detached linked worktrees, which Foundry makes and removes without touching the user's own."""
+"""A workspace's checkout: resetting it to a commit, and reading what a command left there.
+
+This is the same at every level of isolation. The subclasses only make the command's `.git`.
+"""
 
 import os
-import re
-import shutil
 import stat
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing, suppress
-from itertools import count
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from foundry_git.base import failpoints, files, locks, permissions
-from foundry_git.base.errors import StepFailed
-from foundry_git.base.ids import Oid, digest_of, short
-from foundry_git.base.text import some_of
+from foundry_git.base import files, permissions
+from foundry_git.base.errors import Integrity, StoreIo
+from foundry_git.base.ids import Oid
 from foundry_git.git import hooks, small_move
-from foundry_git.git.changes import index_changes
-from foundry_git.git.command import Git, failure, nul_list, said
+from foundry_git.git.changes import PathChange, changes_between
+from foundry_git.git.command import Git, failure
+from foundry_git.git.objects import GITLINK, TREE, Entry
 from foundry_git.git.repo import Repo
-from foundry_git.workspace import index as file_modes
-from foundry_git.workspace import index as index_flags
 from foundry_git.workspace import (
-    pipes,
-    private_commits,
+    index,
     private_repository,
     submodules,
     worktree_settings,
 )
-from foundry_git.workspace import submodules as submodule_work
+from foundry_git.workspace.inventory import Changes, Inventory, is_special
 from foundry_git.workspace.private_repository import Template
-from foundry_git.workspace.worktree_head import head_of, linked_admin, listed_checkout, write_shared
+from foundry_git.workspace.worktree_head import head_of, linked_admin
 
 _SETTINGS = (
     "core.fsmonitor=false",
@@ -40,175 +39,232 @@ _SETTINGS = (
     "core.trustctime=true",
     "submodule.recurse=false",
 )
-_WHY_LOCKED = b"git foundry is using it; if it was killed, resume the run or git foundry prune\n"
-_PATHS_AT_ONCE = 100
-_OPENED_BY_GIT = (".gitignore", ".gitattributes", ".gitmodules")
-# What `git add` says when the files are at fault, and not the disk.
-_FILES_AT_FAULT = re.compile(
-    rb"does not have a commit checked out|invalid path|can only add regular files"
-    rb'|unsupported file type|would be replaced by|"\): Permission denied|unable to stat '
-    rb"|Ignoring path |is a directory - add"
-)
-_PASSED_OVER = re.compile(rb"^Ignoring path ", re.M)
-# Git only warns of these, and goes on without them.
-_UNOPENED_FOLDER = re.compile(r"^warning: could not open directory '(.*?)': ", re.M | re.S)
-_UNREACHED_FILE = re.compile(r"^(.*): Permission denied$", re.M)
+#: Every version of the index stores a submodule's mode as these bytes.
+_GITLINK_MODE = GITLINK.to_bytes(4, "big")
 
 
-def worktree_list_lock(repo: Repo) -> AbstractContextManager[int]:
-    """Git fails if a worktree goes away while it lists them."""
-    return locks.exclusive(repo.locks_dir / "worktrees", "changing the list of worktrees")
+class Worktree(ABC):
+    """The folder above `path` is the step's too, so that `setup` can make `../NAME` lead on."""
 
-
-def ignored_among(git: Git, paths: Sequence[str], *, untracked: bool = False) -> set[str]:
-    """Unless they are known to be `untracked`, Git looks for each among all tracked files."""
-    flags = ["-z", "--stdin"] + ["--no-index"] * untracked
-    # "./" keeps a name that starts with a colon from being read as a pathspec.
-    asked = git.ask("check-ignore", *flags, stdin=nul_list([f"./{p}" for p in paths]))
-    return {path.removeprefix("./") for path in os.fsdecode(asked or b"").split("\0") if path}
-
-
-def _name_for(path: Path) -> str:
-    return f"foundry-{short(digest_of(os.fsencode(path)))}"
-
-
-def free_admin(repo: Repo, path: Path) -> Path:
-    """Return a Git folder for a new worktree at `path`: none that serves one moved from there."""
-    first = repo.common_dir / "worktrees" / _name_for(path)
-    choices = (first.with_name(f"{first.name}-{n}") if n > 1 else first for n in count(1))
-    return next(one for one in choices if not one.exists() or linked_admin(path) == one.resolve())
-
-
-def forget_purged(repo: Repo, cache: Path) -> None:
-    """Unregister the worktrees in `cache` whose folders are gone, even if they were left locked."""
-    for record in repo.common_dir.glob("worktrees/foundry-*/gitdir"):
-        with suppress(OSError):
-            path = listed_checkout(record.parent)
-            if path.is_relative_to(cache) and not os.path.lexists(path.parent.with_suffix(".lock")):
-                template = Template(repo, with_credentials=False)
-                if not path.exists():
-                    Worktree(repo, path, template, admin=record.parent)._unregister()
-
-
-class Worktree:
     def __init__(
         self,
         repo: Repo,
         path: Path,
+        admin: Path,
         template: Template,
         *,
-        lock: int | None = None,
-        admin: Path | None = None,
+        lock: int | None,
         is_a_persons: bool = False,
     ) -> None:
         self._repo, self.path, self._template = repo, path, template
-        name = admin.name if admin else _name_for(path)
-        self._admin = admin or repo.common_dir / "worktrees" / name
-        self._staging = repo.common_dir / "foundry" / "staging" / name
+        #: The Git folder that the controller uses for it.
+        self.admin = admin
         chosen = (*_SETTINGS, *hooks.turned_off(repo.settings))
         if not is_a_persons:  # in theirs, their own `core.fileMode` holds
-            chosen += file_modes.workspace_settings(repo.settings, path)
+            chosen += index.workspace_settings(repo.settings, path)
         self._settings = tuple(word for setting in chosen for word in ("-c", setting))
-        # Named outright: a step may have deleted or replaced the `.git` file.
-        where = (f"--git-dir={self._admin}", f"--work-tree={path}")
-        self._variables = worktree_settings.variables(repo, self._admin)
+        # Named outright: a step may have deleted or replaced `.git`.
+        where = (f"--git-dir={admin}", f"--work-tree={path}")
+        self._variables = worktree_settings.variables(repo, admin)
         env, fds = template.blanked | self._variables, () if lock is None else (lock,)
         self.git = Git(path, (*self._settings, *where), env, fds)
-        self._is_held = False
-        self.head = head_of(repo, self._admin, self._settings, self.git.pass_fds)
-        #: The untracked paths that the last checkout left in a private workspace.
+        self.head = head_of(repo, admin, self._settings, fds)
+        #: The untracked paths that the last checkout left in place.
         self.kept: list[str] = []
-        #: The version of the index that the last snapshot left, which overlooks no file.
-        self._unmarked: bytes | None = None
+        #: The version of the index that the last snapshot left, and that snapshot's tree.
+        self._snapshot: tuple[bytes | None, Oid] | None = None
+        #: What the search for hand edits found, which the checkout after it need not find again.
+        self._changes: Changes | None = None
+        self._gitlinks: tuple[bytes | None, list[str]] = (None, [])
 
-    @property
-    def admin(self) -> Path:
-        """Its own Git folder."""
-        return self._admin
+    # What depends on how the command's `.git` is made
+
+    @abstractmethod
+    def is_intact(self) -> bool:
+        """Tell whether `create` has ended, and no command has wrecked what it made."""
+
+    @abstractmethod
+    def create(self, commit: Oid) -> None:
+        """Make a worktree with HEAD at `commit`, and no files."""
+
+    @abstractmethod
+    def unregister(self) -> None:
+        """Remove the controller's Git folder."""
+
+    @abstractmethod
+    def set_head(self, commit: Oid) -> None:
+        """Detach HEAD at `commit`, and leave the files."""
+
+    @abstractmethod
+    def history(self) -> tuple[Git, str]:
+        """Return a `git` that can read the commits made here, and the last of them."""
+
+    @abstractmethod
+    def new_commits(self, since_ns: int, held: Sequence[str]) -> list[Oid]:
+        """Return the latest commit of each line of work since then, less the history of `held`."""
+
+    @abstractmethod
+    def reclaim_folders(self) -> None:
+        """Make what a command left safe to read. Call this when its processes are gone."""
+
+    @abstractmethod
+    def detach_submodules(self) -> None:
+        """Move each submodule's Git folder into its checkout. The workspace is then unusable."""
+
+    @abstractmethod
+    def _finish_checkout(self, commit: Oid) -> None:
+        """Give the command its repository, and fill the submodules."""
+
+    @abstractmethod
+    def _follow_commands_index(self, known: Oid) -> None:
+        """Heed what a command did to its index, which started as the tree `known`."""
+
+    @abstractmethod
+    def _take_back_index(self) -> None:
+        """Undo what a command, whose processes are all gone, did to keep Git from seeing files."""
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those that give a command's Git the settings of the user's checkout."""
-        return self._variables if (self._admin / worktree_settings.FILE).exists() else {}
+        """The variables that give a command's Git the settings of the user's checkout."""
+        return {}
 
-    def beside(self, suffix: str) -> Path:
-        """The path for a file of the controller's about a workspace, out of a step's reach."""
-        return self.path.parent.with_suffix(suffix)
+    def hold(self) -> None:  # noqa: B027
+        """Keep Git from pruning it, until `release`."""
 
-    def hold(self) -> None:
-        """Keep it from the `git worktree prune` of a user who cannot see its folder."""
-        self._is_held = True
-        if self._admin.is_dir():
-            write_shared(self._admin / "locked", _WHY_LOCKED)
+    def bring_home(self, commits: Sequence[Oid]) -> None:  # noqa: B027
+        """Make sure that the user's repository has the objects of those commits."""
 
-    def release(self) -> None:
-        """Undo `hold`, and open its records to the group that shares the repository."""
-        self.head.close()
-        if self._is_held:
-            (self._admin / "locked").unlink(missing_ok=True)
-        for path in self._admin.glob("*") if self._repo.shared_bits else ():
-            if not (path.is_symlink() or path.name.startswith("config")):  # those are the user's
-                permissions.inherit(path)
+    def _disarm(self) -> None:  # noqa: B027
+        """Make the submodules safe for the controller's Git to enter."""
 
-    def is_linked(self) -> bool:
-        """Whether `create` has begun in this folder."""
-        with suppress(OSError):
-            return linked_admin(self.path) == self._admin.resolve()
-        return False
-
-    def is_intact(self) -> bool:
-        return self._admin.is_dir() and self.is_linked()
-
-    def create(self, commit: Oid) -> None:
-        """An empty worktree at `commit`, where there are no files.
-
-        A killed `git worktree add` leaves files that break fetch, gc and fsck for the whole
-        repository. So the files of gitrepository-layout(5) appear here in one rename.
-        """
-        self._unregister()
-        self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / ".git").write_bytes(b"gitdir: %s\n" % os.fsencode(self._admin))
-        permissions.make_folder(self._staging)
-        (self._staging / "commondir").write_bytes(b"../../..\n")  # until it is moved
-        with closing(head_of(self._repo, self._staging, self._settings, ())) as staged:
-            staged.create(commit)
-        for name, text in (("commondir", "../.."), ("gitdir", self.path / ".git")):
-            write_shared(self._staging / name, os.fsencode(text) + b"\n")
-        if self._is_held:
-            write_shared(self._staging / "locked", _WHY_LOCKED)
-        failpoints.reach("worktree.staged")
-        with worktree_list_lock(self._repo):
-            for tries_left in reversed(range(5)):
-                try:
-                    self._make_list_of_worktrees()
-                    self._staging.rename(self._admin)
-                    break
-                except (FileNotFoundError, FileExistsError):
-                    if not tries_left:  # `git gc` removes that folder while it is empty
-                        raise
-        failpoints.reach("worktree.created")
+    # Resetting and removing
 
     def check_out(self, commit: Oid, *, keep: Sequence[str]) -> None:
         """Make the folder hold `commit` and nothing else, but for the `keep` paths."""
         self._prepare_admin()
-        self.set_head(commit)
-        if index_flags.marked(self.git):  # a reset would leave them as some command made them
+        self.head.set(commit)
+        inventory = self._inventory()
+        missing, strays = self._remove_changes(inventory)
+        changes = self._changes_to(inventory, commit)
+        if changes is None and inventory.commit:
             self.forget_index(commit)
-        self.git.output("read-tree", "--reset", "-u", commit)
-        self._clean(keep)
-        repo = self._repo
-        submodules.check_out(self._unbound(), [repo.git_dir, repo.common_dir], repo.checkout)
+        if changes is None or not strays <= set(keep):
+            self._clean(keep)  # first, since a stray .gitattributes would shape the files
+        if changes is not None and small_move.is_small(self._repo, [*changes, *missing]):
+            small_move.stage(self.git, changes)
+            small_move.write(self.git, changes, missing)
+        else:
+            self.git.output("read-tree", "--reset", "-u", commit)
+        self.kept = self.untracked_paths() if keep and (strays or changes is None) else []
+        inventory.take(commit, self._template.shape, self.kept, self.gitlinks())
+        self._finish_checkout(commit)
+
+    def _prepare_admin(self) -> None:
+        """Clear what commands left in its Git folder, and give it what the user's has."""
+        for name in ("index.lock", "MERGE_HEAD"):  # files, however refs are stored
+            (self.admin / name).unlink(missing_ok=True)
+        self.head.unlock()
+        self.head.forget_operations()
+        for name in ("rebase-merge", "rebase-apply", "info", worktree_settings.FILE):
+            files.remove_tree(self.admin / name)
+        worktree_settings.write(self._repo, self.admin, self.path, self._template.settings)
+        for folder in self._repo.filter_folders:
+            if not (link := self.admin / folder.name).exists():
+                link.unlink(missing_ok=True)  # the repository has been moved
+                link.symlink_to(folder)
+
+    def _remove_changes(self, inventory: Inventory) -> Changes:
+        """Remove what Git would overlook. Return the paths left to write, and to clean.
+
+        Git would take a touched file for unchanged if only its mode differs, or what its filters
+        drop. Nor does it clean a submodule, or a `.git` or a socket in a tracked folder.
+        """
+        found, self._changes = self._changes, None
+        self.path.parent.chmod(mode := self._new_folder_mode())
+        for beside in set(self.path.parent.iterdir()) - {self.path}:
+            files.remove_tree(beside)
+        inventory.set_folder_modes(mode)
+        touched, strays = found or inventory.changes(self.git)
+        for path in sorted(touched):  # a link in a folder's place goes before the paths behind it
+            files.remove_tree(self.path / path)
+        inventory.restore_index()
+        gitlinks = inventory.gitlinks
+        overlooked = {p for p in strays if Path(p).name == ".git" or is_special(self.path / p)}
+        for path in overlooked.union(gitlinks):
+            files.remove_tree(self.path / path)
+        # A link that stood in for a folder is no file to write.
+        folders = {str(folder) for path in (*touched, *gitlinks) for folder in Path(path).parents}
+        return Changes(touched.union(gitlinks) - folders, strays.difference(overlooked, gitlinks))
+
+    def _new_folder_mode(self) -> int:
+        probe = self.beside(".used")
+        files.discard(probe)
+        probe.mkdir()
+        mode = stat.S_IMODE(probe.stat().st_mode)
+        probe.rmdir()
+        return mode
+
+    def _changes_to(self, inventory: Inventory, commit: Oid) -> list[PathChange] | None:
+        """List the files to write, or return None if all of them have to be written.
+
+        Git would not write a file again only because its attributes or filters have changed.
+        """
+        old = inventory.commit  # `git gc` may have removed it
+        if old and inventory.shape == self._template.shape and self._repo.objects.exists(old):
+            changes = changes_between(self.git, old, commit)
+            if all(os.path.basename(one.path) != ".gitattributes" for one in changes):
+                return changes
+        return None
+
+    def _clean(self, keep: Sequence[str]) -> None:
+        done = self.git.attempt("clean", "-ffdxq", *(f"--exclude=/{path}" for path in keep))
+        if done.returncode or index.UNOPENED_FOLDER.search(os.fsdecode(done.stderr)):
+            raise failure("clean", done.stderr)
+
+    def release(self) -> None:
+        """End its `git` process, and open its records to the group that shares the repository."""
+        self.head.close()
+        for path in self.admin.glob("*") if self._repo.shared_bits else ():
+            if not (path.is_symlink() or path.name.startswith("config")):  # those are the user's
+                permissions.inherit(path)
+
+    def remove(self) -> Path | None:
+        """Remove it and the folder above. Return the new place of what cannot be removed."""
+        self.unregister()
+        files.discard(self.beside(".used"))
+        return files.discard(self.path.parent)
+
+    # Reading what a command left
+
+    def snapshot(self, known: Oid, *, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
+        """Write the tree that `git add -A` gives, less untracked `leave_out` and `keep` paths.
+
+        `known` is the tree that the command started from.
+        """
+        self._take_back_index()
+        self._follow_commands_index(known)
+        try:
+            # The step may have made the `keep` paths, and nothing says that they are ignored.
+            index.add_all(self.git, [*leave_out, *self._untracked(keep)])
+            tree = Oid(self.git.text("write-tree"))
+            self._snapshot = (self._index_version(), tree)
+        finally:
+            self._disarm()  # the index may have new submodules now
+        return tree
 
     def unrecordable(self, old: Oid, new: Oid) -> str | None:
-        return submodule_work.unrecordable(self.git, self._unbound(), old, new)
+        """Say why the snapshot `new` would lose work in a repository inside this one, if so."""
+        inner = self.git._replace(options=(*self._settings, *private_repository.EXACTLY_HERE))
+        return submodules.unrecordable(self.git, inner, old, new)
 
-    def reclaim_folders(self) -> None:
-        """Call this when a command's processes are gone, before anything reads what it left."""
-        pipes.remove(self.path, named=_OPENED_BY_GIT)
+    def forget_index(self, commit: Oid) -> None:
+        """Make the next snapshot read every file again."""
+        self.git.output("read-tree", commit)
 
-    def history(self) -> tuple[Git, str]:
-        """How to read the commits that a command made here, and the last of them."""
-        return self.git, self.head.detached_at() or "HEAD"
+    def changed_files(self, commit: Oid) -> list[str]:
+        """List the files of `commit` that differ in the folder."""
+        self._take_back_index()
+        return index.changed_files(self.git, commit)
 
     def last_commit(self) -> str:
         """Return the commit at which a command left HEAD; empty if that is none."""
@@ -217,221 +273,119 @@ class Worktree:
             return git.attempt("rev-parse", "-q", "--verify", last).stdout.decode().strip()
         return last
 
-    def new_commits(self, since_ns: int, held: Sequence[str]) -> list[Oid]:
-        """Return the latest commit of each line of work since then, less the history of `held`.
-
-        Branches and the stash are the user's own here, so only HEAD's reflog goes with it.
-        """
-        moves = self.head.moves_since(since_ns)
-        made = {commit for commit, why in moves if not why.startswith(("checkout:", "reset:"))}
-        return private_commits.latest_of(self._repo.git, made, set(held))
-
-    def bring_home(self, commits: Sequence[Oid]) -> None:
-        """Make sure that the user's repository has the objects of those commits."""
-
-    def set_head(self, commit: Oid) -> None:
-        self.head.set(commit)
-
-    def snapshot(self, *, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
-        """The tree that `git add -A` gives, less untracked paths: `leave_out`, and `keep` ones."""
-        self._take_back_index()
-        if keep:  # the step may have made them, and nothing says that they are ignored
-            leave_out = [*leave_out, *self.untracked(*keep)]
-        if leave_out:
-            self._add_all_but({path.removesuffix("/") for path in leave_out})
-        else:
-            self._read_files(set(), "add", "-A")
-        tree = Oid(self.git.text("write-tree"))
-        self._unmarked = self._index_version()
-        return tree
-
-    def follow_staged_modes(self, known: Oid) -> None:
-        """Let the next snapshot keep what `git add --chmod` has changed since that tree."""
-        self._take_back_index()
-        if index := self._commands_index():
-            file_modes.follow_index(self.git, index, known)
-
-    def _commands_index(self) -> Path | None:
-        """Return the index that a command's own `git` uses here."""
-        return self._admin / "index"
-
-    def is_direct(self, path: str) -> bool:
-        """Whether no symbolic link lies on the way to `path`."""
-        return files.is_direct(self.path, path)
-
-    def forget_index(self, commit: Oid) -> None:
-        """Make the next snapshot read every file again."""
-        self.git.output("read-tree", commit)
-
-    def changed_files(self, commit: Oid) -> list[str]:
-        """The files of `commit` that differ in the folder."""
-        flags = ("--diff-filter=a", "--ignore-submodules=untracked")
-        self._take_back_index()
-        if rows := index_changes(self.git, commit, *flags):  # some may only be touched
-            self.git.ask("update-index", "-q", "--unmerged", "--refresh")
-            rows = index_changes(self.git, commit, *flags)
-        changes = {one.path: one.old_oid for one in rows}
-        # Git calls an untouched file modified if it was committed against its own attributes.
-        doubtful = [r.path for r in rows if r.old_mode == r.new_mode and stat.S_ISREG(r.old_mode)]
-        for start in range(0, len(doubtful), _PATHS_AT_ONCE):
-            paths = doubtful[start : start + _PATHS_AT_ONCE]
-            # A file that cannot be hashed stays among the changed ones.
-            hashed = self.git.attempt("hash-object", "--no-filters", "--", *paths).stdout
-            for path, oid in zip(paths, hashed.decode().split(), strict=False):
-                if oid == changes[path]:
-                    del changes[path]
-        return list(changes)
-
     def extras(self) -> list[str]:
-        """Untracked paths, ignored or not; a folder stands for everything in it."""
-        flags = ("--untracked-files=normal", "--ignored=matching", "--ignore-submodules")
-        rows = self._status(flags, self._may_be_extra())
+        """List the untracked paths, ignored or not. A folder stands for all that is in it."""
+        self._disarm()
+        rows = self._status("--ignore-submodules", self._may_be_extra())
         return [row[3:] for row in rows if row.startswith(("?? ", "!! "))]
 
     def differences(self, since_ns: int) -> list[str]:
-        """The paths that are not as in HEAD, ignored or not; a folder stands for all in it.
+        """List the paths that are not as in HEAD, ignored or not. A folder stands for all in it.
 
         Files that have not changed since that moment may be left out.
         """
-        flags = ("--untracked-files=normal", "--ignored=matching", "--ignore-submodules=none")
-        return [row[3:] for row in self._status(flags, self._may_differ(since_ns))]
-
-    def gitlinks(self) -> list[str]:
-        return private_repository.gitlinks(self.git)
+        self._disarm()
+        return [
+            row[3:] for row in self._status("--ignore-submodules=none", self._may_differ(since_ns))
+        ]
 
     def untracked_paths(self, *excludes: str) -> list[str]:
-        """All, or those that the `--exclude` options match; a folder stands for all in it."""
+        """List all, or those that the `--exclude` options match. A folder stands for all in it."""
         only = ("--ignored", *excludes) if excludes else ()
         return self.git.fields("ls-files", "-z", "--others", "--directory", *only)
-
-    def untracked(self, *globs: str) -> list[str]:
-        """Untracked paths that match and are not ignored; a folder stands for everything in it."""
-        flags = ("--others", "--exclude-standard", "--directory", "--no-empty-directory")
-        # Without the second form, Git does not look for a match inside an untracked folder.
-        pathspecs = (f":(glob){glob.rstrip('/')}{end}" for glob in globs for end in ("", "/**"))
-        return self.git.fields("ls-files", "-z", *flags, "--", *pathspecs)
 
     def submodule_folders(self) -> dict[str, Path]:
         """Return the Git folder of each submodule, by its path."""
         paths = self.gitlinks() if (self.path / ".gitmodules").exists() else []
         return {path: linked_admin(self.path / path) for path in paths}
 
-    def detach_submodules(self) -> None:
-        """Move each submodule's Git folder into its checkout. The workspace is then unusable."""
-        submodule_work.detach(self.git, self._admin)
+    def gitlinks(self) -> list[str]:
+        path = self.admin / "index"
+        if not path.exists():
+            return []
+        if not (version := self._index_version()) or version != self._gitlinks[0]:
+            has_any = _GITLINK_MODE in path.read_bytes()
+            self._gitlinks = (version, private_repository.gitlinks(self.git) if has_any else [])
+        return self._gitlinks[1]
 
-    def remove(self) -> Path | None:
-        """Remove it and the folder above. Returns where that left what cannot be removed."""
-        self._unregister()
-        return files.discard(self.path.parent)
+    def beside(self, suffix: str) -> Path:
+        """Return the path for a file of the controller's about it, out of a step's reach."""
+        return self.path.parent.with_suffix(suffix)
 
-    def _status(self, flags: Sequence[str], paths: set[str] | None) -> list[str]:
+    def _untracked(self, globs: Sequence[str]) -> list[str]:
+        """List the untracked paths that match and are not ignored."""
+        flags = ("--others", "--exclude-standard", "--directory", "--no-empty-directory")
+        # Without the second form, Git does not look for a match inside an untracked folder.
+        pathspecs = (f":(glob){glob.rstrip('/')}{end}" for glob in globs for end in ("", "/**"))
+        return self.git.fields("ls-files", "-z", *flags, "--", *pathspecs) if globs else []
+
+    def _status(self, submodules_flag: str, paths: set[str] | None) -> list[str]:
+        """Run `git status` on those paths; for None, on all."""
         if paths == set():
             return []
+        flags = ("--no-renames", "--untracked-files=normal", "--ignored=matching", submodules_flag)
         only = small_move.literal(paths) if paths and len(paths) <= small_move.MOST_PATHS else []
-        return self.git.fields("status", "--porcelain", "-z", "--no-renames", *flags, "--", *only)
+        return self.git.fields("status", "--porcelain", "-z", *flags, "--", *only)
 
     def _may_be_extra(self) -> set[str] | None:
-        """The only paths that `extras` has to look at, if they are known."""
-        return None
+        """Return the only paths that `extras` has to look at, if they are known."""
+        try:
+            touched, strays = self._inventory().changes_without_git()
+        except OSError:
+            return None
+        if not (tree := self._tree_of_index()):
+            return touched | strays
+        # Most steps write only files that their snapshot holds, and then no `git` need be asked.
+        objects = self._repo.objects
+
+        @cache
+        def entries(folder: str) -> dict[str, Entry]:
+            found = entry(folder) if folder else Entry(TREE, tree)
+            return objects.entries(found.oid) if found and found.mode == TREE else {}
+
+        def entry(path: str) -> Entry | None:
+            return entries(os.path.dirname(path)).get(os.path.basename(path))
+
+        paths = touched | strays
+        with suppress(Integrity, RecursionError):  # then Git looks at them all
+            paths = {p for p in paths if not (one := entry(p)) or one.mode in (TREE, GITLINK)}
+        return paths
 
     def _may_differ(self, since_ns: int) -> set[str] | None:
-        """The only paths that `differences` has to look at, if they are known."""
-        return None
+        """Return the only paths that `differences` has to look at, if they are known."""
+        inventory, self._changes = self._inventory(), None
+        if not (inventory.commit and self.is_intact()):
+            return None
+        try:
+            self._changes = inventory.changes(self.git)
+            recorded = changes_between(self.git, inventory.commit, "HEAD")
+        except (OSError, StoreIo):  # a folder is shut, or `git gc` has removed that commit
+            return None
+        paths = {*self._changes.touched, *self._changes.strays, *(one.path for one in recorded)}
+        return {path for path in paths if not _is_file_older_than(self.path / path, since_ns)}
 
-    def _clean(self, keep: Sequence[str]) -> None:
-        done = self.git.attempt("clean", "-ffdxq", *(f"--exclude=/{path}" for path in keep))
-        if done.returncode or _UNOPENED_FOLDER.search(os.fsdecode(done.stderr)):
-            raise failure("clean", done.stderr)
+    def _inventory(self) -> Inventory:
+        return Inventory(self.path, self.admin)
 
-    def _prepare_admin(self) -> None:
-        """Clear what commands left in its Git folder, and give it what the user's has."""
-        for name in ("index.lock", "MERGE_HEAD"):  # files, however refs are stored
-            (self._admin / name).unlink(missing_ok=True)
-        self.head.unlock()
-        self.head.forget_operations()
-        for name in ("rebase-merge", "rebase-apply", "info", worktree_settings.FILE):
-            files.remove_tree(self._admin / name)
-        worktree_settings.write(self._repo, self._admin, self.path, self._template.settings)
-        for folder in self._repo.filter_folders:
-            if not (link := self._admin / folder.name).exists():
-                link.unlink(missing_ok=True)  # the repository has been moved
-                link.symlink_to(folder)
-
-    def _take_back_index(self) -> None:
-        """Undo what a command, whose processes are all gone, did to keep Git from seeing files."""
-        if not os.access(self.path, os.R_OK | os.X_OK):
-            raise StepFailed("it made its own workspace unreadable")
-        (self._admin / "index.lock").unlink(missing_ok=True)
-        self.head.unlock()
-        if not self._unmarked or self._index_version() != self._unmarked:
-            index_flags.clear(self.git)
+    def _tree_of_index(self) -> Oid | None:
+        """Return the tree of the last snapshot, if nothing has changed the index since."""
+        version, tree = self._snapshot or (None, None)
+        return tree if version and version == self._index_version() else None
 
     def _index_version(self) -> bytes | None:
-        """Git ends an index with a hash of all before, unless `index.skipHash` is set."""
+        """Return the hash with which Git ends an index, unless `index.skipHash` is set."""
         with suppress(OSError):
-            if files.is_regular(index := self._admin / "index"):
-                return version if any(version := files.tail_of(index, 20)) else None
+            if files.is_regular(path := self.admin / "index"):
+                return version if any(version := files.tail_of(path, 20)) else None
         return None
 
-    def _add_all_but(self, left_out: set[str]) -> None:
-        """They are picked out here, since Git would match each of them against each file."""
-        if added := [path for path in self.git.fields("ls-files", "-z") if _is_in(path, left_out)]:
-            listed = nul_list(added[::-1])  # the last entry is the quickest to remove
-            self.git.output("update-index", "--force-remove", "-z", "--stdin", stdin=listed)
-        self._read_files(left_out, "add", "-u")
-        others = self._read_files(left_out, "ls-files", "-z", "--others", "--exclude-standard")
-        paths = (path.removesuffix("/") for path in os.fsdecode(others).split("\0")[:-1])
-        if new := nul_list([path for path in paths if not _is_in(path, left_out)]):
-            flags = ("--add", "--replace", "-z", "--stdin")
-            self._read_files(left_out, "update-index", *flags, stdin=new)
-
-    def _read_files(self, left_out: set[str], *args: str, stdin: bytes = b"") -> bytes:
-        """Run a command that reads what a step left, and blame the step where that is due."""
-        done = self.git.attempt(*args, stdin=stdin)
-        has_failed = done.returncode or _PASSED_OVER.search(done.stderr)
-        if has_failed and _FILES_AT_FAULT.search(done.stderr):
-            raise StepFailed(f"it left what a commit cannot hold: {said(done.stderr)}")
-        if has_failed:
-            raise failure(args[0], done.stderr)
-        warnings = os.fsdecode(done.stderr)
-        unread = _UNOPENED_FOLDER.findall(warnings)
-        unread += [path for path in _UNREACHED_FILE.findall(warnings) if self._is_shut_in(path)]
-        if unread := [path for path in unread if not _is_in(path, left_out)]:
-            raise StepFailed(f"it left what Git cannot read ({some_of(unread)})")
-        return done.stdout
-
-    def _is_shut_in(self, path: str) -> bool:
-        """Whether a folder on the way to `path` cannot be entered."""
-        try:
-            (self.path / path).lstat()
-        except OSError as cause:
-            return isinstance(cause, PermissionError)
-        return False
-
-    def _make_list_of_worktrees(self) -> None:
-        if not self._admin.parent.is_dir():
-            self._admin.parent.mkdir()
-            if self._repo.shared_bits:
-                shutil.copymode(self._staging, self._admin.parent)
-
-    def _unregister(self) -> None:
-        files.discard(self._staging)
-        if self._admin.exists():
-            permissions.make_folder(self._staging.parent)
-            with worktree_list_lock(self._repo):
-                self._admin.rename(self._staging)
-            failpoints.reach("worktree.unregistered")
-            files.discard(self._staging)
-        self.head.remove()
-
-    def _unbound(self) -> Git:
-        """For submodules, where Git must find the repository from the folder."""
-        return self.git._replace(options=self._settings)
+    def _fill_submodules(self, *, may_link: bool) -> None:
+        git, repo = self.git._replace(options=self._settings), self._repo  # Git finds each folder
+        submodules.check_out(git, [repo.git_dir, repo.common_dir], repo.checkout, may_link=may_link)
 
 
-def _is_in(path: str, places: set[str]) -> bool:
-    """Whether it is one of them, or below one."""
-    while path and path not in places:
-        path = path.rpartition("/")[0]
-    return bool(path)
+def _is_file_older_than(path: Path, moment_ns: int) -> bool:
+    with suppress(OSError):
+        found = path.lstat()
+        return not stat.S_ISDIR(found.st_mode) and found.st_ctime_ns <= moment_ns
+    return False

@@ -15,8 +15,11 @@ from foundry_git.git.repo import Repo
 _STAND_IN = b"ref: refs/heads/.invalid\n"
 
 
-class Head:
-    """It is a file, with a reflog beside it."""
+class WorktreeHead:
+    """A HEAD that is a file, with a reflog beside it."""
+
+    #: One that Git lists must be, since a HEAD that a power cut has emptied would break `git gc`.
+    is_synced = True
 
     def __init__(self, repo: Repo, admin: Path, git: Git) -> None:
         self._admin, self._git = admin, git
@@ -45,7 +48,7 @@ class Head:
         """End the process that moves it, if there is one."""
 
     def set(self, commit: Oid) -> None:
-        write_shared(self._folder / "HEAD", f"{commit}\n".encode())
+        write_shared(self._folder / "HEAD", f"{commit}\n".encode(), sync=self.is_synced)
 
     def detached_at(self) -> Oid | None:
         with suppress(FileNotFoundError):
@@ -73,7 +76,7 @@ class Head:
         return []
 
 
-class _ReftableHead(Head):
+class _ReftableHead(WorktreeHead):
     """It is in the worktree's own tables, whose list changes with every write."""
 
     #: That list, when `HEAD` was last known to be at this commit, and when its log was emptied.
@@ -158,14 +161,16 @@ class _ReftableHead(Head):
         return self._set[1] if self._set and self._set[0] == self._tables() else None
 
 
-def head_of(repo: Repo, admin: Path, settings: tuple[str, ...], locks: tuple[int, ...]) -> Head:
+def head_of(
+    repo: Repo, admin: Path, settings: tuple[str, ...], locks: tuple[int, ...]
+) -> WorktreeHead:
     git = Git(repo.common_dir, (*settings, f"--git-dir={admin}"), pass_fds=locks)
-    return (_ReftableHead if repo.formats.refs == "reftable" else Head)(repo, admin, git)
+    return (_ReftableHead if repo.formats.refs == "reftable" else WorktreeHead)(repo, admin, git)
 
 
-def write_shared(path: Path, data: bytes) -> None:
-    """Every user's Git reads the records of every worktree."""
-    files.write_atomically(path, data)
+def write_shared(path: Path, data: bytes, *, sync: bool = True) -> None:
+    """Write a worktree's record so that every user's Git can read it."""
+    files.write_atomically(path, data, sync=sync)
     permissions.inherit(path)
 
 

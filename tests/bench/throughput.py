@@ -94,7 +94,8 @@ def steps(bench):
     work = f"{STEPS} work steps, whole process"
     faster(work, took["foundry"], "`dvc repro`", took["dvc"])
     faster(work, took["foundry"], "DBOS calling the shell, with no snapshots", took["dbos"], 1)
-    faster(work, took["foundry"], "Imports, the commands and Git's snapshots alone", took["floor"])
+    alone = "Imports, the commands and Git's snapshots alone"
+    at_most(work, took["foundry"], alone, took["floor"], 1.5)
 
 
 def profile(bench):

@@ -9,6 +9,7 @@ import pytest
 
 from foundry_git.git import small_move
 from foundry_git.git.repo import Repo
+from foundry_git.workspace.linked_worktree import LinkedWorktree
 from foundry_git.workspace.private_repository import Template
 from foundry_git.workspace.private_worktree import PrivateWorktree
 from tests.helpers import wait_for
@@ -57,7 +58,7 @@ def contents(top):
     found = {}
     for folder, names, file_names in os.walk(top):
         if folder == str(top):
-            names.remove(".git")
+            (names if ".git" in names else file_names).remove(".git")
         for path in (os.path.join(folder, name) for name in names + file_names):
             mode = os.lstat(path).st_mode
             found[os.path.relpath(path, top)] = [mode, stat.S_ISLNK(mode) and os.readlink(path)]
@@ -67,10 +68,10 @@ def contents(top):
     return found
 
 
-def checked_out(project, name, commit):
+def checked_out(project, name, commit, kind=PrivateWorktree):
     repo = Repo(project.path)
     path = project.path.parent / name / name
-    worktree = PrivateWorktree(repo, path, Template(repo, with_credentials=True))
+    worktree = kind(repo, path, Template(repo, with_credentials=True))
     worktree.create(commit)
     worktree.check_out(commit, keep=())
     return worktree
@@ -97,11 +98,12 @@ def base(project):
 @pytest.mark.parametrize(
     "move", [pytest.param(name, marks=[pytest.mark.slow] * (name != "small")) for name in MOVES]
 )
-def test_no_change_outlasts_the_next_checkout(project, tmp_path, base, age, move):
+@pytest.mark.parametrize("kind", [PrivateWorktree, LinkedWorktree])
+def test_no_change_outlasts_the_next_checkout(project, tmp_path, base, age, move, kind):
     shell(project.path, MOVES[move])
     project.git("add", "-A")
     target = project.commit({"app.txt": "two\n"}) if move != "none" else base
-    used = checked_out(project, "used", base)
+    used = checked_out(project, "used", base, kind)
     if age == "settled":
         settle(used, base)
     for number, command in enumerate(DAMAGE):
@@ -112,7 +114,8 @@ def test_no_change_outlasts_the_next_checkout(project, tmp_path, base, age, move
     assert contents(used.path) == contents(checked_out(project, "fresh", target).path)
     assert (tmp_path / "t13.in/deep").read_text() == "a\n"  # nothing went through the link
     assert (used.path / "6/file").stat().st_nlink == 1
-    assert used.snapshot(leave_out=(), keep=()) == project.git("rev-parse", "@^{tree}")
+    tree = project.git("rev-parse", "@^{tree}")
+    assert used.snapshot(tree, leave_out=(), keep=()) == tree
 
 
 @pytest.mark.slow
@@ -120,7 +123,7 @@ def test_an_edit_in_a_settled_folder_is_found(project, base):
     used = checked_out(project, "used", base)
     settle(used, base)
     shell(used.path, "touch 3/made 3/left")
-    tree = used.snapshot(leave_out=["3/left"], keep=())
+    tree = used.snapshot(project.git("rev-parse", "@^{tree}"), leave_out=["3/left"], keep=())
     used.set_head(project.git("commit-tree", "-m", "Work", tree))
     since_ns = (used.path / ".git").stat().st_ctime_ns
     assert used.differences(since_ns) == []

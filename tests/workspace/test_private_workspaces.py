@@ -1,10 +1,12 @@
 """A private workspace is a repository of the step's own, which behaves as the user's does."""
 
+import re
+
 import pytest
 
 from tests.engine.support import LAND, REVIEW, Driver, check, effect, lines, work
 from tests.outside_programs import needs, script
-from tests.workspace.isolation_support import both_levels, own_things, pooled
+from tests.workspace.isolation_support import both_levels, linked_and_private, own_things, pooled
 
 slow = pytest.mark.slow
 CARELESS = """set +e; git stash pop; git push origin HEAD:main; git push "$ORIGIN" HEAD:refs/heads/x
@@ -187,3 +189,25 @@ def test_no_spelling_of_a_submodules_link_leads_the_controller_to_obey_it(projec
         printf 'gitdir: ../.git/modules/lib\\000%s' 2 > .git"""
     error = driver.stops("STEP_FAILED", work(trap), isolation="private")
     assert "edited files in the submodule lib" in error.message and not (world / "ran").exists()
+
+
+def test_each_work_step_has_the_users_refs_of_now_and_none_of_an_earlier_steps(project, driver):
+    commands = (
+        "git tag mine; touch a",
+        f"git -C {project.path} tag yours; git tag; touch b",
+        "git tag; touch c",
+        'git status -s; test "$(git rev-parse HEAD)" = $GIT_FOUNDRY_COMMIT; touch d',
+    )
+    driver.run(*(work(command, name=f"s{n}") for n, command in enumerate(commands)))
+    assert [driver.log(f"s{n}") for n in (1, 2, 3)] == [b"", b"yours\n", b""]
+
+
+@linked_and_private
+def test_one_more_work_step_starts_only_the_git_of_its_snapshot(
+    driver, tmp_path, monkeypatch, isolation
+):
+    monkeypatch.setenv("GIT_TRACE", str(trace := tmp_path / "trace"))
+    steps = (work(f"echo STEP >> {trace}; touch f{n}", name=f"s{n}") for n in range(3))
+    driver.run(*steps, isolation=isolation)
+    second_step = trace.read_text().split("STEP\n")[2]
+    assert re.findall(r"built-in: git (\S+)", second_step) == ["add", "write-tree"]

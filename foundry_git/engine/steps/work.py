@@ -306,10 +306,9 @@ def _snapshot(context: Context, workspace: Workspace) -> Oid:
     assert known is not None
     if not workspace.path.is_dir():
         raise StepFailed("it removed its own workspace")
-    worktree.follow_staged_modes(known)
     for _ in range(2):
         with suppress(Integrity):
-            tree = worktree.snapshot(leave_out=workspace.left_out, keep=context.plan.keep)
+            tree = worktree.snapshot(known, leave_out=workspace.left_out, keep=context.plan.keep)
             sound, has_new_gitlinks = repo.objects.sync_new(tree, known)
             if sound:
                 break
