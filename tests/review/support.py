@@ -69,4 +69,4 @@ def screen(review, width=100, colour=False):
 
 
 def every_form(review):
-    return screen(review), markdown.render(review), report.render(review)
+    return screen(review), markdown.render(review), report.render_report(review, "html")

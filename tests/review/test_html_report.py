@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from foundry_git.review import report as html_report
+from foundry_git.review.report import render_report
 from tests.helpers import TIMEOUT_S
 from tests.review.support import STEERING
 
@@ -105,7 +105,7 @@ def browse(report, profile_dir):
 
 @pytest.mark.slow
 def test_other_peoples_text_adds_no_element_and_every_link_stays_in_the_page(marked_up):
-    report = html_report.render(marked_up)
+    report = render_report(marked_up, "html")
     elements = Elements(report).found
     tags = [tag for tag, _ in elements]
     assert not {"script", "img", "link", "iframe", "form", "object", "base"} & set(tags)
@@ -121,7 +121,7 @@ def test_other_peoples_text_adds_no_element_and_every_link_stays_in_the_page(mar
 @pytest.mark.slow
 @pytest.mark.skipif(not BROWSER, reason="chromium is not on the PATH")
 def test_in_a_browser_it_is_inert_and_readable_in_light_in_dark_and_on_a_phone(marked_up, tmp_path):
-    seen, asked = browse(html_report.render(marked_up), tmp_path / "browser")
+    seen, asked = browse(render_report(marked_up, "html"), tmp_path / "browser")
     assert asked == {"/", "/report"}
     for frame in seen.values():
         assert not frame["ran"], "the policy refuses even a script that got in"

@@ -69,7 +69,7 @@ def test_a_huge_run_is_cut_to_fit_and_says_how_to_see_the_rest(project):
     assert "+small" in text and "For the rest: `git foundry review it`" in text
     assert review.commands["approve"] in text
 
-    html = report.render(review)
+    html = report.render_report(review, "html")
     assert len(html.encode()) < 3_000_000
     for note in ("Cut short", "23 more files changed", "Only the end is here", "500 more"):
         assert note in html

@@ -17,6 +17,7 @@ def test_the_whole_review_of_a_small_change(waiting):
         f"""\
 it: waiting for approval at review
 base BASE, candidate CANDIDATE, tree TREE
+isolation: private for implement, test
 
 No warnings
 
