@@ -3,6 +3,7 @@
 import json
 import os
 import tarfile
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.git.repo import Repo
 from foundry_git.repair.rebuild import rebuild as rebuild_ledger
 from foundry_git.retention.prune import prune as prune_runs
+from tests.engine.support import REVIEW, effect, work
 from tests.helpers import Project
 from tests.repair.test_fsck import JOURNAL, replace_file
 from tests.sweeps.damage import DAMAGES, contents, loose, overwrite, sql
@@ -30,14 +32,17 @@ def prune(story, older_than_s=0):
 
 def break_page(story, table):
     ((page,),) = sql(story, "SELECT rootpage FROM sqlite_schema WHERE name = ?", table)
+    ((size,),) = sql(story, "PRAGMA page_size")
     with (story.home / "ledger.sqlite3").open("r+b") as file:
-        file.seek((page - 1) * 4096)
-        file.write(b"\xff" * 4096)
+        file.seek((page - 1) * size)
+        file.write(b"\xff" * size)
 
 
 def with_release_reserved(story):
-    story.restore("resume").kill("resume", "ledger.committed", 6)
-    assert "release" in story.head().reserved
+    for number in count(6):  # `kill` fails once there is no such point
+        story.restore("resume").kill("resume", "ledger.committed", number)
+        if "release" in story.head().reserved:
+            break
     return story
 
 
@@ -145,7 +150,7 @@ def test_rebuild_touches_nothing_under_a_live_lease(story):
             controller.effect("first", lambda: 1)
             assert rebuild(story).repaired == {}
             controller.effect("second", lambda: 2)
-            sql(story, "DELETE FROM effects WHERE key = 'first'")
+            sql(story, "UPDATE runs SET head = replace(head, 'Live', 'Changed')")
             assert isinstance(rebuild(story).failed["live"], LeaseHeld)
             sql(story, "DROP TABLE marks")
             with pytest.raises(LeaseHeld):
@@ -172,18 +177,33 @@ def test_prune_removes_a_finished_runs_leftovers_and_never_its_journal(story):
 
 
 def test_prune_spares_waiting_and_recent_runs(story):
-    assert prune(story, older_than_s=86400).logs == []
-    done = prune(story.restore("approve"))
+    done = prune(story, older_than_s=86400)
     assert done.workspaces == done.logs == []
+    assert prune(story.restore("approve")).logs == []
+    story.finish()  # the pool has gone, and no run needs it
+    story.check()
 
 
 @pytest.mark.slow
 def test_prune_keeps_the_proof_that_settles_an_effect_in_doubt(story):
     nonce = with_release_reserved(story).head().reserved["release"].nonce
     story.project.foundry("cancel", RUN)
-    done = prune(story)
-    assert done.workspaces == done.logs == []
+    assert prune(story).logs == []
     assert (story.home / "locks" / f"{nonce}.lease").exists()
+
+
+@pytest.mark.slow
+def test_prune_keeps_the_linked_worktree_of_a_run_that_waits_or_is_in_doubt(driver):
+    def check_kept():
+        with Store.open(driver.cwd) as store:
+            assert store.prune().workspaces == [] != driver.linked_workspaces()
+
+    driver.run(work(), REVIEW, effect("kill -9 $$"), isolation="none")
+    check_kept()
+    driver.approve()
+    driver.refused("EFFECT_IN_DOUBT", driver.resume)
+    driver.cancel()
+    check_kept()
 
 
 @pytest.mark.slow

@@ -61,6 +61,7 @@ def test_it_leaves_the_ledgers_files_and_the_shards_history(world, remote, is_ar
 @pytest.mark.slow
 def test_on_a_terminal_only_the_runs_id_is_a_yes(world):
     laptop, question = world.laptop, "Type the run's id to go on:"
+    laptop.git("push", "-q", "origin", "main")
     job(laptop)
 
     def answer(keys, status):

@@ -186,11 +186,11 @@ def test_the_server_hook_guards_the_archive(world):
     story = {name: one for name, one in entry.files.items() if name == "story.md"}
     assert "just what its events name" in declined(host.add, [entry._replace(files=story)])
     unfinished = local_journal(repo, "open")
-    assert "not finished" in declined(host.add, [entry_for(unfinished.history())[1]])
+    assert "not finished" in declined(host.add, [entry_for(unfinished.history(FOLD))[1]])
     stranger = world.clone()
     job(stranger, "open", None)
     forged = local_journal(theirs := Repo(stranger.path), "open")
-    additions = [entry_for(forged.history())[1]]
+    additions = [entry_for(forged.history(FOLD))[1]]
     assert "journal holds" in declined(Host(theirs, Remote(theirs, "origin")).add, additions)
     assert "administrator" in declined(host.add, [Addition("fix", Row(state.head.origin))])
 

@@ -157,7 +157,7 @@ def test_a_waiting_run_outlives_its_branch_the_reflogs_the_cache_and_gc(story):
     story.project.foundry("gate", RUN)
     with story.runs() as runs:
         assert read_story(runs.repo, runs.get(RUN)).strip() == "Tell the story"
-    shelf = RevisionLog(Repo(story.project.path), "artifact", "notes", None)
+    shelf = RevisionLog(Repo(story.project.path), "artifact", "notes")
     assert b"not committed" in b"".join(content_of(shelf.repo.objects, shelf.get()))
 
 
