@@ -33,7 +33,7 @@ If the change needs one, write it again if it is gone, and mend .gitignore or us
 
 
 def open_workspace(context: Context, step: CommandStep, name: str) -> Workspace:
-    """Call this before the step is recorded as started."""
+    """Take a workspace for the step. Call this before the step is recorded as started."""
     isolation, session = context.plan.isolation_of(step), context.session
     if isolation == "sandbox":
         bubblewrap.program()
@@ -68,7 +68,7 @@ class Attempt:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Record the step's end before this, since a teardown may take long."""
+        """Tear down and free the workspace. That may take long, so record the step's end first."""
         try:
             self._shell.tear_down()
         finally:
@@ -138,7 +138,7 @@ class Attempt:
             raise StepFailed(f"{who} changed tracked files ({some_of(changed)})")
 
     def lay_out_files(self) -> None:
-        """Fresh story, feedback, input and output files, whatever was done to the last ones."""
+        """Write fresh story, feedback and input files, and empty the folder of outputs."""
         context, scratch = self._context, self.workspace.scratch
         self.workspace.clear_scratch()
         self._out.mkdir(parents=True)
@@ -186,7 +186,7 @@ class Attempt:
         return outputs.store_outputs(self._context.session, self._out, self._context.secrets)
 
     def _feedback_chunks(self, feedback: Feedback) -> Iterator[bytes]:
-        """A failed test's whole output where this machine has it, or else what Git has of it."""
+        """Yield a failed test's whole output if this machine has it, or else what Git has."""
         context, size_bytes = self._context, 0
         chunks: Iterable[bytes] = ()
         if feedback.step:

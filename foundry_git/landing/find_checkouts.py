@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 
 def find_checkouts(repo: Repo, ref: str) -> tuple[list[Place], CheckoutDirty | None]:
-    """This repository's checkouts of `ref`, and a refusal if there may be one more."""
+    """Return this repository's checkouts of `ref`, and a refusal if there may be one more."""
     with worktree_list_lock(repo):
         listed = repo.git.text("worktree", "list", "--porcelain", "-z")
     records = [record.split("\0") for record in listed.split("\0\0")]
@@ -53,14 +53,14 @@ def _path_of(fields: list[str]) -> Path:
 
 
 def _listed_path(place: Place) -> Path:
-    """The path under which Git lists that checkout."""
+    """Return the path under which Git lists that checkout."""
     if place.git_dir == place.common_dir:
         return place.git_dir.parent if place.git_dir.name == ".git" else place.git_dir
     return listed_checkout(place.git_dir)
 
 
 def _here(repo: Repo, ref: str) -> Place | None:
-    """The checkout that the command was started in, if it is on `ref`."""
+    """Return the checkout that the command was started in, if it is on `ref`."""
     if repo.checkout is None:
         return None
     here = Place(repo.checkout, repo.git_dir.resolve(), repo.common_dir.resolve())
@@ -72,7 +72,7 @@ def _here(repo: Repo, ref: str) -> Place | None:
 
 
 def _place_at(path: Path, repo: Repo) -> Place | None:
-    """The checkout whose top is `path`, as Git sees it from there."""
+    """Return the checkout whose top is `path`, as Git sees it from there."""
     if not os.path.isdir(path):  # or it is in another user's home
         return None
     is_git_dir = path == repo.common_dir.resolve()
@@ -97,7 +97,7 @@ def _is_on(place: Place, ref: str) -> bool:
 
 
 def _is_bare(path: Path, repo: Repo) -> bool:
-    """Git lists a bare repository as a checkout if this worktree's config says it is not bare."""
+    """Return whether `path` is the bare repository, which Git may list as a checkout."""
     common = repo.common_dir.resolve()
     if path != _listed_path(Place(common, common, common)):
         return False
@@ -105,7 +105,7 @@ def _is_bare(path: Path, repo: Repo) -> bool:
 
 
 def _is_the_originals(place: Place, repo: Repo) -> bool:
-    """Whether our record of this worktree is a copy of another repository's record of it."""
+    """Return whether our record of this worktree was copied from another repository."""
     ours = place._replace(git_dir=repo.common_dir / "worktrees" / place.git_dir.name)
     return (
         place.common_dir not in (place.git_dir, repo.common_dir.resolve())

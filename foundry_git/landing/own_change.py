@@ -35,8 +35,8 @@ class OwnChange(NamedTuple):
 
 
 def own_change(runs: Runs, state: State) -> OwnChange:
-    """Work out the change from the run's history, up to that state."""
-    repo, now = runs.repo, state.without_prediction().head
+    """Work out the change from the run's history up to `state`, which has no prediction."""
+    repo, now = runs.repo, state.head
     if not now.waits.parent:
         return OwnChange(now.base, now.candidate)
     own, tree, candidate = OwnChange(now.base, now.base), None, now.base

@@ -101,10 +101,6 @@ class StepState(Struct, omit_defaults=True):
     #: A test's failed tries, or an effect's started ones, since it passed or was given up on.
     retries: int = 0
 
-    @property
-    def is_spared(self) -> bool:  # TEMPORARY
-        return self.is_carried or self.is_skipped
-
     def copy(self) -> "StepState":
         return replace(self, feedback=[*self.feedback])
 

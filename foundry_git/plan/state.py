@@ -29,7 +29,10 @@ class State(CoreState[Head]):
         return self.head.landing.plan_base or self.plan.sealed_base
 
     def without_prediction(self) -> "State":
-        """Return the run with its own base and candidate, even while a queue tests it ahead."""
+        """Return the run with its own base and candidate, even while a queue tests it ahead.
+
+        `open_run` and `all_states` have done this already.
+        """
         if self.head.waits.prediction is None:
             return self
         head = self.head.copy()

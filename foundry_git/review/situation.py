@@ -223,7 +223,7 @@ class Situation(Struct, kw_only=True):
         head, (verb, steps) = self.state.head, self.action
         if verb == "nothing":
             return head.outcome == "failed"
-        if head.lease or not head.started or head.waits.prediction:
+        if head.lease or not head.started:
             return True
         if head.waits.parent and head.blocked_by:
             return True

@@ -139,15 +139,17 @@ def all_states(
 ) -> tuple[Iterable[State], Callable[[], dict[str, FormatTooNew]]]:
     """Return the readable runs, the latest first, and a function that lists those too new to read.
 
+    Each run has its own candidate, and never a predicted one.
     Call that function last: a run is found to be too new only when it is read.
     """
     if remote is None:
         heads, known = runs.heads(), runs.too_new()
-        return (runs.ledger.state_of(head) for head in heads if head.id not in known), runs.too_new
+        stored = (runs.ledger.state_of(head) for head in heads if head.id not in known)
+        return map(State.without_prediction, stored), runs.too_new
     from foundry_git.sharing.fetch import remote_states
 
     states, too_new = remote_states(runs.repo, remote, reporter)
-    return states, lambda: too_new
+    return map(State.without_prediction, states), lambda: too_new
 
 
 def _summarise_too_new(run_id: str, error: FormatTooNew) -> Run:

@@ -97,7 +97,7 @@ def is_due(runs: Runs, state: State, how: Drive) -> bool:
 
 def still_queued(runs: Runs, how: Drive) -> list[State]:
     """Return the queued runs whose next step is another runner's, or under another's lease."""
-    states = (state.without_prediction() for state in all_states(runs, how.remote, Reporter())[0])
+    states, _ = all_states(runs, how.remote, Reporter())
     return [s for s in states if is_queued(s) and next_action(s.plan, s.head).verb == "run"]
 
 
@@ -149,7 +149,7 @@ class _TargetQueue:
         later: list[str] = []
         taken: set[str] = set()
         for run_id in run_ids:
-            head = self._states[run_id].without_prediction().head
+            head = self._states[run_id].head
             paths = self._runs.repo.changed_paths(head.base, head.candidate)
             if not taken.isdisjoint(paths) or (
                 head.waits.parent and head.waits.parent.run in now + later

@@ -38,7 +38,7 @@ def preview(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) 
         branch = target_of(runs.repo, remote, queue[0].plan)
         top, ahead = branch.tip(), list[str]()
         for state in queue:
-            what, tree = _fate(runs, how, branch, state.without_prediction(), top, ahead)
+            what, tree = _fate(runs, how, branch, state, top, ahead)
             found.append(Fate(state, what, bool(tree) or state.head.is_fixed))
             if top and tree:
                 when = datetime.fromtimestamp(0, UTC)

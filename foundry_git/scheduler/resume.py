@@ -165,7 +165,7 @@ def carry_on(
     else:
         state = opened.flush()
     check_outcome(runs.repo, state)
-    return state
+    return state.without_prediction()
 
 
 def check_outcome(repo: Repo, state: State) -> None:

@@ -56,7 +56,10 @@ class Opened(NamedTuple):
 
 
 def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
-    """Return the run, checked and up to date. One that is not here is sought on the remote."""
+    """Return the run, checked and up to date. One that is not here is sought on the remote.
+
+    It has its own candidate. Only the holder of its lease sees one that a queue has predicted.
+    """
     fetched = runs.find(run_id) is None
     if fetched:
         _fetch_unknown(runs, run_id, remote_name)
@@ -65,12 +68,13 @@ def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
         # It may have been shared from a copy of this clone; a stranger with its id is refused.
         fetched = sync.sync(runs, Remote(runs.repo, remote_name), run_id)
         state = runs.ledger.state(run_id)
-    if state.head.remote is None:
-        return Opened(runs, state, None)
-    remote = deciding_remote(runs.repo, state.head, remote_name)
-    if not (fetched and sync.was_accepted(runs, run_id)):  # what came may be a fork's copy
-        sync.sync(runs, remote, run_id)
-    return Opened(runs, runs.ledger.state(run_id), remote)
+    remote = None
+    if state.head.remote is not None:
+        remote = deciding_remote(runs.repo, state.head, remote_name)
+        if not (fetched and sync.was_accepted(runs, run_id)):  # what came may be a fork's copy
+            sync.sync(runs, remote, run_id)
+        state = runs.ledger.state(run_id)
+    return Opened(runs, state.without_prediction(), remote)
 
 
 def keep_local(runs: Runs, run_id: str, remote_name: str | None) -> None:

@@ -59,7 +59,7 @@ class _Fork(ProfileStarter):
         super().__init__(runs, request, reporter)
         assert request.parent is not None
         self._opened = open_run(runs, request.parent, request.remote)
-        self._parent = parent = self._opened.state.without_prediction()
+        self._parent = parent = self._opened.state
         _check_can_fork(parent, request.step)
         self.remote = self._opened.remote or self.remote
         self.params = self.params._replace(inherited=parent.plan.values)
@@ -118,7 +118,7 @@ class _Fork(ProfileStarter):
     def _start_point(self) -> StartPoint:
         """Start on the run that the parent builds on, if that can still land, or on the target."""
         repo, remote, head = self.repo, self.remote, self._parent.head
-        below = head.stacked_on and find_parent(self.runs, remote, head.stacked_on.run)
+        below = head.waits.parent and find_parent(self.runs, remote, head.waits.parent.run)
         if below and below.head.can_go_on and not is_on_its_target(below):
             point = self.on_run(below)
             if stage_of(below) != "working":
@@ -160,14 +160,16 @@ def _inheritance(
     then = _before_work(runs, parent, again)
     head = then.head
     facts: list[Fact] = [ev.RunForked(parent.head.id), *stacking]
-    facts += [MessageSet(parent.head.message)] if parent.head.message else []
+    facts += [MessageSet(parent.head.work.message)] if parent.head.work.message else []
     merge, tree = None, repo.objects.commit(tip).tree
     has_landed = head.landed and branch.holds(head.candidate, tip)
     if head.candidate != head.base and not has_landed:
         check_takes_a_change(plan, is_own_work=plan.profile == parent.plan.profile)
         merge = own_change(runs, then).replay(repo, tip)
         wording = wording_of(repo, then)
-        wording = reworded(wording, parent.head.message) if parent.head.message else wording
+        wording = (
+            reworded(wording, parent.head.work.message) if parent.head.work.message else wording
+        )
         facts.append(first_candidate(repo, run_id, tip, draft, merge, wording))
         tree = merge.tree
     builds = ((name, head.steps[name]) for name in builds_in(runs, parent, to_ship_again=True))
@@ -176,8 +178,8 @@ def _inheritance(
     changed = paths_by_work_step(runs, parent.head.id)
     if _old_values(parent, plan):  # what was built for one version must not go out as another
         again |= {name for name in work if head.steps[name].outputs and name not in changed}
-    if head.ignored:
-        facts.append(WorkLeftOut(head.ignored))
+    if head.work.ignored:
+        facts.append(WorkLeftOut(head.work.ignored))
     for name in (name for name in work if name not in again):
         done = head.steps[name]
         if done.made_for and isinstance(parent.plan.step(name), Work):
@@ -188,10 +190,10 @@ def _inheritance(
         for one in head.steps[name].feedback:
             if one.step is None and one.reason in (None, "reply"):
                 facts += returning(plan, [name], "reply", one.text)
-        if head.question and head.steps[name].status == "waiting":
-            asked = f"You asked this, and have had no answer yet:\n{head.question}"
+        if head.work.question and head.steps[name].status == "waiting":
+            asked = f"You asked this, and have had no answer yet:\n{head.work.question}"
             facts += returning(plan, [name], "reply", asked)
-    if merge and (conflict := head.conflict):
+    if merge and (conflict := head.work.conflict):
         pairs = zip(conflict.labels[::2], conflict.labels[1::2], strict=True)
         facts += [ConflictMarked(tuple(conflict.paths), pair) for pair in pairs]
         why = f"Conflict marks are left in {some_of(conflict.paths, 100)}. Settle them."
@@ -223,8 +225,6 @@ def _before_work(runs: Runs, parent: State, steps: set[str]) -> State:
         if isinstance(event.fact, ev.StepStarted) and event.fact.step in work:
             return state
     # A fork that only inherited such a step's work must go back in the run that did it.
-    if parent.head.parent and any(parent.head.steps[name].made_for for name in work):
-        return _before_work(
-            runs, open_run(runs, parent.head.parent, None).state.without_prediction(), steps
-        )
+    if parent.head.start.fork_of and any(parent.head.steps[name].made_for for name in work):
+        return _before_work(runs, open_run(runs, parent.head.start.fork_of, None).state, steps)
     return parent

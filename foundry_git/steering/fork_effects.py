@@ -70,14 +70,14 @@ def _family(runs: Runs, parent: State, remote: Remote | None, but: str | None) -
     seen, state = {parent.head.id, but}, parent
     remotes = {remote.name: remote} if remote else {}
     yield parent
-    while (name := state.head.parent) and name not in seen:
+    while (name := state.head.start.fork_of) and name not in seen:
         seen.add(name)
         yield (state := _relative(runs, name, None))
         is_known = any(one.is_at(state.head.remote) for one in remotes.values())
         if state.head.remote and not is_known and not isinstance(state, ArchivedState):
             other = deciding_remote(runs.repo, state.head, None)
             remotes[other.name] = other
-    forks = {head.id: head.parent for head in runs.heads() if head.parent}
+    forks = {head.id: head.start.fork_of for head in runs.heads() if head.start.fork_of}
     fetch_from = {}
     for one in remotes.values():
         for name, of in _forks_on(runs, one):

@@ -125,7 +125,7 @@ def _unfinished(runs: Runs, head: Head) -> Oid | None:
 
 def check_can_change(opened: Opened) -> State:
     """Return the run with its own candidate, if a person may change that now."""
-    repo, state = opened.runs.repo, opened.state.without_prediction()
+    repo, state = opened.runs.repo, opened.state
     if refusal := edit_refusal(state):
         raise refusal
     leases.check_free(repo, state.head)

@@ -247,9 +247,9 @@ def _inputs(names: tuple[str, ...], state: State) -> dict[str, object]:
     """Return the values that the request which started this run had for those inputs."""
     head = state.head
     every = _plan_inputs(state.plan) | {
-        "parent": head.parent,
-        "source": None if head.parent else head.source,
-        "--after": None if head.parent else head.started_after,
+        "parent": head.start.fork_of,
+        "source": None if head.start.fork_of else head.start.source,
+        "--after": None if head.start.fork_of else head.start.after,
     }
     return {name: every[name] for name in names}
 

@@ -65,7 +65,7 @@ def seal(runs: Runs, request: StartRequest, reporter: Reporter) -> State:
         kind = _AfterRun
     starter = kind(runs, request, reporter)
     state = starter.start()
-    if starter.message not in (None, state.head.message):
+    if starter.message not in (None, state.head.work.message):
         how = reword_command(state.head)
         reporter.warning(f"run {state.head.id} exists, and keeps its message; to change it: {how}")
     return state
@@ -340,7 +340,7 @@ def _read_overlay(
 def _open_below(runs: Runs, run_id: str, remote: Remote | None) -> Opened:
     """Open the run that `--after` names. If it is shared, the new run takes its remote."""
     opened = open_run(runs, run_id, remote.name if remote else None)
-    parent = opened.state.without_prediction()
+    parent = opened.state
     head, land = parent.head, land_step(parent.plan)
     if land is None or (land.owns_branch and not land.merged_into):
         raise Usage(

@@ -90,7 +90,7 @@ def _finish(
 
 
 def _return_protected(context: Context, step: Work, candidate: Oid) -> list[Fact]:
-    """When the work is over, give it a chance to undo what the gate would refuse."""
+    """Send the work back to undo its changes to protected paths, which the gate would refuse."""
     plan, head, repo = context.plan, context.head, context.repo
     if any(later.changes_candidate for later in plan.after(step.name)[:1]):
         return []
@@ -109,10 +109,10 @@ def _return_protected(context: Context, step: Work, candidate: Oid) -> list[Fact
 
 
 def _has_done_its_part(context: Context, step: Work) -> bool:
-    """Whether it may change nothing this time, because its earlier change may be enough."""
+    """Return whether it may change nothing this time, since its earlier change may be enough."""
     head, done = context.head, context.head.steps[step.name]
     if not done.feedback:  # then a step before it, or a person, may have done all there is
-        return done.made_for is not None or head.source is not None
+        return done.made_for is not None or head.start.source is not None
     if done.feedback[-1].reason == "protected":  # the gate has the last word on that
         return True
     if (
@@ -121,15 +121,15 @@ def _has_done_its_part(context: Context, step: Work) -> bool:
         return True
     # By resuming after it changed nothing, a person says: let the tests, or the marks, decide.
     resumed = done.status == "failed"
-    if head.conflict:
-        return resumed or head.tree != head.conflict.tree
+    if head.work.conflict:
+        return resumed or head.tree != head.work.conflict.tree
     return resumed and all(one.step for one in done.feedback)
 
 
 def _no_change(context: Context, step: Work) -> NoChange:
     feedback = context.head.steps[step.name].feedback
     hints = [Hint("see what it said", f"git foundry logs {context.run_id} --step {step.name}")]
-    if context.head.conflict:
+    if context.head.work.conflict:
         hints.append(Hint("if the files are right as they are, trying again accepts them"))
     elif feedback and all(one.step for one in feedback):
         hints.append(Hint("if the test failed by chance, trying again runs it on the same tree"))
@@ -143,9 +143,9 @@ def _work(
     workspace, head = attempt.workspace, context.head
     if not attempt.is_ready():
         _check_out(context, attempt)
-    found_here = _present(workspace, head.ignored)
+    found_here = _present(workspace, head.work.ignored)
     tree, question, wording = _run_until_free_of_secrets(context, step, attempt)
-    _record_ignored(context, workspace, removed=found_here - _present(workspace, head.ignored))
+    _record_ignored(context, workspace, removed=found_here - _present(workspace, head.work.ignored))
     outputs = None if question else attempt.store_outputs()
     if tree == head.tree and not (outputs or question or may_idle):
         workspace.end_attempt(head.candidate)
@@ -223,16 +223,20 @@ def _record_ignored(context: Context, workspace: Workspace, *, removed: set[str]
     Those of earlier attempts stay, unless this one has `removed` them. A cleaning does not count.
     """
     new = {storable(context.secrets.masked(name)) for name in workspace.ignored_work()}
-    names = tuple(sorted((set(context.head.ignored) - removed) | new)[:MOST_NAMED])
-    if names != context.head.ignored:
+    names = tuple(sorted((set(context.head.work.ignored) - removed) | new)[:MOST_NAMED])
+    if names != context.head.work.ignored:
         context.session.append(WorkLeftOut(names))
 
 
 def _new_wording(context: Context, attempt: Attempt, message: str | None) -> Wording | None:
-    """What the main work said of itself, in place of the story. A repair does not displace it."""
+    """Return the commit message that the first work wrote, if any. A repair does not change it."""
     repo, head, (git, last) = context.repo, context.head, attempt.workspace.worktree.history()
     has_committed = last != head.candidate
-    if head.message or head.steps[attempt.step.name].made_for or not (message or has_committed):
+    if (
+        head.work.message
+        or head.steps[attempt.step.name].made_for
+        or not (message or has_committed)
+    ):
         return None
     now = wording_of(repo, context.session.state)
     is_unfinished = any(one.reason == "reply" for one in head.steps[attempt.step.name].feedback)
@@ -283,7 +287,7 @@ def _check_out(context: Context, attempt: Attempt) -> None:
 
 
 def _write_stdin(context: Context, attempt: Attempt, prompt: str | None, briefing: bytes) -> Path:
-    """Prompt, story and feedback, in a file: no shell sees them, and no pipe can fill."""
+    """Write prompt, story and feedback to a file, so no shell sees them and no pipe fills."""
     attempt.lay_out_files()
     parts = [context.story]
     if prompt:
