@@ -17,7 +17,6 @@ from foundry_git.cli.invocation import Invocation, command, write
 from foundry_git.cli.pager import page_review
 from foundry_git.review.logs import report_file
 from foundry_git.review.outputs import copy_outputs, list_outputs
-from foundry_git.review.report import render_report
 from foundry_git.review.review import review_run
 from foundry_git.review.status import read_run, summarise
 from foundry_git.review.text import inline
@@ -58,6 +57,8 @@ def report_command(
     remote: str | None,
 ) -> None:
     """Write up a run as one HTML page, or as Markdown."""
+    from foundry_git.review.report import render_report  # only a report needs Jinja
+
     path = None if output in (None, "-") else Path(str(output))
     is_markdown = path is not None and path.suffix.lower() in (".md", ".markdown")
     form = form or ("markdown" if is_markdown else "html")
