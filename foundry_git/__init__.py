@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from foundry_git.api.effect_call import Done, NotDone
     from foundry_git.api.store import Store
     from foundry_git.base.errors import FoundryError
-    from foundry_git.lineage.verify_command import Verification
+    from foundry_git.lineage.verify import Verification
     from foundry_git.review.values import LogChunk, OutputFile, Review, Revision, Run
 
 __all__ = [
@@ -29,7 +29,7 @@ __all__ = [
 _MODULES = {"FoundryError": "base.errors", "Store": "api.store", "Controller": "api.controller"}
 _MODULES |= dict.fromkeys(("Done", "NotDone"), "api.effect_call")
 _MODULES |= dict.fromkeys(("LogChunk", "OutputFile", "Revision", "Run"), "review.values")
-_MODULES |= {"Review": "review.values", "Verification": "lineage.verify_command"}
+_MODULES |= {"Review": "review.values", "Verification": "lineage.verify"}
 
 if not TYPE_CHECKING:
 

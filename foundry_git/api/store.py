@@ -16,7 +16,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import printable
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.gate import ask_gate
-from foundry_git.lineage.verify_command import Verification, verify
+from foundry_git.lineage.verify import Verification, verify
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.once import clean_key
 from foundry_git.plan.state import State

@@ -11,11 +11,10 @@ from foundry_git.base import files, locks
 from foundry_git.base.errors import Integrity, SchemaTooNew
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.repo import Repo
-from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.local_data import EDITED_KIND, SAVED_KIND, logs_dir
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, facts_in
 from foundry_git.store import leases, locations
 from foundry_git.store.flush import diverged
 from foundry_git.store.journal import journal_ids, local_journal
@@ -47,7 +46,7 @@ class Pruned(Struct, rename="camel"):
 def prune(
     runs: Runs, reporter: Reporter, *, older_than_s: float, dry_run: bool, workspaces: bool = False
 ) -> Pruned:
-    """With `workspaces`, those of unfinished runs go too."""
+    """Remove what finished runs left. With `workspaces`, those of unfinished runs go too."""
     if not dry_run:
         refuse_inside_step(runs.repo, "prune runs")
     repo, done = runs.repo, Pruned(dry_run)
@@ -87,7 +86,7 @@ def prune(
 
 
 def _survey(runs: Runs, reporter: Reporter) -> tuple[dict[str, Head], set[str]]:
-    """The runs whose projections can be relied on, and the ids of the rest."""
+    """Return the heads of the runs that verify, and the ids of the runs that do not."""
     journals = journal_ids(runs.repo)
     if not journals and not runs.ledger_path.exists():
         return {}, set()
@@ -108,12 +107,12 @@ def _survey(runs: Runs, reporter: Reporter) -> tuple[dict[str, Head], set[str]]:
 
 
 def _is_finished(repo: Repo, head: Head) -> bool:
-    """Whoever settles an effect in doubt needs its log, even after the run's end."""
+    """Tell whether a run has ended, with no effect in doubt. Settling one needs its log."""
     return bool(head.outcome) and not head.reserved and not leases.is_live(repo, head.lease)
 
 
 def _is_idle(pool: Workspaces, slot: Slot, head: Head, done: Pruned) -> bool:
-    """Whether the run can check its candidate out again when it goes on. If not, says why."""
+    """Tell whether the run can do without that workspace. If it cannot, warn why."""
     has_commands = locks.is_held(leases.commands_file(pool.repo, head.id), by_sharers=True)
     if has_commands or leases.is_live(pool.repo, head.lease):
         why = "it is running"
@@ -190,14 +189,13 @@ def _prune_pins(
 
 
 def _unneeded(runs: Runs, head: Head, pinned: set[str]) -> set[str]:
-    """Those that the journal holds; all of them, once it is whole and nothing can follow."""
+    """Return the pins that the journal makes needless: all, once nothing can follow."""
     journal = local_journal(runs.repo, head.id)
     flushed = journal.tip.seq if journal else 0
     if flushed == head.seq and head.outcome != "failed" and _is_finished(runs.repo, head):
         return pinned
     held: set[str] = set()
-    for line in runs.ledger.lines(head.id, until=flushed):
-        fact = FOLD.parse(line, f"an event of run {head.id}").fact
+    for fact in facts_in(runs.ledger.lines(head.id, until=flushed), head.id):
         held |= pinned.intersection((*fact.commits(), *fact.attachments().values()))
     return held
 

@@ -11,7 +11,6 @@ from foundry_git.git.remote import Remote, usable_remotes
 from foundry_git.lineage.archive_entries import entry_for
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
-from foundry_git.plan.sharing import is_closed
 from foundry_git.plan.stack import forks_in_its_place
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.remotes import RunCopy, fetch_journal
@@ -69,27 +68,11 @@ class Survey:
 
     def dependents(self, leaving: Iterable[str]) -> dict[str, str]:
         """Map each run that another still needs to that other. Those `leaving` need none."""
-        leaving, latest = set(leaving), dict[str, Head]()
-        for copies in self._copies.values():
-            for run_id, (head, _) in copies.items():
-                if run_id not in latest or latest[run_id].seq < head.seq:
-                    latest[run_id] = head
-        forks = sorted(
-            (head for head in latest.values() if head.start.fork_of), key=lambda h: h.created_at
-        )
-        needs: dict[str, str] = {}
-        for head in latest.values():
-            if head.can_go_on and head.id not in leaving:
-                needed = [
-                    head.start.fork_of,
-                    *_parents(head, latest, forks),
-                    *_landed_before(head, latest),
-                ]
-                needs |= dict.fromkeys(filter(None, needed), head.id)
-        return needs
+        heads = (copy.head for copies in self._copies.values() for copy in copies.values())
+        return needed_runs(heads, set(leaving))
 
     def why_unfinished(self, head: Head) -> Hint | None:
-        if leases.is_live(self._repo, head.lease) and not is_closed(head):
+        if leases.is_live(self._repo, head.lease) and not head.is_closed:
             return Hint("it is running", f"git foundry status {head.id}")
         if head.reserved:
             return Hint("an effect is in doubt", f"git foundry status {head.id}")
@@ -124,6 +107,25 @@ class Survey:
         return RunCopy(state.head, journal)
 
 
+def needed_runs(copies: Iterable[Head], leaving: set[str]) -> dict[str, str]:
+    """Apply the rule of `Survey.dependents`. Of a run's copies, the longest one counts."""
+    latest: dict[str, Head] = {}
+    for head in copies:
+        if head.id not in latest or latest[head.id].seq < head.seq:
+            latest[head.id] = head
+    forks = sorted((h for h in latest.values() if h.start.fork_of), key=lambda h: h.created_at)
+    needs: dict[str, str] = {}
+    for head in latest.values():
+        if head.can_go_on and head.id not in leaving:
+            needed = [
+                head.start.fork_of,
+                *_parents(head, latest, forks),
+                *_landed_before(head, latest),
+            ]
+            needs |= dict.fromkeys(filter(None, needed), head.id)
+    return needs
+
+
 def _parents(head: Head, heads: Mapping[str, Head], forks: Sequence[Head]) -> Iterator[str]:
     """Yield the run that it builds on, the forks that may take its place, and those between."""
     if not head.waits.parent:
@@ -132,7 +134,7 @@ def _parents(head: Head, heads: Mapping[str, Head], forks: Sequence[Head]) -> It
     for name in forks_in_its_place(forks, parent):
         while name != parent:
             yield name
-            name = heads[name].parent or parent
+            name = heads[name].start.fork_of or parent
 
 
 def _landed_before(head: Head, heads: Mapping[str, Head]) -> set[str]:

@@ -93,7 +93,7 @@ def _was_left(state: State) -> bool:
 
 
 def _environment(repo: Repo, state: State) -> dict[str, str]:
-    from foundry_git.secrets.declared import declared_secrets  # it loads the TOML reader
+    from foundry_git.workspace.declared_secrets import declared_secrets  # it loads the TOML reader
 
     withheld = declared_secrets(repo, state.plan, state.head.base, None)
     return {name: value for name, value in os.environ.items() if name not in withheld}

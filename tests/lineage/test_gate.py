@@ -1,5 +1,6 @@
 """The gate believes Git's objects, not what the events say of them."""
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from foundry_git.store.journal import Journal
 def passing(world):
     repo = Repo(world.path)
     state = Journal(repo.objects, "fix", world.oid("refs/foundry/runs/fix")).replay(FOLD)
-    state.head.landed = False
+    state.head.landing = msgspec.structs.replace(state.head.landing, is_done=False)
     check_evidence(repo, state, "land")
     return repo, state
 
