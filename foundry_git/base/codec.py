@@ -21,7 +21,7 @@ class Record(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fields=
 
 
 def decode(data: bytes | msgspec.Raw, kind: type[T], what: str) -> T:
-    """Stored bytes as a `kind`; anything else is damage."""
+    """Decode stored bytes as a `kind`. Anything else is reported as damage."""
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, msgspec.MsgspecError, RecursionError) as cause:
@@ -54,7 +54,7 @@ def parse_user_json(text: str, what: str) -> Any:
 
 
 def encode_user_json(value: object, what: str) -> bytes:
-    """The canonical bytes of a caller's value, which must be plain JSON."""
+    """Return the canonical bytes of a caller's value, which must be plain JSON."""
     check_plain(value, what)
     try:
         data = encode(value)

@@ -208,7 +208,7 @@ class FormatTooNew(SchemaTooNew):
 
 
 def error_types() -> dict[str, type[FoundryError]]:
-    """Every error class, by its code."""
+    """Return every error class, by its code."""
     kinds: tuple[type[FoundryError], ...]
     kinds = (*FoundryError.__subclasses__(), *NotAccepted.__subclasses__(), FoundryError)
     return {kind.code: kind for kind in kinds}

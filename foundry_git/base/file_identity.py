@@ -43,7 +43,10 @@ def identify(descriptor: int) -> FileIdentity:
 
 
 def _born_ns(descriptor: int) -> int:
-    """When the inode was made. On Linux no program can set that, but `os.stat` leaves it out."""
+    """Return when the inode was made.
+
+    On Linux no program can set that, but `os.stat` leaves it out.
+    """
     if sys.platform != "linux":
         return 0
     import ctypes

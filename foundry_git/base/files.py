@@ -39,7 +39,7 @@ def sync(path: Path | str) -> None:
 
 
 def flush_drive(path: Path) -> None:
-    """On macOS a sync stops at the drive's cache. This writes out all that has been synced."""
+    """Write out all that has been synced. On macOS a sync stops at the drive's cache."""
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -81,7 +81,7 @@ def tail_of(path: Path, size_bytes: int) -> bytes:
 
 
 def read_input(path: Path | str, limit_bytes: int) -> bytes:
-    """A file that the user named, which may be a pipe."""
+    """Read a file that the user named, which may be a pipe."""
     try:
         with open(path, "rb") as file:
             data = file.read(limit_bytes + 1)
@@ -179,7 +179,10 @@ def open_up(folder: Path) -> None:
 
 
 def entries_of(folder: Path) -> Iterator[os.DirEntry[str]]:
-    """They have no `path`, and in return `stat` does not look the folder up each time."""
+    """List a folder.
+
+    The entries have no `path`, and so `stat` need not look the folder up each time.
+    """
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield from list(os.scandir(descriptor))
@@ -199,13 +202,13 @@ def discard(path: Path) -> Path | None:
 
 
 def unused(path: Path) -> Path:
-    """`path`, or the first name like it that is free."""
+    """Return `path`, or the first name like it that is free."""
     choices = (path.with_name(path.name + (f"+{n}" if n > 1 else "")) for n in count(1))
     return next(choice for choice in choices if not os.path.lexists(choice))
 
 
 def written_ns(path: Path) -> int:
-    """When its content last changed; 0 if it is not there."""
+    """Return when its content last changed; 0 if it is not there."""
     with suppress(OSError):
         return path.stat().st_mtime_ns
     return 0
@@ -231,12 +234,12 @@ def fingerprint(paths: Iterable[Path]) -> str:
 
 
 def is_regular(path: Path) -> bool:
-    """Whether it is a file, and no link, pipe or device."""
+    """Tell whether it is a file, and no link, pipe or device."""
     return path.is_file() and not path.is_symlink()
 
 
 def is_direct(top: Path, path: str) -> bool:
-    """Whether no symbolic link lies on the way from `top` to `path`."""
+    """Tell whether no symbolic link lies on the way from `top` to `path`."""
     folder = top / os.path.dirname(path)
     return os.path.realpath(folder) == str(folder)
 

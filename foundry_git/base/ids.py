@@ -35,7 +35,7 @@ def digest_of(data: bytes) -> Digest:
 
 
 def short(value: str | None) -> str:
-    """An oid or digest as it is shown to people."""
+    """Shorten an oid or digest, for people to read."""
     return value.removeprefix("blake3:")[:12] if value else "none"
 
 
@@ -63,7 +63,7 @@ def parse_digest(what: str, text: str) -> Digest:
 
 
 def abbreviates(text: str, digest: Digest) -> bool:
-    """Whether `text`, 8 or more leading hex digits, names `digest`."""
+    """Tell whether `text`, 8 or more leading hex digits, names `digest`."""
     digits = text.strip().lower().removeprefix("blake3:")
     if not re.fullmatch(r"[0-9a-f]{8,64}", digits):
         raise Usage(f"{text[:120]!r} is not a digest", "give 8 or more of its leading hex digits")

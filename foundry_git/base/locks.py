@@ -27,7 +27,7 @@ def retry_for(timeout_s: float) -> Iterator[None]:
 
 
 def try_lock(path: Path, *, shared: bool = False) -> int | None:
-    """A descriptor that holds the lock until every copy of it is closed, or None if it is taken."""
+    """Return a descriptor that holds the lock until all its copies close; None if it is taken."""
     descriptor = _open(path)
     # A holder may unlink the file as it leaves, and a lock on a nameless file excludes nobody.
     if _flock(descriptor, shared=shared) and os.fstat(descriptor).st_nlink:
@@ -37,7 +37,7 @@ def try_lock(path: Path, *, shared: bool = False) -> int | None:
 
 
 def is_held(path: Path, *, by_sharers: bool = False) -> bool | None:
-    """Whether a living process holds the lock; None if there is no such file."""
+    """Tell whether a living process holds the lock; None if there is no such file."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:

@@ -44,6 +44,6 @@ def share_folder(path: Path, *, bits: int, exactly: bool, is_all_ours: bool) -> 
 
 
 def can_write(path: Path) -> bool:
-    """Whether it can be changed, or else made."""
+    """Tell whether it can be changed, or else made."""
     nearest = next(one for one in (path, *path.parents) if os.path.exists(one))
     return os.access(nearest, os.W_OK)

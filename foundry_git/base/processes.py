@@ -23,8 +23,10 @@ _WAKE_S = 0.2
 
 
 def wait_for_all(futures: Collection[Future[Any]]) -> None:
-    """Raises the first error. It wakes now and then: the kernel may hand a signal to another
-    thread, and Python then acts on it only when the main thread next runs.
+    """Wait for them all, and raise the first error.
+
+    It wakes now and then: the kernel may hand a signal to another thread, and Python then acts on
+    it only when the main thread next runs.
     """
     while futures:
         done, futures = wait(futures, _WAKE_S, FIRST_EXCEPTION)
@@ -32,12 +34,11 @@ def wait_for_all(futures: Collection[Future[Any]]) -> None:
             future.result()
 
 
-# Freeing the locks that Python 3.11 keeps for each `cached_property`, in a forked process.
-#
-# A thread that was computing one at the fork does not exist in the child, which would hang.
-
-
 def _free_property_locks() -> None:
+    """Free the locks that Python 3.11 keeps for each `cached_property`, in a forked process.
+
+    A thread that was computing one at the fork does not exist in the child, which would hang.
+    """
     modules = [one for name, one in list(sys.modules.items()) if name.startswith("foundry_git.")]
     classes = {one for module in modules for one in vars(module).values() if type(one) is type}
     for member in (member for one in classes for member in vars(one).values()):
@@ -46,5 +47,6 @@ def _free_property_locks() -> None:
 
 
 def prepare() -> None:
+    """Make Foundry's classes safe to use in a process that is forked from this one."""
     if sys.version_info < (3, 12):
         os.register_at_fork(after_in_child=_free_property_locks)

@@ -7,22 +7,25 @@ class Reporter:
     """Hears everything and shows nothing. Parallel tests call it from several threads."""
 
     def lease_held(self, run_id: str, push: Callable[[], None]) -> None:
-        """Driving is about to begin. Only after `push` is a shared run's lease sure to be ours."""
+        """Report that driving is about to begin.
+
+        Only after `push` is a shared run's lease sure to be ours.
+        """
 
     def step_started(self, step: str, attempt: int) -> None:
         pass
 
     def step_output(self, step: str, data: bytes) -> None:
-        """Raw bytes from a command, with secrets masked."""
+        """Report a command's raw bytes, with secrets masked."""
 
     def step_ended(self, step: str, *, ok: bool, detail: str) -> None:
         pass
 
     def progress(self, what: str, done: int, total: int) -> None:
-        """Long work of Foundry's own; it ends when `done` reaches `total`."""
+        """Report on long work of Foundry's own, which ends when `done` reaches `total`."""
 
     def line(self, places: Sequence[tuple[str, str]]) -> None:
-        """The landing queue as it is now: each run, with what it is doing."""
+        """Report the landing queue as it is now: each run, with what it is doing."""
 
     def note(self, text: str) -> None:
         pass

@@ -16,7 +16,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def decode(data: bytes, source: str, error: type[FoundryError] = Usage) -> str:
-    """A text file's content, whatever its byte order mark and line endings."""
+    """Decode a text file, whatever its byte order mark and line endings."""
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as cause:
@@ -32,7 +32,7 @@ def encode(text: str, what: str) -> bytes:
 
 
 def printable(text: str) -> str:
-    """`text` with everything that could steer a terminal spelled out; tabs and newlines stay."""
+    """Spell out every character that could steer a terminal. Tabs and newlines stay."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -41,14 +41,14 @@ def one_line(text: str) -> str:
 
 
 def title_of(story: str) -> str:
-    """The story's first line, fit for a commit subject."""
+    """Return the story's first line, fit for a commit subject."""
     first = story.strip().partition("\n")[0][:1000]
     title = printable(" ".join(re.sub(r"^#+\s", "", first).split()))
     return title if len(title) <= 72 else title[:69].rstrip() + "..."
 
 
 def typed_text(text: str, what: str, limit_bytes: int) -> str:
-    """One spelling for a story or a message, whether it was typed or saved."""
+    """Check a story or a message, and spell it the same whether it was typed or saved."""
     hint = "shorten it; long material can be a committed file that it names"
     limits.check_size(what, len(text), limit_bytes, hint)
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").strip()
@@ -60,7 +60,7 @@ def typed_text(text: str, what: str, limit_bytes: int) -> str:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from "90s", "30m" or "1h30m"."""
+    """Return the seconds in "90s", "30m" or "1h30m"."""
     spelled = text.strip().lower()
     if not re.fullmatch(f"(?:{_PART}){{1,6}}", spelled):
         raise Usage(f"{text[:40]!r} is not a duration", DURATION_RULE)
@@ -71,7 +71,7 @@ def parse_duration(text: str) -> float:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A suggestion to put before a hint, or nothing."""
+    """Return a suggestion to put before a hint, or nothing."""
     import difflib
 
     by_lower = {choice.lower(): choice for choice in choices}
@@ -80,16 +80,16 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def storable(text: str) -> str:
-    """Text that may quote file names, as valid Unicode of a bounded length."""
+    """Make text that may quote file names valid Unicode of a bounded length."""
     return text[:16_000].encode(errors="backslashreplace").decode()
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def some_of(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 # Colours, and the cursor movements of progress bars.
@@ -97,12 +97,15 @@ _STYLING = re.compile(r"\x1b\[[0-9;:?]*[A-Za-z]")
 
 
 def without_colours(text: str) -> str:
-    """Not yet safe to show: other control characters stay."""
+    """Remove colours and cursor movements.
+
+    Other control characters stay, so it is not safe to show.
+    """
     return _STYLING.sub("", text).replace("\r\n", "\n").removesuffix("\r").replace("\r", "\n")
 
 
 def age_text(seconds: float) -> str:
-    """A length of time in its largest whole unit, such as "3 min"."""
+    """Write a length of time in its largest whole unit, such as "3 min"."""
     for unit_s, name in ((86400, "d"), (3600, "h"), (60, "min")):
         if seconds >= unit_s:
             return f"{int(seconds // unit_s)} {name}"

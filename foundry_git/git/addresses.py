@@ -31,14 +31,17 @@ class _Address(NamedTuple):
 
 
 def identity_of(url: str, relative_to: Path) -> str:
-    """One spelling for the SSH and HTTPS addresses of a repository, with no credential in it."""
+    """Spell a repository's SSH and HTTPS addresses alike, and without any credential."""
     host, path, *_ = _parse(url)
     path = path.lower() if host else str((relative_to / os.path.expanduser(path)).resolve())
     return f"{host.lower()}/" + path.strip("/").removesuffix(".git").rstrip("/")
 
 
 def identities_of(repo: Repo, url: str) -> tuple[str, ...]:
-    """Those that a run may have recorded for this address. The first is the one to record."""
+    """List the identities that a run may have recorded for this address.
+
+    The first is the one to record.
+    """
     written, address = identity_of(url, repo.git.cwd), _parse(url)
     if not address.over_ssh:
         return (written,)
@@ -62,7 +65,10 @@ def _parse(url: str) -> _Address:
 
 
 def _real_host(repo: Repo, address: _Address) -> str | None:
-    """The host that the user's SSH settings put in place of an alias. This opens no connection."""
+    """Return the host that the user's SSH settings put in place of an alias.
+
+    This opens no connection.
+    """
     destination = f"{address.user}@{address.host}" if address.user else address.host
     if destination.startswith("-") or (ssh := _ssh_command(repo)) is None:
         return None
@@ -84,7 +90,7 @@ def _real_host(repo: Repo, address: _Address) -> str | None:
 
 
 def _ssh_command(repo: Repo) -> str | None:
-    """The one that Git would run; None if it is not OpenSSH, and so has no `-G`."""
+    """Return the SSH command that Git would run; None if it is not OpenSSH, and so has no `-G`."""
     command = os.environ.get("GIT_SSH_COMMAND") or repo.config("core.sshCommand")
     command = command or shlex.quote(os.environ.get("GIT_SSH") or "ssh")
     variant = os.environ.get("GIT_SSH_VARIANT") or repo.config("ssh.variant") or "auto"
@@ -105,7 +111,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def public_address(repo: Repo, remote: str) -> str | None:
-    """As a URL with no user, password or query. None if it has none that is surely so."""
+    """Return a remote's URL with no user, password or query; None if that cannot be made sure."""
     done = repo.git.attempt("remote", "get-url", "--", remote)
     if done.returncode:
         return None

@@ -27,21 +27,21 @@ class BackEnd(Protocol):
     name: str
 
     def write(self, kind: str, data: bytes) -> None:
-        """The object is on the disk on return."""
+        """Write an object. It is on the disk on return."""
 
     def has(self, oid: Oid) -> bool:
-        """Whether it is there now, whatever was seen before. Nothing is fetched."""
+        """Tell whether the object is there now, whatever was seen before. Nothing is fetched."""
 
     def header(self, oid: Oid) -> tuple[str, int] | None:
-        """Its kind and size; None if it is missing."""
+        """Return an object's kind and size; None if it is missing."""
 
     def read(self, oid: Oid) -> bytes | None:
-        """Its bytes, checked against the id; None if it is missing."""
+        """Return an object's bytes, checked against its id; None if it is missing."""
 
     def read_ref(self, name: str) -> Oid | Symbolic | None: ...
 
     def move_ref(self, name: str, *, expected: Oid | None, new: Oid, message: str | None) -> None:
-        """One try at a compare-and-set. Raises `MoveFailed` for a lost race too."""
+        """Try a compare-and-set once. Raise `MoveFailed` for a lost race too."""
 
     def close(self) -> None:
         """Free what it holds. It can be used again."""

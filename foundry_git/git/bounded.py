@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from foundry_git.git.command import Git, git_environment
+from foundry_git.git.command import Git
 
 NO_ANSWER = b"fatal: no answer within"
 
@@ -16,7 +16,10 @@ NO_ANSWER = b"fatal: no answer within"
 def run_bounded(
     git: Git, args: Sequence[str], stdin: bytes, *, timeout_s: float | None, unattended: bool
 ) -> subprocess.CompletedProcess[bytes]:
-    """With `unattended`, no terminal is left for Git or its children to ask on."""
+    """Run a command, and end it after `timeout_s`.
+
+    With `unattended`, it has no terminal to ask on.
+    """
     # Files, not pipes: an SSH master or a credential daemon may keep them open after Git ends.
     with (
         tempfile.TemporaryFile() as source,
@@ -25,14 +28,8 @@ def run_bounded(
     ):
         source.write(stdin)
         source.seek(0)
-        process = subprocess.Popen(
-            git.argv(args),
-            cwd=git.cwd,
-            env=git_environment() | dict(git.env),
-            stdin=source,
-            stdout=out,
-            stderr=err,
-            start_new_session=unattended,
+        process = git.start(
+            args, stdin=source, stdout=out, stderr=err, start_new_session=unattended
         )
         is_in_time = _ends_in_time(process, timeout_s, whole_group=unattended)
         git.sync_tables()
@@ -46,7 +43,7 @@ def run_bounded(
 
 
 def has_terminal() -> bool:
-    """Whether somebody is there to answer a question."""
+    """Tell whether somebody is there to answer a question."""
     return os.isatty(0) and os.isatty(2) and not os.environ.get("CI")
 
 

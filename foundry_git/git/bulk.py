@@ -1,6 +1,5 @@
 """Writing thousands of objects, or moving thousands of refs, in one call of `git`."""
 
-import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -10,7 +9,7 @@ from typing import IO, NamedTuple
 
 from foundry_git.base import failpoints, files
 from foundry_git.base.ids import Oid
-from foundry_git.git.command import check_not_killed, failure, git_environment
+from foundry_git.git.command import failure
 from foundry_git.git.objects import Entry
 from foundry_git.git.refs import FOUNDRY_REFS
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
@@ -32,26 +31,19 @@ class NewCommit(NamedTuple):
 
 
 def write_commits(repo: Repo, commits: Mapping[str, NewCommit]) -> dict[str, Oid]:
-    """Their ids, by the same keys. All is on the disk on return, and no ref has moved."""
+    """Write the commits, and return their ids by the same keys.
+
+    All is on the disk on return, and no ref has moved.
+    """
     if not commits:
         return {}
-    git = repo.git
     with tempfile.TemporaryFile() as orders:
         for mark, commit in enumerate(commits.values(), 1):
             _order(orders, mark, commit)
         orders.write(b"done\n")
         orders.seek(0)
-        done = subprocess.run(
-            git.argv(["fast-import", "--quiet", "--done"]),
-            cwd=git.cwd,
-            env=git_environment() | dict(git.env),
-            stdin=orders,
-            capture_output=True,
-        )
-    check_not_killed("git fast-import", done.returncode)
-    if done.returncode:
-        raise failure("fast-import", done.stderr)
-    written = dict(zip(commits, map(Oid, done.stdout.decode().split()), strict=True))
+        ids = repo.git.with_files("fast-import", "--quiet", "--done", stdin=orders)
+    written = dict(zip(commits, map(Oid, ids.decode().split()), strict=True))
     # Git syncs its files, but not the folders that name them.
     objects = repo.common_dir / "objects"
     for folder in (*objects.glob("pack"), *objects.glob("??"), objects):
@@ -96,7 +88,7 @@ class Move(NamedTuple):
 
 
 def move_refs(repo: Repo, moves: Mapping[str, Move]) -> dict[str, Oid | None]:
-    """Where each ref is afterwards: at its new value, or at another writer's."""
+    """Move the refs, and return where each is: at its new value, or at another writer's."""
     assert all(ref.startswith(FOUNDRY_REFS) for ref in moves)
     found: dict[str, Oid | None] = {}
     nothing, complaint = repo.formats.no_oid, b""
@@ -122,5 +114,5 @@ def move_refs(repo: Repo, moves: Mapping[str, Move]) -> dict[str, Oid | None]:
 
 
 def delete_refs(repo: Repo, refs: Mapping[str, Oid]) -> None:
-    """One that has moved meanwhile stays."""
+    """Delete the refs. One that has moved meanwhile stays."""
     move_refs(repo, {ref: Move(tip, None) for ref, tip in refs.items()})

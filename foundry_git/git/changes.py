@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foundry_git.base.ids import Oid
-from foundry_git.git.command import Git
+from foundry_git.git.command import Git, failure, nul_list
 
 
 class PathChange(NamedTuple):
@@ -30,6 +30,15 @@ def changes_between(
 def index_changes(git: Git, tree: str, *flags: str) -> list[PathChange]:
     """List how the checkout differs from `tree`; with `--cached`, how its index does."""
     return parse_raw(git.fields("diff-index", "-z", "--no-renames", *flags, tree, "--"))
+
+
+def stage(git: Git, changes: list[PathChange]) -> None:
+    """Apply the changes to the index, and to no file."""
+    if changes:
+        rows = nul_list([f"{one.new_mode:o} {one.new_oid}\t{one.path}" for one in changes])
+        done = git.attempt("update-index", "-z", "--index-info", stdin=rows)
+        if done.returncode or b"Ignoring path" in done.stderr:  # as one that is named .git
+            raise failure("update-index", done.stderr)
 
 
 def parse_raw(fields: Iterable[str]) -> list[PathChange]:

@@ -7,7 +7,8 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from subprocess import PIPE
+from typing import IO, Any, NamedTuple
 
 from foundry_git.base import failpoints
 from foundry_git.base.errors import FSCK_HINT, FoundryError, Integrity, RepoFormat, StoreIo
@@ -50,7 +51,7 @@ _DAMAGE = re.compile(
 
 
 def outside_environment() -> dict[str, str]:
-    """This process's environment, less everything that ties a child to one repository."""
+    """Return this process's environment, less all that ties a child to one repository."""
     dropped = {*_LOCAL_VARIABLES - _CONFIG_VARIABLES, "GIT_QUARANTINE_PATH", failpoints.VARIABLE}
     return {name: value for name, value in os.environ.items() if name not in dropped}
 
@@ -80,6 +81,23 @@ class Git(NamedTuple):
 
     def argv(self, args: Sequence[str]) -> list[str]:
         return ["git", *_ALWAYS, *self.options, *args]
+
+    def start(self, args: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+        """Start a command. `options` are those of `Popen`."""
+        env = git_environment() | dict(self.env)
+        return subprocess.Popen(self.argv(args), cwd=self.cwd, env=env, **options)
+
+    def with_files(self, *args: str, stdin: IO[bytes], stdout: IO[bytes] | int = PIPE) -> bytes:
+        """Run a command whose input, or output too, is too large to hold in memory."""
+        with self.start(args, stdin=stdin, stdout=stdout, stderr=PIPE) as process:
+            try:
+                output, complaint = process.communicate()
+            finally:
+                process.kill()  # if this process was interrupted
+        check_not_killed(f"git {args[0]}", process.returncode)
+        if process.returncode:
+            raise failure(args[0], complaint)
+        return output or b""
 
     def attempt(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
         """Run a command whose every failure the caller tells apart. Its death is raised."""
@@ -113,7 +131,7 @@ class Git(NamedTuple):
             sync_tables(self.tables)
 
     def ask(self, *args: str, stdin: bytes = b"") -> bytes | None:
-        """The output of a command that says "no" with exit status 1; None for that answer."""
+        """Run a command that says "no" with exit status 1. Return its output, or None for "no"."""
         done = self.attempt(*args, stdin=stdin)
         if done.returncode not in (0, 1):
             raise failure(args[0], done.stderr)
@@ -129,19 +147,12 @@ class Git(NamedTuple):
         return os.fsdecode(self.output(*args, stdin=stdin)).removesuffix("\n")
 
     def fields(self, *args: str, stdin: bytes = b"") -> list[str]:
-        """The output of a command that was given `-z`."""
+        """Run a command that was given `-z`, and split its output."""
         return os.fsdecode(self.output(*args, stdin=stdin)).split("\0")[:-1]
 
     def stream(self, *args: str, stdin: bytes = b"") -> Iterator[bytes]:
         """Yield a command's output in chunks. It must read all of `stdin` before it writes."""
-        with subprocess.Popen(
-            self.argv(args),
-            cwd=self.cwd,
-            env=git_environment() | dict(self.env),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-        ) as process:
+        with self.start(args, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
             assert process.stdin and process.stdout and process.stderr
             with suppress(BrokenPipeError), process.stdin:  # its exit status then says why
                 process.stdin.write(stdin)
@@ -165,13 +176,13 @@ def nul_list(items: Sequence[str]) -> bytes:
 
 
 def said(stderr: bytes) -> str:
-    """The last of what Git said, without its advice."""
+    """Return the last of what Git said, without its advice."""
     lines = [line.strip() for line in stderr.decode(errors="replace").splitlines()]
     return "\n".join([line for line in lines if line and not line.startswith("hint:")][-20:])
 
 
 def check_not_killed(program: str, status: int) -> None:
-    """A program that died gave no answer, whatever it had printed by then."""
+    """Raise if a program died of a signal. What it had printed by then is no answer."""
     # A wrapper script reports its child's signal as 128 + N. 129 is also Git's "wrong usage".
     number = status - 128 if 129 < status < 128 + signal.NSIG else -status
     if number > 0:

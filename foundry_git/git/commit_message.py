@@ -49,7 +49,7 @@ class Parts(NamedTuple):
 
 
 def with_short_title(text: str) -> str:
-    """`text` whole, below a title of its own if its first line will not do for one."""
+    """Put a short title above `text`, unless its first line will do for one."""
     title, (first, _, rest) = title_of(text), text.partition("\n")
     body = rest.strip("\n") if " ".join(first.lstrip("# ").split()) == title else text
     return f"{title}\n\n{body}".strip()
@@ -99,12 +99,15 @@ def with_co_authors(wording: Wording, authors: Iterable[str]) -> Wording:
 
 
 def person(stamp: str) -> str:
-    """The name and address, without the time."""
+    """Return the name and address, without the time."""
     return stamp.rpartition(">")[0] + ">"
 
 
 def commits_in(git: Git, old: Oid, new: str) -> list[Original]:
-    """What `new` has and `old` lacks, oldest first. Merges count only if they are all."""
+    """List what `new` has and `old` lacks, oldest first.
+
+    Merges are listed only if there is nothing else.
+    """
     flags = ("--reverse", "--topo-order", "--no-commit-header", "--encoding=UTF-8", "--date=raw")
     for merges in ("--no-merges", "--merges"):
         query = (

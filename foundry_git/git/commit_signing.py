@@ -82,7 +82,7 @@ def signed_commit(
 def _run(
     repo: Repo, args: list[str], env: dict[str, str], stdin: bytes, timeout_s: float | None
 ) -> subprocess.CompletedProcess[bytes]:
-    """With a timeout, it has no terminal to ask on."""
+    """Run a command that may call a hook or a key. With a timeout, it has no terminal to ask on."""
     git = repo.git._replace(env=env)
     done = run_bounded(git, args, stdin, timeout_s=timeout_s, unattended=timeout_s is not None)
     check_not_killed("git", done.returncode)

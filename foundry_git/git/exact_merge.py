@@ -11,13 +11,11 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import pygit2
-from pygit2.enums import DiffOption
-
 from foundry_git.base import limits
 from foundry_git.base.ids import Oid
 from foundry_git.git.changes import changes_between
 from foundry_git.git.command import failure
+from foundry_git.git.libgit2_back_end import hunks_between
 from foundry_git.git.objects import EXECUTABLE, FILE, Entry
 from foundry_git.git.repo import Repo
 
@@ -31,7 +29,10 @@ class _Change(NamedTuple):
 
 
 def inexact_paths(repo: Repo, old_base: Oid, old: Oid, base: Oid, new: Oid) -> dict[str, str]:
-    """Where `base`..`new` is not the change `old_base`..`old`, and why. Commits or trees."""
+    """Say, by path, why `base`..`new` is not the change `old_base`..`old`.
+
+    Each may be a commit or a tree.
+    """
     ours, theirs = _changes(repo, old_base, old), _changes(repo, old_base, base)
     now = _changes(repo, base, new)
     found = dict.fromkeys(now.keys() - ours.keys(), "the approved change does not touch it")
@@ -60,7 +61,7 @@ def _changes(repo: Repo, old: Oid, new: Oid) -> dict[str, _Change]:
 def _why_not_merged(
     repo: Repo, change: _Change, theirs: Entry | None, result: Entry | None
 ) -> str | None:
-    """For a path that both sides changed."""
+    """Say why a path that both sides changed is not their exact merge, if it is not."""
     entries = [entry for entry in (*change, theirs, result) if entry]
     if len(entries) < 4:
         return "the target changed it too, and it was added, deleted or renamed"
@@ -77,7 +78,7 @@ def _why_not_merged(
 
 
 def _merge_file(repo: Repo, base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
-    """None for a conflict, and for binary files."""
+    """Merge three versions of a file. Return None for a conflict, and for binary files."""
     if any(b"\0" in data for data in (base, ours, theirs)):
         return None
     with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +92,7 @@ def _merge_file(repo: Repo, base: bytes, ours: bytes, theirs: bytes) -> bytes | 
 
 
 def _patched(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
-    """Their version, with each of our hunks in the one place that has the lines around it.
+    """Apply each of our hunks to their version, in the one place that has the lines around it.
 
     None if there is no such place. A merge picks one all the same, and where the target has
     moved similar code about, it may not be the one that the person looked at.
@@ -99,10 +100,9 @@ def _patched(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
     # The markers tie a hunk at either end of the file to that end. No text file has a NUL.
     old, mine, new = ([b"\0start", *BytesIO(data), b"\0end"] for data in (base, ours, theirs))
     in_old, in_new = _Finder(old), _Finder(new)
-    patch = pygit2.Patch.create_from(base, ours, flag=DiffOption.FORCE_TEXT, context_lines=0)
     result: list[bytes] = []
     copied = 0
-    for hunk in patch.hunks:
+    for hunk in hunks_between(base, ours):
         first, places = hunk.old_start + (hunk.old_lines == 0), []
         for around in range(_CONTEXT_LINES, 0, -1):  # the target may have changed some of them
             start = max(first - around, 0)

@@ -38,7 +38,7 @@ class Formats(NamedTuple):
         return "00" * self.oid_bytes
 
     def hasher(self, kind: str, size_bytes: int) -> Any:
-        """It gives an object's id, once it has been fed the object's bytes."""
+        """Return a hasher that gives an object's id, once it has been fed the object's bytes."""
         return hashlib.new(self.objects, f"{kind} {size_bytes}\0".encode(), usedforsecurity=False)
 
     def oid_of(self, kind: str, data: bytes) -> Oid:
@@ -51,7 +51,7 @@ class Formats(NamedTuple):
         return self.refs_dir / "reftable" if self.refs == "reftable" else None
 
     def check_unchanged(self) -> None:
-        """After `git refs migrate`, a back end that is open would write where Git never looks."""
+        """Raise after `git refs migrate`, since the back end would write where Git never looks."""
         if self.refs == "files":  # in a reftable repository, Git makes that folder a file
             is_converted = os.path.isfile(f"{self.refs_dir}/refs/heads")
         else:
@@ -83,7 +83,9 @@ def read_formats(common_dir: Path, object_format: str, settings: Mapping[str, st
 
 
 def against_libgit2(formats: Formats, settings: Mapping[str, str], *, is_shared: bool) -> list[str]:
-    """What libgit2 would refuse or mistreat in this repository."""
+    """List what libgit2 would refuse or mistreat in this repository."""
     extensions = {key.partition(".")[2] for key in settings if key.startswith("extensions.")}
     found = [f"extensions.{name}" for name in sorted(extensions - _LIBGIT2_EXTENSIONS)]
-    return ["SHA-256"] * (formats.objects != "sha1") + found + ["core.sharedRepository"] * is_shared
+    if formats.objects != "sha1":
+        found.insert(0, "SHA-256")
+    return [*found, "core.sharedRepository"] if is_shared else found

@@ -1,10 +1,11 @@
 """The default back end: libgit2, in this process."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import pygit2
-from pygit2.enums import ObjectType, Option, RepositoryOpenFlag
+from pygit2.enums import DiffOption, ObjectType, Option, RepositoryOpenFlag
 
 from foundry_git.base.ids import Oid
 from foundry_git.git.back_end import Failed, MoveFailed, Symbolic
@@ -78,6 +79,11 @@ class Libgit2BackEnd:
 
     def close(self) -> None:
         pass
+
+
+def hunks_between(old: bytes, new: bytes) -> Sequence[pygit2.DiffHunk]:
+    """Compare two texts line by line, with no context, whatever any setting says."""
+    return pygit2.Patch.create_from(old, new, flag=DiffOption.FORCE_TEXT, context_lines=0).hunks
 
 
 def _open(common_dir: Path) -> pygit2.Repository:

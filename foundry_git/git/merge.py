@@ -13,8 +13,8 @@ from foundry_git.base import limits
 from foundry_git.base.errors import LimitExceeded
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import some_of
-from foundry_git.git import hooks, small_move
-from foundry_git.git.changes import changes_between
+from foundry_git.git import hooks
+from foundry_git.git.changes import changes_between, stage
 from foundry_git.git.command import failure
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
 
@@ -39,7 +39,9 @@ def replay(repo: Repo, *, base: Oid, candidate: Oid, onto: Oid) -> Replayed:
     # Where a file met a folder, Git moved the file to `<path>~<label>`.
     paths = {re.sub(rf"~(?:{stand_in}|{candidate})\Z", "", path) for path in conflicts}
     # Some conflicts, such as a folder that was renamed two ways, belong to no file.
-    return Replayed(Oid(tree), sorted(paths) or ["."] * done.returncode, (stand_in, candidate))
+    if done.returncode and not paths:
+        paths = {"."}
+    return Replayed(Oid(tree), sorted(paths), (stand_in, candidate))
 
 
 def replay_clean_files(repo: Repo, old: Oid, new: Oid, onto: Oid, *, otherwise: Oid) -> Oid:
@@ -61,7 +63,7 @@ def replay_clean_files(repo: Repo, old: Oid, new: Oid, onto: Oid, *, otherwise: 
         with tempfile.TemporaryDirectory() as folder:
             git = git.with_index(Path(folder, "index"))
             git.output("read-tree", otherwise)
-            small_move.stage(git, clean)
+            stage(git, clean)
             tree = Oid(git.text("write-tree", "--missing-ok"))
     return _stand_in(repo, tree, onto)
 
@@ -74,7 +76,7 @@ def _stand_in(repo: Repo, tree: Oid, parent: Oid) -> Oid:
 
 
 def marks_left(repo: Repo, base: Oid, candidate: Oid, labels: Sequence[Oid]) -> dict[str, str]:
-    """Where `candidate` still holds marks of the conflicts with these labels, by path."""
+    """Find where `candidate` still holds marks of the conflicts with these labels, by path."""
 
     def adding(pattern: str) -> list[str]:
         flags = ("--text", "--no-textconv", "--diff-filter=d", f"-G{pattern}")
@@ -92,7 +94,7 @@ def marks_left(repo: Repo, base: Oid, candidate: Oid, labels: Sequence[Oid]) -> 
 
 
 def _bare_marks(repo: Repo, commit: Oid, path: str) -> list[int]:
-    """The numbers of the lines that look like marks."""
+    """Return the numbers of the lines that look like marks."""
     size = repo.git.fields("check-attr", "-z", "conflict-marker-size", "--", path)[-1]
     width = int(size) if size.isdecimal() else 7
     mark = re.compile(rb"(?:<{%d}|>{%d})(?: .*)?|={%d}" % (width, width, width))

@@ -9,13 +9,13 @@ _HEADS = "refs/heads/"
 
 
 def branch_at(repo: Repo, symbolic_ref: str, prefix: str = _HEADS) -> str | None:
-    """The branch under `prefix` that a symbolic ref names, even one with no commit yet."""
+    """Return the branch under `prefix` that a symbolic ref names, even one with no commit yet."""
     target = os.fsdecode(repo.git.attempt("symbolic-ref", "-q", symbolic_ref).stdout).strip()
     return target.removeprefix(prefix) if target.startswith(prefix) else None
 
 
 def usual_remote(repo: Repo, *, pushing: bool) -> str:
-    """The name or address that `git push`, or else `git fetch`, uses when it is given none."""
+    """Return the remote that `git push`, or else `git fetch`, uses when it is given none."""
     branch = branch_at(repo, "HEAD")
     keys = [branch and f"branch.{branch}.pushRemote", "remote.pushDefault"] if pushing else []
     for key in filter(None, [*keys, branch and f"branch.{branch}.remote"]):
@@ -27,7 +27,7 @@ def usual_remote(repo: Repo, *, pushing: bool) -> str:
 
 
 def home_remote(repo: Repo) -> str:
-    """The remote that this is a clone of. It does not change with the branch that is out."""
+    """Return the remote that this is a clone of. It does not change with the branch that is out."""
     known = repo.remote_names()
     if "origin" in known or not known:
         return "origin"
@@ -38,7 +38,7 @@ def home_remote(repo: Repo) -> str:
 
 
 def default_branch_name(repo: Repo, remote: str | None = None) -> str | None:
-    """The default branch of `remote`, or of the home remote, as far as this clone can tell."""
+    """Return the default branch of `remote`, or of the home remote, as this clone knows it."""
     theirs = remote or home_remote(repo)
     if named := _head_of(repo, theirs):
         return named
@@ -53,7 +53,7 @@ def default_branch_name(repo: Repo, remote: str | None = None) -> str | None:
 
 
 def as_branch(repo: Repo, revision: str) -> str:
-    """For where a branch is wanted. As in `git switch`, a tag of the same name does not hide it."""
+    """Make an ambiguous name mean the branch and not the tag, as `git switch` does."""
     if not _is_ambiguous(repo, revision):
         return revision
     repo.warn(f"{revision} is ambiguous; taking the branch, not the tag refs/tags/{revision}")
@@ -61,7 +61,7 @@ def as_branch(repo: Repo, revision: str) -> str:
 
 
 def warn_if_ambiguous(repo: Repo, revision: str) -> None:
-    """For where any commit will do. As in `git log`, the tag is taken."""
+    """Warn if a name is both a branch and a tag. As in `git log`, the tag is taken."""
     if _is_ambiguous(repo, revision):
         repo.warn(f"{revision} is ambiguous; taking the tag, not the branch {_HEADS}{revision}")
 
@@ -72,7 +72,7 @@ def _is_ambiguous(repo: Repo, name: str) -> bool:
 
 
 def _head_of(repo: Repo, remote: str) -> str | None:
-    """None too if the branch has gone since, as after a renaming and `fetch --prune`."""
+    """Return the branch that a remote's HEAD names; None too if that branch has gone since."""
     prefix = f"refs/remotes/{remote}/"
     named = branch_at(repo, f"{prefix}HEAD", prefix)
     return named if named and prefix + named in repo.list_refs(prefix + named) else None

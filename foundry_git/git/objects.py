@@ -74,7 +74,7 @@ class Objects:
         return self._write("blob", data)
 
     def write_file(self, path: Path) -> Oid:
-        """A blob of the file's exact bytes, in bounded memory."""
+        """Write a blob of the file's exact bytes, in bounded memory."""
         if path.stat().st_size <= _SMALL_FILE_BYTES:
             return self.write_blob(path.read_bytes())
         # libgit2 would hold the interpreter, and so the lease's renewal, for the whole time.
@@ -87,7 +87,7 @@ class Objects:
 
     def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
         named = [(os.fsencode(name), entry) for name, entry in entries.items()]
-        named.sort(key=lambda pair: pair[0] + b"/" * (pair[1].mode == TREE))
+        named.sort(key=lambda pair: pair[0] + b"/" if pair[1].mode == TREE else pair[0])
         rows = (b"%o %s\0%s" % (mode, name, bytes.fromhex(oid)) for name, (mode, oid) in named)
         return self._write("tree", b"".join(rows))
 
@@ -100,7 +100,7 @@ class Objects:
     def write_commit_as(
         self, tree: Oid, parents: Sequence[Oid], message: str, *, author: str, committer: str
     ) -> Oid:
-        """`author` and `committer` each hold a name, an address and a time."""
+        """Write a commit. `author` and `committer` each hold a name, an address and a time."""
         head = [f"tree {tree}", *(f"parent {parent}" for parent in parents)]
         text = "\n".join([*head, f"author {author}", f"committer {committer}", "", message])
         return self._write("commit", text.encode())
@@ -130,7 +130,7 @@ class Objects:
     # Reading
 
     def exists(self, oid: Oid) -> bool:
-        """Whether the object is on the disk now."""
+        """Tell whether the object is on the disk now."""
         if os.path.exists(self._loose(oid)):
             return True
         try:
@@ -139,14 +139,14 @@ class Objects:
             raise StoreIo(f"cannot look for Git object {oid}: {cause}", FSCK_HINT) from None
 
     def header(self, oid: Oid) -> tuple[str, int]:
-        """The object's kind and size."""
+        """Return the object's kind and size."""
         self._check(oid, whole=False)
         if not self._fits(oid):
             raise Missing(oid)
         return self._read_or_fetch(oid, self.back_end.header)
 
     def read(self, oid: Oid, kind: str = "blob") -> bytes:
-        """A small object's bytes, checked against its id."""
+        """Return a small object's bytes, checked against its id."""
         if (data := self._read_if_small_and_loose(oid, kind)) is not None:
             return data
         self._expect(oid, kind, limits.OBJECT_BYTES)
@@ -154,7 +154,7 @@ class Objects:
         return self._read_or_fetch(oid, self.back_end.read)
 
     def stream(self, oid: Oid) -> Iterator[bytes]:
-        """A blob of any size. The end is reached only if the bytes match the id."""
+        """Yield a blob of any size. The end is reached only if the bytes match the id."""
         size_bytes = self._expect(oid, "blob", None)
         if size_bytes <= files.CHUNK_BYTES:
             yield self.read(oid)
@@ -188,7 +188,10 @@ class Objects:
         return {os.fsdecode(name): Entry(int(mode, 8), Oid(raw.hex())) for mode, name, raw in rows}
 
     def walk(self, tree: Oid) -> Iterator[tuple[str, Entry]]:
-        """The regular files of a tree that Foundry wrote, by path. Any other tree is refused."""
+        """Yield the regular files of a tree that Foundry wrote, by path.
+
+        Any other tree is refused.
+        """
         todo, seen = [("", tree)], 0
         while todo:
             prefix, oid = todo.pop()
@@ -205,7 +208,7 @@ class Objects:
     # Damage
 
     def damaged_loose(self, since: float = 0) -> Iterator[Oid]:
-        """Empty or truncated loose objects, among those written after `since`."""
+        """Yield the empty or truncated loose objects among those written after `since`."""
         for folder in Path(self._dir).glob("[0-9a-f][0-9a-f]"):
             with suppress(FileNotFoundError):  # `git gc` may be packing them
                 for item in list(os.scandir(folder)):
@@ -223,19 +226,25 @@ class Objects:
             shutil.move(self._loose(oid), self.damaged_dir / f"{oid}.{time.time_ns()}")
 
     def _streaming_git(self) -> Git:
-        """Without these settings `git` maps, and so holds, as much as a blob is long."""
+        """Return a `git` that does not map the whole of a large blob into memory."""
         settings = ("packedGitWindowSize=8m", "packedGitLimit=32m", "bigFileThreshold=1m")
         return self._git.with_config("pack.compression=1", *(f"core.{s}" for s in settings))
 
     def _fits(self, oid: Oid) -> bool:
-        """`git` would take a SHA-1 id for the abbreviation of a SHA-256 one."""
+        """Tell whether an id has this repository's length.
+
+        `git` would take a SHA-1 id for the abbreviation of a SHA-256 one.
+        """
         return len(oid) == 2 * self.formats.oid_bytes
 
     def _loose(self, oid: Oid) -> str:
         return f"{self._dir}/{oid[:2]}/{oid[2:]}"
 
     def _read_if_small_and_loose(self, oid: Oid, kind: str) -> bytes | None:
-        """It has to be inflated here anyway, to see that it is whole. None if in any doubt."""
+        """Read an object without the back end; None if in any doubt.
+
+        It has to be inflated here anyway, to see that it is whole.
+        """
         with suppress(OSError, zlib.error), open(self._loose(oid), "rb", buffering=0) as file:
             inflater = zlib.decompressobj()
             whole = inflater.decompress(file.read(_SMALL_OBJECT_BYTES), _SMALL_OBJECT_BYTES)
@@ -318,7 +327,7 @@ def _without_header(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _inflates(path: str, *, whole: bool) -> bool:
-    """Whether a loose object decompresses: all of it, or else enough to hold its header."""
+    """Tell whether a loose object decompresses: all of it, or else enough to hold its header."""
     try:
         with open(path, "rb") as file:
             for chunk in _inflate(file):

@@ -15,7 +15,7 @@ from foundry_git.base import failpoints, files
 from foundry_git.base.ids import Oid
 from foundry_git.git import hooks
 from foundry_git.git.back_end import Failed, MoveFailed, Symbolic
-from foundry_git.git.command import Git, check_not_killed, failure, git_environment, said
+from foundry_git.git.command import Git, check_not_killed, failure, said
 from foundry_git.git.formats import Formats
 
 _STOP_S = 2.0
@@ -28,10 +28,8 @@ class Process:
         self._name = f"git {args[0]}"
         # Files with no name, so that a kill leaves nothing behind.
         self._errors, self._input = (tempfile.TemporaryFile(buffering=0) for _ in range(2))  # noqa: SIM115
-        self._child = subprocess.Popen(
-            git.argv(args),
-            cwd=git.cwd,
-            env=git_environment() | dict(git.env) | {"GIT_FLUSH": "1"},
+        self._child = git._replace(env={**git.env, "GIT_FLUSH": "1"}).start(
+            args,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
@@ -57,7 +55,7 @@ class Process:
             self._child.returncode = 0  # it is not this process's to wait for
 
     def as_file(self, data: bytes) -> bytes:
-        """A path at which the process finds `data`, until the next call."""
+        """Return a path at which the process finds `data`, until the next call."""
         self._input.seek(0)
         rest = memoryview(data)
         while rest:
@@ -82,7 +80,7 @@ class Process:
         return line[:-1]
 
     def block(self, size_bytes: int) -> bytes:
-        """That many bytes, less the line break after them."""
+        """Read that many bytes, and drop the line break after them."""
         data = self._answers.read(size_bytes)
         if self._answers.read(1) != b"\n":
             raise self._ended()
@@ -118,7 +116,7 @@ class LongLived:
 
     @contextmanager
     def turn(self) -> Iterator[Process]:
-        """One exchange, which no other thread interrupts."""
+        """Give the process to one thread, for one exchange."""
         with self._turn:
             if self._process is None or not self._process.is_running():
                 self.close()
@@ -249,13 +247,13 @@ class ProcessBackEnd:
             raise MoveFailed(str(cause), was_ours=was_ours) from None
 
     def _info(self, revision: str) -> list[str] | None:
-        """The id, kind and size."""
+        """Return the id, kind and size."""
         with self._turn(self._reader) as reader:
             found = os.fsdecode(reader.ask(b"info " + os.fsencode(revision))).split(" ")
         return found if len(found) == 3 else None
 
     def _list(self, pattern: str) -> tuple[dict[str, Oid | Symbolic], str]:
-        """The refs of that name or below it, and Git's warnings."""
+        """Return the refs of that name or below it, and Git's warnings."""
         fields = "--format=%(refname) %(objectname) %(symref)"
         done = self._git.attempt("for-each-ref", fields, "--", pattern)
         if done.returncode:

@@ -66,7 +66,7 @@ def run(
 
 
 def _stash(repo: Repo) -> list[str]:
-    """Its entries, the oldest first."""
+    """List the entries of the user's stash, the oldest first."""
     if not repo.find("refs/stash"):
         return []
     flags = ("--walk-reflogs", "-z", "--no-show-signature", "--format=%H %gs")
@@ -74,14 +74,17 @@ def _stash(repo: Repo) -> list[str]:
 
 
 def _restore_stash(repo: Repo, before: list[str]) -> None:
-    """In a clean checkout, a hook's `git stash` saves nothing, and its `pop` takes the user's."""
+    """Put back the stash entries that a hook took.
+
+    In a clean checkout, its `git stash` saves nothing, and its `pop` takes the user's.
+    """
     left = _stash(repo) if before else []
     for oid, _, message in (entry.partition(" ") for entry in before if entry not in left):
         repo.git.output("update-ref", "--create-reflog", "-m", message, "refs/stash", oid)
 
 
 def _only_reads(script: Path) -> bool:
-    """Whether it is Foundry's own hook or that of Git LFS, which need no checkout of their own."""
+    """Tell whether the hook is Foundry's own or that of Git LFS, which need no checkout."""
     if not script.is_file():
         return True
     with script.open("rb") as file:
@@ -92,7 +95,7 @@ def _only_reads(script: Path) -> bool:
 
 
 def _check_out(repo: Repo, path: Path, folder: Path, *, is_new_journal: bool) -> Git:
-    """A worktree that is registered nowhere, so that a kill leaves nothing in the repository.
+    """Make a worktree that is registered nowhere, so that a kill leaves nothing behind.
 
     Its `.git` is a folder. With a file there, Git would export GIT_DIR, and a test suite that the
     hook starts would take the user's repository for the ones that it makes.
@@ -125,7 +128,10 @@ def _check_out(repo: Repo, path: Path, folder: Path, *, is_new_journal: bool) ->
 
 
 def _missing_settings(repo: Repo, path: Path, folder: Path) -> dict[str, str]:
-    """As variables: what Git reads only in the user's checkout, such as a job's credential."""
+    """Return, as variables, the settings that Git reads only in the user's checkout.
+
+    A job's credential is one.
+    """
     there = {one[:2] for one in settings.read(Git(path))}
     missing = [
         (one.key, "true" if one.value is None else one.value)

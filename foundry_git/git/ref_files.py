@@ -55,7 +55,10 @@ class RefFiles:
 
     @contextmanager
     def guard(self, name: str) -> Iterator[None]:
-        """While this is held, a lock file on the ref is not a living Foundry process's."""
+        """Keep other Foundry processes from the ref.
+
+        Meanwhile, a lock file on it is no living Foundry process's.
+        """
         path = self._locks_dir / f"ref-{short(digest_of(os.fsencode(name)))}"
         with locks.exclusive(path, f"moving {name}"):
             yield

@@ -55,15 +55,18 @@ class Refs:
         return target
 
     def names(self, prefix: str) -> list[str]:
-        """Every ref under `prefix`, even the broken ones that `git for-each-ref` passes over."""
+        """List every ref under `prefix`, even broken ones that `git for-each-ref` passes over."""
         return self._storage.names(prefix)
 
     def locked(self, prefix: str) -> list[str]:
-        """The refs under `prefix` that have a lock file; `prefix` itself if one lock covers all."""
+        """List the refs under `prefix` that have a lock file.
+
+        That is `prefix` itself if one lock covers all.
+        """
         return self._storage.locked(prefix)
 
     def age_s(self, name: str) -> float:
-        """At least how long the ref has been where it is."""
+        """Return a time for which the ref has surely not moved."""
         return time.time() - self._storage.changed_at(name)
 
     def move(
@@ -108,7 +111,7 @@ class Refs:
             return self._git.attempt(*args, stdin=stdin)
 
     def run(self, *args: str, stdin: bytes = b"") -> None:
-        """As `attempt`, but raise if it fails."""
+        """Do as `attempt` does, but raise if it fails."""
         if (done := self.attempt(*args, stdin=stdin)).returncode:
             raise failure(args[0], done.stderr)
 
@@ -169,7 +172,10 @@ class Refs:
         return False
 
     def _check_free(self, name: str) -> None:
-        """libgit2 would create `a/b` beside a packed `a`, which Git cannot read."""
+        """Refuse `a/b` beside a ref `a`.
+
+        libgit2 would create it if `a` is packed, and Git cannot read that.
+        """
         above = [str(parent) for parent in Path(name).parents[:-2]]
         listed = self._git.text("for-each-ref", "--format=%(refname)", f"{name}/", *above)
         for other in listed.split("\n"):

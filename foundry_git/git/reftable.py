@@ -42,14 +42,14 @@ class Reftable:
 
     @contextmanager
     def guard(self, name: str) -> Iterator[None]:
-        """While this is held, no other Foundry process is moving a ref."""
+        """Keep every other Foundry process from moving a ref."""
         with locks.exclusive(self._guard, "moving a ref"):
             self._clear_up()
             yield
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """The note stays if this process or its `git` is killed."""
+        """Leave a note while a write lasts. It stays if this process or its `git` is killed."""
         self._note.touch()
         try:
             yield

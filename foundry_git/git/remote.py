@@ -64,14 +64,14 @@ def named_remote(repo: Repo, name: str | None) -> "Remote | None":
 
 
 def usable_remotes(repo: Repo) -> Iterator["Remote"]:
-    """Those that could decide for a run, origin first."""
+    """Yield the remotes that could decide for a run, origin first."""
     for name in sorted(repo.remote_names(), key="origin".__ne__):
         with suppress(Usage):
             yield Remote(repo, name)
 
 
 def remote_at(repo: Repo, address: str) -> "Remote | None":
-    """The remote of this clone that is at that address, however either is spelled."""
+    """Find this clone's remote at that address, however either is spelled."""
     wanted = Remote(repo, "", address=address).identities
     return next((one for one in usable_remotes(repo) if any(map(one.is_at, wanted))), None)
 
@@ -80,7 +80,10 @@ class Remote:
     """The repository that `git push NAME` writes to. It is read there too."""
 
     def __init__(self, repo: Repo, name: str, *, address: str | None = None) -> None:
-        """With `address`, it need not be one of the clone's remotes, and `name` is only a label."""
+        """Find the remote.
+
+        With `address`, it need not be one of the clone's, and `name` is only a label.
+        """
         self.repo, self.name, self._address = repo, name, address
         if address is None:
             self._urls = _push_urls(repo, name)
@@ -121,7 +124,10 @@ class Remote:
         return _PUSH_ADDRESS
 
     def tracking(self, ref: str) -> str:
-        """Where a fetched copy of `ref` is kept: out of reach of the user's `fetch --prune`."""
+        """Return where a fetched copy of `ref` is kept.
+
+        The user's `fetch --prune` does not reach it.
+        """
         rest = ref.removeprefix("refs/foundry/").removeprefix("refs/")
         return f"refs/foundry/remotes/{self.name}/{rest}"
 
@@ -129,7 +135,7 @@ class Remote:
         return _listed(self._insist("ls-remote", "--refs", self._source, *patterns).stdout)
 
     def list_refs_at_once(self, *patterns: str) -> dict[str, Oid]:
-        """As `list_refs`, with one short try."""
+        """Do as `list_refs` does, with one short try."""
         timeout_s = min(self.timeout_s, _OPTIONAL_TIMEOUT_S)
         done = self._run_once(["ls-remote", "--refs", self._source, *patterns], b"", timeout_s)
         if done.returncode:
@@ -176,7 +182,7 @@ class Remote:
     def fetch_commits(self, commits: Iterable[Oid], *, depth: int | None = None) -> bool:
         """Fetch them by id, with no ref. False if that fails: not every server allows it."""
         specs = "".join(f"{oid}\n" for oid in commits).encode()
-        flags = [*_FETCH_FLAGS, "--no-filter", *[f"--depth={depth}"] * bool(depth)]
+        flags = [*_FETCH_FLAGS, "--no-filter", *([f"--depth={depth}"] if depth else [])]
         with self._fetching(may_cut=bool(depth)):
             return not self._run(["fetch", *flags, "--stdin", self._source], specs).returncode
 
@@ -187,7 +193,10 @@ class Remote:
         return self.fetch(ref, depth=None if self.repo.list_refs(*known) else 16)
 
     def holds(self, branch: str, tip: Oid, commit: Oid) -> bool | None:
-        """Whether `commit` is on the fetched `branch`, deepening a shallow clone until it shows."""
+        """Tell whether `commit` is on the fetched `branch`.
+
+        A shallow clone is deepened until that shows.
+        """
         answers = (self.repo.is_ancestor(commit, tip) for _ in self.deepening(branch))
         return next((answer for answer in answers if answer is not None), None)
 
@@ -217,7 +226,7 @@ class Remote:
     def push_many(
         self, moves: Mapping[str, Move], *, together: bool = False
     ) -> dict[str, Oid | None]:
-        """As `push` with no hook, in few requests. Each ref wins or loses by itself.
+        """Push many refs with no hook, in few requests. Each wins or loses by itself.
 
         `together` is for moves that send no history. Thousands then go in one transaction, which
         spares the server from writing its packed refs again for each.
@@ -231,7 +240,7 @@ class Remote:
         return found
 
     def ask_hook(self, ref: str, move: Move) -> RemoteDeclined | None:
-        """What the user's pre-push hook has against that push, if anything."""
+        """Run the user's pre-push hook for that push, and return its refusal, if any."""
         from foundry_git.git import push_hook
 
         assert move.new is not None
@@ -255,14 +264,13 @@ class Remote:
         flags += ["push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no"]
         target = self.name if self._address is None else _PUSH_ADDRESS
         found: dict[str, Oid | None] = {}
-        for pause_s in (0.0,) * atomic + _PAUSES_S:
+        for pause_s in (0.0, *_PAUSES_S) if atomic else _PAUSES_S:
             time.sleep(pause_s)
             leases = (f"--force-with-lease={ref}:{old or ''}" for ref, (old, _) in moves.items())
             specs = (f"{new or ''}:{ref}" for ref, (_, new) in moves.items())
             failpoints.reach("push.before")
-            done = self._run(
-                [*flags, *["--atomic"] * atomic, "--no-verify", *leases, target, *specs]
-            )
+            together = ["--atomic"] if atomic else []
+            done = self._run([*flags, *together, "--no-verify", *leases, target, *specs])
             atomic = False  # one lost race fails them all, and not every server can do it
             failpoints.reach("push.after")
             if done.returncode == 0:
@@ -391,7 +399,8 @@ class Remote:
             rule = settings.as_variables([(f"url.{self._urls[0]}.insteadOf", _PUSH_ADDRESS)])
             git = git._replace(env=quiet | rule)
         done = run_bounded(git, args, stdin, timeout_s=timeout_s, unattended=unattended)
-        done.stderr += b" (foundry.remoteTimeout)" * done.stderr.startswith(NO_ANSWER)
+        if done.stderr.startswith(NO_ANSWER):
+            done.stderr += b" (foundry.remoteTimeout)"
         return done
 
 
@@ -413,7 +422,7 @@ def _timeout_s(repo: Repo) -> float:
 
 
 def _push_urls(repo: Repo, name: str) -> list[str]:
-    """After `pushurl`, `insteadOf` and `pushInsteadOf`."""
+    """List a remote's addresses for pushing, after `pushurl`, `insteadOf` and `pushInsteadOf`."""
     done = repo.git.attempt("remote", "get-url", "--push", "--all", "--", name)
     if done.returncode not in (0, 2):  # 2: no such remote
         raise failure("remote", done.stderr)

@@ -153,7 +153,7 @@ class Repo:
         return self._ident("AUTHOR")[0]
 
     def stamp(self, role: Literal["AUTHOR", "COMMITTER"]) -> str:
-        """The name, address and time that `git commit` would write now."""
+        """Return the name, address and time that `git commit` would write now."""
         who, fixed_time = self._ident(role)
         now = datetime.now().astimezone()
         return f"{who} {fixed_time or f'{int(now.timestamp())} {now:%z}'}"
@@ -163,9 +163,8 @@ class Repo:
             answer = self.git.attempt("var", f"GIT_{role}_IDENT").stdout.decode(errors="replace")
             self._idents[role] = re.match(r"([^<>\n]+) <([^<>\n]*)> (.*)", answer)
         if found := self._idents[role]:
-            return Identity(found[1], found[2]), found[3] if os.environ.get(
-                f"GIT_{role}_DATE"
-            ) else None
+            fixed_time = found[3] if os.environ.get(f"GIT_{role}_DATE") else None
+            return Identity(found[1], found[2]), fixed_time
         return (FOUNDRY_IDENTITY if role == "AUTHOR" else self.identity), None
 
     def check_git_version(self) -> None:
@@ -195,7 +194,10 @@ class Repo:
         raise NotFound(f"{revision[:200]!r} is not a commit here", "check the name, or git fetch")
 
     def branch_of(self, revision: str) -> str | None:
-        """The branch that `revision` names: `main` for main, origin/main, or HEAD when on it."""
+        """Return the branch that `revision` names.
+
+        That is `main` for main, origin/main, or HEAD when on it.
+        """
         name = self._parse(revision, "--symbolic-full-name")
         found = re.fullmatch(r"refs/(?:heads|remotes/[^/]+)/(.+)", name)
         return found[1] if found else None
@@ -219,7 +221,7 @@ class Repo:
         return {name: Oid(oid) for name, oid in pairs}
 
     def read_file(self, commit: Oid, path: str, limit_bytes: int) -> bytes | None:
-        """The regular file at `path` in `commit`, as it is stored; None if there is none."""
+        """Return the regular file at `path` in `commit`, as it is stored; None if there is none."""
         return self._cached_file(commit, path, limit_bytes)
 
     def _read_file(self, commit: Oid, path: str, limit_bytes: int) -> bytes | None:
@@ -237,14 +239,14 @@ class Repo:
         return self.git.output("cat-file", "blob", oid)
 
     def shallow_commits(self) -> set[str]:
-        """The commits at which this clone's history is cut off."""
+        """Return the commits at which this clone's history is cut off."""
         try:
             return set((self.common_dir / "shallow").read_text().split())
         except FileNotFoundError:
             return set()
 
     def is_ancestor(self, ancestor: Oid, descendant: Oid) -> bool | None:
-        """Whether `descendant` is or follows `ancestor`; None if missing history hides that."""
+        """Tell whether `descendant` is or follows `ancestor`; None if history is missing."""
         if ancestor == descendant:
             return True
         status = self.git.attempt("merge-base", "--is-ancestor", ancestor, descendant).returncode

@@ -25,7 +25,7 @@ class Setting(NamedTuple):
 
 
 def read(git: Git, *where: str) -> list[Setting]:
-    """In the order in which Git applies them."""
+    """List the settings, in the order in which Git applies them."""
     fields = git.fields("config", *where, "--list", "-z", "--show-scope", "--show-origin")
     found = []
     for scope, origin, item in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
@@ -80,7 +80,10 @@ def as_file(settings: Iterable[Setting]) -> bytes:
 
 
 def as_variables(settings: Sequence[tuple[str, str]]) -> dict[str, str]:
-    """To add to this process's environment. Unlike `-c`, they show in no list of processes."""
+    """Return variables that add these settings to the environment's.
+
+    Unlike `-c`, they show in no list of processes.
+    """
     first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
     variables = {"GIT_CONFIG_COUNT": str(first + len(settings))}
     for number, (key, value) in enumerate(settings, first):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from foundry_git.git.changes import PathChange
-from foundry_git.git.command import Git, failure, nul_list
+from foundry_git.git.command import Git, nul_list
 from foundry_git.git.repo import Repo
 
 #: Git matches each path that it is given against each tracked one, so more are slower than all.
@@ -16,17 +16,11 @@ MOST_PATHS = 200
 
 
 def is_small(repo: Repo, paths: Collection[object]) -> bool:
-    """In a partial clone none is: `read-tree` fetches what is missing in one go."""
+    """Tell whether these paths are quicker to write one by one.
+
+    In a partial clone they never are: `read-tree` fetches what is missing in one go.
+    """
     return len(paths) <= MOST_PATHS and not any(repo.common_dir.glob("objects/pack/*.promisor"))
-
-
-def stage(git: Git, changes: list[PathChange]) -> None:
-    """Change the index alone."""
-    if changes:
-        rows = nul_list([f"{one.new_mode:o} {one.new_oid}\t{one.path}" for one in changes])
-        done = git.attempt("update-index", "-z", "--index-info", stdin=rows)
-        if done.returncode or b"Ignoring path" in done.stderr:  # as one that is named .git
-            raise failure("update-index", done.stderr)
 
 
 def write(git: Git, changes: list[PathChange], also: Collection[str] = ()) -> None:

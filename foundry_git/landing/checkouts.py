@@ -18,7 +18,7 @@ from foundry_git.base import failpoints, files, locks
 from foundry_git.base.errors import CheckoutDirty, FoundryError, Hint, StoreIo
 from foundry_git.base.ids import Oid
 from foundry_git.git import ignored_files, small_move
-from foundry_git.git.changes import PathChange, changes_between, index_changes
+from foundry_git.git.changes import PathChange, changes_between, index_changes, stage
 from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.objects import GITLINK
 from foundry_git.git.repo import Repo
@@ -139,7 +139,7 @@ class _Checkout:
         if self._index.exists() and _is_plain(repo, self._users, self._dir, old, changes):
             self._copy_index()
             with suppress(StoreIo):  # `read-tree` says why
-                small_move.stage(self._git, changes)
+                stage(self._git, changes)
                 self._staged = changes
                 return
         self._start_draft()

@@ -59,13 +59,13 @@ class Expanded(NamedTuple):
 
 
 def as_written(keys: StepKeys) -> Step:
-    """With `{NAME}` still in it, and whatever its `when` and `matrix` say."""
+    """Return the step with `{NAME}` still in it, whatever its `when` and `matrix` say."""
     fields = keys.sealed()
     return KINDS[fields["kind"]](**fields)
 
 
 def may_be_for(runner: str, profile: file_keys.Profile, keys: StepKeys) -> bool:
-    """Whether some values would give the step that runner."""
+    """Tell whether some values would give the step that runner."""
     options = {name: param.choices for name, param in profile.params.items()} | {**_matrix(keys)}
     parts, ends = PLACEHOLDER.split(keys.runner), {0}  # text and names, in turns
     for number, part in enumerate(parts):
@@ -112,7 +112,7 @@ def check_templates(profile: file_keys.Profile, owner: Place) -> None:
 
 
 def is_fixed(profile: file_keys.Profile) -> bool:
-    """Whether its steps go into a plan as they are written."""
+    """Tell whether its steps go into a plan as they are written."""
     return not (profile.params or any(map(_matrix, profile.steps)))
 
 
@@ -142,7 +142,7 @@ def expand(profile: file_keys.Profile, values: Values, owner: Place) -> Expanded
 def expand_overlay(
     overlay: file_keys.Overlay, names: Mapping[str, list[str]], values: Values, owner: Place
 ) -> file_keys.Overlay:
-    """A change to a step goes to all that its matrix gave, and to none if it was left out."""
+    """Apply each change to all that its step's matrix gave, and to none if it was left out."""
     changes = {}
     for name, change in overlay.steps.items():
         if change.env is not None:
@@ -156,7 +156,7 @@ def expand_overlay(
 
 
 def likely_mistakes(profile: file_keys.Profile) -> Iterator[str]:
-    """Placeholders that stay as they are. Each could also be meant so, and is only a warning."""
+    """Yield a warning for each placeholder that stays as it is. It could also be meant so."""
     for keys in profile.steps:
         step, names = as_written(keys), (*profile.params, *_matrix(keys))
         for key, command in step.commands().items() if names else ():
@@ -190,7 +190,7 @@ def _instances(
 
 
 def _filled(step: object, values: Values, place: Place) -> dict[str, Any]:
-    """The fields that hold a placeholder, with the values in."""
+    """Return the fields that hold a placeholder, with the values in."""
     fields: dict[str, Any] = {}
     for name, field in _FIELDS.items():
         if PLACEHOLDER.search(text := getattr(step, name, "")):
@@ -210,7 +210,7 @@ def _env(env: Mapping[str, str], values: Values, place: Place) -> dict[str, str]
 
 
 def _text(text: str, values: Values, field: _Field, place: Place) -> str:
-    """One pass, so that a value is never expanded itself."""
+    """Fill in and check one text. It takes one pass, so that a value is never expanded itself."""
     used = [name for name in PLACEHOLDER.findall(text) if name in values]
     growth = sum(len(values[name]) for name in used)
     limits.check_size(str(place), growth, key_checks.COMMAND_BYTES, "use shorter values")
@@ -230,7 +230,7 @@ def _substituted(text: str, values: Values, field: _Field) -> str:
 
 
 def _check_placeholders(text: str, stand_ins: Values, field: _Field, place: Place) -> None:
-    known = {*stand_ins, *["run"] * (field.key == "branch")}
+    known = {*stand_ins, "run"} if field.key == "branch" else {*stand_ins}
     if name := next((name for name in PLACEHOLDER.findall(text) if name not in known), None):
         raise place.invalid(
             f"{quoted(text)} has an unknown placeholder",
@@ -241,7 +241,7 @@ def _check_placeholders(text: str, stand_ins: Values, field: _Field, place: Plac
 
 
 def _judges_of_a_change(steps: Sequence[Step], optional: set[str]) -> set[str]:
-    """The tests and checkpoints before landing, if any values give a plan that takes a change."""
+    """Name the tests and checkpoints before landing, if the profile can carry a change."""
     lands = [at for at, step in enumerate(steps) if isinstance(step, Land)]
     always_outside = (at for at, s in enumerate(steps) if s.acts_outside and s.name not in optional)
     may_land_first = bool(lands) and lands[0] <= next(always_outside, len(steps))
@@ -310,6 +310,6 @@ def _when(keys: StepKeys) -> dict[str, tuple[str, ...]]:
 
 
 def _implies(keys: StepKeys, other: StepKeys) -> bool:
-    """Whether `other` is in every plan that `keys` is in."""
+    """Tell whether `other` is in every plan that `keys` is in."""
     own = _when(keys)
     return all(name in own and {*own[name]} <= {*wanted} for name, wanted in _when(other).items())

@@ -38,7 +38,7 @@ MOST_PARAMS = 50
 
 
 def _each(noun: str) -> Meta:
-    """Errors inside an item say "step 'test'", not where it is in its list or table."""
+    """Make errors inside an item say "step 'test'", and not where it is in its list or table."""
     return Meta(extra={"noun": noun})
 
 

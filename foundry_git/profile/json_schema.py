@@ -10,7 +10,7 @@ _PINS = ["baselineRef", "baselineDigest"]
 
 
 def json_schema(kind: Literal["profiles", "overlay"]) -> dict[str, Any]:
-    """Keys, types and names. The rules between steps are beyond a schema."""
+    """Return a schema of keys, types and names. The rules between steps are beyond a schema."""
     shape = {"profiles": file_keys.Profiles, "overlay": file_keys.Overlay}[kind]
     # Draft 7, which TOML editors support best.
     _, definitions = msgspec.json.schema_components([shape], ref_template="#/definitions/{name}")
@@ -24,7 +24,7 @@ def json_schema(kind: Literal["profiles", "overlay"]) -> dict[str, Any]:
 
 
 def _for_toml(node: Any) -> Any:
-    """Without null, which TOML lacks, or anything that only Python or OpenAPI understands."""
+    """Drop null, which TOML lacks, and all that only Python or OpenAPI understands."""
     if isinstance(node, list | tuple):
         return [_for_toml(item) for item in node]
     if not isinstance(node, dict):

@@ -61,7 +61,10 @@ def adjust(steps: Sequence[Step], overlay: file_keys.Overlay, place: Place) -> l
 
 
 def _place_for_tests(steps: Sequence[Step]) -> int:
-    """After the tests that follow the last work step, and so before anything that is approved."""
+    """Find where added tests go.
+
+    That is after the tests that follow the last work step, and so before any approval.
+    """
     end = max((n for n, step in enumerate(steps, 1) if step.changes_candidate), default=0)
     while end < len(steps) and isinstance(steps[end], Test):
         end += 1

@@ -22,7 +22,7 @@ def check_overlay(overlay: OverlayFile) -> None:
 
 
 def pin(source: Source, overlay: OverlayFile, commit: Oid) -> bytes:
-    """The overlay as generation 1, pinned to the profiles at `commit`."""
+    """Return the overlay as generation 1, pinned to the profiles at `commit`."""
     check_overlay(overlay)
     digest = digest_of(committed_profiles(source, commit))
     keys = {"generation": 1, "baselineRef": commit, "baselineDigest": digest}
@@ -30,7 +30,7 @@ def pin(source: Source, overlay: OverlayFile, commit: Oid) -> bytes:
 
 
 def upgrade(source: Source, overlay: OverlayFile, commit: Oid) -> bytes:
-    """The overlay as generation 2, which must fit the profiles at `commit`."""
+    """Return the overlay as generation 2, which must fit the profiles at `commit`."""
     check_overlay(overlay)
     keys: dict[str, object] = {"generation": 2, "baselineRef": None, "baselineDigest": None}
     return _rewrite(source, overlay, commit, keys)

@@ -28,7 +28,7 @@ class Given(NamedTuple):
 
     @classmethod
     def of(cls, values: Mapping[str, str] | None) -> "Given":
-        """From a caller, who may have passed anything."""
+        """Take the values from a caller, who may have passed anything."""
         if not isinstance(values, Mapping | None):
             raise Usage("params is not a mapping", 'write it like params={"version": "2.1"}')
         return cls(values or {})
@@ -55,7 +55,7 @@ def check_variables(names: Iterable[str], place: Place) -> None:
 
 
 def misfit(param: Param, value: str) -> str | None:
-    """Why the parameter cannot have that value, if it cannot."""
+    """Say why the parameter cannot have that value, if it cannot."""
     if param.choices and value not in param.choices:
         return "is not one of its choices"
     if param.pattern is None:
@@ -66,7 +66,10 @@ def misfit(param: Param, value: str) -> str | None:
 
 
 def values_for(declared: Mapping[str, Param], given: Given, profile: str) -> dict[str, str]:
-    """A value for every parameter. One error names all that are missing, unknown or ill-formed."""
+    """Return a value for every parameter.
+
+    One error names all that are missing, unknown or ill-formed.
+    """
     problems, hints, values = [], [], {}
     unknown = [str(name) for name in given.values if name not in declared]
     for name in unknown[:5]:
@@ -107,23 +110,20 @@ def _problem(name: str, param: Param, value: object) -> str | None:
 
 
 def _how_to_give(name: str, param: Param) -> str:
-    facts = [param.description.strip().rstrip(".")] * bool(param.description.strip())
+    facts = [text.rstrip(".")] if (text := param.description.strip()) else []
     if param.choices:
         facts.append(f"one of {some_of(list(map(quoted, param.choices)), 20)}")
     elif param.pattern is not None:
         facts.append(f"it must match {param.pattern}")
-    about = f" ({'; '.join(facts)})" * bool(facts)
+    about = f" ({'; '.join(facts)})" if facts else ""
     return one_line(f"give --param {name}=VALUE{about}")
 
-
-# Matching values against a parameter's pattern, in bounded time.
-#
-# Python cannot stop a match in the same process, so a child does it. Another engine will not do:
-# a pattern must mean what it did when a run was sealed, or that run's commit stops verifying.
 
 #: Processor time, so that a busy machine gives the same answer.
 MATCH_CPU_S = 2
 _FEW_TRIES = 100_000
+# Python cannot stop a match in the same process, so a child does it. Another engine will not do:
+# a pattern must mean what it did when a run was sealed, or that run's commit stops verifying.
 _CHILD = f"""
 import json, re, signal, sys
 pattern, values = json.load(sys.stdin)

@@ -24,13 +24,16 @@ class Policy(NamedTuple):
     names_branches: bool = False
 
     def protects(self, branch: str | None, *, default: str | None) -> bool:
-        """A policy that names no branches covers the default one, whatever that is called."""
+        """Tell whether it covers a branch. One that names no branches covers the default one."""
         is_default = branch is not None and branch == default
         return branch in self.branches or (is_default and not self.names_branches)
 
 
 def read_policy(source: Source, commit: Oid | None) -> Policy:
-    """Only `[verify]` is checked, so that a mistake in a profile cannot block every push."""
+    """Read `[verify]`.
+
+    Nothing else is checked, so that a mistake in a profile cannot block every push.
+    """
     if commit is None:
         return Policy()
     table = _document(source, commit).get("verify", {})
@@ -39,7 +42,7 @@ def read_policy(source: Source, commit: Oid | None) -> Policy:
 
 
 def same_profile(source: Source, name: str, one: Oid, other: Oid) -> bool:
-    """Whether both commits hold the profile, with the same keys and values."""
+    """Tell whether both commits hold the profile, with the same keys and values."""
     table = _profile_table(source, name, one)
     return table is not None and table == _profile_table(source, name, other)
 

@@ -52,10 +52,10 @@ class Source(Protocol):
     """Committed files and history."""
 
     def read_file(self, commit: Oid, path: str, limit_bytes: int) -> bytes | None:
-        """None if there is no such regular file. NotFound if the commit is not here."""
+        """Return a regular file, or None. Raise `NotFound` if the commit is not here."""
 
     def is_ancestor(self, ancestor: Oid, descendant: Oid) -> bool | None:
-        """None if history is missing."""
+        """Tell whether `descendant` is or follows `ancestor`; None if history is missing."""
 
 
 class OverlayFile(NamedTuple):
@@ -80,7 +80,7 @@ def resolve(
     params: Given | None = None,
     defaults: StoredIsolation = _TODAY,
 ) -> Resolved:
-    """The plan at `base`. Without `profile`, the overlay's is used, or else "default"."""
+    """Return the plan at `base`. Without `profile`, the overlay's is used, or else "default"."""
     overlay_place = Place(overlay.name if overlay else "")
     changes = read_overlay(overlay.data, overlay_place) if overlay else file_keys.Overlay()
     name = _profile_name(profile, changes, overlay_place)
@@ -129,7 +129,7 @@ def resolve(
 
 
 def _check_guards(plan: Plan, place: Place) -> None:
-    """A guard that is asked for must not be left out in silence."""
+    """Refuse `network` and `hide` without a sandbox, where they would silently do nothing."""
     cut_off = (step for step in plan.steps_of(CommandStep) if not step.has_network())
     guards = [place.of_step(step.name).at("network") for step in cut_off]
     guards += [place.at("hide")] if plan.hide else []
@@ -202,12 +202,15 @@ def _pinned_profiles(
 
 
 def steps_of(profile: file_keys.Profile) -> list[Step]:
-    """As they are written: none is left out, and nothing in them is expanded."""
+    """List the steps as they are written: none is left out, and nothing is expanded."""
     return [as_written(keys) for keys in profile.steps]
 
 
 def read_profiles(data: bytes, place: Place) -> dict[str, file_keys.Profile | FoundryError]:
-    """Each profile, or what is wrong with it. A newer Foundry may have written one of them."""
+    """Return each profile, or what is wrong with it.
+
+    A newer Foundry may have written one of them.
+    """
     document = parse(data, place)
     tables = document.pop("profiles") if isinstance(document.get("profiles"), dict) else {}
     read(file_keys.Profiles, document, place)
@@ -225,7 +228,7 @@ def read_profiles(data: bytes, place: Place) -> dict[str, file_keys.Profile | Fo
 
 
 def committed_profile(source: Source, name: str, commit: Oid) -> file_keys.Profile | None:
-    """None if the commit has no such profile, or it has a mistake."""
+    """Return a profile; None if the commit has no such profile, or it has a mistake."""
     try:
         found = read_profiles(committed_profiles(source, commit), Place("")).get(name)
     except UNRESOLVED:
@@ -273,7 +276,7 @@ def _check_prompt(source: Source, base: Oid, path: str, step_place: Place) -> No
 
 
 def resolve_again(source: Source, plan: Plan, base: Oid, overlay: bytes | None) -> Plan:
-    """What sealing the same story, profile and parameters at `base` would give."""
+    """Return what sealing the same story, profile and parameters at `base` would give."""
     return resolve(
         source,
         story_digest=plan.story_digest,

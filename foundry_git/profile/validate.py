@@ -66,7 +66,7 @@ def _info(shape: Any) -> Any:
 
 
 def read(shape: type[S], raw: object, place: Place) -> S:
-    """`raw` as a `shape`, with every value checked."""
+    """Convert `raw` to a `shape`, and check every value."""
     generation = raw.get("generation") if isinstance(raw, dict) and not place.key else None
     # First, since a newer format's keys would otherwise be reported as mistakes.
     if type(generation) is int and generation > GENERATION:
@@ -183,7 +183,7 @@ def _keys(info: Any) -> list[str]:
 
 
 def _step_keys() -> dict[str, list[str]]:
-    """Every key of a step, with the kinds that take it."""
+    """Return every key of a step, with the kinds that take it."""
     kinds: dict[str, list[str]] = {}
     for option in _info(file_keys.AnyStepKeys).types:
         for key in _keys(option):

@@ -229,7 +229,7 @@ def github_workflow(
 
 
 def repository_secret(name: str) -> str | None:
-    """What to call the secret for a step's variable. None for the token that every job is given.
+    """Name the secret for a step's variable; None for the token that every job is given.
 
     GitHub refuses a secret whose name starts with GITHUB_, in any case.
     """

@@ -72,18 +72,18 @@ def hook_managers(root: Path) -> list[Manager]:
 
 
 def has_message_hook(hooks: Path) -> bool:
-    """Whether Git would run one from that folder."""
+    """Tell whether Git would run a commit message hook from that folder."""
     if hooks.parts[-2:] == (".husky", "_"):  # it has a stub for every hook, in use or not
         return any(os.path.isfile(hooks.parent / hook) for hook in MESSAGE_HOOKS)
     return any(os.access(hooks / hook, os.X_OK) for hook in MESSAGE_HOOKS)
 
 
 def _settings(path: Path) -> str | None:
-    """A file's text, less its comments."""
+    """Return a file's text, less its comments."""
     text = read_other(path)
     return text and re.sub(r"(?m)(^|[ \t])(#|//).*", "", text)
 
 
 def _has_key(config: str, *keys: str) -> bool:
-    """By sight, in YAML, TOML or JSON."""
+    """Tell by sight whether YAML, TOML or JSON has one of the keys."""
     return bool(re.search(rf"""(?m)(^|["'\[])({"|".join(keys)})["']? *[:.=\]]""", config))

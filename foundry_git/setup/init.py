@@ -97,12 +97,12 @@ def _workflow(repo: Repo, root: Path, profile: bytes, notes: list[str]) -> str:
 
 
 def _queues_in_ci(step: Step) -> bool:
-    """A pull request is the forge's to queue."""
+    """Tell whether CI's queue lands this step. A pull request is the forge's to queue."""
     return isinstance(step, Land) and step.runner == _CI_RUNNER and not step.owns_branch
 
 
 def _write_new(root: Path, texts: dict[str, str]) -> None:
-    """All of the files or none, so that the same call can be made again."""
+    """Write all of the files or none, so that the same call can be made again."""
     written = []
     try:
         for name, text in texts.items():

@@ -57,7 +57,7 @@ class Project(NamedTuple):
 
 
 def recognise(root: Path, test: str | None) -> Project:
-    """The project in `root`. `test` is the user's own command, if there is one."""
+    """Recognise the project in `root`. `test` is the user's own command, if there is one."""
     project = _recognise(root, test or "")
     if project.setup_files and (name := _builds_on_install(root)):
         note = f"for warm starts, list in setupFiles all that an install reads; {name} builds"
@@ -72,7 +72,10 @@ def recognise(root: Path, test: str | None) -> Project:
 
 
 def _recognise(root: Path, test: str) -> Project:
-    """A project that shows how it is tested comes before one that only shows its language."""
+    """Choose a type.
+
+    One that shows how it is tested comes before one that only shows its language.
+    """
     python = {name: text for name in _PYTHON_FILES if (text := read_other(root / name)) is not None}
     package = read_other(root / "package.json")
     makefiles = (read_other(root / name) or "" for name in ("GNUmakefile", "makefile", "Makefile"))
@@ -100,7 +103,7 @@ def _recognise(root: Path, test: str) -> Project:
 
 
 def _builds_on_install(root: Path) -> str | None:
-    """The file which shows that an install may put something made from any file in a kept path."""
+    """Name a file which shows that an install builds, and so may read any file."""
     manifests = [root / "package.json", *_workspace_manifests(root)]
     signs = dict.fromkeys(manifests, r'"(pre|post)?install"\s*:')
     signs[root / "pyproject.toml"] = r"build-backend\s*=\s*.(maturin|scikit_build|mesonpy)"
@@ -119,7 +122,7 @@ def _workspace_manifests(root: Path) -> list[Path]:
 
 
 def _python_sources(root: Path) -> list[str]:
-    """Where the code is, as shell words: for the package in `root`, or else those one below."""
+    """List the source folders as shell words: of the package in `root`, or of those one below."""
     packages = [root] if _has(root, *_PACKAGE_FILES) else sorted(root.glob("[!.]*/"))
     words = []
     for package in packages:
@@ -137,7 +140,7 @@ def _has(root: Path, *names: str) -> bool:
 
 
 def read_other(path: Path) -> str | None:
-    """A file's text. These are other tools' files, so one that cannot be read is only no help."""
+    """Read another tool's file; None if there is none. One that cannot be read counts as empty."""
     try:
         if not path.is_file():
             return None
@@ -178,7 +181,7 @@ def _table(value: Any, *keys: str) -> Table:
 
 
 def _for_tests(lists: Table) -> str | None:
-    """The extra or dependency group that the tests need."""
+    """Return the extra or dependency group that the tests need."""
     usual = [name for name in _TEST_NAMES if name in lists]
     with_pytest = [name for name in (*usual, *lists) if "pytest" in str(lists[name])]
     return next(iter(with_pytest or usual), None)
@@ -221,7 +224,10 @@ def _other_lists(root: Path, files: dict[str, str], tools: Table) -> list[str]:
 
 
 def _may_track_egg_info(root: Path) -> bool:
-    """An install rewrites it. A committed source release has one."""
+    """Tell whether an `.egg-info` may be committed, as in a source release.
+
+    An install rewrites it.
+    """
     found = [*root.glob("*.egg-info"), *root.glob("src/*.egg-info")]
     return bool(found) and ".egg" not in (read_other(root / ".gitignore") or "")
 
@@ -276,7 +282,10 @@ def _pip(files: dict[str, str], pyproject: Table, extra: str | None, group: str 
 
 
 def _requirements(files: dict[str, str]) -> list[str]:
-    """Those that the tests need. A `dev` file adds linters and documentation tools, and minutes."""
+    """Choose the files that the tests need.
+
+    A `dev` file adds linters and documentation tools, and minutes.
+    """
     found = [name for name in _REQUIREMENTS if name in files]
     for_tests = [name for name in found if "dev" not in name]
     return for_tests if any("pytest" in files[n] for n in for_tests if "test" in n) else found

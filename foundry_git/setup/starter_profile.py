@@ -30,7 +30,7 @@ def starter_profile(
     hooks: Path | None = None,
     has_hook_in_config: bool = False,
 ) -> Starter:
-    """A profile for the project in `root`. Nothing is written, and no program is started."""
+    """Return a profile for the project in `root`. Nothing is written, and no program is started."""
     if test is not None:
         encode(test, "--test")
         key_checks.command(test, Place("--test"))
@@ -55,7 +55,8 @@ def starter_profile(
         project = project._replace(setup="\n".join(filter(None, lines)))
 
     writable = [*(AGENTS[agent].writable if agent else ()), *project.writable]
-    writable += ["~/.cache/pre-commit"] * any(name == "pre-commit" for name, *_ in managers)
+    if any(manager.name == "pre-commit" for manager in managers):
+        writable.append("~/.cache/pre-commit")
     text = _header(project, writable)
     text += _step("implement", "work", "Reads the story, and any feedback, on stdin.")
     text += _run(AGENTS[agent].run if agent else _placeholder(text, "your coding agent", notes))
@@ -131,7 +132,7 @@ def _placeholder(text_before: str, what: str, notes: list[str]) -> str:
 
 
 def _string(text: str) -> str:
-    """`text` as a TOML string, in a form that is easy to read where one is exact."""
+    """Write `text` as a TOML string, in a form that is easy to read where one is exact."""
     if printable(text) == text and "'''" not in text:
         if "\n" in text:
             return f"'''\n{text}'''"

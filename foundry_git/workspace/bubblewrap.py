@@ -31,7 +31,7 @@ class Mount(NamedTuple):
 
 
 def command(mounts: Mapping[Path, Mount], cwd: Path, *, has_network: bool) -> list[str]:
-    """The words to put before a command. Of two mounts, the deeper one holds."""
+    """Return the words to put before a command. Of two mounts, the deeper one holds."""
     words, last = [program(), *_ALWAYS, *(() if has_network else ("--unshare-net",))], []
     for path in sorted(mounts, key=lambda path: len(path.parts)):
         how, source = mounts[path]
@@ -39,7 +39,8 @@ def command(mounts: Mapping[Path, Mount], cwd: Path, *, has_network: bool) -> li
             words += ["--bind" if how == "write" else "--ro-bind", str(source or path), str(path)]
         elif path.is_dir():
             words += ["--tmpfs", str(path)]
-            last += ["--remount-ro", str(path)] * (how == "hide")
+            if how == "hide":
+                last += ["--remount-ro", str(path)]
         else:
             words += ["--ro-bind", os.devnull, str(path)]
     return [*words, *last, "--chdir", str(cwd), "--"]
@@ -47,7 +48,7 @@ def command(mounts: Mapping[Path, Mount], cwd: Path, *, has_network: bool) -> li
 
 @cache
 def program() -> str:
-    """Where bubblewrap is. Raises unless it can make a sandbox here."""
+    """Return the path of bubblewrap. Raise unless it can make a sandbox here."""
     if sys.platform != "linux":
         raise SandboxUnavailable("a sandbox needs Linux", f"resume the run on Linux, {_WITHOUT}")
     if not (found := shutil.which("bwrap")):
@@ -71,7 +72,7 @@ def unavailable(said: str, mend: str) -> SandboxUnavailable:
 
 
 def unix_sockets() -> list[Path]:
-    """Those that have a name in a folder. A read-only mount does not stop a connection to one."""
+    """List the sockets that have a path. A read-only mount does not stop a connection to one."""
     with suppress(OSError):
         rows = os.fsdecode(Path("/proc/net/unix").read_bytes()).split("\n")
         names = {"/" + row.partition(" /")[2] for row in rows if " /" in row}

@@ -28,7 +28,7 @@ class EditCheckout:
 
     @classmethod
     def at(cls, repo: Repo, path: Path) -> "EditCheckout | None":
-        """The checkout in that folder, moved or not, if `create` made it in this repository."""
+        """Return the checkout in that folder, moved or not, if `create` made it for `repo`."""
         if not (path / ".git").is_file():
             return None
         done = Git(path).attempt("rev-parse", "--absolute-git-dir")
@@ -40,7 +40,10 @@ class EditCheckout:
         return cls(repo, path, admin) if is_ours and (admin / _RECORD).is_file() else None
 
     def create(self, run: str, commit: Oid, files_of: Oid) -> None:
-        """The folder must be new or empty, or be what a kill left of this same call."""
+        """Make the checkout.
+
+        Its folder must be new or empty, or be what a kill left of this same call.
+        """
         names = os.listdir(self.path) if self.path.is_dir() else []
         # Without a record, nobody has been told of the folder. If Git has forgotten it, they were.
         if self._worktree.is_intact() or (self._worktree.is_linked() and names == [".git"]):
@@ -69,7 +72,7 @@ class EditCheckout:
         return run, Oid(commit)
 
     def snapshot(self) -> Oid:
-        """The tree of its files, committed or not, less the ignored ones."""
+        """Write the tree of its files, committed or not, less the ignored ones."""
         known = self._repo.objects.commit(self.record[1]).tree
         try:
             tree = self._worktree.snapshot(known, leave_out=(), keep=())
@@ -89,7 +92,10 @@ class EditCheckout:
         return Oid(found.decode().strip()) if found else None
 
     def taken(self, edit: Oid) -> None:
-        """Later edits are made on `edit`. A branch that the person is on stays where it is."""
+        """Note that later edits are made on `edit`.
+
+        A branch that the person is on stays where it is.
+        """
         if self._worktree.head.detached_at():
             self._set_head(edit)
         self._remember(self.record[0], edit)

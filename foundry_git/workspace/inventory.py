@@ -78,7 +78,7 @@ class Inventory:
         return [*map(os.fsdecode, self._record.gitlinks)]
 
     def changes(self, git: Git) -> Changes:
-        """Raises `OSError` if a folder cannot be read."""
+        """Find all that has changed. Raise `OSError` if a folder cannot be read."""
         touched, strays = self.changes_without_git()
         if self.commit:
             # Git reads every file that is as young as the index. Those were compared just now.
@@ -89,7 +89,7 @@ class Inventory:
         return Changes(touched, strays)
 
     def changes_without_git(self) -> Changes:
-        """All the strays, and those touched paths that Git could miss."""
+        """Find all the strays, and those touched paths that Git could miss."""
         found = Changes(set(), set())
         for path, known, _ in self._unsettled():
             tracked, folders = set(known.files.split(b"\0")), set(known.folders)
@@ -119,7 +119,7 @@ class Inventory:
             shutil.copyfile(self._index, self._admin / "index")
 
     def take(self, commit: Oid, shape: str, untracked: list[str], gitlinks: list[str]) -> None:
-        """Now that the folder holds `commit`, and besides only those paths."""
+        """Record the folder, which now holds `commit` and besides only the `untracked` paths."""
         os.utime(self._top)  # the time by this disk's own clock
         taken_ns, folders = self._top.stat().st_ctime_ns, {}
         strays = {os.fsencode(path.removesuffix("/")) for path in untracked + gitlinks}
@@ -163,7 +163,7 @@ class Inventory:
                 yield os.fsencode(entry.name), entry
 
     def _unsettled(self) -> Iterator[tuple[bytes, _Folder, os.stat_result]]:
-        """The tracked folders that have to be listed, each before those in it."""
+        """Yield the tracked folders that have to be listed, each before those in it."""
         waiting = [b""]
         while waiting:
             path = waiting.pop()
@@ -178,12 +178,12 @@ class Inventory:
                 waiting += [path + name + b"/" for name in known.folders]
 
     def _is_settled(self, known: _Folder, found: os.stat_result) -> bool:
-        """Whether it holds just the tracked names, and Git will see any change to those files."""
+        """Tell whether a folder holds only its tracked files, and Git will see any edit to them."""
         is_same = (known.inode, known.changed_ns) == (found.st_ino, found.st_ctime_ns)
         is_old = known.newest_ns // _SECOND_NS < self._record.taken_ns // _SECOND_NS
         return is_same and is_old and not known.has_strays
 
 
 def is_special(entry: os.DirEntry[str] | Path) -> bool:
-    """A socket, pipe or device. Git neither tracks nor cleans one."""
+    """Tell whether it is a socket, pipe or device. Git neither tracks nor cleans one."""
     return not (entry.is_symlink() or entry.is_file() or entry.is_dir())

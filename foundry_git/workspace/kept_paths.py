@@ -77,7 +77,7 @@ class KeptPaths:
         return f"secret-{kind}" if self._has_secrets else kind
 
     def worth(self, admin: Path) -> int:
-        """A guess, for choosing among workspaces: 2 if its paths will serve, 1 if they may.
+        """Rate a workspace for this step: 2 if its paths will serve, 1 if they may.
 
         -1 if this step would remove paths that can serve another variant, or that can serve later
         tests once their run has landed.
@@ -137,7 +137,7 @@ class KeptPaths:
         return is_for_this_run and record.recipe == self._recipe
 
     def _is_trusted(self, user: _User) -> bool:
-        """It is this very candidate, or one that a person approved, or one that landed."""
+        """Tell whether it is this very candidate, or one that was approved, or one that landed."""
         is_work, state = self._step.changes_candidate, self._state
         if user.run == self._user.run:
             return is_work or user == self._user or user.tree in _approved_trees(state)
@@ -190,7 +190,10 @@ def _approved_trees(state: State) -> list[Oid]:
 
 
 def _remove(worktree: Worktree, path: str) -> None:
-    """What cannot be removed goes beside the workspace, since no test may see it."""
+    """Remove a kept path.
+
+    What cannot be removed goes beside the workspace, since no test may see it.
+    """
     if left := files.discard(worktree.path / path):
         left.rename(files.unused(worktree.beside("").with_name(left.name)))
 

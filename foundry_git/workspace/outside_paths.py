@@ -15,7 +15,10 @@ _NAME = r"[\w.@+-]*[\w@+-]"
 
 
 def explanations(repo: Repo, workspace: Workspace, text: str, is_sandboxed: bool) -> Iterator[str]:
-    """`text` is the command, and the end of its output."""
+    """Yield likely reasons why a command failed.
+
+    `text` is the command, and the end of its output.
+    """
     if not (repo.checkout and workspace.path.is_dir()):
         return
     names = set(re.findall(rf"(?<![\w./])(?:\.\./)+{_NAME}", text))
@@ -39,7 +42,7 @@ def explanations(repo: Repo, workspace: Workspace, text: str, is_sandboxed: bool
 
 
 def _link_ends(workspace: Workspace) -> Iterator[str]:
-    """The first name outside the workspace to which each tracked link leads."""
+    """Yield the first name outside the workspace to which each tracked link leads."""
     for row in workspace.worktree.git.fields("ls-files", "-z", "--stage"):
         name = row.partition("\t")[2]
         if row.startswith("120000") and os.path.islink(link := workspace.path / name):

@@ -10,7 +10,10 @@ from foundry_git.base import files
 
 
 def remove(top: Path, *, named: Collection[str] = (), but_in: Collection[str] = ()) -> None:
-    """All below `top`, or only the `named`. `but_in` names folders of `top` to pass over."""
+    """Remove the pipes below `top`: all, or only the `named`.
+
+    `but_in` names folders of `top` to pass over.
+    """
     waiting = [str(top)]
     while waiting:
         with suppress(OSError), os.scandir(waiting.pop()) as entries:

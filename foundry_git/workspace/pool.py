@@ -158,7 +158,7 @@ class Pool:
         return slots_in(self.root, role)
 
     def take(self, role: str, run_id: str, worth: Callable[[Slot], int]) -> tuple[Slot, int]:
-        """The free slot that is worth most to the run, and its lock. A new one is worth 0."""
+        """Lock and return the free slot that is worth most to the run. A new one is worth 0."""
         known = {slot: worth(slot) for slot in self.slots(role)}
 
         def rank(slot: Slot) -> tuple[bool, int, bool, bool]:
@@ -175,7 +175,10 @@ class Pool:
         return next((slot, lock) for slot, lock in locked if lock is not None)
 
     def try_lock(self, slot: Slot, run_id: str | None) -> int | None:
-        """None if a controller has it, or if one was killed there and its run still needs it."""
+        """Lock a slot.
+
+        Return None if a controller has it, or if one was killed there and its run still needs it.
+        """
         if (lock := locks.try_lock(slot.lock_file)) is None:
             return None
         last = slot.last_run()

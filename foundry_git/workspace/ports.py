@@ -8,7 +8,7 @@ _FIRST, _BLOCKS = 20_000, 1_100  # below the ports that a kernel hands out by it
 
 
 def reserve(wish: int) -> tuple[int, socket.socket] | None:
-    """The first port of a free block, and the socket that holds it until it is closed.
+    """Return the first port of a free block, and a socket that holds the block until closed.
 
     That socket is bound to the port after the block, and never listens. The same `wish` gives the
     same block if it is free. None if no socket can be bound here.

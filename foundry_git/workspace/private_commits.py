@@ -2,17 +2,15 @@
 
 import os
 import re
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from foundry_git.base import files
 from foundry_git.base.errors import StoreIo
 from foundry_git.base.ids import Oid
-from foundry_git.git.command import Git, failure, git_environment
+from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
 
 _MOST_BYTES = 64 * files.CHUNK_BYTES
@@ -61,19 +59,14 @@ def bring_home(repo: Repo, own: Path, commits: Sequence[Oid]) -> None:
     both = borrowing(repo.git, own)
     flags = ("--objects", "--no-object-names", "--missing=allow-promisor")
     listed = both.output("rev-list", *flags, *commits, "--not", *_USERS_OWN, "--")
-    with tempfile.TemporaryFile(dir=repo.home) as pack:
-        _run(both, ("pack-objects", "-q", "--stdout"), input=listed, stdout=pack)
+    with tempfile.TemporaryFile() as names, tempfile.TemporaryFile(dir=repo.home) as pack:
+        names.write(listed)
+        names.seek(0)
+        both.with_files("pack-objects", "-q", "--stdout", stdin=names, stdout=pack)
         pack.seek(0)
-        _run(repo.git, ("unpack-objects", "-q", "--strict"), stdin=pack)
+        repo.git.with_files("unpack-objects", "-q", "--strict", stdin=pack)
     # An object that was stored under a false name is now missing.
     repo.git.output("rev-list", "--quiet", *flags, *commits, "--not", *_USERS_OWN, "--")
-
-
-def _run(git: Git, args: Sequence[str], **streams: Any) -> None:
-    env = git_environment() | dict(git.env)
-    done = subprocess.run(git.argv(args), cwd=git.cwd, env=env, stderr=subprocess.PIPE, **streams)
-    if done.returncode:
-        raise failure(args[0], done.stderr)
 
 
 def borrowing(git: Git, own: Path) -> Git:

@@ -17,9 +17,9 @@ from foundry_git.base.ids import Oid
 from foundry_git.git.command import Git, nul_list, said
 from foundry_git.git.repo import Repo
 from foundry_git.workspace import (
+    disarm,
     index,
     private_commits,
-    private_repository,
     submodules,
 )
 from foundry_git.workspace.private_repository import Template
@@ -150,7 +150,7 @@ class PrivateWorktree(Worktree):
         self._open_up()
         if self.is_intact() and self.gitlinks():
             allowed = self._template.with_credentials
-            private_repository.disarm_all(self.git, self.path, with_credentials=allowed)
+            disarm.submodules(self.git, self.path, with_credentials=allowed)
 
     def _take_back_index(self) -> None:
         if not self.path.is_dir():

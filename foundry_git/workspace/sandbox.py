@@ -73,7 +73,10 @@ _CREDENTIAL_VARIABLE = re.compile(
 
 
 def mounts_for(run: Workspaces, plan: Plan, workspace: Workspace) -> dict[Path, Mount]:
-    """Of two wishes for the very same path, the later one here holds."""
+    """Decide how each path is mounted.
+
+    Of two rules for the very same path, the later one here holds.
+    """
     repo, temporary = run.repo, Path(tempfile.mkdtemp(prefix="tmp-", dir=workspace.scratch))
     mounts = dict.fromkeys(_found(_TEMPORARY), Mount("scratch"))
     mounts[Path("/tmp").resolve()] = Mount("write", temporary)
@@ -139,7 +142,7 @@ def environment_for(run: Workspaces, env: Mapping[str, str], own: set[str]) -> d
 
 
 def _found(names: Iterable[Path | str]) -> list[Path]:
-    """Those that exist, without their links, on which nothing can be mounted."""
+    """Resolve the paths that exist. Nothing can be mounted on a link."""
     paths = (os.path.expanduser(name) for name in names)
     return [Path(path).resolve() for path in paths if os.path.isabs(path) and os.path.exists(path)]
 
@@ -151,7 +154,7 @@ def _holding(mounts: dict[Path, Mount], path: Path) -> Mount | None:
 
 
 def _made(name: str) -> Path:
-    """A missing path is made as a folder, unless it is named like a file."""
+    """Make a missing path as a folder, unless it is named like a file."""
     path = Path(os.path.expanduser(name))
     is_a_file = path.suffix or path.name in _FILES_WITHOUT_SUFFIX
     if not (is_a_file or os.path.lexists(path)):
@@ -166,7 +169,7 @@ def _made(name: str) -> Path:
 
 
 def _needed_to_run() -> Iterator[Path | str]:
-    """What stays readable, even if it is in a temporary folder."""
+    """Yield what stays readable, even if it is in a temporary folder."""
     yield from ("~", "/etc/resolv.conf", "/run/current-system")
     yield os.environ.get("GIT_CONFIG_GLOBAL", "")
     for folder in map(Path, os.get_exec_path()):
@@ -191,7 +194,7 @@ def _borrowed_objects(repo: Repo) -> Iterator[Path]:
 def _cleaned_settings(
     run: Workspaces, workspace: Workspace, mounts: dict[Path, Mount]
 ) -> dict[Path, Mount]:
-    """A copy without credentials, for each of Git's config files that holds any."""
+    """Mount a copy without credentials over each of Git's config files that holds any."""
     origins = (s.origin for s in run.template.settings if settings.is_credential(s.key, s.value))
     cleaned = {}
     for number, path in enumerate(sorted(set(_found(filter(None, origins))))):
@@ -204,7 +207,10 @@ def _cleaned_settings(
 
 
 def _cleaned_npm_settings(workspace: Workspace, mounts: dict[Path, Mount]) -> dict[Path, Mount]:
-    """A copy without credentials. Hiding the file would send installs to another registry."""
+    """Mount a copy of `.npmrc` without credentials.
+
+    Hiding the file would send installs to another registry.
+    """
     cleaned = {}
     for path in _found([os.environ.get("NPM_CONFIG_USERCONFIG") or "~/.npmrc"]):
         if (holding := _holding(mounts, path)) is None or holding.how == "read":

@@ -12,7 +12,7 @@ from foundry_git.base.ids import Oid, short
 from foundry_git.git.bulk import Move, delete_refs, move_refs
 from foundry_git.git.repo import Repo
 from foundry_git.runs.local_data import SavedKind, saved_refs
-from foundry_git.workspace import private_repository
+from foundry_git.workspace import disarm
 
 
 def save_commits(repo: Repo, kind: SavedKind, run_id: str, commits: list[Oid]) -> list[str]:
@@ -71,7 +71,7 @@ def _refs(repo: Repo, kind: SavedKind, run_ids: Collection[str]) -> dict[str, Oi
 
 
 def _make_parents(top: Path, name: str, made: set[str]) -> None:
-    """`Path.mkdir` recurses, which a path that is deep enough would not survive."""
+    """Make the folders above `name`. `Path.mkdir` recurses, and so fails for a very deep path."""
     missing = []
     while (name := os.path.dirname(name)) not in made:
         missing.append(name)
@@ -94,9 +94,12 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _disarm(checkout: Path) -> None:
-    """A step can name programs in a repository's config and hooks, and a person will look there."""
+    """Remove the programs that a step named in a repository's config and hooks.
+
+    A person will run Git there.
+    """
     for name in ("objects", "refs"):  # empty folders were not copied, and Git needs these
         with suppress(FileExistsError):
             (checkout / ".git" / name).mkdir()
-    private_repository.disarm(checkout, checkout, with_credentials=False)
+    disarm.repository(checkout, checkout, with_credentials=False)
     files.remove_tree(checkout / ".git/hooks")

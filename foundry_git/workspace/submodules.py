@@ -15,9 +15,13 @@ from foundry_git.git.objects import GITLINK
 from foundry_git.workspace import index
 from foundry_git.workspace.worktree_head import linked_admin
 
+_GITLINK = re.compile(rb"\x00160000 (\w+) 0\t([^\0]+)")
+# The reflog entries of commands that bring commits from elsewhere, or only move among them.
+_MAKES_NO_COMMIT = re.compile(r"(clone|fetch|checkout|reset|branch)\b|.*: [Ff]ast-forward$|$")
+
 
 def declared(git: Git) -> dict[str, str]:
-    """The name of each submodule in `.gitmodules`, by path."""
+    """Return the name of each submodule in `.gitmodules`, by path."""
     if not (git.cwd / ".gitmodules").is_file():
         return {}
     paths = _settings(git, "-f", ".gitmodules")
@@ -82,7 +86,7 @@ def _update(git: Git, path: str, name: str, source: str | None) -> None:
 
 
 def _settings(git: Git, *where: str) -> dict[str, str]:
-    """The `submodule.*` settings, without that prefix."""
+    """Return the `submodule.*` settings, without that prefix."""
     done = git.attempt("config", *where, "-z", "--get-regexp", r"^submodule\.")
     # A candidate may have broken its `.gitmodules`, which then declares nothing.
     if done.returncode not in (0, 1) and not (where and b"bad config line" in done.stderr):
@@ -101,13 +105,8 @@ def _holds(clone: Path, commit: str) -> bool:
     return clone.is_dir() and not _in(clone).attempt("cat-file", "-e", commit).returncode
 
 
-_GITLINK = re.compile(rb"\x00160000 (\w+) 0\t([^\0]+)")
-# The reflog entries of commands that bring commits from elsewhere, or only move among them.
-_MAKES_NO_COMMIT = re.compile(r"(clone|fetch|checkout|reset|branch)\b|.*: [Ff]ast-forward$|$")
-
-
 def unrecordable(git: Git, unbound: Git, old: Oid, new: Oid) -> str | None:
-    """Why the snapshot `new` would lose work that was done in a repository inside this one."""
+    """Say why the snapshot `new` would lose work in a repository inside this one, if it would."""
     known = declared(git)
     for change in changes_between(git, old, new):
         path, commit = change.path, change.new_oid
@@ -164,7 +163,7 @@ def _left_inside(git: Git, unbound: Git, above: str) -> str | None:
 
 
 def _made_here(git: Git) -> set[str]:
-    """The commits that were made in this clone and still have a name, but on no remote branch."""
+    """Find the commits that were made in this clone, still have a name, and are not pushed."""
     if not (unpushed := set(git.text("rev-list", "--all", "--not", "--remotes").split())):
         return set()
     entries = git.text("log", "--walk-reflogs", "--all", "--no-show-signature", "--format=%H %gs")

@@ -167,7 +167,10 @@ def _was_deleted(top: Path, path: str, since_ns: int) -> bool:
 
 
 def _is_small_and_still(top: Path, since_ns: int) -> bool:
-    """Whether nothing in it has changed. Up to a size, that is quicker to see than to ask Git."""
+    """Tell whether nothing in it has changed.
+
+    Up to a size, that is quicker to see than to ask Git.
+    """
     waiting, entries_left = [str(top)], _SMALL_ENTRIES
     with suppress(OSError):
         while waiting:

@@ -27,7 +27,7 @@ from foundry_git.workspace.worktree import Worktree
 _COARSEST_CLOCK_S = 2.5
 
 
-class _Attempt(msgspec.Struct, frozen=True):
+class _AttemptMark(msgspec.Struct, frozen=True):
     name: str = "attempt"
     start: str = ""
     keep: tuple[str, ...] = ()
@@ -102,12 +102,12 @@ class Workspace:
         self.worktree.check_out(commit, keep=keep)
 
     def begin_attempt(self, name: str) -> None:
-        """From here until `end_attempt`, the folder holds work that nothing has recorded."""
+        """Note that until `end_attempt`, the folder holds work that nothing has recorded."""
         self.ready_at = self._ignored = None
         mark = self._slot.attempt_mark
         if mark.exists():  # the command is run again, on its own files
             return
-        mark.write_bytes(msgspec.json.encode(_Attempt(name, self._commit, self._keep)))
+        mark.write_bytes(msgspec.json.encode(_AttemptMark(name, self._commit, self._keep)))
         # The clock of files moves in ticks, and all that the step writes must be younger.
         for _ in locks.retry_for(_COARSEST_CLOCK_S):
             self._stop_watching()
@@ -234,10 +234,10 @@ class Workspace:
             self._reporter.warning(f"{names} in {top} cannot be saved: {why}")
         return folder
 
-    def _attempt(self) -> _Attempt:
+    def _attempt(self) -> _AttemptMark:
         with suppress(msgspec.MsgspecError):  # a power cut may have emptied it
-            return msgspec.json.decode(self._slot.attempt_mark.read_bytes(), type=_Attempt)
-        return _Attempt()
+            return msgspec.json.decode(self._slot.attempt_mark.read_bytes(), type=_AttemptMark)
+        return _AttemptMark()
 
     def _watch(self) -> None:
         """Note the moment, by the mark's own time. Whatever changes after it is a person's."""

@@ -184,13 +184,12 @@ def remove_finished(runs: Runs, run_ids: Collection[str], reporter: Reporter) ->
     saved_work.remove(runs.repo, SAVED_KIND, run_ids)
 
 
-# Finding the workspaces that a repository made before it was moved.
-#
-# Git's records of them moved along. A copy has those records too, so a note beside each workspace
-# says which Git folder made it, in a way that a rename keeps and a copy does not.
-
-
 def claim(repo: Repo, slot: Slot) -> None:
+    """Note which Git folder made the workspace, so that it is found after the repository moves.
+
+    A copy of the repository has Git's records of it too. The note names the folder in a way that a
+    rename keeps and a copy does not.
+    """
     with suppress(OSError):  # without it, the workspace is not found after a move
         slot.owner_file.write_text(json.dumps([str(repo.common_dir), _identity(repo)]))
 

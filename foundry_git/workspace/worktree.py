@@ -15,13 +15,13 @@ from foundry_git.base import files, permissions
 from foundry_git.base.errors import Integrity, StoreIo
 from foundry_git.base.ids import Oid
 from foundry_git.git import hooks, small_move
-from foundry_git.git.changes import PathChange, changes_between
+from foundry_git.git.changes import PathChange, changes_between, stage
 from foundry_git.git.command import Git, failure
 from foundry_git.git.objects import GITLINK, TREE, Entry
 from foundry_git.git.repo import Repo
 from foundry_git.workspace import (
+    disarm,
     index,
-    private_repository,
     submodules,
     worktree_settings,
 )
@@ -151,7 +151,7 @@ class Worktree(ABC):
         if changes is None or not strays <= set(keep):
             self._clean(keep)  # first, since a stray .gitattributes would shape the files
         if changes is not None and small_move.is_small(self._repo, [*changes, *missing]):
-            small_move.stage(self.git, changes)
+            stage(self.git, changes)
             small_move.write(self.git, changes, missing)
         else:
             self.git.output("read-tree", "--reset", "-u", commit)
@@ -254,7 +254,7 @@ class Worktree(ABC):
 
     def unrecordable(self, old: Oid, new: Oid) -> str | None:
         """Say why the snapshot `new` would lose work in a repository inside this one, if so."""
-        inner = self.git._replace(options=(*self._settings, *private_repository.EXACTLY_HERE))
+        inner = self.git._replace(options=(*self._settings, *disarm.EXACTLY_HERE))
         return submodules.unrecordable(self.git, inner, old, new)
 
     def forget_index(self, commit: Oid) -> None:
@@ -305,7 +305,7 @@ class Worktree(ABC):
             return []
         if not (version := self._index_version()) or version != self._gitlinks[0]:
             has_any = _GITLINK_MODE in path.read_bytes()
-            self._gitlinks = (version, private_repository.gitlinks(self.git) if has_any else [])
+            self._gitlinks = (version, disarm.gitlinks(self.git) if has_any else [])
         return self._gitlinks[1]
 
     def beside(self, suffix: str) -> Path:

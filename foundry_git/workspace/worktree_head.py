@@ -28,18 +28,21 @@ class WorktreeHead:
             self._folder = repo.formats.refs_dir / "worktrees" / admin.name
 
     def create(self, commit: Oid) -> None:
-        """The Git folder must have its `commondir` by now."""
+        """Make HEAD. The Git folder must have its `commondir` by now."""
         permissions.make_folder(self._folder)
         if self._folder != self._admin:
             write_shared(self._admin / "HEAD", _STAND_IN)
         self.set(commit)
 
     def exists(self) -> bool:
-        """Not so in the pool after `git refs migrate`, which does not know of those worktrees."""
+        """Tell whether Git can find it.
+
+        It cannot in the pool after `git refs migrate`, which does not know of those worktrees.
+        """
         return (self._folder / "HEAD").exists() and not (self._folder / "reftable").exists()
 
     def remove(self) -> None:
-        """For what does not go with the Git folder."""
+        """Remove what is stored outside the Git folder."""
         self.close()
         if self._folder != self._admin:
             files.discard(self._folder)
@@ -57,7 +60,10 @@ class WorktreeHead:
         return None
 
     def unlock(self) -> None:
-        """Only once the processes of the last command are gone."""
+        """Remove HEAD's lock file.
+
+        Call this only once the processes of the last command are gone.
+        """
         (self._folder / "HEAD.lock").unlink(missing_ok=True)
 
     def forget_operations(self) -> None:
@@ -68,7 +74,7 @@ class WorktreeHead:
         (self._folder / "logs/HEAD").unlink(missing_ok=True)
 
     def moves_since(self, since_ns: int) -> list[tuple[str, str]]:
-        """Each commit that it has been at since `forget_log`, and the reason that Git noted."""
+        """List each commit that it has been at since `forget_log`, with Git's reason."""
         if files.written_ns(log := self._folder / "logs/HEAD") > since_ns:
             return re.findall(r"(?m)^\w+ (\w+) [^\t\n]*\t(.+)", os.fsdecode(log.read_bytes()))
         if files.written_ns(self._folder / "HEAD") > since_ns:  # reflogs are turned off
@@ -175,7 +181,10 @@ def write_shared(path: Path, data: bytes, *, sync: bool = True) -> None:
 
 
 def linked_admin(checkout: Path) -> Path:
-    """The folder that its `.git` file names. `git worktree repair` may have made that relative."""
+    """Return the folder that a checkout's `.git` file names.
+
+    `git worktree repair` may have made that relative.
+    """
     if not (link := checkout / ".git").is_file():
         return link
     said = os.fsdecode(files.tail_of(link, 8192)).partition("\0")[0]
@@ -183,6 +192,6 @@ def linked_admin(checkout: Path) -> Path:
 
 
 def listed_checkout(admin: Path) -> Path:
-    """The way back from there."""
+    """Return the checkout that a linked worktree's Git folder names."""
     link = os.fsdecode((admin / "gitdir").read_bytes()).removesuffix("\n")
     return (admin / link).parent.resolve()
