@@ -1,7 +1,7 @@
 """Running `git-foundry` in a fork of a process that has imported it, which halves its cost.
 
 The command still has a process of its own, with the caller's folder, environment and umask, and
-starts at the real `main`. `Project.start`, hooks and `git foundry` start a new interpreter, and so
+starts at the real `main`. `Project.start`, hooks and shell scripts start a new interpreter, and so
 does every command under FOUNDRY_TEST_FULL=1.
 """
 
@@ -37,11 +37,12 @@ def can_run(env):
     )
 
 
-def run(args, cwd, env, timeout_s):
-    """The exit status, stdout and stderr."""
+def run(args, cwd, env, timeout_s, *, joined=False):
+    """Return the exit status, stdout and stderr. With `joined`, stderr goes to stdout."""
     (ours, theirs), out, err = socket.socketpair(), os.pipe(), os.pipe()
     with theirs:
-        socket.send_fds(_server()[0], [b"."], [theirs.fileno(), out[1], err[1]])
+        streams = [out[1], out[1] if joined else err[1]]
+        socket.send_fds(_server()[0], [b"."], [theirs.fileno(), *streams])
     os.close(out[1])
     os.close(err[1])
     os.umask(umask := os.umask(0o022))

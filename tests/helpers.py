@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import time
 from pathlib import Path
@@ -13,6 +15,8 @@ from tests import fork_server
 
 TIMEOUT_S = 120  # only ever reached by a hang
 FULL = os.environ.get("FOUNDRY_TEST_FULL") == "1"
+#: A call in which a shell would expand nothing, so that `shlex` finds the same words.
+_PLAIN_CALL = re.compile(r"""git foundry( [\w./:=@,-]+| '[^']*'| "[^"$`\\]*")+""")
 
 
 def step(name, kind, **keys):
@@ -132,6 +136,23 @@ class Project:
         assert "Traceback" not in stderr, stderr
         assert status in (None, code), f"exit {code}\n{stdout}{stderr}"
         return subprocess.CompletedProcess(args, code, stdout, stderr)
+
+    def shell(self, line, *, joined=False):
+        """Run a line as a shell would. With `joined`, stderr goes to stdout."""
+        if _PLAIN_CALL.fullmatch(line) and fork_server.can_run(os.environ):
+            args = shlex.split(line)[2:]
+            ended = fork_server.run(args, self.path, os.environ, TIMEOUT_S, joined=joined)
+            return subprocess.CompletedProcess(line, *ended)
+        return subprocess.run(
+            line,
+            shell=True,
+            cwd=self.path,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT if joined else subprocess.PIPE,
+            text=True,
+            timeout=TIMEOUT_S,
+        )
 
     def json(self, *args, **options):
         return json.loads(self.foundry(*args, "--json", **options).stdout)

@@ -1,7 +1,6 @@
 """The task pages are run as they are written, in order, and must print what they show."""
 
 import re
-import subprocess
 
 import pytest
 
@@ -23,15 +22,7 @@ def follow(page, project):
             project.commit({str(path): (path.read_text() if path.exists() else "") + "\n" + block})
         for typed, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", block):
             typed = re.sub(r"(?<=--request )\w+", lambda found: actual[found[0]], typed)
-            done = subprocess.run(
-                typed,
-                shell=True,
-                cwd=project.path,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
+            done = project.shell(typed, joined=True)
             pattern = re.escape(masked(shown)).replace(re.escape(": ...\n"), ": .*\n")
             pattern = pattern.replace(re.escape("...\n"), "(?:.*\n)*")
             assert re.fullmatch(pattern, masked(done.stdout)), f"$ {typed}\n{done.stdout}"

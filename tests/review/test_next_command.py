@@ -1,12 +1,11 @@
 """Every hint leads somewhere: wherever a run stops, the printed command moves it on."""
 
 import re
-import subprocess
 
 import pytest
 
 from tests.engine.support import LAND, REVIEW, check, effect, work
-from tests.helpers import TIMEOUT_S, Project, step
+from tests.helpers import Project, step
 
 #: Fails the first time that it is run, as a network or a flaky test may.
 ONCE = 'test -e "$WORLD/$GIT_FOUNDRY_STEP" || { touch "$WORLD/$GIT_FOUNDRY_STEP"; exit 1; }'
@@ -62,12 +61,6 @@ STOPS = {
 }
 
 
-def shell(project, command):
-    return subprocess.run(
-        command, shell=True, cwd=project.path, capture_output=True, text=True, timeout=TIMEOUT_S
-    )
-
-
 def printed_command(done):
     """The last command that the output names, as a person whose profile is right would copy it."""
     found = re.findall(
@@ -92,16 +85,16 @@ def test_following_the_printed_command_brings_a_run_to_its_end(
     steps, meanwhile, end = STOPS[stop]
     project.profile(*steps)
     driver.seal()
-    assert shell(project, meanwhile).returncode == 0
+    assert project.shell(meanwhile).returncode == 0
     command = "git foundry resume r"
     for _ in range(6):
         before = len(driver.events())
-        done = shell(project, command)
+        done = project.shell(command)
         assert len(driver.events()) > before, (command, done.stderr)
         if driver.status().next is None:
             break
         command = printed_command(
-            done if source == "the error" else shell(project, "git foundry status")
+            done if source == "the error" else project.shell("git foundry status")
         )
     assert driver.status().status == end
 
@@ -110,9 +103,9 @@ def test_following_the_printed_command_brings_a_run_to_its_end(
 def test_a_held_run_of_a_program_is_not_sent_to_resume(project):
     project.foundry("create", "A job", "--id", "job")
     project.foundry("lease", "acquire", "job")
-    refused = shell(project, "git foundry lease acquire job")
+    refused = project.shell("git foundry lease acquire job")
     assert (
-        "LEASE_HELD" in refused.stderr and shell(project, printed_command(refused)).returncode == 0
+        "LEASE_HELD" in refused.stderr and project.shell(printed_command(refused)).returncode == 0
     )
     project.foundry("lease", "acquire", "job")
 
@@ -130,7 +123,7 @@ def test_a_fresh_clone_is_told_how_to_follow_a_rewritten_branch(project, driver,
     ci = Project(tmp_path / "ci")
 
     hint = ci.error("resume", "r", "--runner", "ci")["hint"].splitlines()[0]
-    assert shell(ci, hint.partition(": ")[2]).returncode == 0
+    assert ci.shell(hint.partition(": ")[2]).returncode == 0
     (commit,) = ci.json("verify", ci.json("status", "r")["candidate"], "--remote", "origin")[
         "commits"
     ]
