@@ -200,7 +200,7 @@ class Attempt:
             yield chunk
         # The output of a command that exited by itself says why; any other failure needs words.
         if not size_bytes or not self._exited_by_itself(feedback):
-            yield b"\n" * bool(size_bytes) + feedback.text.encode().rstrip(b"\n") + b"\n"
+            yield (b"\n" if size_bytes else b"") + feedback.text.encode().rstrip(b"\n") + b"\n"
 
     def _exited_by_itself(self, feedback: Feedback) -> bool:
         context, name = self._context, feedback.step

@@ -104,7 +104,7 @@ class Context:
             *hints,
             self.resume_hint("to try it again"),
         )
-        self.session.append(ev.StepFailed(step.name, Problem.of(failure), log))
+        self.session.append(ev.StepFailure(step.name, Problem.of(failure), log))
         self.reporter.step_ended(step.name, ok=False, detail=error.message)
 
     def record_interruptions(self, *before: Fact) -> None:

@@ -165,20 +165,20 @@ def _signal(target: int, number: int) -> bool:
     return True
 
 
-class Process:
+class ProcessStat:
     def __init__(self, pid: int, stat: bytes) -> None:
         state, *numbers = stat.rpartition(b")")[2].split()[:4]
         self.pid, self.dead = pid, state == b"Z"
         self.parent, self.group, self.session = map(int, numbers)
 
 
-def processes() -> list[Process]:
+def processes() -> list[ProcessStat]:
     """List every process on Linux; elsewhere, none."""
     found = []
     for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else []):
         try:
             with open(f"/proc/{name}/stat", "rb") as file:
-                found.append(Process(int(name), file.read()))
+                found.append(ProcessStat(int(name), file.read()))
         except (OSError, ValueError):
             continue
     return found

@@ -23,7 +23,7 @@ from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.objects import GITLINK
 from foundry_git.git.repo import Repo
 from foundry_git.git.small_move import is_small, literal
-from foundry_git.landing.find_checkouts import Place, find_checkouts
+from foundry_git.landing.find_checkouts import CheckoutDirs, find_checkouts
 from foundry_git.workspace.worktree_head import write_shared
 
 _MARK = "git-foundry is landing"
@@ -80,7 +80,7 @@ def _checkouts(repo: Repo, ref: str, lock: int, *, all_if_at: Oid | None) -> lis
 
 
 class _Checkout:
-    def __init__(self, place: Place, lock: int) -> None:
+    def __init__(self, place: CheckoutDirs, lock: int) -> None:
         self.path, self._dir = place.path, place.git_dir
         options = ("-c", "core.fsmonitor=false", "-c", "submodule.recurse=false")
         where = (f"--git-dir={self._dir}", f"--work-tree={self.path}")

@@ -16,19 +16,19 @@ from foundry_git.workspace.linked_worktree import worktree_list_lock
 from foundry_git.workspace.worktree_head import listed_checkout
 
 
-class Place(NamedTuple):
+class CheckoutDirs(NamedTuple):
     path: Path
     git_dir: Path
     common_dir: Path
 
 
-def find_checkouts(repo: Repo, ref: str) -> tuple[list[Place], CheckoutDirty | None]:
+def find_checkouts(repo: Repo, ref: str) -> tuple[list[CheckoutDirs], CheckoutDirty | None]:
     """Return this repository's checkouts of `ref`, and a refusal if there may be one more."""
     with worktree_list_lock(repo):
         listed = repo.git.text("worktree", "list", "--porcelain", "-z")
     records = [record.split("\0") for record in listed.split("\0\0")]
     records = [fields for fields in records if f"branch {ref}" in fields]
-    found: dict[Path, Place] = {}
+    found: dict[Path, CheckoutDirs] = {}
     missing: list[list[str]] = []
     for fields in records:
         place = _place_at(_path_of(fields), repo)
@@ -52,18 +52,18 @@ def _path_of(fields: list[str]) -> Path:
     return Path(fields[0].removeprefix("worktree ")).resolve()
 
 
-def _listed_path(place: Place) -> Path:
+def _listed_path(place: CheckoutDirs) -> Path:
     """Return the path under which Git lists that checkout."""
     if place.git_dir == place.common_dir:
         return place.git_dir.parent if place.git_dir.name == ".git" else place.git_dir
     return listed_checkout(place.git_dir)
 
 
-def _here(repo: Repo, ref: str) -> Place | None:
+def _here(repo: Repo, ref: str) -> CheckoutDirs | None:
     """Return the checkout that the command was started in, if it is on `ref`."""
     if repo.checkout is None:
         return None
-    here = Place(repo.checkout, repo.git_dir.resolve(), repo.common_dir.resolve())
+    here = CheckoutDirs(repo.checkout, repo.git_dir.resolve(), repo.common_dir.resolve())
     if not _is_on(here, ref):
         return None
     # In a copy, `core.worktree` may still name the original's folder.
@@ -71,7 +71,7 @@ def _here(repo: Repo, ref: str) -> Place | None:
     return None if is_others else here
 
 
-def _place_at(path: Path, repo: Repo) -> Place | None:
+def _place_at(path: Path, repo: Repo) -> CheckoutDirs | None:
     """Return the checkout whose top is `path`, as Git sees it from there."""
     if not os.path.isdir(path):  # or it is in another user's home
         return None
@@ -84,14 +84,14 @@ def _place_at(path: Path, repo: Repo) -> Place | None:
     if done.returncode or len(lines) < 3:
         return None
     top = "\n".join(lines[:-2])  # a folder's name may hold a line break
-    place = Place(*(Path(line).resolve() for line in (top, *lines[-2:])))
+    place = CheckoutDirs(*(Path(line).resolve() for line in (top, *lines[-2:])))
     if place.path.is_dir() and place.path.samefile(path):
         return place
     # A submodule is listed by its Git folder, which names the checkout.
     return _place_at(place.path, repo) if is_git_dir else None
 
 
-def _is_on(place: Place, ref: str) -> bool:
+def _is_on(place: CheckoutDirs, ref: str) -> bool:
     git = Git(place.git_dir, (f"--git-dir={place.git_dir}",))
     return git.ask("symbolic-ref", "-q", "HEAD") == os.fsencode(ref) + b"\n"
 
@@ -99,12 +99,12 @@ def _is_on(place: Place, ref: str) -> bool:
 def _is_bare(path: Path, repo: Repo) -> bool:
     """Return whether `path` is the bare repository, which Git may list as a checkout."""
     common = repo.common_dir.resolve()
-    if path != _listed_path(Place(common, common, common)):
+    if path != _listed_path(CheckoutDirs(common, common, common)):
         return False
     return Git(common, (f"--git-dir={common}",)).text("rev-parse", "--is-bare-repository") == "true"
 
 
-def _is_the_originals(place: Place, repo: Repo) -> bool:
+def _is_the_originals(place: CheckoutDirs, repo: Repo) -> bool:
     """Return whether our record of this worktree was copied from another repository."""
     ours = place._replace(git_dir=repo.common_dir / "worktrees" / place.git_dir.name)
     return (

@@ -56,7 +56,7 @@ class StepInterrupted(PlanFact, frozen=True):
         done.status = "interrupted"
 
 
-class StepFailed(PlanFact, frozen=True):
+class StepFailure(PlanFact, frozen=True):
     type = "step.failed"
     keeps_prediction = True
     step: Name

@@ -182,65 +182,6 @@ class Head(CoreHead, kw_only=True):
     landing: LandingState = LandingState()
     waits: Waits = Waits()
 
-    # TEMPORARY, until every reader uses the parts
-    @property
-    def parent(self) -> str | None:
-        return self.start.fork_of
-
-    @property
-    def started_after(self) -> str | None:
-        return self.start.after
-
-    @property
-    def source(self) -> Oid | None:
-        return self.start.source
-
-    @property
-    def message(self) -> str | None:
-        return self.work.message
-
-    @property
-    def ignored(self) -> tuple[str, ...]:
-        return self.work.ignored
-
-    @property
-    def conflict(self) -> Conflict | None:
-        return self.work.conflict
-
-    @property
-    def question(self) -> str | None:
-        return self.work.question
-
-    @property
-    def rebases(self) -> bool:
-        return self.landing.rebases
-
-    @property
-    def pushed(self) -> tuple[Oid, ...]:
-        return self.landing.pushed
-
-    @property
-    def was_in_queue(self) -> bool:
-        return self.landing.was_in_queue
-
-    @property
-    def stacked_on(self) -> Parent | None:
-        return self.waits.parent
-
-    @property
-    def prediction(self) -> Prediction | None:
-        return self.waits.prediction
-
-    @property
-    def lands_after(self) -> str | None:
-        return self.waits.lands_after
-
-    @property
-    def is_held(self) -> bool:
-        return self.waits.is_held
-
-    # END TEMPORARY
-
     @property
     def landed(self) -> bool:
         return self.landing.is_done

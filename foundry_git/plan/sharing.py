@@ -29,10 +29,6 @@ class RunArrived(PlanFact, frozen=True):
         state.head.is_closed = False
 
 
-def is_closed(head: Head) -> bool:
-    return head.is_closed
-
-
 def check_not_closed(head: Head) -> None:
     if head.is_closed:
         raise RemoteMismatch(

@@ -160,7 +160,7 @@ class Timeline:
                 self._start(event, fact.step, "running")
             case ev.StepInterrupted() if fact.step in self._open:
                 self._end(event, fact.step, "interrupted")
-            case ev.StepFailed():
+            case ev.StepFailure():
                 self._end(event, fact.step, "failed", fact.problem.message)
             case WorkFinished():
                 entry = self._end(event, fact.step, "done", f"with tree {short(fact.tree)}")

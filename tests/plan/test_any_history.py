@@ -85,7 +85,7 @@ def any_fact(script, chance):
             PredecessorSet("wheel", None),
             ev.StepStarted(name, attempt + 1),
             ev.StepInterrupted(name, attempt),
-            ev.StepFailed(name, PROBLEM),
+            ev.StepFailure(name, PROBLEM),
             WorkFinished(name, attempt, candidate, tree, None, None),
             script.result(name, attempt, chance.choice([None, "exit 1"])),
             script.request(step),

@@ -198,7 +198,7 @@ FORGERIES = {
     "failing a landing that has happened": (
         (WORK, PULL_REQUEST),
         "land",
-        lambda s: [s.reservation(LAND), completed("land"), ev.StepFailed("land", PROBLEM)],
+        lambda s: [s.reservation(LAND), completed("land"), ev.StepFailure("land", PROBLEM)],
         "done its part",
     ),
 }

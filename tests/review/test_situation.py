@@ -57,7 +57,7 @@ def in_doubt(step=RELEASE):
 
 
 def failed():
-    facts = ev.StepStarted("work", 1), ev.StepFailed("work", PROBLEM), RunFinished("failed")
+    facts = ev.StepStarted("work", 1), ev.StepFailure("work", PROBLEM), RunFinished("failed")
     return left(Script(*STORY), *facts)
 
 

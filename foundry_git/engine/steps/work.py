@@ -113,12 +113,10 @@ def _has_done_its_part(context: Context, step: Work) -> bool:
     head, done = context.head, context.head.steps[step.name]
     if not done.feedback:  # then a step before it, or a person, may have done all there is
         return done.made_for is not None or head.start.source is not None
-    if done.feedback[-1].reason == "protected":  # the gate has the last word on that
+    if done.feedback[-1].reason == "protected":  # the gate judges whether it is enough
         return True
-    if (
-        done.feedback[-1].reason == "reply" and head.candidate != head.base
-    ):  # it may say: all is well
-        return True
+    if done.feedback[-1].reason == "reply" and head.candidate != head.base:
+        return True  # the reply may say that all is well
     # By resuming after it changed nothing, a person says: let the tests, or the marks, decide.
     resumed = done.status == "failed"
     if head.work.conflict:
