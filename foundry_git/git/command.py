@@ -10,10 +10,9 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import IO, Any, NamedTuple
 
-from foundry_git.base import failpoints
+from foundry_git.base import failpoints, files
 from foundry_git.base.errors import FSCK_HINT, FoundryError, Integrity, RepoFormat, StoreIo
 from foundry_git.base.files import CHUNK_BYTES, DISK_HINT
-from foundry_git.git.table_sync import sync_tables
 
 GIT_FLOOR = (2, 39)
 
@@ -208,3 +207,22 @@ def no_git() -> RepoFormat:
 def git_version() -> tuple[int, ...]:
     words = Git(Path("/")).text("version").split()
     return tuple(int(part) for part in re.findall(r"\d+", words[2])[:3])
+
+
+#: By folder. A table never changes, and its name is never used again.
+_synced: dict[Path, set[str]] = {}
+
+
+def sync_tables(folder: Path) -> None:
+    """Finish Git's sync of a reftable.
+
+    Git 2.56 syncs a new table before it writes the table's footer, and does not sync the folder. A
+    table that has lost its footer in a power cut makes every ref of the repository unreadable.
+    """
+    tables = {path.name for path in folder.glob("*.ref")}
+    if new := tables - _synced.get(folder, set()):
+        for name in new:
+            with suppress(FileNotFoundError):  # another `git` has merged it into a later one
+                files.sync(folder / name)
+        files.sync(folder)
+        _synced[folder] = tables

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from foundry_git.base import files
 from foundry_git.base.errors import RepoFormat
 from foundry_git.base.ids import Oid
-from foundry_git.git.table_sync import sync_tables
+from foundry_git.git.command import sync_tables
 
 _OID_BYTES = {"sha1": 20, "sha256": 32}
 _LIBGIT2_EXTENSIONS = {

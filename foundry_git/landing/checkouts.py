@@ -17,13 +17,13 @@ from pathlib import Path
 from foundry_git.base import failpoints, files, locks
 from foundry_git.base.errors import CheckoutDirty, FoundryError, Hint, StoreIo
 from foundry_git.base.ids import Oid
-from foundry_git.git import ignored_files, small_move
 from foundry_git.git.changes import PathChange, changes_between, index_changes, stage
 from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.objects import GITLINK
 from foundry_git.git.repo import Repo
-from foundry_git.git.small_move import is_small, literal
 from foundry_git.landing.find_checkouts import CheckoutDirs, find_checkouts
+from foundry_git.workspace import files_in_the_way, small_move
+from foundry_git.workspace.small_move import is_small, literal
 from foundry_git.workspace.worktree_head import write_shared
 
 _MARK = "git-foundry is landing"
@@ -135,7 +135,7 @@ class _Checkout:
                     f"the landing changes files in {there}, where you may not write",
                     "have its owner open it to you, or resume the run as that user",
                 )
-        ignored_files.refuse_to_overwrite(self._users, changes, "move those aside")
+        files_in_the_way.refuse_to_overwrite(self._users, changes, "move those aside")
         if self._index.exists() and _is_plain(repo, self._users, self._dir, old, changes):
             self._copy_index()
             with suppress(StoreIo):  # `read-tree` says why
@@ -156,7 +156,7 @@ class _Checkout:
                 self._start_draft()
             changes = changes_between(self._git, old, new)
             advice = "the branch has moved, so move that file aside"
-            ignored_files.refuse_to_overwrite(self._git, changes, advice)
+            files_in_the_way.refuse_to_overwrite(self._git, changes, advice)
             done = self._git.attempt("read-tree", "-m", "-u", old, new)
             if done.returncode:
                 raise self._refusal(done.stderr, advice)

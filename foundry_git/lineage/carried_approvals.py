@@ -3,8 +3,8 @@
 from foundry_git.base.errors import FSCK_HINT, GateFailed
 from foundry_git.base.ids import Oid, short
 from foundry_git.base.text import some_of
-from foundry_git.git.exact_merge import inexact_paths
 from foundry_git.git.repo import Repo
+from foundry_git.lineage.exact_merge import inexact_paths
 from foundry_git.plan.head import Request
 from foundry_git.plan.kinds.checkpoint import Checkpoint, other_outputs
 from foundry_git.plan.plan import SIGNERS_PATH, Plan

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from foundry_git.base.ids import Digest, Oid
 from foundry_git.git.command import check_not_killed, failure, git_environment
-from foundry_git.git.commit_message import with_short_title, with_trailers
 from foundry_git.git.merge import replay
 from foundry_git.git.repo import Repo
+from foundry_git.lineage.commit_message import with_short_title, with_trailers
 from foundry_git.plan.head import Head
 
 RUN_TRAILER, PLAN_TRAILER = "Foundry-Run", "Foundry-Plan"

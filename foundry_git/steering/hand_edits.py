@@ -12,15 +12,15 @@ from foundry_git.base.errors import GateFailed, Hint, LeaseHeld, NotFound, RefCo
 from foundry_git.base.ids import Oid
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of, typed_text
-from foundry_git.git.commit_message import Original, Wording, with_co_authors
 from foundry_git.git.merge import marks_left, replay
 from foundry_git.git.names import warn_if_ambiguous
 from foundry_git.git.repo import Repo
-from foundry_git.git.squash import squashed_message
 from foundry_git.landing.candidate_commit import own_commits, reworded, wording_of, write_candidate
 from foundry_git.landing.pull_request import check_not_merged
 from foundry_git.landing.rebase import warn_of_other_trees
 from foundry_git.landing.returning_work import builds_in, builds_to_repeat, likely_builds
+from foundry_git.landing.squash import squashed_message
+from foundry_git.lineage.commit_message import Original, Wording, with_co_authors
 from foundry_git.lineage.protected_paths import refuse_protected
 from foundry_git.plan.candidate import (
     CandidateReworded,

@@ -10,17 +10,17 @@ from foundry_git.base.errors import Hint, NotFound, Usage
 from foundry_git.base.ids import Oid, digest_of, is_name, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import typed_text
-from foundry_git.git.commit_message import Wording
 from foundry_git.git.merge import Replayed, replay
 from foundry_git.git.names import as_branch, warn_if_ambiguous
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from foundry_git.git.squash import squashed, squashed_message
 from foundry_git.landing.candidate_commit import own_commits, reworded, write_candidate
 from foundry_git.landing.rebase import conflict_facts
 from foundry_git.landing.returning_work import likely_builds
+from foundry_git.landing.squash import squashed, squashed_message
 from foundry_git.landing.stack import stacked_on
 from foundry_git.lineage.change import holds_change
+from foundry_git.lineage.commit_message import Wording
 from foundry_git.lineage.protected_paths import refuse_protected
 from foundry_git.lineage.required_signers import shortfalls
 from foundry_git.lineage.trust import Trust

@@ -7,10 +7,10 @@ from pathlib import Path
 from foundry_git.base import failpoints, files
 from foundry_git.base.errors import StepFailed, Usage
 from foundry_git.base.ids import Oid
-from foundry_git.git import ignored_files
 from foundry_git.git.changes import changes_between
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
+from foundry_git.workspace import files_in_the_way
 from foundry_git.workspace.linked_worktree import LinkedWorktree, free_admin
 from foundry_git.workspace.private_repository import Template
 from foundry_git.workspace.worktree_head import write_shared
@@ -60,7 +60,7 @@ class EditCheckout:
         """Replace the tracked files. Ignored ones, such as a virtual environment, stay."""
         git = self._worktree.git
         changes = changes_between(git, git.text("write-tree"), files_of)
-        ignored_files.refuse_to_overwrite(git, changes, "move those aside, or name a new folder")
+        files_in_the_way.refuse_to_overwrite(git, changes, "move those aside, or name a new folder")
         git.output("read-tree", "--reset", "-u", files_of)
         self._set_head(commit)
         self._remember(run, commit)

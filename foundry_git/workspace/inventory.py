@@ -8,7 +8,7 @@ a copy of the index. Git counts whole seconds, so files from the last second are
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,6 @@ import msgspec
 from foundry_git.base import files
 from foundry_git.base.ids import Oid
 from foundry_git.git.command import Git
-from foundry_git.workspace import pipes
 
 _RECORD = "inventory"
 _SECOND_NS = 10**9
@@ -105,7 +104,9 @@ class Inventory:
 
     def remove_pipes(self) -> None:
         for path, known, _ in self._unsettled():
-            pipes.remove(self._top / os.fsdecode(path), but_in={*map(os.fsdecode, known.folders)})
+            remove_pipes_below(
+                self._top / os.fsdecode(path), but_in={*map(os.fsdecode, known.folders)}
+            )
 
     def set_folder_modes(self, mode: int) -> None:
         for path, _, found in self._unsettled():
@@ -187,3 +188,28 @@ class Inventory:
 def is_special(entry: os.DirEntry[str] | Path) -> bool:
     """Tell whether it is a socket, pipe or device. Git neither tracks nor cleans one."""
     return not (entry.is_symlink() or entry.is_file() or entry.is_dir())
+
+
+def remove_pipes_below(
+    top: Path, *, named: Collection[str] = (), but_in: Collection[str] = ()
+) -> None:
+    """Remove the named pipes below `top`: all, or only the `named`.
+
+    `but_in` names folders of `top` to pass over. Whoever opens a pipe waits for ever.
+    """
+    waiting = [str(top)]
+    while waiting:
+        with suppress(OSError), os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    waiting += [] if entry.name in but_in else [entry.path]
+                elif (not named or entry.name in named) and _is_pipe(entry):
+                    files.open_up(Path(entry.path).parent)
+                    os.unlink(entry.path)
+        but_in = ()
+
+
+def _is_pipe(entry: os.DirEntry[str]) -> bool:
+    if entry.is_file(follow_symlinks=False):  # the listing tells that much
+        return False
+    return stat.S_ISFIFO(entry.stat(follow_symlinks=False).st_mode)

@@ -12,13 +12,7 @@ from foundry_git.base.errors import StepFailed
 from foundry_git.base.ids import Oid, digest_of, short
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
-from foundry_git.workspace import (
-    index,
-    pipes,
-    private_commits,
-    submodules,
-    worktree_settings,
-)
+from foundry_git.workspace import index, inventory, private_commits, submodules, worktree_settings
 from foundry_git.workspace.private_repository import Template
 from foundry_git.workspace.worktree import Worktree
 from foundry_git.workspace.worktree_head import head_of, linked_admin, listed_checkout, write_shared
@@ -160,7 +154,7 @@ class LinkedWorktree(Worktree):
 
     def reclaim_folders(self) -> None:
         self._changes = None
-        pipes.remove(self.path, named=_OPENED_BY_GIT)
+        inventory.remove_pipes_below(self.path, named=_OPENED_BY_GIT)
 
     def detach_submodules(self) -> None:
         submodules.detach(self.git, self.admin)

@@ -14,7 +14,7 @@ from pathlib import Path
 from foundry_git.base import files, permissions
 from foundry_git.base.errors import Integrity, StoreIo
 from foundry_git.base.ids import Oid
-from foundry_git.git import hooks, small_move
+from foundry_git.git import hooks
 from foundry_git.git.changes import PathChange, changes_between, stage
 from foundry_git.git.command import Git, failure
 from foundry_git.git.objects import GITLINK, TREE, Entry
@@ -22,6 +22,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.workspace import (
     disarm,
     index,
+    small_move,
     submodules,
     worktree_settings,
 )

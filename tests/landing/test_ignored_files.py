@@ -5,10 +5,10 @@ import subprocess
 import pytest
 
 from foundry_git.base.errors import CheckoutDirty
-from foundry_git.git import small_move
 from foundry_git.git.refs import Refs
 from foundry_git.git.repo import Repo
 from foundry_git.landing import checkouts
+from foundry_git.workspace import small_move
 from tests.engine.support import LAND, REVIEW, work
 from tests.helpers import Project
 

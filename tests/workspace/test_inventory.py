@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from foundry_git.git import small_move
 from foundry_git.git.repo import Repo
+from foundry_git.workspace import small_move
 from foundry_git.workspace.linked_worktree import LinkedWorktree
 from foundry_git.workspace.private_repository import Template
 from foundry_git.workspace.private_worktree import PrivateWorktree

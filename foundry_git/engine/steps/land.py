@@ -17,21 +17,21 @@ from foundry_git.base.errors import (
 from foundry_git.base.ids import Oid, short
 from foundry_git.engine.context import Context
 from foundry_git.git.bounded import has_terminal
-from foundry_git.git.commit_message import person, with_trailers
-from foundry_git.git.commit_signing import (
+from foundry_git.git.objects import Commit
+from foundry_git.git.refs import RefMoved
+from foundry_git.git.repo import Repo
+from foundry_git.landing import checkouts
+from foundry_git.landing.commit_signing import (
     NotSigned,
     after_message_hooks,
     signed_commit,
     wants_signature,
 )
-from foundry_git.git.objects import Commit
-from foundry_git.git.refs import RefMoved
-from foundry_git.git.repo import Repo
-from foundry_git.landing import checkouts
 from foundry_git.landing.order import record_order
 from foundry_git.landing.pull_request import find_merge
 from foundry_git.landing.rebase import recheck_plan, warn_of_other_trees
 from foundry_git.lineage.change import claims_in, with_claim
+from foundry_git.lineage.commit_message import person, with_trailers
 from foundry_git.lineage.gate import check_landing
 from foundry_git.plan.candidate import CandidateReworded
 from foundry_git.plan.fold import step_request_digest

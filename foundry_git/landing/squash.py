@@ -3,7 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from foundry_git.git.commit_message import Original, Parts, Wording, split_trailers, with_co_authors
+from foundry_git.lineage.commit_message import (
+    Original,
+    Parts,
+    Wording,
+    split_trailers,
+    with_co_authors,
+)
 
 _MARKERS = re.compile(r"(fixup|squash|amend)! \s*(?:(?:fixup|squash|amend)! \s*)*")
 # These two are from the Conventional Commits specification.
