@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -136,6 +137,16 @@ def test_status_and_list_load_no_heavy_library(waiting):
         trace = waiting.foundry(*args, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
         loaded = set(re.findall(r"\| +(\w+)", trace))
         assert "apsw" in loaded and not loaded & {"pygit2", "tomlkit", "rich"}
+
+
+@pytest.mark.parametrize("name", ["inbox", "logs", "hooks", "lease"])
+def test_a_command_that_must_start_quickly_shares_no_module_with_a_heavy_one(name):
+    code = (
+        "import sys, click; from foundry_git.cli.main import foundry\n"
+        f"foundry.get_command(click.Context(foundry), {name!r}); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"pygit2", "tomlkit", "rich"} & set(loaded)
 
 
 def test_a_reader_that_has_gone_gets_no_complaint(waiting):

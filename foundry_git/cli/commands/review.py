@@ -1,5 +1,6 @@
-"""`review`, `report` and `outputs`: what a run has made."""
+"""`review`, `report`, `outputs` and `attest`: what a run has made."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Literal
@@ -13,8 +14,9 @@ from foundry_git.base.limits import size_text
 from foundry_git.base.text import count
 from foundry_git.cli import options
 from foundry_git.cli.display import table
-from foundry_git.cli.invocation import Invocation, command, write
+from foundry_git.cli.invocation import Invocation, command, warn, write
 from foundry_git.cli.pager import page_review
+from foundry_git.review.attestation import statement
 from foundry_git.review.logs import report_file
 from foundry_git.review.outputs import copy_outputs, list_outputs
 from foundry_git.review.review import review_run
@@ -112,3 +114,12 @@ def outputs_command(
     if summary.next:
         lines += [f"next: {summary.next}"]
     call.result(msgspec.to_builtins(summary) | {"outputs": found}, "\n".join(lines))
+
+
+@command("attest", example="git foundry attest fix-overflow > provenance.json")
+@options.run
+@options.remote("Fetch the runs and history that it needs from this remote.")
+def attest_command(call: Invocation, run: str, remote: str | None) -> None:
+    """Print SLSA provenance for a run's commit and artifacts."""
+    made = statement(call.runs, run, remote, warn)
+    call.result(made, json.dumps(made, indent=2))

@@ -1,24 +1,19 @@
-"""`verify`, `attest`, `gate` and `hooks`: the evidence for a commit."""
+"""`verify` and `gate`: checking the evidence for a commit."""
 
-import json
-import os
-import sys
 from typing import Literal
 
 import click
 
-from foundry_git.base.errors import Hint, LineageBroken, Usage
+from foundry_git.base.errors import LineageBroken
 from foundry_git.base.ids import short
 from foundry_git.base.text import one_line
 from foundry_git.cli import options
-from foundry_git.cli.invocation import Invocation, command, command_group, say, warn
-from foundry_git.lineage import hooks
+from foundry_git.cli.invocation import Invocation, command, say, warn
 from foundry_git.lineage.findings import Finding
 from foundry_git.lineage.gate import ask_gate, tests_without_a_pass
 from foundry_git.lineage.verify import verify
 from foundry_git.plan.isolation import isolation_text
 from foundry_git.plan.params import assignments
-from foundry_git.review.attestation import statement
 
 
 @command("verify", example="git foundry verify origin/main..HEAD --remote origin")
@@ -81,15 +76,6 @@ def _finding_text(finding: Finding) -> str:
     return "\n".join([headline, *(f"  {name:<9} {one_line(value)}" for name, value in rows)])
 
 
-@command("attest", example="git foundry attest fix-overflow > provenance.json")
-@options.run
-@options.remote("Fetch the runs and history that it needs from this remote.")
-def attest_command(call: Invocation, run: str, remote: str | None) -> None:
-    """Print SLSA provenance for a run's commit and artifacts."""
-    made = statement(call.runs, run, remote, warn)
-    call.result(made, json.dumps(made, indent=2))
-
-
 @command("gate", example="git foundry gate fix-overflow")
 @options.optional_run
 @click.option("--test-result-digest", metavar="DIGEST", help="Require this stored test result.")
@@ -105,51 +91,3 @@ def gate_command(
     if later:
         lead += f"; these tests come later, and have no pass yet: {later}"
     call.show_run(state, lead)
-
-
-hooks_command = command_group(
-    "hooks", "Verify commits at every push.", example="git foundry hooks install"
-)
-
-
-@command("install", example="git foundry hooks install --server", group=hooks_command)
-@click.option("--server", is_flag=True, help="Install pre-receive, for pushes to this repository.")
-def _install(call: Invocation, server: bool) -> None:
-    """Install the pre-push hook. An existing hook is kept, and still runs."""
-    hook, path, kept = hooks.install(call.repo, server=server, warn=warn)
-    data = {"hook": hook, "path": str(path), "kept": kept and str(kept)}
-    earlier = f"\nthe earlier hook runs next, from {kept}" if kept else ""
-    call.result(data, f"installed {path}{earlier}")
-
-
-@command("uninstall", example="git foundry hooks uninstall", group=hooks_command)
-def _uninstall(call: Invocation) -> None:
-    """Remove Foundry's hooks, and put back what was there."""
-    removed = list(map(str, hooks.uninstall(call.repo)))
-    text = "\n".join(f"removed the hook from {path}" for path in removed)
-    call.result({"removed": removed}, text or "no Foundry hook is installed here")
-
-
-@command("run", example='git foundry hooks run pre-push "$1"', group=hooks_command)
-@click.argument("hook", type=click.Choice(["pre-push", "pre-receive"]))
-@click.argument("remote", default="origin")
-@click.argument("url", required=False)
-@click.option(
-    "--from-pre-commit", is_flag=True, help="Take the ref from the pre-commit framework, not stdin."
-)
-def _run(call: Invocation, hook: str, remote: str, url: str | None, from_pre_commit: bool) -> None:
-    """Check a push, given the hook's arguments and input. A good one passes in silence."""
-    if sys.stdin.isatty() and not from_pre_commit:
-        raise Usage(
-            "this reads what Git gives a hook", Hint("to check by hand", "git foundry verify A..B")
-        )
-    try:
-        if from_pre_commit:
-            hooks.check_push_for_pre_commit(call.repo, remote, warn)
-        else:
-            hook_input = os.fsdecode(sys.stdin.buffer.read())
-            hooks.check_push(call.repo, hook_input, remote if hook == "pre-push" else None, warn)
-    except hooks.PushRefused as refused:
-        call.fields = {"commits": refused.commits}
-        raise
-    call.result({"commits": []}, "")
