@@ -76,7 +76,7 @@ def pre_commit_update(repo: Repo, environ: Mapping[str, str]) -> Update | None:
 
 class Push:
     def __init__(self, repo: Repo, updates: list[Update], remote: str | None, warn: Warn) -> None:
-        """`remote` is where the push goes; None means that this repository receives it."""
+        """Take a push that goes to `remote`; None means that this repository receives it."""
         self._repo, self._remote = repo, remote
         self._updates = updates if remote else _through_aliases(repo, updates)
         self._policies = Policies(repo, warn)

@@ -10,8 +10,7 @@ from foundry_git.base.errors import Hint, Integrity
 from foundry_git.base.text import count, one_line
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.repair.doctor import diagnose
-from foundry_git.repair.evidence_bundle import write_bundle
+from foundry_git.repair.doctor import diagnose, write_bundle
 from foundry_git.repair.fsck import fsck
 from foundry_git.repair.rebuild import rebuild
 
