@@ -87,6 +87,7 @@ def test_the_demo_and_the_hooks_work_from_a_wheel_that_is_not_on_the_path(tmp_pa
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/git").symlink_to(shutil.which("git"))
     monkeypatch.setenv("PATH", os.pathsep.join([str(tmp_path / "bin"), *without]))
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each command compiles it all
     foundry = (python, "-m", "foundry_git")
 
     result = json.loads(run(*foundry, "demo", "--json", "--dir", "demo"))

@@ -35,8 +35,9 @@ def install(folder):
 
 
 @pytest.mark.slow
-def test_a_story_runs_from_init_to_a_verified_commit(project, tmp_path):
+def test_a_story_runs_from_init_to_a_verified_commit(project, tmp_path, monkeypatch):
     program = install(tmp_path / "venv")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each command compiles it all
 
     def foundry(*args, status=0):
         done = subprocess.run(

@@ -27,7 +27,7 @@ DECISIONS = [
     "hooks uninstall",
 ]
 # It notes the exit status of a decision about the run `waiting`.
-CANCEL = 'git-foundry cancel waiting; echo $? >> "$WORLD/statuses"'
+CANCEL = 'status=0; git-foundry cancel waiting || status=$?; echo $status >> "$WORLD/statuses"'
 
 
 @pytest.fixture
@@ -81,6 +81,7 @@ def test_a_step_decides_in_a_scratch_repository_but_not_through_it(
     scratch = Project.create(tmp_path / "scratch")
     back = f"cd {quoted(driver.project.path)}; {CANCEL}"
     scratch.profile(check(back), effect(back), REVIEW)
-    driver.run(check(f"cd {quoted(scratch.path)}; git-foundry run It --id waiting; {CANCEL}"))
+    start = "git-foundry run It --id waiting --waiting-ok"
+    driver.run(check(f"cd {quoted(scratch.path)}; {start}; {CANCEL}"))
     assert lines(world / "statuses") == ["4", "4", "0"]
     assert waiting.status().status == "waiting"
