@@ -120,7 +120,7 @@ class Attempt:
         self._shell.tear_down()  # of a probe, or of a setup that failed
         workspace.check_out(self._commit, keep=keep)
         kept.admit(worktree, worktree.kept)
-        workspace.include(self._context.workspaces.included)
+        workspace.include(self._context.workspaces.included, self._context.secrets.names)
         return worktree.kept
 
     def _set_up(self, command: str) -> None:

@@ -12,7 +12,7 @@ from foundry_git.base import files, limits
 from foundry_git.base.errors import LimitExceeded, StepFailed
 from foundry_git.base.ids import Oid
 from foundry_git.git.objects import EXECUTABLE, FILE, TREE, Entry, Objects
-from foundry_git.secrets.secrets import Secrets
+from foundry_git.secrets.secrets import IF_NO_SECRET, Secrets
 from foundry_git.sharing.session import Session
 
 # `git fsck`, and so a server, refuses trees in which these hold arbitrary data.
@@ -95,7 +95,8 @@ def _check(folder: Path, secrets_in: Callable[[Iterable[bytes]], list[str]]) -> 
 def _leak(what: str, secret: str) -> StepFailed:
     return StepFailed(
         f"{what} holds the value of the secret {secret}, so no output was stored",
-        f"keep it out of $GIT_FOUNDRY_OUT; if {secret} is no secret, unset it or commit its value",
+        "keep it out of $GIT_FOUNDRY_OUT",
+        IF_NO_SECRET,
     )
 
 

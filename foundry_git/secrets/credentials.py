@@ -3,62 +3,71 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from foundry_git.base import limits
 from foundry_git.git import settings
 from foundry_git.git.repo import Repo
 from foundry_git.secrets.masking import passwords_in
+from foundry_git.workspace import env_files
 
 _SHORTEST = 16
 
 _MARKS_A_CREDENTIAL = re.compile(
     r"(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY)S?(_|\d*$)"
-    r"|(^|_)(KEY|PAT|PASS|AUTH|AUTHORIZATION|COOKIE|JWT|DSN|WEBHOOK(_URL)?)$|_PWD$"
+    r"|(^|_)(PAT|PASS|AUTHORIZATION|JWT|DSN|WEBHOOK(_URL)?)$|_PWD$"
 )
+#: These are as often ordinary settings, such as SORT_KEY, so the value must look random too.
+_MAY_MARK_ONE = re.compile(r"(^|_)(KEY|AUTH|COOKIE)$")
 #: These say where a credential is or what it is called, or are keys that open nothing.
 _MARKS_NONE = re.compile(
     r"_(NAME|FILE|PATH|DIR|(?<!WEBHOOK_)URL|URI|ENDPOINT|HOST|ARN|TYPE|COMMAND)$"
-    r"|(PUBLIC|PUBLISHABLE|CACHE)_KEY$|^GIT_FOUNDRY_"
+    r"|CACHE_KEY$|^GIT_FOUNDRY_"
 )
-_SETTINGS_FILE = re.compile(r"\.env.*|.*\.env|\.dev\.vars|\.npmrc|\.pypirc")
-_ASSIGNMENT = re.compile(
-    r"""^[ \t]*+(?:export[ \t]++)?([^\s=#]++)[ \t]*+=[ \t]*+"""
-    r"""(?:"((?:[^"\\]|\\.)*+)"|'([^']*+)'|((?:[^\n#]|(?<!\s)#)*+))""",
-    re.MULTILINE,
-)
-_WORD = re.compile(rf"[A-Za-z0-9]{{{_SHORTEST},}}")
-
-Named = tuple[str, bytes]
+_IS_PUBLIC = re.compile(r"(^|_)(PUBLIC|PUBLISHABLE)(_|$)")
+_LONG_WORD = re.compile(r"[A-Za-z0-9]{12,}")
+_MIXED = re.compile(r"[A-Za-z]\d|\d[A-Za-z]|[a-z][A-Z]{2}.*[a-z][A-Z]{2}")
+_ORDINARY_TEXT = re.compile(r"[A-Za-z][a-z_-]{,14}|[A-Z]{,15}|.{,5}")
 
 
-def in_variables(repo: Repo, variables: Mapping[str, str]) -> Iterator[Named]:
+class Credential(NamedTuple):
+    name: str
+    value: bytes
+    #: It may well be ordinary text or a public id, so nothing is refused for holding it.
+    is_only_masked: bool = False
+
+
+def declared(name: str, value: str) -> Credential:
+    """Return the credential of a variable that a profile lists in `secrets`."""
+    return Credential(name, os.fsencode(value), bool(_ORDINARY_TEXT.fullmatch(value.strip())))
+
+
+def in_variables(repo: Repo, variables: Mapping[str, str]) -> Iterator[Credential]:
     """Yield the long values whose names mark a credential, and the long passwords of URLs."""
     for name, value in variables.items():
-        words = re.sub(r"[\W_]+", "_", name).upper()
-        is_marked = _MARKS_A_CREDENTIAL.search(words) and not _MARKS_NONE.search(words)
-        if is_marked and _could_be_one(repo, value):
-            yield name, os.fsencode(value)
+        if _is_marked(name, value) and _could_be_one(repo, value):
+            yield Credential(name, os.fsencode(value))
         for password in passwords_in(os.fsencode(value)):
             if len(password) >= _SHORTEST:
-                yield from ((name, password), (name, unquote_to_bytes(password)))
+                yield from (Credential(name, one) for one in (password, unquote_to_bytes(password)))
 
 
-def in_files(repo: Repo, paths: Iterable[str], declared: Collection[str]) -> Iterator[Named]:
-    """Yield those of the `.env` files among `paths`. There, a random-looking value is one too."""
+def in_files(repo: Repo, paths: Iterable[str], secrets: Collection[str]) -> Iterator[Credential]:
+    """Yield those of the `.env` files among `paths`. Any random-looking value there is masked."""
     for path in paths:
-        if _SETTINGS_FILE.fullmatch(os.path.basename(path)):
-            variables = _assignments(repo.git.cwd / path)
-            found = list(in_variables(repo, variables))
-            for name, value in variables.items():
-                if name in declared or (_looks_random(value) and _could_be_one(repo, value)):
-                    found.append((name, os.fsencode(value)))
-            yield from ((f"{name} of {path}", value) for name, value in found)
+        variables = env_files.variables_in(repo.git.cwd / path)
+        found = list(in_variables(repo, variables))
+        for name, value in variables.items():
+            is_public = _IS_PUBLIC.search(_words(name))
+            if name in secrets:
+                found.append(declared(name, value))
+            elif not is_public and _looks_random(value) and _could_be_one(repo, value):
+                found.append(Credential(name, os.fsencode(value), is_only_masked=True))
+        yield from (one._replace(name=f"{one.name} of {path}") for one in found)
 
 
-def in_git_settings(repo: Repo) -> Iterator[Named]:
+def in_git_settings(repo: Repo) -> Iterator[Credential]:
     """Yield those that a step would print with `git config --list`, such as a CI job's token."""
     for key, value, *_ in settings.read(repo.git):
         if value and settings.is_credential(key, value):
@@ -66,7 +75,20 @@ def in_git_settings(repo: Repo) -> Iterator[Named]:
             # Of "Authorization: basic X", the last word.
             given = {"TOKEN": value.split(" ")[-1]} if key.endswith(".extraheader") else {}
             given |= {key.rpartition(".")[2]: value, "URL": key}
-            yield from ((name, one) for _, one in in_variables(repo, given))
+            yield from (one._replace(name=name) for one in in_variables(repo, given))
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", name).upper()
+
+
+def _is_marked(name: str, value: str) -> bool:
+    """Return whether the variable's name marks it as a credential."""
+    words = _words(name)
+    if _MARKS_NONE.search(words) or _IS_PUBLIC.search(words):
+        return False
+    is_random_key = _MAY_MARK_ONE.search(words) and _looks_random(value)
+    return bool(is_random_key or _MARKS_A_CREDENTIAL.search(words))
 
 
 def _could_be_one(repo: Repo, value: str) -> bool:
@@ -78,16 +100,4 @@ def _could_be_one(repo: Repo, value: str) -> bool:
 
 
 def _looks_random(value: str) -> bool:
-    return any(not (word.isalpha() or word.isdigit()) for word in _WORD.findall(value))
-
-
-def _assignments(path: Path) -> dict[str, str]:
-    text = ""
-    with suppress(OSError):
-        if path.is_file():  # a password manager may serve it through a pipe, which would block
-            with path.open("rb") as file:
-                text = os.fsdecode(file.read(limits.CONFIG_BYTES))
-    return {
-        name: double.replace("\\n", "\n").replace('\\"', '"') or single or bare.strip()
-        for name, double, single, bare in _ASSIGNMENT.findall(text.removeprefix("\ufeff"))
-    }
+    return any(map(_MIXED.search, _LONG_WORD.findall(value)))

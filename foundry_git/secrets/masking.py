@@ -5,6 +5,7 @@ Each form costs one pass of `bytes.find` over the stream, so the time is linear 
 
 import base64
 import json
+import os
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator
@@ -16,6 +17,10 @@ MASK = b"***"
 _SHORTEST_PART = 8  # a shorter line of a value, such as "}", or encoded form gives nothing away
 _TELLING_LINE_BYTES = 40  # shorter lines, such as "-----BEGIN", are in harmless files too
 _HEAD_BYTES = 16
+_SHORTEST_WITH_ENDS = 16
+#: How much of a value's start or end gives it away: a digit or a capital, since "https://" and
+#: "postgres" are in any log, and 8 bytes or more. With neither a digit nor a capital, 12 bytes.
+_TELLING_END = re.compile(rb"(?=.{,7}[0-9A-Z]).{8}|.*?[0-9A-Z]|.{12}", re.DOTALL)
 #: `base64` and others break their lines at 60, 64 or 76 columns.
 _WRAP = re.compile(rb"\n(?<=[A-Za-z0-9+/_-]{60}\n)")
 _CONTEXT_BYTES = 64  # enough to see such a line, or a URL's "://", before what is held back
@@ -34,6 +39,8 @@ class Masker:
         self._in_urls = in_urls
         self._plain = _Needles(form for one in values for form in _forms(one, _SHORTEST_PART))
         self._base64 = _Needles(form for one in values for form in _base64_forms(one))
+        whole = {one.strip() for one in values}
+        self._ends = [_Ends(one) for one in whole if len(one) >= _SHORTEST_WITH_ENDS]
         self._kept = b""
         self._done = 0  # this much of what is kept has been passed on, or masked
 
@@ -49,12 +56,14 @@ class Masker:
     def _mask(self, data: bytes, *, is_last: bool) -> bytes:
         unwrapped, cut = _Unwrapped(data), len(data)
         spans = [*self._plain.spans(data), *(_passwords(data) if self._in_urls else ())]
+        spans += (span for ends in self._ends for span in ends.spans(data))
         spans += map(unwrapped.span_in_data, self._base64.spans(unwrapped.text))
         if not is_last:
             cut = min(
                 self._plain.unfinished_at(data),
                 unwrapped.place_in_data(self._base64.unfinished_at(unwrapped.text)),
                 _unfinished_user_at(data),
+                *(ends.unfinished_at(data) for ends in self._ends),
             )
         shown, done = [], self._done
         for start, end in sorted(spans):
@@ -113,6 +122,41 @@ class _Needles:
             if (at := data.find(needle[:_HEAD_BYTES], max(0, size - len(needle) + 1))) >= 0:
                 places.append(at)
         return min(places, default=size)
+
+
+class _Ends:
+    """The start and the end of a value, which are left when a program shortens it."""
+
+    def __init__(self, value: bytes) -> None:
+        self._value, self._reversed = value, value[::-1]
+        self._first, self._last = _telling_start(value), _telling_start(self._reversed)[::-1]
+
+    def spans(self, data: bytes) -> Iterator[Span]:
+        yield from _starts_of(self._value, self._first, data)
+        if self._last in data:
+            backwards = _starts_of(self._reversed, self._last[::-1], data[::-1])
+            yield from ((len(data) - end, len(data) - start) for start, end in backwards)
+
+    def unfinished_at(self, data: bytes) -> int:
+        """Return where the longest end of the data begins that is a part of the value."""
+        places = range(max(0, len(data) - len(self._value)), len(data) + 1)
+        return places[bisect_left(places, True, key=lambda at: data[at:] in self._value)]
+
+
+def _telling_start(value: bytes) -> bytes:
+    found = _TELLING_END.match(value)
+    assert found
+    return found[0]
+
+
+def _starts_of(value: bytes, least: bytes, data: bytes) -> Iterator[Span]:
+    """Yield each place that begins with `least`, for as far as it goes on like `value`."""
+    end = 0
+    while (start := data.find(least, end)) >= 0:
+        end = start + len(value)
+        if not data.startswith(value, start):
+            end = start + len(os.path.commonprefix([value, data[start:end]]))  # noqa: RUF071
+        yield start, end
 
 
 class _Unwrapped:

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
 
 from foundry_git.base import files
-from foundry_git.base.errors import FoundryError, GateFailed, Hint
+from foundry_git.base.errors import FoundryError, GateFailed, Hint, Usage
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import some_of
 from foundry_git.git.changes import changes_between
@@ -20,6 +20,11 @@ from foundry_git.secrets.masking import Finder, Masker
 from foundry_git.workspace import included_files
 from foundry_git.workspace.declared_secrets import declared_secrets
 
+#: Every refusal ends with this hint.
+IF_NO_SECRET = (
+    "if it is no secret, unset or rename its variable, or commit the value where the run starts"
+)
+
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S*\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")
 
 
@@ -28,8 +33,21 @@ def refuse_secrets(repo: Repo, plan: Plan, base: Oid, tree: Oid, message: str) -
     if found := Secrets(repo, plan, base, None).in_change(base, tree, message):
         raise GateFailed(
             f"that change holds the value of a secret ({some_of(found)}); nothing was recorded",
-            "take the value out; if it is no secret, unset that variable for this command",
+            "take the value out",
+            IF_NO_SECRET,
         )
+
+
+def refuse_typed_secrets(repo: Repo, plan: Plan, base: Oid, texts: Mapping[str, bytes]) -> None:
+    """Refuse texts that hold a secret, and would be stored as they are. The keys name them."""
+    secrets = Secrets(repo, plan, base, None)
+    for place, text in texts.items():
+        if found := secrets.held_by([text], base):
+            raise Usage(
+                f"{place} holds the value of a secret ({some_of(found)}); nothing was recorded",
+                "name the variable in place of its value",
+                IF_NO_SECRET,
+            )
 
 
 def masked_feedback(repo: Repo, state: State, text: str) -> str:
@@ -50,11 +68,11 @@ class Secrets:
         """The variables that reach only the steps that list them."""
         return declared_secrets(self._repo, self._plan, self._base, self._remote)
 
-    def masker(self) -> Masker:
-        return Masker(self._values)
+    def masker(self, *, in_urls: bool = True) -> Masker:
+        return Masker([one.value for one in self._credentials], in_urls=in_urls)
 
     def masked(self, text: str, *, in_urls: bool = True) -> str:
-        masker, data = Masker(self._values, in_urls=in_urls), text.encode(errors="surrogateescape")
+        masker, data = self.masker(in_urls=in_urls), text.encode(errors="surrogateescape")
         return (masker.feed(data) + masker.finish()).decode(errors="surrogateescape")
 
     def mask_error(self, error: FoundryError) -> None:
@@ -81,16 +99,20 @@ class Secrets:
         return [f"{name} in {self.masked(place)}" for name, place in places]
 
     @cached_property
-    def _values(self) -> dict[bytes, str]:
-        """Every value that is known, with a name for it."""
+    def _credentials(self) -> list[credentials.Credential]:
         repo, names = self._repo, self.names
         found = [
             *credentials.in_git_settings(repo),
             *credentials.in_files(repo, included_files.listed(repo), names),
             *credentials.in_variables(repo, os.environ),
-            *((name, os.fsencode(os.environ.get(name, ""))) for name in sorted(names)),
+            *(credentials.declared(name, os.environ.get(name, "")) for name in sorted(names)),
         ]
-        return {value.strip(): name for name, value in found if value.strip()}
+        return [one for one in found if one.value.strip()]
+
+    @cached_property
+    def _values(self) -> dict[bytes, str]:
+        """The values that nothing stored may hold, each with a name for it."""
+        return {one.value.strip(): one.name for one in self._credentials if not one.is_only_masked}
 
     @cached_property
     def _finder(self) -> Finder:

@@ -83,11 +83,11 @@ class _Fork(ProfileStarter):
         if not request.repeat_effects:
             check_no_repeat(runs, parent, draft.plan, self.remote, replacing=request.replace)
             facts += inherited_doubt(runs, parent)
-        if request.replace and parent.head.can_go_on:
-            self._cancel_parent()
         return NewRun(run_id, draft, facts, is_trusted(self._opened))
 
     def seal(self, new: NewRun) -> State:
+        if self.request.replace and self._parent.head.can_go_on:
+            self._cancel_parent()
         state, ledger = super().seal(new), self.runs.ledger
         unfinished = Oid(ledger.flag(self._parent.head.id, UNFINISHED))
         if unfinished and self.request.step is None and self.repo.objects.exists(unfinished):
@@ -170,7 +170,9 @@ def _inheritance(
         wording = (
             reworded(wording, parent.head.work.message) if parent.head.work.message else wording
         )
-        facts.append(first_candidate(repo, run_id, tip, draft, merge, wording))
+        facts.append(
+            first_candidate(repo, run_id, tip, draft, merge.tree, merge.labels[1], wording)
+        )
         tree = merge.tree
     builds = ((name, head.steps[name]) for name in builds_in(runs, parent, to_ship_again=True))
     again |= {name for name, done in builds if (done.status, done.made_for) != ("succeeded", tree)}

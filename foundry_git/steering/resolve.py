@@ -1,5 +1,7 @@
 """`resolve`: settling an effect in doubt on a person's word."""
 
+import os
+
 from foundry_git.base.errors import ArtifactConflict, NotFound
 from foundry_git.base.text import did_you_mean
 from foundry_git.engine.steps.land import finish_landing
@@ -9,6 +11,7 @@ from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.runs import Runs
+from foundry_git.secrets.secrets import refuse_typed_secrets
 from foundry_git.sharing.open_run import Opened, open_run, with_token
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.store import effects
@@ -68,7 +71,10 @@ def _resolution(opened: Opened, key: str, result: str | None) -> list[Fact]:
         raise completion_conflict(state, key, known)
     if key in head.reserved:
         if result is not None:
-            return [effects.completion(key, result, by=who)]
+            completion = effects.completion(key, result, by=who)
+            texts = {"the result": os.fsencode(result)}
+            refuse_typed_secrets(runs.repo, state.plan, head.base, texts)
+            return [completion]
         return _not_done(opened, key, who)
     conflict = head.blocked_by and head.blocked_by.code == ArtifactConflict.code
     its_turn = step in next_action(state.plan, head).steps

@@ -24,11 +24,13 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import one_line, some_of, title_of, typed_text
 from foundry_git.git.remote import Remote, named_remote
 from foundry_git.plan.kinds.publish import PredecessorSet, Publish
+from foundry_git.plan.once import is_once
 from foundry_git.plan.params import assignments
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.runs.local_data import trusted_base
 from foundry_git.runs.runs import Runs
+from foundry_git.secrets.secrets import refuse_typed_secrets
 from foundry_git.sharing import sync
 from foundry_git.sharing.open_run import check_one_place
 from foundry_git.sharing.remote_ids import skip_look
@@ -129,6 +131,7 @@ class RunStarter(ABC):
             state, draft = known, self.redraft(known)
         else:
             new = self.prepare()
+            self._refuse_secrets(new.draft)
             state, draft = self.seal(new), new.draft
         wanted = _plan_inputs(draft.plan) | self.given
         state = _join(runs, state, {name: wanted.get(name) for name in self.inputs}, self.remote)
@@ -136,6 +139,19 @@ class RunStarter(ABC):
             skip_look(runs, state)
         self.after_joining(state, draft, is_new=known is None)
         return state
+
+    def _refuse_secrets(self, draft: Draft) -> None:
+        plan, request = draft.plan, self.request
+        if is_once(plan):  # its story is its key, which may well come from IDEMPOTENCY_KEY
+            return
+        typed = {f"parameter {name}": value for name, value in plan.values.items()}
+        typed |= {"the message": request.message or "", "the id": request.run_id or ""}
+        texts = {place: os.fsencode(text) for place, text in typed.items()} | {
+            "the story": draft.files["story.md"],
+            "the overlay": draft.files.get("overlay.toml", b""),
+            "the plan": codec.encode(plan.custom) if plan.is_external else b"",
+        }
+        refuse_typed_secrets(self.repo, plan, plan.sealed_base, texts)
 
     @abstractmethod
     def prepare(self) -> NewRun:

@@ -10,7 +10,7 @@ from foundry_git.base.errors import Hint, NotFound, Usage
 from foundry_git.base.ids import Oid, digest_of, is_name, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import typed_text
-from foundry_git.git.merge import Replayed, replay
+from foundry_git.git.merge import replay
 from foundry_git.git.names import as_branch, warn_if_ambiguous
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
@@ -258,11 +258,19 @@ class _FromCommits(ProfileStarter):
         commits = own_commits(repo.git, tip, source)
         messages = "\n".join([message or "", *(one.message for one in commits)])
         refuse_secrets(repo, plan, tip, merge.tree, messages)
+        if merge.conflicts:  # the journal keeps that side of it, so it must bring no history along
+            tree, user = repo.objects.commit(source).tree, repo.stamp("AUTHOR")
+            refuse_secrets(repo, plan, fork_point, tree, "")
+            change = repo.objects.write_commit_as(
+                tree, [fork_point], "The change before its conflict\n", author=user, committer=user
+            )
+            merge = replay(repo, base=fork_point, candidate=change, onto=tip)
         wording = squashed(commits)
         draft = draft.with_story(self.story or squashed_message(commits) or wording.message)
         run_id = draft.choose_id(self.request.run_id)
         wording = reworded(wording, message) if message else wording
-        facts += [*self.message_facts, first_candidate(repo, run_id, tip, draft, merge, wording)]
+        facts += self.message_facts
+        facts.append(first_candidate(repo, run_id, tip, draft, merge.tree, source, wording))
         # What is to be shipped has to be built, whoever wrote the change.
         skipped = (s.name for s in plan.steps_of(Work) if s.name not in likely_builds(plan))
         facts += [WorkSkipped(name, None, merge.tree) for name in skipped]
@@ -282,11 +290,11 @@ class _FromCommits(ProfileStarter):
 
 
 def first_candidate(
-    repo: Repo, run_id: str, base: Oid, draft: Draft, merge: Replayed, wording: Wording
+    repo: Repo, run_id: str, base: Oid, draft: Draft, tree: Oid, source: Oid, wording: Wording
 ) -> Fact:
-    repo.objects.sync_new(merge.tree, repo.objects.commit(base).tree)
-    candidate = write_candidate(repo, run_id, draft.digest, merge.tree, base, wording)
-    return CandidateSet(candidate, merge.tree, merge.labels[1], str(repo.identity))
+    repo.objects.sync_new(tree, repo.objects.commit(base).tree)
+    candidate = write_candidate(repo, run_id, draft.digest, tree, base, wording)
+    return CandidateSet(candidate, tree, source, str(repo.identity))
 
 
 def is_trusted(parent: Opened) -> bool:

@@ -3,11 +3,13 @@
 import os
 import re
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from foundry_git.base import files
 from foundry_git.git.repo import Repo
+from foundry_git.workspace import env_files
 from foundry_git.workspace.index import ignored_among
 
 INCLUDE_FILE = ".worktreeinclude"
@@ -26,8 +28,11 @@ def listed(repo: Repo) -> list[str]:
     return sorted(name for name in names if not name.endswith("/"))
 
 
-def copy(repo: Repo, names: list[str], top: Path) -> list[str]:
-    """Copy those files of the user's into the workspace at `top`, and list what was copied."""
+def copy(repo: Repo, names: list[str], top: Path, withheld: Collection[str]) -> list[str]:
+    """Copy those files of the user's into the workspace at `top`, and list what was copied.
+
+    The copy of a `.env` lacks the `withheld` variables.
+    """
     copied = []
     for name in names:
         source, target = repo.git.cwd / name, top / name
@@ -35,7 +40,8 @@ def copy(repo: Repo, names: list[str], top: Path) -> list[str]:
         if files.is_direct(top, name) and not os.path.lexists(target):
             with suppress(FileNotFoundError, FileExistsError, NotADirectoryError):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(source, target, follow_symlinks=False)
+                if not env_files.copy_without(source, target, withheld):
+                    shutil.copy2(source, target, follow_symlinks=False)
                 copied.append(name)
     return copied
 

@@ -5,6 +5,7 @@ Small files beside it say since when its changes count, and whose they are.
 
 import os
 import zlib
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -83,9 +84,9 @@ class Workspace:
         self.worktree.release()
         os.close(self._lock)
 
-    def include(self, names: list[str]) -> None:
+    def include(self, names: list[str], withheld: Collection[str]) -> None:
         """Copy in those of the user's files, which are no part of any work."""
-        self.left_out = included_files.copy(self._repo, names, self.path)
+        self.left_out = included_files.copy(self._repo, names, self.path, withheld)
         self.linked_to = included_files.mend_links(self._repo, self.left_out, self.path)
 
     def check_out(self, commit: Oid, *, keep: tuple[str, ...]) -> None:

@@ -35,7 +35,7 @@ def test_no_value_survives_wherever_the_stream_is_cut(values, data):
     result = masked(values, *(whole[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)))
 
     assert not any(value in result for value in values)
-    assert result == whole or any(value in whole for value in values)
+    assert result == whole or any(one[:12] in whole or one[-12:] in whole for one in values)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,23 @@ def test_a_password_in_a_url_is_masked(text, shown):
 def test_each_line_of_a_long_value_is_masked():
     key = b'{\n  "key": "0123456789"\n}\n'
     assert masked([key, b""], b'> {\r\n> "key": "0123456789"\r\n') == b"> {\r\n> ***\r\n"
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "shown"),
+    [
+        (b"0a1b2c3d4e5f60718293a4b5c6d7e8f9", b"'0a1b2c3d4e5f...3a4b5c6d7e8f9'", b"'***...***'"),
+        (b"0a1b2c3d4e5f60718293a4b5c6d7e8f9", b"0a1b2c3d4e5f60718293a4b5 0a1b", b"*** 0a1b"),
+        (
+            b"correct-horse-battery-staple",
+            b"correct-horse[2 chars]attery-staple",
+            b"***[2 chars]***",
+        ),
+        (b"postgres://app:X1y2@db/app_production", b"postgres://db in production", None),
+    ],
+)
+def test_what_is_left_of_a_shortened_value_is_masked(value, text, shown):
+    assert masked([value], text) == masked([value], *bytewise(text)) == (shown or text)
 
 
 def test_values_that_overlap_leave_nothing_of_either():

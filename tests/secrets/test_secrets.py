@@ -183,6 +183,9 @@ def test_the_notifier_gets_no_secret(project, world, monkeypatch):
         ("AWS_SECRET_ACCESS_KEY", f"/{LONG}/x", True),
         ("DATABASE_URL", f"postgres://app:{LONG}@db.test/app", True),
         ("DATABASE_URL", "postgres://postgres:postgres@db.test/app", False),
+        ("STRIPE_KEY", LONG, True),
+        ("SORT_KEY", "created_at_timestamp", False),
+        ("NEXT_PUBLIC_MAPS_API_KEY", LONG, False),
         ("GITHUB_TOKEN", LONG[:15], False),
         ("GOOGLE_APPLICATION_CREDENTIALS", "/etc/no-such-folder/key.json", False),
         ("SSH_KEY", "~/.ssh/id_ed25519_work", False),
@@ -212,6 +215,77 @@ def test_credentials_that_no_profile_declares_are_masked(project, driver, monkey
         "DB=app_development_db",
         "Authorization: basic ***",
     ]
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_an_included_file_lacks_the_declared_secrets(project, driver, world, is_link):
+    project.profile(work('cat .env > "$WORLD/seen"; touch x'))
+    declare_elsewhere(project)
+    project.commit({".gitignore": ".env\n", ".worktreeinclude": ".env\n"})
+    text, path = f'A=1\nexport REGISTRY="{LONG}\nmore" # ours\nB=2\n', project.path / ".env"
+    if is_link:
+        path.symlink_to(world / "env")
+    path.write_text(text)
+    driver.run()
+
+    assert lines(world / "seen") == ["A=1", "B=2"]
+    assert path.read_text() == text
+
+
+def test_what_may_be_ordinary_text_is_masked_and_not_refused(project, driver, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "postgres")
+    project.commit({".gitignore": ".env\n", ".worktreeinclude": ".env\n"})
+    project.write({".env": f"SITE=a-{LONG}\nNEXT_PUBLIC_API_KEY=d111111abcdef8xy2\n"})
+    written = '(echo image: $DB_PASSWORD:16; cat .env) | tee x "$GIT_FOUNDRY_OUT/x"'
+    run = driver.run(work(written, secrets=["DB_PASSWORD"], log="full"))
+
+    assert run.status == "succeeded"
+    assert driver.log("work") == b"image: ***:16\nSITE=***\nNEXT_PUBLIC_API_KEY=d111111abcdef8xy2\n"
+
+
+@pytest.mark.parametrize(
+    ("place", "words"),
+    [
+        ("the story", ["run", f"Use {LONG}"]),
+        ("the message", ["run", "Do it", "-m", f"Use {LONG}"]),
+        ("parameter who", ["run", "Do it", "--param", f"who={LONG}"]),
+        ("the overlay", ["run", "Do it", "--overlay", "overlay.toml"]),
+        ("the story", ["create", f"Use {LONG}"]),
+    ],
+)
+def test_a_typed_secret_is_refused(project, monkeypatch, place, words):
+    monkeypatch.setenv("GITHUB_TOKEN", LONG)
+    project.profile(work(), params={"who": {"default": "me"}})
+    project.write({"overlay.toml": f'[steps.work]\ntimeout = "1s"  # {LONG}\n'})
+    error = project.error(*words)
+
+    assert error["message"].startswith(f"{place} holds the value of a secret (GITHUB_TOKEN)")
+    assert "if it is no secret" in str(error)
+    assert not is_stored(project, LONG)
+
+
+def test_a_result_that_holds_one_resolves_nothing(project, driver, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", LONG)
+    driver.stops("EFFECT_IN_DOUBT", effect("false"))
+    project.write({"result": LONG})
+    error = project.error("resolve", "r", "release", "--done", "--result-file", "result")
+
+    assert "GITHUB_TOKEN" in error["message"] and not is_stored(project, LONG)
+
+
+def test_a_change_that_conflicts_brings_no_history_along(project, driver, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", LONG)
+    project.profile(check(), LAND)
+    project.git("switch", "-qc", "mine")
+    project.commit({"app.txt": LONG})
+    project.commit({"app.txt": "mine\n"})
+    project.git("switch", "-q", "main")
+    project.commit({"app.txt": "theirs\n"})
+    for _ in range(2):  # the second call finds the same run
+        assert project.json("run", "--from", "mine", "--id", "r", status=3)["needs"] == "conflict"
+
+    pushed = project.git("rev-list", "--glob=refs/foundry/runs/*")
+    assert pushed and project.git("rev-parse", "mine~") not in pushed
 
 
 def test_a_reply_is_masked(project, driver, monkeypatch):

@@ -32,6 +32,7 @@ from foundry_git.lineage.protected_paths import protected_between
 from foundry_git.plan import events as ev
 from foundry_git.plan.kinds.work import Work, WorkAsked, WorkFinished, WorkLeftOut
 from foundry_git.runs.local_data import UNFINISHED
+from foundry_git.secrets.secrets import IF_NO_SECRET
 from foundry_git.store.events import Fact
 from foundry_git.store.recovery import set_aside_damage
 from foundry_git.workspace.workspace import Workspace
@@ -187,6 +188,7 @@ def _run_until_free_of_secrets(context: Context, step: Work, attempt: Attempt) -
     raise StepFailed(
         f"its change holds the value of a secret ({found}), so it was not recorded",
         "have the step read the value from its environment, or write it only to an ignored file",
+        IF_NO_SECRET,
     )
 
 
