@@ -44,10 +44,9 @@ def default_branch_name(repo: Repo, remote: str | None = None) -> str | None:
         return named
     own = None if repo.checkout else branch_at(repo, "HEAD")
     likely = [name for name in (own, *USUAL_BRANCHES, repo.config("init.defaultBranch")) if name]
-    found = [
-        [ref.removeprefix(prefix) for ref in repo.list_refs(prefix)]
-        for prefix in (f"refs/remotes/{theirs}/", _HEADS)
-    ]
+    prefixes = (f"refs/remotes/{theirs}/", _HEADS)
+    refs = repo.list_refs(*prefixes)
+    found = [[ref.removeprefix(at) for ref in refs if ref.startswith(at)] for at in prefixes]
     known = (name for name in likely if any(name in branches for branches in found))
     return next(known, None) or next((names[0] for names in found if len(names) == 1), None)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -77,11 +78,14 @@ def borrowing(git: Git, own: Path) -> Git:
 
 def _ref_files(own: Path) -> Iterator[tuple[Path, int]]:
     """Yield each file that may name a commit, and when it changed. No link is followed."""
-    waiting = [own / name for name in ("HEAD", "packed-refs", "refs", "logs")]
-    waiting += [path / "HEAD" for path in own.glob("worktrees/*") if not path.is_symlink()]
-    while waiting and not own.is_symlink():
+    if own.is_symlink():
+        return
+    waiting = [f"{own}/{name}" for name in ("HEAD", "packed-refs", "refs", "logs")]
+    waiting += [f"{path}/HEAD" for path in own.glob("worktrees/*") if not path.is_symlink()]
+    while waiting:
         with suppress(FileNotFoundError, NotADirectoryError):
-            if files.is_regular(path := waiting.pop()):
-                yield path, path.lstat().st_ctime_ns
-            elif not path.is_symlink():
-                waiting += path.iterdir()
+            found = os.lstat(path := waiting.pop())
+            if stat.S_ISREG(found.st_mode):
+                yield Path(path), found.st_ctime_ns
+            elif stat.S_ISDIR(found.st_mode):
+                waiting += [f"{path}/{name}" for name in os.listdir(path)]

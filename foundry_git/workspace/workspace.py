@@ -104,11 +104,14 @@ class Workspace:
 
     def begin_attempt(self, name: str) -> None:
         """Note that until `end_attempt`, the folder holds work that nothing has recorded."""
+        still_since_ns = files.written_ns(self._slot.left_mark) if self.ready_at else 0
         self.ready_at = self._ignored = None
         mark = self._slot.attempt_mark
         if mark.exists():  # the command is run again, on its own files
             return
         mark.write_bytes(msgspec.json.encode(_AttemptMark(name, self._commit, self._keep)))
+        if still_since_ns:  # nothing has changed since the last step, so the wait below can be less
+            os.utime(mark, ns=(still_since_ns, still_since_ns))
         # The clock of files moves in ticks, and all that the step writes must be younger.
         for _ in locks.retry_for(_COARSEST_CLOCK_S):
             self._stop_watching()

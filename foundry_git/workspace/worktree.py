@@ -345,7 +345,8 @@ class Worktree(ABC):
             return objects.entries(found.oid) if found and found.mode == TREE else {}
 
         def entry(path: str) -> Entry | None:
-            return entries(os.path.dirname(path)).get(os.path.basename(path))
+            folder, _, name = path.rpartition("/")
+            return entries(folder).get(name)
 
         paths = touched | strays
         with suppress(Integrity, RecursionError):  # then Git looks at them all
