@@ -214,7 +214,7 @@ def written_ns(path: Path) -> int:
     return 0
 
 
-def fingerprint(paths: Iterable[Path]) -> str:
+def fingerprint(paths: Iterable[Path | str]) -> str:
     """Return a value that changes when anything at or below `paths` does.
 
     No program can set a ctime back, and every write moves that of a file or of its folder.
@@ -224,7 +224,7 @@ def fingerprint(paths: Iterable[Path]) -> str:
         try:
             found = os.lstat(path := waiting.pop())
             if stat.S_ISDIR(found.st_mode):
-                waiting += sorted(entry.path for entry in os.scandir(path))
+                waiting += [f"{path}/{name}" for name in sorted(os.listdir(path))]
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:

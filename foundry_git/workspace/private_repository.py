@@ -90,8 +90,8 @@ class Template:
     def fingerprint(self) -> str:
         """Return a value that changes with the user's refs and files that `write` copies."""
         repo = self._repo
-        refs = (repo.formats.refs_dir / name for name in (*_REFS, "packed-refs", "reftable"))
-        copied = (repo.common_dir / name for name in _FILES)
+        refs = (f"{repo.formats.refs_dir}/{name}" for name in (*_REFS, "packed-refs", "reftable"))
+        copied = (f"{repo.common_dir}/{name}" for name in _FILES)
         return files.fingerprint([*refs, *copied, *repo.filter_folders])
 
     def _write_refs(self, folder: Path) -> None:

@@ -39,7 +39,8 @@ class WorktreeHead:
 
         It cannot in the pool after `git refs migrate`, which does not know of those worktrees.
         """
-        return (self._folder / "HEAD").exists() and not (self._folder / "reftable").exists()
+        folder = self._folder
+        return os.path.exists(f"{folder}/HEAD") and not os.path.exists(f"{folder}/reftable")
 
     def remove(self) -> None:
         """Remove what is stored outside the Git folder."""
