@@ -12,6 +12,7 @@ from foundry_git.lineage.commit_message import (
 )
 
 _MARKERS = re.compile(r"(fixup|squash|amend)! \s*(?:(?:fixup|squash|amend)! \s*)*")
+_REVERTS = re.compile(r"^This reverts commit ([0-9a-f]{7,})\b", re.MULTILINE)
 # These two are from the Conventional Commits specification.
 _TYPED_TITLE = re.compile(r"(?P<type>[A-Za-z]+)(?:\([^\n)]*\))?(?P<breaking>!)?: ")
 _BREAKING_FOOTER = re.compile(r"^BREAKING[ -]CHANGE: ", re.MULTILINE)
@@ -20,8 +21,9 @@ _TYPE_WEIGHTS = {"feat": 3, "fix": 2, "perf": 1}
 
 def squashed(commits: Sequence[Original]) -> Wording:
     """Word one commit for them all: by the first author, with the others as co-authors."""
-    wording = Wording(squashed_message(commits) or "(no message)", commits[0].author)
-    return with_co_authors(wording, [one.author for one in commits])
+    authors = [one.author for one in _without_reverted(commits)]
+    wording = Wording(squashed_message(commits) or "(no message)", authors[0])
+    return with_co_authors(wording, authors)
 
 
 def squashed_message(commits: Sequence[Original], *, drop_markers: bool = False) -> str:
@@ -30,7 +32,8 @@ def squashed_message(commits: Sequence[Original], *, drop_markers: bool = False)
     The message that matters most to a release tool goes first, since those read only the title.
     A `fixup!` or the like that names none of the commits stays as it is, unless `drop_markers`.
     """
-    parts = [_fold(chain, drop_marker=drop_markers) for chain in _chains(commits)]
+    chains = _chains(_without_reverted(commits))
+    parts = [_fold(chain, drop_marker=drop_markers) for chain in chains]
     trailers = dict.fromkeys(trailer for part in parts for trailer in part.trailers)
     texts, footers = [], []
     for text, _ in [max(parts, key=_weight), *parts] if parts else []:
@@ -38,6 +41,32 @@ def squashed_message(commits: Sequence[Original], *, drop_markers: bool = False)
         texts.append(text[: footer.start()].rstrip() if footer else text)
         footers.append(text[footer.start() :] if footer else "")
     return "\n\n".join(filter(None, [*_without_repeats([*texts, *footers]), "\n".join(trailers)]))
+
+
+def _without_reverted(commits: Sequence[Original]) -> Sequence[Original]:
+    """Leave out each commit that a later one reverts, and that one, unless none would be left."""
+    earlier, kept = list(commits), []
+    while earlier:  # from the last, so that a revert which was itself reverted cancels nothing
+        commit = earlier.pop()
+        undone = [_reverted(commit, name, earlier) for name in _REVERTS.findall(commit.message)]
+        if undone:
+            earlier = [one for one in earlier if one not in undone]
+        if not (undone and all(undone)):
+            kept.append(commit)
+    return kept[::-1] or commits
+
+
+def _reverted(revert: Original, name: str, earlier: Sequence[Original]) -> Original | None:
+    """Find the commit by its id, or else by its title, since a rebase changes ids."""
+    title = revert.message.partition("\n")[0]
+
+    def is_named(commit: Original) -> bool:
+        subject = commit.message.partition("\n")[0]
+        reapplied = subject.replace('Revert "', 'Reapply "', 1) if subject[:8] == 'Revert "' else ""
+        return title in (f'Revert "{subject}"', f"revert: {subject}", reapplied)
+
+    by_id = (one for one in earlier if one.oid.startswith(name))
+    return next(by_id, None) or next(filter(is_named, reversed(earlier)), None)
 
 
 def _fold(chain: Sequence[Original], *, drop_marker: bool) -> Parts:

@@ -92,3 +92,18 @@ def test_a_breaking_change_stays_a_footer():
     first = f"fix: a\n\nWhy.\n\nBREAKING CHANGE: no more\nflags\n\n{SIGNED}"
     assert squash(first) == first
     assert squash(first, "docs: b") == first.replace("Why.", "Why.\n\ndocs: b")
+
+
+def revert(title, number):
+    return f"{title}\n\nThis reverts commit {number:040}."
+
+
+@pytest.mark.parametrize("first", [0, 99], ids=["as made", "rebased"])
+def test_a_commit_and_its_revert_cancel_out(first):
+    feature = "feat!: drop v1\n\nCloses: #1"
+    undo = revert('Revert "feat!: drop v1"', first)
+    redo = revert('Reapply "feat!: drop v1"', first + 1)
+    assert squash(feature, undo, "docs: typo") == "docs: typo"
+    assert squash(feature, undo, redo) == feature
+    assert squash("docs: typo", revert('Revert "Old"', 99)).count("Revert") == 1
+    assert squash(feature, undo)  # if the tree has changed all the same, it needs a message
