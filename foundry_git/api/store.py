@@ -431,9 +431,19 @@ class Store:
 
     # Sharing
 
-    def share(self, run_id: str, *, remote: str | None = None, restore: bool = False) -> Run:
+    def share(
+        self,
+        run_id: str,
+        *,
+        remote: str | None = None,
+        restore: bool = False,
+        with_unpushed: bool = False,
+    ) -> Run:
         """Let a remote decide for the run from now on."""
-        return self._summary(share.share(self._runs, run_id, remote, restore=restore))
+        state = share.share(
+            self._runs, run_id, remote, restore=restore, with_unpushed=with_unpushed
+        )
+        return self._summary(state)
 
     def move_runs(
         self, moved_from: str, *, remote: str | None = None, gone: bool = False

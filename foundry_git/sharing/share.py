@@ -24,12 +24,22 @@ from foundry_git.store.revision_records import RevisionLink, revision_named_by
 from foundry_git.store.witness import Witness
 
 
-def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = False) -> State:
+def share(
+    runs: Runs,
+    run_id: str,
+    remote_name: str | None,
+    *,
+    restore: bool = False,
+    with_unpushed: bool = False,
+) -> State:
     """Make a remote the one that decides for the run, and have it accept all that is here."""
     if restore:
         refuse_inside_step(runs.repo, "restore a run on its remote")
+    if with_unpushed:
+        refuse_inside_step(runs.repo, "upload commits that the remote lacks")
     if runs.find(run_id) is None and (found := in_own_archive(runs.repo, run_id)):
-        share_archived(runs, found, default_remote(runs.repo, remote_name, pushing=True))
+        remote = default_remote(runs.repo, remote_name, pushing=True)
+        share_archived(runs, found, remote, with_unpushed=with_unpushed)
         return found.state()
     state = runs.verified(run_id)
     if state.head.remote:
@@ -46,7 +56,7 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
         moved_hosts.refuse_new_run(remote)
     opened = Opened(runs, runs.get(run_id), remote)
     head = opened.state.head
-    if head.remote is None:
+    if head.remote is None and not with_unpushed:
         check_run_can_go(runs, opened.state, remote)
     offer_revisions(runs, run_id, remote)
     try:
@@ -64,9 +74,11 @@ def share(runs: Runs, run_id: str, remote_name: str | None, *, restore: bool = F
     return runs.get(run_id)
 
 
-def share_archived(runs: Runs, found: Archived, remote: Remote) -> None:
+def share_archived(
+    runs: Runs, found: Archived, remote: Remote, *, with_unpushed: bool = False
+) -> None:
     """Put a run of this repository's archive in the remote's, with the commits that it keeps."""
-    if not found.row.is_forgotten:
+    if not (found.row.is_forgotten or with_unpushed):
         check_run_can_go(runs, found.state(), remote)
     moved_hosts.refuse_new_run(remote)
     _offer(remote, (done.revision for done in found.state().head.steps.values()))

@@ -97,3 +97,23 @@ def test_tracking_refs_answer_with_no_connection(world, network):
     with network.failing("ls-remote", 1):
         world.laptop.call("seal", "Fix it", remote="origin")
         assert network.fired() == []
+
+
+@pytest.mark.parametrize("rewrite", ["rebased", "reworded", "edited"])
+def test_a_run_whose_base_was_rewritten_and_pushed_can_be_shared(world, private, rewrite):
+    laptop = world.laptop
+    laptop.foundry("run", "Fix it", "--id", "fix", status=3)
+    world.push_to_main({"other": "1\n"})
+    laptop.git("pull", "-q", "--rebase", "origin", "main")
+    if rewrite == "reworded":
+        laptop.git("commit", "-q", "--amend", "-m", "Other words")
+    if rewrite == "edited":
+        laptop.write({"key": "public\n"})
+        laptop.git("commit", "-qa", "--amend", "--no-edit")
+    laptop.git("push", "-q", "origin", "main")
+    laptop.call("rebase", "fix")
+    words = ["share", "fix", "--remote", "origin"]
+    if rewrite != "rebased":
+        words = laptop.error(*words)["hint"].rpartition("git foundry ")[2].split()
+        assert not is_there(world, private)
+    assert laptop.json(*words, status=None)["sharedThrough"]

@@ -19,6 +19,7 @@ from foundry_git.sharing.share import share
 @options.optional_run
 @options.remote("The Git remote (default: the one that git push uses).")
 @click.option("--restore", is_flag=True, help="Put the run back on a remote that has lost it.")
+@click.option("--with-unpushed", is_flag=True, help="Upload bases that the remote lacks, too.")
 @click.option("--moved-from", metavar="OLD", help="Move every run from this remote or address.")
 @click.option("--gone", is_flag=True, help="Promise that nobody can push to OLD any more.")
 def share_command(
@@ -26,6 +27,7 @@ def share_command(
     run: str | None,
     remote: str | None,
     restore: bool,
+    with_unpushed: bool,
     moved_from: str | None,
     gone: bool,
 ) -> None:
@@ -40,7 +42,7 @@ def share_command(
     elif run is None or gone:
         raise Usage("name one run, or pass --moved-from OLD", "see git foundry share -h")
     else:
-        state = share(call.runs, run, remote, restore=restore)
+        state = share(call.runs, run, remote, restore=restore, with_unpushed=with_unpushed)
         where = state.head.remote
         call.show_run(state, f"shared through {where}" if where else "its evidence is shared")
 
