@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from datetime import UTC, datetime
 from functools import partial
 from itertools import dropwhile
 from pathlib import Path
@@ -14,7 +15,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of, typed_text
 from foundry_git.git.merge import marks_left, replay
 from foundry_git.git.names import warn_if_ambiguous
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
 from foundry_git.landing.candidate_commit import own_commits, reworded, wording_of, write_candidate
 from foundry_git.landing.pull_request import check_not_merged
 from foundry_git.landing.rebase import warn_of_other_trees
@@ -44,7 +45,9 @@ from foundry_git.sharing.open_run import Opened, open_run
 from foundry_git.store import leases
 from foundry_git.store.events import Fact
 from foundry_git.store.pins import pin
+from foundry_git.workspace import saved_work
 from foundry_git.workspace.edit_checkout import EditCheckout
+from foundry_git.workspace.workspaces import Workspaces
 
 
 class _Edit(NamedTuple):
@@ -62,6 +65,7 @@ def checkout(
     """Put the candidate's files in a worktree, and return the run and that folder."""
     repo, state = runs.repo, check_can_change(open_run(runs, run_id, remote))
     head = state.head
+    _recover_interrupted(runs, state, reporter)
     check_can_edit(runs, state)
     path = (folder or last_checkout(runs, run_id) or _usual_folder(repo, run_id)).resolve()
     files_of = _unfinished(runs, head)
@@ -85,7 +89,7 @@ def checkout(
         )
     runs.ledger.set_flag(run_id, CHECKOUT, os.fsencode(path).hex())
     if files_of:
-        reporter.note("what the failed step had written is there too, as uncommitted changes")
+        reporter.note("what the unfinished step had written is there too, as uncommitted changes")
     if head.work.conflict:
         reporter.note(f"settle the conflict in {some_of(head.work.conflict.paths, 20)}")
     return state, path
@@ -110,6 +114,22 @@ def _usual_folder(repo: Repo, run_id: str) -> Path:
         else repo.checkout or repo.common_dir
     )
     return top.with_name(f"{top.name.removesuffix('.git')}-{run_id}")
+
+
+def _recover_interrupted(runs: Runs, state: State, reporter: Reporter) -> None:
+    """Keep the files of work whose controller was stopped or killed, as a failed step's are."""
+    repo, head = runs.repo, state.head
+    for step in state.plan.steps_of(Work):
+        if (done := head.steps[step.name]).status not in ("running", "interrupted"):
+            continue
+        Workspaces(runs, head.id, reporter).save_unfinished()
+        heads = (then.head for _, then in FOLD.history(head.id, runs.lines(state)))
+        start = next(h.candidate for h in heads if h.steps[step.name].attempts == done.attempts)
+        tree = saved_work.tree_of_attempt(repo, head.id, f"{step.name}-{done.attempts}", start)
+        if tree and tree != repo.objects.commit(start).tree:
+            write = partial(repo.objects.write_commit, tree, [start], "Unfinished\n")
+            write = partial(write, author=FOUNDRY_IDENTITY, when=datetime.now(UTC))
+            runs.ledger.set_flag(head.id, UNFINISHED, pin(repo, head.id, write))
 
 
 def _unfinished(runs: Runs, head: Head) -> Oid | None:

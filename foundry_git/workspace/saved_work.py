@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +11,9 @@ from pathlib import Path
 from foundry_git.base import failpoints, files, permissions
 from foundry_git.base.ids import Oid, short
 from foundry_git.git.bulk import Move, delete_refs, move_refs
+from foundry_git.git.command import Git, nul_list
 from foundry_git.git.repo import Repo
-from foundry_git.runs.local_data import SavedKind, saved_refs
+from foundry_git.runs.local_data import SavedKind, saved_dir, saved_refs
 from foundry_git.workspace import disarm
 
 
@@ -47,6 +49,24 @@ def save_files(folder: Path, sources: Mapping[str, Path]) -> dict[str, OSError]:
     files.flush_drive(folder)
     failpoints.reach("workspace.saved")
     return refused
+
+
+def tree_of_attempt(repo: Repo, run_id: str, name: str, start: Oid) -> Oid | None:
+    """Write the tree of `start` with an attempt's saved files over it, less the ignored ones."""
+    above = saved_dir(repo.home, run_id)
+    if not (copies := [*above.glob(name), *above.glob(f"{name}+*")]):
+        return None
+    folder = max(copies, key=lambda path: (len(path.name), path.name))  # the last that was made
+    with tempfile.TemporaryDirectory() as scratch:
+        git = Git(folder, (f"--git-dir={repo.git_dir}", f"--work-tree={folder}"))
+        git = git.with_config("core.sparseCheckout=false", "core.fsmonitor=false")
+        git = git.with_index(Path(scratch, "index"))
+        git.output("read-tree", start)
+        # Git reads a missing `.gitignore` from the index only if it has this mark.
+        rules = git.fields("ls-files", "-z", "--deleted", "--", "*.gitignore")
+        git.output("update-index", "--skip-worktree", "-z", "--stdin", stdin=nul_list(rules))
+        git.attempt("add", "--ignore-removal", "--ignore-errors", ".")  # as much as it can hold
+        return Oid(git.text("write-tree"))
 
 
 def places(repo: Repo, kind: SavedKind, run_ids: Collection[str]) -> list[str]:

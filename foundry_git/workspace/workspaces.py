@@ -140,6 +140,14 @@ class Workspaces:
         found = {slot.path: hand_edits(slot, self._worktree_in(slot)).names for slot in slots}
         return {path: names for path, names in found.items() if names}
 
+    def save_unfinished(self) -> None:
+        """Save the attempts that a killed controller of the run has left in its workspaces."""
+        for slot in self.every_slot():
+            is_due = slot.last_run() == self.run_id and slot.attempt_mark.exists()
+            if is_due and (lock := self.pool.try_lock(slot, self.run_id)) is not None:
+                with closing(self._workspace(self.run_id, slot, lock)) as workspace:
+                    workspace.save()
+
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()

@@ -2,8 +2,10 @@
 
 import pytest
 
+from foundry_git.git.repo import Repo
+from foundry_git.store import leases
 from tests.engine.support import LAND, REVIEW, Driver, agent, check, lines, statuses, work
-from tests.helpers import Project
+from tests.helpers import Project, wait_for
 
 NUMBERS = "".join(f"{n}\n" for n in range(1, 21))
 REPAIRED_REVIEW = REVIEW | {"repair": "work"}
@@ -194,3 +196,19 @@ def test_mending_a_refused_message_takes_no_forgotten_edit(project, driver):
     (driver.call("checkout") / "stray").touch()
     driver.call("amend", message="Good")
     assert (driver.resume().status, driver.changes()) == ("succeeded", ["app.txt"])
+
+
+@pytest.mark.parametrize("how", ["kill", "terminate"])
+def test_checkout_has_the_files_of_work_whose_controller_was_stopped(project, driver, world, how):
+    project.commit({".gitignore": "ignored\n"})
+    write = 'echo half > app.txt; touch new ignored "$WORLD/written"; sleep 100'
+    project.profile(work(write), check(), REVIEW, LAND)
+    with project.start("run", "Do it", "--id", "r") as process:
+        wait_for((world / "written").exists)
+        getattr(process, how)()
+        process.wait()
+    assert leases.commands_ended(Repo(project.path), "r")
+    edit = Project(driver.call("checkout"))
+    assert edit.git("diff", "--name-status", "HEAD").split() == ["M", "app.txt", "A", "new"]
+    driver.call("amend")
+    assert driver.resume().request and driver.changes() == ["app.txt", "new"]
