@@ -27,6 +27,7 @@ from foundry_git.workspace.worktree import Worktree
 
 #: What `setup` may have arranged in `.git`, and more work in the same checkout still needs.
 _LASTING = ("config", "hooks", "modules", "lfs")
+_EXCLUDE = "info/exclude"
 _LEADS_ELSEWHERE = re.compile(r"(?i)(\A|/)(\.\.|\.git|)(/|\Z)")
 _TRACKED_THOUGH_IGNORED = ("ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
 
@@ -82,11 +83,14 @@ class PrivateWorktree(Worktree):
         if self._given == (files.fingerprint([self._own]), sources):  # a new one would be the same
             self._point_repository_at(commit, sources)
             return
+        excluded = self._own_excludes()
         files.discard(old := self.beside(".used"))
         if _is_folder(self._own):
             self._own.chmod(0o700)
             self._own.rename(old)
         self._give_repository(commit)
+        if excluded:  # or the next work would take in what this has left out
+            (self._own / _EXCLUDE).write_bytes(excluded)
         # A config that names another way to store refs would hide those that were just written.
         for name in () if os.path.lexists(old / "reftable") else _LASTING:
             if os.path.lexists(old / name):
@@ -95,6 +99,26 @@ class PrivateWorktree(Worktree):
                     (old / name).rename(self._own / name)
         self._given = (files.fingerprint([self._own]), sources)
         files.discard(old)
+
+    def snapshot(self, known: Oid, *, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
+        """Leave out what a command has listed in its own `info/exclude` too."""
+        if self._own_excludes():
+            self._take_back_index()
+            theirs = self._own / "index"  # it has what `git add -f` took in
+            git = self.git.with_index(theirs) if files.is_regular(theirs) else self.git
+            rules = (f"--exclude-from={self._own / _EXCLUDE}", "--exclude-per-directory=.gitignore")
+            with suppress(StoreIo):  # `_follow_forced_paths` says what is wrong with that index
+                excluded = git.fields("ls-files", "-z", "--others", "--ignored", *rules)
+                leave_out = [*leave_out, *excluded]
+        return super().snapshot(known, leave_out=leave_out, keep=keep)
+
+    def _own_excludes(self) -> bytes:
+        """Return the step's `info/exclude`; nothing if it is the same as the user's."""
+        own = os.fsencode(self._read(_EXCLUDE))
+        with suppress(OSError):
+            if own == (self._repo.common_dir / _EXCLUDE).read_bytes():
+                return b""
+        return own
 
     def history(self) -> tuple[Git, str]:
         head = self._read("HEAD").strip()

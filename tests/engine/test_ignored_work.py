@@ -62,3 +62,11 @@ def test_another_clone_names_them_in_its_review_and_report(project, tmp_path):
     assert "src/lib/" in other.foundry("review", "r", "--remote", "origin").stdout
     other.foundry("report", "r", "--output", tmp_path / "report.html")
     assert "src/lib/" in (tmp_path / "report.html").read_text()
+
+
+def test_what_a_step_lists_in_its_own_exclude_file_is_left_out_named_and_saved(driver):
+    hide = "echo '*.note' >> .git/info/exclude; touch a.note forced.note b; git add -f forced.note"
+    driver.run(work(hide), work("touch c", "more"), REVIEW)
+    assert driver.changes() == ["b", "c", "forced.note"]
+    assert driver.warnings()["ignored-files"] == ["a.note"]
+    assert (driver.saved() / "a.note").exists()
