@@ -105,8 +105,7 @@ class Attempt:
             self._note(f"setup failed; trying it without {some_of(keep)}")
             self._check_out(kept, ())
             self._set_up(context.plan.setup)
-        if kept.are_present:
-            kept.note_setup(workspace.worktree, paths)
+        kept.note_setup(workspace.worktree, paths)
         if self.step.changes_candidate:
             workspace.left_out += workspace.worktree.extras()
 

@@ -2,7 +2,8 @@
 
 They serve only the recipe that made them, since few installers remove what is no longer asked for.
 And whatever ran there may have changed them. So each checkout records who is about to run, and a
-fingerprint by which the next checkout can tell whether they did.
+fingerprint by which the next checkout can tell whether they did. What `setup` made serves a test
+only as `setup` left it, since a fresh clone would lack what any other command had added.
 """
 
 from contextlib import suppress
@@ -23,6 +24,7 @@ from foundry_git.plan.step import CommandStep
 from foundry_git.profile.requirements_files import with_included
 from foundry_git.runs.runs import Runs
 from foundry_git.workspace.pool import MOST_POOLED
+from foundry_git.workspace.unsaved import fingerprint_of_install, matching_keep
 from foundry_git.workspace.worktree import Worktree
 
 _RECORD = "kept.json"
@@ -33,6 +35,13 @@ class _User(msgspec.Struct, frozen=True):
     tree: str
 
 
+class _Install(msgspec.Struct, frozen=True):
+    """The kept paths that `setup` made, as it left them. Any others are a build tool's cache."""
+
+    paths: list[str]
+    fingerprint: str
+
+
 class _Record(msgspec.Struct, frozen=True):
     recipe: str
     variant: str
@@ -40,6 +49,8 @@ class _Record(msgspec.Struct, frozen=True):
     #: As `user` found them, and who had changed them last by then.
     fingerprint: str
     changed_by: _User | None
+    #: None until `setup` has succeeded for a step that is not work.
+    install: _Install | None = None
 
 
 def variant_of(plan: Plan, step: CommandStep) -> str:
@@ -101,27 +112,41 @@ class KeptPaths:
             _read(worktree.admin),
             files.fingerprint(worktree.path / path for path in paths),
         )
-        changed_by = None
+        changed_by = install = None
         if record and paths and self._may_pass(record):
             changed_by = record.changed_by if fingerprint == record.fingerprint else record.user
-        # What work does is tested anyway.
-        if not (changed_by and (self._step.changes_candidate or self._is_trusted(changed_by))):
+            install = record.install
+        if not (changed_by and self._may_serve(worktree, changed_by, install)):
             for path in paths:
                 _remove(worktree, path)
-            fingerprint, changed_by = "", None
+            fingerprint, changed_by, install = "", None, None
         self.are_present = changed_by is not None
-        _write(worktree, _Record(self._recipe, self._variant, self._user, fingerprint, changed_by))
+        record = _Record(self._recipe, self._variant, self._user, fingerprint, changed_by, install)
+        _write(worktree, record)
+
+    def _may_serve(self, worktree: Worktree, changed_by: _User, install: _Install | None) -> bool:
+        if self._step.changes_candidate:  # what work does is tested anyway
+            return True
+        if not self._is_trusted(changed_by):
+            return False
+        if install is None:
+            return not self._state.plan.setup
+        return install.fingerprint == fingerprint_of_install(worktree.path, install.paths)
 
     def note_setup(self, worktree: Worktree, paths: list[str]) -> None:
-        """Put what `setup` did to admitted paths down to the recipe, and not to the candidate.
+        """Record the install. What `setup` did to admitted `paths` is not the candidate's doing.
 
         npm and pip write to an install even when it is complete, so every repair would otherwise
         start cold. In a sandbox the candidate is not trusted that far: `setup` may run its code.
         """
-        is_exempt = self._state.plan.isolation_of(self._step) != "sandbox"
-        if is_exempt and not self._step.changes_candidate and (record := _read(worktree.admin)):
-            fingerprint = files.fingerprint(worktree.path / path for path in paths)
-            _write(worktree, msgspec.structs.replace(record, fingerprint=fingerprint))
+        plan, top = self._state.plan, worktree.path
+        if self._step.changes_candidate or not (plan.keep and (record := _read(worktree.admin))):
+            return
+        made = record.install.paths if record.install else [*matching_keep(worktree, plan.keep)]
+        install, fingerprint = _Install(made, fingerprint_of_install(top, made)), record.fingerprint
+        if self.are_present and plan.isolation_of(self._step) != "sandbox":
+            fingerprint = files.fingerprint(top / path for path in paths)
+        _write(worktree, msgspec.structs.replace(record, fingerprint=fingerprint, install=install))
 
     def forget(self, worktree: Worktree) -> None:
         """Make the checkout, and its kept paths, serve no later step."""

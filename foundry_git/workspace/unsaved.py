@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from foundry_git.base import files
 from foundry_git.base.errors import Integrity, StepFailed, StoreIo
-from foundry_git.base.ids import Oid, short
+from foundry_git.base.ids import Oid, digest_of, short
 from foundry_git.workspace.worktree import Worktree
 
 #: Tools make these again by themselves. So they do whatever has one of `_CACHE_TAGS` in it.
@@ -21,7 +21,7 @@ _CACHE_NAMES = {
     *("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis", ".tox", ".nox"),
     *("node_modules", ".pnpm-store", ".next", ".nuxt", ".svelte-kit", ".turbo", ".parcel-cache"),
     *(".cache", ".gradle", ".terraform", ".dart_tool", ".zig-cache", ".build", ".nyc_output"),
-    *(".eslintcache", ".coverage", ".DS_Store"),
+    *(".eslintcache", ".coverage", ".DS_Store", ".vite", ".vite-temp", ".vitest"),
 }
 _CACHE_ENDINGS = (".pyc", ".egg-info", ".tsbuildinfo", ".o", ".class")
 _CACHE_TAGS = ("CACHEDIR.TAG", "pyvenv.cfg")
@@ -64,7 +64,7 @@ def unfinished_work(worktree: Worktree, since_ns: int, start: str, keep: Sequenc
     """Find all that an attempt wrote. It may have hidden files from Git, so each one is dated."""
     paths, kept = [""], set[str]()
     with suppress(*_GIT_CANNOT_SAY):
-        kept = _kept_paths(worktree, keep)
+        kept = matching_keep(worktree, keep)
         # A tracked file may lie in a folder that is named like a cache.
         paths += worktree.differences(since_ns)
     found = Unsaved(younger_files(worktree.path, paths, since_ns, kept), [])
@@ -77,7 +77,7 @@ def left_out_files(
     """Find the new files that a snapshot has just left out, by the path that stands for them."""
     paths = [path for path in worktree.extras() if path.endswith("/") or path not in no_work]
     paths = [path for path in paths if not _is_cache(worktree.path, path.removesuffix("/"))]
-    kept = _kept_paths(worktree, keep) if paths else set()
+    kept = matching_keep(worktree, keep) if paths else set()
     found = {path: younger_files(worktree.path, [path], since_ns, kept) for path in paths}
     return {path: inside for path, inside in found.items() if inside}
 
@@ -134,13 +134,40 @@ def _is_open(folder: os.stat_result) -> bool:
 
 
 def _is_cache(top: Path, path: str) -> bool:
-    name = os.path.basename(path)
-    if name in _CACHE_NAMES or name.endswith(_CACHE_ENDINGS):
-        return True
-    return any(os.path.lexists(f"{top}/{path}/{tag}") for tag in _CACHE_TAGS)
+    tags = (f"{top}/{path}/{tag}" for tag in _CACHE_TAGS)
+    return _has_cache_name(path) or any(map(os.path.lexists, tags))
 
 
-def _kept_paths(worktree: Worktree, keep: Sequence[str]) -> set[str]:
+def _has_cache_name(path: str) -> bool:
+    return os.path.basename(path) in _CACHE_NAMES or path.endswith(_CACHE_ENDINGS)
+
+
+def fingerprint_of_install(top: Path, paths: Iterable[str]) -> str:
+    """Return a value that changes with what is installed at `paths`, but not with caches there.
+
+    It goes by mtimes, since pnpm and uv change a file's ctime when they link it elsewhere too.
+    """
+    rows, waiting = [], sorted(paths)
+    while waiting:
+        path = waiting.pop()
+        try:
+            entry = os.lstat(whole := f"{top}/{path}")
+            if stat.S_ISDIR(entry.st_mode):
+                names = sorted(os.listdir(whole))
+                is_install = os.path.basename(path) == "node_modules" or "pyvenv.cfg" in names
+                if is_install or not _is_cache(top, path):
+                    rows.append(path)
+                    waiting += [f"{path}/{name}" for name in names]
+            elif not _has_cache_name(path):
+                rows.append(f"{path} {entry.st_mode} {entry.st_size} {entry.st_mtime_ns}")
+        except FileNotFoundError:
+            continue
+        except OSError:
+            return os.urandom(16).hex()
+    return digest_of(os.fsencode("\0".join(rows)))
+
+
+def matching_keep(worktree: Worktree, keep: Sequence[str]) -> set[str]:
     matches = worktree.untracked_paths(*(f"--exclude=/{path}" for path in keep)) if keep else []
     return {path.removesuffix("/") for path in matches}
 

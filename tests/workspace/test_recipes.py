@@ -121,3 +121,22 @@ def test_parallel_tests_get_earlier_outputs_and_none_of_each_other(driver, world
     driver.run(check(give, "build"), check(f"{see}; {give}", matrix={"v": values}), last)
     assert [lines(world / value) for value in values] == [["build"]] * 17
     assert len(lines(world / "last")) == 18
+
+
+@pytest.mark.parametrize(
+    ("script", "is_warm"),
+    [
+        ("touch env/tool", False),
+        ("echo patched >> env/x", False),
+        ("mkdir -p env/node_modules/tool", False),
+        ("mkdir -p env/__pycache__ env/.vite out; touch env/__pycache__/a env/.vite/b out/c", True),
+    ],
+)
+def test_what_a_landed_test_did_to_an_install_reaches_no_later_test(
+    project, world, script, is_warm
+):
+    setup = f"{INSTALL}; touch env/pyvenv.cfg env/CACHEDIR.TAG"
+    project.profile(work(), check(script), LAND, **KEYS | {"setup": setup, "keep": ["env", "out"]})
+    for name in ("first", "second"):
+        assert Driver(project, name).run().status == "succeeded"
+    assert lines(world / "cold")[2:] == ([] if is_warm else ["test"])
