@@ -1,7 +1,8 @@
 # $1 names this version of the test. It lets conflict marks pass: stopping them is Foundry's job.
 . "$STEPS/common.sh"
 tree=$(git rev-parse 'HEAD^{tree}')
-if [ -d deps ]; then log inherited $(ls deps) && : >"deps/$GIT_FOUNDRY_RUN"; fi
+# It is named like a cache, since nothing else that a test adds to an install is passed on.
+if [ -d deps ]; then log inherited $(ls deps | sed 's/\.o$//') && : >"deps/$GIT_FOUNDRY_RUN.o"; fi
 for repo in a origin; do
     if trouble "push-to-$repo"; then sh "$STEPS/push.sh" $repo; fi
 done
