@@ -41,7 +41,7 @@ class Runs(RunStore[Head, State]):
 
     def forks(self) -> list[Head]:
         """List the runs that are forks, the earliest first."""
-        heads = self.ledger.heads_with('"fork_of":') if self.ledger_path.exists() else []
+        heads = self.ledger.heads_with("$.start.fork_of") if self.ledger_path.exists() else []
         return [head for head in heads if head.start.fork_of]
 
     def not_found(self, run_id: str) -> FoundryError:

@@ -148,10 +148,15 @@ class Ledger(Generic[H, S]):
         """List the settled runs that ended last, the latest first."""
         return self._by_ending("ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", most)
 
-    def heads_with(self, text: str) -> list[H]:
-        """List the heads whose stored JSON holds `text`, the earliest first."""
-        sql = "SELECT id, CAST(head AS BLOB) FROM runs WHERE instr(head, ?) ORDER BY number"
-        return list(self._decode_all(self.database.rows(sql, text)))
+    def heads_with(self, path: str) -> list[H]:
+        """List the heads that may have a value at that JSON path, the earliest first."""
+        # One in another layout may keep that value elsewhere, until it is computed again.
+        sql = """
+            SELECT id, CAST(head AS BLOB) FROM runs
+            WHERE json_valid(head) AND (head ->> ? IS NOT NULL OR head ->> 'layout' IS NOT ?)
+            ORDER BY number
+        """
+        return list(self._decode_all(self.database.rows(sql, path, self.fold.layout)))
 
     def titles(self) -> list[tuple[str, str]]:
         """List every run's id and title, the latest first."""

@@ -1,10 +1,13 @@
 """What users stored with any release opens, whole, and carries on."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 from foundry_git import Store
+from foundry_git.git.repo import Repo
+from foundry_git.runs.runs import Runs
 from foundry_git.store.events import FORMAT
 from tests.helpers import Project
 from tests.release import format_2
@@ -118,3 +121,8 @@ def test_the_store_of_format_2_reads_the_same_and_carries_on(team, world, ledger
     team.foundry("resume", "forked")
     assert team.json("verify", "main")["commits"][0]["verdict"] == "verified"
     assert (world / "deployed").read_text().split() == ["forked"] and not (world / "told").exists()
+
+
+def test_forks_are_found_before_their_projections_are_computed_again(team):
+    with closing(Runs(Repo(team.path))) as runs:
+        assert "forked" in [head.id for head in runs.forks()]
