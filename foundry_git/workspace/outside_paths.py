@@ -3,8 +3,8 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
@@ -51,6 +51,8 @@ def _link_ends(workspace: Workspace) -> Iterator[str]:
 
 
 _PROJECT_FILES = (":(glob)**/pyproject.toml", ":(glob)**/setup.py")
+# Weak, since a repository that stays alive keeps its `git` processes running.
+_installable: WeakKeyDictionary[Repo, bool] = WeakKeyDictionary()
 
 
 def python_variables(repo: Repo, workspace: Path, env: Mapping[str, str]) -> dict[str, str]:
@@ -66,9 +68,11 @@ def python_variables(repo: Repo, workspace: Path, env: Mapping[str, str]) -> dic
     }
 
 
-@lru_cache(maxsize=1)
 def _is_installable(repo: Repo) -> bool:
-    return bool(repo.checkout and repo.git.attempt("ls-files", "--", *_PROJECT_FILES).stdout)
+    if repo not in _installable:
+        listed = repo.checkout and repo.git.attempt("ls-files", "--", *_PROJECT_FILES).stdout
+        _installable[repo] = bool(listed)
+    return _installable[repo]
 
 
 def _in_workspace(repo: Repo, workspace: Path, entry: str) -> str:
