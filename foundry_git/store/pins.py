@@ -34,6 +34,6 @@ def _is_whole(repo: Repo, oid: Oid) -> bool:
     if not objects.exists(oid):
         return False
     kind, _ = objects.header(oid)
-    if kind == "commit":  # a workspace's index keeps what is below its tree
+    if kind == "commit":  # its writer has checked what is below the tree, which `gc` takes with it
         return objects.exists(objects.commit(oid).tree)
     return kind == "blob" or all(objects.exists(entry.oid) for _, entry in objects.walk(oid))

@@ -22,6 +22,7 @@ NAMES = (
     "ledger.before",
     "ledger.committed",
     "object.written",
+    "pool.handed_on",
     "ref.before",
     "ref.moved",
     "worktree.created",
@@ -53,8 +54,10 @@ def naming(*point):
 
 def test_the_sweep_knows_every_failpoint_of_the_story_and_of_the_git_layer(story):
     passed = {name for points in story.failpoints.values() for name, _ in points}
-    sources = Path(foundry_git.__file__).parent.glob("git/*.py")
-    elsewhere = ("remote.py", "edit_checkout.py", "process_back_end.py")  # with their own sweeps
+    package = Path(foundry_git.__file__).parent
+    patterns = ("git/*.py", "store/*.py", "landing/*.py", "workspace/*worktree.py")
+    sources = (path for pattern in patterns for path in package.glob(pattern))
+    elsewhere = ("remote.py", "process_back_end.py")  # with their own sweeps
     local = "".join(path.read_text() for path in sources if path.name not in elsewhere)
     assert set(re.findall(r'failpoints\.reach\("(.+?)"\)', local)) <= passed == set(NAMES)
 

@@ -23,6 +23,7 @@ from foundry_git.engine.attempt import Attempt, open_workspace
 from foundry_git.engine.context import Context
 from foundry_git.engine.ignored_files import MOST_NAMED
 from foundry_git.engine.step_notes import Notes, notes_in
+from foundry_git.git.objects import Unreadable
 from foundry_git.git.repo import FOUNDRY_IDENTITY
 from foundry_git.landing.candidate_commit import make_candidate, message_of_commits, wording_of
 from foundry_git.landing.returning_work import paths_by_work_step, returning, steps_to_tell
@@ -151,10 +152,23 @@ def _work(
         raise _no_change(context, step)
     candidate = head.candidate
     if tree != head.tree or wording:
-        candidate = make_candidate(context.session, tree, head.base, wording)
+        candidate = _commit(context, workspace, tree, wording)
     if question:
         return WorkAsked(step.name, attempt.number, candidate, tree, question, attempt.store_log())
     return WorkFinished(step.name, attempt.number, candidate, tree, attempt.store_log(), outputs)
+
+
+def _commit(context: Context, workspace: Workspace, tree: Oid, wording: Wording | None) -> Oid:
+    """Make the candidate from the snapshot `tree`."""
+    session, head = context.session, context.head
+    try:
+        return make_candidate(session, tree, head.base, wording)
+    except Unreadable:
+        # `git gc --prune=now` may have taken the tree: it sees no private workspace's index.
+        workspace.worktree.forget_index(head.candidate)
+        if _snapshot(context, workspace) != tree:  # only that tree was searched for secrets
+            raise
+        return make_candidate(session, tree, head.base, wording)
 
 
 def _run_until_free_of_secrets(context: Context, step: Work, attempt: Attempt) -> _Result:
