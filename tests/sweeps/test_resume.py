@@ -9,6 +9,8 @@ from foundry_git.base.errors import CheckoutDirty, Integrity
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.plan_snapshot import read_story
 from foundry_git.store.revisions import RevisionLog, content_of
+from foundry_git.workspace.pool import slots_in
+from tests.engine.support import LAND, REVIEW, check, work
 from tests.helpers import TIMEOUT_S, step
 from tests.sweeps.damage import DAMAGES, loose, remove_ledger
 from tests.sweeps.story import LANDED, RUN
@@ -65,23 +67,30 @@ def test_an_edit_made_after_a_half_done_landing_is_never_overwritten(half_landed
     finish(story)
 
 
+@pytest.mark.parametrize("isolation", ["private", pytest.param("none", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("loss", ["cache", "registration", "link", "index", "index.lock"])
-def test_a_half_made_workspace_is_made_again(story, loss):
-    story.restore("resume")
-    links = list((story.root / "home").rglob(".git"))
-    admins = list((story.project.path / ".git/worktrees").iterdir())
-    assert links and admins
-    for link in links:
-        if loss == "cache":
-            shutil.rmtree(link.parent)
-        elif loss == "link":
-            link.write_text("")
-    for admin in admins:
-        if loss == "registration":
-            shutil.rmtree(admin)
-        elif loss.startswith("index"):
+def test_a_half_made_workspace_is_made_again(driver, loss, isolation):
+    project, review = driver.project, REVIEW | {"repair": "work"}
+    driver.run(work(), check("grep more app.txt"), review, LAND, isolation=isolation)
+    folders = [slot.path for slot in slots_in(driver.workspaces)]
+    admins = "foundry/pool" if isolation == "private" else "worktrees"
+    admins = [path.parent for path in (project.path / ".git" / admins).glob("*/commondir")]
+    assert len(admins) == len(folders) > 0
+    for folder, admin in zip(folders, admins, strict=True):
+        if loss in ("cache", "registration"):
+            shutil.rmtree(folder if loss == "cache" else admin)
+        elif loss != "link":
             (admin / loss).write_text("")
-    finish(story)
+        else:
+            shutil.rmtree(folder / ".git", ignore_errors=True)  # a private one's is a folder
+            (folder / ".git").write_text("")
+    driver.reject("Again")
+    driver.resume()
+    driver.approve()
+    assert driver.resume().status == "succeeded" and driver.verdict() == "verified"
+    assert (project.path / "app.txt").read_text() == "one\nmore\nmore\n"
+    assert driver.changes() == ["app.txt"]
+    project.foundry("fsck")
 
 
 @pytest.mark.slow
