@@ -26,13 +26,12 @@ from foundry_git.repair.fsck import FsckReport, fsck
 from foundry_git.retention.archive import Archival, archive
 from foundry_git.retention.forget import Forgotten, forget
 from foundry_git.retention.prune import Pruned, prune
-from foundry_git.review import notify, record
+from foundry_git.review import history, notify
 from foundry_git.review.attestation import statement
+from foundry_git.review.history import read_logs
 from foundry_git.review.inbox import inbox
-from foundry_git.review.logs import read_logs
-from foundry_git.review.outputs import copy_outputs, list_outputs
 from foundry_git.review.report import render_report
-from foundry_git.review.review import review_run
+from foundry_git.review.review import copy_outputs, list_outputs, review_run
 from foundry_git.review.status import list_runs, read_run, summarise
 from foundry_git.review.values import LogChunk, OutputFile, Review, Revision, Run
 from foundry_git.runs.inside_step import refuse_inside_step
@@ -44,11 +43,10 @@ from foundry_git.scheduler.land_preview import preview
 from foundry_git.sharing import fetch, share
 from foundry_git.sharing.move_runs import move_runs
 from foundry_git.sharing.open_run import keep_local, open_run
-from foundry_git.steering import artifacts, cancel, decide, rebase, start
+from foundry_git.steering import artifacts, decide, intervene, start
 from foundry_git.steering.fork import fork
 from foundry_git.steering.hand_edits import amend, checkout
-from foundry_git.steering.reply import reply
-from foundry_git.steering.resolve import resolve_effect
+from foundry_git.steering.intervene import reply, resolve_effect
 from foundry_git.steering.sealing import StartRequest
 from foundry_git.store.leases import check_ttl
 
@@ -337,11 +335,13 @@ class Store:
 
     def rebase(self, run_id: str, *, remote: str | None = None) -> Run:
         """Move the run onto its target's tip."""
-        return self._summary(rebase.rebase(self._runs, run_id, remote=remote, reporter=_WARNINGS))
+        return self._summary(
+            intervene.rebase(self._runs, run_id, remote=remote, reporter=_WARNINGS)
+        )
 
     def cancel(self, run_id: str, *, remote: str | None = None) -> Run:
         """End the run, and stop its step if one is running."""
-        return self._summary(cancel.cancel(self._runs, run_id, remote=remote))
+        return self._summary(intervene.cancel(self._runs, run_id, remote=remote))
 
     # Reading
 
@@ -360,13 +360,13 @@ class Store:
     def events(self, run_id: str, *, remote: str | None = None) -> Iterator[dict[str, Any]]:
         """Yield the run's events, as `git foundry events --json` prints them."""
         state = read_run(self._runs, run_id, remote, archived_too=True)
-        events = record.read_events(self._runs, state)
-        return (codec.decode(record.event_json(e), dict[str, Any], "an event") for e in events)
+        events = history.read_events(self._runs, state)
+        return (codec.decode(history.event_json(e), dict[str, Any], "an event") for e in events)
 
     def plan(self, run_id: str, *, remote: str | None = None) -> dict[str, Any]:
         """Return the sealed plan and story, as `git foundry plan --json` prints them."""
         state = read_run(self._runs, run_id, remote, archived_too=True)
-        return record.plan_json(self._runs, state)
+        return history.plan_json(self._runs, state)
 
     def logs(
         self,

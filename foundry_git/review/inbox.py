@@ -18,7 +18,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.plan.head import Head
 from foundry_git.plan.queue import in_landing_order, is_queued
 from foundry_git.plan.state import State
-from foundry_git.review.logs import is_detached
+from foundry_git.review.history import is_detached
 from foundry_git.review.situation import Situation, Surroundings, situation_of
 from foundry_git.review.status import summary_of
 from foundry_git.review.values import Run

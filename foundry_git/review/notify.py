@@ -17,7 +17,6 @@ from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.queue import is_queued
 from foundry_git.plan.state import State
-from foundry_git.review import notifier
 from foundry_git.review.situation import Situation, Surroundings, situation_of
 from foundry_git.review.status import summarise
 from foundry_git.review.values import Run
@@ -27,6 +26,19 @@ from foundry_git.store.events import LeaseReleased
 TIMEOUT_S = 300
 LOG_NAME = "notify.log"
 _LOG_BYTES = limits.MIB
+#: Runs the user's command for a limited time, and logs how it failed. It outlives this process.
+_WATCHER = """
+import os, signal, subprocess, sys, time
+run_id, timeout_s, command = sys.argv[1:]
+with subprocess.Popen(command, shell=True, process_group=0) as process:
+    try:
+        failure = f"exit status {process.returncode}" if process.wait(float(timeout_s)) else ""
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        failure = f"it was stopped after {timeout_s} s"
+if failure:
+    print(f"{time.strftime('%F %T')} foundry.notify failed for run {run_id}: {failure}")
+"""
 
 
 def attach(runs: Runs) -> Runs:
@@ -109,6 +121,6 @@ def _start(repo: Repo, command: str, run: Run, env: dict[str, str]) -> None:
     with open(lock, "rb"), path.open("ab") as log, tempfile.TemporaryFile(dir=repo.home) as given:
         given.write(msgspec.json.encode(run) + b"\n")
         given.seek(0)
-        arguments = ["-S", notifier.__file__, run.id, str(TIMEOUT_S), command]
+        arguments = ["-S", "-c", _WATCHER, run.id, str(TIMEOUT_S), command]
         streams = {"stdin": given, "stdout": log, "stderr": log, "pass_fds": [lock]}
         processes.start_python(arguments, cwd=repo.git.cwd, env=env, **streams)

@@ -1,17 +1,23 @@
-"""Everything that a review or a report says about a run, before it is given a form."""
+"""`review` and `outputs`: what there is to say about a run's work, before it is given a form."""
 
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import asdict
 
-from foundry_git.base import limits
-from foundry_git.base.errors import Integrity, StoreIo, Usage
+from foundry_git.base import files, limits
+from foundry_git.base.errors import FSCK_HINT, Integrity, NotFound, StoreIo, Usage
 from foundry_git.base.ids import Oid, short
-from foundry_git.base.text import count, decode
+from foundry_git.base.text import count, decode, did_you_mean, some_of
+from foundry_git.engine.outputs import is_reserved
 from foundry_git.git.merge import replay
+from foundry_git.git.objects import EXECUTABLE, Entry
 from foundry_git.git.repo import Repo
 from foundry_git.landing.candidate_commit import wording_of
 from foundry_git.lineage.change import story_message
@@ -19,13 +25,13 @@ from foundry_git.lineage.plan_snapshot import read_story
 from foundry_git.plan.isolation import isolated_steps, isolation_text
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command, waiting_checkpoint
+from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import Work
 from foundry_git.plan.queue import queue_step
 from foundry_git.plan.state import State
 from foundry_git.plan.step import CommandStep, Step
 from foundry_git.review.diffs import Diff
-from foundry_git.review.outputs import list_outputs
 from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run, summary_of
 from foundry_git.review.text import log_tail_text, log_text
@@ -33,6 +39,7 @@ from foundry_git.review.timeline import Asked, Timeline, TimelineEntry
 from foundry_git.review.values import (
     LeftOutStep,
     Output,
+    OutputFile,
     Review,
     ReviewWarning,
     TestOutcome,
@@ -271,3 +278,79 @@ def _outputs_to_review(repo: Repo, state: State) -> list[Output]:
                 text = decode(repo.objects.read(Oid(one.oid)), one.path)
         found.append(Output(**asdict(one), text=None if text and "\0" in text else text))
     return found
+
+
+def sha256_of(chunks: Iterable[bytes]) -> str:
+    hasher = hashlib.sha256()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def _recorded(repo: Repo, state: State, step: str) -> dict[str, Entry]:
+    """Return one step's files, by path, in order."""
+    tree = state.head.steps[step].outputs
+    return dict(sorted(repo.objects.walk(tree))) if tree else {}
+
+
+def list_outputs(repo: Repo, state: State, step: str | None = None) -> list[OutputFile]:
+    """List the outputs, with SHA-256 digests since package indexes and `sha256sum` show those."""
+    objects, found = repo.objects, []
+    digest = cache(lambda oid: sha256_of(objects.stream(oid)))
+    for name in _steps(state, step):
+        written, artifacts = _recorded(repo, state, name), dict[str, tuple[str, ...]]()
+        for publish in (one for one in state.plan.steps_of(Publish) if one.producer == name):
+            if len(paths := publish.matches(written)) == 1:
+                artifacts[paths[0]] = (*artifacts.get(paths[0], ()), publish.artifact)
+        for path, (_, oid) in written.items():
+            size_bytes = objects.header(oid)[1]
+            found.append(
+                OutputFile(name, path, size_bytes, oid, digest(oid), artifacts.get(path, ()))
+            )
+    return found
+
+
+def copy_outputs(repo: Repo, state: State, step: str | None, folder: Path) -> None:
+    """Copy the outputs to `<folder>/<step>/<file>`, like `$GIT_FOUNDRY_IN`, replacing no file."""
+    if folder.exists() and not folder.is_dir():
+        raise Usage(f"{folder} is not a folder", "name a folder, new or not, with -o")
+    wanted = {folder / name: entry for name, entry in _to_copy(repo, state, step)}
+    present = {path for path in wanted if os.path.lexists(path)}
+    if others := sorted(str(path) for path in present if not _holds(repo, path, wanted[path])):
+        raise Usage(
+            f"other files are in the way ({some_of(others)}); nothing was copied",
+            "name a new folder with -o, or move them",
+        )
+    there = (path for name in _steps(state, step) for path in (folder / name).rglob("*"))
+    if extra := sorted(str(path) for path in there if path not in wanted and not path.is_dir()):
+        repo.warn(f"these were there already, and are not this run's outputs: {some_of(extra)}")
+    for path, entry in wanted.items():
+        if path in present:
+            continue
+        path.parent.mkdir(parents=True, exist_ok=True)
+        mode = 0o777 if entry.mode == EXECUTABLE else 0o666
+        files.write_atomically(path, repo.objects.stream(entry.oid), mode=mode)
+
+
+def _holds(repo: Repo, path: Path, entry: Entry) -> bool:
+    digest = files.is_regular(path) and sha256_of(files.chunks_of(path))
+    return digest == sha256_of(repo.objects.stream(entry.oid))
+
+
+def _to_copy(repo: Repo, state: State, step: str | None) -> Iterator[tuple[str, Entry]]:
+    for name in _steps(state, step):
+        for path, entry in _recorded(repo, state, name).items():
+            # No step can record such a name, and a `.git` folder could make Git run commands.
+            if any(map(is_reserved, path.split("/"))):
+                raise Integrity(f"output {name}/{path} has a name that Git reserves", FSCK_HINT)
+            yield f"{name}/{path}", entry
+
+
+def _steps(state: State, step: str | None) -> list[str]:
+    names = [one.name for one in state.plan.steps]
+    if step is not None and step not in names:
+        raise NotFound(
+            f"run {state.head.id} has no step {step!r}",
+            f"{did_you_mean(step, names)}its steps are: {some_of(names, 20) or 'none'}",
+        )
+    return names if step is None else [step]

@@ -40,7 +40,7 @@ from foundry_git.plan.stack import (
 )
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.plan.step import AWAITING_A_PERSON
-from foundry_git.review.logs import is_detached
+from foundry_git.review.history import is_detached
 from foundry_git.review.values import Need, Status
 from foundry_git.runs.runs import Runs
 from foundry_git.store import leases

@@ -32,8 +32,7 @@ from foundry_git.plan.step import CommandStep
 from foundry_git.profile.resolve import UNRESOLVED, resolve_again
 from foundry_git.review.diffs import SUBMODULE, Diff
 from foundry_git.review.file_warnings import about_files
-from foundry_git.review.outputs import recorded
-from foundry_git.review.record import profile_keys
+from foundry_git.review.history import profile_keys
 from foundry_git.review.timeline import Rebase, Timeline
 from foundry_git.review.values import ReviewWarning
 from foundry_git.runs.runs import Runs
@@ -234,7 +233,8 @@ def _about_publishing(repo: Repo, state: State) -> Iterator[ReviewWarning]:
     head, items = state.head, []
     for step in state.plan.steps_of(Publish) if head.can_go_on else ():
         if head.has_succeeded(step.producer) and not head.has_succeeded(step.name):
-            written = recorded(repo, state, step.producer)
+            tree = head.steps[step.producer].outputs
+            written = dict(sorted(repo.objects.walk(tree))) if tree else {}
             items += [f"{step.name}: {why}"] if (why := step.why_no_file(written)) else []
     if items:
         yield ReviewWarning("no-file-to-publish", "Publish steps will fail", tuple(items))

@@ -16,7 +16,7 @@ from foundry_git.base.errors import FoundryError, Interrupted
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.repo import Repo
 from foundry_git.review import notify
-from foundry_git.review.logs import controller_log
+from foundry_git.review.history import controller_log
 from foundry_git.runs.runs import Runs
 from foundry_git.scheduler.detach import Detached, Job, Message
 from foundry_git.scheduler.land import land

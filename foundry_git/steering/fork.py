@@ -29,8 +29,8 @@ from foundry_git.runs.local_data import UNFINISHED
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch, default_branch
 from foundry_git.sharing.open_run import open_run
-from foundry_git.steering.cancel import cancel
 from foundry_git.steering.fork_effects import check_no_repeat, inherited_doubt
+from foundry_git.steering.intervene import cancel
 from foundry_git.steering.sealing import PARAMS, Draft, NewRun, StartRequest
 from foundry_git.steering.start import (
     ProfileStarter,

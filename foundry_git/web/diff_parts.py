@@ -1,21 +1,122 @@
-"""A diff for the page: cut into parts that can each be read alone, and laid out as rows."""
+"""A diff for the page: cut into parts that can each be read alone, and laid out in colour."""
 
 import os
 import pickle
+import re
 import tempfile
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from functools import lru_cache
+from itertools import groupby, islice, takewhile
 from typing import Literal, NamedTuple
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
+from pygments.lexer import Lexer
+from pygments.lexers import find_lexer_class_for_filename
+from pygments.token import Token
 
 from foundry_git.base import limits
 from foundry_git.base.errors import NotFound
 from foundry_git.base.ids import Oid
 from foundry_git.git.repo import Repo
 from foundry_git.review.diffs import Diff, File, Line
-from foundry_git.web import highlight
+from foundry_git.review.text import pieces
+
+#: A lexer's time can grow with the square of a line, so longer ones stay plain.
+_COLOURED_CHARS = 1000
+_BUDGET_S = 1.0
+#: The first that holds a token gives its class.
+_CLASSES = (
+    (Token.Comment.Preproc, "k"),
+    (Token.Comment, "c"),
+    (Token.Keyword.Constant, "n"),
+    (Token.Keyword, "k"),
+    (Token.Operator.Word, "k"),
+    (Token.String, "s"),
+    (Token.Number, "n"),
+    (Token.Name.Builtin, "n"),
+    (Token.Name.Constant, "n"),
+    (Token.Name.Attribute, "n"),
+    (Token.Name.Variable, "n"),
+    (Token.Name.Function, "f"),
+    (Token.Name.Class, "f"),
+    (Token.Name.Decorator, "f"),
+    (Token.Name.Tag, "f"),
+    (Token.Generic.Heading, "f"),
+    (Token.Generic.Subheading, "f"),
+)
+_WORDS = re.compile(r"\w+|.", re.DOTALL)
+
+Tokens = list[tuple[str, str]]  # a class, and its text
+Span = tuple[int, int]
+
+
+@lru_cache(256)
+def lexer_for(file_name: str) -> Lexer | None:
+    kind = find_lexer_class_for_filename(file_name)
+    return kind() if kind else None
+
+
+def tokens_by_line(lexer: Lexer, lines: Sequence[str]) -> list[Tokens]:
+    """Return each line's tokens. A line that is too long, or not reached in time, has none."""
+    source = "".join(f"{line if len(line) <= _COLOURED_CHARS else ''}\n" for line in lines)
+    found: list[Tokens] = [[]]
+    deadline = time.thread_time() + _BUDGET_S
+    for number, (_, kind, text) in enumerate(lexer.get_tokens_unprocessed(source)):
+        for is_later, piece in enumerate(text.split("\n")):
+            if is_later:
+                found.append([])
+            if piece:
+                found[-1].append((_class_of(kind), piece))
+        if number % 64 == 0 and time.thread_time() > deadline:
+            break
+    return found[: len(lines)] + [[]] * (len(lines) - len(found))
+
+
+@lru_cache(512)
+def _class_of(kind: tuple[str, ...]) -> str:
+    return next((name for wider, name in _CLASSES if kind[: len(wider)] == wider), "")
+
+
+def changed_spans(old: str, new: str) -> tuple[Span, Span] | None:
+    """Find where two versions of a line differ, if they have enough in common for that to help."""
+    if max(len(old), len(new)) > _COLOURED_CHARS:
+        return None
+    before, after = _WORDS.findall(old), _WORDS.findall(new)
+    start = _common_start(before, after)
+    end = _common_start(before[len(start) :][::-1], after[len(start) :][::-1])
+    head, tail = "".join(start), "".join(end)
+    if len((head + tail).strip()) * 3 < max(len(old.strip()), len(new.strip())):
+        return None
+    return (len(head), len(old) - len(tail)), (len(head), len(new) - len(tail))
+
+
+def _common_start(one: list[str], other: list[str]) -> list[str]:
+    return [word for word, _ in takewhile(lambda p: p[0] == p[1], zip(one, other, strict=False))]
+
+
+def line_html(text: str, tokens: Tokens, changed: Span | None) -> Markup:
+    """Render exactly `text`, whatever a lexer made of it, with hidden characters spelled out."""
+    plain, *hidden = pieces(text)
+    if "".join(piece for _, piece in tokens) != plain:
+        tokens = [("", plain)]
+    start, end = changed or (0, 0)
+    parts, at = list[str](), 0
+    for name, piece in tokens:
+        left, right = max(start - at, 0), max(end - at, 0)
+        for part, mark in ((piece[:left], ""), (piece[left:right], "w"), (piece[right:], "")):
+            classes = f"{name} {mark}".strip()
+            if part:
+                parts.append(
+                    f'<i class="{classes}">{escape(part)}</i>' if classes else escape(part)
+                )
+        at += len(piece)
+    parts += (
+        escape(one) if n % 2 else f"<mark>{escape(one)}</mark>" for n, one in enumerate(hidden)
+    )
+    return Markup("".join(parts))
+
 
 FILES = 3000  # past these, the page says how to see the rest
 PART_LINES, PART_CHARS = 250, 128 * limits.KIB
@@ -138,7 +239,7 @@ def blocks_of(repo: Repo, file: File, part: Sequence[Line | Gap], *, whole: bool
         for line in lines:
             text = line.text if whole else line.text[:LINE_CHARS]
             tokens = new.get(line.new, []) if line.new else old.get(line.old or 0, [])
-            html = highlight.line_html(text, tokens, spans.get(line))
+            html = line_html(text, tokens, spans.get(line))
             rows.append(DiffRow(line, html, len(line.text) - len(text)))
         blocks += [Block(None, rows)] if rows else []
     return blocks
@@ -169,25 +270,25 @@ def _lines_of(repo: Repo, blob: Oid) -> list[str]:
 
 def _tokens(
     repo: Repo, path: str, blob: Oid | None, lines: Sequence[Line], side: Side
-) -> dict[int, highlight.Tokens]:
+) -> dict[int, Tokens]:
     """Return the tokens of one side's lines, by line number."""
     texts = {n: line.text.removesuffix("\r") for line in lines if (n := getattr(line, side))}
-    lexer = highlight.lexer_for(path.rpartition("/")[2]) if texts else None
+    lexer = lexer_for(path.rpartition("/")[2]) if texts else None
     if lexer is None or blob is None:
         return {}
     last = max(texts)
     if len(texts) < last <= FROM_TOP_LINES and repo.objects.header(blob)[1] <= _FROM_TOP_BYTES:
         # Some lexers know a string only by its end, which may be below the last line shown.
         texts = dict(enumerate(_lines_of(repo, blob)[: last + 100], 1))
-    return dict(zip(texts, highlight.tokens_by_line(lexer, [*texts.values()]), strict=True))
+    return dict(zip(texts, tokens_by_line(lexer, [*texts.values()]), strict=True))
 
 
-def _changed_spans(lines: Sequence[Line]) -> dict[Line, highlight.Span]:
+def _changed_spans(lines: Sequence[Line]) -> dict[Line, Span]:
     removed, added = ([line for line in lines if line.sign == sign] for sign in "-+")
     found, first = {}, 0
     for old in removed:
         for number, new in enumerate(added[first : first + _LOOK_AHEAD], first):
-            if spans := highlight.changed_spans(old.text, new.text):
+            if spans := changed_spans(old.text, new.text):
                 (found[old], found[new]), first = spans, number + 1
                 break
     return found

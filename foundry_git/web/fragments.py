@@ -9,17 +9,16 @@ from starlette.responses import Response, StreamingResponse
 from foundry_git.base.errors import NotFound
 from foundry_git.base.ids import Oid
 from foundry_git.review.diffs import Diff
-from foundry_git.review.logs import attempt_logs, read_log_range
-from foundry_git.web import diff_parts, log_parts
-from foundry_git.web.diff_parts import Gap, PagedDiff
-from foundry_git.web.log_parts import SMALL_BYTES, UnpackedLog
+from foundry_git.review.history import attempt_logs, read_log_range
+from foundry_git.web.diff_parts import Gap, PagedDiff, blocks_of, expanded
+from foundry_git.web.log_parts import SMALL_BYTES, Read, UnpackedLog, part_before, part_from
 from foundry_git.web.site import Visit
 
 
 def diff_part(visit: Visit) -> Response:
     paged, number, part = _diff(visit), visit.path["file"], visit.path["part"]
     rows, whole = paged.rows(number, part), "whole" in visit.query
-    blocks = diff_parts.blocks_of(visit.runs.repo, paged.file(number), rows, whole=whole)
+    blocks = blocks_of(visit.runs.repo, paged.file(number), rows, whole=whole)
     return visit.page("diff_part.html", diff=paged.diff, number=number, part=part, blocks=blocks)
 
 
@@ -27,19 +26,19 @@ def unchanged_lines(visit: Visit) -> Response:
     paged, number, repo = _diff(visit), visit.path["file"], visit.runs.repo
     file = paged.file(number)
     gap = Gap(visit.number("old") or 1, visit.number("new") or 1, visit.number("size"), "")
-    rows = diff_parts.expanded(repo, file, gap, from_below="below" in visit.query)
-    blocks = diff_parts.blocks_of(repo, file, rows, whole=True)
+    rows = expanded(repo, file, gap, from_below="below" in visit.query)
+    blocks = blocks_of(repo, file, rows, whole=True)
     return visit.page("diff_part.html", diff=paged.diff, number=number, part=None, blocks=blocks)
 
 
 def log_part(visit: Visit) -> Response:
     read = _log(visit)
     if (start := visit.number("after")) is not None:
-        part = log_parts.part_from(read, start, is_line_start=True)
+        part = part_from(read, start, is_line_start=True)
     elif (start := visit.number("near")) is not None:
-        part = log_parts.part_from(read, start, is_line_start=False)
+        part = part_from(read, start, is_line_start=False)
     else:
-        part = log_parts.part_before(read, visit.number("before"))
+        part = part_before(read, visit.number("before"))
     return visit.page("log_part.html", part=part)
 
 
@@ -56,7 +55,7 @@ def download(visit: Visit) -> Response:
     return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
 
 
-def _log(visit: Visit) -> log_parts.Read:
+def _log(visit: Visit) -> Read:
     runs, wanted = visit.runs, (visit.path["step"], visit.path["attempt"])
     state = runs.get(visit.path["run"])
     for log in attempt_logs(runs, state):

@@ -9,7 +9,7 @@ from foundry_git.base import limits, permissions
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import without_colours
 from foundry_git.git.repo import Repo
-from foundry_git.review.logs import read_file_range
+from foundry_git.review.history import read_file_range
 
 PART_BYTES = 64 * limits.KIB
 

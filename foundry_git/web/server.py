@@ -18,10 +18,10 @@ from starlette.staticfiles import StaticFiles
 from foundry_git.base import limits
 from foundry_git.base.errors import Hint, NotFound, Usage
 from foundry_git.repair.faults import as_foundry_error
-from foundry_git.review.html import stylesheet
+from foundry_git.review.report import stylesheet
 from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.runs import Runs
-from foundry_git.web import fragments, front_page, run_page
+from foundry_git.web import fragments, pages
 from foundry_git.web.owner_only import HOST, OwnerOnly
 from foundry_git.web.site import Site, Visit
 
@@ -111,10 +111,10 @@ def application(site: Site) -> Starlette:
         return _error_page(Visit(site, request, {}), error)
 
     routes = [
-        route("GET", "/", front_page.show),
-        route("POST", "/", front_page.act),
-        route("GET", "/runs/{run}", run_page.show),
-        route("POST", "/runs/{run}", run_page.act),
+        route("GET", "/", pages.front_page),
+        route("POST", "/", pages.land_from_front_page),
+        route("GET", "/runs/{run}", pages.run_page),
+        route("POST", "/runs/{run}", pages.press_button),
         route("GET", "/runs/{run}/logs/{step}/{attempt:int}", fragments.log_part),
         route("GET", "/diff/{old}/{new}/{file:int}/{part:int}", fragments.diff_part),
         route("GET", "/diff/{old}/{new}/{file:int}/unchanged", fragments.unchanged_lines),

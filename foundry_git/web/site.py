@@ -20,7 +20,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import age_text
 from foundry_git.git.repo import Repo
 from foundry_git.plan.state import State
-from foundry_git.review import html, notify
+from foundry_git.review import notify, report
 from foundry_git.review.inbox import Shared, fetch_shared
 from foundry_git.review.status import read_run
 from foundry_git.review.values import Output
@@ -121,7 +121,7 @@ class Site:
         self._folder = repo.checkout or repo.git_dir
         # With GIT_DIR, the checkout need not lead to the repository.
         self._start = "." if repo.git.options and repo.checkout else self._folder
-        self.templates = html.environment(None, "foundry_git.web")
+        self.templates = report.environment(None, "foundry_git.web")
         self.templates.filters["age"] = _age
         self.templates.globals.update(
             url=self.url,

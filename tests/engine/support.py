@@ -13,9 +13,9 @@ from foundry_git.lineage.gate import ask_gate
 from foundry_git.runs.local_data import log_path, saved_dir
 from foundry_git.runs.runs import Runs
 from foundry_git.scheduler import resume
-from foundry_git.steering import cancel, decide
-from foundry_git.steering.rebase import rebase as rebase_operation
-from foundry_git.steering.resolve import resolve_effect
+from foundry_git.steering import decide, intervene
+from foundry_git.steering.intervene import rebase as rebase_operation
+from foundry_git.steering.intervene import resolve_effect
 from foundry_git.workspace.pool import slots_in, workspaces_dir
 from tests.helpers import step
 
@@ -123,7 +123,7 @@ class Driver:
 
     def cancel(self):
         with self.runs() as runs:
-            cancel.cancel(runs, self.id, remote=None)
+            intervene.cancel(runs, self.id, remote=None)
 
     def gate(self, digest=None):
         with self.runs() as runs:

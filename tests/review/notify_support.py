@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from foundry_git.base import locks
-from foundry_git.review.logs import controller_log
+from foundry_git.review.history import controller_log
 from tests.engine.support import lines
 from tests.helpers import wait_for
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from foundry_git.git.repo import Repo
-from foundry_git.review import markdown, report
+from foundry_git.review import report
 from foundry_git.review.review import RunReview
 from foundry_git.review.terminal import Screen
 from foundry_git.runs.runs import Runs
@@ -69,4 +69,4 @@ def screen(review, width=100, colour=False):
 
 
 def every_form(review):
-    return screen(review), markdown.render(review), report.render_report(review, "html")
+    return screen(review), report.as_markdown(review), report.render_report(review, "html")

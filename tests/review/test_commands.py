@@ -111,7 +111,7 @@ def test_a_report_goes_where_it_is_sent(waiting, tmp_path):
 
 def test_only_a_page_loads_the_template_library():
     modules = (
-        "foundry_git.cli.commands.review, foundry_git.review.terminal, foundry_git.review.markdown"
+        "foundry_git.cli.commands.review, foundry_git.review.terminal, foundry_git.review.report"
     )
     code = f"import sys, {modules}; sys.exit('jinja2' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from foundry_git.review import markdown, report
+from foundry_git.review import report
 from foundry_git.review.text import inline, visible
 from tests.helpers import step
 from tests.review.support import CHECKPOINT, STEERING, WORK, review_of, screen, start
@@ -37,17 +37,17 @@ def check_inert(text):
 
 @given(awkward)
 def test_any_text_comes_back_from_a_code_span_and_a_fence(text):
-    [span] = spans(markdown.code(text, 10_000))
+    [span] = spans(report.code(text, 10_000))
     assert (span.type, span.content.strip()) == ("code_inline", inline(text).strip())
-    tokens = PARSER.parse("- item\n\n" + markdown.fence(text, indent="  ") + "after")
+    tokens = PARSER.parse("- item\n\n" + report.fence(text, indent="  ") + "after")
     assert [t.content for t in tokens if t.type == "fence"] == [visible(text) + "\n"]
     assert tokens[-2].content == "after"
-    check_inert(f"said {markdown.words(text)}")
+    check_inert(f"said {report.words(text)}")
 
 
 @pytest.mark.slow
 def test_other_peoples_text_makes_no_link_mention_or_html(marked_up):
-    text = markdown.render(marked_up)
+    text = report.as_markdown(marked_up)
     check_inert(text)
     assert "The checkpoint says: `</pre>" in text
     assert "@someone" in text and not set(STEERING) & set(text)
@@ -63,8 +63,8 @@ def test_a_huge_run_is_cut_to_fit_and_says_how_to_see_the_rest(project):
     start(project, files, story="語 word " * 9000)
     review = review_of(project)
 
-    text = markdown.render(review)
-    assert 30_000 < len(text.encode()) <= markdown.MOST_BYTES < 65_536
+    text = report.as_markdown(review)
+    assert 30_000 < len(text.encode()) <= report.MOST_BYTES < 65_536
     check_inert(text)
     assert "+small" in text and "For the rest: `git foundry review it`" in text
     assert review.commands["approve"] in text

@@ -4,7 +4,7 @@ import pytest
 
 from foundry_git.base import errors
 from foundry_git.steering import decide
-from foundry_git.steering.resolve import resolve_effect
+from foundry_git.steering.intervene import resolve_effect
 from tests.sharing.support import CI, LAND, NOTE, RELEASE, REVIEW, STORY, TEST, WORK
 
 

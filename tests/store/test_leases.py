@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from foundry_git.base.ids import digest_of
 from foundry_git.programs.plumbing import custom_event
-from foundry_git.steering import cancel
-from foundry_git.steering.resolve import resolve_effect
+from foundry_git.steering import intervene
+from foundry_git.steering.intervene import resolve_effect
 from foundry_git.store import leases, ledger
 from foundry_git.store.effect_events import EffectReserved
 from foundry_git.store.events import LeaseReleased
@@ -66,7 +66,7 @@ def test_resolve_needs_the_lease_and_cancel_takes_it_over(runs):
     session.append(EffectReserved("charge", digest_of(b"")))
     with refused("LEASE_HELD"):
         resolve_effect(runs, RUN, "charge", "receipt", token=None, remote=None)
-    assert cancel.cancel(runs, RUN, remote=None).head.outcome == "cancelled"
+    assert intervene.cancel(runs, RUN, remote=None).head.outcome == "cancelled"
     with refused("FENCED"):
         session.append(NOTE)
     head = resolve_effect(runs, RUN, "charge", "receipt", token=None, remote=None).head

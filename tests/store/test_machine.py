@@ -25,7 +25,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.programs import plumbing
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.open_run import with_token
-from foundry_git.steering.resolve import resolve_effect
+from foundry_git.steering.intervene import resolve_effect
 from foundry_git.store import effects, leases, ledger, writer
 from foundry_git.store.flush import flush_journal
 from tests.store.support import (

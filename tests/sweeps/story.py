@@ -16,7 +16,7 @@ from foundry_git.repair import fsck
 from foundry_git.runs.runs import Runs
 from foundry_git.scheduler import resume
 from foundry_git.steering import decide
-from foundry_git.steering.resolve import resolve_effect
+from foundry_git.steering.intervene import resolve_effect
 from foundry_git.store import leases
 from foundry_git.store.database import Database
 from foundry_git.store.journal import local_journal

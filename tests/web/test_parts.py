@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foundry_git.review.text import visible
-from foundry_git.web import diff_parts, highlight, log_parts
+from foundry_git.web import diff_parts, log_parts
 from tests.review.support import MARKUP, STEERING
 from tests.web.support import waiting
 
@@ -79,20 +79,20 @@ def test_renames_binary_files_long_lines_and_odd_names(driver, served):
     st.tuples(st.integers(0, 6), st.integers(6, 14)),
 )
 def test_colours_never_change_what_a_line_says(lines, name, span):
-    tokens = highlight.tokens_by_line(highlight.lexer_for(name), lines)
+    tokens = diff_parts.tokens_by_line(diff_parts.lexer_for(name), lines)
     for line, its in zip(lines, tokens, strict=True):
-        markup = highlight.line_html(line, its, span)
+        markup = diff_parts.line_html(line, its, span)
         assert plain(markup) == visible(line)
         assert not re.search("<(?!/?i[ >]|/?mark>)", markup)
 
 
 def test_the_words_that_changed_are_marked():
     old, new = "total = count(first, last)", "total = count(first, last + 1)"
-    spans = highlight.changed_spans(old, new)
+    spans = diff_parts.changed_spans(old, new)
     assert (
-        highlight.line_html(new, [], spans[1]) == 'total = count(first, last<i class="w"> + 1</i>)'
+        diff_parts.line_html(new, [], spans[1]) == 'total = count(first, last<i class="w"> + 1</i>)'
     )
-    assert highlight.changed_spans("one thing", "quite another") is None
+    assert diff_parts.changed_spans("one thing", "quite another") is None
 
 
 @settings(max_examples=150)

@@ -17,8 +17,14 @@ from foundry_git.cli.invocation import Invocation, command, say, write
 from foundry_git.cli.progress import log_text
 from foundry_git.plan.params import assignments
 from foundry_git.plan.step import Step
-from foundry_git.review.logs import controller_output, read_logs
-from foundry_git.review.record import event_json, keys_set, plan_json, read_events
+from foundry_git.review.history import (
+    controller_output,
+    event_json,
+    keys_set,
+    plan_json,
+    read_events,
+    read_logs,
+)
 from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run
 from foundry_git.store.events import CUSTOM_PREFIX

@@ -17,9 +17,8 @@ from foundry_git.cli.display import table
 from foundry_git.cli.invocation import Invocation, command, warn, write
 from foundry_git.cli.pager import page_review
 from foundry_git.review.attestation import statement
-from foundry_git.review.logs import report_file
-from foundry_git.review.outputs import copy_outputs, list_outputs
-from foundry_git.review.review import review_run
+from foundry_git.review.history import report_file
+from foundry_git.review.review import copy_outputs, list_outputs, review_run
 from foundry_git.review.status import read_run, summarise
 from foundry_git.review.text import inline
 

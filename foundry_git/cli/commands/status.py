@@ -14,8 +14,8 @@ from foundry_git.base.errors import Hint, Usage
 from foundry_git.base.text import age_text, one_line
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, say
+from foundry_git.review.history import controller_output
 from foundry_git.review.inbox import InboxEntry, inbox
-from foundry_git.review.logs import controller_output
 from foundry_git.review.situation import situation
 from foundry_git.review.status import (
     details,

@@ -13,12 +13,9 @@ from foundry_git.cli import options
 from foundry_git.cli.driving import WAITING, after_decision
 from foundry_git.cli.invocation import Invocation, command
 from foundry_git.plan.once import is_once
-from foundry_git.steering.cancel import cancel
 from foundry_git.steering.decide import approve, reject, warn_of_hand_edits
 from foundry_git.steering.hand_edits import amend, checkout
-from foundry_git.steering.rebase import rebase
-from foundry_git.steering.reply import reply
-from foundry_git.steering.resolve import resolve_effect
+from foundry_git.steering.intervene import cancel, rebase, reply, resolve_effect
 
 
 @command("approve", example="git foundry approve fix-overflow --request 3fa9c2e1 --resume")

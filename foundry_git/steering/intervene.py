@@ -1,0 +1,225 @@
+"""`reply`, `resolve`, `rebase` and `cancel`: getting a stopped run to go on, or ending it.
+
+Each records a person's word, and runs no step.
+"""
+
+import os
+from contextlib import suppress
+
+from foundry_git.base import limits
+from foundry_git.base.errors import ArtifactConflict, Hint, LeaseHeld, NotFound, Usage
+from foundry_git.base.ids import short
+from foundry_git.base.reporter import Reporter
+from foundry_git.base.text import did_you_mean, typed_text
+from foundry_git.engine.context import cancelling
+from foundry_git.engine.steps.land import finish_landing
+from foundry_git.git.repo import Repo
+from foundry_git.landing.rebase import rebase_run
+from foundry_git.landing.returning_work import paths_by_work_step, returning, steps_to_tell
+from foundry_git.landing.stack import follow_parent
+from foundry_git.lineage.evidence import read_test_result
+from foundry_git.lineage.protected_paths import protected_changes
+from foundry_git.lineage.trust import Trust
+from foundry_git.plan.candidate import rebase_refusal, reopening
+from foundry_git.plan.kinds.land import target_branch
+from foundry_git.plan.kinds.publish import PredecessorSet, Publish
+from foundry_git.plan.kinds.test import Test
+from foundry_git.plan.kinds.work import WorkReturned
+from foundry_git.plan.once import is_once
+from foundry_git.plan.schedule import next_action
+from foundry_git.plan.state import State
+from foundry_git.plan.step import Step
+from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.runs import Runs
+from foundry_git.secrets.secrets import masked_feedback, refuse_typed_secrets
+from foundry_git.sharing.open_run import Opened, open_run, with_token
+from foundry_git.sharing.revisions import revisions_on
+from foundry_git.steering.hand_edits import check_can_change
+from foundry_git.store import effects, leases
+from foundry_git.store.effect_events import EffectAbandoned, RunVouched, completion_conflict
+from foundry_git.store.events import Fact, RunFinished
+from foundry_git.store.state import NEVER_STARTED, ended
+from foundry_git.store.witness import Witness
+
+_LOG_BYTES = 8 * limits.KIB
+
+
+def reply(runs: Runs, run_id: str, message: str, *, remote: str | None) -> State:
+    """Answer a work step's question, or send a failed run back to work with guidance."""
+    refuse_inside_step(runs.repo, "reply to a run")
+    message = typed_text(message, "the message", limits.MESSAGE_BYTES)
+    opened = open_run(runs, run_id, remote)
+    head, message = opened.state.head, masked_feedback(runs.repo, opened.state, message)
+    match opened.last_fact():
+        case WorkReturned(reason="reply") as last if last.feedback == message:
+            return opened.flush()  # a repeated call: the first one's push may have failed
+    facts = _guidance(runs, check_can_change(opened), message)
+    with opened.acquire_lease() as session:
+        if session.head.token != head.token + 1:
+            raise LeaseHeld(
+                f"run {run_id} has just moved on; nothing was recorded",
+                Hint(command=f"git foundry status {run_id}"),
+            )
+        session.release(*facts)
+    return session.state
+
+
+def _guidance(runs: Runs, state: State, message: str) -> list[Fact]:
+    plan, head = state.plan, state.head
+    if head.work.question:
+        return [WorkReturned((next_action(plan, head).steps[0].name,), "reply", message)]
+    if head.request:
+        reject = f"git foundry reject {head.id} --request {short(head.request.digest)} -m TEXT"
+        raise Usage(
+            f"run {head.id} waits for approval, and not for an answer",
+            Hint("to ask for changes", reject),
+        )
+    problem = head.problem if head.outcome else head.blocked_by
+    if problem is None and next_action(plan, head).verb not in ("await-edit", "await-merge"):
+        raise Usage(
+            f"run {head.id} has no question, and has not failed",
+            Hint(command=f"git foundry status {head.id}"),
+        )
+    failed = [step for step in plan.steps if head.steps[step.name].status == "failed"]
+    named = [step.name for step in failed if step.changes_candidate]
+    named += [step.repair for step in failed if isinstance(step, Test) and step.repair]
+    told = named[:1] or steps_to_tell(
+        plan, paths_by_work_step(runs, head.id), protected_changes(runs.repo, state)
+    )
+    if not told:
+        raise Usage(
+            f"run {head.id} has no work step to reply to",
+            Hint("to edit it by hand", f"git foundry checkout {head.id}"),
+        )
+    facts = reopening(state)
+    if problem:
+        logs = (_log_of(runs.repo, state, step) for step in failed)
+        why = "\n".join([f"The run had stopped: {problem.message}", *logs])
+        facts.append(WorkReturned(tuple(told), "repeat", why.strip()))
+    return facts + returning(plan, told, "reply", message)
+
+
+def _log_of(repo: Repo, state: State, step: Step) -> str:
+    """Return the end of a failed test's log, as far as Git has it."""
+    has_result = state.head.steps[step.name].test_result
+    log, tail = read_test_result(repo, state, step.name).log if has_result else None, b""
+    for chunk in repo.objects.stream(log) if log else ():
+        tail = (tail + chunk)[-_LOG_BYTES:]
+    return tail.decode(errors="replace")
+
+
+def resolve_effect(
+    runs: Runs, run_id: str, key: str, result: str | None, *, token: int | None, remote: str | None
+) -> State:
+    """Settle an effect on a person's word: done with `result`, or else free to be tried again."""
+    refuse_inside_step(runs.repo, "resolve an effect")
+    effects.check_key(key)
+    session = None if token is None else with_token(runs, run_id, token)
+    opened = (
+        Opened(runs, session.state, session.remote) if session else open_run(runs, run_id, remote)
+    )
+    facts = _resolution(opened, key, result)
+    if not facts:
+        return opened.flush()
+    if result is not None and is_once(opened.state.plan) and not opened.state.head.outcome:
+        facts.append(RunFinished("succeeded"))  # that was all that it had to do
+    if session is None:
+        with opened.acquire_lease() as session:
+            finish_landing(runs.repo, session.state)
+            session.release(*facts)
+    else:
+        finish_landing(runs.repo, session.state)
+        session.append(*facts)
+        session.flush_and_push()
+    if isinstance(facts[0], RunVouched) and not session.remote:
+        session.witness.vouch(session.head)
+    return session.state
+
+
+def _not_done(opened: Opened, key: str, who: str) -> list[Fact]:
+    """Return the events for `--retry`. In a copied store, it vouches for the whole run."""
+    runs, state, _ = opened
+    head, why = state.head, "a person said that it did not happen"
+    doubted = [name for name, held in head.reserved.items() if held.nonce == NEVER_STARTED]
+    # A plan's later effects wait for this one. A program's need not, so its word must be asked for.
+    speaks_for_all = key in doubted or not state.plan.is_external or is_once(state.plan)
+    if not (speaks_for_all and Witness(runs.repo, runs.ledger, head.id).is_copy(head)):
+        return [EffectAbandoned(key, why, who)]
+    freed = [*(name for name in doubted if name != key), key]
+    return [RunVouched(who), *(EffectAbandoned(name, why, who) for name in freed)]
+
+
+def _resolution(opened: Opened, key: str, result: str | None) -> list[Fact]:
+    runs, state, remote = opened
+    head, who, step = state.head, str(runs.repo.identity), state.plan.step(key)
+    if known := runs.ledger.completion(head.id, key):
+        if result == effects.recorded(runs.ledger, head.id, key, None):
+            return []
+        raise completion_conflict(state, key, known)
+    if key in head.reserved:
+        if result is not None:
+            completion = effects.completion(key, result, by=who)
+            texts = {"the result": os.fsencode(result)}
+            refuse_typed_secrets(runs.repo, state.plan, head.base, texts)
+            return [completion]
+        return _not_done(opened, key, who)
+    conflict = head.blocked_by and head.blocked_by.code == ArtifactConflict.code
+    its_turn = step in next_action(state.plan, head).steps
+    if result is None and conflict and its_turn and isinstance(step, Publish):
+        latest = revisions_on(runs.repo, "artifact", step.artifact, remote).latest()
+        return [PredecessorSet(step.artifact, latest.digest if latest else None)]
+    if result is None:  # is it a repeated call? The first one's push may have failed
+        match opened.last_fact():
+            case EffectAbandoned() as last if last.key == key:
+                return []
+            case PredecessorSet(artifact) if (
+                isinstance(step, Publish) and step.artifact == artifact
+            ):
+                return []
+    raise NotFound(
+        f"run {head.id} has no effect {key!r} in doubt",
+        f"{did_you_mean(key, head.reserved)}see git foundry status {head.id}",
+    )
+
+
+def rebase(runs: Runs, run_id: str, *, remote: str | None, reporter: Reporter) -> State:
+    refuse_inside_step(runs.repo, "rebase a run")
+    opened = open_run(runs, run_id, remote)
+    leases.check_free(runs.repo, opened.state.head)
+    if refusal := rebase_refusal(opened.state):
+        raise refusal
+    with opened.acquire_lease() as session:
+        trust = Trust(runs, opened.remote)
+        if parent := session.head.waits.parent:
+            if not follow_parent(session, trust, reporter, leave_if_gone=True):
+                reporter.note(f"the run follows run {parent.run}, which has nothing newer")
+        elif not rebase_run(session, trust, reporter):
+            reporter.note(f"the run is on the tip of {target_branch(session.state.plan)} already")
+    return session.state
+
+
+_CANCEL_TRIES = 5
+
+
+def cancel(runs: Runs, run_id: str, *, remote: str | None) -> State:
+    refuse_inside_step(runs.repo, "cancel a run")
+    for _ in range(_CANCEL_TRIES - 1):
+        with suppress(LeaseHeld):  # the holder's own push reached the remote before ours
+            return _cancel(runs, run_id, remote)
+    return _cancel(runs, run_id, remote)
+
+
+def _cancel(runs: Runs, run_id: str, remote: str | None) -> State:
+    opened = open_run(runs, run_id, remote)
+    head = opened.state.head
+    if head.outcome == "cancelled":
+        state = opened.flush()
+    elif head.can_go_on:
+        with cancelling(runs.repo, run_id), opened.acquire_lease(takeover=True) as session:
+            session.release(RunFinished("cancelled", str(runs.repo.identity)))
+        leases.commands_ended(runs.repo, run_id)
+        state = session.state
+    else:
+        raise ended(head)
+    finish_landing(runs.repo, state)
+    return state

@@ -1,0 +1,329 @@
+"""The front page and a run's page, and what their buttons do.
+
+A decision is recorded here; the work that follows runs detached.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Annotated, NamedTuple
+
+import msgspec
+from starlette.responses import RedirectResponse, Response
+
+from foundry_git.base import limits
+from foundry_git.base.errors import CheckpointMismatch, FoundryError, Hint, NotFound, Usage
+from foundry_git.base.ids import digest_of, short
+from foundry_git.base.text import count
+from foundry_git.git.repo import Repo
+from foundry_git.plan.plan import PROFILES_PATH
+from foundry_git.plan.queue import is_queued
+from foundry_git.plan.state import State
+from foundry_git.review import inbox
+from foundry_git.review.history import (
+    AttemptLog,
+    attempt_logs,
+    controller_output,
+    is_detached,
+    read_log_range,
+)
+from foundry_git.review.review import RunReview
+from foundry_git.review.situation import situation
+from foundry_git.review.status import read_run
+from foundry_git.review.text import inline, log_tail_text, log_text, with_remarks
+from foundry_git.review.timeline import Asked, TimelineEntry
+from foundry_git.runs.runs import Runs
+from foundry_git.scheduler.detach import land_detached, resume_detached
+from foundry_git.scheduler.resume import Drive
+from foundry_git.sharing.open_run import open_run
+from foundry_git.steering import decide
+from foundry_git.steering.intervene import cancel, reply, resolve_effect
+from foundry_git.web.diff_parts import FROM_TOP_LINES, Block, PagedDiff, blocks_of
+from foundry_git.web.log_parts import SMALL_BYTES
+from foundry_git.web.site import Notice, Site, Visit
+
+_ROWS, _FOUND = 200, 50
+_AGES_S = 15  # how stale "3 min" may get
+
+
+def front_page(visit: Visit, notice: Notice | None = None) -> Response:
+    runs, shared = visit.runs, visit.site.shared
+    version = f"{inbox.fingerprint(runs)} {shared.readings} {time.time() // _AGES_S:.0f}"
+    if visit.query.get("unless") == version:
+        return Response(status_code=204)
+    trouble = Notice(warnings=[*shared.notice.warnings], error=shared.notice.error)
+    text = visit.query.get("q", "").strip()
+    page = partial(
+        visit.page, version=version, notice=notice, trouble=trouble, text=text, most_rows=_ROWS
+    )
+    if text:
+        found = inbox.search(runs, text, shared.latest, limit=_FOUND + 1)
+        return page("front.html", found=found[:_FOUND], has_more=len(found) > _FOUND)
+    overview = inbox.overview(runs, shared.latest, trouble)
+    # A run that only waits to be landed is listed once, in the queue.
+    ready = {one.run.id for one in overview.needs_person if one.run.needs == "resume"}
+    to_land = [one.run.id for one in overview.queue if one.run.id in ready]
+    return page(
+        "front.html",
+        overview=overview,
+        needs_person=[one for one in overview.needs_person if one.run.id not in to_land],
+        to_land=to_land,
+        has_profile=not runs.repo.checkout or (runs.repo.checkout / PROFILES_PATH).exists(),
+    )
+
+
+def land_from_front_page(visit: Visit) -> Response:
+    run_ids = visit.form.get("runs", "").split()
+    for run_id in run_ids:
+        visit.site.shared.fetch(visit.runs, run_id)
+    return front_page(visit, land_runs(visit.runs, run_ids))
+
+
+_LOGS = 100
+#: The diff comes with the page until this many lines have been coloured, or this much is shown.
+_FIRST_LINES, _FIRST_BYTES, _FIRST_PARTS = 400, 100_000, 15
+
+
+class ListedLog(NamedTuple):
+    step: str
+    attempt: int
+    outcome: str
+    size_bytes: int
+    is_only_the_end: bool
+
+    @property
+    def id(self) -> str:
+        return f"log-{self.step}.{self.attempt}"
+
+
+class _CachedReview(RunReview):
+    """A review that reads large logs and outputs only once, though each event makes a new one."""
+
+    def __init__(self, site: Site, runs: Runs, state: State, logs: list[AttemptLog]) -> None:
+        super().__init__(runs, state, fetch=False)
+        self._large_logs = {
+            (log.step, log.attempt): partial(read_log_range, runs, state, log.step, log.attempt)
+            for log in logs
+            if log.is_whole and log.size_bytes > SMALL_BYTES
+        }
+        self._packed_logs = {log.blob for log in logs if log.blob and log.size_bytes > SMALL_BYTES}
+        self._site, head = site, self.head
+        key = (head.origin, self.checkpoint, *(done.outputs for done in head.steps.values()))
+        self.outputs = site.outputs.get(repr(key), lambda: self.outputs)
+
+    def log_of(self, entry: TimelineEntry, most_bytes: int) -> tuple[str, bool]:
+        # A blob can be read only from its start. This page stays on the machine that has the file.
+        if entry.log and (here := self._large_logs.get((entry.step or "", entry.attempt or 0))):
+            tail = here(-most_bytes, most_bytes)[0]
+            return log_tail_text(tail), True
+        if entry.log in self._packed_logs:
+            return "(open its log to see what it printed)", True
+        read = partial(super().log_of, entry, most_bytes)
+        return self._site.log_ends.get((entry.log, most_bytes), read)
+
+
+def run_page(visit: Visit, notice: Notice | None = None) -> Response:
+    runs, site, run_id = visit.runs, visit.site, visit.path["run"]
+    theirs = site.shared.ahead(runs, run_id)
+    if theirs and runs.find(run_id) is None:
+        return visit.page("not_fetched.html", head=theirs.head)
+    state = read_run(runs, run_id, None)
+    now, logs = situation(runs, state), attempt_logs(runs, state)[-_LOGS:]
+    is_driven = now.status == "running" or is_detached(runs.repo.home, state.head)
+    said = controller_output(runs.repo.home, state.head.id)
+    version = f"{state.head.digest} {is_driven} {now.needs} {len(logs)} {len(said)}"
+    version += f" {bool(theirs)}"
+    if visit.query.get("unless") == version:
+        return Response(status_code=204)
+    review = _CachedReview(site, runs, state, logs)
+    earlier, was_answered = _last_reviewed(review)
+    since = review.since_request(_request(review, d)) if (d := visit.query.get("since")) else None
+    diff = (since and since.diff) or review.diff
+    paged = site.diffs.get((diff.old, diff.new), lambda: PagedDiff(diff))
+    outcomes = {(e.step, e.attempt): e.outcome for e in review.timeline.entries if e.attempt}
+    shown_logs = {
+        (log.step, log.attempt): ListedLog(
+            log.step,
+            log.attempt,
+            outcomes.get((log.step, log.attempt), "running" if review.run.lease else "not run"),
+            log.size_bytes,
+            not log.is_whole and log.size_bytes == limits.LOG_TAIL_BYTES,
+        )
+        for log in logs
+    }
+    return visit.page(
+        "run.html",
+        version=version,
+        notice=notice,
+        is_behind=bool(theirs),
+        review=review,
+        head=review.head,
+        run=review.run,
+        asking=asking(state) if review.run.needs or state.head.request else "",
+        controller_said=log_text(said.encode()),
+        message=dict(review.texts).get("Commit message"),
+        offers=review.situation.offers,
+        earlier=earlier,
+        was_answered=was_answered,
+        since=since,
+        paged=paged,
+        first_parts=dict(_first_parts(runs.repo, paged)),
+        logs=list(shown_logs.values()),
+        log_ids={
+            number: log.id
+            for number, one in enumerate(review.timeline.latest)
+            if (log := shown_logs.get((one.step or "", one.attempt or 0)))
+        },
+    )
+
+
+def press_button(visit: Visit) -> Response:
+    runs, run_id = visit.runs, visit.path["run"]
+    if visit.form.get("action") == "fetch":
+        visit.site.shared.fetch(runs, run_id)
+        return RedirectResponse(visit.site.url("runs", run_id), 303)
+    return run_page(visit, act_on_run(runs, run_id, visit.form))
+
+
+def _last_reviewed(review: RunReview) -> tuple[Asked | None, bool]:
+    """Return the earlier request to compare with, and whether this user answered it."""
+    head, me = review.head, str(review.repo.identity)
+    earlier = review.timeline.requests[:-1] if head.request else review.timeline.requests
+    mine = [asked for asked in earlier if me in asked.answered_by]
+    for asked in (mine or earlier)[-1:]:
+        if head.request or asked.request.tree != head.tree:
+            return asked, bool(mine)
+    return None, False
+
+
+def _request(review: RunReview, digest: str) -> Asked:
+    for asked in review.timeline.requests:
+        if asked.request.digest == digest:
+            return asked
+    raise NotFound(f"run {review.head.id} never had that request", "open the run from the inbox")
+
+
+def _first_parts(repo: Repo, paged: PagedDiff) -> Iterator[tuple[tuple[int, int], list[Block]]]:
+    lines = size_bytes = taken = 0
+    for number, (file, parts) in enumerate(paged.files):
+        for index, part in enumerate(parts):
+            if lines > _FIRST_LINES or size_bytes > _FIRST_BYTES or taken == _FIRST_PARTS:
+                return
+            lines += part.last_line if part.last_line <= FROM_TOP_LINES else part.rows
+            size_bytes, taken = size_bytes + part.size_bytes, taken + 1
+            yield (number, index), blocks_of(repo, file, paged.rows(number, index), whole=False)
+
+
+def asking(state: State) -> str:
+    """Return an id for what the run asks of a person now, or nothing. Each form sends it back."""
+    head = state.head
+    if head.request:
+        return head.request.digest
+    if head.work.question:
+        attempts = sum(done.attempts for done in head.steps.values())
+        return digest_of(f"{attempts} {head.work.question}".encode())
+    tries = [(key, reservation.nonce) for key, reservation in head.reserved.items()]
+    return digest_of(repr(tries).encode()) if tries else ""
+
+
+def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
+    """Do what the pressed button asks, and return what to tell the person.
+
+    No remote is named: a shared run knows its own, and naming one would share any other run.
+    """
+    notice, shown = Notice(), form.get("shown", "")
+    message = with_comments(form.get("message", ""), form.get("comments", ""))
+    resume = partial(resume_detached, runs, run_id, Drive(), notice)
+    land = partial(land_detached, runs, [run_id], Drive(), notice)
+    then: Callable[[], object] | None = resume
+    match action := form.get("action"):
+        case "approve" | "approve-only":
+            state = decide.approve(runs, run_id, shown, sign="sign" in form, remote=None)
+            notice.text = f"Approved request {short(shown)}."
+            decide.warn_of_hand_edits(runs, run_id, notice)
+            is_next = is_queued(state) and not state.head.landed
+            then = None if action == "approve-only" else land if is_next else resume
+            if state.head.request and state.head.request.digest == shown:
+                notice.text, then = f"Signed request {short(shown)}. Others must sign too.", None
+        case "reject" | "reply" if not message:
+            raise Usage("the message is empty", "write one, or comment on a line")
+        case "reject":
+            state = decide.reject(runs, run_id, shown, message, remote=None)
+            notice.text = f"Rejected request {short(shown)}."
+            then = resume if state.head.can_go_on else None
+        case "reply":
+            _check_shown(runs, run_id, shown)
+            reply(runs, run_id, message, remote=None)
+            notice.text = "Replied."
+        case "done" | "retry":
+            _check_shown(runs, run_id, shown)
+            key, result = form.get("key", ""), form.get("result", "") if action == "done" else None
+            state = resolve_effect(runs, run_id, key, result, token=None, remote=None)
+            notice.text = f"{key} {'is recorded as done' if action == 'done' else 'may run again'}."
+            is_ours = state.head.can_go_on and not state.plan.is_external
+            then = resume if is_ours and not state.head.reserved else None
+        case "resume" | "rebase":
+            how = Drive(rebase=action == "rebase", keep_rebasing=True)
+            is_running = resume_detached(runs, run_id, how, notice).is_running
+            notice.text, then = "Resumed." if is_running else "It has nothing to do yet.", None
+        case "land":
+            return land_runs(runs, [run_id])
+        case "cancel":
+            cancel(runs, run_id, remote=None)
+            notice.text, then = "Cancelled.", None
+        case _:
+            raise Usage(f"there is no action {action!r}", "load the page again")
+    try:
+        if then:
+            then()
+    except FoundryError as error:
+        notice.error = error
+    return notice
+
+
+def land_runs(runs: Runs, run_ids: Sequence[str]) -> Notice:
+    """Start landing the runs that were on the screen, and no others."""
+    if not run_ids:
+        raise Usage("no run was named", Hint(command="git foundry land"))
+    notice = Notice()
+    started = land_detached(runs, run_ids, Drive(), notice)
+    taken = count(len(run_ids), "run")
+    notice.text = f"Landing {taken}." if started.is_running else "Nothing can land yet."
+    return notice
+
+
+def _check_shown(runs: Runs, run_id: str, shown: str) -> None:
+    if asking(open_run(runs, run_id, None).state) != shown:
+        raise CheckpointMismatch(
+            f"run {run_id} has moved on since this page showed it; nothing was recorded",
+            "load the page again, and see what it asks now",
+        )
+
+
+_QUOTED_CHARS = 200
+
+
+class Comment(msgspec.Struct, frozen=True):
+    path: str
+    line: Annotated[int, msgspec.Meta(ge=1)]
+    code: str  # the line as it was shown
+    text: str
+    removed: bool = False  # `line` counts in the file as it was before the change
+    outdated: bool = False  # the file has changed since the comment was written
+
+
+def with_comments(message: str, comments_json: str) -> str:
+    try:
+        comments = msgspec.json.decode(comments_json or "[]", type=list[Comment])
+    except msgspec.MsgspecError as cause:
+        raise Usage(f"the comments cannot be read: {cause}", "load the page again") from None
+    comments = sorted((c for c in comments if c.text.strip()), key=lambda c: (c.path, c.line))
+    return "\n\n".join(filter(None, [message.strip(), *map(_written, comments)]))
+
+
+def _written(comment: Comment) -> str:
+    remarks = ["a removed line, numbered as before the change"] if comment.removed else []
+    if comment.outdated:
+        remarks.append("in an earlier version of the change")
+    place = with_remarks(f"{inline(comment.path)}:{comment.line}", remarks, "; ")
+    return f"{place}\n> {inline(comment.code.strip(), _QUOTED_CHARS)}\n{comment.text.strip()}"
