@@ -1,5 +1,6 @@
 """The keys of `profiles.toml` and of overlays, apart from those of each kind of step."""
 
+import re
 from typing import TYPE_CHECKING, Annotated, Literal, Union
 
 from msgspec import Meta
@@ -40,6 +41,27 @@ MOST_PARAMS = 50
 def _each(noun: str) -> Meta:
     """Make errors inside an item say "step 'test'", and not where it is in its list or table."""
     return Meta(extra={"noun": noun})
+
+
+def repository_address(text: str, place: key_checks.Place) -> str:
+    """Check the value of `shared`. No error repeats it, since it may hold a password."""
+    # Only SSH takes a user's name that is no secret. A query may hold a token too.
+    without_user = re.sub(r"^((?:git\+)?ssh(?:\+git)?://)?[\w.-]+@", r"\1", text)
+    is_folder = text.startswith(("/", "./", "../", "file://"))
+    if not is_folder and re.search("[@?#]", without_user):
+        raise place.invalid(
+            "holds a user's name, a password or a query, which every clone would get",
+            "write the address without it; if it was a secret, change that secret",
+        )
+    is_address = is_folder or re.fullmatch(
+        r"\w[\w+.-]*:[^][]+|(\w+://)?\[[^]]+\][^][]+", without_user
+    )
+    if not is_address or not text.isprintable() or len(text) > key_checks.PATH_BYTES:
+        raise place.invalid(
+            "is not the address of a repository",
+            "write what `git remote get-url origin` prints, not the remote's name",
+        )
+    return text
 
 
 if TYPE_CHECKING:
@@ -145,6 +167,16 @@ class Profiles(Shape, frozen=True, kw_only=True):
     """The committed .foundry/profiles.toml."""
 
     generation: Annotated[Literal[2], key("The version of this file's format.", "2")] = 2
+    shared: (
+        Annotated[
+            str,
+            checked(repository_address),
+            key(
+                "The team's repository. Runs are shared there.", '"https://forge.example/team/app"'
+            ),
+        ]
+        | None
+    ) = None
     profiles: Annotated[dict[Name, Profile], _each("profile"), key("The profiles, by name.")] = {}
     verify: Verify | None = None
 
