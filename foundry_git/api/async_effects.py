@@ -17,13 +17,13 @@ from foundry_git.base.files import disk_error
 from foundry_git.base.locks import Turns
 from foundry_git.sharing.session import Session
 from foundry_git.store import effects
-from foundry_git.store.effect_events import (
+from foundry_git.store.events import (
     EffectAbandoned,
     EffectExited,
     EffectReserved,
     EffectRetried,
+    Fact,
 )
-from foundry_git.store.events import Fact
 
 T = TypeVar("T")
 

@@ -14,13 +14,13 @@ from foundry_git.base.errors import FoundryError
 from foundry_git.base.files import disk_errors
 from foundry_git.base.ids import Digest
 from foundry_git.base.locks import Turns
-from foundry_git.programs import plumbing, ref_update
-from foundry_git.programs.plumbing import stopping_on_error
+from foundry_git.programs import plumbing
+from foundry_git.programs.plumbing import move_ref, ref_update_key, stopping_on_error
 from foundry_git.review.values import Revision
 from foundry_git.sharing.open_run import Opened
 from foundry_git.sharing.session import Session
 from foundry_git.store import effects
-from foundry_git.store.effect_events import completion_conflict
+from foundry_git.store.events import completion_conflict
 from foundry_git.store.state import ended
 
 if TYPE_CHECKING:  # asyncio is slow to import
@@ -195,10 +195,10 @@ class Controller:
     def update_ref(self, ref: str, new: str, *, expected: str | None) -> None:
         """Move `ref` to `new` only if it is at `expected`; None means it must not exist."""
         old, target = plumbing.ref_move(self._runs.repo, expected, new)
-        key, request = ref_update.ref_update_key(ref, old, target)
+        key, request = ref_update_key(ref, old, target)
         with self._turn(key):
             if self._recorded(key, request) is None:
-                ref_update.update_ref(self._writer(), ref, expected=old, new=target)
+                move_ref(self._writer(), ref, expected=old, new=target)
 
     @disk_errors()
     def finish(self, *, failed: bool = False) -> None:

@@ -17,7 +17,7 @@ from foundry_git.programs import plumbing
 from foundry_git.programs.once import OnceWork
 from foundry_git.sharing.session import Session
 from foundry_git.store import effects
-from foundry_git.store.effect_events import EffectCompleted, EffectExited
+from foundry_git.store.events import EffectCompleted, EffectExited
 from foundry_git.store.state import resolve_command
 
 UNSTORABLE = "its result could not be stored"

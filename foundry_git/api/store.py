@@ -34,8 +34,7 @@ from foundry_git.review.report import render_report
 from foundry_git.review.review import copy_outputs, list_outputs, review_run
 from foundry_git.review.status import list_runs, read_run, summarise
 from foundry_git.review.values import LogChunk, OutputFile, Review, Revision, Run
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.scheduler import resume
 from foundry_git.scheduler.detach import land_detached, resume_all_detached, resume_detached
 from foundry_git.scheduler.land import land

@@ -14,9 +14,8 @@ from foundry_git.base import codec
 from foundry_git.base.codec import Record
 from foundry_git.base.errors import FSCK_HINT, Integrity, RunRemoved
 from foundry_git.base.ids import Digest, Name, Oid, digest_of, short
-from foundry_git.git.names import home_remote
 from foundry_git.git.objects import FILE, TREE, Entry, Objects
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, home_remote
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.store.events import Event, check_format

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import Struct
 
 from foundry_git.base import limits
 from foundry_git.base.errors import FSCK_HINT, Integrity, LimitExceeded, Usage
@@ -95,3 +96,16 @@ def check_plain(value: object, what: str) -> None:
 
 def _too_deep(what: str) -> LimitExceeded:
     return LimitExceeded(f"{what} is nested deeper than {limits.NESTING} levels", "flatten it")
+
+
+# The base of the values that callers get back. `--json` prints them with camelCase keys.
+
+
+class Value(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class ProblemSummary(Value, frozen=True):
+    code: str
+    message: str
+    hint: str

@@ -4,10 +4,13 @@ import errno
 import fcntl
 import os
 import stat
+import struct
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ContextDecorator, suppress
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -272,3 +275,103 @@ class disk_errors(ContextDecorator):
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, OSError):
             raise disk_error(error) from error
+
+
+# Keeping Foundry Home open to the group that shares a repository, whatever a member's umask.
+#
+# Home gets its mode from `core.sharedRepository`, and the set-group-id bit with it. Everything that
+# is made in such a folder takes the folder's permissions.
+
+
+def make_folder(path: Path) -> None:
+    """Make it, and those above it, unless it is there."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        inherit_mode(path)
+
+
+def inherit_mode(path: Path) -> None:
+    """Give a new file or folder the permissions of the shared folder that it is in."""
+    with suppress(PermissionError, FileNotFoundError):  # it is another user's, who has done this
+        if (above := path.parent.stat().st_mode) & stat.S_ISGID:
+            path.chmod(above & (0o2777 if path.is_dir() else 0o666))
+
+
+def share_folder(path: Path, *, bits: int, exactly: bool, is_all_ours: bool) -> None:
+    """Make the folder, or open one that was made before the repository was shared.
+
+    One that may hold other files than Foundry's is left as it is.
+    """
+    with suppress(OSError):  # read-only, or another user's; a write reports that itself
+        path.mkdir(parents=True, exist_ok=True)
+        now = stat.S_IMODE(path.stat().st_mode)
+        mode = (0 if exactly else now) | bits | (bits & 0o444) >> 2 | stat.S_ISGID
+        if mode == now or (not is_all_ours and os.listdir(path)):
+            return
+        path.chmod(mode)
+        for folder, names, file_names in os.walk(path):
+            for child in (Path(folder, name) for name in (*names, *file_names)):
+                if not child.is_symlink():
+                    inherit_mode(child)
+
+
+def can_write(path: Path) -> bool:
+    """Tell whether it can be changed, or else made."""
+    nearest = next(one for one in (path, *path.parents) if os.path.exists(one))
+    return os.access(nearest, os.W_OK)
+
+
+# Telling a file from a copy of it, across a rename and a restart of the machine.
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
+_STATX_BYTES, _BTIME_OFFSET = 256, 80
+
+
+class FileIdentity(NamedTuple):
+    """An inode's number is not given out again while a process has that file open.
+
+    The other fields tell it from the same number on another file system.
+    """
+
+    inode: int
+    born_ns: int  # 0 where the system does not say
+    file_system: int
+    boot: str  # "" where the system does not say
+
+    def is_same_file(self, other: "FileIdentity") -> bool:
+        if self.inode != other.inode:
+            return False
+        if self.born_ns and other.born_ns and self.born_ns != other.born_ns:
+            return False
+        # A snapshot keeps both of those. A file system's id may change at a restart, so it is
+        # compared only within one boot.
+        same_boot = bool(self.boot) and self.boot == other.boot
+        return not same_boot or self.file_system == other.file_system
+
+
+def identify(descriptor: int) -> FileIdentity:
+    boot = ""
+    with suppress(OSError):
+        boot = _BOOT_ID.read_text().strip()
+    inode, file_system = os.fstat(descriptor).st_ino, os.fstatvfs(descriptor).f_fsid
+    return FileIdentity(inode, _born_ns(descriptor), file_system, boot)
+
+
+def _born_ns(descriptor: int) -> int:
+    """Return when the inode was made.
+
+    On Linux no program can set that, but `os.stat` leaves it out.
+    """
+    if sys.platform != "linux":
+        return 0
+    import ctypes
+
+    statx = getattr(ctypes.CDLL(None), "statx", None)
+    answer = ctypes.create_string_buffer(_STATX_BYTES)
+    if statx is None or statx(descriptor, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer) != 0:
+        return 0
+    (filled,) = struct.unpack_from("I", answer)
+    seconds, nanoseconds = struct.unpack_from("qI", answer, _BTIME_OFFSET)
+    return int(seconds * 10**9 + nanoseconds) if filled & _STATX_BTIME else 0

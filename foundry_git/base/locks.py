@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from foundry_git.base import permissions
+from foundry_git.base import files
 from foundry_git.base.errors import StoreBusy
 
 BUSY_TIMEOUT_S = 30.0
@@ -84,11 +84,11 @@ def _open(path: Path) -> int:
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except FileNotFoundError:
-        permissions.make_folder(path.parent)
+        files.make_folder(path.parent)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except PermissionError:  # another user has only just made it
         descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
-    permissions.inherit(path)
+    files.inherit_mode(path)
     return descriptor
 
 

@@ -36,9 +36,8 @@ from foundry_git.plan.schedule import Action, next_action
 from foundry_git.plan.step import CommandStep, Step
 from foundry_git.sharing.session import Session
 from foundry_git.store import leases
-from foundry_git.store.effect_events import EffectExited
-from foundry_git.store.events import Fact, RunFinished, RunStopped
-from foundry_git.store.recovery import set_aside_damage
+from foundry_git.store.events import EffectExited, Fact, RunFinished, RunStopped
+from foundry_git.store.reconcile import set_aside_damage
 from foundry_git.store.state import Problem, in_doubt
 
 MOST_REBASES = 20

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from foundry_git.base import files, limits, permissions
+from foundry_git.base import files, limits
 from foundry_git.base.ids import Digest, Oid
 from foundry_git.plan.keys import LogMode
 from foundry_git.secrets.masking import Masker
@@ -14,11 +14,11 @@ from foundry_git.sharing.session import Session
 
 class Log:
     def __init__(self, path: Path, masker: Masker, show: Callable[[bytes], None]) -> None:
-        permissions.make_folder(path.parent)
+        files.make_folder(path.parent)
         self.path, self._show, self._masker = path, show, masker
         # Appending keeps what an earlier probe, which used up no attempt, had to say.
         self._file = path.open("ab", buffering=0)
-        permissions.inherit(path)
+        files.inherit_mode(path)
         self._hasher, self.size_bytes = blake3(), 0
         for chunk in files.chunks_of(path) if self._file.tell() else ():
             self._count(chunk)

@@ -13,10 +13,10 @@ from foundry_git.base import limits
 from foundry_git.base.errors import LimitExceeded
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import some_of
-from foundry_git.git import hooks
 from foundry_git.git.changes import changes_between, stage
 from foundry_git.git.command import failure
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
+from foundry_git.git.settings import hooks_off
 
 
 class Replayed(NamedTuple):
@@ -59,7 +59,7 @@ def replay_clean_files(repo: Repo, old: Oid, new: Oid, onto: Oid, *, otherwise: 
             if not one.path.endswith(set_aside)
             and disputed.isdisjoint([one.path, *map(str, Path(one.path).parents)])
         ]
-        git = repo.git.with_config(*hooks.turned_off(repo.settings), "core.splitIndex=false")
+        git = repo.git.with_config(*hooks_off(repo.settings), "core.splitIndex=false")
         with tempfile.TemporaryDirectory() as folder:
             git = git.with_index(Path(folder, "index"))
             git.output("read-tree", otherwise)

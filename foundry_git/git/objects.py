@@ -14,12 +14,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
-from foundry_git.base import failpoints, files, limits, permissions
+from foundry_git.base import failpoints, files, limits
 from foundry_git.base.errors import FSCK_HINT, Integrity, StoreIo
 from foundry_git.base.ids import Oid
-from foundry_git.git.back_end import BackEnd, Failed
+from foundry_git.git.back_end import BackEnd, Failed, Formats
 from foundry_git.git.command import Git
-from foundry_git.git.formats import Formats
 
 T = TypeVar("T")
 
@@ -221,7 +220,7 @@ class Objects:
     def set_aside(self, oid: Oid) -> None:
         import shutil
 
-        permissions.make_folder(self.damaged_dir)
+        files.make_folder(self.damaged_dir)
         with suppress(FileNotFoundError):
             shutil.move(self._loose(oid), self.damaged_dir / f"{oid}.{time.time_ns()}")
 

@@ -13,10 +13,9 @@ from typing import IO, cast
 
 from foundry_git.base import failpoints, files
 from foundry_git.base.ids import Oid
-from foundry_git.git import hooks
-from foundry_git.git.back_end import Failed, MoveFailed, Symbolic
+from foundry_git.git.back_end import Failed, Formats, MoveFailed, Symbolic
 from foundry_git.git.command import Git, check_not_killed, failure, said
-from foundry_git.git.formats import Formats
+from foundry_git.git.settings import hooks_off
 
 _STOP_S = 2.0
 
@@ -162,7 +161,7 @@ class ProcessBackEnd:
     ) -> None:
         self._objects_dir, self._formats = f"{common_dir}/objects", formats
         git = Git(common_dir, (f"--git-dir={common_dir}",), {"GIT_NO_LAZY_FETCH": "1"})
-        self._git = git = git.with_config(*_SETTINGS, *hooks.turned_off(settings))  # as libgit2
+        self._git = git = git.with_config(*_SETTINGS, *hooks_off(settings))  # as libgit2
         self._reader = LongLived(git, "cat-file", "--batch-command")
         self._mover = LongLived(git, "update-ref", "--no-deref", "--stdin")
         writing = ("hash-object", "-w", "--no-filters", "--literally", "--stdin-paths", "-t")

@@ -16,10 +16,11 @@ from pathlib import Path
 
 from foundry_git.base import files
 from foundry_git.base.ids import Oid
-from foundry_git.git import hooks, settings
+from foundry_git.git import settings
 from foundry_git.git.bounded import has_terminal, run_bounded
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
+from foundry_git.git.settings import configured_hooks, hooks_off
 
 SHIM_MARK = b"# git-foundry-shim:"
 
@@ -37,7 +38,7 @@ def run(
 ) -> subprocess.CompletedProcess[bytes] | None:
     """Give the hooks what Git would give them for this push. None if there are none."""
     folder = repo.hooks_dir()
-    script, configured = folder / _HOOK, hooks.configured(repo.git, _HOOK)
+    script, configured = folder / _HOOK, configured_hooks(repo.git, _HOOK)
     if not configured and not os.access(script, os.X_OK):
         return None
     top = Path(tempfile.mkdtemp(prefix="foundry-pre-push-")).resolve()
@@ -115,7 +116,7 @@ def _check_out(repo: Repo, path: Path, folder: Path, *, is_new_journal: bool) ->
     quiet = git._replace(
         options=(f"--git-dir={own}", f"--work-tree={path}"),
         env={**git.env, "GIT_LFS_SKIP_SMUDGE": "1"},
-    ).with_config(*hooks.turned_off(repo.settings), "core.fsmonitor=false", "core.splitIndex=false")
+    ).with_config(*hooks_off(repo.settings), "core.fsmonitor=false", "core.splitIndex=false")
     if head:
         quiet.output("update-ref", "--no-deref", "HEAD", head)
         quiet.output("read-tree", "--reset", "-u", "--no-recurse-submodules", head)

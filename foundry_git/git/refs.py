@@ -3,20 +3,14 @@
 import subprocess
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from foundry_git.base import failpoints, files, locks
 from foundry_git.base.errors import FSCK_HINT, Hint, RefConflict, StoreBusy, StoreIo, Usage
 from foundry_git.base.ids import Oid, is_ref_name, short
-from foundry_git.git.back_end import BackEnd, Failed, MoveFailed, Symbolic
+from foundry_git.git.back_end import BackEnd, Failed, Formats, MoveFailed, Symbolic
 from foundry_git.git.command import Git, failure
-from foundry_git.git.formats import Formats
 from foundry_git.git.objects import Objects, Unreadable
-from foundry_git.git.ref_files import RefFiles
-from foundry_git.git.stale_locks import REF_LOCKS, StaleLocks
-
-if TYPE_CHECKING:
-    from foundry_git.git.reftable import Reftable
+from foundry_git.git.ref_storage import REF_LOCKS, RefFiles, Reftable, StaleLocks
 
 FOUNDRY_REFS = "refs/foundry/"
 
@@ -187,7 +181,6 @@ def _storage(back_end: BackEnd, formats: Formats, locks_dir: Path) -> "RefFiles 
     if formats.refs == "files":
         return RefFiles(formats.refs_dir, locks_dir)
     from foundry_git.git.process_back_end import ProcessBackEnd
-    from foundry_git.git.reftable import Reftable
 
     assert isinstance(back_end, ProcessBackEnd)
     return Reftable(formats.refs_dir, locks_dir, back_end)

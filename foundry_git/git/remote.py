@@ -25,8 +25,8 @@ from foundry_git.git.addresses import identities_of, identity_of
 from foundry_git.git.bounded import NO_ANSWER, has_terminal, run_bounded
 from foundry_git.git.bulk import Move
 from foundry_git.git.command import failure, said
+from foundry_git.git.ref_storage import REF_LOCKS
 from foundry_git.git.repo import Repo
-from foundry_git.git.stale_locks import REF_LOCKS
 
 _PAUSES_S = (0.0, 0.5, 2.0)  # before each try
 _DEEPENINGS = ("--deepen=8", "--deepen=64", "--deepen=1024", "--unshallow")

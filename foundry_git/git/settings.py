@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from foundry_git.git.command import Git
+from foundry_git.git.command import Git, git_version
 
 _CREDENTIAL = re.compile(
     r"credential\.|core\.askpass\Z|foundry\.notify\Z|http\..*(extraheader|cookiefile|sslkey)\Z"
@@ -93,3 +93,32 @@ def as_variables(settings: Sequence[tuple[str, str]]) -> dict[str, str]:
 
 def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+# The user's hooks, of both kinds: scripts in a folder, and commands in Git's settings.
+
+CONFIG_HOOKS_SINCE = (2, 54)
+#: Those that a checkout, a snapshot or the move of a ref sets off.
+_EVENTS = ("post-checkout", "post-index-change", "reference-transaction")
+
+
+def hooks_off(settings: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the settings with which no hook runs, given the user's `hook.*` ones.
+
+    Git 2.54 turns off a hook only by its name. Later versions can do it for a whole event.
+    """
+    events = (key for key in settings if key.startswith("hook.") and key.endswith(".event"))
+    names = (key.removeprefix("hook.").removesuffix(".event") for key in events)
+    off = (f"hook.{name}.enabled=false" for name in (*_EVENTS, *names) if "=" not in name)
+    return (f"core.hooksPath={os.devnull}", *off)
+
+
+def configured_hooks(git: Git, *events: str) -> set[str]:
+    """Return the names of the hooks in Git's settings that are for one of these events."""
+    listed = git.ask(
+        "config", "-z", "--get-regexp", r"^hook\..*\.event$", f"^({'|'.join(events)})$"
+    )
+    if not listed or git_version() < CONFIG_HOOKS_SINCE:
+        return set()
+    keys = (item.partition("\n")[0] for item in os.fsdecode(listed).split("\0") if item)
+    return {key.removeprefix("hook.").removesuffix(".event") for key in keys}

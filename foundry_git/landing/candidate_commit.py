@@ -12,7 +12,7 @@ from foundry_git.lineage.commit_message import Original, Wording, commits_in, wi
 from foundry_git.lineage.plan_snapshot import read_story
 from foundry_git.plan.state import State
 from foundry_git.sharing.session import Session
-from foundry_git.store.pins import pin
+from foundry_git.store.journal import pin
 
 
 def make_candidate(session: Session, tree: Oid, base: Oid, wording: Wording | None = None) -> Oid:

@@ -19,9 +19,8 @@ from foundry_git.lineage.plan_snapshot import read_snapshot
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.kinds.test import TestFinished
 from foundry_git.store import locations
-from foundry_git.store.events import RunSealed
+from foundry_git.store.events import RevisionKind, RunSealed
 from foundry_git.store.journal import Journal, local_journal
-from foundry_git.store.revision_records import RevisionKind
 from foundry_git.store.revisions import RevisionLog, content_of
 
 ONLY_ON_THE_SERVER = "to forget a run, an administrator runs git foundry forget on the server"

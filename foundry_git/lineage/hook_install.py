@@ -12,9 +12,9 @@ from typing import NamedTuple
 from foundry_git.base import failpoints, files
 from foundry_git.base.errors import Hint, Usage
 from foundry_git.git.command import git_version
-from foundry_git.git.hooks import CONFIG_HOOKS_SINCE
 from foundry_git.git.push_hook import SHIM_MARK
 from foundry_git.git.repo import Repo
+from foundry_git.git.settings import CONFIG_HOOKS_SINCE
 
 PRE_PUSH, PRE_RECEIVE = HOOKS = ("pre-push", "pre-receive")
 

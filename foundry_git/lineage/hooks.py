@@ -8,8 +8,7 @@ from pathlib import Path
 from foundry_git.base.errors import FoundryError, Hint, LineageBroken
 from foundry_git.base.ids import Oid, short
 from foundry_git.base.text import one_line
-from foundry_git.git.names import home_remote
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, home_remote
 from foundry_git.lineage import hook_install
 from foundry_git.lineage.findings import Finding, hints_for
 from foundry_git.lineage.protected_paths import profile_changes_between
@@ -23,7 +22,7 @@ from foundry_git.lineage.push_check import (
 from foundry_git.lineage.trusted_policy import Policies, Warn, known_default_tips
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.plan import PROFILES_PATH
-from foundry_git.runs.inside_step import refuse_inside_step
+from foundry_git.runs.runs import refuse_inside_step
 
 
 class PushRefused(LineageBroken):

@@ -5,13 +5,8 @@ from functools import cached_property
 
 from foundry_git.archive.shards import ARCHIVE_REFS
 from foundry_git.base.ids import Oid
-from foundry_git.git.names import (
-    USUAL_BRANCHES,
-    default_branch_name,
-    home_remote,
-)
 from foundry_git.git.remote import Remote
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import USUAL_BRANCHES, Repo, default_branch_name, home_remote
 from foundry_git.lineage import change, trusted_policy
 from foundry_git.lineage.acceptance import Accepted, Standing
 from foundry_git.lineage.trusted_policy import Policies, Warn

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from foundry_git.base.errors import FormatTooNew, Hint, Usage
 from foundry_git.base.ids import Oid, short
-from foundry_git.git.names import branch_at, default_branch_name
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, branch_at, default_branch_name
 from foundry_git.lineage import change
 from foundry_git.lineage.acceptance import Accepted, Standing
 from foundry_git.lineage.findings import Finding

@@ -29,8 +29,7 @@ from foundry_git.plan.kinds.checkpoint import CheckpointRequested
 from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.state import State
 from foundry_git.store import locations
-from foundry_git.store.effect_events import EffectReserved, EffectRetried
-from foundry_git.store.events import Event, RunFinished
+from foundry_git.store.events import EffectReserved, EffectRetried, Event, RunFinished
 from foundry_git.store.journal import Journal
 
 if TYPE_CHECKING:

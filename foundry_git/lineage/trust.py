@@ -6,8 +6,8 @@ from functools import cached_property
 
 from foundry_git.base.errors import Hint, UntrustedPlan
 from foundry_git.base.ids import Oid, abbreviates, short
-from foundry_git.git.names import USUAL_BRANCHES, default_branch_name
 from foundry_git.git.remote import Remote
+from foundry_git.git.repo import USUAL_BRANCHES, default_branch_name
 from foundry_git.lineage.change import names_run
 from foundry_git.lineage.plan_snapshot import why_not_recomputed
 from foundry_git.lineage.protected_paths import profile_changes_between
@@ -20,7 +20,7 @@ from foundry_git.plan.step import CommandStep, Step
 from foundry_git.runs.local_data import trusted_base
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch
-from foundry_git.store import local_flags
+from foundry_git.store.ledger import TRUSTED_PLAN
 
 
 class Trust:
@@ -41,7 +41,7 @@ class Trust:
         if self._remote is None:
             return
         if self._plan_digest and abbreviates(self._plan_digest, head.plan_digest):
-            self._ledger.set_flag(head.id, local_flags.TRUSTED_PLAN, head.plan_digest)
+            self._ledger.set_flag(head.id, TRUSTED_PLAN, head.plan_digest)
         # A base that is another run's candidate is trusted with that run. The queue and
         # `follow_parent` see to that, and nothing is remembered, since it may never land.
         own = state.without_prediction().head
@@ -66,7 +66,7 @@ class Trust:
                 )
 
     def is_own(self, state: State) -> bool:
-        return self._ledger.flag(state.head.id, local_flags.TRUSTED_PLAN) == state.head.plan_digest
+        return self._ledger.flag(state.head.id, TRUSTED_PLAN) == state.head.plan_digest
 
     def chose_base(self, state: State, base: Oid) -> None:
         """Trust a base that this clone took from the target branch of a plan that it trusts.

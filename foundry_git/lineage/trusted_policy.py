@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from foundry_git.base.errors import ConfigInvalid, LimitExceeded
 from foundry_git.base.ids import Oid, short
-from foundry_git.git.names import USUAL_BRANCHES, default_branch_name, home_remote
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import USUAL_BRANCHES, Repo, default_branch_name, home_remote
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.profile.policy import Policy, read_policy
 

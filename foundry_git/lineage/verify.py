@@ -7,15 +7,11 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
+from foundry_git.base.codec import ProblemSummary, Value
 from foundry_git.base.errors import ConfigInvalid, Hint, LineageBroken, NotFound, Usage
 from foundry_git.base.ids import Oid
-from foundry_git.base.values import ProblemSummary, Value
-from foundry_git.git.names import (
-    home_remote,
-    warn_if_ambiguous,
-)
 from foundry_git.git.remote import Remote, named_remote
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, home_remote, warn_if_ambiguous
 from foundry_git.lineage import change
 from foundry_git.lineage.acceptance import Accepted, Standing
 from foundry_git.lineage.findings import Finding, hints_for

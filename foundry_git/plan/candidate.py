@@ -19,8 +19,7 @@ from foundry_git.plan.kinds.land import (
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.state import PlanFact, State
 from foundry_git.plan.step import Step
-from foundry_git.store.events import Event, Fact
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.events import Event, Fact, RevisionLink
 from foundry_git.store.state import ended, in_doubt
 
 

@@ -19,14 +19,12 @@ from foundry_git.plan.plan import Plan
 from foundry_git.plan.schedule import require_gate
 from foundry_git.plan.state import PlanFact, State
 from foundry_git.plan.step import Step, check_steps
-from foundry_git.store.effect_events import (
+from foundry_git.store.events import (
+    Custom,
     EffectAbandoned,
     EffectCompleted,
     EffectReserved,
     EffectRetried,
-)
-from foundry_git.store.events import (
-    Custom,
     Fact,
     LeaseAcquired,
     LeaseReleased,

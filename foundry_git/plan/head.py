@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from foundry_git.base.codec import Record, encode
 from foundry_git.base.errors import Hint
 from foundry_git.base.ids import Digest, Name, Oid, digest_of
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.events import RevisionLink
 from foundry_git.store.state import CoreHead, Problem
 
 StepStatus = Literal["pending", "running", "interrupted", "waiting", "succeeded", "failed"]

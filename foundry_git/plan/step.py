@@ -9,7 +9,7 @@ from foundry_git.base.ids import Name
 from foundry_git.plan.head import Head
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.keys import DEFAULT_RUNNER, LogMode, StepKeys
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.events import RevisionLink
 
 Verb = Literal[
     "run",

@@ -29,14 +29,12 @@ from foundry_git.plan.head import Head
 from foundry_git.plan.once import EFFECT, PLAN, clean_key, run_id_of
 from foundry_git.plan.state import State
 from foundry_git.programs.plumbing import PROGRAM_INPUTS, create, stopping_on_error
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing.open_run import Opened, open_run, when_free
 from foundry_git.sharing.session import Session
 from foundry_git.steering.sealing import StartRequest, find_run
 from foundry_git.store import effects, leases
-from foundry_git.store.effect_events import EffectCompleted
-from foundry_git.store.events import RunFinished
+from foundry_git.store.events import EffectCompleted, RunFinished
 from foundry_git.store.state import in_doubt
 
 _STRAGGLERS_S = 0.5

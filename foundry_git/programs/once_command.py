@@ -16,7 +16,7 @@ from foundry_git.plan.once import EFFECT
 from foundry_git.programs.once import OnceWork, doubt_while_running, is_running
 from foundry_git.sharing.session import Session
 from foundry_git.store import effects, leases
-from foundry_git.store.effect_events import EffectAbandoned, EffectCompleted, EffectExited
+from foundry_git.store.events import EffectAbandoned, EffectCompleted, EffectExited
 from foundry_git.store.state import in_doubt
 
 _POLL_S = 0.1

@@ -25,10 +25,9 @@ from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.state import State
 from foundry_git.store import locations
 from foundry_git.store.database import LEDGER_NAME, Database, check_pages
-from foundry_git.store.events import Event, RunSealed
+from foundry_git.store.events import Event, RevisionLink, RunSealed, revision_named_by
 from foundry_git.store.journal import Journal, journal_ids, local_journal
 from foundry_git.store.ledger import Ledger
-from foundry_git.store.revision_records import RevisionLink, revision_named_by
 from foundry_git.store.revisions import RevisionLog, content_of, read_revision
 
 _PROGRESS_EVERY = 1000

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foundry_git.archive.shards import find_archived
-from foundry_git.base import failpoints, files, locks, permissions
+from foundry_git.base import failpoints, files, locks
 from foundry_git.base.errors import (
     FormatTooNew,
     FoundryError,
@@ -23,13 +23,12 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.state import State
 from foundry_git.repair.fsck import ledger_to_read
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.store import leases, local_flags, locations
+from foundry_git.runs.runs import refuse_inside_step
+from foundry_git.store import leases, locations
 from foundry_git.store.database import LEDGER_NAME, REBUILD_HINT, Database, check_pages, copy_ledger
-from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import Journal, journal_ids, local_journal
-from foundry_git.store.ledger import Ledger, now
-from foundry_git.store.recovery import rewrite_journal, set_aside_damage
+from foundry_git.store.ledger import IMPORTED, SUSPECT, Ledger, now
+from foundry_git.store.reconcile import flush_journal, rewrite_journal, set_aside_damage
 from foundry_git.store.runs import claim_home, journals_oldest_first
 
 _Ledger = Ledger[Head, State]
@@ -66,10 +65,10 @@ def rebuild(repo: Repo, *, from_refs: bool, progress: Callable[[int, int], None]
             _check_unused(repo)
         if path.exists():
             done.kept = repo.home / "damaged" / f"ledger-{now():%Y%m%dT%H%M%S.%fZ}"
-            permissions.make_folder(done.kept)
+            files.make_folder(done.kept)
             copy_ledger(path, done.kept)
             for copy in done.kept.iterdir():
-                permissions.inherit(copy)
+                files.inherit_mode(copy)
             files.sync(done.kept.parent)
         set_aside_damage(repo, since=0)
         repo.refs.clear_stale_locks(FOUNDRY_REFS)
@@ -160,7 +159,7 @@ def _mend_all(
         except (Integrity, LeaseHeld) as error:  # it must not hold up the others
             done.failed[run_id] = error
         progress(number, len(run_ids))
-    new.set_flag("", local_flags.IMPORTED, "yes")
+    new.set_flag("", IMPORTED, "yes")
 
 
 def _has_left(repo: Repo, new: _Ledger, run_id: str) -> bool:
@@ -198,7 +197,7 @@ def _mend(
         leases.check_free(repo, head)
     if not agrees:
         batching = head.lease if head.lease and head.lease.batching else None
-        suspect = {local_flags.SUSPECT: batching.holder} if batching and not history.whole else {}
+        suspect = {SUSPECT: batching.holder} if batching and not history.whole else {}
         if not new.adopt(history.state, history.lines, expected=last, flags=suspect):
             raise LeaseHeld(f"run {run_id} is being written to", "run the command again")
     if last and not history.whole:

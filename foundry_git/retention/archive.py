@@ -22,9 +22,8 @@ from foundry_git.git.remote import Remote
 from foundry_git.plan.head import Head
 from foundry_git.retention.bundle import check_can_bundle, write_bundle
 from foundry_git.retention.survey import Survey, is_needed_by
-from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.local_data import logs_dir
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing.remotes import RunCopy, default_remote
 from foundry_git.sharing.retire import drop_refs, retire, run_of
 from foundry_git.store import locations

@@ -12,8 +12,8 @@ from foundry_git.runs.local_data import EDITED, logs_dir
 from foundry_git.runs.runs import facts_in
 from foundry_git.sharing.retire import run_of
 from foundry_git.store import locations
+from foundry_git.store.events import revision_named_by
 from foundry_git.store.journal import Journal
-from foundry_git.store.revision_records import revision_named_by
 
 #: A commit with the full logs, as `<run>/<file>`. A journal has only the end of each.
 LOGS_REF = "refs/foundry/logs"

@@ -22,8 +22,7 @@ from foundry_git.plan.head import Head
 from foundry_git.retention import forget_here
 from foundry_git.retention.forget_here import Holdings, holdings_of, other_holders
 from foundry_git.retention.survey import Survey, is_needed_by
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing import moved_hosts
 from foundry_git.sharing.remotes import deciding_remote, default_remote
 from foundry_git.sharing.retire import refs_of

@@ -12,13 +12,12 @@ from foundry_git.base.errors import Integrity, SchemaTooNew
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.repo import Repo
 from foundry_git.plan.head import Head
-from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.local_data import EDITED_KIND, SAVED_KIND, logs_dir
-from foundry_git.runs.runs import Runs, facts_in
+from foundry_git.runs.runs import Runs, facts_in, refuse_inside_step
 from foundry_git.store import leases, locations
-from foundry_git.store.flush import diverged
 from foundry_git.store.journal import journal_ids, local_journal
 from foundry_git.store.ledger import now
+from foundry_git.store.reconcile import diverged
 from foundry_git.workspace import saved_work
 from foundry_git.workspace.linked_worktree import forget_purged
 from foundry_git.workspace.pool import Slot

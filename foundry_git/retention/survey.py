@@ -15,8 +15,8 @@ from foundry_git.plan.stack import forks_in_its_place
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.remotes import RunCopy, fetch_journal
 from foundry_git.store import leases
-from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import Journal
+from foundry_git.store.reconcile import flush_journal
 
 
 class Survey:

@@ -35,8 +35,8 @@ from foundry_git.review.review import list_outputs, sha256_of
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.remotes import deciding_remote
 from foundry_git.sharing.revisions import revisions_on
-from foundry_git.store.flush import flush_journal
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.events import RevisionLink
+from foundry_git.store.reconcile import flush_journal
 from foundry_git.store.revisions import content_of, read_revision
 
 Json = dict[str, Any]

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
-from foundry_git.base import files, limits, locks, permissions
+from foundry_git.base import files, limits, locks
 from foundry_git.base.errors import Hint, NotFound
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import did_you_mean
@@ -155,9 +155,9 @@ def _attempts(runs: Runs, state: State) -> dict[tuple[str, int], Oid | None]:
 
 def report_file(repo: Repo, run_id: str) -> Path:
     """Choose a file for the run's report. It quotes the logs, so it goes whenever they do."""
-    if not permissions.can_write(repo.home):
+    if not files.can_write(repo.home):
         return Path(tempfile.mkdtemp(prefix="git-foundry-")) / "report.html"
-    permissions.make_folder(folder := logs_dir(repo.home, run_id))
+    files.make_folder(folder := logs_dir(repo.home, run_id))
     return folder / "report.html"
 
 

@@ -13,9 +13,9 @@ from typing import Literal, NamedTuple, Self
 from msgspec import Struct
 
 from foundry_git.base import errors
+from foundry_git.base.codec import ProblemSummary
 from foundry_git.base.errors import FormatTooNew, RefConflict
 from foundry_git.base.text import some_of
-from foundry_git.base.values import ProblemSummary
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.plan.candidate import rebase_refusal

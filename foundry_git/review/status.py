@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from foundry_git.base.codec import ProblemSummary
 from foundry_git.base.errors import FormatTooNew, Hint, LeaseHeld, RunRemoved
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
-from foundry_git.base.values import ProblemSummary
 from foundry_git.plan.head import StepState
 from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
 from foundry_git.plan.state import ArchivedState, State

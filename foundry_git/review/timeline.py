@@ -36,26 +36,24 @@ from foundry_git.plan.queue import BasePredicted, HoldLifted, LandingOrdered
 from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.stack import RunStacked
 from foundry_git.plan.state import State
-from foundry_git.store.effect_events import (
+from foundry_git.store.events import (
     COPIED,
+    Custom,
     EffectAbandoned,
     EffectCompleted,
     EffectDoubted,
     EffectExited,
     EffectReserved,
     EffectRetried,
-    RunVouched,
-)
-from foundry_git.store.events import (
-    Custom,
     Event,
     LeaseAcquired,
     LeaseReleased,
+    RevisionLink,
     RunFinished,
     RunSealed,
     RunStopped,
+    RunVouched,
 )
-from foundry_git.store.revision_records import RevisionLink
 from foundry_git.store.state import Problem
 
 # Each command is a new process; a hand-over is to another person or machine.

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from foundry_git.base.values import ProblemSummary, Value
+from foundry_git.base.codec import ProblemSummary, Value
 from foundry_git.plan.isolation import Isolated
 from foundry_git.plan.keys import DEFAULT_RUNNER
 

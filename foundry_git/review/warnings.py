@@ -7,9 +7,9 @@ from functools import partial
 
 import msgspec
 
+from foundry_git.base.codec import ProblemSummary
 from foundry_git.base.errors import GateFailed, Integrity, RemoteMismatch
 from foundry_git.base.ids import short
-from foundry_git.base.values import ProblemSummary
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.landing.own_change import forecast

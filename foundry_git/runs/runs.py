@@ -3,16 +3,19 @@
 The archive is imported only by the methods that need it, so reading a status stays quick.
 """
 
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from foundry_git.base.errors import FoundryError, RunRemoved
+from foundry_git.base.errors import FoundryError, InsideStep, RunRemoved
 from foundry_git.base.ids import check_name
 from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.state import ArchivedState, State
+from foundry_git.plan.step import INSIDE_VARIABLE
 from foundry_git.store import locations
 from foundry_git.store.events import Fact
 from foundry_git.store.runs import RunStore
@@ -97,3 +100,24 @@ class Whereabouts:
         runs = self._runs
         is_flagged = runs.ledger_path.exists() and runs.ledger.is_removed(self._id)
         return is_flagged or in_own_archive(runs.repo, self._id) is not None
+
+
+# Keeping a work or test step from saying what only a person may say.
+#
+# This stops accidents, such as an agent that follows a hint. A step that clears its environment
+# gets past it.
+
+
+def refuse_inside_step(repo: Repo, action: str) -> None:
+    """Call this first in an operation that stands for a person's word.
+
+    `action` completes "a step cannot ...", as "approve a run" does.
+    """
+    for common_dir in filter(None, os.environ.get(INSIDE_VARIABLE, "").split("\n")):
+        with suppress(OSError):  # that repository is gone, so it is not this one
+            if repo.common_dir.samefile(common_dir):
+                raise InsideStep(
+                    f"this command was started by a work or test step of this repository, and a "
+                    f"step cannot {action}; nothing was done",
+                    "finish the step, and leave this to a person outside the run",
+                )

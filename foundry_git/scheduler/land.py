@@ -28,8 +28,7 @@ from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
 from foundry_git.review.situation import RETRIED_BY_LAND, Surroundings, situation_of
 from foundry_git.review.status import all_states
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.scheduler.queue import repair, take_turn
 from foundry_git.scheduler.queue_line import Position, QueueLine
 from foundry_git.scheduler.resume import Drive, carry_on, check_outcome, shared_if_asked

@@ -41,8 +41,7 @@ from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
 from foundry_git.review.situation import Surroundings, needs_resolving, situation_of
 from foundry_git.review.status import all_states
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing.open_run import Opened, open_run, when_free
 from foundry_git.sharing.share import share
 from foundry_git.store import leases

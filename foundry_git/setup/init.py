@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from foundry_git.base import limits
 from foundry_git.base.errors import FoundryError, Hint, Usage
 from foundry_git.base.files import read_input
-from foundry_git.git import hooks
-from foundry_git.git.names import branch_at, default_branch_name
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, branch_at, default_branch_name
+from foundry_git.git.settings import configured_hooks
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.kinds.land import Land
 from foundry_git.plan.kinds.test import Test
@@ -45,7 +44,7 @@ def init(repo: Repo, *, agent: str | None, test: str | None, ci: bool) -> Writte
             agent=agent,
             test=test,
             hooks=repo.hooks_dir(),
-            has_hook_in_config=bool(hooks.configured(repo.git, *MESSAGE_HOOKS)),
+            has_hook_in_config=bool(configured_hooks(repo.git, *MESSAGE_HOOKS)),
         )
         notes += found
     elif not ci or agent is not None or test is not None:

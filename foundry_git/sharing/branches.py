@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from foundry_git.base.errors import Hint, Usage
 from foundry_git.base.ids import Oid
-from foundry_git.git.names import USUAL_BRANCHES, default_branch_name
 from foundry_git.git.refs import check_ref_name
 from foundry_git.git.remote import Remote
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import USUAL_BRANCHES, Repo, default_branch_name
 
 #: What is not text, or is longer than a file system or libgit2 takes.
 _NO_BRANCH = re.compile("[\0\ud800-\udfff]|[^/]{251}|^.{901}")

@@ -9,8 +9,7 @@ from foundry_git.git.objects import Entry
 from foundry_git.plan.state import State
 from foundry_git.sharing.session import Session
 from foundry_git.store import effects
-from foundry_git.store.revision_records import Provenance, RevisionRecord
-from foundry_git.store.revisions import RevisionLog
+from foundry_git.store.revisions import Provenance, RevisionLog, RevisionRecord
 
 
 def provenance_of(state: State, step: str | None) -> Provenance:

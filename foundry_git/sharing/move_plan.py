@@ -12,8 +12,8 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import sync
 from foundry_git.sharing.remotes import RunCopy
-from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import Journal
+from foundry_git.store.reconcile import flush_journal
 
 
 class Due(NamedTuple):

@@ -38,8 +38,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.plan import sharing
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.state import State
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing import moved_hosts, sync
 from foundry_git.sharing.move_plan import Due, MovePlan, MovePlanner
 from foundry_git.sharing.remotes import RunCopy, default_remote

@@ -9,15 +9,14 @@ from foundry_git.base.errors import Hint, LeaseHeld, NotFound, RemoteUnavailable
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import Remote
 from foundry_git.plan.state import State
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing import sync
 from foundry_git.sharing.remote_ids import skip_look
 from foundry_git.sharing.remotes import deciding_remote, default_remote
 from foundry_git.sharing.session import Session
 from foundry_git.store.events import Fact, LeaseAcquired, LeaseReleased, LeaseRenewed
-from foundry_git.store.flush import flush_journal
 from foundry_git.store.leases import overtaken
+from foundry_git.store.reconcile import flush_journal
 
 T = TypeVar("T")
 

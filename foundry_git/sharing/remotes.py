@@ -13,10 +13,9 @@ from foundry_git.base.errors import (
     RemoteUnavailable,
 )
 from foundry_git.base.ids import Oid
-from foundry_git.git.names import usual_remote
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.remote import Remote, remote_at, usable_remotes
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, usual_remote
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.store import locations

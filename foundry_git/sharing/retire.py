@@ -10,8 +10,8 @@ from foundry_git.git.repo import Repo
 from foundry_git.plan.head import Head
 from foundry_git.runs.runs import Runs
 from foundry_git.store import leases, locations
-from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import keep_as_orphan, stub_oid
+from foundry_git.store.reconcile import flush_journal
 
 _FETCHED = re.compile(rf"{REMOTES}(?:-copied|.+/runs)/([^/]+)")
 

@@ -7,7 +7,7 @@ from foundry_git.base.ids import Oid, short
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from foundry_git.store.revision_records import RevisionKind, RevisionLink
+from foundry_git.store.events import RevisionKind, RevisionLink
 from foundry_git.store.revisions import RevisionLog, StoredRevision
 
 

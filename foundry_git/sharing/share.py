@@ -12,15 +12,13 @@ from foundry_git.git.remote import Remote
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.state import State
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs, facts_in
+from foundry_git.runs.runs import Runs, facts_in, refuse_inside_step
 from foundry_git.sharing import moved_hosts, sync
 from foundry_git.sharing.open_run import Opened
 from foundry_git.sharing.remotes import deciding_remote, default_remote, fetch_journal
 from foundry_git.sharing.revisions import RemoteRevisions
 from foundry_git.sharing.unpushed_history import check_run_can_go
-from foundry_git.store.effect_events import RunCopied
-from foundry_git.store.revision_records import RevisionLink, revision_named_by
+from foundry_git.store.events import RevisionLink, RunCopied, revision_named_by
 from foundry_git.store.witness import Witness
 
 

@@ -28,10 +28,10 @@ from foundry_git.runs.runs import Runs
 from foundry_git.sharing import moved_hosts
 from foundry_git.sharing.remotes import check_shared, fetch_journal, recorded_remote
 from foundry_git.sharing.retire import retire
-from foundry_git.store import local_flags, locations
-from foundry_git.store.flush import flush_journal
+from foundry_git.store import locations
 from foundry_git.store.journal import Batch, Journal, keep_as_orphan, local_journal, stub_oid
-from foundry_git.store.recovery import import_journal, reconcile_run, shared_prefix
+from foundry_git.store.ledger import TOO_NEW
+from foundry_git.store.reconcile import flush_journal, import_journal, reconcile_run, shared_prefix
 
 _TRIES = 5
 #: A ref for each run whose events came from a remote that does not decide for it. It is a ref,
@@ -276,7 +276,7 @@ def _accepted(runs: Runs, run_id: str) -> tuple[int, Oid] | None:
 
 def _note_accepted(runs: Runs, run_id: str, tip: Batch) -> None:
     runs.ledger.set_flag(run_id, ACCEPTED, f"{tip.seq} {tip.oid}")
-    runs.ledger.set_flag("", local_flags.TOO_NEW + run_id, "")
+    runs.ledger.set_flag("", TOO_NEW + run_id, "")
 
 
 def _one_at_a_time(remote: Remote, run_id: str) -> AbstractContextManager[int]:

@@ -10,8 +10,7 @@ import shlex
 from contextlib import suppress
 
 from foundry_git.base.errors import ConfigInvalid, FoundryError, Hint, LimitExceeded, Usage
-from foundry_git.git.names import default_branch_name, home_remote
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, default_branch_name, home_remote
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.plan import PROFILES_PATH
 

@@ -18,8 +18,14 @@ from foundry_git.profile.overlay_pinning import check_overlay
 from foundry_git.profile.resolve import OverlayFile
 from foundry_git.review.values import Revision
 from foundry_git.sharing.revisions import revisions_on
-from foundry_git.store.revision_records import Provenance, RevisionKind, RevisionRecord
-from foundry_git.store.revisions import RevisionLog, StoredRevision, content_of
+from foundry_git.store.events import RevisionKind
+from foundry_git.store.revisions import (
+    Provenance,
+    RevisionLog,
+    RevisionRecord,
+    StoredRevision,
+    content_of,
+)
 from foundry_git.workspace import index
 
 

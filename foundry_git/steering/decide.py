@@ -26,8 +26,7 @@ from foundry_git.plan.kinds.checkpoint import (
 from foundry_git.plan.kinds.land import always_rebases
 from foundry_git.plan.plan import SIGNERS_PATH
 from foundry_git.plan.state import State
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.secrets.secrets import masked_feedback
 from foundry_git.sharing.open_run import Opened, open_run
 from foundry_git.store.events import Fact

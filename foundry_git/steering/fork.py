@@ -24,9 +24,8 @@ from foundry_git.plan.params import assignments
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.stack import RunStacked, is_on_its_target, stage_of
 from foundry_git.plan.state import State
-from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.local_data import UNFINISHED
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing.branches import Branch, default_branch
 from foundry_git.sharing.open_run import open_run
 from foundry_git.steering.fork_effects import check_no_repeat, inherited_doubt
@@ -41,7 +40,7 @@ from foundry_git.steering.start import (
 )
 from foundry_git.store import leases
 from foundry_git.store.events import Fact
-from foundry_git.store.pins import pin
+from foundry_git.store.journal import pin
 
 _PATHS_KEPT = 200
 

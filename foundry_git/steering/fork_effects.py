@@ -15,8 +15,7 @@ from foundry_git.plan.state import ArchivedState, State
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.open_run import open_run
 from foundry_git.sharing.remotes import deciding_remote, fetch_journal
-from foundry_git.store.effect_events import RunCopied
-from foundry_git.store.events import Fact
+from foundry_git.store.events import Fact, RunCopied
 from foundry_git.store.witness import Witness
 
 _AGAIN = Hint("if doing it again is what you want, add --repeat-effects")

@@ -14,8 +14,7 @@ from foundry_git.base.ids import Oid
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of, typed_text
 from foundry_git.git.merge import marks_left, replay
-from foundry_git.git.names import warn_if_ambiguous
-from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
+from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo, warn_if_ambiguous
 from foundry_git.landing.candidate_commit import own_commits, reworded, wording_of, write_candidate
 from foundry_git.landing.pull_request import check_not_merged
 from foundry_git.landing.rebase import warn_of_other_trees
@@ -37,14 +36,13 @@ from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.kinds.work import Work, WorkReturned, WorkSkipped
 from foundry_git.plan.state import State
-from foundry_git.runs.inside_step import refuse_inside_step
 from foundry_git.runs.local_data import CHECKOUT, UNFINISHED
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.secrets.secrets import refuse_secrets
 from foundry_git.sharing.open_run import Opened, open_run
 from foundry_git.store import leases
 from foundry_git.store.events import Fact
-from foundry_git.store.pins import pin
+from foundry_git.store.journal import pin
 from foundry_git.workspace import saved_work
 from foundry_git.workspace.edit_checkout import EditCheckout
 from foundry_git.workspace.workspaces import Workspaces

@@ -29,15 +29,19 @@ from foundry_git.plan.once import is_once
 from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
 from foundry_git.plan.step import Step
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.secrets.secrets import masked_feedback, refuse_typed_secrets
 from foundry_git.sharing.open_run import Opened, open_run, with_token
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.steering.hand_edits import check_can_change
 from foundry_git.store import effects, leases
-from foundry_git.store.effect_events import EffectAbandoned, RunVouched, completion_conflict
-from foundry_git.store.events import Fact, RunFinished
+from foundry_git.store.events import (
+    EffectAbandoned,
+    Fact,
+    RunFinished,
+    RunVouched,
+    completion_conflict,
+)
 from foundry_git.store.state import NEVER_STARTED, ended
 from foundry_git.store.witness import Witness
 

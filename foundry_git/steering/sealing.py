@@ -39,9 +39,8 @@ from foundry_git.sharing.revisions import revisions_on
 from foundry_git.sharing.share import share, share_archived
 from foundry_git.sharing.sync import Inputs
 from foundry_git.sharing.unpushed_history import check_pushed
-from foundry_git.store import local_flags
-from foundry_git.store.events import Fact
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.events import Fact, RevisionLink
+from foundry_git.store.ledger import TRUSTED_PLAN
 from foundry_git.store.runs import Sealing
 from foundry_git.store.state import SnapshotFile
 
@@ -180,7 +179,7 @@ def seal_new(runs: Runs, new: NewRun, remote: Remote | None) -> State:
         for name, found in zip(artifacts, latest, strict=True)
     ]
     base, digest = draft.plan.sealed_base, draft.digest
-    trust = {local_flags.TRUSTED_PLAN: digest, trusted_base(digest, base): "sealed"}
+    trust = {TRUSTED_PLAN: digest, trusted_base(digest, base): "sealed"}
     sealing = Sealing(
         run_id,
         title=title_of(draft.files["story.md"].decode()),

@@ -11,9 +11,8 @@ from foundry_git.base.ids import Oid, digest_of, is_name, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import typed_text
 from foundry_git.git.merge import replay
-from foundry_git.git.names import as_branch, warn_if_ambiguous
 from foundry_git.git.remote import Remote
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, as_branch, warn_if_ambiguous
 from foundry_git.landing.candidate_commit import own_commits, reworded, write_candidate
 from foundry_git.landing.rebase import conflict_facts
 from foundry_git.landing.returning_work import likely_builds
@@ -48,10 +47,9 @@ from foundry_git.sharing.open_run import Opened, open_run
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.sharing.share import not_shared
 from foundry_git.steering.sealing import PARAMS, Draft, NewRun, RunStarter, StartRequest
-from foundry_git.store import local_flags
-from foundry_git.store.events import Fact
-from foundry_git.store.pins import pin
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.events import Fact, RevisionLink
+from foundry_git.store.journal import pin
+from foundry_git.store.ledger import TRUSTED_PLAN
 from foundry_git.store.revisions import content_of
 from foundry_git.store.state import SnapshotFile
 
@@ -198,7 +196,7 @@ class _AtCommit(ProfileStarter):
     def after_joining(self, state: State, draft: Draft, *, is_new: bool) -> None:
         if self._is_own_choice and state.plan == draft.plan:  # this clone would have sealed it too
             run_id, digest = state.head.id, state.head.plan_digest
-            self.runs.ledger.set_flag(run_id, local_flags.TRUSTED_PLAN, digest)
+            self.runs.ledger.set_flag(run_id, TRUSTED_PLAN, digest)
             self.runs.ledger.set_flag(run_id, trusted_base(digest, self._commit), "sealed")
 
     def _warn_of_uncommitted(self) -> None:

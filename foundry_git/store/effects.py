@@ -21,16 +21,16 @@ from foundry_git.base.errors import (
 from foundry_git.base.ids import KEY_PATTERN, Digest, Oid, digest_of, short
 from foundry_git.base.text import encode
 from foundry_git.store import leases
-from foundry_git.store.effect_events import (
+from foundry_git.store.events import (
     EffectAbandoned,
     EffectCompleted,
     EffectDoubted,
     EffectReserved,
     EffectRetried,
+    Fact,
+    RevisionLink,
 )
-from foundry_git.store.events import Fact
 from foundry_git.store.ledger import AnyLedger
-from foundry_git.store.revision_records import RevisionLink
 from foundry_git.store.state import in_doubt
 from foundry_git.store.writer import AnyWriter
 

@@ -25,7 +25,6 @@ from foundry_git.base.errors import (
     require,
 )
 from foundry_git.base.ids import Digest, digest_of
-from foundry_git.store import effect_events  # noqa: F401 (it defines more facts)
 from foundry_git.store.events import (
     CUSTOM_PATTERN,
     FORMAT,

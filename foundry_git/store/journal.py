@@ -8,7 +8,7 @@ commit has no parent and one event, and is the plan snapshot.
 import io
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from itertools import islice
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from foundry_git.base.errors import FSCK_HINT, FormatTooNew, Integrity
 from foundry_git.base.ids import Digest, Oid, short
-from foundry_git.git.formats import Formats
+from foundry_git.git.back_end import Formats
 from foundry_git.git.objects import FILE, TREE, Entry, Objects, Unreadable
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
@@ -189,3 +189,34 @@ def stub_oid(formats: Formats) -> Oid:
 def keep_as_orphan(repo: Repo, run_id: str, tip: Oid) -> None:
     with suppress(RefMoved):  # the ref is named for the tip, so it was kept before
         repo.refs.move(locations.orphan_ref(run_id, tip), expected=None, new=tip)
+
+
+# Refs that keep an object from `git gc` until the journal holds it.
+
+
+def pin(repo: Repo, run_id: str, write: Callable[[], Oid]) -> Oid:
+    """Write an object and pin it, so that the ledger may name it. The next flush unpins it.
+
+    `write` is called again if `git gc --prune=now` came between the two.
+    """
+    for _ in range(3):
+        with suppress(Unreadable):
+            oid = write()
+            if _is_whole(repo, oid):
+                repo.refs.set_aside_if_broken(locations.pin_ref(run_id, oid))
+                with suppress(RefMoved):  # pinned already
+                    repo.refs.move(locations.pin_ref(run_id, oid), expected=None, new=oid)
+                if _is_whole(repo, oid):
+                    return oid
+                repo.refs.drop(locations.pin_ref(run_id, oid))
+    raise Unreadable("new Git objects keep going missing or are damaged", FSCK_HINT)
+
+
+def _is_whole(repo: Repo, oid: Oid) -> bool:
+    objects = repo.objects
+    if not objects.exists(oid):
+        return False
+    kind, _ = objects.header(oid)
+    if kind == "commit":  # its writer has checked what is below the tree, which `gc` takes with it
+        return objects.exists(objects.commit(oid).tree)
+    return kind == "blob" or all(objects.exists(entry.oid) for _, entry in objects.walk(oid))

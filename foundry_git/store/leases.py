@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from foundry_git.base import files, limits, locks, permissions
+from foundry_git.base import files, limits, locks
 from foundry_git.base.errors import Fenced, Hint, LeaseHeld, Usage
-from foundry_git.base.file_identity import FileIdentity, identify
+from foundry_git.base.files import FileIdentity, identify
 from foundry_git.git.repo import Repo
 from foundry_git.store import locations
 from foundry_git.store.ledger import now
@@ -64,7 +64,7 @@ def take_lock(repo: Repo, state: AnyState, nonce: str) -> int:
         if state.runs_commands:
             with commands_file(repo, state.head.id).open("ab") as file:
                 commands = identify(file.fileno())
-            permissions.inherit(commands_file(repo, state.head.id))
+            files.inherit_mode(commands_file(repo, state.head.id))
         with open(descriptor, "wb", closefd=False) as file:
             file.write(_HELD + msgspec.json.encode(_Locked(identify(descriptor), commands)))
         unnamed.rename(lease_file(repo, nonce))

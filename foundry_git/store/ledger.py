@@ -27,11 +27,24 @@ from foundry_git.base.errors import (
     Usage,
 )
 from foundry_git.base.ids import Digest, digest_of
-from foundry_git.store import local_flags
 from foundry_git.store.database import REBUILD_COMMAND, Database
 from foundry_git.store.events import FORMAT, Envelope, Event, Fact, RunSealed
 from foundry_git.store.fold import Fold, encode_fact, in_current_format
 from foundry_git.store.state import Completion, CoreHead, H, S
+
+# The names of flags: what only this clone knows about a run. Losing one means checking again.
+
+#: The run was imported from a journal that ends inside a batching lease, so effects may be missing.
+#: The value names that lease's holder.
+SUSPECT = "suspect"
+#: Set for the plan that was sealed here, or that the user named with --trust-plan.
+TRUSTED_PLAN = "trusted-plan"
+#: Set as the run leaves the ledger for good, so that nothing puts its id back.
+REMOVED = "archived"
+#: On the run "": every journal in the repository has been offered to this ledger.
+IMPORTED = "imported"
+#: On the run "", followed by a run's id: the format in which that run was found, if too new.
+TOO_NEW = "too-new "
 
 _LONGEST_TAIL = 100
 _PAGE = 256  # rows that are read at once; also the most events and runs that are remembered
@@ -298,7 +311,7 @@ class Ledger(Generic[H, S]):
                 number = "(SELECT number FROM runs WHERE id = ?)"
                 self.database.rows(f"DELETE FROM endings WHERE number = {number}", run_id)
                 self.database.rows("DELETE FROM runs WHERE id = ?", run_id)
-                self._set_flag(run_id, local_flags.REMOVED, "yes")
+                self._set_flag(run_id, REMOVED, "yes")
         for run_id in gone:
             with suppress(OSError):  # a user who may only read has changed a private copy
                 self.witness_path(run_id).unlink()
@@ -335,14 +348,14 @@ class Ledger(Generic[H, S]):
 
     def note_too_new(self, run_id: str, error: FormatTooNew) -> None:
         """Remember that the run is in too new a format, so that lists can say so."""
-        self.set_flag("", local_flags.TOO_NEW + run_id, str(error.format))
+        self.set_flag("", TOO_NEW + run_id, str(error.format))
 
     def is_removed(self, run_id: str) -> bool:
-        return bool(self.flag(run_id, local_flags.REMOVED))
+        return bool(self.flag(run_id, REMOVED))
 
     def removed_ids(self) -> set[str]:
         sql = "SELECT run FROM marks WHERE name = ?"
-        return {run_id for (run_id,) in self.database.rows(sql, local_flags.REMOVED)}
+        return {run_id for (run_id,) in self.database.rows(sql, REMOVED)}
 
     def witness_path(self, run_id: str) -> Path:
         return self.database.path.parent / "witnesses" / run_id

@@ -1,6 +1,6 @@
 """Where things live: under `refs/foundry/`, and in Foundry Home."""
 
-from foundry_git.store.revision_records import RevisionKind
+from foundry_git.store.events import RevisionKind
 
 RUNS = "refs/foundry/runs/"
 PINS = "refs/foundry/pins/"

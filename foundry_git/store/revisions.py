@@ -7,8 +7,10 @@ from functools import partial
 from typing import NamedTuple
 
 from blake3 import blake3
+from msgspec import field
 
 from foundry_git.base import codec
+from foundry_git.base.codec import Record
 from foundry_git.base.errors import (
     FSCK_HINT,
     ArtifactConflict,
@@ -17,23 +19,40 @@ from foundry_git.base.errors import (
     NotFound,
     OverlayConflict,
 )
-from foundry_git.base.ids import Digest, Oid, abbreviates, check_name, digest_of, short
+from foundry_git.base.ids import Digest, Name, Oid, abbreviates, check_name, digest_of, short
 from foundry_git.git.objects import EXECUTABLE, FILE, Entry, Objects, Unreadable
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
 from foundry_git.store import locations
-from foundry_git.store.events import check_format
+from foundry_git.store.events import RevisionKind, RevisionLink, check_format
 from foundry_git.store.ledger import now
-from foundry_git.store.revision_records import (
-    Provenance,
-    RevisionKind,
-    RevisionLink,
-    RevisionRecord,
-)
 from foundry_git.store.runs import new_nonce
 
 RECORD_FILE, CONTENT_FILE = "revision.json", "content"
 _FORMAT = 1
+
+
+class Provenance(Record, frozen=True):
+    """The run that published a revision."""
+
+    run: Name
+    origin: Digest
+    plan_digest: Digest
+    made_by: Name | None = field(name="step")  # the part of its plan, if it has parts
+    commit: Oid | None = field()
+
+
+class RevisionRecord(Record, frozen=True):
+    """Stored as `revision.json`. The digest of that blob is the revision's."""
+
+    format: int
+    kind: RevisionKind
+    name: Name
+    file_name: str
+    content_digest: Digest
+    size_bytes: int
+    predecessor: Digest | None
+    provenance: Provenance | None
 
 
 class StoredRevision(NamedTuple):

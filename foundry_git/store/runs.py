@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple
 
 import msgspec
 
-from foundry_git.base import files, locks, permissions
+from foundry_git.base import files, locks
 from foundry_git.base.errors import (
     FormatTooNew,
     FoundryError,
@@ -26,12 +26,11 @@ from foundry_git.base.errors import (
 from foundry_git.base.ids import Oid, check_name, digest_of
 from foundry_git.base.text import did_you_mean
 from foundry_git.git.repo import Repo
-from foundry_git.store import local_flags, locations
+from foundry_git.store import locations
 from foundry_git.store.database import LEDGER_NAME, Database
-from foundry_git.store.events import FORMAT, BaseSet, Fact, RunSealed
+from foundry_git.store.events import FORMAT, BaseSet, Fact, RevisionLink, RunSealed
 from foundry_git.store.fold import Fold
-from foundry_git.store.ledger import Ledger
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.ledger import IMPORTED, SUSPECT, TOO_NEW, Ledger
 from foundry_git.store.state import H, S, SnapshotFile
 
 
@@ -117,7 +116,7 @@ class RunStore(Generic[H, S]):
 
     def too_new(self) -> dict[str, FormatTooNew]:
         """Return the error for each run that this release has found it cannot read."""
-        flags = self.ledger.flags("", local_flags.TOO_NEW) if self.ledger_path.exists() else {}
+        flags = self.ledger.flags("", TOO_NEW) if self.ledger_path.exists() else {}
         formats = {run_id: int(value or 0) for run_id, value in flags.items()}
         return {
             name: FormatTooNew(f"run {name}", n, FORMAT)
@@ -147,7 +146,7 @@ class RunStore(Generic[H, S]):
         return state
 
     def check_not_suspect(self, run_id: str) -> None:
-        if holder := self.ledger.flag(run_id, local_flags.SUSPECT):
+        if holder := self.ledger.flag(run_id, SUSPECT):
             raise Integrity(
                 f"run {run_id} was restored from a journal that ends while {holder} was batching "
                 "its writes, so its last events, effects among them, may be missing",
@@ -159,13 +158,13 @@ class RunStore(Generic[H, S]):
 
     def seal(self, sealing: Sealing) -> S | None:
         """Record a new run, in the ledger and the journal. None if the id was taken meanwhile."""
-        from foundry_git.store.flush import flush_journal
-        from foundry_git.store.pins import pin
+        from foundry_git.store.journal import pin
+        from foundry_git.store.reconcile import flush_journal
         from foundry_git.store.witness import Witness
 
         repo, ledger, run_id = self.repo, self.ledger, sealing.run_id
         ledger.database.check_writable()  # or Git would be the first to fail, and less clearly
-        if not ledger.flag("", local_flags.IMPORTED):
+        if not ledger.flag("", IMPORTED):
             self._import_all()  # so that this run stays the latest
         blobs = {
             name: pin(repo, run_id, partial(repo.objects.write_blob, data))
@@ -196,12 +195,12 @@ class RunStore(Generic[H, S]):
         """Say whether there may be runs. If so, the ledger now has all of them."""
         if not self.ledger_path.exists() and not journals_oldest_first(self.repo):
             return False
-        if not self.ledger.flag("", local_flags.IMPORTED):
+        if not self.ledger.flag("", IMPORTED):
             self._import_all()
         return True
 
     def _reconcile(self, run_id: str) -> None:
-        from foundry_git.store.recovery import reconcile_run
+        from foundry_git.store.reconcile import reconcile_run
 
         reconcile_run(self.repo, self.ledger, run_id)
 
@@ -213,7 +212,7 @@ class RunStore(Generic[H, S]):
                     self.find(run_id)
             except FormatTooNew as error:
                 self.ledger.note_too_new(run_id, error)
-        self.ledger.set_flag("", local_flags.IMPORTED, "yes")
+        self.ledger.set_flag("", IMPORTED, "yes")
 
 
 def journals_oldest_first(repo: Repo) -> list[str]:
@@ -241,7 +240,7 @@ def claim_home(repo: Repo) -> None:
     with suppress(OSError), locks.exclusive(repo.locks_dir / "home", "claiming Foundry Home"):
         check_home(repo)
         files.write_atomically(path, os.fsencode(ours) + b"\n")
-        permissions.inherit(path)
+        files.inherit_mode(path)
 
 
 def _owner(path: Path) -> Path | None:

@@ -14,11 +14,10 @@ from contextlib import suppress
 
 import msgspec
 
-from foundry_git.base import permissions
-from foundry_git.base.file_identity import FileIdentity, identify
+from foundry_git.base import files
+from foundry_git.base.files import FileIdentity, identify
 from foundry_git.git.repo import Repo
-from foundry_git.store import local_flags
-from foundry_git.store.ledger import AnyLedger
+from foundry_git.store.ledger import TRUSTED_PLAN, AnyLedger
 from foundry_git.store.state import CoreHead
 
 _POSITION_BYTES = 96
@@ -105,19 +104,19 @@ class Witness:
             born_s = identify(descriptor).born_ns / 1e9
         finally:
             os.close(descriptor)
-        is_ours = self._ledger.flag(head.id, local_flags.TRUSTED_PLAN)
+        is_ours = self._ledger.flag(head.id, TRUSTED_PLAN)
         return bool(is_ours) and born_s <= head.created_at.timestamp()
 
     def _replace(self, head: CoreHead) -> None:
         """Write the file on a new inode, so that a backup which is restored over it is seen."""
-        permissions.make_folder(self._path.parent)
+        files.make_folder(self._path.parent)
         draft = self._path.with_name(f".{os.urandom(8).hex()}")
         try:
             self._descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
             weakref.finalize(self, os.close, self._descriptor)
             with open(self._descriptor, "wb", closefd=False) as file:
                 file.write(_position(head) + msgspec.json.encode(identify(self._descriptor)))
-            permissions.inherit(draft)
+            files.inherit_mode(draft)
             draft.replace(self._path)
         except BaseException:
             draft.unlink(missing_ok=True)

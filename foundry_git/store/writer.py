@@ -24,13 +24,19 @@ from foundry_git.base.errors import (
     Usage,
 )
 from foundry_git.base.ids import Oid
-from foundry_git.store import leases, local_flags
-from foundry_git.store.effect_events import EffectAbandoned, EffectCompleted
-from foundry_git.store.events import Fact, LeaseAcquired, LeaseReleased, LeaseRenewed
-from foundry_git.store.flush import flush_journal
+from foundry_git.store import leases
+from foundry_git.store.events import (
+    EffectAbandoned,
+    EffectCompleted,
+    Fact,
+    LeaseAcquired,
+    LeaseReleased,
+    LeaseRenewed,
+)
 from foundry_git.store.fold import check_token
-from foundry_git.store.ledger import now
-from foundry_git.store.pins import pin
+from foundry_git.store.journal import pin
+from foundry_git.store.ledger import SUSPECT, now
+from foundry_git.store.reconcile import flush_journal
 from foundry_git.store.runs import RunStore, new_nonce
 from foundry_git.store.state import CoreHead, H, Lease, S
 from foundry_git.store.witness import Witness
@@ -167,10 +173,10 @@ class Writer(Generic[H, S]):
             leases.fence(self.repo, overtaken)
             if leases.is_dead(self.repo, overtaken):
                 leases.forget(self.repo, self.head, overtaken)
-        if self.runs.ledger.flag(self.run_id, local_flags.SUSPECT):
+        if self.runs.ledger.flag(self.run_id, SUSPECT):
             if self.witness.is_original():  # only the ledger was lost, and --takeover is the word
                 self.witness.vouch(self.head)
-            self.runs.ledger.set_flag(self.run_id, local_flags.SUSPECT, "")
+            self.runs.ledger.set_flag(self.run_id, SUSPECT, "")
         tip = flush_journal(self.repo, self.runs.ledger, self.run_id)
         if self._arbiter is None:
             self._flushed_seq = tip.seq

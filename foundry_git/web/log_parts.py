@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-from foundry_git.base import limits, permissions
+from foundry_git.base import files, limits
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import without_colours
 from foundry_git.git.repo import Repo
@@ -72,7 +72,7 @@ class UnpackedLog:
 
     def __init__(self, repo: Repo, blob: Oid) -> None:
         # Foundry Home is on a disk, while the usual temporary folder may be in memory.
-        folder = repo.home if repo.home.is_dir() and permissions.can_write(repo.home) else None
+        folder = repo.home if repo.home.is_dir() and files.can_write(repo.home) else None
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed by the next line)
         weakref.finalize(self, self._file.close)
         self._file.writelines(repo.objects.stream(blob))

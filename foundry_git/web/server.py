@@ -19,8 +19,7 @@ from foundry_git.base import limits
 from foundry_git.base.errors import Hint, NotFound, Usage
 from foundry_git.repair.faults import as_foundry_error
 from foundry_git.review.report import stylesheet
-from foundry_git.runs.inside_step import refuse_inside_step
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.web import fragments, pages
 from foundry_git.web.owner_only import HOST, OwnerOnly
 from foundry_git.web.site import Site, Visit

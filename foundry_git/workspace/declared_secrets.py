@@ -7,9 +7,8 @@ from contextlib import suppress
 from foundry_git.base import limits
 from foundry_git.base.errors import ConfigInvalid, FoundryError, LimitExceeded, NotFound
 from foundry_git.base.ids import Oid
-from foundry_git.git.names import default_branch_name
 from foundry_git.git.remote import Remote
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, default_branch_name
 from foundry_git.lineage.trusted_policy import known_default_tips, known_tips, profile_changes
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.kinds.land import target_branch

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing, suppress
 from itertools import count
 from pathlib import Path
 
-from foundry_git.base import failpoints, files, locks, permissions
+from foundry_git.base import failpoints, files, locks
 from foundry_git.base.errors import StepFailed
 from foundry_git.base.ids import Oid, digest_of, short
 from foundry_git.git.command import Git
@@ -98,7 +98,7 @@ class LinkedWorktree(Worktree):
         self._changes = None
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / ".git").write_bytes(b"gitdir: %s\n" % os.fsencode(self.admin))
-        permissions.make_folder(self._staging)
+        files.make_folder(self._staging)
         (self._staging / "commondir").write_bytes(b"../../..\n")  # until it is moved
         with closing(head_of(self._repo, self._staging, self._settings, ())) as staged:
             staged.create(commit)
@@ -127,7 +127,7 @@ class LinkedWorktree(Worktree):
     def unregister(self) -> None:
         files.discard(self._staging)
         if self.admin.exists():
-            permissions.make_folder(self._staging.parent)
+            files.make_folder(self._staging.parent)
             with worktree_list_lock(self._repo):
                 self.admin.rename(self._staging)
             failpoints.reach("worktree.unregistered")

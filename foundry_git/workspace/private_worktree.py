@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from foundry_git.base import failpoints, files, permissions
+from foundry_git.base import failpoints, files
 from foundry_git.base.errors import StepFailed, StoreIo
 from foundry_git.base.ids import Oid
 from foundry_git.git.command import Git, nul_list, said
@@ -53,7 +53,7 @@ class PrivateWorktree(Worktree):
         self.unregister()
         self._changes = None
         self.path.mkdir(parents=True)
-        permissions.make_folder(self.admin)
+        files.make_folder(self.admin)
         files.write_atomically(self.admin / "commondir", b"../../..\n")
         failpoints.reach("worktree.staged")
         self.head.create(commit)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from foundry_git.base import failpoints, files, permissions
+from foundry_git.base import failpoints, files
 from foundry_git.base.ids import Oid, short
 from foundry_git.git.bulk import Move, delete_refs, move_refs
 from foundry_git.git.command import Git, nul_list
@@ -29,7 +29,7 @@ def save_files(folder: Path, sources: Mapping[str, Path]) -> dict[str, OSError]:
 
     Returns those that cannot be read or named there. Trouble with the disk is raised.
     """
-    permissions.make_folder(folder)
+    files.make_folder(folder)
     made, refused = {""}, {}
     for name, source in sources.items():
         try:
@@ -97,7 +97,7 @@ def _make_parents(top: Path, name: str, made: set[str]) -> None:
         missing.append(name)
     for parent in reversed(missing):
         (top / parent).mkdir()
-        permissions.inherit(top / parent)
+        files.inherit_mode(top / parent)
         made.add(parent)
 
 

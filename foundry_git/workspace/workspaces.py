@@ -10,7 +10,7 @@ from pathlib import Path
 
 from foundry_git.base import failpoints
 from foundry_git.base.errors import FoundryError, StoreIo
-from foundry_git.base.file_identity import FileIdentity, identify
+from foundry_git.base.files import FileIdentity, identify
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo

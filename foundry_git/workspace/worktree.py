@@ -11,14 +11,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from foundry_git.base import files, permissions
+from foundry_git.base import files
 from foundry_git.base.errors import Integrity, StoreIo
 from foundry_git.base.ids import Oid
-from foundry_git.git import hooks
 from foundry_git.git.changes import PathChange, changes_between, stage
 from foundry_git.git.command import Git, failure
 from foundry_git.git.objects import GITLINK, TREE, Entry
 from foundry_git.git.repo import Repo
+from foundry_git.git.settings import hooks_off
 from foundry_git.workspace import (
     disarm,
     index,
@@ -60,7 +60,7 @@ class Worktree(ABC):
         self._repo, self.path, self._template = repo, path, template
         #: The Git folder that the controller uses for it.
         self.admin = admin
-        chosen = (*_SETTINGS, *hooks.turned_off(repo.settings))
+        chosen = (*_SETTINGS, *hooks_off(repo.settings))
         if not is_a_persons:  # in theirs, their own `core.fileMode` holds
             chosen += index.workspace_settings(repo.settings, path)
         self._settings = tuple(word for setting in chosen for word in ("-c", setting))
@@ -227,7 +227,7 @@ class Worktree(ABC):
         self.head.close()
         for path in self.admin.glob("*") if self._repo.shared_bits else ():
             if not (path.is_symlink() or path.name.startswith("config")):  # those are the user's
-                permissions.inherit(path)
+                files.inherit_mode(path)
 
     def remove(self) -> Path | None:
         """Remove it and the folder above. Return the new place of what cannot be removed."""

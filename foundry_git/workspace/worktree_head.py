@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from foundry_git.base import files, permissions
+from foundry_git.base import files
 from foundry_git.base.ids import Oid
 from foundry_git.git.back_end import Failed
 from foundry_git.git.command import Git, failure
@@ -29,7 +29,7 @@ class WorktreeHead:
 
     def create(self, commit: Oid) -> None:
         """Make HEAD. The Git folder must have its `commondir` by now."""
-        permissions.make_folder(self._folder)
+        files.make_folder(self._folder)
         if self._folder != self._admin:
             write_shared(self._admin / "HEAD", _STAND_IN)
         self.set(commit)
@@ -102,8 +102,8 @@ class _ReftableHead(WorktreeHead):
         self._mover.close()
 
     def create(self, commit: Oid) -> None:
-        permissions.make_folder(self._list.parent)
-        permissions.make_folder(self._admin / "refs")
+        files.make_folder(self._list.parent)
+        files.make_folder(self._admin / "refs")
         write_shared(self._admin / "refs/heads", b"the refs are in tables\n")
         write_shared(self._admin / "HEAD", _STAND_IN)
         self.set(commit)
@@ -178,7 +178,7 @@ def head_of(
 def write_shared(path: Path, data: bytes, *, sync: bool = True) -> None:
     """Write a worktree's record so that every user's Git can read it."""
     files.write_atomically(path, data, sync=sync)
-    permissions.inherit(path)
+    files.inherit_mode(path)
 
 
 def linked_admin(checkout: Path) -> Path:

@@ -9,8 +9,7 @@ from foundry_git.plan.fold import plan_of
 from foundry_git.plan.kinds.land import RunMerged
 from foundry_git.plan.kinds.publish import PredecessorSet
 from foundry_git.plan.kinds.work import WorkFinished
-from foundry_git.store.effect_events import EffectReserved
-from foundry_git.store.events import RunFinished
+from foundry_git.store.events import EffectReserved, RunFinished
 from tests.helpers import step
 from tests.lineage.support import LAND, REVIEW, STEPS, TEST, WORK
 

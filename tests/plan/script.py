@@ -16,8 +16,15 @@ from foundry_git.plan.kinds.test import TestFinished
 from foundry_git.plan.kinds.work import WorkFinished
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.schedule import next_action
-from foundry_git.store.effect_events import EffectCompleted, EffectReserved
-from foundry_git.store.events import FORMAT, BaseSet, LeaseAcquired, RunFinished, RunSealed
+from foundry_git.store.events import (
+    FORMAT,
+    BaseSet,
+    EffectCompleted,
+    EffectReserved,
+    LeaseAcquired,
+    RunFinished,
+    RunSealed,
+)
 from foundry_git.store.state import Problem
 from tests.helpers import make_event
 

@@ -16,14 +16,16 @@ from foundry_git.plan.kinds.checkpoint import CheckpointApproved, CheckpointReje
 from foundry_git.plan.kinds.land import RunMerged
 from foundry_git.plan.kinds.publish import PredecessorSet
 from foundry_git.plan.kinds.work import WorkFinished
-from foundry_git.store.effect_events import (
+from foundry_git.store.events import (
     EffectAbandoned,
     EffectCompleted,
     EffectExited,
     EffectReserved,
     EffectRetried,
+    LeaseReleased,
+    RunFinished,
+    RunStopped,
 )
-from foundry_git.store.events import LeaseReleased, RunFinished, RunStopped
 from tests.plan.script import (
     PROBLEM,
     PUBLISH,

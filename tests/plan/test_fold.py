@@ -11,9 +11,15 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.plan.kinds import KINDS
 from foundry_git.plan.kinds.checkpoint import CheckpointApproved, CheckpointRejected
 from foundry_git.plan.kinds.land import RunMerged
-from foundry_git.store.effect_events import EffectReserved, EffectRetried
-from foundry_git.store.events import Custom, LeaseReleased, LeaseRenewed, RunFinished
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.events import (
+    Custom,
+    EffectReserved,
+    EffectRetried,
+    LeaseReleased,
+    LeaseRenewed,
+    RevisionLink,
+    RunFinished,
+)
 from tests.plan.script import (
     BASE,
     DIGEST,

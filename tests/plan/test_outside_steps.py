@@ -18,8 +18,7 @@ from foundry_git.plan.candidate import (
 from foundry_git.plan.kinds.publish import PredecessorSet
 from foundry_git.plan.kinds.work import WorkReturned
 from foundry_git.plan.queue import BasePredicted
-from foundry_git.store.effect_events import EffectAbandoned, EffectRetried
-from foundry_git.store.events import RunStopped
+from foundry_git.store.events import EffectAbandoned, EffectRetried, RunStopped
 from tests.plan.script import (
     DIGEST,
     LAND,

@@ -12,8 +12,7 @@ from foundry_git.plan.queue import LandingOrdered
 from foundry_git.plan.stack import RunStacked
 from foundry_git.plan.state import ArchivedState
 from foundry_git.review.situation import Surroundings, situation_of
-from foundry_git.store.effect_events import EffectExited
-from foundry_git.store.events import LeaseReleased, RunFinished, RunStopped
+from foundry_git.store.events import EffectExited, LeaseReleased, RunFinished, RunStopped
 from foundry_git.store.state import Problem
 from tests.plan.script import (
     BASE,

@@ -5,9 +5,8 @@ import subprocess
 import pytest
 
 from foundry_git.git.addresses import identities_of
-from foundry_git.git.names import default_branch_name
 from foundry_git.git.remote import Remote
-from foundry_git.git.repo import Repo
+from foundry_git.git.repo import Repo, default_branch_name
 from foundry_git.sharing.remotes import default_remote
 from tests.helpers import step
 from tests.outside_programs import needs, script

@@ -8,7 +8,7 @@ import pytest
 
 from foundry_git.base import errors
 from foundry_git.git.command import git_version
-from foundry_git.git.hooks import CONFIG_HOOKS_SINCE
+from foundry_git.git.settings import CONFIG_HOOKS_SINCE
 from tests.helpers import step
 from tests.lineage.conftest import each_git
 from tests.outside_programs import script

@@ -11,8 +11,7 @@ from foundry_git.plan.kinds.work import WorkFinished
 from foundry_git.plan.sharing import RunShared
 from foundry_git.sharing.open_run import open_run
 from foundry_git.steering.sealing import Draft, NewRun, seal_new
-from foundry_git.store.effect_events import EffectReserved
-from foundry_git.store.events import LeaseAcquired
+from foundry_git.store.events import EffectReserved, LeaseAcquired
 from foundry_git.store.journal import Journal, write_batch
 from tests.helpers import make_event
 from tests.sharing.support import CI, LAND, NOTE, RELEASE, RUN_REF, TEST, WORK

@@ -4,7 +4,7 @@ import pytest
 
 from foundry_git import Store
 from foundry_git.steering import sealing
-from foundry_git.store import local_flags
+from foundry_git.store import ledger
 from tests.engine.support import LAND, REVIEW, Driver, effect, work
 from tests.helpers import Project, step
 from tests.store.support import race, refused
@@ -68,7 +68,7 @@ def test_joining_a_fetched_run_from_a_later_base_does_not_trust_it(driver, other
     other.git("pull", "-q")
     assert Driver(other).seal(remote="origin").status == "succeeded"
     with Driver(other).runs() as runs:
-        assert not runs.ledger.flag("r", local_flags.TRUSTED_PLAN)
+        assert not runs.ledger.flag("r", ledger.TRUSTED_PLAN)
 
 
 @pytest.mark.parametrize("story", ["A job", "Another job"])

@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from foundry_git import Store
-from foundry_git.base.file_identity import identify
+from foundry_git.base.files import identify
 from foundry_git.git.repo import Repo
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.session import Session

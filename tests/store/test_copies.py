@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from foundry_git import NotDone, Store
-from foundry_git.base.file_identity import FileIdentity, identify
+from foundry_git.base.files import FileIdentity, identify
 from foundry_git.store import leases
 from tests.engine.support import Driver, effect, lines
 from tests.helpers import TIMEOUT_S, Project, wait_for

@@ -7,8 +7,7 @@ import pytest
 from foundry_git.base import locks
 from foundry_git.programs.plumbing import custom_event
 from foundry_git.store.database import Database
-from foundry_git.store.effect_events import EffectExited, EffectReserved
-from foundry_git.store.events import RunStopped
+from foundry_git.store.events import EffectExited, EffectReserved, RunStopped
 from foundry_git.store.state import Problem
 from tests.store.support import RUN, acquire, ledger_lines, lose_ledger, race, refused, stored_files
 
@@ -131,7 +130,7 @@ def test_a_ledger_of_schema_1_is_migrated_whole_or_not_at_all(runs, store, proje
 def test_a_reader_who_may_not_write_migrates_only_a_copy(runs, project, monkeypatch):
     as_schema_1(runs)
     before = stored_files(project)
-    monkeypatch.setattr("foundry_git.base.permissions.can_write", lambda _: False)
+    monkeypatch.setattr("foundry_git.base.files.can_write", lambda _: False)
     assert [head.id for head in runs.open_heads()] == [RUN]
     assert stored_files(project) == before
 

@@ -2,7 +2,7 @@ import pytest
 
 from foundry_git.base.ids import digest_of
 from foundry_git.store import effects, leases
-from foundry_git.store.effect_events import EffectExited
+from foundry_git.store.events import EffectExited
 from tests.store.support import RUN, acquire, journal_lines, ledger_lines, race, refused
 
 REQUEST, OTHER = digest_of(b"one"), digest_of(b"other")

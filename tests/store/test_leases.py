@@ -10,8 +10,7 @@ from foundry_git.programs.plumbing import custom_event
 from foundry_git.steering import intervene
 from foundry_git.steering.intervene import resolve_effect
 from foundry_git.store import leases, ledger
-from foundry_git.store.effect_events import EffectReserved
-from foundry_git.store.events import LeaseReleased
+from foundry_git.store.events import EffectReserved, LeaseReleased
 from tests.helpers import wait_for
 from tests.store.support import RUN, acquire, ledger_lines, race, refused
 

@@ -27,7 +27,7 @@ from foundry_git.runs.runs import Runs
 from foundry_git.sharing.open_run import with_token
 from foundry_git.steering.intervene import resolve_effect
 from foundry_git.store import effects, leases, ledger, writer
-from foundry_git.store.flush import flush_journal
+from foundry_git.store.reconcile import flush_journal
 from tests.store.support import (
     RUN,
     acquire,

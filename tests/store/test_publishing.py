@@ -3,8 +3,8 @@
 import pytest
 
 from foundry_git.git.objects import Unreadable
-from foundry_git.programs import ref_update
-from foundry_git.store.effect_events import EffectReserved
+from foundry_git.programs import plumbing
+from foundry_git.store.events import EffectReserved
 from tests.store.support import CREATES_EACH_REF, RUN, acquire, race, refused
 
 BRANCH = "refs/heads/deployed"
@@ -17,7 +17,7 @@ def commits(project):
 
 def after_a_crash(runs, expected, new):
     """A session that finds this update reserved by an earlier one."""
-    acquire(runs).append(EffectReserved(*ref_update.ref_update_key(BRANCH, expected, new)))
+    acquire(runs).append(EffectReserved(*plumbing.ref_update_key(BRANCH, expected, new)))
     return acquire(runs, takeover=True)
 
 
@@ -61,10 +61,10 @@ def test_an_update_in_doubt_is_judged_by_history(
     session = after_a_crash(runs, commits[expected], commits[new])
     project.git("update-ref", BRANCH, commits[found])
     if done:
-        ref_update.update_ref(session, BRANCH, expected=commits[expected], new=commits[new])
+        plumbing.move_ref(session, BRANCH, expected=commits[expected], new=commits[new])
     else:
         with refused("REF_CONFLICT"):
-            ref_update.update_ref(session, BRANCH, expected=commits[expected], new=commits[new])
+            plumbing.move_ref(session, BRANCH, expected=commits[expected], new=commits[new])
     assert project.git("rev-parse", BRANCH) == commits[max(new, found) if done else found]
     assert not session.head.reserved
 
@@ -74,7 +74,7 @@ def test_missing_history_leaves_an_update_in_doubt(runs, project, commits):
     project.git("update-ref", BRANCH, commits[2])
     (project.path / ".git/shallow").write_text(commits[2] + "\n")
     with refused("EFFECT_IN_DOUBT", "history"):
-        ref_update.update_ref(session, BRANCH, expected=commits[0], new=commits[1])
+        plumbing.move_ref(session, BRANCH, expected=commits[0], new=commits[1])
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 from foundry_git.base import failpoints
 from foundry_git.programs.plumbing import custom_event
-from foundry_git.store.flush import flush_journal
 from foundry_git.store.journal import local_journal
+from foundry_git.store.reconcile import flush_journal
 from foundry_git.store.writer import BATCH_EVENTS
 from tests.store.support import (
     JOURNAL,

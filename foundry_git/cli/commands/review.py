@@ -8,7 +8,7 @@ from typing import Literal
 import click
 import msgspec
 
-from foundry_git.base import permissions
+from foundry_git.base import files
 from foundry_git.base.errors import Usage
 from foundry_git.base.limits import size_text
 from foundry_git.base.text import count
@@ -72,7 +72,7 @@ def report_command(
         try:
             path.write_bytes(content.encode())
             if output is None:
-                permissions.inherit(path)
+                files.inherit_mode(path)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as cause:
             hint = "give -o the name of a file in a folder that exists"
             raise Usage(f"cannot write {path}: {cause.strerror}", hint) from None

@@ -11,7 +11,7 @@ from foundry_git.plan.fold import step_request_digest
 from foundry_git.plan.keys import pause_before
 from foundry_git.plan.kinds.effect import COMMAND_RESULT, NOT_DONE_EXIT_CODE, Effect
 from foundry_git.store import effects
-from foundry_git.store.effect_events import EffectAbandoned, EffectExited
+from foundry_git.store.events import EffectAbandoned, EffectExited
 from foundry_git.store.ledger import now
 from foundry_git.store.state import in_doubt
 

@@ -35,7 +35,7 @@ from foundry_git.plan.kinds.work import Work, WorkAsked, WorkFinished, WorkLeftO
 from foundry_git.runs.local_data import UNFINISHED
 from foundry_git.secrets.secrets import IF_NO_SECRET
 from foundry_git.store.events import Fact
-from foundry_git.store.recovery import set_aside_damage
+from foundry_git.store.reconcile import set_aside_damage
 from foundry_git.workspace.workspace import Workspace
 
 _PROTECTED_RETURNS = 2

@@ -15,8 +15,7 @@ from foundry_git.plan.plan import Plan
 from foundry_git.plan.schedule import has_work_left
 from foundry_git.plan.state import PlanFact, State
 from foundry_git.plan.step import Step
-from foundry_git.store.events import Event
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.events import Event, RevisionLink
 
 BranchTemplate = Annotated[
     str,

@@ -14,8 +14,7 @@ from foundry_git.plan.keys import StepKeys, checked, key
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.state import PlanFact, State
 from foundry_git.plan.step import Step
-from foundry_git.store.events import Event
-from foundry_git.store.revision_records import RevisionLink
+from foundry_git.store.events import Event, RevisionLink
 
 
 class PublishKeys(StepKeys, frozen=True, kw_only=True, tag="publish", rename={"source": "from"}):

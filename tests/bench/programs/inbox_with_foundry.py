@@ -15,7 +15,7 @@ from foundry_git import Store
 from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.runs.runs import Runs
-from foundry_git.store.flush import flush_journal
+from foundry_git.store.reconcile import flush_journal
 from foundry_git.store.runs import new_nonce
 
 
