@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from foundry_git.base.text import some_of
-from foundry_git.cli import approval_prompt
 from foundry_git.cli.display import run_text
 from foundry_git.cli.invocation import Invocation
 from foundry_git.plan.keys import DEFAULT_RUNNER
@@ -25,7 +24,9 @@ def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int
         call.show_run(state)
         return 0 if is_running or waiting_ok or state.head.outcome else WAITING
     state = resume(call.runs, run_id, how, call.reporter)
-    while state.head.request and not waiting_ok and approval_prompt.can_ask(call):
+    while state.head.request and not waiting_ok and call.can_ask:
+        from foundry_git.cli import approval_prompt  # only a review needs rich
+
         if not approval_prompt.ask(call, state):
             state = call.runs.get(run_id)  # it may have one more of the signatures that it needs
             break

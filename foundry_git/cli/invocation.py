@@ -12,7 +12,7 @@ import msgspec
 
 from foundry_git.base.errors import FoundryError
 from foundry_git.base.text import printable
-from foundry_git.cli.progress import Progress
+from foundry_git.cli.progress import Progress, in_foreground
 from foundry_git.git.repo import Repo
 from foundry_git.plan.state import State
 
@@ -50,6 +50,12 @@ class Invocation:
 
             return LiveProgress()
         return Progress()
+
+    @property
+    def can_ask(self) -> bool:
+        """Whether a person is there to answer a question."""
+        attended = all(map(os.isatty, (0, 1, 2))) and in_foreground()
+        return attended and not self.json and not os.environ.get("CI")
 
     def result(self, data: object, text: str) -> None:
         """Print the result on stdout: `data` as JSON, or else `text` made safe to show."""

@@ -46,18 +46,15 @@ _NAMES = [name for section in SECTIONS.values() for name in section]
 #: own name. Only the module of the command that is called gets imported.
 _MODULES = {
     "status": ("status", "list", "inbox"),
-    "history": ("logs", "events", "plan"),
-    "review": ("review", "report", "outputs", "attest"),
-    "start": ("run", "seal", "fork"),
-    "resume": ("resume", "land"),
+    "review": ("review", "report", "outputs", "attest", "logs", "events", "plan"),
+    "run": ("run", "seal", "fork", "resume", "land"),
     "steer": ("approve", "reject", "reply", "resolve", "checkout", "amend", "rebase", "cancel"),
-    "plumbing": ("create", "lease", "effect", "record", "ref", "finish"),
+    "programs": ("once", "create", "lease", "effect", "record", "ref", "finish"),
     "revisions": ("artifact", "overlay"),
     "verify": ("verify", "gate"),
     "share": ("share", "fetch"),
-    "repair": ("doctor", "fsck", "rebuild"),
-    "retention": ("prune", "archive", "forget"),
-    "init": ("init", "schema"),
+    "maintenance": ("doctor", "fsck", "rebuild", "prune", "archive", "forget"),
+    "init": ("init", "schema", "completion"),
 }
 _ECHO_S = 0.5
 _CLOSED_PIPE = 128 + signal.SIGPIPE

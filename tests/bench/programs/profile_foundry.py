@@ -56,7 +56,7 @@ def report(*_):
 
 leave, os._exit = os._exit, report
 if mode == "steps":
-    import foundry_git.cli.commands.start
+    import foundry_git.cli.commands.run
     import foundry_git.engine.steps.work  # noqa: F401
     from foundry_git.cli.main import main
     from foundry_git.engine.supervisor_client import Supervisors
