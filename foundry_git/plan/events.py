@@ -4,24 +4,28 @@ from msgspec.structs import replace
 
 from foundry_git.base.errors import require
 from foundry_git.base.ids import Name, Oid
+from foundry_git.plan.head import Rejection
 from foundry_git.plan.state import PlanFact, State
 from foundry_git.plan.step import Step
 from foundry_git.store.events import Event
 from foundry_git.store.state import Problem
 
 
-class RunForked(PlanFact, frozen=True):
+class RunForked(PlanFact, frozen=True, omit_defaults=True):
     type = "run.forked"
     may_seal = True
 
     parent: Name
+    is_own: bool = False  # the parent's change began as a person's commits
+    rejection: Rejection | None = None  # that the parent has yet to answer
 
     def apply(self, state: State, event: Event) -> None:
         require(
             event.token == 0 and not state.head.start.fork_of,
             "a run gets its parent as it is sealed",
         )
-        state.head.start = replace(state.head.start, fork_of=self.parent)
+        state.head.start = replace(state.head.start, fork_of=self.parent, is_own=self.is_own)
+        state.head.work = replace(state.head.work, rejection=self.rejection)
 
 
 class StepStarted(PlanFact, frozen=True):

@@ -1,5 +1,6 @@
 """The rules that plans add to the store's fold."""
 
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,10 +12,12 @@ from foundry_git.base.errors import FSCK_HINT, Integrity, require
 from foundry_git.base.ids import Digest, digest_of
 from foundry_git.plan import candidate, events, queue, sharing, stack  # noqa: F401 (they define facts)
 from foundry_git.plan.candidate import check_profile_changes
-from foundry_git.plan.head import Head, StepState
+from foundry_git.plan.head import Head, Rejection, StartState, StepState
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.kinds import KINDS
+from foundry_git.plan.kinds.checkpoint import CheckpointRejected, CheckpointRequested
 from foundry_git.plan.kinds.effect import Effect
+from foundry_git.plan.kinds.work import WorkFinished, WorkReturned, WorkSkipped
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.schedule import require_gate
 from foundry_git.plan.state import PlanFact, State
@@ -80,7 +83,7 @@ def check_plan(plan: Plan) -> None:
 
 
 class PlanFold(Fold[Head, State]):
-    layout = 10
+    layout = 11
     head_type = Head
 
     def first_state(self, sealed: RunSealed, fields: dict[str, Any]) -> State:
@@ -88,6 +91,7 @@ class PlanFold(Fold[Head, State]):
         check_plan(plan)
         steps = {step.name: StepState() for step in plan.steps}
         head = Head(**fields, base=plan.sealed_base, candidate=plan.sealed_base, steps=steps)
+        head.start = StartState(author=sealed.by)
         return State(plan=plan, head=head)
 
     def state_of(self, head: Head, sealed: RunSealed) -> State:
@@ -102,8 +106,10 @@ class PlanFold(Fold[Head, State]):
     def after(self, state: State, fact: Fact) -> None:
         if state.head.format < 3:
             _read_older_format(state, fact)
+            _find_author(state.head, fact)
         if not state.plan.is_external:
             _move_steps(state, fact)
+            _follow_rejection(state.head, fact)
 
 
 FOLD = PlanFold(PlanFact.__subclasses__())
@@ -118,6 +124,34 @@ def _read_older_format(state: State, fact: Fact) -> None:
             state.head.is_closed = False
         case Custom(name="x.foundry.rebase") if not state.plan.is_external:  # `rebase.chosen`
             state.head.landing = replace(state.head.landing, rebases=True)
+
+
+def _find_author(head: Head, fact: Fact) -> None:
+    """Take the author of an older run from its first candidate, or else from its first lease."""
+    if head.start.author is None:
+        if isinstance(fact, candidate.CandidateSet) and not head.token:
+            head.start = replace(head.start, author=fact.by)
+        elif isinstance(fact, LeaseAcquired) and head.token == 1:
+            name = re.sub(r" on \S* \(pid \d+\)\Z", "", fact.holder)
+            head.start = replace(head.start, author=name)
+
+
+def _follow_rejection(head: Head, fact: Fact) -> None:
+    """Keep the last rejection until it is answered, and whether it is a person's to answer."""
+    rejection = head.work.rejection
+    if not head.token:  # the run is being sealed
+        if isinstance(fact, candidate.CandidateSet) and not head.start.fork_of:
+            head.start = replace(head.start, is_own=True)
+        return
+    match fact:
+        case CheckpointRejected():
+            rejection = Rejection(fact.by, fact.message, head.start.is_own and not head.outcome)
+        case WorkFinished() | WorkSkipped() | candidate.CandidateSet() | CheckpointRequested():
+            rejection = None
+        case events.StepStarted() | WorkReturned(reason="reply") if rejection:
+            rejection = replace(rejection, awaits_edit=False)
+    if rejection is not head.work.rejection:
+        head.work = replace(head.work, rejection=rejection)
 
 
 def _move_steps(state: State, fact: Fact) -> None:

@@ -70,6 +70,15 @@ class Approval(Struct):
         return [one.by for one in self.signatures] or [self.by]
 
 
+class Rejection(Record, frozen=True):
+    """Who rejected the change, and why."""
+
+    by: str
+    message: str
+    #: The change is a person's own, and nobody has given it to an agent since.
+    awaits_edit: bool
+
+
 class Conflict(Struct):
     """A rebase's conflict, from when it is marked in the candidate until no mark is left."""
 
@@ -130,6 +139,8 @@ class StartState(Struct, frozen=True, omit_defaults=True):
     fork_of: str | None = None
     after: str | None = None  # the run that --after named
     source: Oid | None = None  # the commit whose change it started with
+    author: str | None = None  # who started it. An older format may give a name and no address
+    is_own: bool = False  # its change began as a person's commits, here or before a fork
 
 
 class WorkState(Struct, frozen=True, omit_defaults=True):
@@ -139,6 +150,7 @@ class WorkState(Struct, frozen=True, omit_defaults=True):
     ignored: tuple[str, ...] = ()  # new files that work left out of the candidate
     conflict: Conflict | None = None
     question: str | None = None  # of the work step that is waiting
+    rejection: Rejection | None = None  # until work or an edit has answered it
 
 
 class LandingState(Struct, frozen=True, omit_defaults=True):

@@ -158,7 +158,9 @@ def _inheritance(
     again = {s.name for s in parent.plan.steps[len(parent.plan.before(step)) :]}
     then = _before_work(runs, parent, again)
     head = then.head
-    facts: list[Fact] = [ev.RunForked(parent.head.id), *stacking]
+    rejection = parent.head.work.rejection if parent.head.can_go_on and step is None else None
+    facts: list[Fact] = [ev.RunForked(parent.head.id, parent.head.start.is_own, rejection)]
+    facts += stacking
     facts += [MessageSet(parent.head.work.message)] if parent.head.work.message else []
     merge, tree = None, repo.objects.commit(tip).tree
     has_landed = head.landed and branch.holds(head.candidate, tip)

@@ -128,7 +128,7 @@ CUSTOM_PREFIX = "x."
 CUSTOM_PATTERN = r"^x\.[A-Za-z0-9_.:/-]{1,100}\Z"
 
 
-class RunSealed(Fact, frozen=True):
+class RunSealed(Fact, frozen=True, omit_defaults=True):
     """The run exists, with a plan that never changes. This is always the first event."""
 
     type = "run.sealed"
@@ -140,6 +140,7 @@ class RunSealed(Fact, frozen=True):
     plan_digest: Digest
     files: dict[SnapshotFile, Oid]
     overlay_revision: RevisionLink | None
+    by: str | None = None  # who started it; formats 1 and 2 do not say
 
     def attachments(self) -> dict[str, Oid]:
         return {str(name): oid for name, oid in self.files.items()}

@@ -180,6 +180,7 @@ class RunStore(Generic[H, S]):
             plan_digest=digest_of(plan),
             files=blobs,
             overlay_revision=sealing.overlay_revision,
+            by=str(repo.identity),
         )
         facts = [first, BaseSet(base, repo.objects.commit(base).tree), *sealing.facts]
         state = ledger.create(facts, flags=sealing.flags)

@@ -106,9 +106,9 @@ def test_a_repository_without_runs_then_a_sealed_run_then_a_failed_one(project):
         r: sealed
         next: git foundry resume r
         $ events
-           1  TIME  run.sealed            id=r title=Check planDigest=ID
+           1  TIME  run.sealed            id=r title=Check planDigest=ID by="Test User <test@example.com>"
            2  TIME  base.set              base=ID tree=ID
-        """,
+        """,  # noqa: E501
     )
     project.foundry("resume", "r", status=1)
     lines = project.foundry("status").stdout.splitlines()
