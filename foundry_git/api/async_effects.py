@@ -24,6 +24,7 @@ from foundry_git.store.events import (
     EffectRetried,
     Fact,
 )
+from foundry_git.store.writer import Write
 
 T = TypeVar("T")
 
@@ -275,8 +276,9 @@ def _do_batch(jobs: list[_Job]) -> list[object]:
 def _write_all(writes: list[_Append]) -> list[Exception | None]:
     """Append the events with one sync and at most one push. Return each write's error, or None."""
     session = writes[0].session
-    may_be_lost = all(write.may_be_lost for write in writes)
-    errors = session.append_each([write.facts for write in writes], may_be_lost=may_be_lost)
+    each = [Write(write.facts, write.may_be_lost) for write in writes]
+    session.append_each(each)
+    errors = [write.error for write in each]
     written = [write.facts[-1] for write, error in zip(writes, errors, strict=True) if not error]
     try:
         if starts := [fact for fact in written if isinstance(fact, EffectReserved | EffectRetried)]:

@@ -3,6 +3,10 @@
 A controller calls `begin`, does the work, and calls `complete`. The reservation is durable before
 the work starts, so a crash in between leaves the effect in doubt. It then runs again only if it is
 idempotent, if its *probe* finds it not done and its process is gone, or if a person says so.
+
+Callers that share a token need no lock between them. The fold accepts one reservation of a key, and
+refuses a probe's finding if the effect has started again since. A completed key stays completed,
+unless an event of a layer above takes it out of `CoreState.completed`.
 """
 
 import re
@@ -31,8 +35,8 @@ from foundry_git.store.events import (
     RevisionLink,
 )
 from foundry_git.store.ledger import AnyLedger
-from foundry_git.store.state import in_doubt
-from foundry_git.store.writer import AnyWriter
+from foundry_git.store.state import Reservation, in_doubt
+from foundry_git.store.writer import AnyWriter, Write
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,10 @@ class Unfinished(NamedTuple):
     request: Digest
     has_probe: bool
     is_reserved: bool
-    is_gone: bool  # the process that started it is known to have ended
-    is_in_a_copy: bool  # it is guarded, and the store that this is a copy of may have done it
+    #: The event that started its last try, if the process of that try is known to have ended.
+    ended_try: int | None
+    #: This store is a copy, so the original may have done the effect. False if it is idempotent.
+    is_in_a_copy: bool
 
 
 #: `Found`; False if the effect has not happened; None if there is no telling.
@@ -129,7 +135,7 @@ def look_up(
     writer.before_effect(key)
     is_in_a_copy = not idempotent and writer.witness.is_copy(writer.head)
     # Ask before probing: a process that ends during the probe may have acted after it looked.
-    gone = bool(has_probe and reservation and is_gone(writer, key))
+    gone = reservation.seq if has_probe and reservation and _is_gone(writer, reservation) else None
     return Unfinished(key, request, has_probe, reservation is not None, gone, is_in_a_copy)
 
 
@@ -146,8 +152,11 @@ def opening(
     if not effect.is_reserved:
         is_unsure = effect.is_in_a_copy and finding is None
         return [reserve, EffectDoubted(key)] if is_unsure else [reserve]
-    if finding is False and effect.is_gone:
-        return [EffectAbandoned(key, "its probe found it not done", "probe"), reserve]
+    if finding is False and effect.ended_try:
+        return [
+            EffectAbandoned(key, "its probe found it not done", "probe", effect.ended_try),
+            reserve,
+        ]
     if idempotent:
         return [EffectRetried(key)]
     why = "; its probe could not tell" if effect.has_probe else ""
@@ -175,7 +184,7 @@ def confirm(writer: AnyWriter, starts: Sequence[Fact]) -> None:
     except BaseException:
         why = "it was not started, as its reservation was not confirmed"
         fresh = [start.key for start in starts if isinstance(start, EffectReserved)]
-        writer.append_each([[EffectAbandoned(key, why, "controller")] for key in fresh])
+        writer.append_each([Write([EffectAbandoned(key, why, "controller")]) for key in fresh])
         raise
 
 
@@ -206,13 +215,12 @@ def abandon(writer: AnyWriter, key: str, reason: str) -> None:
     writer.append(EffectAbandoned(key, reason, "controller"))
 
 
-def is_gone(writer: AnyWriter, key: str) -> bool:
+def _is_gone(writer: AnyWriter, reservation: Reservation) -> bool:
     """Say whether the process that last started the effect is known to have ended."""
-    reservation, repo = writer.head.reserved[key], writer.repo
-    if reservation.exit_reason is not None:
-        return True
-    nonce = reservation.nonce
-    return leases.is_dead(repo, nonce) and leases.commands_are_dead(repo, writer.run_id, nonce)
+    repo, nonce = writer.repo, reservation.nonce
+    return reservation.exit_reason is not None or (
+        leases.is_dead(repo, nonce) and leases.commands_are_dead(repo, writer.run_id, nonce)
+    )
 
 
 def check_request(run_id: str, key: str, stored: Digest, request: Digest | None) -> None:

@@ -195,6 +195,7 @@ class LeaseAcquired(Fact, frozen=True):
         if head.lease and head.started and not head.outcome:
             head.stop = head.stop or Stop("interrupted")
         head.token = event.token
+        head.overtaken = (*head.overtaken, head.lease.nonce) if head.lease else ()
         head.lease = Lease(event.token, **msgspec.structs.asdict(self))
 
 
@@ -214,7 +215,7 @@ class LeaseReleased(Fact, frozen=True):
     is_bookkeeping = True
 
     def apply(self, state: CoreState[CoreHead], event: Event) -> None:
-        state.head.lease = None
+        state.head.lease, state.head.overtaken = None, ()
 
 
 class RunStopped(Fact, frozen=True):
@@ -273,7 +274,7 @@ class EffectReserved(Fact, frozen=True):
                 f"run {head.id} has {limits.OPEN_EFFECTS} open reservations, which is the limit",
                 Hint("complete or resolve some of them first", f"git foundry status {head.id}"),
             )
-        head.reserved[self.key] = Reservation(self.request_digest, head.lease.nonce)
+        head.reserved[self.key] = Reservation(self.request_digest, head.lease.nonce, event.seq)
 
 
 class EffectRetried(Fact, frozen=True):
@@ -286,6 +287,7 @@ class EffectRetried(Fact, frozen=True):
         reservation = _open(state, self.key)
         assert state.head.lease is not None
         reservation.nonce, reservation.exit_reason = state.head.lease.nonce, None
+        reservation.seq = event.seq
 
 
 class EffectExited(Fact, frozen=True):
@@ -350,7 +352,7 @@ class EffectCompleted(Fact, frozen=True):
         state.completed[self.key] = Completion(request, self.result_digest, event.seq)
 
 
-class EffectAbandoned(Fact, frozen=True):
+class EffectAbandoned(Fact, frozen=True, omit_defaults=True):
     """It did not happen, so its key is free again."""
 
     type = "effect.abandoned"
@@ -358,9 +360,12 @@ class EffectAbandoned(Fact, frozen=True):
     key: str
     reason: str
     by: str
+    #: The event that started the try which a probe judged. Its finding says nothing of a later try.
+    probed: int | None = None
 
     def apply(self, state: CoreState[CoreHead], event: Event) -> None:
-        _open(state, self.key)
+        if self.probed not in (None, _open(state, self.key).seq):
+            raise in_doubt(state.head, self.key, "; it was started again during its probe")
         del state.head.reserved[self.key]
 
 

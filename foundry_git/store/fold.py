@@ -89,7 +89,7 @@ class Fold(ABC, Generic[H, S]):
         if not is_sealing and not fact.is_bookkeeping:
             if head.outcome and not fact.may_follow_the_end:
                 raise ended(head)
-            head.started, head.stop = True, None
+            head.started, head.stop, head.overtaken = True, None, ()
             if not isinstance(fact, RunStopped):
                 head.moved_at = event.time
             self.before_progress(state, fact)
@@ -178,7 +178,7 @@ def check_token(head: CoreHead, token: int) -> None:
 
 def in_current_format(head: CoreHead, facts: Sequence[Fact]) -> Sequence[Fact]:
     """Return `facts`, with the event that raises the journal's format if it is an older one."""
-    if head.format == FORMAT:
+    if head.format == FORMAT or not facts:
         return facts
     at = 1 if isinstance(facts[0], LeaseAcquired) else 0  # only a lease's holder may write
     return [*facts[:at], FormatRaised(FORMAT), *facts[at:]]

@@ -1,21 +1,26 @@
 """Whether the holder of a run's lease is alive. File locks answer that; pids never do.
 
 A controller locks `lease_file` for as long as it lives, so its death frees the run at once. Where
-that lock cannot be seen, as on another machine, the lease has to expire. A successor stops the
-commands of a suspended controller by writing to that file. Each command locks `commands_file`.
+that lock cannot be seen, as on another machine, the lease has to expire.
+
+A controller's commands run under a *supervisor*: a process of its own that keeps reading the
+lease's file, and ends them once a successor has marked it. That stops the commands of a controller
+that is suspended. Each command locks `commands_file`, so that its end can be proven too.
 
 A copy of a lock file is free while the holder of the original lives. So a lease's file says which
 files its holder locked, and a free lock is proof only on those very files.
 """
 
 import os
+import threading
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from foundry_git.base import files, limits, locks
+from foundry_git.base import codec, files, limits, locks
 from foundry_git.base.errors import Fenced, Hint, LeaseHeld, Usage
 from foundry_git.base.files import FileIdentity, identify
 from foundry_git.git.repo import Repo
@@ -55,26 +60,48 @@ def holder_name(repo: Repo) -> str:
     return f"{repo.identity.name} on {os.uname().nodename} (pid {os.getpid()})"
 
 
-def take_lock(repo: Repo, state: AnyState, nonce: str) -> int:
-    # It gets its name only once it is written, so that no copy can catch it empty.
-    unnamed = lease_file(repo, f"{nonce}.new")
-    descriptor = locks.wait_for_lock(unnamed, "starting")
-    try:
-        commands = None
-        if state.runs_commands:
-            with commands_file(repo, state.head.id).open("ab") as file:
-                commands = identify(file.fileno())
-            files.inherit_mode(commands_file(repo, state.head.id))
-        with open(descriptor, "wb", closefd=False) as file:
-            file.write(_HELD + msgspec.json.encode(_Locked(identify(descriptor), commands)))
-        unnamed.rename(lease_file(repo, nonce))
-        # After a power cut, this file's being there and free is what proves the holder dead.
-        files.sync(repo.locks_dir)
-    except BaseException:
-        os.close(descriptor)
-        unnamed.unlink(missing_ok=True)
-        raise
-    return descriptor
+class LeaseLock:
+    """The lock on a lease's file. Its maker and each `with` block hold it, until all let go."""
+
+    def __init__(self, repo: Repo, state: AnyState, nonce: str) -> None:
+        self._holders, self._guard, self._pid = 1, threading.Lock(), os.getpid()
+        # It gets its name only once it is written, so that no copy can catch it empty.
+        unnamed = lease_file(repo, f"{nonce}.new")
+        self._file = open(locks.wait_for_lock(unnamed, "starting"), "wb")  # noqa: SIM115
+        try:
+            commands = None
+            if state.runs_commands:
+                with commands_file(repo, state.head.id).open("ab") as file:
+                    commands = identify(file.fileno())
+                files.inherit_mode(commands_file(repo, state.head.id))
+            self._file.write(_HELD + codec.encode(_Locked(identify(self._file.fileno()), commands)))
+            self._file.flush()
+            unnamed.rename(lease_file(repo, nonce))
+            # After a power cut, this file's being there and free is what proves the holder dead.
+            files.sync(repo.locks_dir)
+        except BaseException:
+            unnamed.unlink(missing_ok=True)
+            self._file.close()
+            raise
+
+    def set_deadline(self, expires_at: datetime) -> None:
+        """Tell the supervisors when the lease expires. They read it as the file's time."""
+        with self._guard:
+            if not self._file.closed:
+                os.utime(self._file.fileno(), (expires_at.timestamp(),) * 2)
+
+    def __enter__(self) -> None:
+        with self._guard:
+            self._holders += 1
+
+    def let_go(self, *_: object) -> None:
+        if self._pid == os.getpid():  # in a forked process, a thread that is gone may have `_guard`
+            with self._guard:
+                self._holders -= 1
+                if not self._holders:
+                    self._file.close()
+
+    __exit__ = let_go
 
 
 def is_dead(repo: Repo, nonce: str) -> bool:

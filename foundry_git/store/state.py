@@ -53,6 +53,7 @@ class Reservation(Struct, array_like=True):
 
     request_digest: Digest
     nonce: str  # of the lease under which it last started
+    seq: int  # of the event that last started it
     exit_reason: str | None = None  # set once its process is known to have ended
 
 
@@ -85,6 +86,8 @@ class CoreHead(Struct, omit_defaults=True, kw_only=True):
     tree: Oid | None = None  # set by the second event
     token: int = 0  # of the latest lease
     lease: Lease | None = None
+    #: The nonces of the leases that were taken over, and whose commands may not be stopped yet.
+    overtaken: tuple[str, ...] = ()
     reserved: dict[str, Reservation] = field(default_factory=dict)  # by the effect's key
     is_copy: bool = False  # it comes from a copied store, and nobody has said what happened since
     started: bool = False

@@ -7,8 +7,9 @@ suspended, is *fenced*: it can write no more.
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from typing import Any, Generic, Protocol, Self
 
@@ -16,6 +17,7 @@ from foundry_git.base.errors import (
     Fenced,
     FoundryError,
     Hint,
+    Integrity,
     Interrupted,
     LeaseHeld,
     NotAccepted,
@@ -42,23 +44,25 @@ from foundry_git.store.state import CoreHead, H, Lease, S
 from foundry_git.store.witness import Witness
 
 BATCH_EVENTS = 100
+_CUT_SHORT = Interrupted("the thread that was writing was interrupted", "run the command again")
 
 
-class _Write:
-    """Events that wait for their turn, and then how recording them went."""
+class Write:
+    """Events to record whole or not at all. Afterwards, `error` is None if they were recorded."""
 
     __slots__ = ("error", "facts", "may_be_lost")
 
-    def __init__(self, facts: Sequence[Fact], may_be_lost: bool) -> None:
+    def __init__(self, facts: Sequence[Fact], may_be_lost: bool = False) -> None:
         self.facts, self.may_be_lost = facts, may_be_lost
         self.error: Exception | None = _CUT_SHORT
 
 
-_CUT_SHORT = Interrupted("the thread that was writing was interrupted", "run the command again")
-
-
 class Arbiter(Protocol):
-    """Someone outside this repository who decides which clone's events count."""
+    """Someone outside this repository who decides which clone's events count.
+
+    Each clone has a ledger of its own, so two could give out the same token. The arbiter keeps one
+    journal for all of them, and takes a clone's events only if they continue that journal.
+    """
 
     #: How long a lease lasts by default. Each renewal must reach the arbiter.
     ttl_s: float
@@ -78,28 +82,37 @@ class Writer(Generic[H, S]):
         self.state, self.run_id = state, state.head.id
         #: The lease before this one ended in a crash or a takeover.
         self.recovering = False
+        #: The journal may be written only every 100 events. Never so with a borrowed token.
+        self.batching = False
         self.witness = Witness(self.repo, runs.ledger, self.run_id)
         #: The run as of the last write that is known to be on the disk.
         self.synced_head: H = state.head
         self._pid = os.getpid()
-        self._lock: int | None = None  # of the lease's file
+        self._lock: leases.LeaseLock | None = None
         self._flushed_seq = 0
         self._was_accepted = True  # False until the arbiter has accepted this lease
         self._urgent_seq = 0  # the arbiter must have this event before any command starts
         self._released = threading.Event()
         self._renewer: threading.Thread | None = None
         self._writing = threading.RLock()
-        #: For the three below. It is never held while waiting for the disk.
-        self._guard = threading.Lock()
-        self._waiting: list[_Write] = []
-        self._actors = 0
-        self._lock_of_actors: int | None = None  # the lease's, once it is released
+        self._waiting: deque[Write] = deque()  # for the thread that holds `_writing` next
+
+    @property
+    def head(self) -> H:
+        head: H = self.state.head
+        return head
+
+    # Taking the lease
 
     def borrow(self, token: int) -> Self:
         """Write with a token that is held already, such as one from `lease acquire`."""
         check_token(self.head, token)
         assert self.head.lease is not None
         self.token, self.lease, self._urgent_seq = token, self.head.lease, self.head.seq
+        for nonce in self.head.overtaken:
+            leases.fence(self.repo, nonce)
+            if leases.is_dead(self.repo, nonce):
+                leases.forget(self.repo, self.head, nonce)
         return self
 
     def acquire(
@@ -115,33 +128,46 @@ class Writer(Generic[H, S]):
         A `locked` lease lasts as long as this process, and renews itself. With an arbiter it counts
         only after `flush_and_push`, so that it can travel with the events that follow it.
         """
-        self.runs.ledger.database.check_writable()
+        ledger, chosen_for = self.runs.ledger, self.head.arbiter
+        ledger.database.check_writable()
         ttl_s = ttl_s or (self._arbiter.ttl_s if self._arbiter else leases.LOCAL_TTL_S)
         holder, batching = leases.holder_name(self.repo), batching and self._arbiter is None
         while True:
-            earlier = self.head.lease
             if not takeover:
                 leases.check_free(self.repo, self.head)
                 self.runs.check_not_suspect(self.run_id)
             fact = LeaseAcquired(holder, new_nonce(), ttl_s, _in(ttl_s), locked, batching)
-            if self._try_to_acquire(fact, takeover=takeover):
+            with suppress(_Raced):
+                self._record_lease(fact, chosen_for, takeover=takeover)
                 break
-            self.state = self.runs.ledger.state(self.run_id)
-        self.borrow(self.head.token)
+            self.state = ledger.state(self.run_id)
         self.synced_head, self._was_accepted = self.head, self._arbiter is None
+        self.recovering, self.batching = bool(self.head.overtaken), batching and locked
         try:
-            self._begin(earlier.nonce if earlier else None)
+            self.borrow(self.head.token)
+            if ledger.flag(self.run_id, SUSPECT):
+                # The journal may lack effects, and a person has answered for that with --takeover.
+                # That answer does not cover a store that is a copy as well.
+                if self.witness.is_original():
+                    self.witness.vouch(self.head)
+                ledger.set_flag(self.run_id, SUSPECT, "")
+            tip = flush_journal(self.repo, ledger, self.run_id)
+            if self._arbiter is None:
+                self._flushed_seq = tip.seq
+            if locked:
+                self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+                self._renewer.start()
         except BaseException:
             self._close()
             raise
         return self
 
-    def _try_to_acquire(self, fact: LeaseAcquired, *, takeover: bool) -> bool:
-        """Record the lease. Returns False if it has changed hands since `self.state` was read."""
+    def _record_lease(self, fact: LeaseAcquired, arbiter: str | None, *, takeover: bool) -> None:
+        """Record the lease. Raise `_Raced` if it has changed hands since `self.state` was read."""
         repo, seen = self.repo, self.head
 
         def unchanged(current: H) -> None:
-            if current.arbiter != seen.arbiter:  # ours was chosen for the run as it was
+            if current.arbiter != arbiter:  # then this writer would offer to the wrong one, or none
                 message = f"another command has changed where run {seen.id} is shared"
                 raise LeaseHeld(f"{message}; nothing was done here", "run the command again")
             if current.token != seen.token or (current.lease is None) != (seen.lease is None):
@@ -149,50 +175,94 @@ class Writer(Generic[H, S]):
             if not takeover:
                 leases.check_free(repo, current)
 
-        lock = leases.take_lock(repo, self.state, fact.nonce) if fact.locked else None
+        lock = leases.LeaseLock(repo, self.state, fact.nonce) if fact.locked else None
         try:
             self.state = self.runs.ledger.append(
                 seen.id, [fact], token=seen.token + 1, guard=unchanged
             )
         except BaseException as cause:
-            if lock is not None:
-                os.close(lock)
+            if lock:
+                lock.let_go()
             # After any other error the lease may be recorded, and its file is what proves it dead.
             if isinstance(cause, _Raced | LeaseHeld):
                 leases.lease_file(repo, fact.nonce).unlink(missing_ok=True)
-            if isinstance(cause, _Raced):
-                return False
             raise
         self._lock = lock
-        return True
 
-    def _begin(self, overtaken: str | None) -> None:
-        """Stop the commands of the lease that was overtaken, flush, and start renewing."""
-        if overtaken:
-            self.recovering = True
-            leases.fence(self.repo, overtaken)
-            if leases.is_dead(self.repo, overtaken):
-                leases.forget(self.repo, self.head, overtaken)
-        if self.runs.ledger.flag(self.run_id, SUSPECT):
-            if self.witness.is_original():  # only the ledger was lost, and --takeover is the word
-                self.witness.vouch(self.head)
-            self.runs.ledger.set_flag(self.run_id, SUSPECT, "")
-        tip = flush_journal(self.repo, self.runs.ledger, self.run_id)
-        if self._arbiter is None:
-            self._flushed_seq = tip.seq
-        if self._lock is not None:
-            self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
-            self._renewer.start()
+    # Writing to the ledger
 
-    @property
-    def head(self) -> H:
-        head: H = self.state.head
-        return head
+    def append(self, *facts: Fact, may_be_lost: bool = False) -> S:
+        """Record `facts` together. They are in the ledger, on the disk, on return.
 
-    @property
-    def batching(self) -> bool:
-        """Whether the journal may be written only every 100 events. Not with a borrowed token."""
-        return self.lease.batching and self._lock is not None
+        With `may_be_lost`, a batching writer leaves their sync to the next write.
+        """
+        write = Write(facts, may_be_lost)
+        self.append_each([write])
+        if write.error:
+            raise write.error
+        return self.state
+
+    def append_each(self, writes: Sequence[Write]) -> None:
+        """Record each write that can be, and set the `error` of the others.
+
+        Whoever gets the turn writes for every thread that is waiting, so they share one sync.
+        """
+        self.check_process()
+        waiting, taken = self._waiting, []
+        try:
+            waiting.extend(writes)
+            with self._writing:
+                while waiting:
+                    taken.append(waiting.popleft())
+                if taken:
+                    self._write_together(taken)
+        except BaseException:
+            for write in writes:  # this thread was interrupted, so no other may write for it
+                write.facts = ()
+            raise
+
+    def _write_together(self, writes: list[Write]) -> None:
+        facts: list[Fact] = []
+        may_be_lost, error = self.batching, None
+        for write in writes:
+            facts += write.facts
+            may_be_lost &= write.may_be_lost
+        # Sync if a flush follows, or a power cut could leave the journal ahead of the ledger.
+        synced = not may_be_lost or self._unflushed() + len(facts) >= BATCH_EVENTS
+        try:
+            self.state = state = self.runs.ledger.append(
+                self.run_id, facts, token=self.token, guard=self._may_write, synced=synced
+            )
+            if synced:
+                self.synced_head = state.head
+            if self._arbiter and any(isinstance(fact, _SETTLING) for fact in facts):
+                self._urgent_seq = state.head.seq
+        except Exception as raised:
+            error = raised
+            is_refusal = isinstance(error, FoundryError) and not isinstance(error, _DISK_TROUBLE)
+            if is_refusal and writes[1:]:  # nothing was written, and only one may be at fault
+                for write in writes:
+                    self._write_together([write])
+                return
+        for write in writes:
+            write.error = error
+
+    def _may_write(self, head: CoreHead) -> None:
+        """Raise if the lease has passed on, or if the ledger has lost this writer's last event."""
+        self._check_fence(head)
+        ours = self.state.head
+        # An arbiter may put events in another order. It also refuses a history that went back.
+        if head.digest == ours.digest or self._arbiter:
+            return
+        if self.runs.ledger.digest_at(ours.id, ours.seq) != ours.digest:
+            raise Integrity(
+                f"run {ours.id}: the ledger no longer has event {ours.seq}, so it was restored "
+                "while in use; nothing was written",
+                "start the controller again; it then asks about any effect that may have happened",
+            )
+
+    def pin(self, write: Callable[[], Oid]) -> Oid:
+        return pin(self.repo, self.run_id, write)
 
     def check_process(self) -> None:
         """Refuse a forked process. It has the token, but nothing renews or guards it there."""
@@ -203,104 +273,26 @@ class Writer(Generic[H, S]):
                 "call control() after the fork; for many effects at once, use threads or asyncio",
             )
 
-    @contextmanager
-    def acting(self) -> Iterator[None]:
+    def acting(self) -> AbstractContextManager[None]:
         """Keep the lease's lock during an effect, even past a release: a free lock means death."""
-        with self._guard:
-            self._actors += 1
-        try:
-            yield
-        finally:
-            if self._pid == os.getpid():
-                with self._guard:
-                    self._actors -= 1
-                    self._unlock_if_idle()
+        return self._lock or nullcontext()
 
-    def append(self, *facts: Fact, may_be_lost: bool = False) -> S:
-        """Record `facts` together. They are in the ledger, on the disk, on return.
+    def before_effect(self, key: str) -> None:
+        """Raise to keep an effect from being probed or reserved. The store has no objection."""
 
-        With `may_be_lost`, a batching writer leaves their sync to the next write.
-        """
-        if error := self.append_each([facts], may_be_lost=may_be_lost)[0]:
-            raise error
-        return self.state
-
-    def append_each(
-        self, groups: Sequence[Sequence[Fact]], *, may_be_lost: bool = False
-    ) -> list[Exception | None]:
-        """Record each group whole or not at all. For each, None if it is on the disk, or its error.
-
-        Whoever gets the turn writes for every thread that is waiting, so they share one sync.
-        """
-        self.check_process()
-        ours = [_Write(facts, may_be_lost) for facts in groups]
-        try:
-            with self._guard:
-                self._waiting += ours
-            with self._writing:
-                with self._guard:
-                    writes, self._waiting = self._waiting, []
-                self._write_together(writes)
-        except BaseException:
-            with self._guard:
-                self._waiting = [write for write in self._waiting if write not in ours]
-            raise
-        return [write.error for write in ours]
-
-    def _write_together(self, writes: list[_Write]) -> None:
-        if not writes:
-            return
-        facts = [fact for write in writes for fact in write.facts]
-        error = None
-        try:
-            synced = not self._may_skip_sync(writes, facts)
-            self.state = self.runs.ledger.append(
-                self.run_id, facts, token=self.token, guard=self._check_fence, synced=synced
-            )
-            if synced:
-                self.synced_head = self.head
-            if self._arbiter and any(
-                isinstance(fact, EffectCompleted | EffectAbandoned) for fact in facts
-            ):
-                self._urgent_seq = self.head.seq
-        except Exception as raised:
-            error = raised
-        is_refusal = isinstance(error, FoundryError) and not isinstance(error, StoreBusy | StoreIo)
-        if is_refusal and writes[1:]:  # nothing was written, and the others are not at fault
-            self._write_apart(writes)
-            return
-        for write in writes:
-            write.error = error
-
-    def _may_skip_sync(self, writes: list[_Write], facts: list[Fact]) -> bool:
-        """Say whether the writes may wait for the next sync.
-
-        Not if a flush follows: after a power cut, the journal would be ahead of the ledger.
-        """
-        return (
-            all(write.may_be_lost for write in writes)
-            and self.batching
-            and self.head.seq + len(facts) - self._flushed_seq < BATCH_EVENTS
-        )
-
-    def _write_apart(self, writes: list[_Write]) -> None:
-        for write in writes:
-            self._write_together([write])
-
-    def pin(self, write: Callable[[], Oid]) -> Oid:
-        return pin(self.repo, self.run_id, write)
+    # Passing events on to the journal and the arbiter
 
     def flush_and_push(self) -> None:
         """Pass every event on to the journal and the arbiter. Call this before outside work."""
-        if self.batching and self.head.seq - self._flushed_seq < BATCH_EVENTS:
+        if self.batching and self._unflushed() < BATCH_EVENTS:
             return
         head = self.head
         self._send()
         if self._arbiter:
             self.check()
             self._was_accepted, self._flushed_seq = True, head.seq
-            if head.lease and self._lock is not None:  # a supervisor reads the deadline from here
-                os.utime(self._lock, (head.lease.expires_at.timestamp(),) * 2)
+            if head.lease and self._lock:
+                self._lock.set_deadline(head.lease.expires_at)
 
     def push_if_urgent(self) -> None:
         """Pass the lease and every settled effect on to the arbiter, before any command."""
@@ -320,9 +312,37 @@ class Writer(Generic[H, S]):
             raise
         self.flush_and_push()
 
+    def _unflushed(self) -> int:
+        count: int = self.state.head.seq - self._flushed_seq
+        return count
+
+    def _send(self) -> None:
+        if self._arbiter is None:
+            self._flushed_seq = flush_journal(self.repo, self.runs.ledger, self.run_id).seq
+        elif not self._arbiter.offer(self.head):
+            raise self._overtaken()
+
+    # Keeping the lease, losing it and giving it up
+
     def check(self) -> None:
         """Raise `Fenced` if the lease has passed on."""
         self._check_fence(self.runs.ledger.head(self.run_id))
+
+    def _check_fence(self, head: CoreHead) -> None:
+        # Two clones can each count up to the same token; the nonce tells them apart.
+        if head.lease and head.lease.token == self.token and head.lease.nonce != self.lease.nonce:
+            raise self._overtaken()
+        check_token(head, self.token)
+
+    def _overtaken(self) -> FoundryError:
+        if self._lock:
+            leases.fence(self.repo, self.lease.nonce)
+        lease = self.runs.ledger.head(self.run_id).lease
+        who = lease.holder if lease else "another controller"
+        if not self._was_accepted:
+            message = f"{who} reached run {self.run_id} first; nothing was done here"
+            return LeaseHeld(message, Hint(command=f"git foundry status {self.run_id}"))
+        return leases.overtaken(self.run_id, who)
 
     def renew(self, ttl_s: float | None = None) -> datetime:
         expires_at = _in(ttl_s or self.lease.ttl_s)
@@ -331,8 +351,19 @@ class Writer(Generic[H, S]):
             self.flush_and_push()
         return expires_at
 
-    def before_effect(self, key: str) -> None:
-        """Raise to keep an effect from being probed or reserved. The store has no objection."""
+    def _keep_renewing(self) -> None:
+        pause_s = self.lease.ttl_s / 3
+        while not self._released.wait(pause_s):
+            try:
+                self.renew()
+                pause_s = self.lease.ttl_s / 3
+            except (Fenced, LeaseHeld):
+                with self._writing:  # a release refuses a late renewal too, but stops no command
+                    if not self._released.is_set():
+                        leases.fence(self.repo, self.lease.nonce)
+                return
+            except (FoundryError, OSError):  # the next write reports it, if it lasts
+                pause_s = self.lease.ttl_s / 12
 
     def release(self, *facts: Fact) -> None:
         """Record `facts`, give up the lease, and pass it all on to the journal and the arbiter."""
@@ -367,53 +398,14 @@ class Writer(Generic[H, S]):
         self._released.set()
         if self._renewer and self._renewer is not threading.current_thread():
             self._renewer.join()
-        with self._writing, self._guard:
-            if self._lock is not None:
-                self._lock_of_actors, self._lock = self._lock, None
-                self._unlock_if_idle()
-
-    def _unlock_if_idle(self) -> None:
-        if self._lock_of_actors is not None and not self._actors:
-            os.close(self._lock_of_actors)
-            self._lock_of_actors = None
-
-    def _check_fence(self, head: CoreHead) -> None:
-        # Two clones can each count up to the same token; the nonce tells them apart.
-        same = head.lease is None or head.lease.nonce == self.lease.nonce
-        if not same and head.lease and head.lease.token == self.token:
-            raise self._overtaken()
-        check_token(head, self.token)
-
-    def _send(self) -> None:
-        if self._arbiter is None:
-            self._flushed_seq = flush_journal(self.repo, self.runs.ledger, self.run_id).seq
-        elif not self._arbiter.offer(self.head):
-            raise self._overtaken()
-
-    def _overtaken(self) -> FoundryError:
-        if self._lock is not None:
-            leases.fence(self.repo, self.lease.nonce)
-        lease = self.runs.ledger.head(self.run_id).lease
-        who = lease.holder if lease else "another controller"
-        if not self._was_accepted:
-            message = f"{who} reached run {self.run_id} first; nothing was done here"
-            return LeaseHeld(message, Hint(command=f"git foundry status {self.run_id}"))
-        return leases.overtaken(self.run_id, who)
-
-    def _keep_renewing(self) -> None:
-        pause_s = self.lease.ttl_s / 3
-        while not self._released.wait(pause_s):
-            try:
-                self.renew()
-                pause_s = self.lease.ttl_s / 3
-            except (Fenced, LeaseHeld):
-                leases.fence(self.repo, self.lease.nonce)
-                return
-            except (FoundryError, OSError):  # the next write reports it, if it lasts
-                pause_s = self.lease.ttl_s / 12
+        with self._writing:
+            lock, self._lock, self.batching = self._lock, None, False
+        if lock:
+            lock.let_go()
 
 
 AnyWriter = Writer[Any, Any]
+_SETTLING, _DISK_TROUBLE = (EffectCompleted, EffectAbandoned), (StoreBusy, StoreIo)
 
 
 class _Raced(Exception):
