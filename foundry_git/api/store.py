@@ -422,7 +422,7 @@ class Store:
         remote: str | None = None,
     ) -> Verification:
         """Trace a commit, or a range A..B, back to approvals, tests and plans."""
-        return verify(self._repo, revisions, require, remote, _WARNINGS.warning)
+        return verify(self._repo, revisions, require, remote)
 
     def attest(self, run_id: str, *, remote: str | None = None) -> dict[str, Any]:
         """Return SLSA provenance for the run's commit and artifacts, as an in-toto Statement."""

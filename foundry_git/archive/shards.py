@@ -106,7 +106,7 @@ class Archived(NamedTuple):
             raise self.error
         entry = self.shard.folders.get(self.run_id)
         if entry is None or entry.mode != TREE:
-            raise self._damaged("has no folder")
+            raise self.damaged("has no folder")
         return entry
 
     def files(self) -> dict[str, Entry]:
@@ -115,20 +115,20 @@ class Archived(NamedTuple):
     def lines(self) -> Iterator[bytes]:
         """Yield the stored events, unchecked; `history` checks them."""
         if (entry := self.files().get(EVENTS_FILE)) is None:
-            raise self._damaged("has no events")
+            raise self.damaged("has no events")
         rest = b""
         for chunk in self.shard.objects.stream(entry.oid):
             *whole, rest = (rest + chunk).split(b"\n")
             yield from whole
         if rest:
-            raise self._damaged("ends inside an event")
+            raise self.damaged("ends inside an event")
 
     def history(self) -> Iterator[tuple[Event, State]]:
         row = self.row
         for event, state in FOLD.history(self.run_id, self.lines()):
             yield event, state
         if (state.head.origin, event.seq, event.digest) != (row.origin, row.seq, row.digest):
-            raise self._damaged("does not hold the events that its index names")
+            raise self.damaged("does not hold the events that its index names")
 
     def state(self) -> ArchivedState:
         state = deque(self.history(), maxlen=1)[0][1]
@@ -140,7 +140,7 @@ class Archived(NamedTuple):
             return (seq, digest) == (self.row.seq, self.row.digest)
         return any(n == seq and digest_of(line) == digest for n, line in enumerate(self.lines(), 1))
 
-    def _damaged(self, how: str) -> Integrity:
+    def damaged(self, how: str) -> Integrity:
         return Integrity(f"run {self.run_id}: its entry in the archive {how}", FSCK_HINT)
 
 

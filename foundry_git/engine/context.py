@@ -12,7 +12,7 @@ from foundry_git.engine.supervisor_client import Supervisors
 from foundry_git.git.repo import Repo
 from foundry_git.landing.rebase import rebase_run, target_of
 from foundry_git.landing.stack import follow_parent
-from foundry_git.lineage.plan_snapshot import read_snapshot
+from foundry_git.lineage.evidence import read_snapshot
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan import events as ev
 from foundry_git.plan.head import Head

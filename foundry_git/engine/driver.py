@@ -20,9 +20,9 @@ from foundry_git.landing.order import check_not_overtaken, lift_hold
 from foundry_git.landing.own_change import forecast
 from foundry_git.landing.rebase import PATHS_SHOWN
 from foundry_git.landing.returning_work import paths_by_work_step, returning, steps_to_tell
-from foundry_git.lineage.evidence import SignatureRefused
 from foundry_git.lineage.gate import check_gate
 from foundry_git.lineage.protected_paths import check_protected
+from foundry_git.lineage.signatures import SignatureRefused
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan import events as ev
 from foundry_git.plan.candidate import ConflictSettled, rebase_refusal

@@ -7,9 +7,16 @@ from foundry_git.base.ids import Digest, Oid
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
 from foundry_git.landing.squash import squashed_message
-from foundry_git.lineage.change import story_message, with_claim, without_claims
-from foundry_git.lineage.commit_message import Original, Wording, commits_in, with_trailers
-from foundry_git.lineage.plan_snapshot import read_story
+from foundry_git.lineage.commits import (
+    Original,
+    Wording,
+    commits_in,
+    story_message,
+    with_claim,
+    with_trailers,
+    without_claims,
+)
+from foundry_git.lineage.evidence import read_story
 from foundry_git.plan.state import State
 from foundry_git.sharing.session import Session
 from foundry_git.store.journal import pin

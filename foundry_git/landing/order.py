@@ -10,7 +10,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
 from foundry_git.git.remote import Remote
 from foundry_git.landing.stack import read_other_run
-from foundry_git.lineage import change
+from foundry_git.lineage import commits
 from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.publish import PredecessorSet, Publish
 from foundry_git.plan.queue import HoldLifted, LandingOrdered, queue_step, steps_after_landing
@@ -33,7 +33,7 @@ def record_order(session: Session, *, in_queue: bool) -> None:
     if not (is_queued and queue_step(plan) and steps_after_landing(plan)):
         return
     flags = ("--first-parent", f"-{_MOST_COMMITS}")
-    line = list(change.between(session.repo, None, head.base, *flags))
+    line = list(commits.between(session.repo, None, head.base, *flags))
     last = next((s.head for s in _landed_by(session, line) if steps_after_landing(s.plan)), None)
     after = _last_without_a_commit(session, line, last) or (last.id if last else None)
     if after != head.waits.lands_after:
@@ -41,7 +41,7 @@ def record_order(session: Session, *, in_queue: bool) -> None:
 
 
 def _last_without_a_commit(
-    session: Session, line: Sequence[change.ListedCommit], last: Head | None
+    session: Session, line: Sequence[commits.ListedCommit], last: Head | None
 ) -> str | None:
     """Find the latest run that landed with an empty change, and so left no trailer."""
     runs, oids = session.runs, [commit.oid for commit in line]
@@ -101,7 +101,7 @@ def check_not_overtaken(session: Session) -> None:
     tip = branch.tip()
     since = branch.line_since(head.candidate, tip)[:_MOST_COMMITS] if tip else []
     line = (
-        change.between(session.repo, head.candidate, since[-1], "--first-parent") if since else []
+        commits.between(session.repo, head.candidate, since[-1], "--first-parent") if since else []
     )
     on_target = (s.head for s in _landed_by(session, line) if s.head.waits.lands_after)
     # A reset may have taken a later run off the target, but not what that run has deployed.
@@ -128,7 +128,7 @@ def expect_earlier_revision(session: Session, step: Publish) -> None:
         session.append(PredecessorSet(step.artifact, latest.digest))
 
 
-def _landed_by(session: Session, line: Iterable[change.ListedCommit]) -> Iterator[State]:
+def _landed_by(session: Session, line: Iterable[commits.ListedCommit]) -> Iterator[State]:
     """Yield the runs whose candidates those commits are."""
     for commit in line:
         for name in (name for name in commit.runs if is_name(name) and name != session.run_id):

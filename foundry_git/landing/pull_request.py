@@ -4,7 +4,7 @@ from foundry_git.base.errors import Hint, Usage
 from foundry_git.base.ids import Oid, short
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.change import holds_change
+from foundry_git.lineage.commits import holds_change
 from foundry_git.plan.kinds.land import has_open_pull_request, land_step
 from foundry_git.plan.schedule import resume_command
 from foundry_git.plan.state import State

@@ -19,7 +19,7 @@ from foundry_git.landing.returning_work import (
     returning,
     steps_to_tell,
 )
-from foundry_git.lineage.plan_snapshot import why_not_recomputed
+from foundry_git.lineage.evidence import why_not_recomputed
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan.candidate import (
     BaseReplaced,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from foundry_git.lineage.commit_message import (
+from foundry_git.lineage.commits import (
     Original,
     Parts,
     Wording,

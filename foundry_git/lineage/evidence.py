@@ -1,40 +1,52 @@
-"""A candidate's evidence, read again from Git: its test results and its signatures."""
+"""A run's evidence, read again from Git: the files that it was sealed with, and its tests."""
 
-from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from foundry_git.base import codec
-from foundry_git.base.errors import FSCK_HINT, GateFailed, Hint, Integrity
+from foundry_git.base.errors import FSCK_HINT, GateFailed, Hint, Integrity, LineageBroken
 from foundry_git.base.ids import Oid, digest_of, short
 from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.acceptance import Standing
 from foundry_git.lineage.carried_approvals import check_approval
 from foundry_git.lineage.protected_paths import check_protected
-from foundry_git.lineage.signatures import limit_on_key, signatures_in, signers_of
-from foundry_git.plan.kinds.checkpoint import Checkpoint, change_checkpoints
-from foundry_git.plan.kinds.test import Test, TestResult
-from foundry_git.plan.plan import SIGNERS_PATH
+from foundry_git.lineage.signatures import Standings, check_signatures
+from foundry_git.plan.kinds.checkpoint import change_checkpoints
+from foundry_git.plan.kinds.test import Test, TestFinished, TestResult
 from foundry_git.plan.schedule import require_gate
 from foundry_git.plan.state import State
+from foundry_git.profile.resolve import UNRESOLVED, resolve_again
+from foundry_git.store.events import Event, RunSealed
+from foundry_git.store.state import SnapshotFile
 
-#: For a checkpoint: what its approval may answer to. It is enough that one of them takes it.
-Standings = Callable[[Checkpoint], Iterable[Standing]]
+
+class GatePass(NamedTuple):
+    """A moment at which the events say that a candidate had passed the gate for landing."""
+
+    state: State
+    before: str | None  # the step that the gate stood before; None for the run's end
 
 
-class SignatureRefused(GateFailed):
-    def __init__(
-        self, run_id: str, step: Checkpoint, signers: list[str], limit: str | None
-    ) -> None:
-        who = f"{step.approvals} different people" if signers else "anyone"
-        who += f" from among {some_of(step.signers)}" if step.signers else ""
-        only = f", only by {', '.join(signers)}" if signers else ""
-        only += f"; a listed key does not count, since {limit}" if limit else ""
-        super().__init__(
-            f"the approval at {step.name!r} is not signed by {who} in the trusted branch's "
-            f"{SIGNERS_PATH}{only}",
-            Hint("have a listed signer approve it with --sign", f"git foundry review {run_id}"),
+class MissingHistory(LineageBroken):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"history is missing, so {what}", Hint(command="git fetch --unshallow"))
+
+
+def check_gate_pass(repo: Repo, gate_pass: GatePass, standings: Standings) -> dict[str, list[str]]:
+    """Run the gate again as it stood, and recompute the plan. Return the signers, by step."""
+    state, before = gate_pass
+    plan, head = state.plan, state.head
+    if plan.baseline_ref and repo.is_ancestor(plan.baseline_ref, state.plan_base) is None:
+        raise MissingHistory("the profile that its overlay pins cannot be found")
+    if why := why_not_recomputed(repo, state, state.plan_base):
+        raise LineageBroken(
+            f"its plan does not follow from the committed profile and its overlay ({why})"
         )
-        self.step = step
+    check_evidence(repo, state, before)
+    for step in change_checkpoints(plan, before=before) if head.landed else ():
+        check_approval(repo, state, step)  # a merge may have moved the base, and kept the approval
+    return check_signatures(repo, state, before, standings)
 
 
 def check_evidence(repo: Repo, state: State, before: str | None) -> None:
@@ -58,29 +70,53 @@ def check_evidence(repo: Repo, state: State, before: str | None) -> None:
     check_protected(repo, state)
 
 
-def check_signatures(
-    repo: Repo, state: State, before: str | None, standings: Standings
-) -> dict[str, list[str]]:
-    """Return the signers of each earlier `signed` checkpoint, or raise if one has too few."""
-    steps = (step for step in state.plan.steps_of(Checkpoint, before=before) if step.signed)
-    return {step.name: _signers(repo, state, step, standings(step)) for step in steps}
+def read_snapshot(repo: Repo, state: State) -> dict[SnapshotFile, bytes]:
+    """Return the files that the run was sealed with, each checked against the plan."""
+    plan, head = state.plan, state.head
+    digests = {
+        "plan.json": head.plan_digest,
+        "story.md": plan.story_digest,
+        "profiles.toml": plan.profiles_digest,
+        "overlay.toml": plan.overlay_digest,
+    }
+    files = {name: repo.objects.read(oid) for name, oid in head.files.items()}
+    found = {str(name): digest_of(data) for name, data in files.items()}
+    for name, digest in digests.items():
+        if found.get(name) != digest:
+            raise Integrity(f"run {head.id}: its {name} is not the one that was sealed", FSCK_HINT)
+    return files
 
 
-def _signers(
-    repo: Repo, state: State, step: Checkpoint, standings: Iterable[Standing]
-) -> list[str]:
-    approval, signers, limit = state.head.steps[step.name].approval, list[str](), None
-    if approval is None:
-        raise SignatureRefused(state.head.id, step, signers, limit)
-    request = approval.request.digest
-    for standing in standings:
-        at, trusted = standing.time_for(repo, approval.time), standing.trusted
-        signers = signers_of(repo, step, approval, trusted, at)
-        if len(signers) >= step.approvals:
-            return signers
-        for signature in signatures_in(approval):
-            limit = limit or limit_on_key(repo, signature, request, trusted, at=at)
-    raise SignatureRefused(state.head.id, step, signers, limit)
+def read_story(repo: Repo, state: State) -> str:
+    return read_snapshot(repo, state)["story.md"].decode(errors="replace")
+
+
+def why_not_recomputed(repo: Repo, state: State, commit: Oid) -> str | None:
+    """Say why the profile at `commit` and the stored overlay do not give the plan."""
+    plan, overlay = state.plan, read_snapshot(repo, state).get("overlay.toml")
+    try:
+        again = resolve_again(repo, plan, commit, overlay)
+    except UNRESOLVED as cause:
+        return cause.message
+    if commit != plan.sealed_base:  # the rest of the file may differ there
+        again = replace(again, sealed_base=plan.sealed_base, profiles_digest=plan.profiles_digest)
+    if again == plan:
+        return None
+    names = dict.fromkeys(step.name for step in (*plan.steps, *again.steps))
+    differing = [repr(name) for name in names if plan.step(name) != again.step(name)]
+    return f"the plan differs at step {some_of(differing)}" if differing else "the plan differs"
+
+
+def check_stored_files(repo: Repo, event: Event, state: State) -> None:
+    """Raise if the event names a sealed file or a test result that does not match its digest."""
+    fact = event.fact
+    if isinstance(fact, RunSealed):
+        read_snapshot(repo, state)
+    elif isinstance(fact, TestFinished) and (
+        digest_of(repo.objects.read(fact.test_result)) != fact.test_result_digest
+    ):
+        why = f"the stored result of test {fact.step!r} does not match its digest"
+        raise Integrity(f"run {state.head.id}: {why}", FSCK_HINT)
 
 
 def read_test_result(repo: Repo, state: State, name: str) -> TestResult:
@@ -126,8 +162,7 @@ def may_skip(repo: Repo, state: State, step: Test) -> bool:
 
 def unmatched_paths(repo: Repo, state: State, step: Test) -> list[str]:
     """List the pathspecs that match no file, so that a typo cannot switch a test off."""
-    nothing = Oid(repo.git.text("hash-object", "-t", "tree", "--stdin"))
-    candidate, setup_files = state.head.candidate, state.plan.setup_files or ()
+    nothing, candidate, setup_files = repo.empty_tree, state.head.candidate, state.plan.setup_files
     unmatched = [one for one in step.paths if not repo.changed_paths(nothing, candidate, one)]
     # `setupFiles` may name files that the project has yet to gain, so one match is enough.
     if setup_files and not repo.changed_paths(nothing, candidate, *setup_files):

@@ -8,15 +8,17 @@ from foundry_git.base.errors import GateFailed, Hint, LineageBroken, RunRemoved
 from foundry_git.base.ids import Digest, Oid, abbreviates, short
 from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.acceptance import Standing
-from foundry_git.lineage.change import names_run, read_commit
-from foundry_git.lineage.evidence import check_evidence, check_signatures
-from foundry_git.lineage.protected_branches import ProtectedBranches, lands_with_the_commit
-from foundry_git.lineage.required_signers import check_still_enough
-from foundry_git.lineage.run_index import GatePass, RunIndex
+from foundry_git.lineage.commits import names_run
+from foundry_git.lineage.evidence import GatePass, MissingHistory, check_evidence, check_gate_pass
+from foundry_git.lineage.protected_branches import (
+    Policies,
+    ProtectedBranches,
+    Standing,
+    lands_with_the_commit,
+)
+from foundry_git.lineage.signatures import check_signatures, check_still_enough
 from foundry_git.lineage.trust import Trust
-from foundry_git.lineage.trusted_policy import Policies
-from foundry_git.lineage.verdicts import Case, MissingHistory, check_gate_pass
+from foundry_git.lineage.verify import check_profile
 from foundry_git.plan.candidate import profile_changed
 from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command
 from foundry_git.plan.kinds.land import Land, target_branch
@@ -60,23 +62,16 @@ def check_approvals(
         yield Standing(trusted())
         # Anyone can write a journal that says it landed some old commit, so the commit must agree.
         if lands_with_the_commit(state, step) and names_run(repo, state.head):
-            yield from ProtectedBranches(repo, remote, repo.warn).as_accepted(state)
+            yield from ProtectedBranches(repo, remote).as_accepted(state)
 
     check_signatures(repo, state, before, standings)
-
-
-def check_finished(repo: Repo, remote: Remote | None, state: State, before: str | None) -> None:
-    """Run the gate for a run that has landed or succeeded, and ended, as `attest` does."""
-    check_evidence(repo, state, before)
-    branches = ProtectedBranches(repo, remote, repo.warn)
-    check_signatures(repo, state, before, partial(branches.in_retrospect, state))
 
 
 def check_landing(repo: Repo, remote: Remote | None, state: State, step: Land) -> None:
     """Ask what `verify` will ask, before the branch moves."""
     if state.head.candidate == state.head.base:
         return
-    branches, missing = ProtectedBranches(repo, remote, lambda _: None), None
+    branches, missing = ProtectedBranches(repo, remote), None
     for _ in remote.deepening(target_branch(state.plan) or "") if remote else [None]:
         try:
             _check_would_verify(repo, remote, branches, GatePass(state, step.name))
@@ -99,13 +94,12 @@ def _check_would_verify(
     protected = list(chain.from_iterable(branches.tips(base)))
     trusted = base if base in protected or not protected else protected[0]
     if not state.plan.baseline_ref:  # a pinned overlay lands, and the policy says if it counts
-        policy, joins = Policies(repo, repo.warn).at(trusted, quietly=True), trusted
+        policy, joins = Policies(repo).at(trusted), trusted
         # A branch that is not protected may keep a profile of its own.
         if not policy.protects(target, default=branches.default):
             policy = policy._replace(profiles=None)
             joins = (target and Branch(repo, remote, target).tip()) or base
-        commit = read_commit(repo, state.head.candidate)
-        Case(RunIndex(repo), commit, Standing(joins), policy).check_profile(gate_pass)
+        check_profile(repo, gate_pass, base, joins, policy)
     check_gate_pass(repo, gate_pass, lambda _: [Standing(trusted)])
 
 
@@ -154,16 +148,17 @@ def ask_gate(
         go_on = approve_command(state) + " --resume" if head.request else resume_command(state)
         raise GateFailed(f"{message} no pass on tree {short(head.tree)}", Hint(command=go_on))
     if head.outcome == "succeeded" or (head.landed and not head.can_go_on):
-        check_finished(runs.repo, deciding, state, before)
+        check_evidence(runs.repo, state, before)
+        standings = partial(ProtectedBranches(runs.repo, deciding).in_retrospect, state)
+        check_signatures(runs.repo, state, before, standings)  # as `attest` does
     else:
         check_gate(runs.repo, deciding, Trust(runs, deciding), state, before)
     tests = [step.name for step in plan.steps_of(Test, before=before)]
     digests = [head.steps[name].test_result_digest or Digest("") for name in tests]
-    if test_result_digest is not None and not any(
-        abbreviates(test_result_digest, d) for d in digests
-    ):
+    wanted = test_result_digest
+    if wanted is not None and not any(abbreviates(wanted, digest) for digest in digests):
         raise GateFailed(
-            f"{short(test_result_digest)} is not a stored test result for tree {short(head.tree)} "
+            f"{short(wanted)} is not a stored test result for tree {short(head.tree)} "
             f"(those are: {', '.join(map(short, digests)) or 'none'})",
             Hint(command=f"git foundry status {run_id} --json"),
         )

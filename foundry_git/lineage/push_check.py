@@ -1,36 +1,64 @@
-"""Judging a push, on either side. It writes nothing, fetches nothing and runs no step.
+"""What the hooks check in a push, on either side. It writes nothing, and fetches nothing."""
 
-pygit2 and the journal are loaded only when a commit or a ref needs them.
-"""
-
+import os
 import re
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from foundry_git.base.errors import FormatTooNew, Hint, Usage
-from foundry_git.base.ids import Oid, short
-from foundry_git.git.repo import Repo, branch_at, default_branch_name
-from foundry_git.lineage import change
-from foundry_git.lineage.acceptance import Accepted, Standing
-from foundry_git.lineage.findings import Finding
-from foundry_git.lineage.trusted_policy import Policies, Warn, default_tip, tips_under
-from foundry_git.profile.policy import Policy
+from foundry_git.archive.host import Host
+from foundry_git.archive.shards import (
+    ALL_SHARDS,
+    ARCHIVE_REFS,
+    INDEX_FILE,
+    RUNS_FOLDER,
+    Archived,
+    Shard,
+    shard_ref,
+)
+from foundry_git.base.errors import (
+    FormatTooNew,
+    FoundryError,
+    Hint,
+    Integrity,
+    LineageBroken,
+    Usage,
+)
+from foundry_git.base.ids import Oid, digest_of, is_name, short
+from foundry_git.base.text import one_line
+from foundry_git.git.objects import Entry
+from foundry_git.git.repo import Repo, branch_at, default_branch_name, home_remote
+from foundry_git.lineage import commits
+from foundry_git.lineage.evidence import check_stored_files
+from foundry_git.lineage.protected_branches import (
+    HEADS,
+    Accepted,
+    Policies,
+    Standing,
+    default_tip,
+    tips_at,
+)
+from foundry_git.lineage.protected_paths import profile_changes_between
+from foundry_git.lineage.run_index import RunIndex, check_entry
+from foundry_git.lineage.verify import Finding, hints_for, judge, rewrites
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.key_checks import Place
+from foundry_git.profile.resolve import UNRESOLVED, committed_profiles, read_profiles
 from foundry_git.store import locations
+from foundry_git.store.events import RevisionKind
+from foundry_git.store.journal import Journal, local_journal
+from foundry_git.store.revisions import RevisionLog, content_of
 
-if TYPE_CHECKING:
-    from foundry_git.lineage.foundry_ref_check import RefRules
-    from foundry_git.lineage.run_index import RunIndex
-
-_HEADS = "refs/heads/"
 _OID = "[0-9a-f]{40,64}"
 # The local side of a pre-push line is what the user typed, which may hold spaces.
 _PRE_PUSH = re.compile(rf".* (?P<new>{_OID}) (?P<ref>[^ ]+) (?P<old>{_OID})")
 _PRE_RECEIVE = re.compile(rf"(?P<old>{_OID}) (?P<new>{_OID}) (?P<ref>[^ ]+)")
 #: A refusal lists this many commits for each branch, and then stops looking.
 MOST_REFUSED = 20
+_ONLY_ON_THE_SERVER = "to forget a run, an administrator runs git foundry forget on the server"
+_IS_EVIDENCE = "it is evidence, and may not be deleted"
 
 
 class Update(NamedTuple):
@@ -45,150 +73,170 @@ class Refusal(NamedTuple):
     finding: Finding | None = None
 
 
-def parse_updates(text: str, *, server: bool) -> list[Update]:
+class PushRefused(LineageBroken):
+    commits: list[Finding]
+
+
+def check_push(repo: Repo, hook_input: str, remote: str | None) -> None:
+    """Raise unless the push may go to `remote`. None means that this repository receives it."""
     updates = []
-    for line in filter(None, (line.removesuffix("\r") for line in text.split("\n"))):
-        found = (_PRE_RECEIVE if server else _PRE_PUSH).fullmatch(line)
+    for line in filter(None, (line.removesuffix("\r") for line in hook_input.split("\n"))):
+        found = (_PRE_RECEIVE if remote is None else _PRE_PUSH).fullmatch(line)
         if not found:
-            raise Usage(
-                f"this is not what Git gives that hook: {line[:200]!r}",
-                Hint(
-                    "pass the hook's input on unchanged; to check by hand",
-                    "git foundry verify A..B",
-                ),
-            )
+            why = "pass the hook's input on unchanged; to check by hand"
+            message = f"this is not what Git gives that hook: {line[:200]!r}"
+            raise Usage(message, Hint(why, "git foundry verify A..B"))
         old, new = (Oid(found[side]) if found[side].strip("0") else None for side in ("old", "new"))
         updates.append(Update(found["ref"], old, new))
-    return updates
+    Push(repo, updates, remote).check()
 
 
-def pre_commit_update(repo: Repo, environ: Mapping[str, str]) -> Update | None:
-    """Return the one ref that the pre-commit framework shows; None outside a push."""
-    ref, remote = environ.get("PRE_COMMIT_REMOTE_BRANCH"), environ.get("PRE_COMMIT_REMOTE_NAME")
-    new = environ.get("PRE_COMMIT_TO_REF") or environ.get("PRE_COMMIT_LOCAL_BRANCH")
+def check_push_for_pre_commit(repo: Repo, remote: str) -> None:
+    """Check the one ref that the pre-commit framework shows, in its variables."""
+    ref = os.environ.get("PRE_COMMIT_REMOTE_BRANCH")
+    new = os.environ.get("PRE_COMMIT_TO_REF") or os.environ.get("PRE_COMMIT_LOCAL_BRANCH")
     if not ref or not new:
-        return None
+        repo.warn("nothing is being pushed; to check by hand: git foundry verify A..B")
+        return
+    remote = os.environ.get("PRE_COMMIT_REMOTE_NAME", remote)
     # Its FROM_REF may be any commit that the remote has, so it cannot supply the policy.
-    old = repo.find(f"refs/remotes/{remote}/{ref.removeprefix(_HEADS)}")
-    return Update(ref, old, repo.find(new, "object") or repo.commit(new))
+    old = repo.find(f"refs/remotes/{remote}/{ref.removeprefix(HEADS)}")
+    Push(repo, [Update(ref, old, repo.find(new, "object") or repo.commit(new))], remote).check()
 
 
 class Push:
-    def __init__(self, repo: Repo, updates: list[Update], remote: str | None, warn: Warn) -> None:
+    def __init__(self, repo: Repo, updates: list[Update], remote: str | None) -> None:
         """Take a push that goes to `remote`; None means that this repository receives it."""
-        self._repo, self._remote = repo, remote
+        if remote is not None and remote not in repo.remote_names():  # `git push URL`
+            from foundry_git.git.remote import remote_at
+
+            remote = named.name if (named := remote_at(repo, remote)) else remote
+        self._repo, self._remote, self._policies = repo, remote, Policies(repo)
         self._updates = updates if remote else _through_aliases(repo, updates)
-        self._policies = Policies(repo, warn)
-        self._branches = _HEADS if remote is None else f"refs/remotes/{remote}/"
-        self._arriving: dict[str, Oid] = {}
+        self._prefix = HEADS if remote is None else f"refs/remotes/{remote}/"
+        self._arriving: dict[str, Oid] = {}  # the sound journals in this push, by run id
+        self._index = RunIndex(repo, arriving=self._arriving)
+
+    def check(self) -> None:
+        if refusals := self.refusals():
+            lines = (f"{ref}: {finding or one_line(reason)}" for ref, reason, finding in refusals)
+            hints = [*self._hints(refusals)]
+            hints = hints or [Hint("git fetch, and put your work on top of the branch as it is")]
+            error = PushRefused("\n".join(["this push is refused", *lines]), *hints)
+            error.commits = [refusal.finding for refusal in refusals if refusal.finding]
+            raise error
 
     def refusals(self) -> list[Refusal]:
         # Journals first, since a branch in the same push may rest on them.
-        found = [*self._check_stored()]
+        found = [*self._check_foundry_refs()]
         for update in self._updates:
-            if update.ref.startswith(_HEADS):
-                found += self._check_branch(update)
+            if update.ref.startswith(HEADS):
+                found += self._check_branch(*update)
         return found
 
-    def _check_stored(self) -> Iterator[Refusal]:
+    def _protection(self, name: str, old: Oid | None) -> list[Oid | None]:
+        """List the commits whose policy protects a branch: its own tip, and the default one."""
+        default, tip = self._default
+        tips: list[Oid | None] = [one for one in (old, tip) if one] or [None]
+        return [one for one in tips if self._policies.at(one).protects(name, default=default)]
+
+    def _check_foundry_refs(self) -> Iterator[Refusal]:
+        rules = _RefRules(self._repo, is_server=self._remote is None)
         for ref, old, new in self._updates:
             if not f"{ref}/".startswith("refs/foundry/"):
                 continue
             try:
-                reason = self._ref_rules.objection(ref, old, new)
+                reason = rules.objection(ref, old, new)
             except FormatTooNew as cause:
                 # A server must not take what it cannot check. A client leaves that to the server.
-                reason = (
-                    None if self._remote else f"{cause.message}; upgrade git foundry on the server"
-                )
+                upgrade = f"{cause.message}; upgrade git foundry on the server"
+                reason = None if self._remote else upgrade
             if reason:
                 yield Refusal(ref, reason)
-            elif new and ref.startswith(locations.RUNS) and not self._ref_rules.is_removal(new):
+            elif new and ref.startswith(locations.RUNS) and not rules.is_removal(new):
                 self._arriving[ref.removeprefix(locations.RUNS)] = new
 
-    @cached_property
-    def _ref_rules(self) -> "RefRules":
-        from foundry_git.lineage.foundry_ref_check import RefRules
-
-        return RefRules(self._repo, is_server=self._remote is None)
-
-    def _check_branch(self, update: Update) -> Iterator[Refusal]:
-        repo, (ref, old, new) = self._repo, update
-        name = ref.removeprefix(_HEADS)
+    def _check_branch(self, ref: str, claimed: Oid | None, new: Oid | None) -> Iterator[Refusal]:
+        repo, policies, name, old = self._repo, self._policies, ref.removeprefix(HEADS), claimed
         # Git takes a sender's word for the old value of a ref that it deletes.
         if (new is None and self._remote is None) or (old and not repo.find(old)):
-            old = repo.list_refs(self._branches + name).get(self._branches + name)
-        protection = self._protection(name, old)
-        if protection is None:
+            old = repo.list_refs(self._prefix + name).get(self._prefix + name)
+        if not (protecting := self._protection(name, old)):
             return
-        trusted, policy = protection
-        strict = policy.require == "all"
+        trusted = protecting[0]
+        # A branch cut from an old commit does not escape what the default branch asks of it.
+        strict = "all" in [policies.at(tip, warn=True).require for tip in protecting]
         if new is None:
             if strict:
                 yield Refusal(ref, 'under require = "all", a protected branch may not be deleted')
             return
         # What some other branch of the server holds has been checked by nobody.
         since = old or trusted
-        line = change.first_parent_line(repo, since, new) if strict else []
-        if strict and update.old and update.old not in (line[-1].parents[:1] if line else [new]):
-            yield Refusal(ref, rewrites(update.old))
+        line = commits.first_parent_line(repo, since, new) if strict else []
+        if strict and claimed and claimed not in (line[-1].parents[:1] if line else [new]):
+            yield Refusal(ref, rewrites(claimed))
             return
-        claims = (c for c in change.between(repo, since, new) if c.runs or c.cut)
+        claims = (c for c in commits.between(repo, since, new) if c.runs or c.cut)
         # The first push has no branch before it, so it is taken as the history that it shows.
         accepted = Accepted(repo, self._protected(trusted) if trusted else [[new]], since)
         joining, refused = {commit.oid for commit in line} if old else set(), 0
         for commit in {commit.oid: commit for commit in (*line, *claims)}.values():
-            from foundry_git.lineage.verdicts import judge
-
-            standings = accepted.standings(commit, as_first_parent=commit.oid in joining)
-            rules = [(one, self._policies.at(one.trusted, quietly=True)) for one in standings]
-            finding = judge(self._index, commit, rules or [(Standing(trusted), policy)])
-            finding = replace(finding, required=True)
-            if finding.refused:
-                yield Refusal(ref, finding.reason, finding)
+            standings = [*accepted.standings(commit, as_first_parent=commit.oid in joining)]
+            found = judge(
+                self._index, policies, commit, standings or [Standing(trusted)], must=True
+            )
+            if found.refused:
+                yield Refusal(ref, found.reason, found)
                 if (refused := refused + 1) == MOST_REFUSED:
                     return
 
     def _protected(self, target: Oid) -> Iterator[list[Oid]]:
-        """Yield the protected branches as they are before this push."""
-        repo, default, places = self._repo, self._default_name, [self._branches]
+        """Yield the tips of the protected branches as they are before this push."""
+        (default, tip), prefixes = self._default, [self._prefix]
         # What goes to a fork was accepted in the repository that our default branch follows.
-        if self._remote and (followed := repo.config(f"branch.{default}.remote")):
-            places.append(f"refs/remotes/{followed}/")
-        for name in self._policies.protected(default, self._default, target):
-            yield tips_under(repo, dict.fromkeys(places), name)
-
-    def _protection(self, name: str, old: Oid | None) -> tuple[Oid | None, Policy] | None:
-        """Return the commit whose policy protects the branch, and that policy; None if none."""
-        policies, default = self._policies, self._default
-        tips: list[Oid | None] = [tip for tip in (old, default) if tip] or [None]
-        listing = [
-            tip
-            for tip in tips
-            if policies.at(tip, quietly=True).protects(name, default=self._default_name)
-        ]
-        if not listing:
-            return None
-        policy = policies.at(listing[0])
-        # A branch cut from an old commit does not escape what the default branch asks of it.
-        if policies.at(listing[-1]).require == "all":
-            policy = policy._replace(require="all")
-        return listing[0], policy
+        if self._remote and (followed := self._repo.config(f"branch.{default}.remote")):
+            prefixes.append(f"refs/remotes/{followed}/")
+        for name in self._policies.protected(default, tip, target):
+            yield tips_at(self._repo, [prefix + name for prefix in dict.fromkeys(prefixes)])
 
     @cached_property
-    def _default(self) -> Oid | None:
-        name = self._default_name
-        return default_tip(self._repo, self._branches, head=name and self._branches + name)
+    def _default(self) -> tuple[str | None, Oid | None]:
+        name = guarded_default(self._repo, self._remote)
+        return name, default_tip(self._repo, self._prefix, name)
 
-    @cached_property
-    def _default_name(self) -> str | None:
-        return guarded_default(self._repo, self._remote)
-
-    @cached_property
-    def _index(self) -> "RunIndex":
-        from foundry_git.lineage.run_index import RunIndex
-
-        return RunIndex(self._repo, arriving=self._arriving)
+    def _hints(self, refusals: list[Refusal]) -> Iterator[Hint]:
+        repo, remote = self._repo, self._remote
+        refused = [refusal.finding for refusal in refusals if refusal.finding]
+        unknown = [finding for finding in refused if finding.verdict == "unknown"]
+        if unknown and remote:
+            # A commit that is on its way to a fork has its run where the commit came from.
+            query = ("--format=%(refname:lstrip=2)", "--contains", unknown[0].oid, "refs/remotes")
+            source = repo.git.text("for-each-ref", *query).partition("/")[0] or home_remote(repo)
+            yield Hint("to fetch the runs", f"git foundry fetch --remote {shlex.quote(source)}")
+            if repo.shallow_commits():
+                yield Hint("to fetch the history", "git fetch --unshallow")
+        elif unknown:
+            shares = dict.fromkeys(f"git foundry share {one.run}" for one in unknown if one.run)
+            yield Hint("send what is missing first", " && ".join(shares) or "git fetch --unshallow")
+        if remote and any(finding.verdict == "untested-merge" for finding in refused):
+            yield Hint(
+                "if git pull rebased it, undo that and merge instead", "git pull --no-rebase"
+            )
+        for ref, old, new in self._updates:
+            if of_ref := [one.finding for one in refusals if one.finding and one.ref == ref]:
+                flags = ["--base", ref.removeprefix(HEADS), "--remote", remote or "origin"]
+                if old and new and repo.find(old) and profile_changes_between(repo, old, new):
+                    flags += ["--profile", _profile_for_profiles(repo, old)]
+                yield from hints_for(
+                    of_ref, f"git foundry run --from {short(new)} {shlex.join(flags)}"
+                )
+        ours = {ref for ref, _, _ in refusals if ref.startswith("refs/foundry")}
+        if shards := {ref for ref in ours if ref.startswith(ARCHIVE_REFS)}:
+            yield Hint("change the archive only with git foundry archive and forget")
+        if ours - shards:
+            yield Hint(
+                "leave refs/foundry/ out of the push; to send a run", "git foundry share RUN"
+            )
 
 
 def guarded_default(repo: Repo, remote: str | None) -> str | None:
@@ -206,8 +254,131 @@ def _through_aliases(repo: Repo, updates: list[Update]) -> list[Update]:
     return [update._replace(ref=targets.get(update.ref) or update.ref) for update in updates]
 
 
-def rewrites(old: Oid) -> str:
-    return (
-        f'under require = "all", the branch may only grow, and {short(old)} is not among the first '
-        "parents of its new tip"
-    )
+def _profile_for_profiles(repo: Repo, commit: Oid) -> str:
+    """Name a profile that may change .foundry/."""
+    with suppress(*UNRESOLVED):
+        for name, found in read_profiles(committed_profiles(repo, commit), Place("")).items():
+            if not isinstance(found, FoundryError) and found.allow_profile_changes:
+                return name
+    return "ONE-WITH-allowProfileChanges"
+
+
+class _RefRules:
+    """What a push may do under `refs/foundry/`: add sound history, and remove what is archived.
+
+    The rules use the archive as it was before the push, so an entry must come in an earlier one.
+    """
+
+    def __init__(self, repo: Repo, *, is_server: bool) -> None:
+        self._repo, self._host, self._is_server = repo, Host(repo, None), is_server
+
+    def objection(self, ref: str, old: Oid | None, new: Oid | None) -> str | None:
+        """Say why `ref` may not go from `old` to `new`; None if it may."""
+        run_id = ref.removeprefix(locations.RUNS)
+        if self._is_server and is_name(run_id):
+            if self.is_removal(new):
+                return self._against_removal(run_id, old)
+            if self.is_removal(old) and self._host.get(run_id):
+                return f"run {run_id} is archived or forgotten, and its id stays taken"
+        try:
+            if ref.startswith(ARCHIVE_REFS):
+                return self._against_shard(ref, old, new) if new else _IS_EVIDENCE
+            if new and self.is_removal(new):  # a mirror passes its stubs on
+                return None
+            return _against_history(self._repo, ref, old, new)
+        except Integrity as cause:
+            return cause.message
+
+    def is_removal(self, new: Oid | None) -> bool:
+        return new in (None, self._host.stub)
+
+    def _against_removal(self, run_id: str, old: Oid | None) -> str | None:
+        """Say why the run's ref may not be deleted, or become a stub."""
+        # Git takes a sender's word for the old value of a ref that it deletes.
+        if self._repo.refs.read(locations.RUNS + run_id) != old:
+            return "it has moved: cannot lock ref"
+        found, journal = self._host.get(run_id), local_journal(self._repo, run_id)
+        if found and (not journal or found.row.digest == journal.tip.digest):
+            return None
+        return f"{_IS_EVIDENCE} before git foundry archive {run_id}"
+
+    def _against_shard(self, ref: str, old: Oid | None, new: Oid) -> str | None:
+        if not self._is_server:  # only that has the journals and the archive to compare it with
+            return None
+        if ref not in ALL_SHARDS:
+            return "it is not a shard of the archive"
+        objects = self._repo.objects
+        shard, parents = Shard(objects, new), objects.commit(new).parents
+        if old and parents[:1] != (old,):
+            return f"the archive may only grow; {_ONLY_ON_THE_SERVER}"
+        before = Shard(objects, old) if old else None
+        rows, folders = (before.rows, before.folders) if before else ({}, dict[str, Entry]())
+        if not rows.keys() <= shard.rows.keys():
+            return f"it drops a run; {_ONLY_ON_THE_SERVER}"
+        with_files = {one.run_id for one in shard if not one.row.is_forgotten}
+        if shard.top.keys() - {INDEX_FILE, RUNS_FOLDER} or shard.folders.keys() != with_files:
+            return "it does not hold just what its index names"
+        added = [
+            one
+            for one in shard
+            if (one.row, shard.folders.get(one.run_id))
+            != (rows.get(one.run_id), folders.get(one.run_id))
+        ]
+        if set(parents[1:] if old else parents) != {oid for one in added for oid in one.row.kept}:
+            return "its parents are not the commits that its new runs need"
+        for one in added:
+            if shard_ref(one.run_id) != ref:
+                return f"run {one.run_id} belongs in another shard"
+            if why := self._against_entry(one, before.get(one.run_id) if before else None):
+                return why
+        return None
+
+    def _against_entry(self, new: Archived, old: Archived | None) -> str | None:
+        run_id, row, journal = new.run_id, new.row, local_journal(self._repo, new.run_id)
+        if row.is_forgotten:  # one for a run that was never here comes with a move between hosts
+            if old or journal or row.kept:
+                return f"it would forget run {run_id}; {_ONLY_ON_THE_SERVER}"
+            return None
+        check_entry(self._repo, new)
+        if old and not (journal and not old.row.is_forgotten and old.row.seq < row.seq):
+            return f"it changes the entry of run {run_id}"
+        last = next(journal.lines(after=row.seq - 1), b"") if journal else None
+        if last is not None and digest_of(last) != row.digest:
+            return f"its entry for run {run_id} is not what that run's journal holds"
+        return None
+
+
+def _against_history(repo: Repo, ref: str, old: Oid | None, new: Oid | None) -> str | None:
+    """Say why a journal or a log of revisions may not go from `old` to `new`."""
+    folder, _, name = ref.rpartition("/")
+    kinds = {prefix: kind for kind, prefix in locations.REVISIONS.items()}
+    if f"{folder}/" not in (locations.RUNS, *kinds) or not is_name(name):
+        return new and "only runs, their archive, artifacts and overlays are shared"
+    if new is None:
+        return _IS_EVIDENCE
+    if kind := kinds.get(f"{folder}/"):
+        follows = _check_revisions(repo, kind, name, old, new)
+    else:
+        follows = _check_journal(repo, name, old, new)
+    return None if follows else f"{short(new)} is not a fast-forward of {short(old)}"
+
+
+def _check_journal(repo: Repo, run_id: str, old: Oid | None, new: Oid) -> bool:
+    journal = Journal(repo.objects, run_id, new)
+    # Along first parents: as a further parent, the old journal could be kept and yet replaced.
+    accepted = next((batch.seq for batch in journal.batches if batch.oid == old), 0)
+    if old and not accepted:
+        return False
+    for event, state in journal.history(FOLD):
+        if event.seq > accepted:
+            check_stored_files(repo, event, state)
+    return True
+
+
+def _check_revisions(repo: Repo, kind: RevisionKind, name: str, old: Oid | None, new: Oid) -> bool:
+    for revision in RevisionLog(repo, kind, name).history(new):
+        if revision.oid == old:
+            return True
+        if sum(map(len, content_of(repo.objects, revision))) != revision.record.size_bytes:
+            raise Integrity(f"revision {short(revision.digest)} is not of its recorded size")
+    return old is None

@@ -1,7 +1,8 @@
-"""Runs as Git holds them, found by id, by tree or by patch id. Nothing here reads the ledger."""
+"""Runs as Git holds them, in journals and in the archive. Nothing here reads the ledger."""
 
 import copy
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -9,42 +10,40 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from foundry_git.archive.host import Host
+from foundry_git.archive.host import Addition, Host
 from foundry_git.archive.shards import (
     ALL_SHARDS,
     ARCHIVE_REFS,
     REMOTES,
     Archived,
+    Row,
     Shard,
     known_shards,
     shard_ref,
 )
 from foundry_git.base.errors import Integrity, SchemaTooNew
 from foundry_git.base.ids import Oid, is_name
+from foundry_git.git.objects import FILE, Entry
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.change import patch_ids
+from foundry_git.lineage.commits import ListedCommit, patch_ids
+from foundry_git.lineage.evidence import GatePass, check_stored_files
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import CANDIDATE_TRAILER
 from foundry_git.plan.kinds.checkpoint import CheckpointRequested
 from foundry_git.plan.kinds.land import land_step
+from foundry_git.plan.kinds.test import TestFinished
 from foundry_git.plan.state import State
 from foundry_git.store import locations
 from foundry_git.store.events import EffectReserved, EffectRetried, Event, RunFinished
-from foundry_git.store.journal import Journal
+from foundry_git.store.journal import EVENTS_FILE, Journal
 
 if TYPE_CHECKING:
     from foundry_git.git.remote import Remote
 
+History = Iterable[tuple[Event, State]]
 #: A shard that cannot be read says nothing against a run that has a journal.
 _UNREADABLE = (Integrity, SchemaTooNew)
 _HINT = re.compile(r"\S*/runs/([^/ ]+) ([0-9a-f]+)" + " ([0-9a-f]{40,64})" * 3)
-
-
-class GatePass(NamedTuple):
-    """A moment at which the events say that a candidate had passed the gate for landing."""
-
-    state: State
-    before: str | None  # the step that the gate stood before; None for the run's end
 
 
 class Recorded(NamedTuple):
@@ -95,15 +94,13 @@ class RunIndex:
 
     def tips(self, run_id: str) -> Iterator[Oid]:
         """Yield the tips of a run's journals, and of the shards that hold it, without a scan."""
-        repo = self.repo
         if run_id in self._arriving:
             yield self._arriving[run_id]
         self.prefetch([run_id])
         with suppress(*_UNREADABLE):
             if (found := self._host.get(run_id)) and found.row.is_forgotten:
                 return
-        refs = (f"{REMOTES}{remote}/runs/{run_id}" for remote in self._remote_names)
-        stored = map(repo.refs.read, (locations.RUNS + run_id, *refs))
+        stored = (self.repo.refs.read(prefix + run_id) for prefix in self._journal_prefixes)
         for tip in chain([self._fetched.get(run_id)], stored):
             if tip and tip != self._host.stub:
                 yield tip
@@ -120,32 +117,33 @@ class RunIndex:
                 self._host.fetch_kept([found.row])
                 history = found.history()
             else:
-                self._make_whole(run_id)
+                self.prefetch([run_id])
+                if self._remote and self.repo.shallow_commits() and self._fetched.get(run_id):
+                    from foundry_git.sharing.remotes import fetch_journal
+
+                    # A shallow clone's first fetch may have cut a long journal.
+                    fetch_journal(self._remote, run_id, tip=self._fetched[run_id])
                 history = Journal(self.repo.objects, run_id, tip).history(FOLD)
             self._read[run_id, tip] = replay(history)._replace(is_archived=bool(found))
         return self._read[run_id, tip]
 
-    def with_tree(self, tree: Oid) -> list[CandidateHint]:
-        return self._by_tree.get(tree, [])
-
-    def with_patch(self, patch_id: str | None) -> list[CandidateHint]:
-        return self._by_patch.get(patch_id, []) if patch_id else []
+    def resembling(self, commit: ListedCommit) -> Iterator[CandidateHint]:
+        """Yield the runs whose candidate has the commit's tree, and then those with its patch."""
+        yield from self._by_tree.get(commit.tree, ())
+        if self._hints:
+            for patch_id in patch_ids(self.repo, [(commit.parents[0], commit.oid)]).values():
+                yield from self._by_patch.get(patch_id, ())
 
     @cached_property
-    def hints(self) -> list[CandidateHint]:
+    def _hints(self) -> list[CandidateHint]:
         """Every run that has a candidate. This is the only scan."""
         if self._remote:
             journals = [ref for ref in self._listed if ref.startswith(locations.RUNS)]
             self._host.fetch(self._listed, ALL_SHARDS, journals)
             self.__dict__.pop("_known_shards", None)
         trailer = f"%(trailers:key={CANDIDATE_TRAILER},valueonly,unfold,separator=%x20)"
-        tracking = (f"{REMOTES}{remote}/runs/" for remote in self._remote_names)
-        rows = self.repo.git.text(
-            "for-each-ref",
-            f"--format=%(refname) %(objectname) {trailer}",
-            locations.RUNS,
-            *tracking,
-        ).split("\n")
+        fields = f"--format=%(refname) %(objectname) {trailer}"
+        rows = self.repo.git.text("for-each-ref", fields, *self._journal_prefixes).split("\n")
         for run_id, tip in self._arriving.items():
             text = self.repo.objects.commit(tip).message.partition(f"\n{CANDIDATE_TRAILER}: ")[2]
             rows.append(f"{locations.RUNS}{run_id} {tip} {text.strip()}")
@@ -161,17 +159,17 @@ class RunIndex:
     @cached_property
     def _by_tree(self) -> dict[Oid, list[CandidateHint]]:
         index = defaultdict(list)
-        for hint in self.hints:
+        for hint in self._hints:
             index[hint.tree].append(hint)
         return index
 
     @cached_property
     def _by_patch(self) -> dict[str | None, list[CandidateHint]]:
         # One hint that names a missing object would end the diff for all the others.
-        asked = "".join(f"{hint.base}\n{hint.candidate}\n" for hint in self.hints).encode()
+        asked = "".join(f"{hint.base}\n{hint.candidate}\n" for hint in self._hints).encode()
         check = "--batch-check=%(objecttype) %(objectname)"
         here = set(self.repo.git.text("cat-file", check, stdin=asked).split("\n"))
-        hints = [x for x in self.hints if {f"commit {x.base}", f"commit {x.candidate}"} <= here]
+        hints = [x for x in self._hints if {f"commit {x.base}", f"commit {x.candidate}"} <= here]
         ids = patch_ids(self.repo, {(hint.base, hint.candidate) for hint in hints})
         index = defaultdict(list)
         for hint in hints:
@@ -179,8 +177,8 @@ class RunIndex:
         return index
 
     @cached_property
-    def _remote_names(self) -> list[str]:
-        return self.repo.remote_names()
+    def _journal_prefixes(self) -> list[str]:
+        return [locations.RUNS, *(f"{REMOTES}{name}/runs/" for name in self.repo.remote_names())]
 
     @cached_property
     def _listed(self) -> Mapping[str, Oid]:
@@ -196,17 +194,8 @@ class RunIndex:
         shards = (shard for ref, shard in self._known_shards.items() if ref.endswith(name))
         return filter(None, (shard.get(run_id) for shard in shards))
 
-    def _make_whole(self, run_id: str) -> None:
-        """Fetch the rest of a long journal that a shallow clone's first fetch has cut."""
-        if self._remote and self.repo.shallow_commits():
-            from foundry_git.sharing.remotes import fetch_journal
 
-            self.prefetch([run_id])
-            if tip := self._fetched[run_id]:
-                fetch_journal(self._remote, run_id, tip=tip)
-
-
-def replay(history: Iterable[tuple[Event, State]]) -> Recorded:
+def replay(history: History) -> Recorded:
     """Fold a run's events, noting each time that its candidate had passed the gate."""
     gate_passes: dict[object, GatePass] = {}
     for event, state in history:
@@ -229,3 +218,50 @@ def replay(history: Iterable[tuple[Event, State]]) -> Recorded:
         if (key := (head.base, head.candidate, approvals)) not in gate_passes:
             gate_passes[key] = GatePass(State(plan=plan, head=copy.deepcopy(head)), before)
     return Recorded(State(plan=state.plan, head=state.head), list(gate_passes.values()))
+
+
+def entry_for(history: History) -> tuple[State, Addition]:
+    """Replay a run, and return its last state and its entry for the archive."""
+    files: dict[str, Entry] = {}
+    with_tree: dict[Oid | None, Oid] = {}
+    compressor, events = zlib.compressobj(1), bytearray()
+
+    def noting() -> Iterator[tuple[Event, State]]:
+        for event, state in history:
+            if isinstance(event.fact, TestFinished):
+                files[f"{event.seq}.test-result"] = Entry(FILE, event.fact.test_result)
+            events.extend(compressor.compress(event.line + b"\n"))
+            with_tree[state.head.tree] = state.head.candidate
+            yield event, state
+
+    state, gate_passes, _ = replay(noting())
+    head, kept = state.head, list[Oid]()
+    files |= {str(name): Entry(FILE, oid) for name, oid in head.files.items()}
+    for passed, _ in gate_passes:
+        kept += [passed.plan_base, passed.head.base, passed.head.candidate]
+        # A carried approval is worked out again from the tree that the person saw.
+        for request in (s.approval.request for s in passed.head.steps.values() if s.approval):
+            kept.append(request.base)
+            if request.tree != passed.head.tree:
+                kept.append(with_tree[request.tree])
+    change = None
+    if gate_passes and head.tree and head.candidate != head.base:
+        change = head.base, head.candidate, head.tree
+        kept += change[:2]
+    row = Row(
+        head.origin, head.start.fork_of, head.seq, head.digest, change, tuple(dict.fromkeys(kept))
+    )
+    return state, Addition(head.id, row, files, bytes(events) + compressor.flush())
+
+
+def check_entry(repo: Repo, found: Archived) -> None:
+    """Raise unless the entry is just what archiving its events gives, with every file intact."""
+    state, entry = entry_for(found.history())
+    files = found.files()
+    del files[EVENTS_FILE]
+    if not state.head.outcome or state.head.reserved:
+        raise found.damaged("is of a run that has not finished")
+    if (entry.row, entry.files) != (found.row, files):
+        raise found.damaged("does not hold just what its events name")
+    for event, state in found.history():
+        check_stored_files(repo, event, state)

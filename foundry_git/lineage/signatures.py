@@ -1,4 +1,4 @@
-"""SSH signatures over a request's digest, made and checked by `ssh-keygen -Y`."""
+"""Signed approvals: making an SSH signature, finding who made one, and how many a run needs."""
 
 import base64
 import binascii
@@ -7,21 +7,34 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from foundry_git.base import limits
-from foundry_git.base.errors import ConfigInvalid, Hint, Usage
+from foundry_git.base.errors import (
+    ConfigInvalid,
+    GateFailed,
+    Hint,
+    LineageBroken,
+    ProfileChanged,
+    Usage,
+)
 from foundry_git.base.ids import Digest, Oid
-from foundry_git.base.text import decode
+from foundry_git.base.text import count, decode, some_of
 from foundry_git.git.command import check_not_killed, said
 from foundry_git.git.repo import Repo
-from foundry_git.plan.head import Approval
-from foundry_git.plan.kinds.checkpoint import Checkpoint
-from foundry_git.plan.plan import SIGNERS_PATH
+from foundry_git.lineage.protected_branches import Standing
+from foundry_git.plan.head import Approval, fork_command
+from foundry_git.plan.kinds.checkpoint import Checkpoint, change_checkpoints, reviews_before_landing
+from foundry_git.plan.plan import SIGNERS_PATH, Plan
+from foundry_git.plan.state import State
+from foundry_git.profile.policy import same_profile
+from foundry_git.profile.resolve import committed_profile, steps_of
 
 #: Our own namespace, so that no signed commit or file can pass for an approval.
 NAMESPACE = "git-foundry-approval"
@@ -39,10 +52,28 @@ _LIMITS = {
     b"not yet valid": "its `valid-after` had not come",
     b"no valid principals": "its certificate has expired, or is not for a listed name",
 }
+#: Gives the standings that may judge a checkpoint's approval. One that takes it is enough.
+Standings = Callable[[Checkpoint], Iterable[Standing]]
 
 
 class ProgramMissing(Usage):
     """A fault of this machine, and so never a verdict on a signature."""
+
+
+class SignatureRefused(GateFailed):
+    def __init__(
+        self, run_id: str, step: Checkpoint, signers: list[str], limit: str | None
+    ) -> None:
+        who = f"{step.approvals} different people" if signers else "anyone"
+        who += f" from among {some_of(step.signers)}" if step.signers else ""
+        only = f", only by {', '.join(signers)}" if signers else ""
+        only += f"; a listed key does not count, since {limit}" if limit else ""
+        super().__init__(
+            f"the approval at {step.name!r} is not signed by {who} in the trusted branch's "
+            f"{SIGNERS_PATH}{only}",
+            Hint("have a listed signer approve it with --sign", f"git foundry review {run_id}"),
+        )
+        self.step = step
 
 
 class Signer(NamedTuple):
@@ -84,19 +115,6 @@ def sign(repo: Repo, request: Digest) -> str:
         return Path(folder, "request.sig").read_text()
 
 
-def read_signers(repo: Repo, commit: Oid | None) -> str | None:
-    data = repo.read_file(commit, SIGNERS_PATH, limits.CONFIG_BYTES) if commit else None
-    return None if data is None else decode(data, SIGNERS_PATH, ConfigInvalid)
-
-
-def people_in(listed: str) -> list[frozenset[str]] | None:
-    """List each person's names and keys. None if an authority or a wildcard leaves that open."""
-    lines_with = _lines_with(listed)
-    if "cert-authority" in listed.lower() or any(map(_WILDCARD.search, lines_with)):
-        return None
-    return [_linked(lines_with, {mark}) for mark in [*lines_with] if mark in lines_with]
-
-
 def identify(
     repo: Repo,
     signature: str,
@@ -105,33 +123,14 @@ def identify(
     *,
     among: Sequence[str] = (),
     at: datetime | None = None,
-) -> Signer | None:
-    """Find who, of the signers at commit `trusted`, signed exactly this request.
+) -> tuple[Signer | None, str | None]:
+    """Return who, of the signers at commit `trusted`, signed exactly this request.
 
-    With `among`, only those principals are tried. The key must be valid `at` that time, or now.
+    If nobody did, the second value may say why a listed key does not count. With `among`, only
+    those principals are tried. The key must be valid `at` that time, or now.
     """
-    found = _check(repo, signature, request, trusted, among, at)
-    return found if isinstance(found, Signer) else None
-
-
-def limit_on_key(
-    repo: Repo, signature: str, request: Digest, trusted: Oid | None, *, at: datetime | None = None
-) -> str | None:
-    """Say why a key that is listed may not make this signature, if that is the case."""
-    found = _check(repo, signature, request, trusted, (), at)
-    return None if isinstance(found, Signer) else found
-
-
-def _check(
-    repo: Repo,
-    signature: str,
-    request: Digest,
-    trusted: Oid | None,
-    among: Sequence[str],
-    at: datetime | None,
-) -> Signer | str | None:
-    if (listed := read_signers(repo, trusted)) is None:
-        return None
+    if (listed := _read_signers(repo, trusted)) is None:
+        return None, None
     with tempfile.TemporaryDirectory() as folder:
         signers, signed = Path(folder, "signers"), Path(folder, "signature")
         signers.write_bytes(listed.encode() + b"\n")
@@ -154,11 +153,149 @@ def _check(
                 continue
             revoked = _revocation_file(repo)
             if revoked and keygen(*verify, "-r", revoked).returncode:
-                return f"{revoked} (gpg.ssh.revocationFile) revokes it, or is not a list of keys"
+                return (
+                    None,
+                    f"{revoked} (gpg.ssh.revocationFile) revokes it, or is not a list of keys",
+                )
             key = os.fsdecode(done.stdout).strip().rpartition(" ")[2]  # its fingerprint
             marks = {key, *map(str.casefold, (name, *names))}
-            return Signer(name, key, _linked(_lines_with(listed), marks))
-    return next((why for words, why in _LIMITS.items() if words in done.stderr), None)
+            return Signer(name, key, _linked(_lines_with(listed), marks)), None
+    return None, next((why for words, why in _LIMITS.items() if words in done.stderr), None)
+
+
+def counted(
+    repo: Repo,
+    step: Checkpoint,
+    request: Digest,
+    signatures: Iterable[str],
+    trusted: Oid | None,
+    at: datetime | None = None,
+) -> dict[str, Signer]:
+    """Map each signature that counts to its signer at commit `trusted`. A person counts once."""
+    found: dict[str, Signer] = {}
+    for signature in signatures:
+        who, _ = identify(repo, signature, request, trusted, among=step.signers, at=at)
+        if who is None or (who.may_be_anyone and step.approvals > 1):
+            continue
+        if not any(map(who.is_same_person, found.values())):
+            found[signature] = who
+    return found
+
+
+def signers_of(
+    repo: Repo,
+    step: Checkpoint,
+    approval: Approval,
+    trusted: Oid | None,
+    at: datetime | None = None,
+) -> list[str]:
+    """Work out who signed from the signatures. The names in a journal are never believed."""
+    people = counted(repo, step, approval.request.digest, _signatures_in(approval), trusted, at)
+    return [who.name for who in people.values()]
+
+
+def check_signatures(
+    repo: Repo, state: State, before: str | None, standings: Standings
+) -> dict[str, list[str]]:
+    """Return the signers of each earlier `signed` checkpoint, or raise if one has too few."""
+    steps = (step for step in state.plan.steps_of(Checkpoint, before=before) if step.signed)
+    return {step.name: _signers(repo, state, step, standings(step)) for step in steps}
+
+
+def _signers(
+    repo: Repo, state: State, step: Checkpoint, standings: Iterable[Standing]
+) -> list[str]:
+    signers, limit = list[str](), None
+    if approval := state.head.steps[step.name].approval:
+        for standing in standings:
+            at, trusted = standing.time_for(repo, approval.time), standing.trusted
+            signers = signers_of(repo, step, approval, trusted, at)
+            if len(signers) >= step.approvals:
+                return signers
+            for one in _signatures_in(approval):
+                limit = limit or identify(repo, one, approval.request.digest, trusted, at=at)[1]
+    raise SignatureRefused(state.head.id, step, signers, limit)
+
+
+def _signatures_in(approval: Approval) -> list[str]:
+    return [one.signature for one in approval.signatures] or [*filter(None, [approval.signature])]
+
+
+def check_still_enough(repo: Repo, state: State, before: str, trusted: Oid | None) -> None:
+    """Refuse to ship on fewer signatures than the profile at commit `trusted` asks for.
+
+    Whoever seals a run may choose any older commit of the branch, or pin an overlay to one.
+    """
+    plan, name = state.plan, state.plan.profile
+    if not (name and trusted) or _read_signers(repo, trusted) is None:
+        return
+    if same_profile(repo, name, plan.baseline_ref or state.plan_base, trusted):
+        return
+    why = f"lists signers, and no longer has a sound profile {name!r}"
+    if there := _as_written(repo, plan, trusted):
+        outside = [step.name for step in there.steps if step.acts_outside]
+        end = before if before in outside else next(reversed(outside), None)
+        wanted = there.steps_of(Checkpoint, before=end)
+        if not (unmet := _first_unmet(wanted, plan.steps_of(Checkpoint, before=before))):
+            return
+        why = f"now has a profile {name!r} that needs more or other signatures at {unmet!r}"
+    raise ProfileChanged(
+        f"step {before!r} of run {state.head.id} was not run: the trusted branch {why}",
+        Hint("to start again under today's profile", fork_command(state.head)),
+    )
+
+
+def check_signers_kept(repo: Repo, plan: Plan, before: str | None, trusted: Oid) -> None:
+    """Raise if a profile that arrives with its run asks for fewer signatures."""
+    if repo.read_file(trusted, SIGNERS_PATH, limits.CONFIG_BYTES) is None:
+        return
+    own = [step for step in change_checkpoints(plan, before=before) if step.signed]
+    there = _as_written(repo, plan, trusted)
+    if there is None or (not own and any(s.signed for s in change_checkpoints(there, before=None))):
+        why = None if own else "has no signed checkpoint, though the branch lists signers"
+    else:
+        unmet = _first_unmet(reviews_before_landing(there), own)
+        why = unmet and f"takes fewer or other signers than the branch's own does at {unmet!r}"
+    if why:
+        message = f"its profile {plan.profile!r} arrives with it and {why}"
+        raise LineageBroken(f"{message}; that profile must be pushed first")
+
+
+def _as_written(repo: Repo, plan: Plan, commit: Oid) -> Plan | None:
+    """Return the plan with every step that its profile has at `commit`, whatever its `when`."""
+    profile = committed_profile(repo, plan.profile or "", commit)
+    return None if profile is None else replace(plan, steps=tuple(steps_of(profile)))
+
+
+def _first_unmet(wanted: Iterable[Checkpoint], own: Sequence[Checkpoint]) -> str | None:
+    """Name the first signed checkpoint that asks for more than each of `own` does."""
+    unmet = (s for s in wanted if s.signed and not any(one.asks_no_less_than(s) for one in own))
+    return next((step.name for step in unmet), None)
+
+
+def shortfalls(repo: Repo, plan: Plan, commit: Oid) -> Iterator[str]:
+    """Yield each reason why the signers at `commit` could not pass the plan's checkpoints."""
+    steps = [step for step in plan.steps_of(Checkpoint) if step.approvals > 1 or step.signers]
+    listed = (_read_signers(repo, commit) or "") if steps else ""
+    lines_with = _lines_with(listed)
+    if "cert-authority" in listed.lower() or any(map(_WILDCARD.search, lines_with)):
+        return  # any number of people may sign
+    people = [_linked(lines_with, {mark}) for mark in [*lines_with] if mark in lines_with]
+    for step in steps:
+        wanted = {name.casefold() for name in step.signers}
+        unlisted = [name for name in step.signers if not any(name.casefold() in p for p in people)]
+        if unlisted:
+            yield f"checkpoint {step.name!r}: {SIGNERS_PATH} has no key for {some_of(unlisted)}"
+        if (able := sum(bool(not wanted or wanted & one) for one in people)) < step.approvals:
+            yield (
+                f"checkpoint {step.name!r} needs {count(step.approvals, 'signer')}, "
+                f"and {SIGNERS_PATH} has {able} who may sign it"
+            )
+
+
+def _read_signers(repo: Repo, commit: Oid | None) -> str | None:
+    data = repo.read_file(commit, SIGNERS_PATH, limits.CONFIG_BYTES) if commit else None
+    return None if data is None else decode(data, SIGNERS_PATH, ConfigInvalid)
 
 
 def _revocation_file(repo: Repo) -> str | None:
@@ -216,41 +353,3 @@ def _run(command: list[str], stdin: bytes | None, **env: str) -> subprocess.Comp
         message = f"{command[0]} cannot start: {said(done.stderr)}"
         raise ProgramMissing(message, "run as a user who is in /etc/passwd")
     return done
-
-
-def counted(
-    repo: Repo,
-    step: Checkpoint,
-    request: Digest,
-    signatures: Iterable[str],
-    trusted: Oid | None,
-    at: datetime | None = None,
-) -> dict[str, Signer]:
-    """Map each signature that counts to its signer, as listed at commit `trusted`.
-
-    A person's second signature does not count.
-    """
-    found: dict[str, Signer] = {}
-    for signature in signatures:
-        who = identify(repo, signature, request, trusted, among=step.signers, at=at)
-        if who is None or (who.may_be_anyone and step.approvals > 1):
-            continue
-        if not any(map(who.is_same_person, found.values())):
-            found[signature] = who
-    return found
-
-
-def signers_of(
-    repo: Repo,
-    step: Checkpoint,
-    approval: Approval,
-    trusted: Oid | None,
-    at: datetime | None = None,
-) -> list[str]:
-    """Work out who signed from the signatures. The names in a journal are never believed."""
-    people = counted(repo, step, approval.request.digest, signatures_in(approval), trusted, at)
-    return [who.name for who in people.values()]
-
-
-def signatures_in(approval: Approval) -> list[str]:
-    return [one.signature for one in approval.signatures] or [*filter(None, [approval.signature])]

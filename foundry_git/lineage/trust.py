@@ -8,10 +8,10 @@ from foundry_git.base.errors import Hint, UntrustedPlan
 from foundry_git.base.ids import Oid, abbreviates, short
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import USUAL_BRANCHES, default_branch_name
-from foundry_git.lineage.change import names_run
-from foundry_git.lineage.plan_snapshot import why_not_recomputed
+from foundry_git.lineage.commits import names_run
+from foundry_git.lineage.evidence import why_not_recomputed
+from foundry_git.lineage.protected_branches import Policies
 from foundry_git.lineage.protected_paths import profile_changes_between
-from foundry_git.lineage.trusted_policy import Policies
 from foundry_git.plan.candidate import rebase_refusal
 from foundry_git.plan.kinds.land import land_step, target_branch
 from foundry_git.plan.schedule import resume_command
@@ -55,14 +55,12 @@ class Trust:
         for step in steps:
             overlaid = isinstance(step, CommandStep) and step.overlaid
             if overlaid and not self.is_own(state) and not self._overlay_is_committed(state):
+                accept = f"{resume_command(state)} --trust-plan {head.plan_digest}"
                 raise UntrustedPlan(
                     f"step {step.name!r} of run {head.id} comes from an overlay that is not "
                     "committed at its base; it was not run",
                     Hint("read it", f"git foundry plan {head.id}"),
-                    Hint(
-                        "if you accept it",
-                        f"{resume_command(state)} --trust-plan {head.plan_digest}",
-                    ),
+                    Hint("if you accept it", accept),
                 )
 
     def is_own(self, state: State) -> bool:
@@ -98,41 +96,38 @@ class Trust:
 
     @cached_property
     def _branches(self) -> list[Branch]:
-        names = self._named
-        if not names and self._remote:
-            default = self._remote.default_branch()
-            names = (default,) if default else USUAL_BRANCHES
-        return [Branch(self._repo, self._remote, name) for name in names]
+        """The branches that the user named, or else the remote's default one."""
+        repo, remote = self._repo, self._remote
+        if self._named or remote is None:
+            return [Branch(repo, remote, name) for name in self._named]
+        # Not this clone's guess: a CI job's only branch may be anybody's.
+        usual = (name for name in USUAL_BRANCHES if remote.fetch_branch(name))
+        return [Branch(repo, remote, remote.default_branch() or next(usual, "main"))]
 
     def _trusted_branches(self) -> Iterator[tuple[Branch, Oid | None]]:
-        """Yield each with its tip. Unless some were named, the default branch may list more."""
-        first = None
+        """Yield each with its tip. Unless the user named some, the default branch may name more."""
         for branch in self._branches:
             yield branch, (tip := branch.tip())
-            first = first or (tip and (branch.name, tip))
-        if first and not self._named:
-            _, *listed = Policies(self._repo, self._repo.warn).protected(*first, None)
-            for branch in (Branch(self._repo, self._remote, name) for name in listed):
-                yield branch, branch.tip()
+        # The key's default names nothing: on a forge, anyone may create the unused usual branch.
+        if not self._named and (policy := Policies(self._repo).at(tip)).names_branches:
+            listed = (branch._replace(name=name) for name in policy.branches if name != branch.name)
+            yield from ((one, one.tip()) for one in listed)
 
     def _check_base(self, state: State, base: Oid) -> None:
-        if not any(branch.holds(base, tip) for branch, tip in self._trusted_branches()):
-            head, plan, resume = state.head, state.plan, resume_command(state)
-            trusted = " or ".join(map(str, self._branches))
-            hints = [Hint("if that commit is yours, push it there, then", resume)]
-            if land_step(plan) and not rebase_refusal(state):
-                rebase = f"git foundry rebase {head.id} && {resume}"
-                hints.insert(0, Hint("if the branch was rewritten", rebase))
-            likely = plan.start_branch if base == state.plan_base else target_branch(plan)
-            if all(branch.name != likely for branch in self._branches):
-                named = shlex.quote(likely or "BRANCH")
-                hints += [
-                    Hint("or, if you trust a branch that has it", f"{resume} --trust {named}")
-                ]
-            raise UntrustedPlan(
-                f"run {head.id} sits on {short(base)}, which is not on {trusted}; nothing was run",
-                *hints,
-            )
+        if any(branch.holds(base, tip) for branch, tip in self._trusted_branches()):
+            return
+        head, plan, resume = state.head, state.plan, resume_command(state)
+        hints = [Hint("if that commit is yours, push it there, then", resume)]
+        if land_step(plan) and not rebase_refusal(state):
+            rebase = f"git foundry rebase {head.id} && {resume}"
+            hints.insert(0, Hint("if the branch was rewritten", rebase))
+        likely = plan.start_branch if base == state.plan_base else target_branch(plan)
+        if all(branch.name != likely for branch in self._branches):
+            trusting = f"{resume} --trust {shlex.quote(likely or 'BRANCH')}"
+            hints.append(Hint("or, if you trust a branch that has it", trusting))
+        trusted = " or ".join(map(str, self._branches))
+        message = f"run {head.id} sits on {short(base)}, which is not on {trusted}"
+        raise UntrustedPlan(f"{message}; nothing was run", *hints)
 
     def _check_plan(self, state: State) -> None:
         if baseline := state.plan.baseline_ref:  # a shallow clone needs the history back to it

@@ -22,7 +22,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.git.command import GIT_FLOOR, git_version, no_git
 from foundry_git.git.refs import FOUNDRY_REFS
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.hook_install import installed
+from foundry_git.lineage.hooks import installed
 from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.plan.head import Head
 from foundry_git.plan.key_checks import Place

@@ -16,8 +16,8 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.git.objects import Missing, Unreadable
 from foundry_git.git.refs import FOUNDRY_REFS
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.archive_entries import check_entry
-from foundry_git.lineage.plan_snapshot import read_snapshot
+from foundry_git.lineage.evidence import read_snapshot
+from foundry_git.lineage.run_index import check_entry
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.test import Test, TestFinished, TestResult

@@ -16,7 +16,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.git.bulk import delete_refs, write_commits
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.archive_entries import History
+from foundry_git.lineage.run_index import History
 from foundry_git.plan.fold import FOLD
 from foundry_git.repair.rebuild import rebuild_lock
 from foundry_git.review.notify import LOG_NAME

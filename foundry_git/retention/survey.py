@@ -8,7 +8,7 @@ from foundry_git.base.errors import FoundryError, Hint, Integrity, NotFound, Sch
 from foundry_git.base.ids import Oid
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import Remote, usable_remotes
-from foundry_git.lineage.archive_entries import entry_for
+from foundry_git.lineage.run_index import entry_for
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.stack import forks_in_its_place

@@ -1,5 +1,6 @@
 """A run's results as an in-toto Statement with SLSA provenance v1."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -22,10 +23,9 @@ from foundry_git.base.ids import Digest, Oid, check_name, short
 from foundry_git.git.addresses import public_address
 from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.repo import Repo
+from foundry_git.lineage.evidence import GatePass, check_gate_pass
 from foundry_git.lineage.protected_branches import ProtectedBranches
-from foundry_git.lineage.run_index import GatePass, Recorded, RunIndex
-from foundry_git.lineage.trusted_policy import Warn
-from foundry_git.lineage.verdicts import check_gate_pass
+from foundry_git.lineage.run_index import Recorded, RunIndex
 from foundry_git.plan.candidate import revisions_for
 from foundry_git.plan.head import Head
 from foundry_git.plan.isolation import isolated_steps
@@ -40,6 +40,7 @@ from foundry_git.store.reconcile import flush_journal
 from foundry_git.store.revisions import content_of, read_revision
 
 Json = dict[str, Any]
+Warn = Callable[[str], None]
 
 BUILD_TYPE = "urn:git-foundry:run:v1"
 BUILDER = "urn:git-foundry:controller"
@@ -55,7 +56,7 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
     run = _find(RunIndex(repo, remote=remote), check_name("run id", run_id))
     gate_pass = _last_gate_pass(run)
     plan, head = run.state.plan, run.state.head
-    standings = partial(ProtectedBranches(repo, remote, warn).in_retrospect, gate_pass.state)
+    standings = partial(ProtectedBranches(repo, remote).in_retrospect, gate_pass.state)
     signers = check_gate_pass(repo, gate_pass, standings)
     links = revisions_for(head, head.tree)
     for done in head.steps.values():

@@ -172,7 +172,7 @@ def event_json(event: Event) -> bytes:
 
 
 def plan_json(runs: Runs, state: State) -> dict[str, Any]:
-    from foundry_git.lineage.plan_snapshot import read_story
+    from foundry_git.lineage.evidence import read_story
 
     plan = state.plan
     # The stored plan leaves defaults out; here every step has the keys of every kind.

@@ -20,8 +20,8 @@ from foundry_git.git.merge import replay
 from foundry_git.git.objects import EXECUTABLE, Entry
 from foundry_git.git.repo import Repo
 from foundry_git.landing.candidate_commit import wording_of
-from foundry_git.lineage.change import story_message
-from foundry_git.lineage.plan_snapshot import read_story
+from foundry_git.lineage.commits import story_message
+from foundry_git.lineage.evidence import read_story
 from foundry_git.plan.isolation import isolated_steps, isolation_text
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command, waiting_checkpoint

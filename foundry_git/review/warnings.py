@@ -14,10 +14,9 @@ from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.landing.own_change import forecast
 from foundry_git.lineage.carried_approvals import why_not_carried
-from foundry_git.lineage.evidence import check_evidence, unmatched_paths
+from foundry_git.lineage.evidence import check_evidence, unmatched_paths, why_not_recomputed
 from foundry_git.lineage.gate import check_approvals
-from foundry_git.lineage.plan_snapshot import why_not_recomputed
-from foundry_git.lineage.required_signers import shortfalls
+from foundry_git.lineage.signatures import shortfalls
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan.candidate import for_other_trees, rebase_refusal
 from foundry_git.plan.kinds.checkpoint import Checkpoint, waiting_checkpoint

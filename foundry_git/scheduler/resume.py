@@ -27,7 +27,7 @@ from foundry_git.landing.order import unended_before
 from foundry_git.landing.pull_request import find_merge
 from foundry_git.landing.rebase import target_of
 from foundry_git.landing.stack import has_parent_moved
-from foundry_git.lineage.plan_snapshot import read_snapshot
+from foundry_git.lineage.evidence import read_snapshot
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan.head import Head, fork_command
 from foundry_git.plan.kinds.land import (

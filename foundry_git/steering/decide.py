@@ -94,15 +94,16 @@ def _answer(opened: Opened, state: State, asked: Request, signature: str | None)
             Hint(command=approve_command(state)),
         )
     trusted = Trust(opened.runs, opened.remote).signers_commit(state)
-    who = signatures.identify(repo, signature, asked.digest, trusted, among=step.signers)
+    who, _ = signatures.identify(repo, signature, asked.digest, trusted, among=step.signers)
     if who is None:
-        if limit := signatures.limit_on_key(repo, signature, asked.digest, trusted):
+        listed_as, limit = signatures.identify(repo, signature, asked.digest, trusted)
+        if limit:
             raise GateFailed(
                 f"your key is in {SIGNERS_PATH}, but {limit}; nothing was approved",
                 "have that changed, or get a new key or certificate",
                 Hint("to sign with another key", signatures.KEY_COMMAND),
             )
-        raise _not_taken(step, signatures.identify(repo, signature, asked.digest, trusted))
+        raise _not_taken(step, listed_as)
     if step.approvals == 1:
         return [approval]
     if who.may_be_anyone:

@@ -14,7 +14,7 @@ from foundry_git.landing.returning_work import (
     steps_to_tell,
 )
 from foundry_git.landing.stack import find_parent
-from foundry_git.lineage.plan_snapshot import read_story
+from foundry_git.lineage.evidence import read_story
 from foundry_git.plan import events as ev
 from foundry_git.plan.candidate import ConflictMarked, MessageSet, check_takes_a_change
 from foundry_git.plan.fold import FOLD

@@ -20,7 +20,7 @@ from foundry_git.landing.pull_request import check_not_merged
 from foundry_git.landing.rebase import warn_of_other_trees
 from foundry_git.landing.returning_work import builds_in, builds_to_repeat, likely_builds
 from foundry_git.landing.squash import squashed_message
-from foundry_git.lineage.commit_message import Original, Wording, with_co_authors
+from foundry_git.lineage.commits import Original, Wording, with_co_authors
 from foundry_git.lineage.protected_paths import refuse_protected
 from foundry_git.plan.candidate import (
     CandidateReworded,

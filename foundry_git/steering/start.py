@@ -18,10 +18,9 @@ from foundry_git.landing.rebase import conflict_facts
 from foundry_git.landing.returning_work import likely_builds
 from foundry_git.landing.squash import squashed, squashed_message
 from foundry_git.landing.stack import stacked_on
-from foundry_git.lineage.change import holds_change
-from foundry_git.lineage.commit_message import Wording
+from foundry_git.lineage.commits import Wording, holds_change
 from foundry_git.lineage.protected_paths import refuse_protected
-from foundry_git.lineage.required_signers import shortfalls
+from foundry_git.lineage.signatures import shortfalls
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan.candidate import (
     BaseReplaced,

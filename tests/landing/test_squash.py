@@ -6,7 +6,7 @@ import pytest
 
 from foundry_git.git.command import Git
 from foundry_git.landing.squash import squashed_message
-from foundry_git.lineage.commit_message import Original, commits_in, with_trailers
+from foundry_git.lineage.commits import Original, commits_in, with_trailers
 
 SIGNED = "Signed-off-by: Ada <ada@example.com>"
 PICKED = f"(cherry picked from commit {'a' * 40})"

@@ -4,8 +4,8 @@ import subprocess
 from datetime import UTC, datetime
 
 from foundry_git.git.repo import Repo
-from foundry_git.lineage import hook_install
-from foundry_git.lineage.verify import Verifier
+from foundry_git.lineage import hooks
+from foundry_git.lineage.verify import verify
 from foundry_git.plan.fold import FOLD
 from foundry_git.store.journal import Journal, write_batch
 from tests.helpers import TIMEOUT_S, Project, make_event, step
@@ -31,8 +31,8 @@ class World(Project):
         return self.git("rev-parse", revision)
 
     def guard(self):
-        hook_install.install(Repo(self.path), "pre-push")
-        hook_install.install(Repo(self.server.path, is_git_dir=True), "pre-receive")
+        hooks.install(Repo(self.path), "pre-push")
+        hooks.install(Repo(self.server.path, is_git_dir=True), "pre-receive")
         return self
 
     def execute(self, *command, **options):
@@ -84,7 +84,7 @@ class World(Project):
         return self.git("log", "-1", "--format=%B", revision)
 
     def verdicts(self, revisions, require=None):
-        return Verifier(Repo(self.path), None, print).verify(revisions, require).findings
+        return verify(Repo(self.path), revisions, require, None).commits
 
     def verdict(self, revisions):
         return self.verdicts(revisions)[0]

@@ -6,10 +6,10 @@ import pytest
 
 from foundry_git import FoundryError, Store
 from foundry_git.git.repo import Repo
-from foundry_git.lineage import acceptance
-from foundry_git.lineage.evidence import SignatureRefused
+from foundry_git.lineage import protected_branches
 from foundry_git.lineage.gate import check_approvals
 from foundry_git.lineage.push_check import Push, Update
+from foundry_git.lineage.signatures import SignatureRefused
 from foundry_git.plan.fold import FOLD
 from foundry_git.store.journal import Journal
 from tests.helpers import step
@@ -32,7 +32,7 @@ def next_week(monkeypatch):
         def now(cls, tz=None):
             return datetime.now(tz) + timedelta(days=7)
 
-    return lambda: monkeypatch.setattr(acceptance, "datetime", Later)
+    return lambda: monkeypatch.setattr(protected_branches, "datetime", Later)
 
 
 def limited(world, option):
@@ -195,19 +195,17 @@ def test_an_expired_key_lands_nothing_though_it_approved_in_time(signed, next_we
     assert signed.verdict("origin/main..main").verdict == "broken"
     for repo, remote in ((signed, "origin"), (signed.server, None)):
         update = Update("refs/heads/main", tip, landed)
-        (refusal,) = Push(
-            Repo(repo.path, is_git_dir=not remote), [update], remote, print
-        ).refusals()
+        (refusal,) = Push(Repo(repo.path, is_git_dir=not remote), [update], remote).refusals()
         assert UNSIGNED in refusal.reason
 
 
 def test_an_event_cannot_be_dated_back_past_the_commits_parent(signed, monkeypatch):
     repo, long_ago = Repo(signed.path), datetime(2001, 1, 1, tzinfo=UTC)
-    assert acceptance.Standing(None).time_for(repo, long_ago) >= NOW
+    assert protected_branches.Standing(None).time_for(repo, long_ago) >= NOW
     for year, counts in ((2010, 2010), (2000, 2001), (2099, 2001)):
         monkeypatch.setenv("GIT_COMMITTER_DATE", f"{year}-06-01T00:00:00Z")
         parent = signed.craft("base", "base")
-        assert acceptance.Standing(parent, parent).time_for(repo, long_ago).year == counts
+        assert protected_branches.Standing(parent, parent).time_for(repo, long_ago).year == counts
 
 
 @pytest.mark.slow

@@ -91,7 +91,7 @@ def test_keys_and_names_that_the_file_ties_together_are_one_person(team, lines, 
     for key in "ab":
         team.project.git("config", "foundry.signingKey", team.keys / key)
         repo = Repo(team.project.path)
-        people.append(signatures.identify(repo, signatures.sign(repo, request), request, listed))
+        people.append(signatures.identify(repo, signatures.sign(repo, request), request, listed)[0])
     assert people[0].is_same_person(people[1]) is is_one
 
 

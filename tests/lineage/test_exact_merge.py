@@ -5,7 +5,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foundry_git.lineage.exact_merge import _Finder
+from foundry_git.lineage.carried_approvals import _Finder
 
 LINE = st.sampled_from([b"a", b"b"])
 

@@ -10,7 +10,7 @@ import yaml
 
 from foundry_git.base import failpoints
 from foundry_git.git.repo import Repo
-from foundry_git.lineage import hook_install
+from foundry_git.lineage import hooks
 from tests.lineage.support import RUNS, World
 from tests.outside_programs import needs
 
@@ -45,7 +45,7 @@ def assert_guarded(world):
 
 def assert_both_hooks_run(world, home, *, sees_input=True):
     """Foundry's hook refuses a bad second ref; the other sees both refs and can block."""
-    assert hook_install.installed(Repo(world.path))["pre-push"]
+    assert hooks.installed(Repo(world.path))["pre-push"]
     assert_guarded(world)
     (home / "block").touch()
     assert world.push("main", "main:wip").returncode
@@ -78,16 +78,16 @@ def test_installing_repeats_and_uninstalling_puts_back_what_was_there(each_git, 
     if earlier == "off":
         hook.chmod(0o644)
     before = listing(world.path)
-    hook_install.install(repo, "pre-push")
+    hooks.install(repo, "pre-push")
     once = listing(world.path)
-    hook_install.install(repo, "pre-push")
+    hooks.install(repo, "pre-push")
     assert listing(world.path) == once
-    assert hook_install.installed(repo) == {"pre-push": True, "pre-receive": False}
+    assert hooks.installed(repo) == {"pre-push": True, "pre-receive": False}
     must(world.push("main:refs/tags/v1"))
     assert Path(os.environ["HOME"], "seen").exists() == (earlier in ("file", "link"))
-    assert len(hook_install.uninstall(repo)) == 1 and hook_install.uninstall(repo) == []
+    assert len(hooks.uninstall(repo)) == 1 and hooks.uninstall(repo) == []
     assert listing(world.path) == before
-    assert hook_install.installed(repo) == {"pre-push": False, "pre-receive": False}
+    assert hooks.installed(repo) == {"pre-push": False, "pre-receive": False}
 
 
 @pytest.mark.slow
@@ -110,17 +110,17 @@ def test_a_kill_during_installation_leaves_the_earlier_hook_in_force(world):
     env = {failpoints.VARIABLE: "hooks.kept:1:kill"}
     world.server.foundry("hooks", "install", "--server", env=env, status=-signal.SIGKILL)
     assert hook.read_text() == RECORDER
-    assert hook_install.install(repo, "pre-receive").warnings == []
-    hook_install.uninstall(repo)
+    assert hooks.install(repo, "pre-receive").warnings == []
+    hooks.uninstall(repo)
     assert (hook.read_text(), stat.S_IMODE(hook.stat().st_mode)) == (RECORDER, 0o750)
 
 
 def test_no_hook_is_lost_when_another_tool_writes_over_the_shim(world):
     hook, repo = world.server.path / "hooks/pre-receive", Repo(world.server.path)
     script(hook)
-    hook_install.install(repo, "pre-receive")
+    hooks.install(repo, "pre-receive")
     script(hook, "#!/bin/sh\n")
-    _, kept, (warning,) = hook_install.install(repo, "pre-receive")
+    _, kept, (warning,) = hooks.install(repo, "pre-receive")
     assert kept.read_text() == "#!/bin/sh\n"
     assert Path(warning.rpartition(" is at ")[2]).read_text() == RECORDER
 
@@ -166,7 +166,7 @@ def test_a_foundry_that_cannot_start_stops_the_push_and_says_what_to_do(
 ):
     script(isolated / "python", "#!/bin/sh\necho No module named foundry_git >&2; exit 1\n")
     monkeypatch.setattr("sys.executable", str(isolated / "python"))
-    hook_install.install(Repo(world.path if hook == "pre-push" else world.server.path), hook)
+    hooks.install(Repo(world.path if hook == "pre-push" else world.server.path), hook)
     done = world.push("main", RUNS)
     assert done.returncode and "git foundry hooks install" in done.stderr and advice in done.stderr
 

@@ -302,7 +302,7 @@ def test_the_hook_loads_only_what_the_push_needs(world, revision, unwanted):
         input=f"HEAD {new} refs/heads/main {world.oid('base')}\n",
     )
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and "foundry_git.lineage.change" in loaded
+    assert done.returncode == 0 and "foundry_git.lineage.commits" in loaded
     assert loaded.isdisjoint([*unwanted, "apsw", "rich", "tomlkit", "foundry_git.engine"])
 
 

@@ -24,7 +24,7 @@ def sign(world, request, key):
 
 
 def signer(world, signature):
-    found = signatures.identify(Repo(world.path), signature, REQUEST, world.oid("HEAD"))
+    found, _ = signatures.identify(Repo(world.path), signature, REQUEST, world.oid("HEAD"))
     return found and found.name
 
 

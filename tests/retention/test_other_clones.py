@@ -10,7 +10,7 @@ from foundry_git.archive.shards import Row, shard_ref
 from foundry_git.git.bulk import Move
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.archive_entries import entry_for
+from foundry_git.lineage.run_index import entry_for
 from foundry_git.plan.fold import FOLD
 from foundry_git.store.journal import local_journal
 from tests.engine.support import refusal

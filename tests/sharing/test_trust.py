@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from foundry_git.base import errors
-from foundry_git.lineage.plan_snapshot import read_snapshot
+from foundry_git.lineage.evidence import read_snapshot
 from foundry_git.plan import events as ev
 from foundry_git.plan.candidate import RunRebased
 from foundry_git.plan.kinds.work import WorkFinished

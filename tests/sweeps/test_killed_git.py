@@ -8,7 +8,7 @@ import pytest
 from foundry_git.base.errors import StoreIo
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.change import patch_ids
+from foundry_git.lineage.commits import patch_ids
 from tests.helpers import FULL
 from tests.sweeps.story import COMMANDS, RUN
 

@@ -7,7 +7,7 @@ import pytest
 
 from foundry_git.base.errors import CheckoutDirty, Integrity
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.plan_snapshot import read_story
+from foundry_git.lineage.evidence import read_story
 from foundry_git.store.revisions import RevisionLog, content_of
 from foundry_git.workspace.pool import slots_in
 from tests.engine.support import LAND, REVIEW, check, work

@@ -7,7 +7,7 @@ import click
 
 from foundry_git.base.errors import Hint, Usage
 from foundry_git.cli.invocation import Invocation, command, command_group, warn
-from foundry_git.lineage import hooks
+from foundry_git.lineage import hooks, push_check
 
 hooks_command = command_group(
     "hooks", "Verify commits at every push.", example="git foundry hooks install"
@@ -18,7 +18,10 @@ hooks_command = command_group(
 @click.option("--server", is_flag=True, help="Install pre-receive, for pushes to this repository.")
 def _install(call: Invocation, server: bool) -> None:
     """Install the pre-push hook. An existing hook is kept, and still runs."""
-    hook, path, kept = hooks.install(call.repo, server=server, warn=warn)
+    hook = hooks.PRE_RECEIVE if server else hooks.PRE_PUSH
+    path, kept, warnings = hooks.install(call.repo, hook)
+    for warning in (*warnings, *hooks.cautions(call.repo, hook)):
+        warn(warning)
     data = {"hook": hook, "path": str(path), "kept": kept and str(kept)}
     earlier = f"\nthe earlier hook runs next, from {kept}" if kept else ""
     call.result(data, f"installed {path}{earlier}")
@@ -47,11 +50,11 @@ def _run(call: Invocation, hook: str, remote: str, url: str | None, from_pre_com
         )
     try:
         if from_pre_commit:
-            hooks.check_push_for_pre_commit(call.repo, remote, warn)
+            push_check.check_push_for_pre_commit(call.repo, remote)
         else:
             hook_input = os.fsdecode(sys.stdin.buffer.read())
-            hooks.check_push(call.repo, hook_input, remote if hook == "pre-push" else None, warn)
-    except hooks.PushRefused as refused:
+            push_check.check_push(call.repo, hook_input, remote if hook == "pre-push" else None)
+    except push_check.PushRefused as refused:
         call.fields = {"commits": refused.commits}
         raise
     call.result({"commits": []}, "")

@@ -8,10 +8,9 @@ from foundry_git.base.errors import LineageBroken
 from foundry_git.base.ids import short
 from foundry_git.base.text import one_line
 from foundry_git.cli import options
-from foundry_git.cli.invocation import Invocation, command, say, warn
-from foundry_git.lineage.findings import Finding
+from foundry_git.cli.invocation import Invocation, command, say
 from foundry_git.lineage.gate import ask_gate, tests_without_a_pass
-from foundry_git.lineage.verify import verify
+from foundry_git.lineage.verify import Finding, verify
 from foundry_git.plan.isolation import isolation_text
 from foundry_git.plan.params import assignments
 
@@ -32,7 +31,7 @@ def verify_command(
     A commit that a protected branch has accepted is judged as that branch stood then. In A..B,
     any other is judged by the policy and the signers at A.
     """
-    found = verify(call.repo, revisions, require, remote, warn)
+    found = verify(call.repo, revisions, require, remote)
     text = "\n".join(map(_finding_text, found.commits)) or f"there are no commits in {revisions}"
     call.fields = {"commits": found.commits}
     if found.problem is None:

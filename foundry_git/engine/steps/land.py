@@ -30,8 +30,7 @@ from foundry_git.landing.commit_signing import (
 from foundry_git.landing.order import record_order
 from foundry_git.landing.pull_request import find_merge
 from foundry_git.landing.rebase import recheck_plan, warn_of_other_trees
-from foundry_git.lineage.change import claims_in, with_claim
-from foundry_git.lineage.commit_message import person, with_trailers
+from foundry_git.lineage.commits import claims_in, person, with_claim, with_trailers
 from foundry_git.lineage.gate import check_landing
 from foundry_git.plan.candidate import CandidateReworded
 from foundry_git.plan.fold import step_request_digest
