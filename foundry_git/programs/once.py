@@ -30,6 +30,7 @@ from foundry_git.plan.once import EFFECT, PLAN, clean_key, run_id_of
 from foundry_git.plan.state import State
 from foundry_git.programs.plumbing import PROGRAM_INPUTS, create, stopping_on_error
 from foundry_git.runs.runs import Runs, refuse_inside_step
+from foundry_git.sharing import team
 from foundry_git.sharing.open_run import Opened, open_run, when_free
 from foundry_git.sharing.session import Session
 from foundry_git.steering.sealing import StartRequest, find_run
@@ -79,7 +80,7 @@ def once(
 ) -> Outcome:
     """Do `work` unless the key is done. On return that is recorded, on the remote too."""
     key = clean_key(key)
-    _check_place(runs.repo, work, remote, local)
+    remote = _choose_place(runs, key, work, remote, local)
     claim = partial(_claim, runs, key, work, remote)
     try:
         session = when_free(runs, run_id_of(key), claim, wait_s=wait_s, reporter=reporter)
@@ -100,7 +101,11 @@ def once(
     return Outcome(session.state, done.result, ran=True)
 
 
-def _check_place(repo: Repo, work: OnceWork, remote: str | None, local: bool) -> None:
+def _choose_place(
+    runs: Runs, key: str, work: OnceWork, remote: str | None, local: bool
+) -> str | None:
+    """Return the remote that keeps the key; None if this clone does."""
+    repo = runs.repo
     try:  # such a step may have a repository of its own, which is thrown away with its keys
         refuse_inside_step(repo, "keep a key of once")
     except InsideStep as error:
@@ -109,13 +114,17 @@ def _check_place(repo: Repo, work: OnceWork, remote: str | None, local: bool) ->
     through, here = work.spelling["remote"], work.spelling["local"]
     if remote is not None and local:
         raise Usage(f"give {through.format('R')} or {here}, not both", "leave one out")
-    if remote is None and not local and (names := repo.remote_names()):
-        name = "origin" if "origin" in names else names[0]
-        raise Usage(
-            "this repository has a remote, so say where the key is kept; nothing was run",
-            f"for once across all clones, add {through.format(shlex.quote(name))}",
-            f"for once in this clone, add {here}",
-        )
+    if remote is None and not local and team.team_remote(repo) is None:
+        only_here = f"for once in this clone, add {here}"
+        team.check_has_team_remote(repo, f"the {work.noun}", only_here)
+        if names := repo.remote_names():
+            name = "origin" if "origin" in names else names[0]
+            raise Usage(
+                "this repository has a remote, so say where the key is kept; nothing was run",
+                f"for once across all clones, add {through.format(shlex.quote(name))}",
+                only_here,
+            )
+    return team.remote_for_new(runs, run_id_of(key), remote, local=local)
 
 
 def _claim(runs: Runs, key: str, work: OnceWork, remote: str | None) -> Session | Outcome:

@@ -11,6 +11,8 @@ from foundry_git.base.ids import Digest, Oid
 ACCEPTED = "accepted"
 #: Set once no remote is to be asked for the run's id: it was made up, is --local, or was free.
 OWN_ID = "own-id"
+#: The remote that a run was sealed for, in case its first push does not get through.
+TO_SHARE = "to-share"
 #: The folder that `checkout` last made for the run.
 CHECKOUT = "checkout"
 #: A pinned commit, on the candidate of that time, of what a failed work step had written.

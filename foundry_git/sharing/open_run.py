@@ -14,6 +14,7 @@ from foundry_git.sharing import sync
 from foundry_git.sharing.remote_ids import skip_look
 from foundry_git.sharing.remotes import deciding_remote, default_remote
 from foundry_git.sharing.session import Session
+from foundry_git.sharing.team import check_is_local, check_one_place, team_remote
 from foundry_git.store.events import Fact, LeaseAcquired, LeaseReleased, LeaseRenewed
 from foundry_git.store.leases import overtaken
 from foundry_git.store.reconcile import flush_journal
@@ -77,14 +78,14 @@ def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
 
 
 def keep_local(runs: Runs, run_id: str, remote_name: str | None) -> None:
-    """Do what --local asks of a run that exists: its effects start whatever a remote has."""
+    """Do what --local asks of a run that is to be changed. A shared one is refused.
+
+    Its effects then start whatever a remote has.
+    """
     check_one_place(remote_name, local=True)
-    skip_look(runs, runs.locate(run_id).state())
-
-
-def check_one_place(remote_name: str | None, *, local: bool) -> None:
-    if local and remote_name is not None:
-        raise Usage("a run is either shared or local, so give --remote or --local", "leave one out")
+    state = runs.locate(run_id).state()
+    check_is_local(state.head)
+    skip_look(runs, state)
 
 
 def with_token(runs: Runs, run_id: str, token: int) -> Session:
@@ -100,6 +101,8 @@ def with_token(runs: Runs, run_id: str, token: int) -> Session:
 
 
 def _fetch_unknown(runs: Runs, run_id: str, remote_name: str | None) -> None:
+    if remote_name is None:
+        remote_name = team_remote(runs.repo)
     try:
         remote = default_remote(runs.repo, remote_name)
         if sync.sync(runs, remote, run_id):

@@ -12,6 +12,7 @@ from foundry_git.plan.state import State
 from foundry_git.runs.local_data import OWN_ID
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.remotes import default_remote
+from foundry_git.sharing.team import check_has_team_remote
 from foundry_git.store import locations
 from foundry_git.store.journal import local_journal
 
@@ -26,6 +27,9 @@ def check_id_is_free(runs: Runs, head: Head) -> None:
     """Raise if the remote of `git push` or of `git fetch` has the id. A run looks only once."""
     if head.remote or runs.ledger.flag(head.id, OWN_ID):
         return
+    if head.steps:
+        anyway = Hint("to do it all the same", f"git foundry resume {head.id} --local")
+        check_has_team_remote(runs.repo, f"an effect of run {head.id}", anyway)
     for remote in _usual_remotes(runs):
         try:
             if _has_id(runs, remote, head):

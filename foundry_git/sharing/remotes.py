@@ -18,6 +18,7 @@ from foundry_git.git.remote import Remote, remote_at, usable_remotes
 from foundry_git.git.repo import Repo, usual_remote
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
+from foundry_git.sharing.team import team_remote
 from foundry_git.store import locations
 from foundry_git.store.journal import Journal, stub_oid
 
@@ -43,8 +44,8 @@ class RunCopy(NamedTuple):
 
 
 def default_remote(repo: Repo, name: str | None, *, pushing: bool = False) -> Remote:
-    """Return the named remote, or else the one that `git fetch` or `git push` would take."""
-    if name is None:
+    """Return the named remote, the team's, or the one that `git fetch` or `git push` takes."""
+    if name is None and (name := team_remote(repo)) is None:
         name = usual_remote(repo, pushing=pushing)
         if name not in repo.remote_names() and (found := remote_at(repo, name)):
             return found

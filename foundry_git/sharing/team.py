@@ -7,21 +7,96 @@ processes at most, and loads no TOML reader.
 import os
 import re
 import shlex
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
 
-from foundry_git.base.errors import ConfigInvalid, FoundryError, Hint, LimitExceeded, Usage
+from foundry_git.base.errors import (
+    ConfigInvalid,
+    FoundryError,
+    Hint,
+    LimitExceeded,
+    RemoteUnavailable,
+    Usage,
+)
 from foundry_git.git.repo import Repo, default_branch_name, home_remote
+from foundry_git.plan.head import Head
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.plan import PROFILES_PATH
+from foundry_git.runs.local_data import TO_SHARE
+
+if TYPE_CHECKING:
+    from foundry_git.runs.runs import Runs
 
 _KEY_LINE = re.compile(rb"""(?m)^(?:\xef\xbb\xbf)?[ \t]*["']?shared["']?[ \t]*=.*""")
 _TABLE_HEADER = re.compile(rb"(?m)^[ \t]*\[")
+
+
+T = TypeVar("T")
 
 
 def chosen_remote(repo: Repo, remote: str | None, *, local: bool) -> str | None:
     """Return the remote that a caller means: the one it names, or the team's. None for `local`."""
     check_one_place(remote, local=local)
     return remote if local or remote is not None else team_remote(repo)
+
+
+def remote_for_new(
+    runs: "Runs", run_id: str | None, remote: str | None, *, local: bool
+) -> str | None:
+    """Choose the remote for a run or a key that may exist already. One that does keeps its home."""
+    if local and run_id is not None and (known := runs.find(run_id)):
+        check_is_local(known.head)
+    name = chosen_remote(runs.repo, remote, local=local)
+    return None if remote is None and name and has_other_home(runs, run_id, name) else name
+
+
+def has_other_home(runs: "Runs", run_id: str | None, remote: str) -> bool:
+    """Tell whether a run with this id is here, and belongs anywhere but on `remote`."""
+    from foundry_git.git.remote import Remote
+
+    if run_id is None:
+        return False
+    if (known := runs.find(run_id)) is None:
+        return runs.locate(run_id).has_left
+    if known.head.remote:
+        return not Remote(runs.repo, remote).is_at(known.head.remote)
+    return known.head.started or runs.ledger.flag(run_id, TO_SHARE) != remote
+
+
+def asking_team(
+    repo: Repo, read: Callable[[str | None], T], remote: str | None, *, local: bool
+) -> T:
+    """Call `read` with the chosen remote. If the team's cannot be reached, do so with none."""
+    name = chosen_remote(repo, remote, local=local)
+    try:
+        return read(name)
+    except RemoteUnavailable:
+        if name == remote:
+            raise
+    repo.warn(f"{name} cannot be reached, so this is what this clone last saw")
+    return read(None)
+
+
+def check_is_local(head: Head) -> None:
+    if head.remote:
+        raise Usage(
+            f"run {head.id} is shared through {head.remote}, so --local can only read it; "
+            "nothing was done",
+            "leave out --local",
+        )
+
+
+def check_has_team_remote(repo: Repo, what: str, *hints: Hint | str) -> None:
+    """Refuse outside work in a clone that cannot see whether the team has done it, as in a fork."""
+    if (address := shared_address(repo)) is not None and team_remote(repo) is None:
+        where = address or f"a repository that {PROFILES_PATH} does not name properly"
+        raise Usage(
+            f"this project's runs are shared at {where}, and this clone has no such remote, "
+            f"so {what} could repeat what the team has done; nothing was run",
+            *hints,
+            Hint("to work with the team", f"git remote add team {shlex.quote(address or 'URL')}"),
+        )
 
 
 def check_one_place(remote: str | None, *, local: bool) -> None:

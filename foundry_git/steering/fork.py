@@ -1,9 +1,22 @@
-"""`fork`: carrying a run's work into a new run, under the profile as it is now."""
+"""`fork`: carrying a run's work into a new run, under today's profile, and repeating no effect."""
 
-from foundry_git.base.errors import Hint, LeaseHeld, NotFound, Usage
+from collections.abc import Iterator
+
+from foundry_git.archive.host import Host
+from foundry_git.archive.shards import known_shards
+from foundry_git.base.errors import (
+    Hint,
+    Integrity,
+    LeaseHeld,
+    NotFound,
+    RunRemoved,
+    SchemaTooNew,
+    Usage,
+)
 from foundry_git.base.ids import Oid, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import did_you_mean, some_of, storable
+from foundry_git.git.remote import Remote
 from foundry_git.landing.candidate_commit import reworded, wording_of
 from foundry_git.landing.own_change import own_change
 from foundry_git.landing.rebase import conflict_facts
@@ -18,17 +31,19 @@ from foundry_git.lineage.evidence import read_story
 from foundry_git.plan import events as ev
 from foundry_git.plan.candidate import ConflictMarked, MessageSet, check_takes_a_change
 from foundry_git.plan.fold import FOLD
-from foundry_git.plan.kinds.land import target_branch
+from foundry_git.plan.head import fork_command
+from foundry_git.plan.kinds.land import outside_steps_but_landing, target_branch
 from foundry_git.plan.kinds.work import Work, WorkLeftOut, WorkSkipped
 from foundry_git.plan.params import assignments
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.stack import RunStacked, is_on_its_target, stage_of
-from foundry_git.plan.state import State
+from foundry_git.plan.state import ArchivedState, State
 from foundry_git.runs.local_data import UNFINISHED
 from foundry_git.runs.runs import Runs, refuse_inside_step
+from foundry_git.sharing import team
 from foundry_git.sharing.branches import Branch, default_branch
 from foundry_git.sharing.open_run import open_run
-from foundry_git.steering.fork_effects import check_no_repeat, inherited_doubt
+from foundry_git.sharing.remotes import deciding_remote, fetch_journal
 from foundry_git.steering.intervene import cancel
 from foundry_git.steering.sealing import PARAMS, Draft, NewRun, StartRequest
 from foundry_git.steering.start import (
@@ -39,8 +54,9 @@ from foundry_git.steering.start import (
     warn_of_uncommitted,
 )
 from foundry_git.store import leases
-from foundry_git.store.events import Fact
+from foundry_git.store.events import Fact, RunCopied
 from foundry_git.store.journal import pin
+from foundry_git.store.witness import Witness
 
 _PATHS_KEPT = 200
 
@@ -60,7 +76,9 @@ class _Fork(ProfileStarter):
         self._opened = open_run(runs, request.parent, request.remote)
         self._parent = parent = self._opened.state
         _check_can_fork(parent, request.step)
-        self.remote = self._opened.remote or self.remote
+        if request.local and request.replace:
+            team.check_is_local(parent.head)
+        self.remote = None if request.local else self._opened.remote or self.remote
         self.params = self.params._replace(inherited=parent.plan.values)
         if self.profile is None:
             self.profile = parent.plan.profile
@@ -80,8 +98,10 @@ class _Fork(ProfileStarter):
         facts = _inheritance(runs, parent, request.step, run_id, point._replace(draft=draft))
         _warn_of_old_values(parent, draft.plan, facts, self.reporter)
         if not request.repeat_effects:
-            check_no_repeat(runs, parent, draft.plan, self.remote, replacing=request.replace)
-            facts += inherited_doubt(runs, parent)
+            self._check_no_repeat(draft.plan)
+            head = parent.head
+            if head.outcome != "succeeded" and Witness(repo, runs.ledger, head.id).is_copy(head):
+                facts.append(RunCopied())  # so that the fork too asks before its effects
         return NewRun(run_id, draft, facts, is_trusted(self._opened))
 
     def seal(self, new: NewRun) -> State:
@@ -101,12 +121,31 @@ class _Fork(ProfileStarter):
         runs, remote, request, run_id = self.runs, self.remote, self.request, state.head.id
         if is_new and remote and not request.repeat_effects and not state.head.started:
             try:  # another clone may have forked it at the same time, unseen until now
-                check_no_repeat(
-                    runs, self._parent, draft.plan, remote, replacing=request.replace, but=run_id
-                )
+                self._check_no_repeat(draft.plan, but=run_id)
             except Usage:
                 cancel(runs, run_id, remote=remote.name)
                 raise
+
+    def _check_no_repeat(self, plan: Plan, *, but: str | None = None) -> None:
+        """Raise if a run of the family, other than `but`, has done such a step or still can.
+
+        Steps are matched by kind and not by name, since the profile may have renamed them.
+        """
+        # A landing is left out: the branch takes a change only once.
+        kinds = {type(step) for step in outside_steps_but_landing(plan)}
+        remote = self.remote or self._opened.remote
+        for state in _family(self.runs, self._parent, remote, but) if kinds else ():
+            head, is_parent = state.head, state is self._parent
+            alike = [s.name for s in outside_steps_but_landing(state.plan) if type(s) in kinds]
+            for name in alike:
+                if head.has_succeeded(name) or name in head.reserved:
+                    how = "is done" if head.has_succeeded(name) else "may have happened"
+                    raise _could_repeat(f"step {name!r} of run {head.id}, which {how}")
+            is_over = isinstance(state, ArchivedState) or (is_parent and self.request.replace)
+            if alike and head.can_go_on and not is_over:
+                end = fork_command(head) if is_parent else f"git foundry cancel {head.id}"
+                what = f"step {alike[0]!r} of run {head.id}, which can still reach it"
+                raise _could_repeat(what, Hint("to end that run first", end))
 
     def _cancel_parent(self) -> None:
         head = self._parent.head
@@ -157,20 +196,17 @@ def _inheritance(
     plan = draft.plan
     again = {s.name for s in parent.plan.steps[len(parent.plan.before(step)) :]}
     then = _before_work(runs, parent, again)
-    head = then.head
+    head, message = then.head, parent.head.work.message
     rejection = parent.head.work.rejection if parent.head.can_go_on and step is None else None
     facts: list[Fact] = [ev.RunForked(parent.head.id, parent.head.start.is_own, rejection)]
     facts += stacking
-    facts += [MessageSet(parent.head.work.message)] if parent.head.work.message else []
+    facts += [MessageSet(message)] if message else []
     merge, tree = None, repo.objects.commit(tip).tree
     has_landed = head.landed and branch.holds(head.candidate, tip)
     if head.candidate != head.base and not has_landed:
         check_takes_a_change(plan, is_own_work=plan.profile == parent.plan.profile)
         merge = own_change(runs, then).replay(repo, tip)
-        wording = wording_of(repo, then)
-        wording = (
-            reworded(wording, parent.head.work.message) if parent.head.work.message else wording
-        )
+        wording = reworded(wording_of(repo, then), message) if message else wording_of(repo, then)
         facts.append(
             first_candidate(repo, run_id, tip, draft, merge.tree, merge.labels[1], wording)
         )
@@ -231,3 +267,59 @@ def _before_work(runs: Runs, parent: State, steps: set[str]) -> State:
     if parent.head.start.fork_of and any(parent.head.steps[name].made_for for name in work):
         return _before_work(runs, open_run(runs, parent.head.start.fork_of, None).state, steps)
     return parent
+
+
+def _family(runs: Runs, parent: State, remote: Remote | None, but: str | None) -> Iterator[State]:
+    """Yield the parent and its ancestors, then their other forks, here and on their remotes."""
+    seen, state = {parent.head.id, but}, parent
+    remotes = {remote.name: remote} if remote else {}
+    yield parent
+    while (name := state.head.start.fork_of) and name not in seen:
+        seen.add(name)
+        yield (state := _relative(runs, name, None))
+        is_known = any(one.is_at(state.head.remote) for one in remotes.values())
+        if state.head.remote and not is_known and not isinstance(state, ArchivedState):
+            other = deciding_remote(runs.repo, state.head, None)
+            remotes[other.name] = other
+    forks = {head.id: head.start.fork_of for head in runs.heads() if head.start.fork_of}
+    fetch_from = {}
+    for one in remotes.values():
+        for name, of in _forks_on(runs, one):
+            forks[name], fetch_from[name] = of, one.name
+    shards = known_shards(runs.repo).values()
+    forks |= {name: row.parent for shard in shards for _, name, row in shard if row.parent}
+    while children := [name for name, of in forks.items() if of in seen and name not in seen]:
+        seen.update(children)
+        yield from (_relative(runs, name, fetch_from.get(name)) for name in children)
+
+
+def _forks_on(runs: Runs, remote: Remote) -> Iterator[tuple[str, str]]:
+    """Yield each fork there that this clone lacks, with its parent. This reads its archive too."""
+    host, here = Host(runs.repo, remote), set(runs.ledger.ids())
+    tips = host.fetch_journals()
+    host.read()  # second, since a run goes into the archive before its journal is removed
+    for name in tips.keys() - here:
+        try:
+            journal = fetch_journal(remote, name, tip=tips[name])
+            for line in journal.lines() if journal else ():
+                event = FOLD.parse(line, f"an event of {name}")
+                if isinstance(event.fact, ev.RunForked):
+                    yield name, event.fact.parent
+                if event.token:  # a run gets its parent as it is sealed
+                    break
+        except (Integrity, SchemaTooNew) as fault:  # one bad run must not stop every fork
+            runs.repo.warn(f"cannot tell whether run {name} is a fork too: {fault.message}")
+
+
+def _relative(runs: Runs, run_id: str, remote_name: str | None) -> State:
+    try:
+        return open_run(runs, run_id, remote_name).state
+    except RunRemoved as gone:
+        if gone.is_forgotten:
+            raise _could_repeat(f"an effect of run {run_id}, which was forgotten") from None
+        return runs.locate(run_id).state()
+
+
+def _could_repeat(what: str, *hints: Hint) -> Usage:
+    again = "if doing it again is what you want, add --repeat-effects"
+    return Usage(f"the fork could repeat {what}; nothing was started", *hints, again)

@@ -23,16 +23,17 @@ from foundry_git.base.ids import Digest, digest_of, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import one_line, some_of, title_of, typed_text
 from foundry_git.git.remote import Remote, named_remote
+from foundry_git.plan.kinds.effect import Effect
+from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.kinds.publish import PredecessorSet, Publish
 from foundry_git.plan.once import is_once
 from foundry_git.plan.params import assignments
 from foundry_git.plan.plan import Plan
 from foundry_git.plan.state import ArchivedState, State
-from foundry_git.runs.local_data import trusted_base
+from foundry_git.runs.local_data import TO_SHARE, trusted_base
 from foundry_git.runs.runs import Runs
 from foundry_git.secrets.secrets import refuse_typed_secrets
-from foundry_git.sharing import sync
-from foundry_git.sharing.open_run import check_one_place
+from foundry_git.sharing import sync, team
 from foundry_git.sharing.remote_ids import skip_look
 from foundry_git.sharing.remotes import deciding_remote
 from foundry_git.sharing.revisions import revisions_on
@@ -117,7 +118,7 @@ class RunStarter(ABC):
     inputs: tuple[str, ...]
 
     def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
-        check_one_place(request.remote, local=request.local)
+        team.check_one_place(request.remote, local=request.local)
         self.runs, self.repo, self.request, self.reporter = runs, runs.repo, request, reporter
         self.remote = named_remote(runs.repo, request.remote)
         #: The values of those inputs that are no part of the plan.
@@ -126,7 +127,12 @@ class RunStarter(ABC):
     def start(self) -> State:
         """Return the run, new or not. If the request names a remote, the run is there too."""
         runs, request = self.runs, self.request
+        if request.remote is None and self.remote:  # only a remote that is named moves a run
+            is_elsewhere = team.has_other_home(runs, request.run_id, self.remote.name)
+            self.remote = None if is_elsewhere else self.remote
         if known := find_run(runs, request.run_id, self.remote, self.inputs):
+            if request.local:
+                team.check_is_local(known.head)
             state, draft = known, self.redraft(known)
         else:
             new = self.prepare()
@@ -134,10 +140,15 @@ class RunStarter(ABC):
             state, draft = self.seal(new), new.draft
         wanted = _plan_inputs(draft.plan) | self.given
         state = _join(runs, state, {name: wanted.get(name) for name in self.inputs}, self.remote)
-        if request.local or request.run_id is None:
+        # No remote has an id that was just made up. But a fork of a team's project needs --local.
+        if request.local or (request.run_id is None and not self._may_need_local(state)):
             skip_look(runs, state)
         self.after_joining(state, draft, is_new=known is None)
         return state
+
+    def _may_need_local(self, state: State) -> bool:
+        has_effects = not state.head.remote and state.plan.steps_of(Effect)
+        return bool(has_effects and team.shared_address(self.repo) is not None)
 
     def _refuse_secrets(self, draft: Draft) -> None:
         plan, request = draft.plan, self.request
@@ -187,7 +198,7 @@ def seal_new(runs: Runs, new: NewRun, remote: Remote | None) -> State:
         files={"plan.json": codec.encode(draft.plan), **draft.files},
         overlay_revision=draft.overlay_revision,
         facts=[*predecessors, *more],
-        flags=trust if trusted else {},
+        flags=(trust if trusted else {}) | ({TO_SHARE: remote.name} if remote else {}),
     )
     return runs.seal(sealing) or runs.get(run_id)
 
@@ -225,7 +236,7 @@ def _join(runs: Runs, state: State, wanted: dict[str, object], remote: Remote | 
     if differing := [name for name, value in inputs(state).items() if wanted[name] != value]:
         resume = f"git foundry resume {run_id}"
         hints = [Hint("choose another id")]
-        if differing == ["base"]:  # the branch has moved, and a second run would repeat its effects
+        if differing in (["base"], ["branch"]):  # a second run would repeat its effects
             hints = [Hint("to carry it on", resume), Hint("for a second run, choose another id")]
         elif not state.plan.is_external:
             hints.append(Hint("or carry on", resume))
@@ -254,6 +265,7 @@ def _plan_inputs(plan: Plan) -> dict[str, object]:
         "overlay": plan.overlay_digest,
         PARAMS: plan.values,
         "base": plan.sealed_base,
+        "branch": target_branch(plan),
         "plan": (plan.profile, codec.encode(plan.custom)),
     }
 

@@ -1,17 +1,18 @@
 """Starting a run of a committed profile: at a commit, on another run, or with one's own commits."""
 
 import os
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from foundry_git.base import files, limits
-from foundry_git.base.errors import Hint, NotFound, Usage
+from foundry_git.base.errors import ConfigInvalid, Hint, NotFound, Usage
 from foundry_git.base.ids import Oid, digest_of, is_name, short
 from foundry_git.base.reporter import Reporter
-from foundry_git.base.text import typed_text
+from foundry_git.base.text import count, typed_text
 from foundry_git.git.merge import replay
-from foundry_git.git.remote import Remote
+from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.repo import Repo, as_branch, warn_if_ambiguous
 from foundry_git.landing.candidate_commit import own_commits, reworded, write_candidate
 from foundry_git.landing.rebase import conflict_facts
@@ -39,8 +40,9 @@ from foundry_git.plan.state import State
 from foundry_git.profile.params import Given
 from foundry_git.profile.resolve import OverlayFile, resolve
 from foundry_git.runs.local_data import trusted_base
-from foundry_git.runs.runs import Runs
+from foundry_git.runs.runs import Runs, facts_in
 from foundry_git.secrets.secrets import refuse_secrets
+from foundry_git.sharing import team
 from foundry_git.sharing.branches import Branch, default_branch
 from foundry_git.sharing.open_run import Opened, open_run
 from foundry_git.sharing.revisions import revisions_on
@@ -80,6 +82,8 @@ class StartPoint(NamedTuple):
 class ProfileStarter(RunStarter):
     """A starter whose plan comes from a committed profile."""
 
+    inputs: tuple[str, ...] = ("profile", "overlay", PARAMS, "source", "parent", "--after")
+
     def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
         super().__init__(runs, request, reporter)
         self.story = _typed(request.story, "the story", limits.STORY_BYTES)
@@ -89,12 +93,14 @@ class ProfileStarter(RunStarter):
             raise Usage("--after takes the base and the target from that run", "leave out --base")
         self.base = request.base and as_branch(self.repo, request.base)
         #: The run that the new one builds on.
-        self.below = (
-            None if request.after is None else _open_below(runs, request.after, self.remote)
-        )
+        self.below = None if request.after is None else _open_below(runs, request, self.remote)
         if self.below:
             self.remote = self.below.remote
+        elif self.remote is None and request.parent is None:  # a fork takes its parent's home
+            name = team.chosen_remote(self.repo, None, local=request.local)
+            self.remote = named_remote(self.repo, name)
         self.profile, self.params = request.profile, Given.of(request.params)
+        self._warned = set[str]()
 
     def redraft(self, known: State) -> Draft:
         draft = self.draft_at(known.plan.sealed_base, known.plan.start_branch)
@@ -114,7 +120,9 @@ class ProfileStarter(RunStarter):
             params=self.params,
         )
         for warning in (*warnings, *shortfalls(repo, plan, commit)):
-            self.reporter.warning(warning)
+            if warning not in self._warned:  # a start may draft at more than one commit
+                self._warned.add(warning)
+                self.reporter.warning(warning)
         snapshot: dict[SnapshotFile, bytes] = {"profiles.toml": profiles}
         if data is not None:
             snapshot["overlay.toml"] = data
@@ -155,9 +163,7 @@ class ProfileStarter(RunStarter):
 
 
 class _AtCommit(ProfileStarter):
-    """A plain `run`: from `--base`, or from what is checked out."""
-
-    inputs = ("story", "profile", "overlay", PARAMS, "base", "source", "parent", "--after")
+    """A plain `run`: from `--base`, the remote's tip of its target, or what is checked out."""
 
     def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
         super().__init__(runs, request, reporter)
@@ -165,25 +171,79 @@ class _AtCommit(ProfileStarter):
         self._commit = self.repo.commit(self._revision)
         self._branch = self.repo.branch_of(self._revision) or self.repo.branch_of("HEAD")
         self._is_own_choice = True  # of the base and the branch; only then do they earn trust
+        self.inputs = ("story", *self.inputs, "branch" if self.base is None else "base")
 
     def prepare(self) -> NewRun:
         draft = self.with_story(self.draft_at(self._commit, self._branch))
+        land, target = land_step(draft.plan), target_branch(draft.plan)
+        if self.remote and self.base is None and land and target:
+            draft = self._at_remote_tip(draft, Branch(self.repo, self.remote, target))
         return NewRun(draft.choose_id(self.request.run_id), draft, self.message_facts)
 
+    def _at_remote_tip(self, here: Draft, branch: Branch) -> Draft:
+        """Draft the run again at the remote's tip, and say what of the checkout it leaves out."""
+        assert branch.remote is not None
+        repo, head, tip = self.repo, self._commit, branch.tip()
+        push = "git push " + shlex.join([branch.remote.name, branch.name])
+        if tip is None:
+            raise NotFound(
+                f"there is no branch {branch} for a shared run to start from; nothing was started",
+                Hint("if it may go there", push),
+                "or switch to a branch that is there; or keep the run here, with --local",
+            )
+        if tip == head and branch.name == self._branch:
+            return here
+        try:
+            draft = self.with_story(self.draft_at(tip, branch.name))
+        except (ConfigInvalid, NotFound, Usage) as error:  # the checkout's profile had no fault
+            why = f"a shared run takes its profile from {branch}; if yours is not there yet"
+            others = [] if isinstance(error, NotFound) else error.hints
+            error.hints = [Hint(why, push), *others, Hint("or keep the run here, with --local")]
+            raise
+        if repo.is_ancestor(head, tip) is False:
+            own = count(int(repo.git.text("rev-list", "--count", f"{tip}..{head}")), "commit")
+            self.reporter.warning(
+                f"this run starts from {branch}, and leaves out {own} of yours, up to "
+                f"{short(head)}; to build on that, push it first, or hand it over with --from HEAD"
+            )
+        self._commit = tip
+        return draft
+
     def redraft(self, known: State) -> Draft:
-        commit, branch, remote = self._commit, self._branch, self.remote
+        commit, branch, remote, plan = self._commit, self._branch, self.remote, known.plan
         if branch is None:
             # A detached clone carries on from the run's own branch. Whoever sealed the run chose
             # that one, so only the remote's default branch counts as this clone's choice too.
-            branch = known.plan.start_branch
+            branch = plan.start_branch
             self._is_own_choice = branch is None or (
                 remote is not None and branch == remote.default_branch()
             )
-        if _explains_move(self.runs, known, revision=self._revision, commit=commit, branch=branch):
-            commit, self._is_own_choice = known.plan.sealed_base, False
+        if commit == plan.sealed_base:
+            self.given["branch"] = target_branch(plan)  # another name for that commit will do
+        elif self.base is None or self._explains_move(known, branch):
+            commit, self._is_own_choice = plan.sealed_base, False
         draft = self.with_story(self.draft_at(commit, branch))
         self._warn_of_uncommitted()
         return draft
+
+    def _explains_move(self, known: State, branch: str | None) -> bool:
+        """Return whether the run's own rebase or landing has moved --base to where it is now."""
+        repo, commit, plan, head = self.repo, self._commit, known.plan, known.head
+        if branch not in (plan.start_branch, target_branch(plan)):
+            return False
+        facts = facts_in(self.runs.lines(known), head.id)
+        if any(isinstance(f, RunRebased | BaseReplaced) and f.base == commit for f in facts):
+            return True
+        # A landing that was cut short may have moved the branch without recording that.
+        land = land_step(plan)
+        if land is None or not (head.landed or land.name in head.reserved):
+            return False
+        if self._revision != "HEAD" and repo.branch_of(self._revision) is None:
+            return commit == head.candidate  # a tag or an id does not move
+        # The second is a pull request that was squashed, which the run has yet to notice.
+        return bool(repo.is_ancestor(head.candidate, commit)) or (
+            head.steps[land.name].status == "waiting" and holds_change(repo, head, commit)
+        )
 
     def seal(self, new: NewRun) -> State:
         with ThreadPoolExecutor(1) as beside:  # `git status` looks at every file, so seal meanwhile
@@ -193,10 +253,15 @@ class _AtCommit(ProfileStarter):
         return state
 
     def after_joining(self, state: State, draft: Draft, *, is_new: bool) -> None:
+        run_id, digest, base = state.head.id, state.head.plan_digest, state.plan.sealed_base
         if self._is_own_choice and state.plan == draft.plan:  # this clone would have sealed it too
-            run_id, digest = state.head.id, state.head.plan_digest
             self.runs.ledger.set_flag(run_id, TRUSTED_PLAN, digest)
-            self.runs.ledger.set_flag(run_id, trusted_base(digest, self._commit), "sealed")
+            self.runs.ledger.set_flag(run_id, trusted_base(digest, base), "sealed")
+        elif base != self._commit and not land_step(state.plan):
+            self.reporter.warning(
+                f"run {run_id} exists, and is for {short(base)}, not {short(self._commit)}; "
+                "for a run of this commit, choose another id"
+            )
 
     def _warn_of_uncommitted(self) -> None:
         if self.base is None:
@@ -206,7 +271,7 @@ class _AtCommit(ProfileStarter):
 class _AfterRun(ProfileStarter):
     """`run --after`: on the candidate of another run, which has not landed."""
 
-    inputs = ("story", "profile", "overlay", PARAMS, "source", "parent", "--after")
+    inputs = ("story", *ProfileStarter.inputs)
 
     def prepare(self) -> NewRun:
         assert self.below is not None
@@ -219,9 +284,6 @@ class _AfterRun(ProfileStarter):
 
 class _FromCommits(ProfileStarter):
     """`run --from`: with a person's own commits as the first candidate."""
-
-    #: Not the base, which is wherever the target's tip was at the first call.
-    inputs: tuple[str, ...] = ("profile", "overlay", PARAMS, "source", "parent", "--after")
 
     def __init__(self, runs: Runs, request: StartRequest, reporter: Reporter) -> None:
         super().__init__(runs, request, reporter)
@@ -248,8 +310,8 @@ class _FromCommits(ProfileStarter):
         if merge.tree == repo.objects.commit(tip).tree and not merge.conflicts:
             raise Usage(
                 f"{self._revision} has no change that {branch} lacks; nothing was started",
-                "name the branch with your commits; for the remote's copy of the target, "
-                "add --remote",
+                "name the branch with your commits"
+                + ("" if self.remote else "; for the remote's copy of the target, add --remote"),
             )
         refuse_protected(repo, plan, fork_point, source)
         commits = own_commits(repo.git, tip, source)
@@ -342,9 +404,12 @@ def _read_overlay(
     )
 
 
-def _open_below(runs: Runs, run_id: str, remote: Remote | None) -> Opened:
-    """Open the run that `--after` names. If it is shared, the new run takes its remote."""
-    opened = open_run(runs, run_id, remote.name if remote else None)
+def _open_below(runs: Runs, request: StartRequest, remote: Remote | None) -> Opened:
+    """Open the run that `--after` names. The new run takes its home, unless a remote is named."""
+    run_id = str(request.after)
+    if request.local:
+        team.check_is_local(runs.locate(run_id).state().head)
+    opened = open_run(runs, run_id, request.remote)
     parent = opened.state
     head, land = parent.head, land_step(parent.plan)
     if land is None or (land.owns_branch and not land.merged_into):
@@ -374,29 +439,3 @@ def _fork_point(branch: Branch, tip: Oid, source: Oid, revision: str) -> Oid:
     if branch.repo.shallow_commits():
         hint = Hint("this clone is shallow", "git fetch --unshallow")
     raise Usage(f"{revision} shares no history with {branch}; nothing was started", hint)
-
-
-def _explains_move(
-    runs: Runs, state: State, *, revision: str, commit: Oid, branch: str | None
-) -> bool:
-    """Return whether the run's own rebase or landing has moved `revision` to `commit`."""
-    repo, plan, head = runs.repo, state.plan, state.head
-    if commit == plan.sealed_base or branch not in (plan.start_branch, target_branch(plan)):
-        return False
-    events = runs.ledger.events(head.id, after=0, until=head.seq) if plan.steps else ()
-    moves = (event.fact for event in events if isinstance(event.fact, RunRebased | BaseReplaced))
-    if any(move.base == commit for move in moves):
-        return True
-    # A landing that was cut short may have moved the branch without recording that.
-    land = land_step(plan)
-    if land is None or not (head.landed or land.name in head.reserved):
-        return False
-    if commit == head.candidate:
-        return True
-    if revision != "HEAD" and repo.branch_of(revision) is None:  # a tag or an id does not move
-        return False
-    if repo.is_ancestor(head.candidate, commit):
-        return True
-    # A pull request that was squashed, which the run has yet to notice.
-    awaits_merge = head.steps[land.name].status == "waiting"
-    return awaits_merge and holds_change(repo, head, commit)

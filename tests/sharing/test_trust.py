@@ -162,6 +162,7 @@ def test_a_detached_job_carries_on_but_does_not_vouch_for_the_sealers_branch(wor
     (overlay := world.path / "extra.toml").write_text(OVERLAY)
     world.profile(CHECK, LAND)
     world.laptop.git("switch", "-qc", "side")
+    world.laptop.git("push", "-q", "origin", "side")
     run, ci = world.shared(overlay=overlay), world.ci()
     again = ci.call("seal", "Fix it", run_id="fix", overlay=overlay, remote="origin")
     assert again.plan_digest == run.plan_digest

@@ -24,23 +24,39 @@ def test_a_run_is_joined_after_it_has_landed(project, driver):
         driver.refused("RUN_EXISTS", driver.seal, base=base)
     project.git("reset", "-q", "--hard", done.base)
     project.commit({"instead.txt": ""})
-    driver.refused("RUN_EXISTS", driver.seal)
+    driver.refused("RUN_EXISTS", driver.seal, base="main")
+
+
+def test_with_no_base_a_run_is_joined_wherever_its_branch_is(project, driver):
+    waiting = driver.run(work(), REVIEW, LAND)
+    project.commit({"other.txt": ""})
+    assert driver.seal() == waiting
+    project.git("switch", "-qc", "stable")
+    assert "another branch" in driver.refused("RUN_EXISTS", driver.seal).message
+
+
+def test_joining_a_release_from_a_later_commit_says_which_it_is_for(project, driver, caplog):
+    done = driver.run(effect("true"))
+    project.commit({"other.txt": ""})
+    assert driver.seal().base == done.base
+    assert f"is for {done.base[:12]}" in caplog.text
 
 
 def test_a_run_is_joined_where_it_was_rebased_to_and_no_further(project, driver):
     driver.run(work(), REVIEW, LAND)
     project.commit({"other.txt": ""})
-    driver.refused("RUN_EXISTS", driver.seal)
+    driver.refused("RUN_EXISTS", driver.seal, base="main")
     rebased = driver.rebase()
-    assert driver.seal() == rebased
+    assert driver.seal(base="main") == rebased
     project.commit({"more.txt": ""})
-    driver.refused("RUN_EXISTS", driver.seal)
+    driver.refused("RUN_EXISTS", driver.seal, base="main")
 
 
 def test_a_run_is_joined_after_its_pull_request_was_squashed(project, driver):
     waiting = driver.run(work(), step("land", "land", branch="pr/{run}", mergedInto="main"))
     project.git("merge", "--squash", waiting.candidate)
     project.git("commit", "-qm", "Squashed")
+    assert driver.seal(base="main").id == waiting.id
     assert driver.run().status == "succeeded"
 
 

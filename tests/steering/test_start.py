@@ -74,8 +74,8 @@ def test_the_same_id_carries_on_only_with_the_same_inputs(project, driver, world
     error = driver.refused("RUN_EXISTS", driver.seal, overlay=world / "overlay.toml")
     assert "another overlay" in error.message
     project.commit({"other.txt": ""})
-    assert "another base" in driver.refused("RUN_EXISTS", driver.seal).message
-    assert driver.seal(base=first.base) == first
+    assert "another base" in driver.refused("RUN_EXISTS", driver.seal, base="HEAD").message
+    assert driver.seal() == driver.seal(base=first.base) == first
 
 
 def test_base_names_the_branch_to_land_on(project, driver):
