@@ -352,9 +352,12 @@ class Store:
         """Return every run, the latest first."""
         return list(list_runs(self._runs, remote, _WARNINGS))
 
-    def inbox(self, *, remote: str | None = None) -> list[Run]:
-        """Return the runs that need a person, the oldest need first, and those on `remote`."""
-        return [entry.run for entry in inbox(self._runs, remote, _WARNINGS)]
+    def inbox(self, *, remote: str | None = None, mine: bool = False) -> list[Run]:
+        """Return the runs that need a person, the oldest need first, and those on `remote`.
+
+        With `mine`, return only those that this user started.
+        """
+        return [entry.run for entry in inbox(self._runs, remote, _WARNINGS, mine=mine)]
 
     def events(self, run_id: str, *, remote: str | None = None) -> Iterator[dict[str, Any]]:
         """Yield the run's events, as `git foundry events --json` prints them."""

@@ -6,16 +6,21 @@ import signal
 import subprocess
 import sys
 import termios
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 
+from foundry_git.base.errors import FoundryError
 from foundry_git.base.ids import short
+from foundry_git.cli.display import run_text
 from foundry_git.cli.invocation import Invocation, say
 from foundry_git.git.repo import Repo
 from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
 from foundry_git.plan.state import State
+from foundry_git.review.inbox import InboxEntry
 from foundry_git.review.review import RunReview
+from foundry_git.review.situation import situation
+from foundry_git.review.status import read_run
 from foundry_git.review.terminal import Screen
 from foundry_git.steering import decide
 
@@ -23,12 +28,34 @@ _ANSWERS = {
     "approve": ("a", "approve", "y", "yes"),
     "reject": ("r", "reject"),
     "view": ("v", "view"),
-    "leave": ("", "l", "leave", "n", "no", "q"),
+    "leave": ("", "l", "leave", "n", "no", "s", "skip"),
+    "quit": ("q", "quit"),
 }
 
 
-def ask(call: Invocation, state: State) -> bool:
-    """Record the person's answer to the open request. False if it is still waiting."""
+def ask_in_turn(call: Invocation, entries: Sequence[InboxEntry]) -> int:
+    """Ask about each run's open request, and carry none of them on. Return the exit status."""
+    status = 0
+    for number, entry in enumerate(entries, 1):
+        try:
+            # Someone else may have answered it while the earlier ones were being read.
+            state = read_run(call.runs, entry.run.id, entry.remote)
+            if state.head.request:
+                call.reporter.note(f"request {number} of {len(entries)}")
+                if ask(call, state, leaving=", [s]kip or [q]uit? [s]") == "quit":
+                    break
+            say(run_text(situation(call.runs, call.runs.get(entry.run.id))), to=sys.stdout)
+        except FoundryError as error:  # the other requests can still be answered
+            call.fail(error)
+            status = status or error.exit_status
+    return status
+
+
+def ask(call: Invocation, state: State, *, leaving: str = " or [l]eave? [l]") -> str:
+    """Record the person's answer to the open request, if they give one.
+
+    Return "approved", "signed" (others must sign too), "rejected", "leave" or "quit".
+    """
     head = state.head
     step = waiting_checkpoint(state)
     assert head.request and step
@@ -40,22 +67,23 @@ def ask(call: Invocation, state: State) -> bool:
         while answer == "view":
             _show_review(call, state)
             decide.warn_of_hand_edits(call.runs, head.id, call.reporter)
-            answer = _choose(f"{verb}, [r]eject, [v]iew again or [l]eave? [l] ")
-        feedback = _feedback(step.repair) if answer == "reject" else ""
+            answer = _choose(f"{verb}, [r]eject, [v]iew again{leaving} ")
+        repairer = "its author" if step.repair and head.start.is_own else step.repair
+        feedback = _feedback(repairer) if answer == "reject" else ""
     except (KeyboardInterrupt, EOFError):
         say("", to=sys.stdout)
-        return False
+        return "quit"
     # The answer names the request that was shown, so one that has replaced it is refused.
     if answer == "approve":
         now = decide.approve(call.runs, head.id, request, sign=step.signed, remote=None).head
-        if now.request == head.request:  # others must sign too
-            call.reporter.note(f"signed {short(request)}")
-            return False
-        call.reporter.note(f"approved {short(request)}")
+        done = "signed" if now.request == head.request else "approved"
     elif feedback:
         decide.reject(call.runs, head.id, request, feedback, remote=None)
-        call.reporter.note(f"rejected {short(request)}")
-    return answer == "approve" or bool(feedback)
+        done = "rejected"
+    else:
+        return "quit" if answer == "quit" else "leave"
+    call.reporter.note(f"{done} {short(request)}")
+    return done
 
 
 def _show_review(call: Invocation, state: State) -> None:

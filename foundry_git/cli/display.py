@@ -10,7 +10,7 @@ from foundry_git.base.text import one_line, printable, some_of
 from foundry_git.plan.candidate import for_other_trees
 from foundry_git.plan.params import assignments
 from foundry_git.plan.state import ArchivedState
-from foundry_git.review.situation import Situation
+from foundry_git.review.situation import Situation, name_of
 from foundry_git.review.values import Revision, Run
 
 
@@ -36,10 +36,15 @@ def run_text(now: Situation) -> str:
     lines = [f"{head.id}: {one_line(now.headline)}{archived}"]
     if head.work.question:  # marked, so that no line of it can pass for one of Foundry's
         lines += [f"  > {line}" for line in printable(head.work.question).split("\n")]
+    if rejection := head.work.rejection:
+        lines += [f"rejected by {one_line(rejection.by)}:"]
+        lines += [f"  > {line}" for line in printable(rejection.message).split("\n")]
     if head.request:
         lines += [f"look: git foundry review {head.id}"]
     if now.needs == "parent":
         lines += [f"look: git foundry status {now.after}"]
+    if now.needs == "edit":
+        lines += [f"{label}: {command}" for label, command in now.other_ways.items()]
     if now.command:
         lines += [f"next: {now.command}"]
     return "\n".join(lines)
@@ -47,7 +52,9 @@ def run_text(now: Situation) -> str:
 
 def status_text(run: Run, now: Situation, effects: int, orphans: Sequence[str]) -> str:
     state = now.state
-    facts = [("story", one_line(run.title)), ("plan", short(run.plan_digest))]
+    facts = [("story", one_line(run.title))]
+    facts += [("author", one_line(run.author))] if run.author else []
+    facts += [("plan", short(run.plan_digest))]
     facts += [("param", one_line(text)) for text in assignments(run.params)]
     facts += [("base", short(run.base))]
     if run.candidate != run.base:
@@ -87,11 +94,20 @@ def status_text(run: Run, now: Situation, effects: int, orphans: Sequence[str]) 
 
 
 def list_text(runs: Sequence[Run]) -> str:
-    rows = [
-        (run.id, run.status, f"{run.updated_at.astimezone():%Y-%m-%d %H:%M}", one_line(run.title))
-        for run in runs
-    ]
-    return table(rows)
+    def row(run: Run) -> tuple[str, ...]:
+        status: str = run.status
+        if status == "waiting":
+            status = cut(run.why if run.why.startswith(status) else f"waiting: {run.why}", 48)
+        time = f"{run.updated_at.astimezone():%Y-%m-%d %H:%M}"
+        return run.id, status, time, cut(name_of(run.author), 24), one_line(run.title)
+
+    return table([*map(row, runs)])
+
+
+def cut(text: str, most: int) -> str:
+    """Return the text on one line of at most `most` characters."""
+    line = one_line(text)
+    return line if len(line) <= most else line[: most - 3] + "..."
 
 
 def value_text(value: object) -> str:

@@ -15,9 +15,17 @@ from foundry_git.scheduler.resume import Drive, resume
 WAITING = 3
 
 
-def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int:
-    """Carry the run on, asking at each checkpoint if a person is there. Return the exit status."""
+def drive(
+    call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool, is_start: bool = False
+) -> int:
+    """Carry the run on, asking at each checkpoint if a person is there. Return the exit status.
+
+    With `is_start`, as for a repeated `run` or a fork, a person's rejected change stays theirs.
+    """
     call.run_id = call.reporter.run_id = run_id
+    if is_start and (state := call.runs.find(run_id)) and state.head.awaits_edit:
+        call.show_run(state)
+        return 0 if waiting_ok else WAITING
     if call.detach:
         is_running = resume_detached(call.runs, run_id, how, call.reporter).is_running
         state = call.runs.locate(run_id).state()
@@ -27,8 +35,9 @@ def drive(call: Invocation, run_id: str, how: Drive, *, waiting_ok: bool) -> int
     while state.head.request and not waiting_ok and call.can_ask:
         from foundry_git.cli import approval_prompt  # only a review needs rich
 
-        if not approval_prompt.ask(call, state):
-            state = call.runs.get(run_id)  # it may have one more of the signatures that it needs
+        answer = approval_prompt.ask(call, state)
+        state = call.runs.get(run_id)
+        if answer not in ("approved", "rejected") or state.head.awaits_edit:
             break
         state = resume(call.runs, run_id, replace(how, takeover=False), call.reporter)
     if DEFAULT_RUNNER not in how.runners and situation(call.runs, state).needs == "resume":

@@ -208,6 +208,11 @@ class Head(CoreHead, kw_only=True):
         """Return whether the candidate must stay as it is, since outside work may have used it."""
         return self.landed or bool(self.reserved)
 
+    @property
+    def awaits_edit(self) -> bool:
+        """Return whether it is a person's own change, rejected, and left for them to amend."""
+        return bool(self.work.rejection and self.work.rejection.awaits_edit and not self.outcome)
+
     def has_succeeded(self, step: str) -> bool:
         return self.steps[step].status == "succeeded"
 

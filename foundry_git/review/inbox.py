@@ -3,6 +3,7 @@
 Without a remote, this reads no settled run, and loads neither libgit2 nor the TOML reader.
 """
 
+import re
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,15 +16,18 @@ from msgspec.structs import replace
 from foundry_git.base.errors import FormatTooNew
 from foundry_git.base.ids import digest_of
 from foundry_git.base.reporter import Reporter
+from foundry_git.git.repo import Repo
 from foundry_git.plan.head import Head
 from foundry_git.plan.queue import in_landing_order, is_queued
 from foundry_git.plan.state import State
 from foundry_git.review.history import is_detached
-from foundry_git.review.situation import Situation, Surroundings, situation_of
+from foundry_git.review.situation import Situation, Surroundings, name_of, situation_of
 from foundry_git.review.status import summary_of
 from foundry_git.review.values import Run
 from foundry_git.runs.runs import Runs
 from foundry_git.store import leases
+
+_CONTACT = re.compile(r"[^<>\n\0]*<[^<>\n\0]+>")
 
 
 class InboxEntry(NamedTuple):
@@ -52,9 +56,43 @@ class Shared(NamedTuple):
     archived: set[str]  # runs of which this clone still has a copy; the forgotten ones too
 
 
-def inbox(runs: Runs, remote: str | None, reporter: Reporter) -> list[InboxEntry]:
+def inbox(
+    runs: Runs, remote: str | None, reporter: Reporter, *, mine: bool = False
+) -> list[InboxEntry]:
     """List the runs that need a person, the oldest need first."""
-    return overview(runs, fetch_shared(runs, remote, reporter), reporter, ended=0).needs_person
+    found = overview(runs, fetch_shared(runs, remote, reporter), reporter, ended=0).needs_person
+    return only_mine(runs.repo, found) if mine else found
+
+
+def only_mine(repo: Repo, entries: list[InboxEntry]) -> list[InboxEntry]:
+    """Keep the runs that this user started, going by their address, after `.mailmap`.
+
+    The author of an older run may have no address. Then the name decides.
+    """
+    me = str(repo.identity)
+    people = [*filter(_CONTACT.fullmatch, {me, *(one.run.author or "" for one in entries)})]
+    mapped = repo.git.text("check-mailmap", "--stdin", stdin="\n".join([*people, ""]).encode())
+    address = {
+        person: contact.rpartition("<")[2].casefold()
+        for person, contact in zip(people, mapped.split("\n"), strict=False)
+    }
+
+    def is_me(author: str | None) -> bool:
+        if author in address and me in address:
+            return address[author] == address[me]
+        return name_of(author) == repo.identity.name
+
+    return [one for one in entries if is_me(one.run.author)]
+
+
+def to_review(runs: Runs, remote: str | None, reporter: Reporter) -> list[InboxEntry]:
+    """List the runs with an open request that this user has not signed, the oldest first."""
+    me, found = str(runs.repo.identity), []
+    for one in inbox(runs, remote, reporter):
+        head = one.situation.state.head
+        if head.request and all(s.by != me for s in head.steps[head.request.step].signatures):
+            found.append(one)
+    return found
 
 
 def fetch_shared(runs: Runs, remote: str | None, reporter: Reporter) -> Shared | None:

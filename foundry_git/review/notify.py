@@ -86,7 +86,7 @@ def _reasons(now: Situation) -> set[tuple[object, ...]]:
         reasons |= {(now.needs, key, held.nonce) for key, held in head.reserved.items()}
     elif head.request:
         reasons.add((now.needs, head.request.digest))
-    elif now.needs == "answer":
+    elif now.needs in ("answer", "edit"):
         reasons.add((now.needs, sum(done.attempts for done in head.steps.values())))
     elif now.needs in ("conflict", "merge"):
         reasons.add((now.needs, head.candidate))

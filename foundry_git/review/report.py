@@ -25,6 +25,7 @@ from foundry_git.plan.params import assignments
 from foundry_git.plan.step import CommandStep, Step
 from foundry_git.review.diffs import Diff, File, Line
 from foundry_git.review.review import RunReview
+from foundry_git.review.situation import name_of
 from foundry_git.review.text import duration, inline, pieces, visible, wrap
 from foundry_git.review.timeline import TimelineEntry, tone_of
 
@@ -222,6 +223,7 @@ def environment(zone: tzinfo | None, *packages: str) -> "jinja2.Environment":
     )
     made.filters.update(
         short=short,
+        name=name_of,
         pieces=pieces,
         inline=inline,
         duration=duration,
@@ -269,6 +271,8 @@ def as_markdown(review: RunReview) -> str:
     if head.candidate != head.base:
         facts += f", candidate `{short(head.candidate)}`, tree `{short(head.tree)}`"
     text = f"## Run {code(head.id)}: {words(review.headline)}\n\n{facts.capitalize()}.\n\n"
+    if review.run.author:
+        text += f"Started by {words(name_of(review.run.author))}\n\n"
     if review.isolation_text:
         text += f"Isolation: {words(review.isolation_text, 1000)}\n\n"
     if review.signers_text:

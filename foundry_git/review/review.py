@@ -24,7 +24,7 @@ from foundry_git.lineage.commits import story_message
 from foundry_git.lineage.evidence import read_story
 from foundry_git.plan.isolation import isolated_steps, isolation_text
 from foundry_git.plan.keys import DEFAULT_RUNNER
-from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command, waiting_checkpoint
+from foundry_git.plan.kinds.checkpoint import Checkpoint, waiting_checkpoint
 from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import Work
@@ -34,7 +34,7 @@ from foundry_git.plan.step import CommandStep, Step
 from foundry_git.review.diffs import Diff
 from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run, summary_of
-from foundry_git.review.text import log_tail_text, log_text
+from foundry_git.review.text import inline, log_tail_text, log_text
 from foundry_git.review.timeline import Asked, Timeline, TimelineEntry
 from foundry_git.review.values import (
     LeftOutStep,
@@ -87,9 +87,9 @@ class RunReview:
 
     @property
     def headline(self) -> str:
-        if self.checkpoint:
-            return f"waiting for approval at {self.checkpoint.name}"
-        return "waiting for an answer" if self.head.work.question else self.status
+        """Return the run's headline, without a checkpoint's message, which has its own place."""
+        step = self.checkpoint
+        return f"waiting for approval at {step.name}" if step else inline(self.situation.headline)
 
     @property
     def signers_text(self) -> str:
@@ -123,14 +123,8 @@ class RunReview:
     @property
     def commands(self) -> dict[str, str]:
         """Return the commands that the reader can give now, by label."""
-        head = self.head
-        if head.request is None:
-            return {"next": self.run.next} if self.run.next else {}
-        which = f"{head.id} --request {short(head.request.digest)}"
-        return {
-            "approve": f"{approve_command(self.state)} --resume",
-            "reject": f'git foundry reject {which} -m "what to change"',
-        }
+        label = "approve" if self.checkpoint else "next"
+        return ({label: self.run.next} if self.run.next else {}) | self.situation.other_ways
 
     @cached_property
     def warnings(self) -> list[ReviewWarning]:
@@ -153,6 +147,8 @@ class RunReview:
     def texts(self) -> list[tuple[str, str]]:
         """List the other texts to read, with titles: a question, the commit message, outputs."""
         found = [("Question", self.head.work.question)] if self.head.work.question else []
+        if rejection := self.run.rejection:
+            found.append((f"Rejected by {rejection.by}", rejection.message))
         if self.message and self.message not in (story_message(self.story), self.story):
             found.append(("Commit message", self.message))
         read = [(f"Output {one.name}", one.text) for one in self.outputs if one.text]

@@ -4,6 +4,7 @@
 its answer, so they cannot disagree. It fetches nothing and writes nothing.
 """
 
+import os
 import shlex
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -15,11 +16,12 @@ from msgspec import Struct
 from foundry_git.base import errors
 from foundry_git.base.codec import ProblemSummary
 from foundry_git.base.errors import FormatTooNew, RefConflict
+from foundry_git.base.ids import Oid, short
 from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.plan.candidate import rebase_refusal
-from foundry_git.plan.head import Head, fork_command
+from foundry_git.plan.head import Head, Request, fork_command
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command
 from foundry_git.plan.kinds.land import always_rebases, land_step
@@ -47,6 +49,8 @@ from foundry_git.store import leases
 from foundry_git.store.state import Lease
 
 Turn = Literal["person", "controller", "runner", "another run", "program", "nobody"]
+#: The next commands that need no word of a person's, so that a button can stand for them.
+Button = Literal["land", "resume", "rebase", "retry"]
 
 #: After these errors, `land` tries again. A run that is blocked by any other needs a person.
 RETRIED_BY_LAND = (RefConflict.code, errors.CheckoutDirty.code, errors.SecretMissing.code)
@@ -59,6 +63,7 @@ class Surroundings(NamedTuple):
     is_live: Callable[[Lease], bool]
     is_detached: Callable[[Head], bool] = lambda head: False
     protected_changes: Callable[[State], Collection[str]] = lambda state: ()
+    branches_with: Callable[[Oid], list[str]] = lambda commit: []
     find: Callable[[str], State | None] = lambda run_id: None
     forks: Callable[[], Iterable[Head]] = lambda: ()  # the earliest first
 
@@ -70,6 +75,7 @@ class Surroundings(NamedTuple):
             partial(leases.is_live, repo),
             partial(is_detached, repo.home),
             partial(protected_changes, repo),
+            partial(_branches_with, repo),
             runs.find,
             runs.forks,
         )
@@ -89,15 +95,12 @@ class Surroundings(NamedTuple):
         )
 
 
-class Offers(NamedTuple):
-    """What a person can do, besides answering a request. Each operation has the last word."""
+class Next(NamedTuple):
+    """What a run needs, and the one command that gives it that."""
 
-    land: bool
-    resume: bool
-    rebase: bool
-    reply: bool
-    resolve: tuple[str, ...]  # the effects in doubt
-    publish_again: str | None  # the publish step whose artifact has moved
+    need: Need | None = None
+    command: str | None = None
+    button: Button | None = None
 
 
 class Situation(Struct, kw_only=True):
@@ -111,10 +114,16 @@ class Situation(Struct, kw_only=True):
     in_doubt: tuple[str, ...]
     problem: ProblemSummary | None  # why it is failed or blocked
     after: str | None  # the run that it builds on, or that landed before it
-    needs: Need | None = None
-    command: str | None = None
+    next: Next = Next()
     is_detached: bool = False  # it has a need, and a detached controller has yet to come to it
-    has_lost_its_parent: bool = False  # it builds on a run that will never land
+
+    @property
+    def needs(self) -> Need | None:
+        return self.next.need
+
+    @property
+    def command(self) -> str | None:
+        return self.next.command
 
     @property
     def turn(self) -> Turn:
@@ -136,11 +145,15 @@ class Situation(Struct, kw_only=True):
             return f"{self.status} for a person to settle the conflict in {paths}"
         if self.status != "waiting":
             return self.status
+        if self.needs == "edit":
+            return "waiting for its author to amend it"
         if self.needs == "parent":
             return f"waiting for {awaited_run(self.own)}"
+        if self.needs == "resume" and self.next.button == "land":
+            return "waiting to land"
         if self.needs == "resume" and (verb == "await-parent" or not steps):
             return "waiting to be resumed"
-        return f"waiting {steps[0].waiting_text(head)}" if steps else "waiting"
+        return f"waiting {steps[0].waiting_text(head) if steps else 'for its program'}"
 
     @property
     def why(self) -> str:
@@ -153,51 +166,47 @@ class Situation(Struct, kw_only=True):
             return f"in doubt: did {some_of(self.in_doubt)} happen?"
         if self.problem:
             return f"{self.status}: {self.problem.message}"
-        if head.outcome:
-            return head.outcome
         if self.status == "running":
             running = (n for n, done in self.state.head.steps.items() if done.status == "running")
             return f"running {some_of([name for name in running if name not in self.in_doubt])}"
         if head.work.question:
             return f"asks: {head.work.question.strip()}"
+        if (rejection := head.work.rejection) and self.status in ("sealed", "waiting", "rejected"):
+            return f"rejected by {name_of(rejection.by)}: {rejection.message.strip()}"
         if self.needs == "conflict" and head.work.conflict:
             return f"has a conflict in {some_of(head.work.conflict.paths)}"
-        if self.needs == "parent":
-            return f"waiting for {awaited_run(self.own)}"
-        if self.needs != "resume":
-            return f"waiting {steps[0].waiting_text(head) if steps else 'for its program'}"
-        at = f" at {steps[0].name}" if steps else ""
         if self.status == "sealed":
             return "sealed, and not started"
+        if self.needs != "resume":
+            return self.headline
+        at = f" at {steps[0].name}" if steps else ""
         if self.status != "waiting":
             return f"interrupted{at}"
-        is_to_land = is_queued(self.own) and not head.landed
-        return "ready to land" if is_to_land else f"ready to go on{at}"
+        return "ready to land" if self.next.button == "land" else f"ready to go on{at}"
 
     @property
-    def offers(self) -> Offers:
-        """List the ways on that fit the run."""
-        head, code = self.own.head, self.problem.code if self.problem else None
-        is_conflict = code == RefConflict.code
-        # Only `rebase`, or a fork of its parent, moves such a run on. Its problem names both.
-        needs = None if is_conflict and self.has_lost_its_parent else self.needs
-        can_drive = needs in ("attention", "resume", "merge", "parent") and not self.is_detached
-        is_to_land = is_queued(self.own) and not head.is_fixed and (is_conflict or code is None)
+    def takes_a_reply(self) -> bool:
+        """Say whether to offer `reply`. That command has the last word."""
+        head = self.own.head
+        if self.problem and self.problem.code == RefConflict.code and head.waits.parent:
+            return False  # only `rebase`, or a fork of its parent, moves such a run on
         has_work = not head.is_fixed and any(step.changes_candidate for step in self.own.plan.steps)
-        publishing = self.action.steps if code == errors.ArtifactConflict.code else ()
-        return Offers(
-            land=can_drive and is_to_land,
-            resume=can_drive and not is_to_land,
-            rebase=is_conflict,
-            reply=has_work and needs in ("answer", "attention", "conflict", "merge"),
-            resolve=self.in_doubt if needs == "decision" else (),
-            publish_again=publishing[0].name if publishing else None,
-        )
+        return has_work and self.needs in ("answer", "attention", "conflict", "merge")
+
+    @property
+    def other_ways(self) -> dict[str, str]:
+        """Return what a person can do in place of the next command, by label."""
+        head = self.own.head
+        if head.request:
+            return {"reject": reject_command(head.id, head.request)}
+        if self.needs == "edit":
+            return {"to give it to the agent instead": resume_command(self.own)}
+        return {}
 
     def is_ready(self, runners: Collection[str], *, rebase: bool = False) -> bool:
         """Say whether `resume --all` takes it: these runners need no person's help to go on."""
         head, (verb, steps) = self.own.head, self.action
-        if verb == "nothing" or verb in AWAITING_A_PERSON or self.lease:
+        if verb == "nothing" or verb in AWAITING_A_PERSON or self.lease or self.needs == "edit":
             return False
         retried = [errors.SecretMissing.code]  # another machine, or a later job, may have it
         if (rebase or always_rebases(self.own)) and not head.waits.parent:
@@ -256,17 +265,26 @@ def situation_of(state: State, around: Surroundings) -> Situation:
         lease=lease,
         in_doubt=_in_doubt(head, lease),
         problem=ProblemSummary(problem.code, problem.message, problem.hint) if problem else None,
-        after=head.waits.parent.run if head.waits.parent else head.waits.lands_after,
+        after=head.waits.run,
     )
     if isinstance(state, ArchivedState):
         return now
-    now.needs, now.command = _need(now, around)
-    if now.needs:
-        now.is_detached = around.is_detached(head)
+    now.next = _next(now, around)
+    now.is_detached = bool(now.needs) and around.is_detached(head)
+    if now.needs == "parent":
         # Nothing is written to a run when the one that it waits for lands or ends, so look at both.
         with suppress(FormatTooNew):
             _allow_for_awaited_run(now, around)
     return now
+
+
+def name_of(person: str | None) -> str:
+    """Return the name in "Name <address>"."""
+    return (person or "").partition(" <")[0]
+
+
+def reject_command(run_id: str, request: Request) -> str:
+    return f'git foundry reject {run_id} --request {short(request.digest)} -m "what to change"'
 
 
 def needs_resolving(state: State, key: str) -> bool:
@@ -298,84 +316,102 @@ def _in_doubt(head: Head, lease: Lease | None) -> tuple[str, ...]:
     return tuple(key for key, one in head.reserved.items() if one.exit_reason or one.nonce != alive)
 
 
-def _need(now: Situation, around: Surroundings) -> tuple[Need | None, str | None]:
-    """Return what the run needs by its own events, and the command that gives it that."""
+def _next(now: Situation, around: Surroundings) -> Next:
+    """Choose what the run needs, by its own events."""
     state, head = now.own, now.own.head
     if now.status == "running":
-        return None, None if state.plan.is_external else f"git foundry logs {head.id} --follow"
+        return Next(
+            None, None if state.plan.is_external else f"git foundry logs {head.id} --follow"
+        )
     for key in now.in_doubt:
         if needs_resolving(state, key):
             which = f"{head.id} {shlex.quote(key)}"
-            return "decision", f"git foundry resolve {which} (--done | --retry)"
+            return Next("decision", f"git foundry resolve {which} (--done | --retry)")
     if state.plan.is_external or not head.can_go_on:
-        return None, None
+        return Next()
     if head.request:
-        return "approval", approve_command(state)
+        return Next("approval", approve_command(state))
     if head.work.question:
-        return "answer", f'git foundry reply {head.id} -m "TEXT" --resume'
+        return Next("answer", f'git foundry reply {head.id} -m "TEXT" --resume')
+    if head.awaits_edit:
+        return Next("edit", _edit_command(head, around))
     if head.outcome or head.blocked_by:
-        return "attention", _recovery_command(now, around)
+        return Next("attention", *_way_out(now, around))
     match now.action.verb:
         case "await-edit":
-            return "conflict", f"git foundry checkout {head.id}"
+            return Next("conflict", f"git foundry checkout {head.id}")
         case "await-merge":
-            return "merge", resume_command(state)
+            return Next("merge", resume_command(state), "resume")
         case "await-parent":
-            return "parent", resume_command(state)
-    return _need_of_a_controller(now)
+            return _carry_on(now)._replace(need="parent")
+    return _carry_on(now)
 
 
-def _need_of_a_controller(now: Situation) -> tuple[Need, str]:
+def _carry_on(now: Situation) -> Next:
+    """Choose `land` for a run that waits in the queue, and `resume` for any other."""
     state, head, steps = now.own, now.own.head, now.action.steps
     runner = steps[0].runner if steps else DEFAULT_RUNNER
     need: Need = "resume" if runner == DEFAULT_RUNNER else "runner"
-    # On a target that has moved, `land` keeps such a run's approval, where `resume` would stop.
-    may_carry = head.landing.was_in_queue or any(
-        step.carry for step in state.plan.steps_of(Checkpoint)
-    )
-    if may_carry and is_queued(state) and not head.is_fixed:
-        return need, f"git foundry land {head.id}{runner_flag(runner)}"
-    return need, resume_command(state)
+    # A run that was cut short goes on with the command that had it.
+    is_for_the_queue = now.status == "waiting" or head.landing.was_in_queue
+    if is_for_the_queue and is_queued(state) and not head.is_fixed:
+        found = Next(need, f"git foundry land {head.id}{runner_flag(runner)}", "land")
+    else:
+        found = Next(need, resume_command(state), "resume")
+    return found if need == "resume" else found._replace(button=None)
 
 
-def _recovery_command(now: Situation, around: Surroundings) -> str:
+def _edit_command(head: Head, around: Surroundings) -> str:
+    """Return the command that takes in the author's next commits."""
+    # Their branch does not lead to a fork's candidate, and lacks the marks of a conflict.
+    if head.start.fork_of or head.work.conflict or not head.start.source:
+        return f"git foundry checkout {head.id}"
+    branches = around.branches_with(head.start.source)
+    branch = shlex.quote(branches[0]) if len(branches) == 1 else "BRANCH"
+    return f"git foundry amend {head.id} --from {branch} --resume"
+
+
+def _branches_with(repo: Repo, commit: Oid) -> list[str]:
+    """List the local branches that hold the commit; none if this clone lacks it."""
+    words = ("for-each-ref", "--format=%(refname:lstrip=2)", "--contains", commit, "refs/heads/")
+    return os.fsdecode(repo.git.attempt(*words).stdout).splitlines()
+
+
+def _way_out(now: Situation, around: Surroundings) -> tuple[str, Button | None]:
     """Return the command that moves on a run which has failed or is blocked."""
     state, head, steps = now.own, now.own.head, now.action.steps
     code, resume = head.blocked_by.code if head.blocked_by else None, resume_command(state)
     if code == errors.GateFailed.code and not head.landed and around.protected_changes(state):
-        return f"git foundry checkout {head.id}"
+        return f"git foundry checkout {head.id}", None
     if code == errors.ProfileChanged.code:
-        return fork_command(head)
+        return fork_command(head), None
     land = land_step(state.plan)
     if land and land.commit_hooks and head.outcome and head.steps[land.name].status == "failed":
-        return reword_command(head)
+        return reword_command(head), None
     if code == RefConflict.code and head.waits.parent:
-        return f"git foundry rebase {head.id} && {resume}"
+        return f"git foundry rebase {head.id} && {resume}", None
     if code == RefConflict.code and not head.landing.pushed and not rebase_refusal(state):
-        return f"{resume} --rebase"
+        return f"{resume} --rebase", "rebase"
     if code == errors.ArtifactConflict.code and steps:
-        return f"git foundry resolve {head.id} {steps[0].name} --retry"
-    return resume
+        return f"git foundry resolve {head.id} {steps[0].name} --retry", "retry"
+    return resume, "resume"
 
 
 def _allow_for_awaited_run(now: Situation, around: Surroundings) -> None:
     """Correct `now` if its wait for another run is over, or can never end."""
     head = now.own.head
     parent = _parent_of(now.own, around)
-    now.has_lost_its_parent = isinstance(parent, RefConflict)
-    if now.needs != "parent":
-        return
     if head.landed:
         if _earlier_landings_have_ended(head, around):
-            now.needs, now.command = _need_of_a_controller(now)
+            now.next = _carry_on(now)
     elif isinstance(parent, RefConflict):
-        now.status, now.needs, now.command = "blocked", "attention", parent.hints[-1].command
+        now.status, now.next = "blocked", Next("attention", parent.hints[-1].command)
         now.problem = ProblemSummary(parent.code, parent.message, parent.hint)
     elif parent and head.waits.parent:
         parent = parent.without_prediction()
         has_done_its_work = head.waits.parent.stage == "working" and stage_of(parent) != "working"
         if is_on_its_target(parent) or has_done_its_work:
-            now.needs, now.command = _need_of_a_controller(now)
+            now.next = _carry_on(now)
         else:
             now.after = parent.head.id
 

@@ -14,7 +14,13 @@ from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.plan.step import Step
 from foundry_git.review.situation import Situation, Surroundings, situation, situation_of
-from foundry_git.review.values import LeaseSummary, RequestSummary, Run, StepSummary
+from foundry_git.review.values import (
+    LeaseSummary,
+    RejectionSummary,
+    RequestSummary,
+    Run,
+    StepSummary,
+)
 from foundry_git.runs.runs import Runs
 from foundry_git.store import locations
 from foundry_git.store.ledger import now
@@ -28,6 +34,7 @@ def summarise(runs: Runs, state: State) -> Run:
 def summary_of(now: Situation) -> Run:
     """Return the public form of a situation."""
     head, plan, lease = now.state.head, now.state.plan, now.lease
+    rejection = head.work.rejection
     return Run(
         id=head.id,
         title=head.title,
@@ -54,6 +61,9 @@ def summary_of(now: Situation) -> Run:
         params=plan.values,
         needs_since=head.stands_since if now.needs else None,
         archived=isinstance(now.state, ArchivedState),
+        author=head.start.author,
+        why=now.why,
+        rejection=RejectionSummary(rejection.by, rejection.message) if rejection else None,
     )
 
 
@@ -155,7 +165,7 @@ def all_states(
 def _summarise_too_new(run_id: str, error: FormatTooNew) -> Run:
     """Return a summary that holds only the run's id and the error."""
     unknown: dict[str, Any] = dict.fromkeys(Run.__struct_fields__) | {"steps": (), "in_doubt": ()}
-    unknown |= {"params": {}, "archived": False}
+    unknown |= {"params": {}, "archived": False, "why": f"blocked: {error.message}"}
     unknown |= dict.fromkeys(("plan_digest", "sealed_base", "base", "candidate"), "")
     unknown |= dict.fromkeys(("created_at", "updated_at"), now())
     unknown |= {"id": run_id, "title": f"{error.code}: {error.message}", "status": "blocked"}

@@ -83,6 +83,8 @@ class Screen:
         candidate = f", candidate {short(head.candidate)}" if head.candidate != head.base else ""
         facts = f"base {short(head.base)}{candidate}, tree {short(head.tree)}"
         yield from self._prose(facts, style="dim")
+        if review.run.author:
+            yield from self._prose(f"started by {inline(review.run.author)}", style="dim")
         if review.isolation_text:
             yield from self._prose(f"isolation: {review.isolation_text}", style="dim")
         if review.signers_text:

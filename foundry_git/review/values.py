@@ -27,7 +27,16 @@ Status = Literal[
 
 
 Need = Literal[
-    "approval", "answer", "conflict", "decision", "attention", "resume", "runner", "merge", "parent"
+    "approval",
+    "answer",
+    "edit",
+    "conflict",
+    "decision",
+    "attention",
+    "resume",
+    "runner",
+    "merge",
+    "parent",
 ]
 
 
@@ -55,6 +64,11 @@ class LeaseSummary(Value, frozen=True):
     holder: str
     token: int
     expires_at: datetime
+
+
+class RejectionSummary(Value, frozen=True):
+    by: str
+    message: str
 
 
 class Run(Value, frozen=True):
@@ -86,6 +100,9 @@ class Run(Value, frozen=True):
     params: dict[str, str] = field(default_factory=dict)
     needs_since: datetime | None = None
     archived: bool = False  # only its evidence is left
+    author: str | None = None  # who started it
+    why: str = ""  # where it stands, in one line for people
+    rejection: RejectionSummary | None = None  # until work or an edit has answered it
 
 
 class Revision(Value, frozen=True):

@@ -223,7 +223,10 @@ def _facts(runs: Runs, state: State, edit: _Edit | None, message: str | None) ->
     if edit is None or (tree == head.tree and not (is_settling and message is None)):
         if (facts or wording != before) and head.candidate != head.base:
             facts.append(CandidateReworded(write(wording), for_landing=False))
-        return facts
+        # A new message may be all that the rejection asked of the change's author.
+        return (
+            facts + _work_done_by_hand(runs, state, tree) if facts and head.awaits_edit else facts
+        )
     check_can_edit(runs, state)
     if tree == repo.objects.commit(head.base).tree:
         raise Usage(
@@ -242,14 +245,18 @@ def _facts(runs: Runs, state: State, edit: _Edit | None, message: str | None) ->
                 "settle them, and run the command again",
             )
         facts.append(ConflictSettled())
-    # The person has done what was asked of the work. Work that has not begun is still to come.
-    builds = {*builds_in(runs, state), *likely_builds(state.plan)}
+    return facts + _work_done_by_hand(runs, state, tree) + builds_to_repeat(runs, state)
+
+
+def _work_done_by_hand(runs: Runs, state: State, tree: Oid) -> list[Fact]:
+    """Skip the work that was asked for. Builds, and work that has not begun, are still to come."""
+    builds, facts = {*builds_in(runs, state), *likely_builds(state.plan)}, list[Fact]()
     for step in state.plan.steps_of(Work):
-        done = head.steps[step.name]
+        done = state.head.steps[step.name]
         has_begun = done.attempts or done.made_for
         if has_begun and done.status not in ("succeeded", "waiting") and step.name not in builds:
             facts.append(WorkSkipped(step.name, done.outputs, done.made_for or tree))
-    return facts + builds_to_repeat(runs, state)
+    return facts
 
 
 def _with_commits(wording: Wording, edit: _Edit) -> Wording:

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from foundry_git.base import limits
 from foundry_git.base.errors import ArtifactConflict, Hint, LeaseHeld, NotFound, Usage
-from foundry_git.base.ids import short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import did_you_mean, typed_text
 from foundry_git.engine.context import cancelling
@@ -29,6 +28,7 @@ from foundry_git.plan.once import is_once
 from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
 from foundry_git.plan.step import Step
+from foundry_git.review.situation import reject_command
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.secrets.secrets import masked_feedback, refuse_typed_secrets
 from foundry_git.sharing.open_run import Opened, open_run, with_token
@@ -70,13 +70,12 @@ def reply(runs: Runs, run_id: str, message: str, *, remote: str | None) -> State
 
 def _guidance(runs: Runs, state: State, message: str) -> list[Fact]:
     plan, head = state.plan, state.head
-    if head.work.question:
+    if head.work.question or head.awaits_edit:
         return [WorkReturned((next_action(plan, head).steps[0].name,), "reply", message)]
     if head.request:
-        reject = f"git foundry reject {head.id} --request {short(head.request.digest)} -m TEXT"
         raise Usage(
             f"run {head.id} waits for approval, and not for an answer",
-            Hint("to ask for changes", reject),
+            Hint("to ask for changes", reject_command(head.id, head.request)),
         )
     problem = head.problem if head.outcome else head.blocked_by
     if problem is None and next_action(plan, head).verb not in ("await-edit", "await-merge"):

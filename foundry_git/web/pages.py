@@ -4,7 +4,7 @@ A decision is recorded here; the work that follows runs detached.
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Annotated, NamedTuple
 
@@ -17,7 +17,6 @@ from foundry_git.base.ids import digest_of, short
 from foundry_git.base.text import count
 from foundry_git.git.repo import Repo
 from foundry_git.plan.plan import PROFILES_PATH
-from foundry_git.plan.queue import is_queued
 from foundry_git.plan.state import State
 from foundry_git.review import inbox
 from foundry_git.review.history import (
@@ -42,7 +41,7 @@ from foundry_git.web.diff_parts import FROM_TOP_LINES, Block, PagedDiff, blocks_
 from foundry_git.web.log_parts import SMALL_BYTES
 from foundry_git.web.site import Notice, Site, Visit
 
-_ROWS, _FOUND = 200, 50
+_FOUND = 50
 _AGES_S = 15  # how stale "3 min" may get
 
 
@@ -54,20 +53,22 @@ def front_page(visit: Visit, notice: Notice | None = None) -> Response:
     trouble = Notice(warnings=[*shared.notice.warnings], error=shared.notice.error)
     text = visit.query.get("q", "").strip()
     page = partial(
-        visit.page, version=version, notice=notice, trouble=trouble, text=text, most_rows=_ROWS
+        visit.page, "front.html", version=version, notice=notice, trouble=trouble, text=text
     )
     if text:
         found = inbox.search(runs, text, shared.latest, limit=_FOUND + 1)
-        return page("front.html", found=found[:_FOUND], has_more=len(found) > _FOUND)
+        return page(found=found[:_FOUND], has_more=len(found) > _FOUND)
     overview = inbox.overview(runs, shared.latest, trouble)
+    mine = visit.query["mine"] == "1" if "mine" in visit.query else visit.site.mine
+    if mine:
+        overview = inbox.Overview(*(inbox.only_mine(runs.repo, part) for part in overview))
     # A run that only waits to be landed is listed once, in the queue.
-    ready = {one.run.id for one in overview.needs_person if one.run.needs == "resume"}
-    to_land = [one.run.id for one in overview.queue if one.run.id in ready]
+    ready = {one.run.id for one in overview.needs_person if one.situation.next.button == "land"}
     return page(
-        "front.html",
         overview=overview,
-        needs_person=[one for one in overview.needs_person if one.run.id not in to_land],
-        to_land=to_land,
+        mine=mine,
+        needs_person=[one for one in overview.needs_person if one.run.id not in ready],
+        to_land=[one.run.id for one in overview.queue if one.run.id in ready],
         has_profile=not runs.repo.checkout or (runs.repo.checkout / PROFILES_PATH).exists(),
     )
 
@@ -162,7 +163,7 @@ def run_page(visit: Visit, notice: Notice | None = None) -> Response:
         asking=asking(state) if review.run.needs or state.head.request else "",
         controller_said=log_text(said.encode()),
         message=dict(review.texts).get("Commit message"),
-        offers=review.situation.offers,
+        now=now,
         earlier=earlier,
         was_answered=was_answered,
         since=since,
@@ -233,49 +234,44 @@ def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
     """
     notice, shown = Notice(), form.get("shown", "")
     message = with_comments(form.get("message", ""), form.get("comments", ""))
-    resume = partial(resume_detached, runs, run_id, Drive(), notice)
-    land = partial(land_detached, runs, [run_id], Drive(), notice)
-    then: Callable[[], object] | None = resume
     match action := form.get("action"):
         case "approve" | "approve-only":
             state = decide.approve(runs, run_id, shown, sign="sign" in form, remote=None)
             notice.text = f"Approved request {short(shown)}."
             decide.warn_of_hand_edits(runs, run_id, notice)
-            is_next = is_queued(state) and not state.head.landed
-            then = None if action == "approve-only" else land if is_next else resume
             if state.head.request and state.head.request.digest == shown:
-                notice.text, then = f"Signed request {short(shown)}. Others must sign too.", None
+                notice.text = f"Signed request {short(shown)}. Others must sign too."
         case "reject" | "reply" if not message:
             raise Usage("the message is empty", "write one, or comment on a line")
         case "reject":
             state = decide.reject(runs, run_id, shown, message, remote=None)
             notice.text = f"Rejected request {short(shown)}."
-            then = resume if state.head.can_go_on else None
         case "reply":
             _check_shown(runs, run_id, shown)
-            reply(runs, run_id, message, remote=None)
-            notice.text = "Replied."
+            state, notice.text = reply(runs, run_id, message, remote=None), "Replied."
         case "done" | "retry":
             _check_shown(runs, run_id, shown)
             key, result = form.get("key", ""), form.get("result", "") if action == "done" else None
             state = resolve_effect(runs, run_id, key, result, token=None, remote=None)
             notice.text = f"{key} {'is recorded as done' if action == 'done' else 'may run again'}."
-            is_ours = state.head.can_go_on and not state.plan.is_external
-            then = resume if is_ours and not state.head.reserved else None
         case "resume" | "rebase":
             how = Drive(rebase=action == "rebase", keep_rebasing=True)
             is_running = resume_detached(runs, run_id, how, notice).is_running
-            notice.text, then = "Resumed." if is_running else "It has nothing to do yet.", None
+            notice.text = "Resumed." if is_running else "It has nothing to do yet."
+            return notice
         case "land":
             return land_runs(runs, [run_id])
         case "cancel":
-            cancel(runs, run_id, remote=None)
-            notice.text, then = "Cancelled.", None
+            state, notice.text = cancel(runs, run_id, remote=None), "Cancelled."
         case _:
             raise Usage(f"there is no action {action!r}", "load the page again")
+    # After a decision, give the run's next command, if that only carries it on.
+    button = None if action == "approve-only" else situation(runs, state).next.button
     try:
-        if then:
-            then()
+        if button == "land":
+            land_detached(runs, [run_id], Drive(), notice)
+        elif button == "resume":
+            resume_detached(runs, run_id, Drive(), notice)
     except FoundryError as error:
         notice.error = error
     return notice

@@ -37,12 +37,13 @@ def serve(
     remote: str | None,
     port: int | None,
     open_browser: bool,
+    mine: bool = False,
     announce: Callable[[str], None],
     browser_env: Mapping[str, str] | None = None,
 ) -> None:
     """Serve the page until Ctrl-C or SIGTERM. Call `announce` once its address answers."""
     refuse_inside_step(runs.repo, "open the inbox page")
-    with listen(port or 0) as listener, closing(Site(runs, remote)) as site:
+    with listen(port or 0) as listener, closing(Site(runs, remote, mine=mine)) as site:
         address = f"http://{HOST}:{listener.getsockname()[1]}/"
         server = server_for(site, listener)
         with suppress(KeyboardInterrupt):

@@ -111,8 +111,9 @@ class Recent(Generic[T]):
 
 
 class Site:
-    def __init__(self, runs: Runs, remote: str | None) -> None:
+    def __init__(self, runs: Runs, remote: str | None, *, mine: bool = False) -> None:
         repo = runs.repo
+        self.mine = mine  # the front page starts with only this user's runs
         self.keys = Keys()
         self.diffs = Recent[PagedDiff](8)
         self.outputs = Recent[list[Output]](8)

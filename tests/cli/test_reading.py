@@ -36,6 +36,7 @@ def test_a_waiting_run(waiting):
         $ status
         fix: waiting for approval at review
           story      Fix \x1b[2Jit
+          author     Test User <test@example.com>
           plan       ID
           base       ID
           candidate  ID (tree ID)
@@ -48,7 +49,7 @@ def test_a_waiting_run(waiting):
         look: git foundry review fix
         next: git foundry approve fix --request ID
         $ list
-        fix  waiting  TIME  Fix \x1b[2Jit
+        fix  waiting for approval at review  TIME  Test User  Fix \x1b[2Jit
         $ list --status failed
         no such runs
         $ plan

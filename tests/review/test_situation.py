@@ -113,7 +113,7 @@ CASES = {
         lambda: waiting(Script(*STORY).until("land")),
         ("waiting", "resume", "person"),
         "ready to land",
-        "resume run",
+        "land run",
         {"land"},
     ),
     "approved, and it may carry": (
@@ -141,7 +141,7 @@ CASES = {
         child,
         ("waiting", "parent", "another run"),
         "waiting for run parent to land",
-        "resume run",
+        "land run",
         {"land"},
     ),
     "failed": (
@@ -156,35 +156,35 @@ CASES = {
         ("blocked", "attention", "person"),
         "blocked: it cannot",
         "resume run --rebase",
-        {"land", "rebase", "reply"},
+        {"rebase", "reply"},
     ),
     "profile changed": (
         lambda: blocked("PROFILE_CHANGED"),
         ("blocked", "attention", "person"),
         "blocked: it cannot",
         "fork run --replace",
-        {"resume", "reply"},
+        {"reply"},
     ),
     "artifact moved": (
         lambda: blocked("ARTIFACT_CONFLICT", Script(*STORY).until("publish")),
         ("blocked", "attention", "person"),
         "blocked: it cannot",
         "resolve run publish --retry",
-        {"resume", "publish_again"},
+        {"retry"},
     ),
     "in doubt": (
         lambda: blocked("EFFECT_IN_DOUBT", in_doubt()),
         ("blocked", "decision", "person"),
         "in doubt: did release happen?",
         "resolve run release (--done | --retry)",
-        {"resolve"},
+        set(),
     ),
     "in doubt, and cancelled": (
         lambda: left(in_doubt(), RunFinished("cancelled", "someone")),
         ("cancelled", "decision", "person"),
         "in doubt: did release happen?",
         "resolve run release",
-        {"resolve"},
+        set(),
     ),
     "in doubt, and repeatable": (
         lambda: in_doubt(replace(RELEASE, idempotent=True)).state,
@@ -203,7 +203,7 @@ def test_each_stop_has_its_need_its_reason_and_its_command(case):
     assert (now.status, now.needs, now.turn) == standing
     assert now.why == why
     assert now.command.startswith(f"git foundry {command}")
-    assert {name for name, value in now.offers._asdict().items() if value} == offers
+    assert {now.next.button, "reply" if now.takes_a_reply else None} - {None} == offers
 
 
 def test_an_ended_run_an_archived_one_and_a_programs_own_need_nothing():
@@ -220,7 +220,7 @@ def test_a_run_that_a_controller_holds_or_will_come_to_is_that_controllers():
     assert (now.turn, now.why, now.is_ready(LOCAL)) == ("controller", "running work", False)
     detached = NOBODY._replace(is_detached=lambda head: True)
     now = situation_of(waiting(Script(*STORY).until("land")), detached)
-    assert (now.turn, any(now.offers)) == ("controller", False)
+    assert now.turn == "controller"
     assert situation_of(asking(), detached).turn == "person"
 
 
@@ -243,13 +243,13 @@ def test_a_child_follows_what_has_become_of_its_parent():
     open_one, landed = (Script(*STORY).until(step).state for step in ("land", "publish"))
     assert beside(named("parent", open_one)).turn == "another run"
     now = beside(named("parent", landed))
-    assert (now.needs, now.headline) == ("resume", "waiting to be resumed")
+    assert (now.needs, now.headline) == ("resume", "waiting to land")
 
     gone = named("parent", cancelled())
     now = beside(gone)
     assert (now.status, now.turn, now.problem.code) == ("blocked", "person", "REF_CONFLICT")
     assert now.command == "git foundry rebase run && git foundry resume run"
-    assert not (now.offers.land or now.offers.resume or now.offers.reply)
+    assert not (now.next.button or now.takes_a_reply)
 
     one, two = (named(name, open_one, fork_of="parent") for name in ("one", "two"))
     assert (beside(gone, one).needs, beside(gone, one).after) == ("parent", "one")
@@ -305,7 +305,7 @@ def test_wherever_a_run_is_left_its_need_its_command_and_the_scheduler_agree(pla
             assert now.needs or now.status in ("succeeded", "rejected"), seed
             if now.needs == "resume":
                 assert now.is_ready(LOCAL) and now.has_work_for(LOCAL), seed
-                assert now.offers.land or now.offers.resume, seed
+                assert now.command.split()[2] == now.next.button, seed
             # The walk can fail a later step while a request is open, which no controller does.
             if now.needs in (None, "approval", "answer", "conflict") and not state.head.problem:
                 assert not now.is_ready(LOCAL) and not now.is_ready_to_land(LOCAL), seed

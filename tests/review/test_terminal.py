@@ -17,6 +17,7 @@ def test_the_whole_review_of_a_small_change(waiting):
         f"""\
 it: waiting for approval at review
 base BASE, candidate CANDIDATE, tree TREE
+started by Test User <test@example.com>
 isolation: private for implement, test
 
 No warnings
@@ -43,7 +44,7 @@ Changes: 1 file, +1 -1
 -one
 +two
 
-approve: git foundry approve it --request REQUEST --resume
+approve: git foundry approve it --request REQUEST
 reject:  git foundry reject it --request REQUEST -m "what to change\""""
     )
     narrow = screen(review, width=32).split("\n")

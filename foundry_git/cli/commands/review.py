@@ -32,6 +32,7 @@ from foundry_git.review.history import (
     read_logs,
     report_file,
 )
+from foundry_git.review.inbox import to_review
 from foundry_git.review.review import copy_outputs, list_outputs, review_run
 from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run, summarise
@@ -39,19 +40,26 @@ from foundry_git.review.text import inline
 from foundry_git.store.events import CUSTOM_PREFIX
 
 
-@command("review", example="git foundry review fix-overflow")
+@command("review", example="git foundry review fix-overflow\ngit foundry review")
 @options.optional_run
 @options.remote()
-def review_command(call: Invocation, run: str | None, remote: str | None) -> None:
-    """Show a run's change, its tests, and what follows approval."""
+def review_command(call: Invocation, run: str | None, remote: str | None) -> int:
+    """Show a run's change, its tests, and what follows approval.
+
+    With no RUN, on a terminal, it takes each waiting request in turn, and asks. Otherwise RUN
+    defaults to the latest.
+    """
+    from foundry_git.cli.approval_prompt import ask_in_turn, page_review
+
+    if run is None and call.can_ask and (waiting := to_review(call.runs, remote, call.reporter)):
+        return ask_in_turn(call, waiting)
     review = review_run(call.runs, run, remote)
     if call.json:
         fields = msgspec.to_builtins(review.summary())
         call.result(fields.pop("run") | fields, "")
     else:
-        from foundry_git.cli.approval_prompt import page_review
-
         page_review(review, asking=False)
+    return 0
 
 
 @command(

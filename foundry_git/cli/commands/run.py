@@ -44,7 +44,7 @@ def run_command(call: Invocation, waiting_ok: bool, **given: Any) -> int:
     how.check_allowed(call.repo)  # before anything is sealed
     head = _seal(call, **given).head
     call.reporter.note(f"run {head.id}: plan {short(head.plan_digest)} on {short(head.base)}")
-    return drive(call, head.id, how, waiting_ok=waiting_ok)
+    return drive(call, head.id, how, waiting_ok=waiting_ok, is_start=True)
 
 
 @command("seal", example='git foundry seal "Release 2.1" --profile release --remote origin')
@@ -81,7 +81,7 @@ def fork_command(call: Invocation, run: str, waiting_ok: bool, **given: Any) -> 
     call.reporter.note(
         f"run {head.id}: a fork of {run}, plan {short(head.plan_digest)} on {short(head.base)}"
     )
-    return drive(call, head.id, how, waiting_ok=waiting_ok)
+    return drive(call, head.id, how, waiting_ok=waiting_ok, is_start=True)
 
 
 def _take_driving_options(given: dict[str, Any]) -> Drive:

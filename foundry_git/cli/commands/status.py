@@ -16,7 +16,7 @@ from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, say
 from foundry_git.review.history import controller_output
 from foundry_git.review.inbox import InboxEntry, inbox
-from foundry_git.review.situation import situation
+from foundry_git.review.situation import name_of, situation
 from foundry_git.review.status import (
     details,
     list_runs,
@@ -108,6 +108,7 @@ def list_command(
 
 @command("inbox", example="git foundry inbox\ngit foundry inbox --remote origin --web")
 @options.remote("Include the runs that are shared on this Git remote.")
+@click.option("--mine", is_flag=True, help="Only the runs that you started.")
 @click.option("--web", is_flag=True, help="Serve it as a page, for you alone, until stopped.")
 @click.option(
     "--port",
@@ -117,27 +118,29 @@ def list_command(
 )
 @click.option("--no-open", is_flag=True, help="With --web: print the address, and open nothing.")
 def inbox_command(
-    call: Invocation, remote: str | None, web: bool, port: int | None, no_open: bool
+    call: Invocation, remote: str | None, mine: bool, web: bool, port: int | None, no_open: bool
 ) -> None:
     """List the runs that need a person, the longest wait first."""
     if web:
-        _serve_inbox(call, remote, port, open_browser=not no_open)
+        _serve_inbox(call, remote, port, mine=mine, open_browser=not no_open)
         return
     if port is not None or no_open:
         raise Usage("--port and --no-open go with --web", Hint(command="git foundry inbox --web"))
-    entries = inbox(call.runs, remote, call.reporter)
+    entries = inbox(call.runs, remote, call.reporter, mine=mine)
     call.result([entry.run for entry in entries], "\n\n".join(map(_entry_text, entries)))
     if not entries and not call.json:
-        say("no run needs a person; to see them all: git foundry list", to=sys.stderr)
+        which = "no run of yours" if mine else "no run"
+        say(f"{which} needs a person; to see them all: git foundry list", to=sys.stderr)
 
 
 def _entry_text(entry: InboxEntry) -> str:
     run, age = entry.run, age_text((datetime.now(UTC) - entry.since).total_seconds())
     where = f" (on {one_line(entry.remote)})" if entry.remote else ""
     flag = f" --remote {shlex.quote(entry.remote)}" if entry.remote else ""
+    by = f" (started by {name_of(run.author)})" if run.author else ""
     lines = [
-        f"{run.id}{where}: {one_line(run.title)}",
-        f"  for {age}: {_cut(one_line(entry.situation.why))}",
+        f"{run.id}{where}: {one_line(run.title + by)}",
+        f"  for {age}: {display.cut(run.why, 160)}",
     ]
     lines += (
         [f"  look: git foundry {verb} {run.id}{flag}"] if (verb := _command_to_look(run)) else []
@@ -151,15 +154,11 @@ def _command_to_look(run: Run) -> str | None:
         return "review"
     if run.needs == "decision":
         return "logs" if run.steps else None
-    return "status" if run.problem or run.question else None
-
-
-def _cut(line: str, most: int = 160) -> str:
-    return line if len(line) <= most else line[: most - 3] + "..."
+    return "status" if run.problem or run.question or run.rejection else None
 
 
 def _serve_inbox(
-    call: Invocation, remote: str | None, port: int | None, *, open_browser: bool
+    call: Invocation, remote: str | None, port: int | None, *, mine: bool, open_browser: bool
 ) -> None:
     from foundry_git.web.server import serve
 
@@ -167,4 +166,6 @@ def _serve_inbox(
         call.result({"url": url}, f"the inbox is at {url}\nCtrl-C stops the page, and no run")
         sys.stdout.flush()
 
-    serve(call.runs, remote=remote, port=port, open_browser=open_browser, announce=announce)
+    serve(
+        call.runs, remote=remote, port=port, mine=mine, open_browser=open_browser, announce=announce
+    )
