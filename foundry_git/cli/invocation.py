@@ -57,6 +57,16 @@ class Invocation:
         attended = all(map(os.isatty, (0, 1, 2))) and in_foreground()
         return attended and not self.json and not os.environ.get("CI")
 
+    def ask(self, question: str) -> str:
+        """Return a line that the person types; an empty one if that is no text, or Ctrl-D."""
+        try:
+            return input(question).strip()
+        except UnicodeDecodeError:
+            return ""
+        except EOFError:
+            say("", to=sys.stdout)  # the terminal has not ended the question's line
+            return ""
+
     def result(self, data: object, text: str) -> None:
         """Print the result on stdout: `data` as JSON, or else `text` made safe to show."""
         self._end_progress()

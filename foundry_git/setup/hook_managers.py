@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from foundry_git.git.repo import Repo
+from foundry_git.git.settings import configured_hooks
 from foundry_git.setup.project_types import read_other
 
 MESSAGE_HOOKS = ("prepare-commit-msg", "commit-msg")
@@ -71,8 +73,11 @@ def hook_managers(root: Path) -> list[Manager]:
     return found
 
 
-def has_message_hook(hooks: Path) -> bool:
-    """Tell whether Git would run a commit message hook from that folder."""
+def has_message_hook(repo: Repo) -> bool:
+    """Tell whether Git would run a commit message hook."""
+    if configured_hooks(repo.git, *MESSAGE_HOOKS):
+        return True
+    hooks = repo.hooks_dir()
     if hooks.parts[-2:] == (".husky", "_"):  # it has a stub for every hook, in use or not
         return any(os.path.isfile(hooks.parent / hook) for hook in MESSAGE_HOOKS)
     return any(os.access(hooks / hook, os.X_OK) for hook in MESSAGE_HOOKS)

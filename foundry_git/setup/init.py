@@ -1,29 +1,34 @@
-"""`init`: a repository's first profile, and a workflow for its CI."""
+"""`init`: a repository's first profile, its team's address, and a workflow for its CI."""
 
 import os
+import re
 import shlex
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from foundry_git.base import limits
 from foundry_git.base.errors import FoundryError, Hint, Usage
-from foundry_git.base.files import read_input
-from foundry_git.git.repo import Repo, branch_at, default_branch_name
-from foundry_git.git.settings import configured_hooks
+from foundry_git.base.files import read_input, write_out
+from foundry_git.git.addresses import identity_of, public_address
+from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo, branch_at, default_branch_name, home_remote
 from foundry_git.plan.key_checks import Place
-from foundry_git.plan.kinds.land import Land
-from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import PROFILES_PATH
-from foundry_git.plan.step import CommandStep, Step
-from foundry_git.profile.expansion import may_be_for
-from foundry_git.profile.resolve import read_profiles, steps_of
-from foundry_git.setup.github_actions import WORKFLOW_PATH, github_workflow, repository_secret
-from foundry_git.setup.hook_managers import MESSAGE_HOOKS
-from foundry_git.setup.starter_profile import starter_profile
+from foundry_git.profile.file_keys import repository_address
+from foundry_git.profile.toml_file import parse
+from foundry_git.setup.github_actions import WORKFLOW_PATH, workflow_for
+from foundry_git.setup.starter_profile import shared_lines, starter_profile
 
-_CI_RUNNER = "ci"
+_UPLOADS = (
+    "sharing uploads each run's story, candidates, logs and outputs to {}, "
+    "for everyone who can read that repository"
+)
+#: What `shared` goes after: `generation`, or else only a line that names a schema.
+_BEFORE_SHARED = re.compile(
+    rb"(?:\xef\xbb\xbf)?(?:(?:[ \t]*(?:#[^\r\n]*)?\r?\n)*generation *=.*\n|#:schema.*\n)?"
+)
 
 
 class Written(NamedTuple):
@@ -33,92 +38,102 @@ class Written(NamedTuple):
     next: str
 
 
-def init(repo: Repo, *, agent: str | None, test: str | None, ci: bool) -> Written:
+def init(
+    repo: Repo,
+    *,
+    agent: str | None,
+    test: str | None,
+    ci: bool,
+    team: bool,
+    agrees: Callable[[str], bool] | None,
+) -> Written:
+    """Write all of the files or none.
+
+    `agrees` is told what sharing uploads, and says whether to write `shared`. It is asked with
+    `team`, and for a first profile if there is a remote.
+    """
     root = repo.checkout
     if root is None:
         raise Usage("there is no checkout here to write a profile in", "cd into a checkout")
-    texts, notes, project = dict[str, str](), list[str](), None
-    if not os.path.lexists(root / PROFILES_PATH):
-        texts[PROFILES_PATH], project, found = starter_profile(
-            root,
-            agent=agent,
-            test=test,
-            hooks=repo.hooks_dir(),
-            has_hook_in_config=bool(configured_hooks(repo.git, *MESSAGE_HOOKS)),
-        )
-        notes += found
-    elif not ci or agent is not None or test is not None:
+    is_first = not os.path.lexists(root / PROFILES_PATH)
+    if not is_first and (agent is not None or test is not None or not (ci or team)):
         hint = Hint("edit it, or use it", 'git foundry run "what to do"')
-        raise _exists(PROFILES_PATH, Hint("leave out --agent and --test") if ci else hint)
+        raise _exists(PROFILES_PATH, Hint("leave out --agent and --test") if ci or team else hint)
+    if ci and os.path.lexists(root / WORKFLOW_PATH):
+        raise _exists(WORKFLOW_PATH, "leave out --ci, or move that file aside for a new one")
+    old = b"" if is_first else read_input(root / PROFILES_PATH, limits.CONFIG_BYTES)
+    was_shared = "shared" in parse(old, Place(PROFILES_PATH))
+    if team and was_shared and not ci:
+        raise Usage(f"{PROFILES_PATH} has `shared` already; nothing was written", "edit it there")
+    address = None
+    if agrees and not was_shared and (team or is_first):
+        try:
+            address = _address_of(repo, home_remote(repo))
+        except FoundryError:  # there is no remote that runs could be shared through
+            if team:
+                raise
+        if address and not agrees(_UPLOADS.format(address)):
+            address = None
+
+    texts, notes, project = dict[str, bytes](), list[str](), None
+    if is_first:
+        text, project, found = starter_profile(
+            root, agent=agent, test=test, shared=address, repo=repo
+        )
+        texts[PROFILES_PATH], notes = text.encode(), list(found)
+    elif address:
+        lines = shared_lines(address).replace("\n", "\r\n" if b"\r\n" in old else "\n").encode()
+        texts[PROFILES_PATH] = _BEFORE_SHARED.sub(lambda start: start[0] + lines, old, count=1)
+    branch = default_branch_name(repo) or branch_at(repo, "HEAD") or "main"
     if ci:
-        profile = texts.get(PROFILES_PATH, "").encode()
-        texts[WORKFLOW_PATH] = _workflow(repo, root, profile, notes)
-    _write_new(root, texts)
-    return Written(list(texts), project, notes, _commit_command(repo, root, list(texts)))
+        profiles, is_team = texts.get(PROFILES_PATH, old), was_shared or bool(address)
+        workflow, needs = workflow_for(profiles, branch, is_team=is_team)
+        texts[WORKFLOW_PATH] = workflow.encode()
+        notes += needs
+    _write(root, texts, editing=None if is_first else PROFILES_PATH)
+
+    added = f"Add a Foundry {'profile' if is_first else 'workflow'}"
+    then = _commit_command(repo, root, [*texts], added if is_first or ci else "Share Foundry runs")
+    if address and branch == branch_at(repo, "HEAD"):
+        then += " && git push " + shlex.join([home_remote(repo), branch])
+    elif address:
+        notes.append(f"runs are shared once this file is on {branch}")
+    return Written(list(texts), project, notes, then)
 
 
 def _exists(name: str, hint: Hint | str) -> Usage:
     return Usage(f"{name} exists already; nothing was written", hint)
 
 
-def _workflow(repo: Repo, root: Path, profile: bytes, notes: list[str]) -> str:
-    if os.path.lexists(root / WORKFLOW_PATH):
-        raise _exists(WORKFLOW_PATH, "leave out --ci, or move that file aside for a new one")
-    profile = profile or read_input(root / PROFILES_PATH, limits.CONFIG_BYTES)
-    secrets: dict[str, list[str]] = {}  # for each profile that has a step for CI
-    landing, tests_elsewhere = list[str](), set[str]()
-    for name, found in read_profiles(profile, Place(PROFILES_PATH)).items():
-        if isinstance(found, FoundryError):  # the workflow would lack that profile's secrets
-            raise found
-        every = [
-            replace(step, runner=_CI_RUNNER) if may_be_for(_CI_RUNNER, found, keys) else step
-            for keys, step in zip(found.steps, steps_of(found), strict=True)
-        ]
-        if ours := [step for step in every if step.runner == _CI_RUNNER]:
-            secrets[name] = [one for s in ours if isinstance(s, CommandStep) for one in s.secrets]
-        if land := next(filter(_queues_in_ci, every), None):
-            landing.append(name)
-            tests = (step for step in every[: every.index(land)] if isinstance(step, Test))
-            tests_elsewhere |= {step.name for step in tests if step.runner != _CI_RUNNER}
-    if tests_elsewhere:
-        notes.append(
-            f'give {", ".join(sorted(tests_elsewhere))} runner = "{_CI_RUNNER}" too, '
-            "or CI cannot land a run once its target has moved"
-        )
-    if not secrets:
-        notes.append(f'CI does only the steps with runner = "{_CI_RUNNER}"; none has that yet')
-    names = sorted({name for listed in secrets.values() for name in listed})
-    if to_set := [stored for name in names if (stored := repository_secret(name))]:
-        notes.append(f"on GitHub, set the repository secrets {', '.join(to_set)}")
-    notes.append("on GitHub, set the variable GIT_FOUNDRY_REQUIREMENT, as the workflow explains")
-    branch = default_branch_name(repo) or branch_at(repo, "HEAD") or "main"
-    return github_workflow(branch=branch, secrets=secrets, landing=landing)
+def _address_of(repo: Repo, name: str) -> str:
+    """Spell the remote's address so that every clone knows it, and with no credential."""
+    if name not in repo.remote_names():
+        add = Hint(command="git remote add origin URL")
+        raise Usage("a team shares runs through a remote, and there is none", add)
+    identity, address = Remote(repo, name).identity, public_address(repo, name)
+    is_stated = f"remote.{name}.foundryidentity" in repo.settings
+    if not address or not (is_stated or identity_of(address, repo.git.cwd) == identity):
+        # It is an SSH alias of this user's, or a mirror of the repository that pushes go to.
+        address = identity if identity.startswith("/") else f"ssh://{identity}"
+    return repository_address(address, Place(f"the address of {name}"))
 
 
-def _queues_in_ci(step: Step) -> bool:
-    """Tell whether CI's queue lands this step. A pull request is the forge's to queue."""
-    return isinstance(step, Land) and step.runner == _CI_RUNNER and not step.owns_branch
-
-
-def _write_new(root: Path, texts: dict[str, str]) -> None:
+def _write(root: Path, texts: dict[str, bytes], *, editing: str | None) -> None:
     """Write all of the files or none, so that the same call can be made again."""
-    written = []
-    try:
-        for name, text in texts.items():
+    with ExitStack() as undoing:
+        for name in (name for name in texts if name != editing):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             with (root / name).open("xb") as file:
-                written.append(root / name)
-                file.write(text.encode())
-    except BaseException:
-        for path in written:
-            path.unlink()
-        raise
+                undoing.callback((root / name).unlink)
+                file.write(texts[name])
+        if editing in texts:
+            write_out(root / editing, texts[editing])
+        undoing.pop_all()
 
 
-def _commit_command(repo: Repo, root: Path, names: list[str]) -> str:
+def _commit_command(repo: Repo, root: Path, names: list[str], message: str) -> str:
     force = " -f" if repo.git.attempt("check-ignore", "--", *names).stdout else ""
-    what = "profile" if PROFILES_PATH in names else "workflow"
-    commit = f'git commit -m "Add a Foundry {what}"'
+    commit = f'git commit -m "{message}"'
     if repo.find("HEAD") is None and not force:  # a run sees only what is committed
         return f"git add -A && {commit}"
     paths = shlex.join(os.path.relpath(root / name) for name in names)

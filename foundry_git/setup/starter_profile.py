@@ -8,6 +8,7 @@ import tomlkit
 
 from foundry_git.base.errors import Usage
 from foundry_git.base.text import did_you_mean, encode, printable
+from foundry_git.git.repo import Repo
 from foundry_git.plan import key_checks
 from foundry_git.plan.key_checks import Place, quoted
 from foundry_git.plan.plan import PROFILES_PATH
@@ -27,10 +28,10 @@ def starter_profile(
     *,
     agent: str | None,
     test: str | None,
-    hooks: Path | None = None,
-    has_hook_in_config: bool = False,
+    shared: str | None = None,
+    repo: Repo | None = None,
 ) -> Starter:
-    """Return a profile for the project in `root`. Nothing is written, and no program is started."""
+    """Return a profile for the project in `root`. Only `repo` is asked, for its hooks."""
     if test is not None:
         encode(test, "--test")
         key_checks.command(test, Place("--test"))
@@ -57,7 +58,7 @@ def starter_profile(
     writable = [*(AGENTS[agent].writable if agent else ()), *project.writable]
     if any(manager.name == "pre-commit" for manager in managers):
         writable.append("~/.cache/pre-commit")
-    text = _header(project, writable)
+    text = _header(project, writable, shared)
     text += _step("implement", "work", "Reads the story, and any feedback, on stdin.")
     text += _run(AGENTS[agent].run if agent else _placeholder(text, "your coding agent", notes))
     text += (
@@ -83,7 +84,7 @@ def starter_profile(
     text += "carry = true  # you are not asked again after a rebase that keeps the same change\n"
     text += _step("land", "land", "Moves the branch that the run started from.")
     text += "rebase = true  # if that branch has moved, rebase and test again\n"
-    is_installed = has_hook_in_config or (hooks is not None and has_message_hook(hooks))
+    is_installed = repo is not None and has_message_hook(repo)
     if is_installed or any(manager.has_message_hook for manager in managers):
         text += (
             "commitHooks = true  # your prepare-commit-msg and commit-msg hooks see the message\n"
@@ -95,9 +96,14 @@ def starter_profile(
     return Starter(text, project.name, tuple(notes))
 
 
-def _header(project: Project, writable: list[str]) -> str:
+def shared_lines(address: str) -> str:
+    comment = "# The team's repository. Runs are shared there, unless they start with --local."
+    return f"{comment}\nshared = {_string(address)}\n"
+
+
+def _header(project: Project, writable: list[str], shared: str | None) -> str:
     text = "# What `git foundry run` does. Runs read the committed copy of this file.\n"
-    text += "generation = 2\n\n[profiles.default]\n"
+    text += f"generation = 2\n{shared_lines(shared) if shared else ''}\n[profiles.default]\n"
     text += '# A step has a repository of its own, and cannot push. "sandbox" holds it to that.\n'
     text += 'isolation = "private"\n'
     if writable:

@@ -95,7 +95,7 @@ def check_has_team_remote(repo: Repo, what: str, *hints: Hint | str) -> None:
             f"this project's runs are shared at {where}, and this clone has no such remote, "
             f"so {what} could repeat what the team has done; nothing was run",
             *hints,
-            Hint("to work with the team", f"git remote add team {shlex.quote(address or 'URL')}"),
+            Hint("to work with the team", "git remote add team URL"),
         )
 
 

@@ -19,26 +19,36 @@ from foundry_git.plan.state import State
 from foundry_git.setup.agents import AGENTS
 
 
-@command("init", example='git foundry init --agent claude --test "make check"')
+@command(
+    "init", example='git foundry init --agent claude --test "make check"\ngit foundry init --team'
+)
 @click.option(
-    "--agent",
-    metavar="NAME",
-    help=f"One of {', '.join(AGENTS)} (default: the first on PATH).",
+    "--agent", metavar="NAME", help=f"One of {', '.join(AGENTS)} (default: the first on PATH)."
 )
 @click.option("--test", metavar="CMD", help="The test command (default: the project's usual one).")
 @click.option("--ci", type=click.Choice(["github"]), help="Write a workflow that finishes runs.")
-def init_command(call: Invocation, agent: str | None, test: str | None, ci: str | None) -> None:
+@click.option(
+    "--team/--no-team", default=None, help="Share runs through the remote (default: ask, or no)."
+)
+def init_command(call: Invocation, ci: str | None, team: bool | None, **given: Any) -> None:
     """Write a first profile for this repository.
 
-    It recognises the project and writes .foundry/profiles.toml, for you to commit. It never
-    overwrites a file; beside an existing profile, --ci writes only the workflow.
+    It recognises the project and writes .foundry/profiles.toml, for you to commit. Beside an
+    existing profile, --ci writes only the workflow, and --team only adds the `shared` key.
     """
     from foundry_git.setup.init import init  # completion must start quickly
 
-    done = init(call.repo, agent=agent, test=test, ci=bool(ci))
+    def agrees(uploads: str) -> bool:
+        say(f"note: {uploads}", to=sys.stderr)
+        return team or call.ask("Share runs with your team? [y/N] ").lower() in ("y", "yes")
+
+    may_share = team or (team is None and call.can_ask)
+    done = init(
+        call.repo, ci=bool(ci), team=bool(team), agrees=agrees if may_share else None, **given
+    )
     for note in () if call.json else done.notes:
         say(f"note: {note}", to=sys.stderr)
-    kind = {PROFILES_PATH: f" ({done.project})"} if done.project != "unknown" else {}
+    kind = {PROFILES_PATH: f" ({done.project})"} if done.project not in (None, "unknown") else {}
     lines = [f"wrote {name}{kind.get(name, '')}" for name in done.files] + [f"next: {done.next}"]
     lines += ['then: git foundry run "what to do"'] if done.project else []
     call.result({"files": done.files, "notes": done.notes, "next": done.next}, "\n".join(lines))

@@ -208,14 +208,7 @@ def _confirm_forgetting(call: Invocation, plan: Forgotten) -> None:
     if not call.can_ask:
         raise Usage(f"{what}\nnothing was changed", "to go on, add --yes")
     say(f"{what}\n{_out_of_reach(plan)}", to=sys.stdout)
-    try:
-        answer = input("Type the run's id to go on: ").strip()
-    except UnicodeDecodeError:
-        answer = ""
-    except EOFError:
-        say("", to=sys.stdout)  # the terminal has not ended the question's line
-        answer = ""
-    if answer != plan.id:
+    if call.ask("Type the run's id to go on: ") != plan.id:
         raise Usage("that is not the run's id; nothing was changed", "run the command again")
 
 
