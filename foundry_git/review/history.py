@@ -4,16 +4,15 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from foundry_git.base import files, limits, locks
-from foundry_git.base.errors import Hint, NotFound
+from foundry_git.base.errors import NotFound
 from foundry_git.base.ids import Oid
-from foundry_git.base.text import did_you_mean
+from foundry_git.base.text import did_you_mean, some_of
 from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
@@ -31,19 +30,17 @@ _CONTROLLER_BYTES = 64 * limits.KIB
 
 
 class AttemptLog(NamedTuple):
-    step: str
-    attempt: int
+    place: Path | Oid  # the whole log if this machine ran it, or else the part that Git keeps
     size_bytes: int
-    is_whole: bool  # False: only the part that Git keeps is here
-    blob: Oid | None  # that part
+
+    @property
+    def is_only_the_end(self) -> bool:
+        return not isinstance(self.place, Path) and self.size_bytes == limits.LOG_TAIL_BYTES
 
 
 def read_logs(runs: Runs, state: State, step: str | None, *, follow: bool) -> Iterator[LogChunk]:
     """Yield each attempt's output: all of it if this machine ran it, or else what Git has."""
-    head, repo = state.head, runs.repo
-    if step is not None and step not in head.steps:
-        hint = f"{did_you_mean(step, head.steps)}its steps are: {', '.join(head.steps) or 'none'}"
-        raise NotFound(f"run {head.id} has no step {step!r}", hint)
+    head, repo, names = state.head, runs.repo, chosen_steps(state, step)
     offsets: dict[tuple[str, int], int] = {}
     stored, seq = dict[tuple[str, int], Oid | None](), 0
     while True:
@@ -54,7 +51,7 @@ def read_logs(runs: Runs, state: State, step: str | None, *, follow: bool) -> It
             stored, seq = _attempts(runs, state), head.seq
         for (name, attempt), blob in stored.items():
             path, offset = log_path(repo.home, head.id, name, attempt), offsets.get((name, attempt))
-            if step not in (None, name):
+            if name not in names:
                 continue
             if path.is_file():
                 with path.open("rb") as file:
@@ -92,50 +89,34 @@ def controller_output(home: Path, run_id: str) -> str:
         return ""
 
 
-def attempt_logs(runs: Runs, state: State) -> list[AttemptLog]:
-    """List the attempts that have a log here, in the order of their start."""
-    found = []
-    for (name, attempt), blob in _attempts(runs, state).items():
+def attempt_logs(runs: Runs, state: State) -> dict[tuple[str, int], AttemptLog]:
+    """Return the logs that are here, by step and attempt, in the order of their start."""
+    found = {}
+    for attempt, blob in _attempts(runs, state).items():
+        path = log_path(runs.repo.home, state.head.id, *attempt)
         try:
-            size_bytes = log_path(runs.repo.home, state.head.id, name, attempt).stat().st_size
-            found.append(AttemptLog(name, attempt, size_bytes, True, blob))
+            found[attempt] = AttemptLog(path, path.stat().st_size)
         except FileNotFoundError:
             if blob:
-                found.append(
-                    AttemptLog(name, attempt, runs.repo.objects.header(blob)[1], False, blob)
-                )
+                found[attempt] = AttemptLog(blob, runs.repo.objects.header(blob)[1])
     return found
 
 
-def read_log_range(
-    runs: Runs, state: State, step: str, attempt: int, start: int, size_bytes: int
-) -> tuple[bytes, int]:
-    """Return a part of one attempt's log, and the log's size. A negative start is from the end."""
-    run_id = state.head.id
-    if step in state.head.steps and 0 < attempt <= state.head.steps[step].attempts + 1:
-        path = log_path(runs.repo.home, run_id, step, attempt)
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            return read_file_range(file, start, size_bytes)
-        if blob := _attempts(runs, state).get((step, attempt)):
-            total, data, offset = runs.repo.objects.header(blob)[1], bytearray(), 0
-            start = slice(start, None).indices(total)[0]
-            for chunk in runs.repo.objects.stream(blob):
-                data += chunk[max(start - offset, 0) : max(start + size_bytes - offset, 0)]
-                offset += len(chunk)
-                if offset >= start + size_bytes:
-                    break
-            return bytes(data), total
-    raise NotFound(
-        f"run {run_id} has no log here for attempt {attempt} of {step[:100]!r}",
-        Hint(command=f"git foundry logs {run_id}"),
-    )
+def tail_of(repo: Repo, blob: Oid | None, most_bytes: int) -> tuple[bytes, bool]:
+    """Return the end of a log that Git keeps, and whether there is more."""
+    tail, size_bytes = b"", 0
+    for chunk in repo.objects.stream(blob) if blob else ():
+        tail, size_bytes = (tail + chunk)[-most_bytes:], size_bytes + len(chunk)
+    return tail, size_bytes > most_bytes
 
 
-def read_file_range(file: IO[bytes], start: int, size_bytes: int) -> tuple[bytes, int]:
-    """Return a part of an open file, and the file's size. A negative start is from the end."""
-    total = os.fstat(file.fileno()).st_size
-    start = slice(start, None).indices(total)[0]
-    return os.pread(file.fileno(), min(size_bytes, total - start), start), total
+def chosen_steps(state: State, step: str | None) -> list[str]:
+    """Return the step that `--step` names, or else every step."""
+    names = [one.name for one in state.plan.steps]
+    if step is not None and step not in names:
+        hint = f"{did_you_mean(step, names)}its steps are: {some_of(names, 20) or 'none'}"
+        raise NotFound(f"run {state.head.id} has no step {step!r}", hint)
+    return names if step is None else [step]
 
 
 def _attempts(runs: Runs, state: State) -> dict[tuple[str, int], Oid | None]:

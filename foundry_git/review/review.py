@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,9 +12,9 @@ import msgspec
 from msgspec.structs import asdict
 
 from foundry_git.base import files, limits
-from foundry_git.base.errors import FSCK_HINT, Integrity, NotFound, StoreIo, Usage
+from foundry_git.base.errors import FSCK_HINT, Integrity, StoreIo, Usage
 from foundry_git.base.ids import Oid, short
-from foundry_git.base.text import count, decode, did_you_mean, some_of
+from foundry_git.base.text import count, decode, some_of
 from foundry_git.engine.outputs import is_reserved
 from foundry_git.git.merge import replay
 from foundry_git.git.objects import EXECUTABLE, Entry
@@ -32,9 +32,10 @@ from foundry_git.plan.queue import queue_step
 from foundry_git.plan.state import State
 from foundry_git.plan.step import CommandStep, Step
 from foundry_git.review.diffs import Diff
+from foundry_git.review.history import chosen_steps, tail_of
 from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run, summary_of
-from foundry_git.review.text import inline, log_tail_text, log_text
+from foundry_git.review.text import inline, log_text
 from foundry_git.review.timeline import Asked, Timeline, TimelineEntry
 from foundry_git.review.values import (
     LeftOutStep,
@@ -72,15 +73,15 @@ class RunReview:
         self.repo, self._runs, self._fetch = runs.repo, runs, fetch
         self.situation = situation(runs, state)
         self.run = summary_of(self.situation)
-        self.status = self.run.status
         lines = runs.ledger.lines(state.head.id)
-        self.timeline = Timeline(lines, state, running=self.status == "running")
+        self.timeline = Timeline(lines, state, running=self.run.status == "running")
         self.state = self.timeline.state
         self.head, self.plan = self.state.head, self.state.plan
         self.story = read_story(self.repo, self.state).strip()
         # From the commits, since they are what lands; the gate compares them with the record.
         self.diff = Diff(self.repo, self.head.base, self.head.candidate)
         self.checkpoint = waiting_checkpoint(self.state)
+        self.earlier_requests = self.timeline.requests[: -1 if self.checkpoint else None]
         self.upcoming = _upcoming_steps(self.state)
         self.params, self.left_out = self.plan.values, self.plan.left_out or ()
         self.isolation_text = isolation_text(isolated_steps(self.state))
@@ -174,11 +175,11 @@ class RunReview:
 
     @cached_property
     def since(self) -> Since | None:
+        """Compare with the last request before the open one, if the change may differ from it."""
         head = self.head
-        earlier = self.timeline.requests[:-1] if head.request else self.timeline.requests
-        if not earlier or not head.can_go_on:
+        if not (self.earlier_requests and head.can_go_on):
             return None
-        asked = earlier[-1]
+        asked = self.earlier_requests[-1]
         is_carried = head.steps[asked.request.step].is_carried
         if (asked.request.tree == head.tree or is_carried) and not head.request:
             return None
@@ -202,15 +203,11 @@ class RunReview:
 
         The copy in Foundry Home is never read: a step's `log` key decides what leaves the machine.
         """
-        tail, size_bytes = b"", 0
         try:
-            for chunk in self.repo.objects.stream(entry.log) if entry.log else ():
-                tail, size_bytes = (tail + chunk)[-most_bytes:], size_bytes + len(chunk)
+            tail, is_cut = tail_of(self.repo, entry.log, most_bytes)
         except Integrity as cause:
             return f"(this log cannot be read: {cause.message})", False
-        if size_bytes > most_bytes:
-            return log_tail_text(tail), True
-        return log_text(tail), False
+        return log_text(tail, is_cut=is_cut), is_cut
 
     def summary(self) -> Review:
         """Return the part that is public, in Python and as JSON."""
@@ -293,7 +290,7 @@ def list_outputs(repo: Repo, state: State, step: str | None = None) -> list[Outp
     """List the outputs, with SHA-256 digests since package indexes and `sha256sum` show those."""
     objects, found = repo.objects, []
     digest = cache(lambda oid: sha256_of(objects.stream(oid)))
-    for name in _steps(state, step):
+    for name in chosen_steps(state, step):
         written, artifacts = _recorded(repo, state, name), dict[str, tuple[str, ...]]()
         for publish in (one for one in state.plan.steps_of(Publish) if one.producer == name):
             if len(paths := publish.matches(written)) == 1:
@@ -310,14 +307,20 @@ def copy_outputs(repo: Repo, state: State, step: str | None, folder: Path) -> No
     """Copy the outputs to `<folder>/<step>/<file>`, like `$GIT_FOUNDRY_IN`, replacing no file."""
     if folder.exists() and not folder.is_dir():
         raise Usage(f"{folder} is not a folder", "name a folder, new or not, with -o")
-    wanted = {folder / name: entry for name, entry in _to_copy(repo, state, step)}
+    wanted = {}
+    for name in chosen_steps(state, step):
+        for file, entry in _recorded(repo, state, name).items():
+            # No step can record such a name, and a `.git` folder could make Git run commands.
+            if any(map(is_reserved, file.split("/"))):
+                raise Integrity(f"output {name}/{file} has a name that Git reserves", FSCK_HINT)
+            wanted[folder / name / file] = entry
     present = {path for path in wanted if os.path.lexists(path)}
     if others := sorted(str(path) for path in present if not _holds(repo, path, wanted[path])):
         raise Usage(
             f"other files are in the way ({some_of(others)}); nothing was copied",
             "name a new folder with -o, or move them",
         )
-    there = (path for name in _steps(state, step) for path in (folder / name).rglob("*"))
+    there = (path for name in chosen_steps(state, step) for path in (folder / name).rglob("*"))
     if extra := sorted(str(path) for path in there if path not in wanted and not path.is_dir()):
         repo.warn(f"these were there already, and are not this run's outputs: {some_of(extra)}")
     for path, entry in wanted.items():
@@ -331,22 +334,3 @@ def copy_outputs(repo: Repo, state: State, step: str | None, folder: Path) -> No
 def _holds(repo: Repo, path: Path, entry: Entry) -> bool:
     digest = files.is_regular(path) and sha256_of(files.chunks_of(path))
     return digest == sha256_of(repo.objects.stream(entry.oid))
-
-
-def _to_copy(repo: Repo, state: State, step: str | None) -> Iterator[tuple[str, Entry]]:
-    for name in _steps(state, step):
-        for path, entry in _recorded(repo, state, name).items():
-            # No step can record such a name, and a `.git` folder could make Git run commands.
-            if any(map(is_reserved, path.split("/"))):
-                raise Integrity(f"output {name}/{path} has a name that Git reserves", FSCK_HINT)
-            yield f"{name}/{path}", entry
-
-
-def _steps(state: State, step: str | None) -> list[str]:
-    names = [one.name for one in state.plan.steps]
-    if step is not None and step not in names:
-        raise NotFound(
-            f"run {state.head.id} has no step {step!r}",
-            f"{did_you_mean(step, names)}its steps are: {some_of(names, 20) or 'none'}",
-        )
-    return names if step is None else [step]

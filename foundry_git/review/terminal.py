@@ -79,7 +79,7 @@ class Screen:
     def _header(self) -> Iterator[str]:
         review, head = self._review, self._review.head
         title = f"{head.id}: {review.headline}"
-        yield from self._prose(title, style=f"bold {_TONE_STYLES[tone_of(review.status)]}")
+        yield from self._prose(title, style=f"bold {_TONE_STYLES[tone_of(review.run.status)]}")
         candidate = f", candidate {short(head.candidate)}" if head.candidate != head.base else ""
         facts = f"base {short(head.base)}{candidate}, tree {short(head.tree)}"
         yield from self._prose(facts, style="dim")

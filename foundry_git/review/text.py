@@ -44,13 +44,10 @@ def with_remarks(text: str, remarks: Sequence[str], separator: str = ", ") -> st
     return f"{text} ({separator.join(remarks)})" if remarks else text
 
 
-def log_text(data: bytes) -> str:
-    return visible(without_colours(data.decode(errors="replace"))).rstrip()
-
-
-def log_tail_text(tail: bytes) -> str:
-    """Return the end of a log as text, without the line that the cut has broken."""
-    return log_text(tail.partition(b"\n")[2].strip(b"\n") or tail)
+def log_text(data: bytes, *, is_cut: bool = False) -> str:
+    """Return a log as text. With `is_cut`, leave out the first line, which the cut has broken."""
+    whole_lines = data.partition(b"\n")[2].strip(b"\n") if is_cut else b""
+    return visible(without_colours((whole_lines or data).decode(errors="replace"))).rstrip()
 
 
 def wrap(text: str, width: int) -> list[str]:

@@ -151,6 +151,19 @@ def check_can_change(opened: Opened) -> State:
     return state
 
 
+def record_unless_moved(opened: Opened, facts: list[Fact]) -> State:
+    """Record events that were worked out from `opened`, unless anyone has had the run since."""
+    head = opened.state.head
+    with opened.acquire_lease() as session:
+        if session.head.token != head.token + 1:
+            raise LeaseHeld(
+                f"run {head.id} has just moved on; nothing was recorded",
+                Hint("see where it stands, and try again", f"git foundry status {head.id}"),
+            )
+        session.release(*facts)
+    return session.state
+
+
 def amend(
     runs: Runs,
     run_id: str,
@@ -178,13 +191,7 @@ def amend(
         )
     facts = _facts(runs, state, edit, message)
     if facts:
-        with opened.acquire_lease() as session:
-            if session.head.token != head.token + 1:
-                raise LeaseHeld(
-                    f"run {run_id} has just moved on; nothing was recorded", "run the command again"
-                )
-            session.release(*reopening(state), *facts)
-        state = session.state
+        state = record_unless_moved(opened, [*reopening(state), *facts])
         if any(isinstance(fact, CandidateSet) for fact in facts):
             runs.ledger.set_flag(run_id, UNFINISHED, "")
         warn_of_other_trees(state, reporter)

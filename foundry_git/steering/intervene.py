@@ -28,12 +28,13 @@ from foundry_git.plan.once import is_once
 from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
 from foundry_git.plan.step import Step
+from foundry_git.review.history import tail_of
 from foundry_git.review.situation import reject_command
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.secrets.secrets import masked_feedback, refuse_typed_secrets
 from foundry_git.sharing.open_run import Opened, open_run, with_token
 from foundry_git.sharing.revisions import revisions_on
-from foundry_git.steering.hand_edits import check_can_change
+from foundry_git.steering.hand_edits import check_can_change, record_unless_moved
 from foundry_git.store import effects, leases
 from foundry_git.store.events import (
     EffectAbandoned,
@@ -53,19 +54,11 @@ def reply(runs: Runs, run_id: str, message: str, *, remote: str | None) -> State
     refuse_inside_step(runs.repo, "reply to a run")
     message = typed_text(message, "the message", limits.MESSAGE_BYTES)
     opened = open_run(runs, run_id, remote)
-    head, message = opened.state.head, masked_feedback(runs.repo, opened.state, message)
+    message = masked_feedback(runs.repo, opened.state, message)
     match opened.last_fact():
         case WorkReturned(reason="reply") as last if last.feedback == message:
             return opened.flush()  # a repeated call: the first one's push may have failed
-    facts = _guidance(runs, check_can_change(opened), message)
-    with opened.acquire_lease() as session:
-        if session.head.token != head.token + 1:
-            raise LeaseHeld(
-                f"run {run_id} has just moved on; nothing was recorded",
-                Hint(command=f"git foundry status {run_id}"),
-            )
-        session.release(*facts)
-    return session.state
+    return record_unless_moved(opened, _guidance(runs, check_can_change(opened), message))
 
 
 def _guidance(runs: Runs, state: State, message: str) -> list[Fact]:
@@ -105,10 +98,8 @@ def _guidance(runs: Runs, state: State, message: str) -> list[Fact]:
 def _log_of(repo: Repo, state: State, step: Step) -> str:
     """Return the end of a failed test's log, as far as Git has it."""
     has_result = state.head.steps[step.name].test_result
-    log, tail = read_test_result(repo, state, step.name).log if has_result else None, b""
-    for chunk in repo.objects.stream(log) if log else ():
-        tail = (tail + chunk)[-_LOG_BYTES:]
-    return tail.decode(errors="replace")
+    log = read_test_result(repo, state, step.name).log if has_result else None
+    return tail_of(repo, log, _LOG_BYTES)[0].decode(errors="replace")
 
 
 def resolve_effect(

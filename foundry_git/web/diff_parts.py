@@ -8,13 +8,14 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby, islice, takewhile
+from itertools import groupby, islice
 from typing import Literal, NamedTuple
 
 from markupsafe import Markup, escape
 from pygments.lexer import Lexer
 from pygments.lexers import find_lexer_class_for_filename
-from pygments.token import Token
+from pygments.token import string_to_tokentype
+from starlette.responses import Response
 
 from foundry_git.base import limits
 from foundry_git.base.errors import NotFound
@@ -22,30 +23,19 @@ from foundry_git.base.ids import Oid
 from foundry_git.git.repo import Repo
 from foundry_git.review.diffs import Diff, File, Line
 from foundry_git.review.text import pieces
+from foundry_git.web.site import RELOAD, Visit
 
 #: A lexer's time can grow with the square of a line, so longer ones stay plain.
 _COLOURED_CHARS = 1000
 _BUDGET_S = 1.0
-#: The first that holds a token gives its class.
-_CLASSES = (
-    (Token.Comment.Preproc, "k"),
-    (Token.Comment, "c"),
-    (Token.Keyword.Constant, "n"),
-    (Token.Keyword, "k"),
-    (Token.Operator.Word, "k"),
-    (Token.String, "s"),
-    (Token.Number, "n"),
-    (Token.Name.Builtin, "n"),
-    (Token.Name.Constant, "n"),
-    (Token.Name.Attribute, "n"),
-    (Token.Name.Variable, "n"),
-    (Token.Name.Function, "f"),
-    (Token.Name.Class, "f"),
-    (Token.Name.Decorator, "f"),
-    (Token.Name.Tag, "f"),
-    (Token.Generic.Heading, "f"),
-    (Token.Generic.Subheading, "f"),
-)
+#: The CSS class of each kind of token. A token takes that of the narrowest kind that it is of.
+_CLASSES = {
+    "c": "Comment",
+    "k": "Keyword Comment.Preproc Operator.Word",
+    "s": "String",
+    "n": "Number Keyword.Constant Name.Builtin Name.Constant Name.Attribute Name.Variable",
+    "f": "Name.Function Name.Class Name.Decorator Name.Tag Generic.Heading Generic.Subheading",
+}
 _WORDS = re.compile(r"\w+|.", re.DOTALL)
 
 Tokens = list[tuple[str, str]]  # a class, and its text
@@ -76,24 +66,22 @@ def tokens_by_line(lexer: Lexer, lines: Sequence[str]) -> list[Tokens]:
 
 @lru_cache(512)
 def _class_of(kind: tuple[str, ...]) -> str:
-    return next((name for wider, name in _CLASSES if kind[: len(wider)] == wider), "")
+    named = {string_to_tokentype(n): css for css, names in _CLASSES.items() for n in names.split()}
+    wider = (kind[:length] for length in range(len(kind), 0, -1))
+    return next((named[one] for one in wider if one in named), "")
 
 
 def changed_spans(old: str, new: str) -> tuple[Span, Span] | None:
     """Find where two versions of a line differ, if they have enough in common for that to help."""
     if max(len(old), len(new)) > _COLOURED_CHARS:
         return None
-    before, after = _WORDS.findall(old), _WORDS.findall(new)
-    start = _common_start(before, after)
-    end = _common_start(before[len(start) :][::-1], after[len(start) :][::-1])
+    both = [_WORDS.findall(old), _WORDS.findall(new)]
+    start = os.path.commonprefix(both)  # noqa: RUF071 (these are lists of words, not paths)
+    end = os.path.commonprefix([words[len(start) :][::-1] for words in both])  # noqa: RUF071
     head, tail = "".join(start), "".join(end)
     if len((head + tail).strip()) * 3 < max(len(old.strip()), len(new.strip())):
         return None
     return (len(head), len(old) - len(tail)), (len(head), len(new) - len(tail))
-
-
-def _common_start(one: list[str], other: list[str]) -> list[str]:
-    return [word for word, _ in takewhile(lambda p: p[0] == p[1], zip(one, other, strict=False))]
 
 
 def line_html(text: str, tokens: Tokens, changed: Span | None) -> Markup:
@@ -120,16 +108,14 @@ def line_html(text: str, tokens: Tokens, changed: Span | None) -> Markup:
 
 FILES = 3000  # past these, the page says how to see the rest
 PART_LINES, PART_CHARS = 250, 128 * limits.KIB
+#: The diff comes with the page until this many lines have been coloured, or this much is shown.
+_FIRST_LINES, _FIRST_BYTES, _FIRST_PARTS = 400, 100_000, 15
 _CONTEXT = 3  # lines that Git gives around a change
-
-
 LINE_CHARS = 2000  # the rest of a longer line is shown when it is asked for
 EXPANDED_LINES = 40
 _LOOK_AHEAD = 6  # added lines among which the new version of a removed one is looked for
 #: Up to here a file is coloured from its top, since a hunk may begin inside a string or a comment.
 FROM_TOP_LINES, _FROM_TOP_BYTES = 2000, 512 * limits.KIB
-
-Side = Literal["old", "new"]
 
 
 class Gap(NamedTuple):
@@ -160,22 +146,55 @@ class PagedDiff:
             self.files.append((file, [*map(self._put, _parts(_with_gaps(file, lines)))]))
         self._spool.flush()
 
-    def file(self, number: int) -> File:
-        if not 0 <= number < len(self.files):
-            raise NotFound(f"this diff has no file {number}", "load the page again")
-        return self.files[number][0]
+    def file(self, number: int) -> tuple[File, list[Part]]:
+        if number >= len(self.files):
+            raise NotFound(f"this diff has no file {number}", RELOAD)
+        return self.files[number]
 
-    def rows(self, file_number: int, number: int) -> list[Line | Gap]:
-        self.file(file_number)
-        parts = self.files[file_number][1]
-        if not 0 <= number < len(parts):
-            raise NotFound(f"this file's diff has no part {number}", "load the page again")
-        data = os.pread(self._spool.fileno(), parts[number].size_bytes, parts[number].offset)
-        return list(pickle.loads(data))
+    def blocks(self, repo: Repo, number: int, index: int, *, whole: bool = False) -> list["Block"]:
+        """Lay out one part of one file. With `whole`, long lines are not cut."""
+        file, parts = self.file(number)
+        if index >= len(parts):
+            raise NotFound(f"this file's diff has no part {index}", RELOAD)
+        data = os.pread(self._spool.fileno(), parts[index].size_bytes, parts[index].offset)
+        return _blocks(repo, file, pickle.loads(data), whole=whole)
+
+    def first_blocks(self, repo: Repo) -> dict[tuple[int, int], list["Block"]]:
+        """Lay out the parts that come with the page, by the numbers of their file and part."""
+        found: dict[tuple[int, int], list[Block]] = {}
+        lines = size_bytes = 0
+        for number, (_, parts) in enumerate(self.files):
+            for index, part in enumerate(parts):
+                if lines > _FIRST_LINES or size_bytes > _FIRST_BYTES or len(found) == _FIRST_PARTS:
+                    return found
+                lines += part.last_line if part.last_line <= FROM_TOP_LINES else part.rows
+                size_bytes += part.size_bytes
+                found[number, index] = self.blocks(repo, number, index)
+        return found
 
     def _put(self, rows: list[Line | Gap]) -> Part:
         last_line = max(max(row.old or 0, row.new or 0) for row in rows)
         return Part(self._spool.tell(), self._spool.write(pickle.dumps(rows)), len(rows), last_line)
+
+
+def paged(visit: Visit, old: Oid, new: Oid, diff: Diff | None = None) -> PagedDiff:
+    """Return the diff between two commits, which stays the same if the run moves on."""
+    repo = visit.runs.repo
+    return visit.site.cached("diff", (old, new), lambda: PagedDiff(diff or Diff(repo, old, new)))
+
+
+def diff_part(visit: Visit) -> Response:
+    """Send one part of a file's diff; with no part named, some of the unchanged lines in a gap."""
+    found = paged(visit, visit.oid("old", "tree"), visit.oid("new", "tree"))
+    repo, number, part = visit.runs.repo, visit.path["file"], visit.path.get("part")
+    if part is None:
+        file = found.file(number)[0]
+        gap = Gap(visit.number("old") or 1, visit.number("new") or 1, visit.number("size"), "")
+        rows = _expanded(repo, file, gap, from_below="below" in visit.query)
+        blocks = _blocks(repo, file, rows, whole=True)
+    else:
+        blocks = found.blocks(repo, number, part, whole="whole" in visit.query)
+    return visit.page("diff_part.html", diff=found.diff, number=number, part=part, blocks=blocks)
 
 
 def _with_gaps(file: File, lines: Iterable[Line]) -> Iterator[Line | Gap]:
@@ -225,7 +244,7 @@ class Block(NamedTuple):
     rows: list[DiffRow]
 
 
-def blocks_of(repo: Repo, file: File, part: Sequence[Line | Gap], *, whole: bool) -> list[Block]:
+def _blocks(repo: Repo, file: File, part: Sequence[Line | Gap], *, whole: bool) -> list[Block]:
     lines = [line for line in part if isinstance(line, Line)]
     new = _tokens(repo, file.path, file.blob, lines, "new")
     has_removal = any(line.sign == "-" for line in lines)
@@ -245,7 +264,7 @@ def blocks_of(repo: Repo, file: File, part: Sequence[Line | Gap], *, whole: bool
     return blocks
 
 
-def expanded(repo: Repo, file: File, gap: Gap, *, from_below: bool) -> list[Line | Gap]:
+def _expanded(repo: Repo, file: File, gap: Gap, *, from_below: bool) -> list[Line | Gap]:
     """Return some lines of a gap, with what is left of it."""
     source = _lines_of(repo, file.blob) if file.blob else []
     left = max(0, len(source) - gap.new + 1)
@@ -269,7 +288,7 @@ def _lines_of(repo: Repo, blob: Oid) -> list[str]:
 
 
 def _tokens(
-    repo: Repo, path: str, blob: Oid | None, lines: Sequence[Line], side: Side
+    repo: Repo, path: str, blob: Oid | None, lines: Sequence[Line], side: Literal["old", "new"]
 ) -> dict[int, Tokens]:
     """Return the tokens of one side's lines, by line number."""
     texts = {n: line.text.removesuffix("\r") for line in lines if (n := getattr(line, side))}

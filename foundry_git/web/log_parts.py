@@ -1,17 +1,25 @@
 """A log in parts that begin and end between lines, wherever a line is shorter than a part."""
 
+import os
 import tempfile
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from starlette.responses import Response
 
 from foundry_git.base import files, limits
+from foundry_git.base.errors import Hint, NotFound
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import without_colours
 from foundry_git.git.repo import Repo
-from foundry_git.review.history import read_file_range
+from foundry_git.review.history import attempt_logs
+from foundry_git.web.site import Visit
 
 PART_BYTES = 64 * limits.KIB
+SMALL_BYTES = limits.MIB  # a blob of up to this size is read again for each part
 
 #: From an offset (below zero: from the end) and a size, to the bytes and the log's whole size.
 Read = Callable[[int, int], tuple[bytes, int]]
@@ -63,20 +71,52 @@ def _character_start(data: bytes, at: int, step: int) -> int:
     return next((n for n in places if data[n] & 0xC0 != 0x80), at)
 
 
-#: A blob of up to this size is read again for each part.
-SMALL_BYTES = limits.MIB
+def log_part(visit: Visit) -> Response:
+    read, after, near = _reader(visit), visit.number("after"), visit.number("near")
+    if after is not None or near is not None:
+        part = part_from(read, after or near or 0, is_line_start=after is not None)
+    else:
+        part = part_before(read, visit.number("before"))
+    return visit.page("log_part.html", part=part)
 
 
-class UnpackedLog:
-    """A large log, copied out of Git into a file with no name, which goes when the server does."""
+def _reader(visit: Visit) -> Read:
+    repo, run_id, wanted = (
+        visit.runs.repo,
+        visit.path["run"],
+        (visit.path["step"], visit.path["attempt"]),
+    )
+    log = attempt_logs(visit.runs, visit.runs.get(run_id)).get(wanted)
+    if log is None:
+        raise NotFound(
+            f"run {run_id} has no log here for attempt {wanted[1]} of {wanted[0][:100]!r}",
+            Hint(command=f"git foundry logs {run_id}"),
+        )
+    if isinstance(log.place, Path):
+        return partial(read_file, log.place)
+    if log.size_bytes > SMALL_BYTES:
+        return visit.site.cached("unpacked log", log.place, partial(_unpacked, repo, log.place))
+    data = repo.objects.read(log.place)
+    return lambda start, size_bytes: (data[start:][:size_bytes], len(data))
 
-    def __init__(self, repo: Repo, blob: Oid) -> None:
-        # Foundry Home is on a disk, while the usual temporary folder may be in memory.
-        folder = repo.home if repo.home.is_dir() and files.can_write(repo.home) else None
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed by the next line)
-        weakref.finalize(self, self._file.close)
-        self._file.writelines(repo.objects.stream(blob))
-        self._file.flush()
 
-    def read(self, start: int, size_bytes: int) -> tuple[bytes, int]:
-        return read_file_range(self._file, start, size_bytes)
+def read_file(path: Path, start: int, size_bytes: int) -> tuple[bytes, int]:
+    with path.open("rb") as file:
+        return _read_range(file, start, size_bytes)
+
+
+def _unpacked(repo: Repo, blob: Oid) -> Read:
+    """Copy a large log out of Git, into a file with no name that goes when its reader does."""
+    # Foundry Home is on a disk, while the usual temporary folder may be in memory.
+    folder = repo.home if repo.home.is_dir() and files.can_write(repo.home) else None
+    file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed by `finalize`)
+    weakref.finalize(read := partial(_read_range, file), file.close)
+    file.writelines(repo.objects.stream(blob))
+    file.flush()
+    return read
+
+
+def _read_range(file: IO[bytes], start: int, size_bytes: int) -> tuple[bytes, int]:
+    total = os.fstat(file.fileno()).st_size
+    start = slice(start, None).indices(total)[0]
+    return os.pread(file.fileno(), min(size_bytes, total - start), start), total

@@ -6,30 +6,23 @@ A decision is recorded here; the work that follows runs detached.
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Annotated, NamedTuple
+from pathlib import Path
+from typing import Annotated
 
 import msgspec
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import RedirectResponse, Response, StreamingResponse
 
-from foundry_git.base import limits
 from foundry_git.base.errors import CheckpointMismatch, FoundryError, Hint, NotFound, Usage
 from foundry_git.base.ids import digest_of, short
 from foundry_git.base.text import count
-from foundry_git.git.repo import Repo
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.state import State
 from foundry_git.review import inbox
-from foundry_git.review.history import (
-    AttemptLog,
-    attempt_logs,
-    controller_output,
-    is_detached,
-    read_log_range,
-)
+from foundry_git.review.history import AttemptLog, attempt_logs, controller_output, is_detached
 from foundry_git.review.review import RunReview
 from foundry_git.review.situation import situation
 from foundry_git.review.status import read_run
-from foundry_git.review.text import inline, log_tail_text, log_text, with_remarks
+from foundry_git.review.text import inline, log_text, with_remarks
 from foundry_git.review.timeline import Asked, TimelineEntry
 from foundry_git.runs.runs import Runs
 from foundry_git.scheduler.detach import land_detached, resume_detached
@@ -37,11 +30,11 @@ from foundry_git.scheduler.resume import Drive
 from foundry_git.sharing.open_run import open_run
 from foundry_git.steering import decide
 from foundry_git.steering.intervene import cancel, reply, resolve_effect
-from foundry_git.web.diff_parts import FROM_TOP_LINES, Block, PagedDiff, blocks_of
-from foundry_git.web.log_parts import SMALL_BYTES
-from foundry_git.web.site import Notice, Site, Visit
+from foundry_git.web.diff_parts import paged
+from foundry_git.web.log_parts import SMALL_BYTES, read_file
+from foundry_git.web.site import RELOAD, Notice, Visit
 
-_FOUND = 50
+_FOUND, _LOGS = 50, 100
 _AGES_S = 15  # how stale "3 min" may get
 
 
@@ -80,47 +73,24 @@ def land_from_front_page(visit: Visit) -> Response:
     return front_page(visit, land_runs(visit.runs, run_ids))
 
 
-_LOGS = 100
-#: The diff comes with the page until this many lines have been coloured, or this much is shown.
-_FIRST_LINES, _FIRST_BYTES, _FIRST_PARTS = 400, 100_000, 15
-
-
-class ListedLog(NamedTuple):
-    step: str
-    attempt: int
-    outcome: str
-    size_bytes: int
-    is_only_the_end: bool
-
-    @property
-    def id(self) -> str:
-        return f"log-{self.step}.{self.attempt}"
-
-
 class _CachedReview(RunReview):
     """A review that reads large logs and outputs only once, though each event makes a new one."""
 
-    def __init__(self, site: Site, runs: Runs, state: State, logs: list[AttemptLog]) -> None:
-        super().__init__(runs, state, fetch=False)
-        self._large_logs = {
-            (log.step, log.attempt): partial(read_log_range, runs, state, log.step, log.attempt)
-            for log in logs
-            if log.is_whole and log.size_bytes > SMALL_BYTES
-        }
-        self._packed_logs = {log.blob for log in logs if log.blob and log.size_bytes > SMALL_BYTES}
-        self._site, head = site, self.head
+    def __init__(self, visit: Visit, state: State, logs: dict[tuple[str, int], AttemptLog]) -> None:
+        super().__init__(visit.runs, state, fetch=False)
+        self._site, self._logs, head = visit.site, logs, self.head
         key = (head.origin, self.checkpoint, *(done.outputs for done in head.steps.values()))
-        self.outputs = site.outputs.get(repr(key), lambda: self.outputs)
+        self.outputs = self._site.cached("outputs", repr(key), lambda: self.outputs)
 
     def log_of(self, entry: TimelineEntry, most_bytes: int) -> tuple[str, bool]:
+        log = self._logs.get((entry.step or "", entry.attempt or 0))
+        if not (entry.log and log and log.size_bytes > SMALL_BYTES):
+            read = partial(super().log_of, entry, most_bytes)
+            return self._site.cached("end of log", (entry.log, most_bytes), read)
         # A blob can be read only from its start. This page stays on the machine that has the file.
-        if entry.log and (here := self._large_logs.get((entry.step or "", entry.attempt or 0))):
-            tail = here(-most_bytes, most_bytes)[0]
-            return log_tail_text(tail), True
-        if entry.log in self._packed_logs:
-            return "(open its log to see what it printed)", True
-        read = partial(super().log_of, entry, most_bytes)
-        return self._site.log_ends.get((entry.log, most_bytes), read)
+        if isinstance(log.place, Path):
+            return log_text(read_file(log.place, -most_bytes, most_bytes)[0], is_cut=True), True
+        return "(open its log to see what it printed)", True
 
 
 def run_page(visit: Visit, notice: Notice | None = None) -> Response:
@@ -129,29 +99,23 @@ def run_page(visit: Visit, notice: Notice | None = None) -> Response:
     if theirs and runs.find(run_id) is None:
         return visit.page("not_fetched.html", head=theirs.head)
     state = read_run(runs, run_id, None)
-    now, logs = situation(runs, state), attempt_logs(runs, state)[-_LOGS:]
+    now, logs = situation(runs, state), attempt_logs(runs, state)
     is_driven = now.status == "running" or is_detached(runs.repo.home, state.head)
     said = controller_output(runs.repo.home, state.head.id)
     version = f"{state.head.digest} {is_driven} {now.needs} {len(logs)} {len(said)}"
     version += f" {bool(theirs)}"
     if visit.query.get("unless") == version:
         return Response(status_code=204)
-    review = _CachedReview(site, runs, state, logs)
+    review, since = _CachedReview(visit, state, logs), None
+    if digest := visit.query.get("since"):
+        asked = [one for one in review.timeline.requests if one.request.digest == digest]
+        if not asked:
+            raise NotFound(f"run {run_id} never had that request", "open the run from the inbox")
+        since = review.since_request(asked[0])
     earlier, was_answered = _last_reviewed(review)
-    since = review.since_request(_request(review, d)) if (d := visit.query.get("since")) else None
     diff = (since and since.diff) or review.diff
-    paged = site.diffs.get((diff.old, diff.new), lambda: PagedDiff(diff))
-    outcomes = {(e.step, e.attempt): e.outcome for e in review.timeline.entries if e.attempt}
-    shown_logs = {
-        (log.step, log.attempt): ListedLog(
-            log.step,
-            log.attempt,
-            outcomes.get((log.step, log.attempt), "running" if review.run.lease else "not run"),
-            log.size_bytes,
-            not log.is_whole and log.size_bytes == limits.LOG_TAIL_BYTES,
-        )
-        for log in logs
-    }
+    parts = paged(visit, diff.old, diff.new, diff)
+    shown_logs = dict([*logs.items()][-_LOGS:])
     return visit.page(
         "run.html",
         version=version,
@@ -160,22 +124,35 @@ def run_page(visit: Visit, notice: Notice | None = None) -> Response:
         review=review,
         head=review.head,
         run=review.run,
+        now=now,
         asking=asking(state) if review.run.needs or state.head.request else "",
         controller_said=log_text(said.encode()),
-        message=dict(review.texts).get("Commit message"),
-        now=now,
         earlier=earlier,
         was_answered=was_answered,
         since=since,
-        paged=paged,
-        first_parts=dict(_first_parts(runs.repo, paged)),
-        logs=list(shown_logs.values()),
+        paged=parts,
+        first_parts=parts.first_blocks(runs.repo),
+        logs=shown_logs,
+        outcomes={(one.step, one.attempt): one.outcome for one in review.timeline.entries},
         log_ids={
-            number: log.id
+            number: f"log-{one.step}.{one.attempt}"
             for number, one in enumerate(review.timeline.latest)
-            if (log := shown_logs.get((one.step or "", one.attempt or 0)))
+            if (one.step, one.attempt) in shown_logs
         },
     )
+
+
+def download(visit: Visit) -> Response:
+    """Send a blob as bytes to save, so that no HTML or SVG is ever rendered."""
+    blob = visit.oid("blob", "blob")
+    size_bytes = visit.runs.repo.objects.header(blob)[1]
+
+    def chunks() -> Iterator[bytes]:
+        with visit.site.open_runs() as runs:
+            yield from runs.repo.objects.stream(blob)
+
+    headers = {"Content-Disposition": "attachment", "Content-Length": str(size_bytes)}
+    return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
 
 
 def press_button(visit: Visit) -> Response:
@@ -188,31 +165,12 @@ def press_button(visit: Visit) -> Response:
 
 def _last_reviewed(review: RunReview) -> tuple[Asked | None, bool]:
     """Return the earlier request to compare with, and whether this user answered it."""
-    head, me = review.head, str(review.repo.identity)
-    earlier = review.timeline.requests[:-1] if head.request else review.timeline.requests
+    head, me, earlier = review.head, str(review.repo.identity), review.earlier_requests
     mine = [asked for asked in earlier if me in asked.answered_by]
     for asked in (mine or earlier)[-1:]:
         if head.request or asked.request.tree != head.tree:
             return asked, bool(mine)
     return None, False
-
-
-def _request(review: RunReview, digest: str) -> Asked:
-    for asked in review.timeline.requests:
-        if asked.request.digest == digest:
-            return asked
-    raise NotFound(f"run {review.head.id} never had that request", "open the run from the inbox")
-
-
-def _first_parts(repo: Repo, paged: PagedDiff) -> Iterator[tuple[tuple[int, int], list[Block]]]:
-    lines = size_bytes = taken = 0
-    for number, (file, parts) in enumerate(paged.files):
-        for index, part in enumerate(parts):
-            if lines > _FIRST_LINES or size_bytes > _FIRST_BYTES or taken == _FIRST_PARTS:
-                return
-            lines += part.last_line if part.last_line <= FROM_TOP_LINES else part.rows
-            size_bytes, taken = size_bytes + part.size_bytes, taken + 1
-            yield (number, index), blocks_of(repo, file, paged.rows(number, index), whole=False)
 
 
 def asking(state: State) -> str:
@@ -264,7 +222,7 @@ def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
         case "cancel":
             state, notice.text = cancel(runs, run_id, remote=None), "Cancelled."
         case _:
-            raise Usage(f"there is no action {action!r}", "load the page again")
+            raise Usage(f"there is no action {action!r}", RELOAD)
     # After a decision, give the run's next command, if that only carries it on.
     button = None if action == "approve-only" else situation(runs, state).next.button
     try:
@@ -312,7 +270,7 @@ def with_comments(message: str, comments_json: str) -> str:
     try:
         comments = msgspec.json.decode(comments_json or "[]", type=list[Comment])
     except msgspec.MsgspecError as cause:
-        raise Usage(f"the comments cannot be read: {cause}", "load the page again") from None
+        raise Usage(f"the comments cannot be read: {cause}", RELOAD) from None
     comments = sorted((c for c in comments if c.text.strip()), key=lambda c: (c.path, c.line))
     return "\n\n".join(filter(None, [message.strip(), *map(_written, comments)]))
 

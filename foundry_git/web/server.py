@@ -20,9 +20,9 @@ from foundry_git.base.errors import Hint, NotFound, Usage
 from foundry_git.repair.faults import as_foundry_error
 from foundry_git.review.report import stylesheet
 from foundry_git.runs.runs import Runs, refuse_inside_step
-from foundry_git.web import fragments, pages
+from foundry_git.web import diff_parts, log_parts, pages
 from foundry_git.web.owner_only import HOST, OwnerOnly
-from foundry_git.web.site import Site, Visit
+from foundry_git.web.site import RELOAD, Site, Visit
 
 _GRACE_S = 3
 _FORM_BYTES = 1 * limits.MIB
@@ -110,23 +110,23 @@ def application(site: Site) -> Starlette:
         error = NotFound("there is no such page", "go back to the inbox")
         return _error_page(Visit(site, request, {}), error)
 
+    styles = stylesheet("sections.css")
+    site.templates.globals.update(
+        most_files=diff_parts.FILES, expanded_lines=diff_parts.EXPANDED_LINES
+    )
     routes = [
         route("GET", "/", pages.front_page),
         route("POST", "/", pages.land_from_front_page),
         route("GET", "/runs/{run}", pages.run_page),
         route("POST", "/runs/{run}", pages.press_button),
-        route("GET", "/runs/{run}/logs/{step}/{attempt:int}", fragments.log_part),
-        route("GET", "/diff/{old}/{new}/{file:int}/{part:int}", fragments.diff_part),
-        route("GET", "/diff/{old}/{new}/{file:int}/unchanged", fragments.unchanged_lines),
-        route("GET", "/download/{blob}/{name}", fragments.download),
-        route("GET", "/sections.css", _shared_styles),
+        route("GET", "/runs/{run}/logs/{step}/{attempt:int}", log_parts.log_part),
+        route("GET", "/diff/{old}/{new}/{file:int}/{part:int}", diff_parts.diff_part),
+        route("GET", "/diff/{old}/{new}/{file:int}/unchanged", diff_parts.diff_part),
+        route("GET", "/download/{blob}/{name}", pages.download),
+        route("GET", "/sections.css", lambda _: Response(styles, media_type="text/css")),
         Mount("/static", StaticFiles(packages=[("foundry_git.web", "static")])),
     ]
     return Starlette(routes=routes, exception_handlers={404: no_such_page})
-
-
-def _shared_styles(_: Visit) -> Response:
-    return Response(stylesheet("sections.css"), media_type="text/css")
 
 
 async def _form(request: Request) -> dict[str, str]:
@@ -137,7 +137,7 @@ async def _form(request: Request) -> dict[str, str]:
     try:
         fields = parse_qsl(body.decode(), errors="strict")
     except ValueError:
-        raise Usage("what was sent is not UTF-8 text", "load the page again") from None
+        raise Usage("what was sent is not UTF-8 text", RELOAD) from None
     return {name: value.replace("\r\n", "\n") for name, value in fields}
 
 

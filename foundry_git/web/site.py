@@ -1,19 +1,19 @@
 """What all requests share, and what one request has."""
 
+import re
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from foundry_git.base.errors import FoundryError, Usage
+from foundry_git.base.errors import FoundryError, NotFound, Usage
 from foundry_git.base.files import disk_errors
 from foundry_git.base.ids import Oid
 from foundry_git.base.reporter import Reporter
@@ -23,13 +23,13 @@ from foundry_git.plan.state import State
 from foundry_git.review import notify, report
 from foundry_git.review.inbox import Shared, fetch_shared
 from foundry_git.review.status import read_run
-from foundry_git.review.values import Output
 from foundry_git.runs.runs import Runs
-from foundry_git.web.diff_parts import EXPANDED_LINES, FILES, PagedDiff
-from foundry_git.web.log_parts import UnpackedLog
 from foundry_git.web.owner_only import Keys
 
+RELOAD = "load the page again"
 PAUSE_S = 30.0  # between readings of the remote
+
+_MOST_CACHED = {"diff": 8, "outputs": 8, "end of log": 256, "unpacked log": 2}
 
 T = TypeVar("T")
 
@@ -93,32 +93,12 @@ class SharedRuns:
             self.readings += 1
 
 
-class Recent(Generic[T]):
-    """A cache of the few values that were used last."""
-
-    def __init__(self, most: int) -> None:
-        self._most, self._lock = most, threading.Lock()
-        self._kept: OrderedDict[Hashable, T] = OrderedDict()
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        with self._lock:  # so that requests which come together make it once
-            if key not in self._kept:
-                self._kept[key] = make()
-            self._kept.move_to_end(key)
-            if len(self._kept) > self._most:
-                self._kept.popitem(last=False)
-            return self._kept[key]
-
-
 class Site:
     def __init__(self, runs: Runs, remote: str | None, *, mine: bool = False) -> None:
         repo = runs.repo
         self.mine = mine  # the front page starts with only this user's runs
         self.keys = Keys()
-        self.diffs = Recent[PagedDiff](8)
-        self.outputs = Recent[list[Output]](8)
-        self.log_ends = Recent[tuple[str, bool]](256)
-        self.unpacked_logs = Recent[UnpackedLog](2)
+        self._caches = {kind: (threading.Lock(), dict[Hashable, Any]()) for kind in _MOST_CACHED}
         self._folder = repo.checkout or repo.git_dir
         # With GIT_DIR, the checkout need not lead to the repository.
         self._start = "." if repo.git.options and repo.checkout else self._folder
@@ -130,8 +110,6 @@ class Site:
             token=self.keys.token,
             folder=self._folder,
             remote=remote,
-            most_files=FILES,
-            expanded_lines=EXPANDED_LINES,
         )
         self.shared = SharedRuns(self.open_runs, remote)
 
@@ -141,6 +119,16 @@ class Site:
         with closing(Repo(self._start)) as repo, closing(Runs(repo)) as runs:
             notify.attach(runs)
             yield runs
+
+    def cached(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
+        """Return the value for `key`, and keep it among the few of its kind that were used last."""
+        lock, kept = self._caches[kind]
+        with lock:  # so that requests which come together make it once
+            value: T = kept.pop(key) if key in kept else make()
+            kept[key] = value
+            if len(kept) > _MOST_CACHED[kind]:
+                del kept[next(iter(kept))]
+            return value
 
     def url(self, *path: object, **query: object) -> str:
         given = {name: value for name, value in query.items() if value is not None}
@@ -170,8 +158,17 @@ class Visit:
     def number(self, name: str) -> int | None:
         given = self.query.get(name)
         if given is not None and not (given.isascii() and given.isdigit() and len(given) < 16):
-            raise Usage(f"{name} must be a whole number", "load the page again")
+            raise Usage(f"{name} must be a whole number", RELOAD)
         return None if given is None else int(given)
+
+    def oid(self, name: str, kind: str) -> Oid:
+        """Return the object that this part of the address names, by its whole id."""
+        oid, repo = Oid(self.path[name]), self.runs.repo
+        if not re.fullmatch("[0-9a-f]+", oid):
+            raise NotFound(f"{oid[:80]!r} is not the id of an object", RELOAD)
+        if len(oid) != len(repo.formats.no_oid) or repo.find(oid, kind) is None:
+            raise NotFound(f"this repository has no {kind} {oid[:80]}", RELOAD)
+        return oid
 
     def page(self, template: str, status: int = 200, **values: Any) -> Response:
         return HTMLResponse(self.site.templates.get_template(template).render(values), status)

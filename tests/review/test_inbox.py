@@ -9,7 +9,6 @@ from foundry_git import Store
 from foundry_git.base.errors import FoundryError
 from foundry_git.base.reporter import Reporter
 from foundry_git.review import inbox as operation
-from foundry_git.review.history import attempt_logs, read_log_range
 from foundry_git.store.ledger import Ledger
 from tests.engine.support import LAND, REVIEW, Driver, Listener, check, effect, work
 from tests.release.freeze import FIXTURES, thaw
@@ -191,16 +190,3 @@ def test_search_finds_every_word_in_any_case_and_the_fingerprint_follows_changes
         assert len(set(prints)) == 3 and operation.fingerprint(runs) == prints[-1]
     both = ["b2", "a1"]
     assert found == {"strasse": both, "mend B2": ["b2"], "%": ["a1"], "_": [], "": both}
-
-
-def test_a_log_is_read_in_parts_from_its_file_and_then_from_git(project, driver):
-    driver.run(check("printf 0123456789"))
-    for is_whole in (True, False):
-        with driver.runs() as runs:
-            state = runs.get("r")
-            assert [log[:4] for log in attempt_logs(runs, state)] == [("test", 1, 10, is_whole)]
-            parts = [read_log_range(runs, state, "test", 1, at, 4) for at in (0, 8, -3, -99, 99)]
-            assert parts == [(data, 10) for data in (b"0123", b"89", b"789", b"0123", b"")]
-            driver.refused("NOT_FOUND", read_log_range, runs, state, "../r/test", 1, 0, 4)
-        with Store.open(project.path) as store:
-            store.prune()

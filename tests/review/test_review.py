@@ -103,7 +103,7 @@ def test_a_rework_that_changed_nothing_is_called_out(project):
 def test_a_run_can_be_read_at_every_stop_of_its_life(project, tmp_path):
     def look(status):
         review = review_of(project)
-        assert review.status == status
+        assert review.run.status == status
         assert all(status in form and "Change it" in form for form in every_form(review))
         return review
 

@@ -7,6 +7,18 @@ from foundry_git.git.objects import Objects
 from tests.engine.support import check
 
 
+def test_a_log_is_read_in_parts_from_its_file_and_then_from_git(project, driver, served):
+    driver.run(check("printf 0123456789"))
+    for _ in ("from its file", "from Git"):
+        places = ({}, {"after": 8}, {"after": 99}, {"before": 4})
+        parts = [served.get("runs", "r", "logs", "test", 1, **place) for place in places]
+        assert [part.words for part in parts] == ["0123456789", "89", "", "0123"]
+        assert {size for part in parts for size in part.attributes("data-size")} == {"10"}
+        assert served.get("runs", "r", "logs", "test", 2).status == 404
+        with Store.open(project.path) as store:
+            store.prune()
+
+
 @pytest.mark.slow
 def test_a_large_log_is_unpacked_only_when_it_is_opened_and_git_alone_has_it(
     project, driver, served, monkeypatch
