@@ -145,7 +145,7 @@ def ask_gate(
     if lacking and (not needed or any(step.name in lacking for step in needed)):
         names = ", ".join(map(repr, lacking))
         message = f"test {names} has" if len(lacking) == 1 else f"tests {names} have"
-        go_on = approve_command(state) + " --resume" if head.request else resume_command(state)
+        go_on = approve_command(state) if head.request else resume_command(state)
         raise GateFailed(f"{message} no pass on tree {short(head.tree)}", Hint(command=go_on))
     if head.outcome == "succeeded" or (head.landed and not head.can_go_on):
         check_evidence(runs.repo, state, before)

@@ -178,7 +178,7 @@ def asking(state: State) -> str:
     head = state.head
     if head.request:
         return head.request.digest
-    if head.work.question:
+    if head.work.question or head.awaits_edit:
         attempts = sum(done.attempts for done in head.steps.values())
         return digest_of(f"{attempts} {head.work.question}".encode())
     tries = [(key, reservation.nonce) for key, reservation in head.reserved.items()]
@@ -213,6 +213,7 @@ def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
             state = resolve_effect(runs, run_id, key, result, token=None, remote=None)
             notice.text = f"{key} {'is recorded as done' if action == 'done' else 'may run again'}."
         case "resume" | "rebase":
+            _check_shown(runs, run_id, shown)  # it may since have come to wait for its author
             how = Drive(rebase=action == "rebase", keep_rebasing=True)
             is_running = resume_detached(runs, run_id, how, notice).is_running
             notice.text = "Resumed." if is_running else "It has nothing to do yet."

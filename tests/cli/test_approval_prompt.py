@@ -5,8 +5,10 @@ import subprocess
 import pytest
 
 from tests.cli.support import LAND, REVIEW, WORK, Terminal
+from tests.engine.support import Driver
 from tests.helpers import step
 from tests.outside_programs import needs, ssh_key
+from tests.review.support import propose
 
 QUESTION = "[l]eave? [l]"
 RUN = ["git-foundry", "run", "Add a line", "--id", "r"]
@@ -146,3 +148,65 @@ def test_the_first_of_two_signers_is_asked_only_once(project, tmp_path):
         terminal.type("a\n")
         assert terminal.wait() == 3
         assert terminal.text.count(QUESTION) == 1 and "1 of 2 have signed: first" in terminal.text
+
+
+IN_TURN = "[s]kip or [q]uit? [s]"
+
+
+def waiting_runs(project, *names):
+    for name in names:
+        Driver(project, name).run()
+
+
+@pytest.mark.slow
+def test_a_bare_review_asks_about_each_request_in_turn_and_runs_no_step(gated):
+    waiting_runs(gated, *"abcdefg")
+    with Terminal(["git-foundry", "review"], gated.path, rows=400) as terminal:
+        terminal.expect(IN_TURN)
+        Driver(gated, "d").approve()  # before its turn, so it is not asked about
+        terminal.type("a\n")
+        terminal.expect(IN_TURN, times=2)
+        terminal.type("r\n")
+        terminal.expect("leaves it waiting.\n>")
+        terminal.type("Add a test\n\n")
+        terminal.expect(IN_TURN, times=3)
+        terminal.type("s\n")
+        terminal.expect(IN_TURN, times=4)
+        Driver(gated, "e").cancel()  # while it is on the screen
+        terminal.type("a\n")
+        terminal.expect(IN_TURN, times=5)
+        terminal.type("q\n")
+        assert terminal.wait() == 4
+        assert "next: git foundry land a\n" in terminal.text
+        assert "CHECKPOINT_MISMATCH" in terminal.text and "\ng: " not in terminal.text
+    assert {run["id"]: run["why"] for run in gated.json("list")} == {
+        **dict.fromkeys("ad", "ready to land"),
+        "b": "rejected by Test User: Add a test",
+        **dict.fromkeys("cfg", "waiting for approval at review"),
+        "e": "cancelled",
+    }
+
+
+@pytest.mark.slow
+def test_a_review_asks_nothing_of_a_named_run_or_when_no_request_waits(gated):
+    waiting_runs(gated, "r")
+    for words in (["r"], []):
+        with Terminal(["git-foundry", "review", *words], gated.path) as terminal:
+            assert terminal.wait() == 0
+            assert terminal.text.startswith("r: ") and IN_TURN not in terminal.text
+        Driver(gated).cancel()
+
+
+@pytest.mark.slow
+def test_rejecting_ones_own_change_at_the_question_calls_no_agent(gated):
+    propose(gated, {"mine.txt": "mine\n"})
+    with Terminal(
+        ["git-foundry", "run", "--from", "proposal", "--id", "r"], gated.path
+    ) as terminal:
+        terminal.expect(QUESTION)
+        terminal.type("r\n")
+        terminal.expect("leaves it waiting.\n>")
+        terminal.type("Not yet\n\n")
+        assert terminal.wait() == 3
+        assert terminal.text.endswith("next: git foundry amend r --from proposal --resume")
+    assert "step.started" not in types(gated)

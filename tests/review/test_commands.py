@@ -36,7 +36,7 @@ def test_the_command_that_a_review_prints_approves_the_run(waiting):
     shown = waiting.foundry("review", env={"GIT_PAGER": "false"}).stdout
     assert "\x1b" not in shown, "a pipe gets neither colour nor a pager"
     [line] = (line for line in shown.split("\n") if line.startswith("approve: git foundry "))
-    assert waiting.json(*shlex.split(line)[3:])["status"] == "succeeded"
+    assert waiting.json(*shlex.split(line)[3:])["next"] == "git foundry land it"
 
 
 @pytest.mark.slow

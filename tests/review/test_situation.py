@@ -306,6 +306,7 @@ def test_wherever_a_run_is_left_its_need_its_command_and_the_scheduler_agree(pla
             if now.needs == "resume":
                 assert now.is_ready(LOCAL) and now.has_work_for(LOCAL), seed
                 assert now.command.split()[2] == now.next.button, seed
+                assert now.next.button == "resume" or now.is_ready_to_land(LOCAL), seed
             # The walk can fail a later step while a request is open, which no controller does.
             if now.needs in (None, "approval", "answer", "conflict") and not state.head.problem:
                 assert not now.is_ready(LOCAL) and not now.is_ready_to_land(LOCAL), seed

@@ -70,7 +70,9 @@ def follow(world, name):
             world.foundry(clone, "resume", name, "--takeover")
         return
     require(run.next, "hints lead nowhere", f"{name} is {run.status}, with no next command")
-    outcome = _obey(world, clone, run.next)
+    # The author of a rejected change has nothing to add, and so gives it to the agent.
+    command = f"git foundry resume {name} --runner default --runner ci"
+    outcome = _obey(world, clone, command if run.needs == "edit" else run.next)
     if outcome.code == "ok" and run.needs == world.runs[name].run.needs == "merge":
         outcome = _get_merged(world, clone, name)
     heard = {"ok", "killed"}

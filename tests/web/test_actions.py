@@ -213,3 +213,29 @@ def test_two_people_sign_a_release_and_one_publishes_over_a_newer_artifact(drive
     assert settled(driver).problem.code == "ARTIFACT_CONFLICT"
     served.act("retry", key="publish")
     assert settled(driver).status == "succeeded"
+
+
+@pytest.mark.slow
+def test_a_persons_own_change_goes_to_the_agent_only_by_its_own_button(driver, served, world):
+    driver.project.profile(agent(), REVIEW | {"repair": "work"}, LAND)
+    propose(driver.project, {"mine.txt": "mine\n"})
+    driver.seal(None, source="proposal")
+    before = served.shown()
+    driver.resume()
+    page = served.act("reject", message="Add <b>docs</b>")
+    assert "Rejected by Test User <test@example.com>Add <b>docs</b>" in page.words
+    assert served.post("runs", "r", action="resume", shown=before).status == 409
+    assert driver.status().needs == "edit" and lines(world / "calls") == []
+    served.act("resume")
+    wait_for(lambda: driver.status().needs == "approval")
+    assert lines(world / "calls") == ["x"]
+
+
+def test_the_front_page_can_keep_to_my_runs(project, served):
+    project.profile(check())
+    Driver(project, "a").seal("Theirs to do")
+    project.git("config", "user.email", "me@example.com")
+    Driver(project, "b").seal("Mine to do")
+    assert "Theirs to do" in served.get().words
+    mine = served.get(mine=1).words
+    assert "Mine to do" in mine and "Theirs to do" not in mine

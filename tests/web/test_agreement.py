@@ -1,11 +1,16 @@
 """The terminal, the inbox, the page and `resume --all` tell one story about each run."""
 
+import json
+import re
 from contextlib import suppress
 
 import pytest
 
 from foundry_git.base.errors import FoundryError
-from tests.engine.support import LAND, Driver, check
+from foundry_git.base.ids import short
+from tests.engine.support import LAND, REVIEW, Driver, check, lines, work
+from tests.review.notify_support import listen, notices
+from tests.review.support import propose
 from tests.scheduler.queue_support import AGENT, CARRY, land, start
 
 
@@ -48,3 +53,65 @@ def test_every_face_gives_a_run_the_same_need_and_command(project, world, served
     taken = {run["id"]: run for run in project.json("resume", "--all", status=None)}
     assert ready == taken.keys() == {"child", "new", "orphan"}
     assert taken["orphan"]["next"] == inbox["orphan"]["next"]
+
+
+GATED = (work(), REVIEW | {"repair": "work"}, LAND)
+REJECT = "reject r --request {request} -m No"
+APPROVE = "approve r --request {request}"
+#: The steps; what is typed after `seal`; the next command; the page's button for it.
+SITUATIONS = {
+    "sealed": (GATED, [], "resume r", "resume"),
+    "asked": (GATED, ["resume r"], APPROVE, "approve"),
+    "approved": (GATED, ["resume r", APPROVE], "land r", "land"),
+    "approved, with no landing": (GATED[:2], ["resume r", APPROVE], "resume r", "resume"),
+    "approved, for another runner": (
+        (*GATED[:2], LAND | {"runner": "ci"}),
+        ["resume r", APPROVE],
+        "land r --runner ci",
+        None,
+    ),
+    "rejected": (GATED, ["resume r", REJECT], "resume r", "resume"),
+    "own change, rejected": (
+        GATED,
+        ["resume r", REJECT],
+        "amend r --from proposal --resume",
+        None,
+    ),
+    "target moved": ((work(), LAND), ["resume r"], "resume r --rebase", "rebase"),
+    "failed": ((work("false"), LAND), ["resume r"], "resume r", "resume"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SITUATIONS)
+def test_every_face_gives_the_one_next_command(project, driver, world, served, name):
+    steps, typed, command, button = SITUATIONS[name]
+    project.profile(*steps)
+    listen(project)
+    propose(project, {"mine.txt": "mine\n"})
+    done = project.foundry(
+        "seal", "x", "--id", "r", *(["--from", "proposal"] if "own" in name else [])
+    )
+    if name == "target moved":
+        project.commit({"other.txt": "x"})
+
+    def filled(words):
+        request = driver.status().request
+        return "git foundry " + words.format(request=request and short(request.digest))
+
+    for words in typed:
+        done = project.shell(filled(words))
+    command, run = filled(command), driver.status()
+    assert run.next == command
+    assert f": {command}\n" in done.stdout + done.stderr
+    for face in ("status", "review", *(["inbox"] if run.needs != "runner" else [])):
+        labelled = re.findall(r"(?m)^ *(?:next|approve): (.*)", project.foundry(face).stdout)
+        assert set(labelled) == {command}, face
+    if run.needs not in ("resume", "runner"):
+        assert notices(project, world)
+        assert command in [json.loads(one)["next"] for one in lines(world / "notices")]
+    page = served.get("runs", "r")
+    assert command in page.words
+    buttons = re.findall('class="primary" name="action" value="([^"]*)"', page.text)
+    assert buttons == ([button] if button else [])
+    assert ("Land 1 run" in served.get().words) == (button == "land")
