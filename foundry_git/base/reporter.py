@@ -1,6 +1,10 @@
-"""What the engine tells whoever is watching."""
+"""What whoever is watching is told: progress, warnings, and the error for any exception."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from foundry_git.base.errors import FoundryError
+from foundry_git.base.files import disk_error
 
 
 class Reporter:
@@ -68,3 +72,21 @@ def watched(reporter: Reporter, what: str, chunks: Iterable[bytes], total: int) 
         done += len(chunk)
         reporter.progress(what, done, total)
         yield chunk
+
+
+def as_foundry_error(raised: BaseException) -> FoundryError:
+    """Return the error that the command line or the page shows for an exception."""
+    if isinstance(raised, FoundryError):
+        return raised
+    if isinstance(raised, OSError):
+        return disk_error(raised)
+    import traceback
+
+    if os.environ.get("GIT_FOUNDRY_DEBUG"):
+        traceback.print_exception(raised)
+    place = traceback.extract_tb(raised.__traceback__)[-1]
+    return FoundryError(
+        f"a bug in Foundry: {raised!r} at {os.path.basename(place.filename)}:{place.lineno}",
+        "what was recorded is kept; please report this, with GIT_FOUNDRY_DEBUG=1 and "
+        "git foundry doctor --bundle evidence.tar.gz",
+    )

@@ -14,9 +14,9 @@ from typing import NoReturn
 import click
 
 from foundry_git.base.errors import FoundryError, Interrupted, Usage
+from foundry_git.base.reporter import as_foundry_error
 from foundry_git.base.text import did_you_mean
 from foundry_git.cli.invocation import Invocation
-from foundry_git.repair.faults import as_foundry_error
 
 #: The commands, as the help lists them.
 SECTIONS = {

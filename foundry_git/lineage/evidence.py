@@ -107,8 +107,8 @@ def why_not_recomputed(repo: Repo, state: State, commit: Oid) -> str | None:
     return f"the plan differs at step {some_of(differing)}" if differing else "the plan differs"
 
 
-def check_stored_files(repo: Repo, event: Event, state: State) -> None:
-    """Raise if the event names a sealed file or a test result that does not match its digest."""
+def check_stored_files(repo: Repo, event: Event, state: State) -> tuple[Event, State]:
+    """Pass an event on, unless a sealed file or a test result does not match its digest."""
     fact = event.fact
     if isinstance(fact, RunSealed):
         read_snapshot(repo, state)
@@ -116,7 +116,8 @@ def check_stored_files(repo: Repo, event: Event, state: State) -> None:
         digest_of(repo.objects.read(fact.test_result)) != fact.test_result_digest
     ):
         why = f"the stored result of test {fact.step!r} does not match its digest"
-        raise Integrity(f"run {state.head.id}: {why}", FSCK_HINT)
+        raise Integrity(why, FSCK_HINT)
+    return event, state
 
 
 def read_test_result(repo: Repo, state: State, name: str) -> TestResult:

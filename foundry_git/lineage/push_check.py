@@ -49,7 +49,6 @@ from foundry_git.profile.resolve import UNRESOLVED, committed_profiles, read_pro
 from foundry_git.store import locations
 from foundry_git.store.events import RevisionKind
 from foundry_git.store.journal import Journal, local_journal
-from foundry_git.store.revisions import RevisionLog, content_of
 
 _OID = "[0-9a-f]{40,64}"
 # The local side of a pre-push line is what the user typed, which may hold spaces.
@@ -376,6 +375,8 @@ def _check_journal(repo: Repo, run_id: str, old: Oid | None, new: Oid) -> bool:
 
 
 def _check_revisions(repo: Repo, kind: RevisionKind, name: str, old: Oid | None, new: Oid) -> bool:
+    from foundry_git.store.revisions import RevisionLog, content_of  # it loads SQLite
+
     for revision in RevisionLog(repo, kind, name).history(new):
         if revision.oid == old:
             return True

@@ -256,12 +256,10 @@ def entry_for(history: History) -> tuple[State, Addition]:
 
 def check_entry(repo: Repo, found: Archived) -> None:
     """Raise unless the entry is just what archiving its events gives, with every file intact."""
-    state, entry = entry_for(found.history())
+    state, entry = entry_for(check_stored_files(repo, *one) for one in found.history())
     files = found.files()
     del files[EVENTS_FILE]
     if not state.head.outcome or state.head.reserved:
         raise found.damaged("is of a run that has not finished")
     if (entry.row, entry.files) != (found.row, files):
         raise found.damaged("does not hold just what its events name")
-    for event, state in found.history():
-        check_stored_files(repo, event, state)

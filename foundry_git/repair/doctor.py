@@ -38,18 +38,7 @@ from foundry_git.store.ledger import Ledger
 from foundry_git.store.runs import check_home
 from foundry_git.workspace import bubblewrap
 
-_NETWORK_FILE_SYSTEMS = (
-    "nfs",
-    "cifs",
-    "smb",
-    "afs",
-    "ceph",
-    "9p",
-    "lustre",
-    "fuse.sshfs",
-    "afpfs",
-    "webdav",
-)
+_ON_A_NETWORK = re.compile(r"nfs|cifs|smb|afs|ceph|9p|lustre|fuse\.sshfs|afpfs|webdav")
 _LINUX_TABLE = Path("/proc/self/mounts")
 _BSD_LINE = re.compile(r"^.* on (/.*) \((\w+)[,)]", re.MULTILINE)
 _LOW_SPACE_BYTES = 100 * 1024 * 1024
@@ -64,26 +53,19 @@ class Check(msgspec.Struct):
 
 def diagnose(open_repo: Callable[[], Repo]) -> list[Check]:
     """Run every check. One that fails is a finding, and stops no other."""
-    checks = [Check("versions", "ok", _versions())]
-    checks += [*_attempt("git", _git), *_attempt("sqlite", _sqlite)]
+    checks = [_versions(), *_attempt("git", _git()), *_attempt("sqlite", _sqlite())]
     try:
         repo = open_repo()
     except FoundryError as error:
         return [*checks, Check("repository", "problem", error.message, error.hint)]
-    for name, check in (
-        ("repository", _repository),
-        ("file system", _file_system),
-        ("hooks", _hooks),
-        ("ledger", _ledger),
-        ("sandbox", _sandbox),
-    ):
-        checks += _attempt(name, partial(check, repo))
+    for check in (_repository, _file_system, _hooks, _ledger, _sandbox):
+        checks += _attempt(check.__name__.replace("_", " ").strip(), check(repo))
     return checks
 
 
-def _attempt(name: str, check: Callable[[], Iterator[Check]]) -> Iterator[Check]:
+def _attempt(name: str, checks: Iterator[Check]) -> Iterator[Check]:
     try:
-        yield from check()
+        yield from checks
     except (FoundryError, OSError) as raised:
         error = files.disk_error(raised) if isinstance(raised, OSError) else raised
         is_mild = isinstance(error, FormatTooNew)
@@ -94,12 +76,13 @@ def _dotted(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))
 
 
-def _versions() -> str:
+def _versions() -> Check:
     found = []
     for name in ("foundry-git", "pygit2", "apsw"):
         with suppress(metadata.PackageNotFoundError):
             found.append(f"{name} {metadata.version(name)}")
-    return ", ".join([*found, f"Python {platform.python_version()} on {platform.system()}"])
+    found.append(f"Python {platform.python_version()} on {platform.system()}")
+    return Check("versions", "ok", ", ".join(found))
 
 
 def _git() -> Iterator[Check]:
@@ -139,10 +122,10 @@ def _file_system(repo: Repo) -> Iterator[Check]:
     check_home(repo)
     home = repo.home.resolve()
     nearest = next(path for path in (home, *home.parents) if path.exists())
-    kind, space = kind_at(nearest), os.statvfs(nearest)
+    kind, space = _kind_at(nearest), os.statvfs(nearest)
     free_bytes = space.f_bavail * space.f_frsize
     detail = f"{home} ({kind + ', ' if kind else ''}{free_bytes // 2**20:,} MiB free)"
-    if kind.startswith(_NETWORK_FILE_SYSTEMS):
+    if _ON_A_NETWORK.match(kind):
         yield Check("file system", "problem", f"{detail} is on a network", LOCAL_DISK_HINT)
     elif not os.access(nearest, os.W_OK):
         hint = "commands that only read work; for the others, get write permission or clone it"
@@ -164,8 +147,7 @@ def _sandbox(repo: Repo) -> Iterator[Check]:
 
 
 def _hooks(repo: Repo) -> Iterator[Check]:
-    present = [name for name, is_there in installed(repo).items() if is_there]
-    if present:
+    if present := [name for name, is_there in installed(repo).items() if is_there]:
         yield Check("hooks", "ok", f"installed: {', '.join(present)}")
     else:
         command = "git foundry hooks install" + ("" if repo.checkout else " --server")
@@ -179,7 +161,7 @@ def _ledger(repo: Repo) -> Iterator[Check]:
             version, run_ids = ledger.database.value("PRAGMA user_version"), ledger.ids()
             yield Check("ledger", "ok", f"schema {version}, runs: {len(run_ids)}")
             for run_id in run_ids:
-                yield from _attempt(f"run {run_id}", partial(_stuck, repo, ledger, run_id))
+                yield from _attempt(f"run {run_id}", _stuck(repo, ledger, run_id))
             return
     if count := len(journal_ids(repo)):
         detail = f"missing; runs that have a journal: {count}"
@@ -189,37 +171,30 @@ def _ledger(repo: Repo) -> Iterator[Check]:
 
 
 def _stuck(repo: Repo, ledger: Ledger[Head, State], run_id: str) -> Iterator[Check]:
-    around = Surroundings.leases_only(repo)._replace(
-        protected_changes=partial(protected_changes, repo)
-    )
+    around = Surroundings.leases_only(repo)
+    around = around._replace(protected_changes=partial(protected_changes, repo))
     run = situation_of(ledger.state(run_id), around)
-    if run.status in ("interrupted", "blocked") or (run.in_doubt and run.status != "running"):
-        why = f"in doubt: {', '.join(run.in_doubt)}" if run.in_doubt else None
-        why = why or (run.problem.message if run.problem else None)
+    doubt = f"in doubt: {', '.join(run.in_doubt)}" if run.in_doubt else None
+    # A program's run that has failed is over, and needs nothing.
+    has_stopped = run.status in ("interrupted", "blocked") or (run.status == "failed" and run.needs)
+    if has_stopped or (doubt and run.status != "running"):
+        why = doubt or (run.problem and run.problem.message)
         hint = run.command or "run the program that drives it again"
-        yield Check(f"run {run_id}", "warning", ": ".join(filter(None, (run.status, why))), hint)
+        yield Check(f"run {run_id}", "warning", f"{run.status}: {why}" if why else run.status, hint)
 
 
-def kind_at(path: Path) -> str:
+def _kind_at(path: Path) -> str:
     """Return the type of the file system at `path`; "" if the system does not list mounts."""
-    kind, depth = "", 0
-    for where, found in _mounts():
-        if path.is_relative_to(where) and len(Path(where).parts) >= depth:
-            kind, depth = found, len(Path(where).parts)
-    return kind
-
-
-def _mounts() -> list[tuple[str, str]]:
-    try:
+    mounts = []
+    with suppress(OSError):
         if _LINUX_TABLE.exists():
-            rows = (
-                line.split(" ") for line in _LINUX_TABLE.read_text(errors="replace").splitlines()
-            )
-            return [(row[1].replace("\\040", " "), row[2]) for row in rows]
-        listed = subprocess.run(["mount"], capture_output=True, errors="replace").stdout
-    except OSError:
-        return []
-    return _BSD_LINE.findall(listed)
+            rows = (row.split(" ") for row in _LINUX_TABLE.read_text(errors="replace").splitlines())
+            mounts = [(row[1].replace("\\040", " "), row[2]) for row in rows]
+        else:
+            listed = subprocess.run(["mount"], capture_output=True, errors="replace").stdout
+            mounts = _BSD_LINE.findall(listed)
+    kinds = {Path(where): kind for where, kind in mounts}  # a later mount hides an earlier one
+    return next((kinds[one] for one in (path, *path.parents) if one in kinds), "")
 
 
 def write_bundle(

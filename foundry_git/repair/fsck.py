@@ -11,12 +11,12 @@ from msgspec import Struct, field
 from foundry_git.archive.shards import Archived, Shard, known_shards
 from foundry_git.base import codec
 from foundry_git.base.errors import FormatTooNew, Integrity, Usage
-from foundry_git.base.ids import Digest, Oid, digest_of, short
+from foundry_git.base.ids import Digest, Oid, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.objects import Missing, Unreadable
 from foundry_git.git.refs import FOUNDRY_REFS
 from foundry_git.git.repo import Repo
-from foundry_git.lineage.evidence import read_snapshot
+from foundry_git.lineage.evidence import check_stored_files
 from foundry_git.lineage.run_index import check_entry
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
@@ -25,7 +25,7 @@ from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.state import State
 from foundry_git.store import locations
 from foundry_git.store.database import LEDGER_NAME, Database, check_pages
-from foundry_git.store.events import Event, RevisionLink, RunSealed, revision_named_by
+from foundry_git.store.events import Event, RevisionLink, revision_named_by
 from foundry_git.store.journal import Journal, journal_ids, local_journal
 from foundry_git.store.ledger import Ledger
 from foundry_git.store.revisions import RevisionLog, content_of, read_revision
@@ -128,20 +128,17 @@ class _Checker:
                 self.problem(lead + error.message, run, seq())
 
     def _check_refs(self) -> None:
-        refs = [
-            ref for ref in self.repo.refs.names(FOUNDRY_REFS) if not ref.startswith(locations.RUNS)
-        ]
-        for number, ref in enumerate(refs, 1):
+        refs = self.repo.refs
+        names = [ref for ref in refs.names(FOUNDRY_REFS) if not ref.startswith(locations.RUNS)]
+        for number, ref in enumerate(names, 1):
             with self.catching(lead=f"{ref}: "):
-                if tip := self.repo.refs.read(ref):
+                if tip := refs.read(ref):
                     self.objects.header(tip)
                 for kind, prefix in locations.REVISIONS.items():
                     if ref.startswith(prefix):
-                        self._check_revisions(
-                            RevisionLog(self.repo, kind, ref.removeprefix(prefix))
-                        )
-            self.reporter.progress("checking revisions", number, len(refs))
-        for ref in self.repo.refs.locked(FOUNDRY_REFS):
+                        self._check_revisions(RevisionLog(self.repo, kind, ref[len(prefix) :]))
+            self.reporter.progress("checking revisions", number, len(names))
+        for ref in refs.locked(FOUNDRY_REFS):
             self.note(f"{ref} is locked; the next write to it clears a lock that is stale")
 
     def _check_revisions(self, revisions: RevisionLog) -> None:
@@ -254,9 +251,8 @@ class _RunChecker:
         for ours, theirs in zip(ledger.lines(run_id), journal.lines(), strict=False):
             if ours != theirs:
                 if not self.repo.refs.read(locations.orphan_ref(run_id, tip.oid)):
-                    raise Integrity(
-                        f"run {run_id}: the ledger and the journal differ at event {self.seq + 1}"
-                    )
+                    why = f"the ledger and the journal differ at event {self.seq + 1}"
+                    raise Integrity(f"run {run_id}: {why}")
                 self.all.note(f"run {run_id} was overtaken, and its journal is to follow", run_id)
                 return
             self.seq += 1
@@ -283,9 +279,7 @@ class _RunChecker:
         lead = f"run {self.run_id}: event {event.seq} ({event.type}): "
         with self.all.catching(self.run_id, lambda: event.seq, lead):
             for name, oid in fact.attachments().items():
-                parts = (
-                    [entry.oid for _, entry in objects.walk(oid)] if name == "outputs" else [oid]
-                )
+                parts = (one.oid for _, one in objects.walk(oid)) if name == "outputs" else [oid]
                 for part in parts:
                     deque(objects.stream(part), maxlen=0)
             for oid in fact.commits():
@@ -293,9 +287,8 @@ class _RunChecker:
                 self.all.commits.add(oid)
                 if oid == state.head.candidate and tree != state.head.tree:
                     raise Integrity(f"commit {short(oid)} does not have the recorded tree")
-            if isinstance(fact, RunSealed):
-                read_snapshot(self.repo, state)
-            elif isinstance(fact, TestFinished):
+            check_stored_files(self.repo, event, state)
+            if isinstance(fact, TestFinished):
                 _check_test_result(objects.read(fact.test_result), fact, state)
 
     def _check_links(self) -> None:
@@ -318,8 +311,6 @@ class _RunChecker:
 
 
 def _check_test_result(data: bytes, fact: TestFinished, state: State) -> None:
-    if digest_of(data) != fact.test_result_digest:
-        raise Integrity("its test result does not match its testResultDigest")
     result = codec.decode(data, TestResult, "its test result")
     step, _ = state.step(fact.step, Test)
     shared = ("step", "attempt", "tree", "failure", "log", "outputs")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from foundry_git.archive.shards import find_archived
 from foundry_git.base import failpoints, files, locks
 from foundry_git.base.errors import (
+    FSCK_HINT,
     FormatTooNew,
     FoundryError,
     Hint,
@@ -49,7 +50,9 @@ class Rebuilt:
 class _Chosen(NamedTuple):
     lines: list[bytes]
     state: State
-    whole: bool  # False: events may have followed these
+    why: str
+    is_whole: bool = True  # False: events may have followed these
+    replaces_journal: bool = False
 
 
 def rebuild(repo: Repo, *, from_refs: bool, progress: Callable[[int, int], None]) -> Rebuilt:
@@ -80,8 +83,10 @@ def rebuild(repo: Repo, *, from_refs: bool, progress: Callable[[int, int], None]
             if not is_sound:
                 _remove(target, "", *_SIDECARS)
             new = Ledger(stack.enter_context(closing(Database(target))), FOLD)
-            old = new if is_sound else _salvage(path, new, stack)
-            _mend_all(repo, old, new, from_refs, progress, done)
+            mender = _Mender(repo, new, from_refs=from_refs)
+            if not is_sound:
+                mender.salvage(path, stack)
+            mender.mend_all(progress, done)
         if not is_sound:
             _check_unused(repo)
             _remove(path, *_SIDECARS)
@@ -121,130 +126,99 @@ def _remove(path: Path, *suffixes: str) -> None:
         Path(f"{path}{suffix}").unlink(missing_ok=True)
 
 
-def _salvage(path: Path, new: _Ledger, stack: ExitStack) -> _Ledger | None:
-    """Open the broken ledger if that is possible, and copy whatever flags can be read."""
-    try:
-        old = Ledger(stack.enter_context(closing(Database(path, read_only=True))), FOLD)
-    except Integrity:
-        return None
-    with suppress(Integrity):
-        for run_id, name, value in old.database.rows("SELECT run, name, value FROM marks"):
-            new.set_flag(str(run_id), str(name), str(value))
-    return old
+class _Mender:
+    """Mends runs into the ledger `new`, which is also the old one unless that file is broken."""
 
+    def __init__(self, repo: Repo, new: _Ledger, *, from_refs: bool) -> None:
+        self._repo, self._new, self._from_refs = repo, new, from_refs
+        self._old: _Ledger | None = new
 
-def _mend_all(
-    repo: Repo,
-    old: _Ledger | None,
-    new: _Ledger,
-    from_refs: bool,
-    progress: Callable[[int, int], None],
-    done: Rebuilt,
-) -> None:
-    known: list[str] = []
-    # Either table of a broken file may be the one that still reads.
-    for sql in ("SELECT id FROM runs ORDER BY number", "SELECT DISTINCT run FROM events"):
+    def salvage(self, path: Path, stack: ExitStack) -> None:
+        """Open the broken ledger if that is possible, and copy whatever flags can be read."""
+        self._old = None
         with suppress(Integrity):
-            known += [str(run_id) for (run_id,) in old.database.rows(sql)] if old else []
-    run_ids = list(dict.fromkeys([*known, *journals_oldest_first(repo), *journal_ids(repo)]))
-    run_ids = [run_id for run_id in run_ids if not _has_left(repo, new, run_id)]
-    done.runs = len(run_ids)
-    for number, run_id in enumerate(run_ids, 1):
+            database = stack.enter_context(closing(Database(path, read_only=True)))
+            self._old = Ledger(database, FOLD)
+            for run_id, name, value in database.rows("SELECT run, name, value FROM marks"):
+                self._new.set_flag(str(run_id), str(name), str(value))
+
+    def mend_all(self, progress: Callable[[int, int], None], done: Rebuilt) -> None:
+        known: list[str] = []
+        # Either table of a broken file may be the one that still reads.
+        for sql in ("SELECT id FROM runs ORDER BY number", "SELECT DISTINCT run FROM events"):
+            with suppress(Integrity):
+                known += [str(row[0]) for row in self._old.database.rows(sql)] if self._old else []
+        known += [*journals_oldest_first(self._repo), *journal_ids(self._repo)]
+        run_ids = [run_id for run_id in dict.fromkeys(known) if not self._has_left(run_id)]
+        done.runs = len(run_ids)
+        for number, run_id in enumerate(run_ids, 1):
+            try:
+                if what := self._mend(run_id):
+                    done.repaired[run_id] = what
+            except FormatTooNew as error:
+                self._new.note_too_new(run_id, error)
+                done.too_new[run_id] = error
+            except (Integrity, LeaseHeld) as error:  # it must not hold up the others
+                done.failed[run_id] = error
+            progress(number, len(run_ids))
+        self._new.set_flag("", IMPORTED, "yes")
+
+    def _has_left(self, run_id: str) -> bool:
+        """Tell whether the run is archived, and drop it if a restored ledger still holds it."""
+        repo, new = self._repo, self._new
+        with suppress(Integrity, SchemaTooNew, Usage):  # mending the run says what is wrong
+            if new.is_removed(run_id):
+                return True
+            if local_journal(repo, run_id) is None and (found := find_archived(repo, run_id)):
+                head, row = new.find_head(run_id), found.row
+                if not head or (head.origin == row.origin and head.seq <= (row.seq or head.seq)):
+                    return bool(new.remove({run_id: new.last_digest(run_id)}))
+        return False
+
+    def _mend(self, run_id: str) -> str | None:
+        """Make the ledger and the journal agree on the run, and say what that took."""
+        repo, new, last = self._repo, self._new, self._new.last_digest(run_id)
+        chosen = _from_ledger(new, run_id) if last and not self._from_refs else self._choose(run_id)
+        head, agrees = chosen.state.head, False
+        with suppress(Integrity):
+            agrees = new.verify(run_id).head == head
+        if agrees and not chosen.replaces_journal:
+            return None
+        if last:
+            leases.check_free(repo, head)
+        if not agrees:
+            lease = None if chosen.is_whole else head.lease
+            suspect = {SUSPECT: lease.holder} if lease and lease.batching else {}
+            if not new.adopt(chosen.state, chosen.lines, expected=last, flags=suspect):
+                raise LeaseHeld(f"run {run_id} is being written to", "run the command again")
+        if chosen.replaces_journal:
+            rewrite_journal(repo, new, run_id)
+        elif self._from_refs:
+            flush_journal(repo, new, run_id)
+        is_dropped = last and not chosen.is_whole
+        return chosen.why + ("; the ledger's own version is in the copy" if is_dropped else "")
+
+    def _choose(self, run_id: str) -> _Chosen:
+        """Return the history to keep: the journal's, unless that is damaged or was set aside."""
+        repo, old, journal = self._repo, self._old, None
         try:
-            if what := _mend(repo, old, new, run_id, from_refs):
-                done.repaired[run_id] = what
-        except FormatTooNew as error:
-            new.note_too_new(run_id, error)
-            done.too_new[run_id] = error
-        except (Integrity, LeaseHeld) as error:  # it must not hold up the others
-            done.failed[run_id] = error
-        progress(number, len(run_ids))
-    new.set_flag("", IMPORTED, "yes")
-
-
-def _has_left(repo: Repo, new: _Ledger, run_id: str) -> bool:
-    """Tell whether the run is archived, and drop it if a restored ledger still holds it."""
-    with suppress(Integrity, SchemaTooNew, Usage):  # mending the run says what is wrong
-        if new.is_removed(run_id):
-            return True
-        if local_journal(repo, run_id) is None and (found := find_archived(repo, run_id)):
-            head = new.find_head(run_id)
-            if head is None or (
-                head.origin == found.row.origin and head.seq <= (found.row.seq or head.seq)
-            ):
-                return bool(new.remove({run_id: new.last_digest(run_id)}))
-    return False
-
-
-def _mend(
-    repo: Repo,
-    old: _Ledger | None,
-    new: _Ledger,
-    run_id: str,
-    from_refs: bool,
-) -> str:
-    last = new.last_digest(run_id)
-    if not from_refs and last:
-        history, what, rewrite = _from_ledger(new, run_id), "", False
-    else:
-        history, what, rewrite = _choose(repo, old, run_id)
-    head, agrees = history.state.head, False
-    with suppress(Integrity):
-        agrees = new.verify(run_id).head == head
-    if agrees and not rewrite:
-        return ""
-    if last:
-        leases.check_free(repo, head)
-    if not agrees:
-        batching = head.lease if head.lease and head.lease.batching else None
-        suspect = {SUSPECT: batching.holder} if batching and not history.whole else {}
-        if not new.adopt(history.state, history.lines, expected=last, flags=suspect):
-            raise LeaseHeld(f"run {run_id} is being written to", "run the command again")
-    if last and not history.whole:
-        what += "; the ledger's own version is in the copy"
-    if rewrite:
-        rewrite_journal(repo, new, run_id)
-    elif from_refs:
-        flush_journal(repo, new, run_id)
-    return what or "its projection was recomputed from its events"
-
-
-def _choose(repo: Repo, old: _Ledger | None, run_id: str) -> tuple[_Chosen, str, bool]:
-    """Return the history to keep, why, and whether the journal must be rewritten from it."""
-    journal = None
-    try:
-        if journal := local_journal(repo, run_id):
-            state = journal.replay(FOLD)
-    except Integrity:
-        if old is None or old.last_digest(run_id) is None:
-            raise
-        ours = _from_ledger(old, run_id)
-        if journal and journal.tip.seq > ours.state.head.seq:
-            raise  # the ledger cannot make up for it
-        return ours, "its journal was damaged, and was written again from the ledger", True
-    if journal is None or repo.refs.read(locations.orphan_ref(run_id, journal.tip.oid)):
-        if old and old.last_digest(run_id):
-            return _from_ledger(old, run_id), "its journal was written from the ledger", True
-        if journal is None:
-            raise Integrity(
-                f"run {run_id} has neither events nor a journal", Hint(command="git foundry fsck")
-            )
-    history = _extended(old, journal, state)
-    what = f"{journal.tip.seq} events were taken from its journal"
-    if unflushed := history.state.head.seq - journal.tip.seq:
-        what += f", and {unflushed} more kept from the ledger"
-    return history, what, False
-
-
-def _from_ledger(ledger: _Ledger, run_id: str) -> _Chosen:
-    lines = list(ledger.lines(run_id))
-    state, projected = FOLD.replay(run_id, lines), None
-    with suppress(Integrity):
-        projected = ledger.find_head(run_id)
-    if projected and projected.seq > state.head.seq:  # recomputing would hide the loss
-        message = f"run {run_id}: event {state.head.seq + 1} in the ledger is missing"
-        raise Integrity(message, REBUILD_HINT)
-    return _Chosen(lines, state, True)
+            if journal := local_journal(repo, run_id):
+                state = journal.replay(FOLD)
+        except Integrity:
+            if old is None or old.last_digest(run_id) is None:
+                raise
+            why = "its journal was damaged, and was written again from the ledger"
+            ours = _from_ledger(old, run_id)._replace(why=why, replaces_journal=True)
+            if journal and journal.tip.seq > ours.state.head.seq:
+                raise  # the ledger cannot make up for it
+            return ours
+        if journal is None or repo.refs.read(locations.orphan_ref(run_id, journal.tip.oid)):
+            if old and old.last_digest(run_id):
+                why = "its journal was written from the ledger"
+                return _from_ledger(old, run_id)._replace(why=why, replaces_journal=True)
+            if journal is None:
+                raise Integrity(f"run {run_id} has neither events nor a journal", FSCK_HINT)
+        return _extended(old, journal, state)
 
 
 def _extended(old: _Ledger | None, journal: Journal, state: State) -> _Chosen:
@@ -260,4 +234,18 @@ def _extended(old: _Ledger | None, journal: Journal, state: State) -> _Chosen:
         if error.exit_status == Integrity.exit_status and not isinstance(error, Integrity):
             raise  # the disk is in trouble, not the data
         state = FOLD.replay(run_id, lines)  # a refused event may have left its mark
-    return _Chosen(lines, state, whole)
+    why = f"{journal.tip.seq} events were taken from its journal"
+    if unflushed := state.head.seq - journal.tip.seq:
+        why += f", and {unflushed} more kept from the ledger"
+    return _Chosen(lines, state, why, is_whole=whole)
+
+
+def _from_ledger(ledger: _Ledger, run_id: str) -> _Chosen:
+    lines = list(ledger.lines(run_id))
+    state, projected = FOLD.replay(run_id, lines), None
+    with suppress(Integrity):
+        projected = ledger.find_head(run_id)
+    if projected and projected.seq > state.head.seq:  # recomputing would hide the loss
+        message = f"run {run_id}: event {state.head.seq + 1} in the ledger is missing"
+        raise Integrity(message, REBUILD_HINT)
+    return _Chosen(lines, state, "its projection was recomputed from its events")

@@ -4,31 +4,38 @@ The order is: the bundle, the archive's shards, the journals' refs on their host
 clone's copies. So a kill loses nothing, and the same command finishes the job.
 """
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from foundry_git.archive.host import Addition, Host
 from foundry_git.base import failpoints, files
-from foundry_git.base.errors import FoundryError, Hint, Integrity, NotFound, Usage
-from foundry_git.base.ids import check_name
+from foundry_git.base.errors import FoundryError, Hint, Integrity, Usage
+from foundry_git.base.ids import Oid, check_name, is_name
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import one_line, some_of
-from foundry_git.git.bulk import delete_refs
+from foundry_git.git.bulk import NewCommit, delete_refs, write_commits
 from foundry_git.git.remote import Remote
+from foundry_git.git.repo import Repo
 from foundry_git.plan.head import Head
-from foundry_git.retention.bundle import check_can_bundle, write_bundle
 from foundry_git.retention.survey import Survey, is_needed_by
-from foundry_git.runs.local_data import logs_dir
-from foundry_git.runs.runs import Runs, refuse_inside_step
-from foundry_git.sharing.remotes import RunCopy, default_remote
+from foundry_git.review.inbox import who_is_me
+from foundry_git.runs.local_data import EDITED, logs_dir
+from foundry_git.runs.runs import Runs, facts_in, refuse_inside_step
+from foundry_git.sharing.remotes import RunCopy
 from foundry_git.sharing.retire import drop_refs, retire, run_of
 from foundry_git.store import locations
+from foundry_git.store.events import revision_named_by
 from foundry_git.store.ledger import now
 from foundry_git.workspace.workspaces import remove_finished
+
+#: In a bundle: a commit with the full logs, as `<run>/<file>`. A journal has only the end of each.
+_LOGS_REF = "refs/foundry/logs"
 
 
 class Archival(Struct, rename="camel"):
@@ -50,7 +57,10 @@ def archive(
     bundle: Path | None,
     dry_run: bool,
 ) -> Archival:
-    """Archive the named runs, or all that ended that long ago, here and on a named remote."""
+    """Archive the named runs, or all that ended that long ago, each where it is decided.
+
+    Other people's runs are taken only on a remote that is named.
+    """
     if (run_ids and older_than_s is not None) or (not run_ids and older_than_s is None):
         raise Usage(
             "either name the runs to archive, or give --older-than",
@@ -61,109 +71,109 @@ def archive(
     if not dry_run:
         refuse_inside_step(runs.repo, "archive runs")
     if bundle:
-        check_can_bundle(runs.repo, bundle)
-    archiver = _Archiver(runs, set(run_ids), older_than_s, reporter, Archival(dry_run))
+        _check_can_bundle(runs.repo, bundle)
+    archiver = _Archiver(runs, set(run_ids), older_than_s, reporter)
     archiver.choose(remote_name)
-    return archiver.preview() if dry_run else archiver.carry_out(bundle)
+    done = archiver.preview() if dry_run else archiver.carry_out(bundle)
+    done.archived = sorted(archiver.chosen())
+    return done
 
 
 class _Archiver:
     def __init__(
-        self,
-        runs: Runs,
-        named: set[str],
-        older_than_s: float | None,
-        reporter: Reporter,
-        done: Archival,
+        self, runs: Runs, named: set[str], older_than_s: float | None, reporter: Reporter
     ) -> None:
-        self._runs, self._repo, self._reporter, self._done = runs, runs.repo, reporter, done
+        self._runs, self._repo, self._reporter = runs, runs.repo, reporter
         self._named, self._older_than_s = named, older_than_s
-        self._survey = Survey(runs, reporter)
+        self._survey, self._done = Survey(runs, reporter), Archival(dry_run=False)
         self._here = self._survey.copies(self._survey.own)
         #: What is to be archived, by the host that decides for it.
         self._due: dict[Host, dict[str, RunCopy]] = {}
-        #: What another clone has archived, while this one still has a copy.
-        self._stale: dict[Host, list[Head]] = {}
+        #: By id: the host that has archived a run already, while this clone still has a copy.
+        self._stale: dict[str, Host] = {}
         #: The named runs that were archived before this command.
         self._earlier: set[str] = set()
 
-    # Choosing
-
     def choose(self, remote_name: str | None) -> None:
-        survey, wanted = self._survey, dict[Host, set[str]]()
-        for head, _ in self._here.values():
-            if not self._is_asked_for(head):
-                continue
+        survey, wanted = self._survey, defaultdict[Host, set[str]](set)
+        for head in self._asked_for(survey.own):
             if host := survey.deciding(head):
-                wanted.setdefault(host, set()).add(head.id)
+                wanted[host].add(head.id)
             else:
                 self._leave(head.id, f"this clone has no remote for {head.remote}")
         unknown = self._named - self._here.keys() - survey.faults.keys()
         self._earlier = {run_id for run_id in unknown if self._runs.locate(run_id).has_left}
+        # The hosts on which everyone's runs are taken. A server has no remote to name.
+        whole = [survey.own] if remote_name is not None or self._repo.checkout is None else []
         if remote_name is not None:
-            host = survey.host(Remote(self._repo, remote_name))
-            there = (
-                head.id for head, _ in survey.copies(host).values() if self._is_asked_for(head)
-            )
-            wanted.setdefault(host, set()).update(there, unknown)
+            whole.append(host := survey.host(Remote(self._repo, remote_name)))
+            wanted[host].update(unknown, (head.id for head in self._asked_for(host)))
         elif unknown - self._earlier:
-            wanted.setdefault(self._usual_host(), set()).update(unknown)
+            wanted[survey.usual_host()].update(unknown)
         for host, run_ids in wanted.items():
-            self._choose_on(host, run_ids)
-        self._leave_what_others_need()
+            self._note_absent(host, run_ids - survey.copies(host).keys() - survey.faults.keys())
+            self._choose_on(host, run_ids, everyones=host in whole)
+        while True:  # a run that stays may need another in its turn
+            needs = survey.dependents(self.chosen() - self._earlier)
+            if not (needed := [n for due in self._due.values() for n in due if n in needs]):
+                break
+            for run_id in needed:
+                self._leave(run_id, is_needed_by(needs[run_id]))
         for run_id, fault in survey.faults.items():
             if run_id in self._named or self._older_than_s is not None:
                 self._leave(run_id, fault.message)
 
-    def _usual_host(self) -> Host:
-        with suppress(NotFound):
-            return self._survey.host(default_remote(self._repo, None))
-        return self._survey.own
+    def chosen(self) -> set[str]:
+        return self._earlier.union(self._stale, *self._due.values())
 
-    def _is_asked_for(self, head: Head) -> bool:
-        if self._older_than_s is None:
-            return head.id in self._named
-        return (now() - head.stands_since).total_seconds() >= self._older_than_s
+    def _asked_for(self, host: Host) -> list[Head]:
+        heads = (copy.head for copy in self._survey.copies(host).values())
+        if (age_s := self._older_than_s) is None:
+            return [head for head in heads if head.id in self._named]
+        return [head for head in heads if (now() - head.stands_since).total_seconds() >= age_s]
 
-    def _choose_on(self, host: Host, run_ids: set[str]) -> None:
-        copies, due = self._survey.copies(host), self._due.setdefault(host, {})
-        absent = sorted(run_ids - copies.keys() - self._survey.faults.keys())
-        host.read(absent)
-        for run_id in absent:
+    def _note_absent(self, host: Host, run_ids: set[str]) -> None:
+        """Find out why the host has no journal of those runs."""
+        host.read(run_ids)
+        for run_id in sorted(run_ids):
             ours, found = self._here.get(run_id), host.get(run_id)
             if ours and found and found.row.origin == ours.head.origin:
-                self._stale.setdefault(host, []).append(ours.head)
+                self._stale[run_id] = host
             elif ours:
                 self._leave(run_id, Hint(f"{host.name} lacks it", f"git foundry share {run_id}"))
             elif found:
                 self._earlier.add(run_id)
             elif run_id not in self._earlier:
                 raise self._runs.not_found(run_id)
-        for run_id in sorted(run_ids & copies.keys()):
-            if why := self._why_not(host, copies[run_id].head):
-                self._leave(run_id, why)
-            elif self._is_asked_for(copies[run_id].head):
-                due[run_id] = copies[run_id]
 
-    def _why_not(self, host: Host, head: Head) -> Hint | None:
-        ours = self._ours(head)
+    def _choose_on(self, host: Host, run_ids: set[str], *, everyones: bool) -> None:
+        heads = [head for head in self._asked_for(host) if head.id in run_ids]
+        me = who_is_me(self._repo, (head.start.author for head in heads))
+        due = self._due.setdefault(host, {})
+        for head in heads:
+            is_mine = head.start.author in me
+            if why := self._why_not(host, head, is_mine=is_mine, everyones=everyones):
+                self._leave(head.id, why)
+            else:
+                due[head.id] = self._survey.copies(host)[head.id]
+
+    def _why_not(self, host: Host, head: Head, *, is_mine: bool, everyones: bool) -> Hint | None:
+        ours, again = self._ours(head), f"git foundry archive {head.id}"
         if head.is_closed or (host.remote and head.remote and not host.remote.is_at(head.remote)):
             return Hint(f"{host.name} has only a copy, and {head.remote} decides for it")
         if ours and ours.seq > head.seq:
             return Hint(f"{host.name} lacks its last events", f"git foundry share {head.id}")
-        if head.outcome == "failed" and head.id not in self._named:
-            why = "it failed, and can still be resumed or forked; to archive it all the same"
-            return self._survey.why_unfinished(head) or Hint(why, f"git foundry archive {head.id}")
-        return self._survey.why_unfinished(head)
-
-    def _leave_what_others_need(self) -> None:
-        while True:
-            leaving = {run_id for due in self._due.values() for run_id in due}
-            needs = self._survey.dependents(leaving | self._stale_ids())
-            if not (needed := leaving & needs.keys()):
-                return
-            for run_id in needed:
-                self._leave(run_id, is_needed_by(needs[run_id]))
+        if why := self._survey.why_unfinished(head):
+            return why
+        if host.remote and not is_mine:
+            again += f" --remote {shlex.quote(host.name)}"
+        is_named, anyway = head.id in self._named, "to archive it all the same"
+        if head.outcome == "failed" and not is_named:
+            return Hint(f"it failed, and can still be resumed or forked; {anyway}", again)
+        # A run that is not shared has no remote to name, so its own name is enough.
+        if not (is_mine or everyones or (is_named and not host.remote)):
+            return Hint(f"{head.start.author or 'someone else'} started it; {anyway}", again)
+        return None
 
     def _leave(self, run_id: str, why: Hint | str) -> None:
         self._done.left_alone[run_id] = one_line(str(why))
@@ -175,35 +185,18 @@ class _Archiver:
         ours = self._here.get(head.id)
         return ours.head if ours and ours.head.origin == head.origin else None
 
-    def _stale_ids(self) -> set[str]:
-        return {head.id for heads in self._stale.values() for head in heads}
-
-    def _chosen(self) -> set[str]:
-        return self._earlier.union(self._stale_ids(), *self._due.values())
-
     def preview(self) -> Archival:
-        self._done.archived = sorted(self._chosen())
-        self._done.stubs_removed = sum(len(host.stubs()) for host in self._due)
-        return self._done
-
-    # Doing it
+        stubs = sum(len(host.stubs()) for host in self._due)
+        return replace(self._done, dry_run=True, stubs_removed=stubs)
 
     def carry_out(self, bundle: Path | None) -> Archival:
         runs, repo = self._runs, self._repo
         entries = {host: self._entries(due) for host, due in self._due.items()}
-        chosen = self._chosen()
-        if self._older_than_s is not None and runs.ledger_path.exists():
-            chosen |= runs.ledger.removed_ids()  # their logs may still be here
-        orphans = repo.list_refs(locations.ORPHANS)
+        chosen, orphans = self.chosen(), repo.list_refs(locations.ORPHANS)
+        if self._older_than_s is not None:
+            chosen |= self._survey.removed_ids()  # their logs may still be here
         if bundle:
-            stale = (self._here[run_id] for run_id in sorted(self._stale_ids()))
-            copies = [*stale, *(copy for due in self._due.values() for copy in due.values())]
-            if write_bundle(repo, bundle, [copy.journal for copy in copies], chosen):
-                self._done.bundle = str(bundle)
-            else:
-                self._reporter.warning(f"{bundle} was not written: there is nothing to save")
-            if earlier := some_of(sorted(self._earlier)):
-                self._reporter.warning(f"archived earlier, and so not in the bundle: {earlier}")
+            self._write_bundle(bundle, chosen)
         try:
             for host, due in self._due.items():
                 self._archive_on(host, due, entries[host])
@@ -211,9 +204,7 @@ class _Archiver:
             if self._done.bundle:
                 error.hints.append(Hint(f"keep {bundle}: it has every run that was to be archived"))
             raise
-        self._done.archived = sorted(self._chosen())
-        if chosen:
-            gone = chosen & runs.ledger.removed_ids()
+        if gone := chosen & self._survey.removed_ids():
             drop_refs(repo, gone)
             delete_refs(repo, {ref: tip for ref, tip in orphans.items() if run_of(ref) in gone})
             self._remove_folders(gone)
@@ -221,20 +212,48 @@ class _Archiver:
                 runs.ledger.compact()
         return self._done
 
-    def _entries(self, due: dict[str, RunCopy]) -> dict[str, Addition]:
-        entries, total = {}, len(due)
+    def _entries(self, due: dict[str, RunCopy]) -> list[Addition]:
+        entries, total = [], len(due)
         for number, (run_id, copy) in enumerate(list(due.items()), 1):
             try:
-                entries[run_id] = self._survey.entry(copy)
+                entries.append(self._survey.entry(copy))
             except Integrity as fault:
                 self._leave(run_id, fault.message)
             self._reporter.progress("collecting evidence", number, total)
         return entries
 
-    def _archive_on(
-        self, host: Host, due: dict[str, RunCopy], entries: dict[str, Addition]
-    ) -> None:
-        host.add(entries[run_id] for run_id in due)
+    def _write_bundle(self, path: Path, run_ids: set[str]) -> None:
+        """Save the whole runs, and sync the file. `git clone --mirror` makes a store of it."""
+        repo, copies = self._repo, [self._here[run_id] for run_id in sorted(self._stale)]
+        copies += [copy for due in self._due.values() for copy in due.values()]
+        refs = {copy.ref: copy.oid for copy in copies}
+        set_aside = repo.list_refs(locations.ORPHANS, EDITED)
+        refs |= {ref: tip for ref, tip in set_aside.items() if run_of(ref) in run_ids}
+        facts = (fact for head, journal in copies for fact in facts_in(journal.lines(), head.id))
+        links = filter(None, map(revision_named_by, facts))
+        named = {locations.REVISIONS[link.kind] + link.name for link in links}
+        revisions = repo.list_refs(*locations.REVISIONS.values())
+        refs |= {ref: revisions[ref] for ref in named & revisions.keys()}
+        logs = [
+            (f"{run_id}/{log.name}", log)
+            for run_id in sorted(run_ids)
+            for log in logs_dir(repo.home, run_id).glob("*.log")
+            if is_name(log.stem.rpartition(".")[0] or log.stem)
+        ]
+        if logs:
+            refs |= write_commits(repo, {_LOGS_REF: NewCommit("Full logs\n", None, (), logs)})
+        if refs:
+            files.write_atomically(path, _bundle(repo, refs), mode=0o600)
+            files.sync(path.parent)
+            failpoints.reach("archive.bundled")
+            self._done.bundle = str(path)
+        else:
+            self._reporter.warning(f"{path} was not written: there is nothing to save")
+        if earlier := some_of(sorted(self._earlier)):
+            self._reporter.warning(f"archived earlier, and so not in the bundle: {earlier}")
+
+    def _archive_on(self, host: Host, due: dict[str, RunCopy], entries: list[Addition]) -> None:
+        host.add(entry for entry in entries if entry.run_id in due)
         failpoints.reach("archive.added")
         for run_id, (head, _) in list(due.items()):
             if not ((found := host.get(run_id)) and found.row.digest == head.digest):
@@ -244,7 +263,8 @@ class _Archiver:
         tips = {run_id: copy.oid for run_id, copy in due.items() if run_id not in alone}
         removed = host.remove_journals(tips)
         failpoints.reach("archive.removed")
-        self._retire(host, [*(due[run_id].head for run_id in removed), *self._stale.get(host, ())])
+        stale = (self._here[run_id].head for run_id, at in self._stale.items() if at is host)
+        self._retire(host, [*(due[run_id].head for run_id in removed), *stale])
         if alone:
             removed |= self._runs.ledger.remove(alone)
         for run_id in due.keys() - removed:
@@ -254,9 +274,8 @@ class _Archiver:
     def _retire(self, host: Host, heads: list[Head]) -> None:
         runs, copies = self._runs, []
         for ours in filter(None, map(self._ours, heads)):
-            if (found := host.get(ours.id)) and (
-                found.row.digest == ours.digest or runs.find(ours.id)
-            ):
+            found = host.get(ours.id)
+            if found and (found.row.digest == ours.digest or runs.find(ours.id)):
                 copies.append((ours, found))
         if heads:
             retire(runs, copies)
@@ -272,3 +291,24 @@ class _Archiver:
                 remove()
             except OSError as cause:
                 self._reporter.warning(f"{cause.filename} could not be removed: {cause.strerror}")
+
+
+def _check_can_bundle(repo: Repo, path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise Usage(
+            f"{path} exists, and may hold runs that are nowhere else; nothing was archived",
+            "keep it; name another file, or to finish what was cut short, leave out --bundle",
+        )
+    if not path.parent.is_dir():
+        raise Usage(f"{path} cannot be written", "name a file in a folder that exists")
+    if repo.shallow_commits():
+        raise Usage("a shallow clone cannot save whole runs", Hint(command="git fetch --unshallow"))
+
+
+def _bundle(repo: Repo, refs: Mapping[str, Oid]) -> Iterator[bytes]:
+    """Yield a bundle's bytes. `git bundle create` cannot rename a fetched journal's ref."""
+    yield f"# v3 git bundle\n@object-format={repo.formats.objects}\n".encode()
+    yield "".join(f"{tip} {ref}\n" for ref, tip in refs.items()).encode() + b"\n"
+    tips = "".join(f"{tip}\n" for tip in refs.values()).encode()
+    flags = ("--revs", "--stdout", "--delta-base-offset", "--quiet")
+    yield from repo.git.stream("pack-objects", *flags, stdin=tips)

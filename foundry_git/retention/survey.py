@@ -1,7 +1,9 @@
-"""What `archive` and `forget` ask first: where a run is decided, and whether it may go."""
+"""What `archive`, `forget` and `prune` ask first: which runs are where, and which may go."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from typing import TypeVar
 
 from foundry_git.archive.host import Addition, Host
 from foundry_git.base.errors import FoundryError, Hint, Integrity, NotFound, SchemaTooNew
@@ -13,14 +15,16 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.stack import forks_in_its_place
 from foundry_git.runs.runs import Runs
-from foundry_git.sharing.remotes import RunCopy, fetch_journal
+from foundry_git.sharing.remotes import RunCopy, default_remote, fetch_journal
 from foundry_git.store import leases
-from foundry_git.store.journal import Journal
-from foundry_git.store.reconcile import flush_journal
+from foundry_git.store.journal import Journal, journal_ids, local_journal
+from foundry_git.store.reconcile import diverged, flush_journal
+
+T = TypeVar("T")
 
 
 class Survey:
-    """The copies of runs on each host, read once."""
+    """The runs of this repository and of its remotes, each read once."""
 
     def __init__(self, runs: Runs, reporter: Reporter) -> None:
         self._runs, self._repo, self._reporter = runs, runs.repo, reporter
@@ -31,7 +35,6 @@ class Survey:
         self._entries: dict[Oid, Addition] = {}
         #: The runs that cannot be read, by id.
         self.faults: dict[str, FoundryError] = {}
-        self._heads = {h.id: h for h in runs.ledger.heads()} if runs.ledger_path.exists() else {}
 
     def host(self, remote: Remote) -> Host:
         return self._hosts.setdefault(remote.name, Host(self._repo, remote))
@@ -39,28 +42,40 @@ class Survey:
     def host_at(self, identity: str | None) -> Host | None:
         return next((self.host(one) for one in self._remotes if one.is_at(identity)), None)
 
+    def usual_host(self) -> Host:
+        """Return where to look for a run that this clone lacks: the team's remote, if any."""
+        with suppress(NotFound):
+            return self.host(default_remote(self._repo, None))
+        return self.own
+
     def deciding(self, head: Head) -> Host | None:
         """Return the host that decides for a run. A bare repository may be that host itself."""
         if host := self.host_at(head.remote):
             return host
         return self.own if head.remote is None or self._repo.checkout is None else None
 
+    def removed_ids(self) -> set[str]:
+        """Name the runs that this clone has seen go to an archive."""
+        return self._runs.ledger.removed_ids() if self._runs.ledger_path.exists() else set()
+
     def copies(self, host: Host) -> dict[str, RunCopy]:
-        """Return every run that has a journal on that host, by id."""
+        """Return every run that has a journal on that host, by id. Here, it is written first."""
         if host not in self._copies:
-            tips: dict[str, Oid | None] = {**host.fetch_journals(in_passing=True)}
-            if host is self.own:
-                left = self._runs.ledger.removed_ids() if self._runs.ledger_path.exists() else ()
-                tips = dict.fromkeys(self._heads) | {n: tips[n] for n in tips if n not in left}
-            found = self._copies[host] = {}
-            for number, (run_id, tip) in enumerate(tips.items(), 1):
-                try:
-                    if copy := self._copy(host, run_id, tip):
-                        found[run_id] = copy
-                except (Integrity, SchemaTooNew) as fault:
-                    self.faults[run_id] = fault
-                self._reporter.progress(f"reading the runs of {host.name}", number, len(tips))
+            tips = host.fetch_journals(in_passing=True)
+            run_ids = [*tips] if host.remote else {*self._heads, *tips.keys() - self.removed_ids()}
+            self._copies[host] = self._read(
+                host, run_ids, lambda n: self._copy(host, n, tips.get(n))
+            )
         return self._copies[host]
+
+    def verified_heads(self) -> dict[str, Head]:
+        """Return this repository's runs, each checked against its events. No journal is written."""
+        runs, journals = self._runs, journal_ids(self._repo)
+        if not journals and not runs.ledger_path.exists():
+            return {}
+        with suppress(Integrity):
+            runs.heads()  # fills a new ledger
+        return self._read(self.own, {*runs.ledger.ids(), *journals}, self._verified)
 
     def entry(self, copy: RunCopy) -> Addition:
         """Return what the archive would keep of that copy."""
@@ -83,6 +98,31 @@ class Survey:
     @cached_property
     def _remotes(self) -> list[Remote]:
         return list(usable_remotes(self._repo))
+
+    @cached_property
+    def _heads(self) -> dict[str, Head]:
+        runs = self._runs
+        return {head.id: head for head in runs.ledger.heads()} if runs.ledger_path.exists() else {}
+
+    def _read(
+        self, host: Host, run_ids: Collection[str], read: Callable[[str], T | None]
+    ) -> dict[str, T]:
+        found = {}
+        for number, run_id in enumerate(sorted(run_ids), 1):
+            try:
+                if one := read(run_id):
+                    found[run_id] = one
+            except (Integrity, SchemaTooNew) as fault:
+                self.faults[run_id] = fault
+            self._reporter.progress(f"reading the runs of {host.name}", number, len(run_ids))
+        return found
+
+    def _verified(self, run_id: str) -> Head:
+        ledger, journal = self._runs.ledger, local_journal(self._repo, run_id)
+        head = ledger.verify(run_id).head
+        if journal and ledger.event(run_id, journal.tip.seq).digest != journal.tip.digest:
+            raise diverged(run_id, journal.tip.seq)
+        return head
 
     def _copy(self, host: Host, run_id: str, tip: Oid | None) -> RunCopy | None:
         runs, head = self._runs, self._heads.get(run_id)
@@ -109,41 +149,25 @@ class Survey:
 
 def needed_runs(copies: Iterable[Head], leaving: set[str]) -> dict[str, str]:
     """Apply the rule of `Survey.dependents`. Of a run's copies, the longest one counts."""
-    latest: dict[str, Head] = {}
-    for head in copies:
-        if head.id not in latest or latest[head.id].seq < head.seq:
-            latest[head.id] = head
-    forks = sorted((h for h in latest.values() if h.start.fork_of), key=lambda h: h.created_at)
-    needs: dict[str, str] = {}
-    for head in latest.values():
-        if head.can_go_on and head.id not in leaving:
-            needed = [
-                head.start.fork_of,
-                *_parents(head, latest, forks),
-                *_landed_before(head, latest),
-            ]
-            needs |= dict.fromkeys(filter(None, needed), head.id)
-    return needs
+    heads = {head.id: head for head in sorted(copies, key=lambda head: head.seq)}
+    forks = sorted((h for h in heads.values() if h.start.fork_of), key=lambda h: h.created_at)
+    going_on = (head for head in heads.values() if head.can_go_on and head.id not in leaving)
+    return {name: head.id for head in going_on for name in _needs(head, heads, forks) if name}
 
 
-def _parents(head: Head, heads: Mapping[str, Head], forks: Sequence[Head]) -> Iterator[str]:
-    """Yield the run that it builds on, the forks that may take its place, and those between."""
-    if not head.waits.parent:
-        return
-    yield (parent := head.waits.parent.run)
-    for name in forks_in_its_place(forks, parent):
-        while name != parent:
-            yield name
-            name = heads[name].start.fork_of or parent
-
-
-def _landed_before(head: Head, heads: Mapping[str, Head]) -> set[str]:
-    """Return the runs whose steps after landing it waits for, by way of others too."""
-    found: set[str] = set()
-    while head.waits.is_held and head.waits.lands_after and head.waits.lands_after not in found:
-        found.add(head.waits.lands_after)
-        head = heads.get(head.waits.lands_after, head)
-    return found
+def _needs(head: Head, heads: Mapping[str, Head], forks: Sequence[Head]) -> Iterator[str | None]:
+    yield head.start.fork_of
+    if head.waits.parent:  # with the forks that may take its place, and those in between
+        yield (parent := head.waits.parent.run)
+        for name in forks_in_its_place(forks, parent):
+            while name != parent:
+                yield name
+                name = heads[name].start.fork_of or parent
+    seen = set[str]()  # the runs whose steps after landing it waits for, by way of others too
+    while head.waits.is_held and (earlier := head.waits.lands_after) and earlier not in seen:
+        seen.add(earlier)
+        head = heads.get(earlier, head)
+    yield from seen
 
 
 def is_needed_by(other: str) -> Hint:

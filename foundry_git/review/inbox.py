@@ -65,12 +65,18 @@ def inbox(
 
 
 def only_mine(repo: Repo, entries: list[InboxEntry]) -> list[InboxEntry]:
-    """Keep the runs that this user started, going by their address, after `.mailmap`.
+    """Keep the runs that this user started."""
+    me = who_is_me(repo, (one.run.author for one in entries))
+    return [one for one in entries if one.run.author in me]
+
+
+def who_is_me(repo: Repo, authors: Iterable[str | None]) -> set[str | None]:
+    """Return those authors that are this user, going by their address, after `.mailmap`.
 
     The author of an older run may have no address. Then the name decides.
     """
-    me = str(repo.identity)
-    people = [*filter(_CONTACT.fullmatch, {me, *(one.run.author or "" for one in entries)})]
+    me, authors = str(repo.identity), set(authors)
+    people = [*filter(_CONTACT.fullmatch, {me, *filter(None, authors)})]
     mapped = repo.git.text("check-mailmap", "--stdin", stdin="\n".join([*people, ""]).encode())
     address = {
         person: contact.rpartition("<")[2].casefold()
@@ -82,7 +88,7 @@ def only_mine(repo: Repo, entries: list[InboxEntry]) -> list[InboxEntry]:
             return address[author] == address[me]
         return name_of(author) == repo.identity.name
 
-    return [one for one in entries if is_me(one.run.author)]
+    return set(filter(is_me, authors))
 
 
 def to_review(runs: Runs, remote: str | None, reporter: Reporter) -> list[InboxEntry]:

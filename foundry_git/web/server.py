@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 
 from foundry_git.base import limits
 from foundry_git.base.errors import Hint, NotFound, Usage
-from foundry_git.repair.faults import as_foundry_error
+from foundry_git.base.reporter import as_foundry_error
 from foundry_git.review.report import stylesheet
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.web import diff_parts, log_parts, pages

@@ -12,6 +12,7 @@ from foundry_git import Store
 from foundry_git.base.errors import Integrity, LeaseHeld, SchemaTooNew
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.repo import Repo
+from foundry_git.repair.doctor import diagnose
 from foundry_git.repair.rebuild import rebuild as rebuild_ledger
 from foundry_git.retention.prune import prune as prune_runs
 from tests.engine.support import REVIEW, effect, work
@@ -223,6 +224,23 @@ def test_doctor_names_a_stuck_run_with_its_next_command(story):
     checks = {check["name"]: check for check in report["checks"]}
     assert report["ok"] and {"versions", "git", "sqlite", "file system", "hooks"} <= checks.keys()
     assert checks[f"run {RUN}"]["hint"].startswith(f"git foundry resolve {RUN} release")
+
+
+def test_doctor_names_a_failed_run_only_while_it_can_go_on(driver):
+    def named():
+        checks = diagnose(lambda: Repo(driver.cwd))
+        return {check.name: check for check in checks if check.name.startswith("run ")}
+
+    driver.refused("STEP_FAILED", driver.run, work("exit 1"))
+    with Store.open(driver.cwd) as store:
+        store.create_run("A job", run_id="job")
+        with store.control("job") as controller:
+            controller.finish(failed=True)
+    (check,) = named().values()
+    assert (check.name, check.status) == (f"run {driver.id}", "warning")
+    assert check.detail.startswith("failed: ") and check.hint == f"git foundry resume {driver.id}"
+    driver.cancel()
+    assert named() == {}
 
 
 def test_doctor_reports_a_repository_that_it_cannot_use(tmp_path):

@@ -105,6 +105,34 @@ def test_runs_that_may_still_be_needed_are_left_alone(world):
     refusal("NOT_FOUND", laptop.call, "archive", ["typo"])
 
 
+def test_other_peoples_runs_are_taken_only_with_remote(world):
+    world.profile(TEST)
+    laptop, bob = world.laptop, world.clone()
+    bob.git("config", "user.name", "Bob")
+    bob.git("config", "user.email", "bob@example.com")
+    for name in ("fetched", "unfetched"):
+        job(bob, name)
+    job(laptop, "mine")
+    laptop.call("fetch", "fetched")
+
+    done = laptop.call("archive", older_than_s=0)
+    named = laptop.call("archive", ["fetched", "unfetched"])
+
+    assert (done.archived, list(done.left_alone), named.archived) == (["mine"], ["fetched"], [])
+    for name, why in named.left_alone.items():
+        assert why.startswith("Bob <") and why.endswith(f"archive {name} --remote origin")
+    assert len(refs(world.server, "refs/foundry/runs")) == len(named.left_alone) == 2
+    assert laptop.call("archive", older_than_s=0, remote="origin").archived == [*named.left_alone]
+
+
+def test_a_local_run_of_another_author_is_taken_once_it_is_named(world):
+    laptop = world.laptop
+    job(laptop, remote=None)
+    laptop.git("config", "user.email", "another@example.com")
+    assert laptop.call("archive", older_than_s=0).left_alone["job"].endswith("archive job")
+    assert laptop.call("archive", ["job"]).archived == ["job"]
+
+
 @pytest.mark.slow
 def test_the_base_of_a_run_that_only_the_remote_knows_is_left_alone(world):
     set_up(world, WORK, TEST, REVIEW, LAND)

@@ -218,6 +218,7 @@ def test_an_administrator_archives_and_forgets_on_the_server(world):
     finish(world)
     job(laptop, result="pw-" + SECRET[::-1])
     server.foundry("forget", "job", "--yes", **ON_THE_SERVER)
+    server.git("config", "user.email", "administrator@example.com")
     assert server.json("archive", "--older-than", "0s", **ON_THE_SERVER)["archived"] == ["fix"]
     assert not objects_hold(server, SECRET) and not objects_hold(server, SECRET[::-1])
     assert refs(server, "refs/foundry/runs") == []

@@ -77,6 +77,30 @@ def test_a_profile_from_an_unmerged_branch_runs_only_if_that_branch_is_trusted(w
     assert ci.follow(error["hint"])["status"] == "succeeded"
 
 
+@pytest.mark.parametrize(
+    ("listed", "branch", "is_trusted"),
+    [
+        (["main", "stable"], "stable", True),
+        (["main", "master"], "master", True),
+        (None, "master", False),  # only the key's default has it
+        (["main", "stable/*"], "stable/1", False),
+        (["main"], "stable", False),
+    ],
+)
+def test_a_base_is_trusted_on_the_branches_that_the_default_branch_names(
+    world, listed, branch, is_trusted
+):
+    world.profile(RELEASE, **({"verify": {"branches": listed}} if listed else {}))
+    world.laptop.git("switch", "-qc", branch)
+    world.laptop.profile(RELEASE, verify={"branches": [branch, "hotfix"]})  # it has no say itself
+    world.laptop.git("push", "-q", "origin", branch)
+    world.laptop.call("seal", "Fix it", run_id="fix", remote="origin")
+    if is_trusted:
+        assert world.ci().resume_ci().status == "succeeded"
+    else:
+        refused(world, world.ci(), "not on main on origin")
+
+
 @pytest.mark.slow
 def test_a_base_that_is_not_on_main_is_not_blamed_on_the_choice_of_branch(world):
     world.laptop.profile(RELEASE)
