@@ -27,7 +27,7 @@ from foundry_git.base import codec
 from foundry_git.base.errors import StoreBusy
 from foundry_git.base.ids import Oid, is_name
 from foundry_git.base.text import count
-from foundry_git.git.bulk import Content, Move, NewCommit, delete_refs, move_refs, write_commits
+from foundry_git.git.bulk import Content, Move, NewCommit, move_refs, write_commits
 from foundry_git.git.objects import Entry
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
@@ -37,10 +37,7 @@ from foundry_git.store.journal import EVENTS_FILE, stub_oid
 if TYPE_CHECKING:
     from foundry_git.git.remote import Remote
 
-#: How much history a shallow clone takes with a journal, or with a commit that was kept.
-FIRST_DEPTH = 16
 _ALL_HISTORY = 2**31 - 1
-_MANY = 100
 _TRIES = 12
 
 
@@ -75,49 +72,40 @@ class Host:
         """Return the run's entry as its shard was last read, reading the shard if it never was."""
         ref = shard_ref(run_id)
         if ref not in self._shards:
-            self._read_one(ref)
+            self.read([run_id], again=False)
         shard = self._shards[ref]
         return shard.get(run_id) if shard else None
 
-    def read(self, run_ids: Iterable[str] | None = None) -> None:
-        """Read the shards of those runs again, or all shards, in two requests at most."""
-        if refs := ALL_SHARDS if run_ids is None else {*map(shard_ref, run_ids)}:
-            self.fetch(self.list_refs(ARCHIVE_REFS), refs)
-
-    def refresh(self, run_ids: Iterable[str]) -> None:
-        """Read again the shards of those runs, and every shard that was fetched earlier."""
-        assert self.remote is not None
-        held = self.repo.list_refs(self.remote.tracking(ARCHIVE_REFS))
-        refs = {ref for ref in ALL_SHARDS if self.remote.tracking(ref) in held}
-        if refs := refs.union(map(shard_ref, run_ids)):
-            self.fetch(self.list_refs(ARCHIVE_REFS), refs)
+    def read(self, run_ids: Iterable[str] | None = None, *, again: bool = True) -> None:
+        """Read the shards of those runs, or all shards, in one request."""
+        refs = ALL_SHARDS if run_ids is None else {*map(shard_ref, run_ids)}
+        if self.remote:
+            tips = self.remote.look(*refs, depth=1, again=again)
+        else:
+            tips = self.repo.list_refs(ARCHIVE_REFS) if refs else {}
+        for ref in refs:
+            known = self._shards.get(ref)
+            if not (known and known.tip == tips.get(ref)):
+                self._shards[ref] = Shard(self.repo.objects, tips[ref]) if ref in tips else None
 
     def list_refs(self, *prefixes: str) -> dict[str, Oid]:
         if self.remote:
             return self.remote.list_refs(*(f"{prefix}*" for prefix in prefixes))
         return self.repo.list_refs(*prefixes)
 
-    def journal_tips(self) -> dict[str, Oid]:
-        """Return each journal's tip by run id, stubs included. Nothing is fetched."""
-        listed = self.list_refs(locations.RUNS).items()
-        tips = {ref.removeprefix(locations.RUNS): tip for ref, tip in listed}
+    def journal_tips(self, *, again: bool = True) -> dict[str, Oid]:
+        """Fetch every journal, and return the tips by run id, stubs included."""
+        if self.remote:
+            listed = self.remote.look(locations.RUNS + "*", again=again)
+        else:
+            listed = self.repo.list_refs(locations.RUNS)
+        tips = {ref.removeprefix(locations.RUNS): tip for ref, tip in listed.items()}
         return {run_id: tip for run_id, tip in tips.items() if is_name(run_id)}
 
-    def fetch_journals(self, *, in_passing: bool = False) -> dict[str, Oid]:
-        """Fetch every journal and return the tips by run id. Stubs are left out.
-
-        Those that are read `in_passing` get no refs if there are many. Git takes minutes to write
-        and match 10,000, and they would only have to be deleted again.
-        """
-        listed = self.list_refs(locations.RUNS)
-        # Stubs first, since there may be thousands, and checking a name takes longer.
-        journals = [ref for ref, tip in listed.items() if tip != self.stub]
-        valid = [ref for ref in journals if is_name(ref.removeprefix(locations.RUNS))]
-        tips, remote = {ref: listed[ref] for ref in valid}, self.remote
-        by_id = in_passing and len(tips) > _MANY and not self.repo.shallow_commits()
-        if not (by_id and remote and remote.fetch_commits(tips.values())):
-            tips = self.fetch(listed, (), valid)
-        return {ref.removeprefix(locations.RUNS): tip for ref, tip in tips.items()}
+    def fetch_journals(self, *, again: bool = True, in_passing: bool = False) -> dict[str, Oid]:
+        """Do as `journal_tips` does, but leave the stubs out."""
+        tips = self.journal_tips(again=again)
+        return {run_id: tip for run_id, tip in tips.items() if tip != self.stub}
 
     def stubs(self) -> dict[str, Oid]:
         """Return, by run id, the stubs whose runs the archive holds."""
@@ -128,19 +116,13 @@ class Host:
     def fetch(
         self, listed: Mapping[str, Oid], shards: Collection[str], journals: Collection[str] = ()
     ) -> dict[str, Oid]:
-        """Bring the shards and journals with these refs that are not here as they are `listed`.
-
-        Returns the tips of those that the host has.
-        """
-        wanted = [*shards, *(ref for ref in journals if listed.get(ref) != self.stub)]
-        tips = {ref: listed[ref] for ref in wanted if ref in listed}
-        if remote := self.remote:
-            tips = self._fetch(remote, tips, [ref for ref in shards if ref not in listed])
+        assert self.remote is not None
+        is_shallow = self.repo.shallow_commits()
+        tips = self.remote.look(*journals, *(() if is_shallow else shards))
+        tips |= self.remote.look(*shards, depth=1) if is_shallow else {}
         for ref in shards:
-            known = self._shards.get(ref)
-            if not (known and known.tip == tips.get(ref)):
-                self._shards[ref] = Shard(self.repo.objects, tips[ref]) if ref in tips else None
-        return tips
+            self._shards[ref] = Shard(self.repo.objects, tips[ref]) if ref in tips else None
+        return {ref: tip for ref, tip in tips.items() if tip != self.stub}
 
     def entries(self) -> Iterator[Archived]:
         """Yield the entries of the shards that have been read."""
@@ -149,43 +131,12 @@ class Host:
     def fetch_kept(self, rows: Iterable[Row]) -> None:
         """Fetch the commits that those rows keep. A shallow clone gets a shard without them."""
         if self.remote and self.repo.shallow_commits():
+            from foundry_git.git.remote import FIRST_DEPTH
+
             kept = {oid for row in rows for oid in row.kept}
             missing = sorted(oid for oid in kept if not self.repo.objects.exists(oid))
             if missing and not self.remote.fetch_commits(missing, depth=FIRST_DEPTH):
-                self.remote.fetch_many([ARCHIVE_REFS + "*"], depth=_ALL_HISTORY)
-
-    def _read_one(self, ref: str) -> None:
-        if self.remote is None:
-            tip = self.repo.refs.read(ref)
-        elif (tip := self.remote.fetch(ref, depth=1)) is None:
-            self.repo.refs.drop(*filter(self.repo.refs.read, [self.remote.tracking(ref)]))
-        self._shards[ref] = Shard(self.repo.objects, tip) if tip else None
-
-    def _fetch(self, remote: "Remote", tips: dict[str, Oid], gone: list[str]) -> dict[str, Oid]:
-        repo, tracking = self.repo, remote.tracking
-        prefixes = {tracking(ref).rpartition("/")[0] + "/" for ref in (*tips, *gone)}
-        here = repo.list_refs(*prefixes) if prefixes else {}
-        delete_refs(repo, {ref: here[ref] for ref in map(tracking, gone) if ref in here})
-        is_shallow, by_depth = bool(repo.shallow_commits()), dict[int | None, list[str]]()
-        for ref in (ref for ref, tip in tips.items() if here.get(tracking(ref)) != tip):
-            # With an earlier copy of a journal to build on, a plain fetch brings only what is new.
-            depth = None
-            if is_shallow and ref.startswith(ARCHIVE_REFS):
-                depth = 1
-            elif is_shallow and tracking(ref) not in here and not repo.refs.read(ref):
-                depth = FIRST_DEPTH
-            by_depth.setdefault(depth, []).append(ref)
-        if not by_depth:
-            return tips
-        for depth, refs in by_depth.items():
-            while refs and not remote.fetch_many(refs, depth=depth):  # one was archived meanwhile
-                still = self.list_refs(locations.RUNS, ARCHIVE_REFS)
-                tips = {ref: tip for ref, tip in tips.items() if ref in still}
-                refs = [ref for ref in refs if ref in still]
-        here = repo.list_refs(*prefixes)
-        return {
-            ref: tip for ref in tips if (tip := here.get(tracking(ref))) not in (None, self.stub)
-        }
+                self.remote.look(ARCHIVE_REFS + "*", depth=_ALL_HISTORY)
 
     # Writing
 

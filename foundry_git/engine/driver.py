@@ -16,6 +16,7 @@ from foundry_git.engine.executors import executor_of
 from foundry_git.engine.steps import checkpoint, land
 from foundry_git.engine.supervisor_client import NotStarted
 from foundry_git.git.merge import marks_left
+from foundry_git.git.remote_refs import HEAD, forget_remotes
 from foundry_git.landing.order import check_not_overtaken, lift_hold
 from foundry_git.landing.own_change import forecast
 from foundry_git.landing.rebase import PATHS_SHOWN
@@ -30,6 +31,7 @@ from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.checkpoint import Checkpoint
 from foundry_git.plan.kinds.effect import Effect
 from foundry_git.plan.kinds.land import always_rebases, land_step
+from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import Work
 from foundry_git.plan.queue import PredictionDropped
 from foundry_git.plan.schedule import Action, next_action
@@ -216,7 +218,9 @@ def _run(context: Context, steps: tuple[Step, ...]) -> None:
     elif any(isinstance(other, CommandStep) and other.secrets for other in steps):
         # The gate would come too late to keep a secret from a protected script that was changed.
         check_protected(context.repo, context.state)
-    executor = executor_of(step)
+    executor, session = executor_of(step), context.session
+    if isinstance(step, CommandStep) and (context.head.landed or not isinstance(step, Test)):
+        session.is_tentative = False  # only a test before the landing may be wasted
     try:
         if executor.run_together and len(steps) > 1:
             executor.run_together(context, steps)
@@ -224,6 +228,20 @@ def _run(context: Context, steps: tuple[Step, ...]) -> None:
             executor.run(context, step)
     except (errors.StepFailed, errors.LimitExceeded) as error:
         context.fail(step, error)
+    finally:
+        if isinstance(step, CommandStep) and not _landing_will_show_news(context):
+            forget_remotes()  # others have had time to push
+
+
+def _landing_will_show_news(context: Context) -> bool:
+    """Tell whether all that the run still reads from its remote is checked by its landing's push.
+
+    That push expects the journal and the target. Signers and policy are on the default branch.
+    """
+    remote = context.session.remote
+    if not (remote and context.session.is_tentative and remote.knows(HEAD)):
+        return False
+    return remote.default_branch() == context.target.name
 
 
 def _require_secrets(context: Context, step: Step) -> None:

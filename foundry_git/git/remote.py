@@ -3,8 +3,9 @@
 import os
 import re
 import subprocess
+import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 
@@ -20,20 +21,25 @@ from foundry_git.base.errors import (
 )
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import did_you_mean, parse_duration, some_of
-from foundry_git.git import settings
+from foundry_git.git import remote_refs, settings
 from foundry_git.git.addresses import identities_of, identity_of
 from foundry_git.git.bounded import NO_ANSWER, has_terminal, run_bounded
 from foundry_git.git.bulk import Move
 from foundry_git.git.command import failure, said
 from foundry_git.git.ref_storage import REF_LOCKS
-from foundry_git.git.repo import Repo
+from foundry_git.git.remote_refs import HEAD, HEADS, KnownRefs
+from foundry_git.git.repo import Repo, default_branch_name
 
+#: How much history a shallow clone takes with a ref that is new to it.
+FIRST_DEPTH = 16
 _PAUSES_S = (0.0, 0.5, 2.0)  # before each try
 _DEEPENINGS = ("--deepen=8", "--deepen=64", "--deepen=1024", "--unshallow")
 _FETCH_FLAGS = (
-    *("--quiet", "--no-tags", "--no-prune", "--refmap=", "--no-write-fetch-head"),
+    *("--quiet", "--no-tags", "--no-prune-tags", "--refmap=", "--no-write-fetch-head"),
     *("--no-recurse-submodules", "--no-auto-maintenance", "--no-write-commit-graph"),
 )
+#: `git fetch` is told which branch HEAD names, but shows that only in its trace of the protocol.
+_HEAD_IN_TRACE = re.compile(rb"(?: HEAD symref-target| symref=HEAD):refs/heads/([^\s\\]+)\s")
 _LOST_RACE = re.compile(
     r"stale info|incorrect old value|cannot lock ref|failed to (update|lock)|already exists"
 )
@@ -57,6 +63,8 @@ _OPTIONAL_TIMEOUT_S = 30.0
 _LOCKED_HERE = re.compile(r"(?m)^(?:fatal|error): .*Unable to create '(.*\.lock)': File exists")
 #: Of the arguments that name the refs of one push. macOS allows a command 1 MiB.
 _PUSH_BYTES = 640 * 1024
+
+Done = subprocess.CompletedProcess[bytes]
 
 
 def named_remote(repo: Repo, name: str | None) -> "Remote | None":
@@ -134,13 +142,41 @@ class Remote:
     def list_refs(self, *patterns: str) -> dict[str, Oid]:
         return _listed(self._insist("ls-remote", "--refs", self._source, *patterns).stdout)
 
-    def list_refs_at_once(self, *patterns: str) -> dict[str, Oid]:
-        """Do as `list_refs` does, with one short try."""
-        timeout_s = min(self.timeout_s, _OPTIONAL_TIMEOUT_S)
-        done = self._run_once(["ls-remote", "--refs", self._source, *patterns], b"", timeout_s)
-        if done.returncode:
-            raise self._unreadable(done)
-        return _listed(done.stdout)
+    @property
+    def _known(self) -> KnownRefs:
+        return remote_refs.known_refs((self.repo.common_dir, self.name, self._urls[0]))
+
+    @property
+    def takes_atomic_pushes(self) -> bool:
+        """False once it has refused one."""
+        return self._known.takes_atomic_pushes
+
+    def knows(self, pattern: str) -> bool:
+        """Tell whether `look` would answer with no connection."""
+        return self._known.knows(pattern)
+
+    def look(
+        self, *patterns: str, depth: int | None = None, again: bool = False, optional: bool = False
+    ) -> dict[str, Oid]:
+        """Fetch the refs that match, in one connection at most, and return their tips.
+
+        What the command has learnt already is not asked `again`. `depth` is for a shallow clone; a
+        full one stays full. An `optional` question gets one short try.
+        """
+        known = self._known
+        again = again or bool(depth and self.repo.shallow_commits())
+        with known.lock:
+            asked = [pattern for pattern in patterns if again or not known.knows(pattern)]
+            if any(map(remote_refs.is_branch, asked)):  # the others will be wanted again too
+                asked += [branch for branch in known.branches() if not known.knows(branch)]
+            if asked:
+                self._download(known, remote_refs.fewest(asked), depth, optional=optional)
+            return known.tips(patterns)
+
+    def usual_refs(self) -> list[str]:
+        """Return what to `look` at, so that the default branch needs no connection of its own."""
+        likely = default_branch_name(self.repo, self.name) or "main"
+        return [HEAD, HEADS + likely]
 
     def known_branch_tips(self) -> set[Oid]:
         """Return where its branches were when this clone last looked. This makes no connection."""
@@ -156,7 +192,11 @@ class Remote:
         return set() if done.returncode else set(map(Oid, done.stdout.decode().split()))
 
     def default_branch(self) -> str | None:
-        return self.default_branch_and_refs()[0]
+        known = self._known
+        with known.lock:
+            if not known.knows(HEAD):
+                self._download(known, [*{*self.usual_refs(), *known.branches()}], None)
+            return known.default_branch
 
     def default_branch_and_refs(self, *patterns: str) -> tuple[str | None, dict[str, Oid]]:
         """Return the default branch's name and the refs that match, from one connection."""
@@ -166,18 +206,12 @@ class Remote:
         return found[1] if found else None, refs
 
     def fetch(self, ref: str, *, depth: int | None = None) -> Oid | None:
-        """Fetch `ref` and return its tip; None if the remote has no such ref.
-
-        `depth` bounds what a shallow clone pulls in; a full clone stays full.
-        """
-        if not self.fetch_many([ref], depth=depth):
-            return None
-        return self.repo.refs.read(self.tracking(ref))
+        """Fetch `ref` and return its tip; None if the remote has no such ref."""
+        return self.look(ref, depth=depth).get(ref)
 
     def fetch_many(self, refs: Sequence[str], *, depth: int | None = None) -> bool:
-        """Fetch refs, or patterns that end in `*`. False if a named ref is not there."""
-        shallow = depth is not None and self.repo.shallow_commits()
-        return self._fetch(refs, [f"--depth={depth}"] if shallow else [])
+        self.look(*refs, depth=depth, again=True)
+        return True
 
     def fetch_commits(self, commits: Iterable[Oid], *, depth: int | None = None) -> bool:
         """Fetch them by id, with no ref. False if that fails: not every server allows it."""
@@ -187,10 +221,7 @@ class Remote:
             return not self._run(["fetch", *flags, "--stdin", self._source], specs).returncode
 
     def fetch_branch(self, branch: str) -> Oid | None:
-        ref = f"refs/heads/{branch}"
-        # With an earlier copy to build on, a plain fetch brings only what is new.
-        known = (self.tracking(ref), f"refs/remotes/{self.name}/{branch}")
-        return self.fetch(ref, depth=None if self.repo.list_refs(*known) else 16)
+        return self.fetch(HEADS + branch)
 
     def holds(self, branch: str, tip: Oid, commit: Oid) -> bool | None:
         """Tell whether `commit` is on the fetched `branch`.
@@ -206,22 +237,45 @@ class Remote:
         for flag in _DEEPENINGS:
             if not self.repo.shallow_commits():
                 return
-            self._fetch([f"refs/heads/{branch}"], [flag])
+            self._fetch([HEADS + branch], [flag])
             yield
 
-    def push(self, ref: str, *, expected: Oid | None, new: Oid, hooks: bool) -> Oid | None:
+    def push(
+        self, ref: str, *, expected: Oid | None, new: Oid, hooks: bool, has_source: bool = False
+    ) -> Oid | None:
         """Compare-and-set `ref` there. Returns where it is: `new`, or another writer's value.
 
         Another's value may be built on ours, if our push landed unseen. The user's pre-push hook
         (Git LFS, a secret scanner) runs first if `hooks` is set.
         """
-        if hooks and (objection := self.ask_hook(ref, Move(expected, new))):
-            # A hook that talks to the remote also fails when that is away, or has moved on.
-            if (actual := self.list_refs(ref).get(ref)) != expected:
-                return actual
+        move = Move(expected, new)
+        if hooks and not self.passes_hook(ref, move):
+            return self.fetch(ref)
+        return self._push({ref: move}, may_negotiate=expected is None and (hooks or has_source))[
+            ref
+        ]
+
+    def passes_hook(self, ref: str, move: Move) -> bool:
+        """Run the user's pre-push hook, and raise its refusal. False if the ref has moved on."""
+        if (objection := self.ask_hook(ref, move)) is None:
+            return True
+        # A hook that talks to the remote also fails when that is away, or has moved on.
+        if self.look(ref, again=True).get(ref) == move.expected:
             raise objection
-        # Git takes a tip that it has not fetched for no common history, and sends all of ours.
-        return self._push({ref: Move(expected, new)}, negotiate=hooks and expected is None)[ref]
+        return False
+
+    def push_atomically(self, moves: dict[str, Move]) -> bool:
+        """Try once to make all the moves in one transaction, with no hook.
+
+        After False, none or all have happened. Pushing each by itself then shows which, and why.
+        """
+        if not self.takes_atomic_pushes:
+            return False
+        done = self._push_once(moves, atomic=True)
+        if done.stderr.startswith(NO_ANSWER):
+            raise self._unsettled(moves, said(done.stderr))
+        self._known.takes_atomic_pushes = b"does not support --atomic" not in done.stderr
+        return done.returncode == 0
 
     def push_many(
         self, moves: Mapping[str, Move], *, together: bool = False
@@ -236,7 +290,10 @@ class Remote:
         most = _PUSH_BYTES // each_bytes if together else _REFS_AT_ONCE
         for start in range(0, len(items), most):
             some = dict(items[start : start + most])
-            found |= self._push(some, negotiate=False, atomic=together and len(some) > 1)
+            if together and len(some) > 1 and self.push_atomically(some):
+                found |= {ref: move.new for ref, move in some.items()}
+            else:
+                found |= self._push(some)
         return found
 
     def ask_hook(self, ref: str, move: Move) -> RemoteDeclined | None:
@@ -257,22 +314,36 @@ class Remote:
             "mend what it reports, then run this again; it sees a copy of HEAD, not your edits",
         )
 
-    def _push(
-        self, moves: dict[str, Move], *, negotiate: bool, atomic: bool = False
-    ) -> dict[str, Oid | None]:
-        flags = ["-c", "push.negotiate=true"] if negotiate else []
+    def _push_once(
+        self, moves: dict[str, Move], *, atomic: bool = False, may_negotiate: bool = False
+    ) -> Done:
+        known = self._known
+        # Git takes a tip that it has not fetched for no common history, and would send all of ours.
+        # Negotiating costs a connection, so it is left out once a branch has been fetched.
+        negotiates = may_negotiate and not known.tips(known.branches())
+        flags = ["-c", "push.negotiate=true"] if negotiates else []
         flags += ["push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no"]
+        flags += ["--atomic", "--no-verify"] if atomic else ["--no-verify"]
+        flags += [f"--force-with-lease={ref}:{old or ''}" for ref, (old, _) in moves.items()]
         target = self.name if self._address is None else _PUSH_ADDRESS
-        found: dict[str, Oid | None] = {}
-        for pause_s in (0.0, *_PAUSES_S) if atomic else _PAUSES_S:
-            time.sleep(pause_s)
-            leases = (f"--force-with-lease={ref}:{old or ''}" for ref, (old, _) in moves.items())
-            specs = (f"{new or ''}:{ref}" for ref, (_, new) in moves.items())
+        specs = (f"{new or ''}:{ref}" for ref, (_, new) in moves.items())
+        with known.lock:
             failpoints.reach("push.before")
-            together = ["--atomic"] if atomic else []
-            done = self._run([*flags, *together, "--no-verify", *leases, target, *specs])
-            atomic = False  # one lost race fails them all, and not every server can do it
+            done = self._run([*flags, target, *specs])
             failpoints.reach("push.after")
+            if done.returncode:
+                known.forget()
+            else:
+                known.learn(moves, {ref: new for ref, (_, new) in moves.items() if new})
+        return done
+
+    def _push(
+        self, moves: dict[str, Move], *, may_negotiate: bool = False
+    ) -> dict[str, Oid | None]:
+        found: dict[str, Oid | None] = {}
+        for pause_s in _PAUSES_S:
+            time.sleep(pause_s)
+            done = self._push_once(moves, may_negotiate=may_negotiate)
             if done.returncode == 0:
                 return found | {ref: move.new for ref, move in moves.items()}
             # What came before this warning is about the negotiation, which is optional.
@@ -281,7 +352,7 @@ class Remote:
             self._check_object_format(complaint)
             try:
                 # A failure can hide a push that landed.
-                there = self.list_refs(*(moves if len(moves) <= _REFS_AT_ONCE else ()))
+                there = self.look(*moves, again=True)
             except RemoteUnavailable:
                 raise self._unsettled(moves, complaint) from None
             found |= {ref: there.get(ref) for ref in moves}
@@ -321,15 +392,61 @@ class Remote:
                 Hint("use a remote that was made with", f"git init --bare --object-format={ours}"),
             )
 
-    def _fetch(self, refs: Sequence[str], flags: list[str]) -> bool:
+    def _download(
+        self, known: KnownRefs, patterns: list[str], depth: int | None, *, optional: bool = False
+    ) -> None:
+        """Fetch the refs that match, and note them in `known`."""
+        flags = []
+        if self.repo.shallow_commits() and (depth or not all(map(self._has_copy, patterns))):
+            flags = [f"--depth={depth or FIRST_DEPTH}"]
+        with tempfile.NamedTemporaryFile() as trace:
+            env = {"GIT_TRACE_PACKET": trace.name} if HEAD in patterns else {}
+            tips = self._fetch(patterns, flags, env, optional=optional)
+            named = _HEAD_IN_TRACE.search(trace.read())
+        if HEAD in patterns:
+            name = os.fsdecode(named[1]) if named else None
+            known.default_branch = name or (self._asked_head() if HEAD in tips else None)
+        known.learn(patterns, tips)
+
+    def _has_copy(self, pattern: str) -> bool:
+        """Tell whether a plain fetch has an earlier copy to build on, and so brings only news."""
+        own = pattern.replace(HEADS, f"refs/remotes/{self.name}/", 1)
+        return not pattern.endswith("*") and bool(self.repo.list_refs(self.tracking(pattern), own))
+
+    def _asked_head(self) -> str | None:
+        """Ask for the default branch where no trace names it, as with some remote helpers."""
+        output = self._insist("ls-remote", "--symref", self._source, HEAD).stdout
+        found = re.search(r"(?m)^ref: refs/heads/(.+)\tHEAD$", os.fsdecode(output))
+        return found[1] if found else None
+
+    def _fetch(
+        self,
+        patterns: Collection[str],
+        flags: list[str],
+        env: Mapping[str, str] = {},
+        *,
+        optional: bool = False,
+    ) -> dict[str, Oid]:
+        """Make the tracking refs of those patterns match the remote, and return them.
+
+        Unlike `ls-remote`, a fetch has the server list only the refs that are asked for.
+        """
         may_cut = any(flag.startswith("--depth=") for flag in flags)
-        flags = [*flags, *_FETCH_FLAGS]
-        if refs[0].startswith("refs/foundry/"):
+        flags = [*flags, *_FETCH_FLAGS, "--prune"]
+        if not all(map(remote_refs.is_branch, patterns)):
             flags.append("--no-filter")  # or a partial clone would fetch events one at a time
-        specs = "".join(f"+{ref}:{self.tracking(ref)}\n" for ref in refs).encode()
+        starts = {self.tracking(start): start for start in (p.rstrip("*") for p in patterns)}
+        specs = [f"+{start}*:{copy}*\n" for copy, start in starts.items()]
+        specs += [f"^{glob}\n" for glob in remote_refs.longer_names(patterns)]
+        args = ("fetch", *flags, "--stdin", self._source)
         with self._fetching(may_cut=may_cut):
-            done = self._insist("fetch", *flags, "--stdin", self._source, stdin=specs)
-        return done.returncode == 0
+            self._insist(*args, stdin=os.fsencode("".join(specs)), env=env, optional=optional)
+            copies = self.repo.list_refs(*starts)
+        found = {starts[copy]: tip for copy, tip in copies.items() if copy in starts}
+        for copy, start in starts.items():
+            inside = (ref for ref in copies if ref.startswith(copy)) if start.endswith("/") else ()
+            found |= {start + ref.removeprefix(copy): copies[ref] for ref in inside}
+        return found
 
     @contextmanager
     def _fetching(self, *, may_cut: bool) -> Iterator[None]:
@@ -340,33 +457,41 @@ class Remote:
                 yield
             failpoints.reach("fetch.after")
 
-    def _insist(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+    def _insist(
+        self, *args: str, stdin: bytes = b"", env: Mapping[str, str] = {}, optional: bool = False
+    ) -> Done:
         for pause_s in _PAUSES_S:
             time.sleep(pause_s)
-            done = self._run(args, stdin)
-            if done.returncode == 0 or b"couldn't find remote ref" in done.stderr:
+            done = self._run(args, stdin, env, optional=optional)
+            if done.returncode == 0:
                 return done
             self._check_object_format(said(done.stderr))
-            if done.stderr.startswith(NO_ANSWER):
+            if optional or done.stderr.startswith(NO_ANSWER):
                 break
         if locked := _LOCKED_HERE.search(os.fsdecode(done.stderr)):
             raise StoreBusy(
                 f"another Git process has locked {locked[1]}, so nothing was fetched",
                 f"try again; if no Git process is running, remove {locked[1]}",
             )
-        raise self._unreadable(done)
-
-    def _unreadable(self, done: subprocess.CompletedProcess[bytes]) -> RemoteUnavailable:
-        return RemoteUnavailable(
+        raise RemoteUnavailable(
             f"cannot read from {self.name}: {_CREDENTIAL.sub('', said(done.stderr))}",
             self._connection_hint,
         )
 
-    def _run(self, args: Sequence[str], stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+    def _run(
+        self,
+        args: Sequence[str],
+        stdin: bytes = b"",
+        env: Mapping[str, str] = {},
+        *,
+        optional: bool = False,
+    ) -> Done:
         """Back off while the forge limits the rate. A compare-and-set is safe to send again."""
+        if optional:
+            return self._run_once(args, stdin, env, min(self.timeout_s, _OPTIONAL_TIMEOUT_S))
         for pause_s in (*_BACKOFF_S, None):
             time.sleep(max(0.0, _resting_until.get(self.identity, 0.0) - time.monotonic()))
-            done = self._run_watched(args, stdin)
+            done = self._run_once(args, stdin, env, self.timeout_s)
             if done.returncode == 0 or not _RATE_LIMITED.search(done.stderr):
                 return done
             if pause_s:
@@ -377,29 +502,25 @@ class Remote:
             "wait some minutes, then run the command again",
         )
 
-    def _run_watched(self, args: Sequence[str], stdin: bytes) -> subprocess.CompletedProcess[bytes]:
+    def _run_once(
+        self, args: Sequence[str], stdin: bytes, env: Mapping[str, str], timeout_s: float
+    ) -> Done:
         """Run it so that a kill leaves none of its locks here for good."""
-        if args[0] == "ls-remote":
-            return self._run_once(args, stdin, self.timeout_s)
+        unattended = not has_terminal()
+        if unattended:
+            env = {**env, "GIT_TERMINAL_PROMPT": "0", "GCM_INTERACTIVE": "never"}
+        if _PUSH_ADDRESS in args:
+            rule = [(f"url.{self._urls[0]}.insteadOf", _PUSH_ADDRESS)]
+            env = {**env, **settings.as_variables(rule)}
+        git = self.repo.git._replace(env=env).with_config(f"remote.{self.name}.mirror=false")
         own = ["shallow.lock", f"{self.tracking('')}**/*.lock"]
         if args[0] != "fetch":  # a push of a branch moves the user's tracking ref
             own = [f"refs/remotes/{self.name}/**/*.lock"]
-        with self.repo.refs.stale_locks.watching(*REF_LOCKS, *own) as git:
-            done = self._run_once(args, stdin, self.timeout_s)
-            git.was_killed = not 0 <= done.returncode <= 129 or done.stderr.startswith(NO_ANSWER)
-        return done
-
-    def _run_once(
-        self, args: Sequence[str], stdin: bytes, timeout_s: float
-    ) -> subprocess.CompletedProcess[bytes]:
-        unattended = not has_terminal()
-        quiet = {"GIT_TERMINAL_PROMPT": "0", "GCM_INTERACTIVE": "never"} if unattended else {}
-        git = self.repo.git._replace(env=quiet).with_config(f"remote.{self.name}.mirror=false")
-        if _PUSH_ADDRESS in args:
-            rule = settings.as_variables([(f"url.{self._urls[0]}.insteadOf", _PUSH_ADDRESS)])
-            git = git._replace(env=quiet | rule)
-        done = run_bounded(git, args, stdin, timeout_s=timeout_s, unattended=unattended)
-        if done.stderr.startswith(NO_ANSWER):
+        with self.repo.refs.stale_locks.watching(*REF_LOCKS, *own) as watched:
+            done = run_bounded(git, args, stdin, timeout_s=timeout_s, unattended=unattended)
+            is_late = done.stderr.startswith(NO_ANSWER)
+            watched.was_killed = is_late or not 0 <= done.returncode <= 129
+        if is_late:
             done.stderr += b" (foundry.remoteTimeout)"
         return done
 

@@ -9,6 +9,7 @@ from foundry_git.base.ids import is_name
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
 from foundry_git.git.remote import Remote
+from foundry_git.git.remote_refs import forget_remotes
 from foundry_git.landing.stack import read_other_run
 from foundry_git.lineage import commits
 from foundry_git.plan.head import Head
@@ -73,6 +74,7 @@ def unended_before(runs: Runs, remote: Remote | None, head: Head) -> str | None:
 def lift_hold(session: Session, reporter: Reporter, *, out_of_order: bool) -> bool:
     """Release the steps after landing, if it is their turn. Return whether they may go."""
     by = None
+    forget_remotes()  # the earlier run may have been reopened since it was fetched
     earlier = unended_before(session.runs, session.remote, session.head)
     if out_of_order:
         by = str(session.repo.identity)
@@ -97,6 +99,7 @@ def check_not_overtaken(session: Session) -> None:
         return
     # A later run then either sees this lease and waits, or has landed in time to be seen here.
     session.flush_and_push()
+    forget_remotes()
     branch = Branch(session.repo, session.remote, land.branch)
     tip = branch.tip()
     since = branch.line_since(head.candidate, tip)[:_MOST_COMMITS] if tip else []

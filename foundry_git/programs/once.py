@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +15,9 @@ from foundry_git.base.errors import (
     Hint,
     InsideStep,
     LeaseHeld,
+    NotAccepted,
     NotFound,
+    RemoteDeclined,
     RunCancelled,
     RunExists,
     RunRemoved,
@@ -23,16 +26,22 @@ from foundry_git.base.errors import (
 from foundry_git.base.ids import Digest, Oid
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import named_remote
+from foundry_git.git.remote_refs import remembering
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.once import EFFECT, PLAN, clean_key, run_id_of
+from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.state import State
 from foundry_git.programs.plumbing import PROGRAM_INPUTS, create, stopping_on_error
+from foundry_git.runs.local_data import TO_SHARE
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing import team
+from foundry_git.sharing.moved_hosts import NOTICE_REF, refuse_new_run
 from foundry_git.sharing.open_run import Opened, open_run, when_free
+from foundry_git.sharing.remotes import look_ahead
 from foundry_git.sharing.session import Session
+from foundry_git.sharing.share import unshare_if_unaccepted
 from foundry_git.steering.sealing import StartRequest, find_run
 from foundry_git.store import effects, leases
 from foundry_git.store.events import EffectCompleted, RunFinished
@@ -81,9 +90,10 @@ def once(
     """Do `work` unless the key is done. On return that is recorded, on the remote too."""
     key = clean_key(key)
     remote = _choose_place(runs, key, work, remote, local)
-    claim = partial(_claim, runs, key, work, remote)
+    claim = partial(_claim_first, runs, key, work, remote)
     try:
-        session = when_free(runs, run_id_of(key), claim, wait_s=wait_s, reporter=reporter)
+        with remembering():
+            session = when_free(runs, run_id_of(key), claim, wait_s=wait_s, reporter=reporter)
     except (EffectRequestConflict, LeaseHeld, RunExists) as error:
         raise _explained(error, runs, key, work) from None
     if isinstance(session, Outcome):
@@ -125,6 +135,19 @@ def _choose_place(
                 only_here,
             )
     return team.remote_for_new(runs, run_id_of(key), remote, local=local)
+
+
+def _claim_first(runs: Runs, key: str, work: OnceWork, remote: str | None) -> Session | Outcome:
+    """Claim the key. A new one reaches its remote with its reservation, and may lose there."""
+    try:
+        return _claim(runs, key, work, remote)
+    except RemoteDeclined:
+        unshare_if_unaccepted(runs, run_id_of(key))
+        raise
+    except RunExists:
+        if remote is None:
+            raise
+    return _claim(runs, key, work, remote)  # this time, our run gives way to the winner's
 
 
 def _claim(runs: Runs, key: str, work: OnceWork, remote: str | None) -> Session | Outcome:
@@ -184,14 +207,26 @@ def _from_archive(runs: Runs, run_id: str, work: OnceWork) -> Outcome:
 
 def _open(runs: Runs, key: str, work: OnceWork, remote: str | None) -> Opened:
     run_id = run_id_of(key)
+    there = named_remote(runs.repo, remote)
+    if there:
+        look_ahead(there, [run_id], NOTICE_REF)
+    known = find_run(runs, run_id, there, PROGRAM_INPUTS)
     try:
         work.prepare()
     except NotFound:  # a mistyped call leaves no run behind
-        known = find_run(runs, run_id, named_remote(runs.repo, remote), PROGRAM_INPUTS)
         if not (known or work.has_probe):
             raise
-    base = _empty_commit(runs.repo)
-    create(runs, StartRequest(story=key, run_id=run_id, plan=PLAN, remote=remote, base=base))
+    request = StartRequest(story=key, run_id=run_id, plan=PLAN, base=_empty_commit(runs.repo))
+    if there and not known:
+        refuse_new_run(there)
+        runs.ledger.set_flag(run_id, TO_SHARE, there.name)  # or a kill would leave it a local key
+        state = create(runs, request)
+        # It is not pushed yet: that goes with its reservation.
+        with suppress(LeaseHeld, NotAccepted):  # another process here has made the same call
+            if not (state.head.remote or state.head.started):
+                Opened(runs, state, None).record(RunShared(there.identity))
+    else:
+        create(runs, replace(request, remote=remote))
     opened = open_run(runs, run_id, remote)
     if remote is not None and opened.remote is None:  # or it would be once for this clone alone
         raise LeaseHeld(f"another command has changed where run {run_id} is shared")

@@ -85,15 +85,6 @@ class Surroundings(NamedTuple):
         """Look only at leases. That is enough to choose the runs to drive."""
         return cls(partial(leases.is_live, repo))
 
-    def with_runs(self, states: Iterable[State]) -> Self:
-        """Return these surroundings, with `states` in place of any other copies of those runs."""
-        by_id = {s.head.id: s for s in sorted(states, key=lambda one: one.head.created_at)}
-        forks = [state.head for state in by_id.values() if state.head.start.fork_of]
-        return self._replace(
-            find=lambda run_id: by_id.get(run_id) or self.find(run_id),
-            forks=lambda: [*(head for head in self.forks() if head.id not in by_id), *forks],
-        )
-
 
 class Next(NamedTuple):
     """What a run needs, and the one command that gives it that."""

@@ -1,15 +1,14 @@
 """`status` and `list`: where runs stand. This loads neither libgit2 nor the TOML reader."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from foundry_git.base.codec import ProblemSummary
-from foundry_git.base.errors import FormatTooNew, Hint, LeaseHeld, RunRemoved
+from foundry_git.base.errors import FormatTooNew, Hint, LeaseHeld
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
-from foundry_git.plan.head import StepState
+from foundry_git.plan.head import Head, StepState
 from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.plan.step import Step
@@ -22,6 +21,7 @@ from foundry_git.review.values import (
     StepSummary,
 )
 from foundry_git.runs.runs import Runs
+from foundry_git.sharing.listing import Listing, ask_for_run, ask_remotes
 from foundry_git.store import locations
 from foundry_git.store.ledger import now
 
@@ -109,14 +109,15 @@ def details(runs: Runs, state: State) -> dict[str, Any]:
 
 
 def read_run(
-    runs: Runs, run_id: str | None, remote: str | None, *, archived_too: bool = False
+    runs: Runs,
+    run_id: str | None,
+    remote: str | None,
+    *,
+    local: bool = False,
+    archived_too: bool = False,
 ) -> State:
-    """Return that run, or the latest. With a remote, fetch it first."""
-    if remote is not None:
-        from foundry_git.sharing.fetch import fetch_journals
-
-        with suppress(RunRemoved):
-            fetch_journals(runs, run_id, remote, Reporter())
+    """Return that run, or the latest. Unless `local`, a shared one is fetched first."""
+    ask_for_run(runs, run_id, remote, local=local)
     state = runs.locate(run_id).state() if run_id and archived_too else runs.get(run_id)
     if too_new := runs.too_new().get(state.head.id):  # what this clone has is out of date
         raise too_new
@@ -130,36 +131,30 @@ def list_runs(
     *,
     statuses: Sequence[str] = (),
     runners: tuple[str, ...] = (),
+    local: bool = False,
+    must_reach: bool = False,
 ) -> Iterator[Run]:
     """Yield runs, the latest first, then any too new to read. `runners` keeps the ready ones."""
-    states, too_new = all_states(runs, remote, reporter)
-    around = Surroundings.here(runs)
-    if remote is not None:
-        around = around.with_runs(states)
+    must_reach = must_reach or bool(runners)  # a job acts on that answer
+    listing = ask_remotes(runs, reporter, remote, local=local, must_reach=must_reach)
+    states, around = all_states(runs, listing, only_there=bool(remote)), Surroundings.here(runs)
     for state in states:
         now = situation_of(state, around)
         if (not statuses or now.status in statuses) and (not runners or now.is_ready(runners)):
             yield summary_of(now)
     if not runners and (not statuses or "blocked" in statuses):
-        yield from (_summarise_too_new(*item) for item in too_new().items())
+        yield from (_summarise_too_new(*item) for item in runs.too_new().items())
 
 
-def all_states(
-    runs: Runs, remote: str | None, reporter: Reporter
-) -> tuple[Iterable[State], Callable[[], dict[str, FormatTooNew]]]:
-    """Return the readable runs, the latest first, and a function that lists those too new to read.
-
-    Each run has its own candidate, and never a predicted one.
-    Call that function last: a run is found to be too new only when it is read.
-    """
-    if remote is None:
-        heads, known = runs.heads(), runs.too_new()
-        stored = (runs.ledger.state_of(head) for head in heads if head.id not in known)
-        return map(State.without_prediction, stored), runs.too_new
-    from foundry_git.sharing.fetch import remote_states
-
-    states, too_new = remote_states(runs.repo, remote, reporter)
-    return map(State.without_prediction, states), lambda: too_new
+def all_states(runs: Runs, listing: Listing, *, only_there: bool) -> Iterator[State]:
+    """Yield the readable runs that a list covers, the latest first. `only_there`: the remote's."""
+    heads: Iterable[Head] = runs.heads()
+    if listing.on_remote:  # the ledger has those in the order in which they came
+        heads = sorted(heads, key=lambda head: head.created_at, reverse=True)
+    too_new, there = runs.too_new(), listing.on_remote or ()
+    for head in heads:
+        if head.id not in too_new and (head.id in there if only_there else listing.covers(head.id)):
+            yield runs.ledger.state_of(head).without_prediction()
 
 
 def _summarise_too_new(run_id: str, error: FormatTooNew) -> Run:
@@ -180,10 +175,15 @@ _LONGEST_PAUSE_S = 30.0
 
 
 def stuck_runs(
-    runs: Runs, remote: str | None, reporter: Reporter, *, runners: tuple[str, ...] = ()
+    runs: Runs,
+    remote: str | None,
+    reporter: Reporter,
+    *,
+    runners: tuple[str, ...] = (),
+    local: bool = False,
 ) -> Iterator[Run]:
     """Yield the stuck runs, the latest first. `runners` keeps those stuck at a step of theirs."""
-    for run in list_runs(runs, remote, reporter):
+    for run in list_runs(runs, remote, reporter, local=local, must_reach=True):
         is_stuck = run.status in ("failed", "blocked") or (run.in_doubt and run.status != "running")
         if is_stuck and (not runners or _is_for(run, runners)):
             yield run
@@ -198,7 +198,7 @@ def wait_out_leases(
     """
 
     def held() -> dict[str, LeaseSummary]:
-        running = list_runs(runs, remote, Reporter(), statuses=["running"])
+        running = list_runs(runs, remote, Reporter(), statuses=["running"], must_reach=True)
         return {r.id: r.lease for r in running if r.lease and (not runners or _is_for(r, runners))}
 
     deadline, pause_s = time.monotonic() + wait_s, 0.25

@@ -16,6 +16,7 @@ from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.plan.step import INSIDE_VARIABLE
+from foundry_git.runs.local_data import LISTED
 from foundry_git.store import locations
 from foundry_git.store.events import Fact
 from foundry_git.store.runs import RunStore
@@ -36,6 +37,19 @@ class Runs(RunStore[Head, State]):
     def locate(self, run_id: str) -> "Whereabouts":
         """Find a run wherever it is. `find` and `get` see only the runs that the ledger holds."""
         return Whereabouts(self, check_name("run id", run_id))
+
+    def get(self, run_id: str | None) -> State:
+        """Return that run; with None, the latest, passing over those that a list has brought."""
+        if run_id is None and (listed := self.only_listed()):
+            own = next((head for head in self.heads() if head.id not in listed), None)
+            latest = own or max(self.heads(), key=lambda head: head.created_at, default=None)
+            run_id = latest.id if latest else None
+        return super().get(run_id)
+
+    def only_listed(self) -> set[str]:
+        """Name the runs that a list has brought from a remote, and that nobody here has used."""
+        flags = self.ledger.flag_by_run(LISTED) if self.ledger_path.exists() else {}
+        return {run_id for run_id, flag in flags.items() if flag}
 
     def lines(self, state: State) -> Iterator[bytes]:
         """Return the run's stored events, from the ledger or the archive."""

@@ -4,6 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 
 from foundry_git.base.errors import (
@@ -22,17 +24,28 @@ from foundry_git.base.files import disk_errors
 from foundry_git.base.processes import wait_for_all
 from foundry_git.base.reporter import Reporter, ReporterOfOne
 from foundry_git.engine.context import Context
+from foundry_git.git.remote import Remote
+from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.kinds.land import target_branch
+from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.queue import in_landing_order, is_queued, queue_step
 from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
 from foundry_git.review.situation import RETRIED_BY_LAND, Surroundings, situation_of
-from foundry_git.review.status import all_states
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.scheduler.queue import repair, take_turn
 from foundry_git.scheduler.queue_line import Position, QueueLine
-from foundry_git.scheduler.resume import Drive, carry_on, check_outcome, shared_if_asked
+from foundry_git.scheduler.resume import Drive, carry_on, check_outcome, due_runs, shared_if_asked
+from foundry_git.sharing import sync
 from foundry_git.sharing.open_run import open_run
+from foundry_git.sharing.remotes import (
+    branches_of,
+    deciding_remote,
+    default_remote,
+    look_ahead,
+    recorded_remote,
+)
+from foundry_git.sharing.team import team_remote
 from foundry_git.store import leases
 from foundry_git.store.events import Fact
 
@@ -45,6 +58,7 @@ Landings = dict[str, FoundryError | None]
 _LineStrategy = Callable[[QueueLine, Position, Context], Fact]
 
 
+@remembering()
 def land(
     runs: Runs,
     run_ids: Sequence[str],
@@ -71,6 +85,7 @@ def land(
 def queues(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -> list[list[State]]:
     """Return the runs to land, in order, in one list for each target."""
     if run_ids:
+        _look_ahead(runs, run_ids, how)
         states = [open_run(runs, name, how.remote).state for name in dict.fromkeys(run_ids)]
         for state in states:
             if queue_step(state.plan) is None:
@@ -79,15 +94,24 @@ def queues(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -
                     Hint(command=f"git foundry status {state.head.id}"),
                 )
     else:
-        every, too_new = all_states(runs, how.remote, reporter)
-        states = [state for state in every if is_due(runs, state, how)]
-        for fault in too_new().values():
-            reporter.warning(f"{fault.message}; it is left out")
+        states = due_runs(runs, how, reporter, lambda state: is_due(runs, state, how))
     by_target: dict[object, list[State]] = {}
     for state in in_landing_order(states):
         where = None if how.remote else state.head.remote
         by_target.setdefault((where, target_branch(state.plan)), []).append(state)
     return list(by_target.values())
+
+
+def _look_ahead(runs: Runs, run_ids: Sequence[str], how: Drive) -> None:
+    """Fetch the named runs together, if one remote has them. Opening each then asks nothing."""
+    found = {name: runs.find(name) for name in run_ids}
+    known = [state for state in found.values() if state]
+    if how.remote or (len(known) < len(found) and team_remote(runs.repo)):
+        remote: Remote | None = default_remote(runs.repo, how.remote)
+    else:
+        remote = next((recorded_remote(runs.repo, s.head) for s in known if s.head.remote), None)
+    if remote:
+        look_ahead(remote, list(found), *branches_of(remote, known))
 
 
 def is_due(runs: Runs, state: State, how: Drive) -> bool:
@@ -96,8 +120,13 @@ def is_due(runs: Runs, state: State, how: Drive) -> bool:
 
 def still_queued(runs: Runs, how: Drive) -> list[State]:
     """Return the queued runs whose next step is another runner's, or under another's lease."""
-    states, _ = all_states(runs, how.remote, Reporter())
+    states = map(runs.ledger.state_of, runs.open_heads())
     return [s for s in states if is_queued(s) and next_action(s.plan, s.head).verb == "run"]
+
+
+def _may_test_early(state: State) -> bool:
+    """Tell whether its tests may run although its approval may just have been withdrawn."""
+    return not any(step.secrets for step in state.plan.steps_of(Test))
 
 
 class _TargetQueue:
@@ -166,15 +195,31 @@ class _TargetQueue:
     def _drive_together(self, run_ids: list[str], strategy: _LineStrategy) -> None:
         """Drive each run in a thread of its own, `jobs` at a time."""
         line = QueueLine(run_ids, self._reporter)
-        with ThreadPoolExecutor(self._jobs) as pool:
-            try:
-                drive_one = partial(self._drive, line, strategy)
-                wait_for_all([pool.submit(drive_one, position) for position in line.positions])
-            except BaseException:
-                line.stop()
-                raise
-        if self._fatal:
-            raise self._fatal
+        line.is_tentative = all(_may_test_early(self._states[name]) for name in run_ids)
+        try:
+            with ThreadPoolExecutor(self._jobs) as pool:
+                try:
+                    drive_one = partial(self._drive, line, strategy)
+                    # Each thread shares what this command remembers of the remote.
+                    drives = (partial(copy_context().run, drive_one, p) for p in line.positions)
+                    wait_for_all(list(map(pool.submit, drives)))
+                except BaseException:
+                    line.stop()
+                    raise
+            if self._fatal:
+                raise self._fatal
+        except BaseException:
+            with suppress(FoundryError):  # the next `land` sends them
+                self._send_ended(line)
+            raise
+        self._send_ended(line)
+
+    def _send_ended(self, line: QueueLine) -> None:
+        """Push the ends of the last runs that landed. A run that lost is another's to finish."""
+        for head in line.ended:
+            if sync.accepted_seq(self._runs, head.id) < head.seq:
+                remote = deciding_remote(self._runs.repo, head, self._how.remote)
+                sync.push(self._runs, remote, head)
 
     def _drive(self, line: QueueLine, strategy: _LineStrategy, position: Position) -> None:
         run_id, how = position.run_id, self._how
@@ -197,6 +242,7 @@ class _TargetQueue:
                 if problem and problem.code not in RETRIED_BY_LAND:
                     raise error_types().get(problem.code, GateFailed)(problem.message, problem.hint)
         except (LeaseHeld, Fenced, FormatTooNew) as taken:
+            self._add_what_happened(run_id, taken)
             reporter.note(f"skipped: {taken.message}")
             if self._named:
                 self._landings[run_id] = taken
@@ -210,6 +256,13 @@ class _TargetQueue:
             self._stop(line, error)
         finally:
             line.end(position)
+
+    def _add_what_happened(self, run_id: str, lost: FoundryError) -> None:
+        """Say what another clone has done, if that was to withdraw the approval or end the run."""
+        state = None if isinstance(lost, FormatTooNew) else self._runs.find(run_id)
+        if state and not (state.head.lease or state.head.landed):
+            why = situation_of(state, Surroundings.leases_only(self._runs.repo)).why
+            lost.message = f"run {run_id} was not landed, as another clone got there first; {why}"
 
     def _stop(self, line: QueueLine, error: BaseException) -> None:
         self._fatal = self._fatal or error

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from foundry_git.base.ids import Oid
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import named_remote
+from foundry_git.git.remote_refs import remembering
 from foundry_git.git.repo import FOUNDRY_IDENTITY
 from foundry_git.landing.own_change import forecast
 from foundry_git.landing.rebase import target_of
@@ -28,6 +29,7 @@ class Fate(NamedTuple):
     would_land: bool
 
 
+@remembering()
 def preview(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -> list[Fate]:
     """List the runs in their order, with what would become of each."""
     found = []

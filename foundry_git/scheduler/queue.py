@@ -30,6 +30,7 @@ from foundry_git.store.events import Fact, RunStopped
 def take_turn(line: QueueLine, position: Position, context: Context) -> Fact:
     """Take the run through the line, with no agent. One that needs repair steps out."""
     position.interrupt = lambda: context.supervisors.interrupt()
+    context.session.join_queue(line.ended, is_tentative=line.is_tentative)
     failed_on = None
     if context.head.landed:  # in an earlier command, which left the steps after that
         line.wait_for_the_front(position)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from foundry_git.base.errors import Interrupted
 from foundry_git.base.ids import Oid
 from foundry_git.base.reporter import Reporter
+from foundry_git.plan.head import Head
 
 
 class Offer(NamedTuple):
@@ -45,6 +46,9 @@ class QueueLine:
         self._last: Offer | None = None  # that has landed
         self._changed, self._reporter = threading.Condition(), reporter
         self._is_stopped = False
+        #: For `Session.join_queue`.
+        self.ended: list[Head] = []
+        self.is_tentative = False
 
     def next_base(self, position: Position) -> Offer | None:
         """Wait for something new to build on. None: the run is at the front."""

@@ -1,7 +1,7 @@
 """Resuming one run, or every run that is ready."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from foundry_git.base import errors
@@ -22,6 +22,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.engine.context import Choices
 from foundry_git.engine.driver import Strategy, drive, run_until_blocked
 from foundry_git.git.remote import Remote
+from foundry_git.git.remote_refs import remembering
 from foundry_git.git.repo import Repo
 from foundry_git.landing.order import unended_before
 from foundry_git.landing.pull_request import find_merge
@@ -42,7 +43,8 @@ from foundry_git.plan.state import State
 from foundry_git.review.situation import Surroundings, needs_resolving, situation_of
 from foundry_git.review.status import all_states
 from foundry_git.runs.runs import Runs, refuse_inside_step
-from foundry_git.sharing.open_run import Opened, open_run, when_free
+from foundry_git.sharing.listing import ask_remotes
+from foundry_git.sharing.open_run import Opened, open_run, send_ended, when_free
 from foundry_git.sharing.share import share
 from foundry_git.store import leases
 from foundry_git.store.state import in_doubt
@@ -53,6 +55,7 @@ class Drive(Choices):
     """A controller's choices, with those about its lease, its remote and what it trusts."""
 
     remote: str | None = None
+    local: bool = False  # of all the runs, take only those that are not shared
     takeover: bool = False
     wait_s: float = 0.0
     ttl_s: float | None = None
@@ -78,6 +81,7 @@ class Drive(Choices):
             refuse_inside_step(repo, "say what to trust")
 
 
+@remembering()
 def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
     """Carry the run on until it succeeds or must wait. Any other end is raised."""
     how.check_allowed(runs.repo)
@@ -111,26 +115,44 @@ def resume_all(
     def is_due(state: State) -> bool:
         return situation_of(state, around).is_ready(how.runners, rebase=how.rebase)
 
-    states, too_new = all_states(runs, how.remote, reporter)
-    ready = [state.head.id for state in states if is_due(state)]
-    for fault in too_new().values():
+    with remembering():
+        ready = [state.head.id for state in due_runs(runs, how, reporter, is_due)]
+        random.shuffle(ready)  # so that workers which start together seldom reach for the same run
+        for run_id in ready:
+            try:
+                opened = open_run(runs, run_id, how.remote)
+                if is_due(opened.state):  # another worker may have had it meanwhile
+                    reporter.note(f"resuming {run_id}")
+                    if carry_on(opened, how, reporter).head.seq != opened.state.head.seq:
+                        yield run_id, None
+            except (LeaseHeld, Fenced, FormatTooNew, RunRemoved) as taken:
+                reporter.note(f"skipped: {taken.message}")
+            except Interrupted:
+                raise
+            except FoundryError as error:
+                yield run_id, error
+                if isinstance(error, RemoteUnavailable):
+                    return  # each of the others would wait out the same retries
+
+
+def due_runs(
+    runs: Runs, how: Drive, reporter: Reporter, is_due: Callable[[State], bool]
+) -> list[State]:
+    """Ask the remotes, and return the runs that are due, the latest first.
+
+    If a remote cannot be reached, only unshared runs are, and with none of those it is an error.
+    """
+    listing = ask_remotes(runs, reporter, how.remote, local=how.local, to_act=True)
+    states = list(all_states(runs, listing, only_there=bool(how.remote)))
+    for fault in runs.too_new().values():
         reporter.warning(f"{fault.message}; it is left out")
-    random.shuffle(ready)  # so that workers which start together seldom reach for the same run
-    for run_id in ready:
-        try:
-            opened = open_run(runs, run_id, how.remote)
-            if is_due(opened.state):  # another worker may have had it meanwhile
-                reporter.note(f"resuming {run_id}")
-                if carry_on(opened, how, reporter).head.seq != opened.state.head.seq:
-                    yield run_id, None
-        except (LeaseHeld, Fenced, FormatTooNew, RunRemoved) as taken:
-            reporter.note(f"skipped: {taken.message}")
-        except Interrupted:
-            raise
-        except FoundryError as error:
-            yield run_id, error
-            if isinstance(error, RemoteUnavailable) and how.remote is not None:
-                return  # each of the others would wait out the same retries
+    if how.local or listing.unreachable:
+        states = [state for state in states if not state.head.remote]
+    send_ended(runs, states, reporter)
+    due = list(filter(is_due, states))
+    if listing.unreachable and not due:
+        raise listing.unreachable
+    return due
 
 
 def shared_if_asked(opened: Opened, how: Drive) -> Opened:

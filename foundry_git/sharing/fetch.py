@@ -1,10 +1,11 @@
-"""`fetch`: taking runs from a remote."""
+"""Taking runs from a remote: `fetch`, and the look that a command takes before it shows runs."""
 
 import shlex
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import NamedTuple
 
 from foundry_git.archive.host import Host
-from foundry_git.archive.shards import Archived
 from foundry_git.base.errors import (
     FormatTooNew,
     FoundryError,
@@ -12,164 +13,232 @@ from foundry_git.base.errors import (
     Integrity,
     NotFound,
     RemoteMismatch,
+    RemoteUnavailable,
     RunExists,
     RunRemoved,
     SchemaTooNew,
 )
-from foundry_git.base.ids import Oid
+from foundry_git.base.ids import is_name
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import Remote
-from foundry_git.git.repo import Repo
-from foundry_git.plan.fold import FOLD
-from foundry_git.plan.head import Head
+from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.state import State
+from foundry_git.runs.local_data import LISTED
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import sync
 from foundry_git.sharing.moved_hosts import HostMoved
-from foundry_git.sharing.remotes import check_shared, deciding_remote, default_remote, fetch_journal
+from foundry_git.sharing.remotes import (
+    branches_of,
+    deciding_remote,
+    default_remote,
+    refs_of_runs,
+    remote_with_identity,
+)
 from foundry_git.sharing.retire import retire
 from foundry_git.sharing.revisions import RemoteRevisions
 from foundry_git.sharing.share import named_revisions
+from foundry_git.store import leases, locations
 
 # What is wrong with one run on a remote, and must not hide the others.
 _ONE_RUNS_FAULT = (Integrity, NotFound, RemoteMismatch, RunExists, SchemaTooNew)
 
 
+class Taken(NamedTuple):
+    run_ids: list[str]  # that the remote has, and this clone now has too
+    faults: list[FoundryError]  # of the others
+
+
+@remembering()
 def fetch(
     runs: Runs, run_id: str | None, remote_name: str | None, reporter: Reporter
 ) -> list[State]:
-    """Bring one run or all of them from a remote, with the revisions that they name."""
-    try:
-        remote, run_ids = fetch_journals(runs, run_id, remote_name, reporter)
-    except RunRemoved:
-        return [runs.locate(run_id).state() if run_id else runs.get(None)]
+    """Bring one run or all of them from a remote, with the revisions that they name.
+
+    A run that cannot be taken is raised once the others have been.
+    """
+    if run_id is None:
+        remote = default_remote(runs.repo, remote_name)
+        run_ids, faults = take_runs(runs, remote, None, reporter)
+        for too_new in runs.too_new().values():
+            reporter.warning(f"{too_new.message}; it is left out")
+        _warn_of(faults[1:], reporter)
+        if faults:
+            raise faults[0]
+    else:
+        try:
+            remote, run_ids = fetch_run(runs, run_id, remote_name), [run_id]
+        except RunRemoved:
+            return [runs.locate(run_id).state()]
+    for listed in runs.only_listed().intersection(run_ids):
+        runs.ledger.set_flag(listed, LISTED, "")
     _fetch_revisions(runs, remote, run_ids)
     return [runs.get(taken) for taken in run_ids]
 
 
-def fetch_journals(
-    runs: Runs, run_id: str | None, remote_name: str | None, reporter: Reporter
-) -> tuple[Remote, list[str]]:
-    """Bring journals alone. A run that cannot be taken is raised once the others have been."""
-    known = runs.find(run_id) if run_id is not None else None
-    if known and known.head.remote and remote_name is None:
-        remote = deciding_remote(runs.repo, known.head, None)
+def fetch_run(runs: Runs, run_id: str, remote_name: str | None) -> Remote:
+    """Bring one run's journal, and return the remote that it came from. Raise if it lacks it."""
+    known = runs.find(run_id)
+    if known and known.head.remote and (remote_name is None or sync.was_accepted(runs, run_id)):
+        remote = deciding_remote(runs.repo, known.head, remote_name)
     else:
         remote = default_remote(runs.repo, remote_name)
-    taken, faults = [], list[FoundryError]()
-    tips = Host(runs.repo, remote).fetch_journals() if run_id is None else {run_id: None}
-    archive = _catch_up_with_archive(runs, remote, tips) if run_id is None else None
-    for name, tip in tips.items():
-        try:
-            if _take(runs, remote, name, tip, archive):
-                taken.append(name)
-        except RunRemoved:
-            if run_id is not None:
-                raise
-        except _ONE_RUNS_FAULT as fault:
-            if run_id is None and isinstance(fault, NotFound):  # never shared, which is no fault
-                reporter.warning(f"{fault.message}; it is kept only as evidence for verify")
-            elif run_id is None and isinstance(fault, FormatTooNew):
-                reporter.warning(f"{fault.message}; it is left out")
-            else:
-                fault.message = f"{name} was not fetched: {fault.message}"
-                faults.append(fault)
-    for other in faults[1:]:
-        if not (isinstance(other, HostMoved) and isinstance(faults[0], HostMoved)):
-            reporter.warning(other.message)
-    if faults:
-        raise faults[0]
-    if known and remote.is_at(known.head.remote) and not taken:
-        message = f"run {known.head.id} has not reached {remote.name} yet"
-        raise NotFound(message, Hint("to send it", f"git foundry share {known.head.id}"))
-    if run_id is not None and not taken:
-        others = [name for name in runs.repo.remote_names() if name != remote.name]
-        hints = [
+    try:
+        if sync.sync(runs, remote, run_id):
+            runs.ledger.set_flag(run_id, LISTED, "")
+            return remote
+    except RunRemoved:
+        raise
+    except _ONE_RUNS_FAULT as fault:
+        fault.message = f"{run_id} was not fetched: {fault.message}"
+        raise
+    if known and remote.is_at(known.head.remote):
+        message = f"run {run_id} has not reached {remote.name} yet"
+        raise NotFound(message, Hint("to send it", f"git foundry share {run_id}"))
+    others = [name for name in runs.repo.remote_names() if name != remote.name]
+    raise NotFound(
+        f"there is no run {run_id} on {remote.name}",
+        Hint(command=f"git foundry list --remote {remote.name}"),
+        *(
             Hint("or look there", f"git foundry fetch {run_id} --remote {shlex.quote(name)}")
             for name in (others if remote_name is None else ())
-        ]
-        raise NotFound(
-            f"there is no run {run_id} on {remote.name}",
-            Hint(command=f"git foundry list --remote {remote.name}"),
-            *hints,
-        )
-    return remote, taken
+        ),
+    )
 
 
-def remote_states(
-    repo: Repo, name: str, reporter: Reporter
-) -> tuple[list[State], dict[str, FormatTooNew]]:
-    """Read the remote's runs, the latest first. Nothing goes into the ledger."""
-    remote, states, too_new = Remote(repo, name), [], {}
-    for run_id, tip in Host(repo, remote).fetch_journals().items():
-        try:
-            if journal := fetch_journal(remote, run_id, tip=tip):
-                replayed = journal.replay(FOLD)
-                check_shared(remote, replayed.head)
-                states.append(State(plan=replayed.plan, head=replayed.head))
-        except FormatTooNew as fault:
-            too_new[run_id] = fault
-        except _ONE_RUNS_FAULT as fault:
-            reporter.warning(f"run {run_id} is left out: {fault.message}")
-    for host in {state.head.remote for state in states if state.head.is_closed}:
-        reporter.warning(f"runs have moved from {name} to {host}, and are left out")
-    states = [state for state in states if not state.head.is_closed]
-    return sorted(states, key=lambda state: state.head.created_at, reverse=True), too_new
+@remembering()
+def refresh(
+    runs: Runs,
+    reporter: Reporter,
+    states: Collection[State],
+    *,
+    all_of: str | None = None,
+    to_act: bool = False,
+    must_reach: bool = False,
+) -> tuple[list[str], RemoteUnavailable | None]:
+    """Bring those shared runs up to date, and take every run of the remote `all_of`.
 
-
-def archived_there(
-    runs: Runs, name: str, journals: Collection[str], reporter: Reporter
-) -> set[str]:
-    """Name this clone's runs that the remote has archived or forgotten.
-
-    `journals` are the ids that still have a journal there.
+    This is one connection to each remote; `to_act` has it bring their branches too. A remote that
+    cannot be reached is a warning, unless `must_reach`. Returns the runs that `all_of` has, and the
+    error of such a remote.
     """
-    remote = Remote(runs.repo, name)
-    missing = [h for h in runs.heads() if h.id not in journals and remote.is_at(h.remote)]
-    archive = Host(runs.repo, remote)
-    archive.read(head.id for head in missing)
-    gone = set()
-    for head in missing:
+    repo, there, unreachable = runs.repo, list[str](), None
+    wanted: list[tuple[Remote, list[str] | None]] = [(Remote(repo, all_of), None)] if all_of else []
+    for identity in dict.fromkeys(state.head.remote for state in states):
+        is_covered = all_of and wanted[0][0].is_at(identity)
+        if not is_covered and (remote := remote_with_identity(repo, identity)):
+            wanted.append((remote, [s.head.id for s in states if s.head.remote == identity]))
+    for remote, run_ids in wanted:
+        its_own = [state for state in states if remote.is_at(state.head.remote)]
+        branches = branches_of(remote, its_own) if to_act else []
         try:
-            gone |= {head.id for _ in _entries_of([head], archive)}
+            patterns = refs_of_runs(remote, run_ids)
+            remote.look(*patterns, *branches, optional=not (must_reach or to_act))
+            taken, faults = take_runs(runs, remote, run_ids, reporter)
+        except RemoteUnavailable as error:
+            if must_reach:
+                raise
+            unreachable = error
+            why = error.message.partition("\n")[0]
+            reporter.warning(f"{why}; shared runs are as this clone last saw them")
+            continue
+        _warn_of(faults, reporter)
+        there += taken if run_ids is None else ()
+        if not to_act:
+            _warn_of_unsent(runs, remote, its_own, reporter)
+    return there, unreachable
+
+
+def take_runs(
+    runs: Runs, remote: Remote, run_ids: Collection[str] | None, reporter: Reporter
+) -> Taken:
+    """Import those runs, or all, and drop this clone's copies of any that the remote has archived.
+
+    A run that is as it was when last seen is not read, so this is quick among thousands.
+    """
+    archive, accepted, found = Host(runs.repo, remote), sync.accepted_tips(runs), Taken([], [])
+    listed = remote.look(*refs_of_runs(remote, run_ids)).items()
+    journals = {ref.removeprefix(locations.RUNS): tip for ref, tip in listed if tip != archive.stub}
+    tips = {name: tip for name, tip in journals.items() if name in accepted or is_name(name)}
+    changed = [name for name, tip in tips.items() if accepted.get(name) != tip]
+    absent = [name for name in (accepted if run_ids is None else run_ids) if name not in tips]
+    absent = [n for n in absent if (state := _find(runs, n)) and remote.is_at(state.head.remote)]
+    archive.read([*changed, *absent], again=False)
+    _retire_archived(runs, archive, [*changed, *absent], tips, reporter)
+    found.run_ids.extend(tips.keys() - changed)
+    for number, name in enumerate([*changed, *absent], 1):
+        try:
+            known = runs.find(name)
+            if name not in tips and not (known and known.head.can_go_on):
+                continue
+            if known and name in accepted and not remote.is_at(known.head.remote):
+                deciding_remote(runs.repo, known.head, remote.name)
+            if sync.sync(runs, remote, name, tip=tips.get(name), archive=archive):
+                found.run_ids.append(name)
+                if known is None:
+                    runs.ledger.set_flag(name, LISTED, "yes")
+        except RunRemoved:
+            pass
+        except NotFound as fault:  # it was never shared, which is no fault
+            reporter.warning(f"{fault.message}; it is kept only as evidence for verify")
+        except FormatTooNew:
+            pass  # the ledger has a note of it, and each list names it
+        except _ONE_RUNS_FAULT as fault:
+            fault.message = f"{name} was not fetched: {fault.message}"
+            found.faults.append(fault)
+        reporter.progress(f"reading the runs of {remote.name}", number, len(changed) + len(absent))
+    found.run_ids.sort()
+    return found
+
+
+def _find(runs: Runs, run_id: str) -> State | None:
+    with suppress(*_ONE_RUNS_FAULT):
+        return runs.find(run_id)
+    return None
+
+
+def _retire_archived(
+    runs: Runs, archive: Host, run_ids: Iterable[str], journals: Collection[str], reporter: Reporter
+) -> None:
+    gone = []
+    for head in (state.head for name in run_ids if (state := _find(runs, name))):
+        try:
+            entry = archive.get(head.id)
         except _ONE_RUNS_FAULT as fault:
             reporter.warning(f"cannot tell whether run {head.id} is archived: {fault.message}")
-    return gone
+            continue
+        is_ours = archive.remote and archive.remote.is_at(head.remote)
+        if entry and is_ours and entry.row.origin == head.origin:
+            gone += [(head, entry)] if entry.row.is_forgotten or head.id not in journals else []
+    if gone:
+        retire(runs, gone)
 
 
-def _entries_of(heads: Iterable[Head], archive: Host) -> Iterator[tuple[Head, Archived]]:
-    for head in heads:
-        if (found := archive.get(head.id)) and found.row.origin == head.origin:
-            yield head, found
+def _warn_of(faults: Iterable[FoundryError], reporter: Reporter) -> None:
+    """Warn of each, but only once that the runs have moved to another host."""
+    distinct = {HostMoved if isinstance(one, HostMoved) else id(one): one for one in faults}
+    for fault in distinct.values():
+        reporter.warning(fault.message)
+
+
+def _warn_of_unsent(runs: Runs, remote: Remote, was: Iterable[State], reporter: Reporter) -> None:
+    """Name each run that has events here which others cannot see, as after an outage."""
+    for head in (state.head for one in was if (state := _find(runs, one.head.id))):
+        if sync.accepted_seq(runs, head.id) < head.seq and not leases.is_live(
+            runs.repo, head.lease
+        ):
+            reporter.warning(
+                f"{remote.name} lacks the last events of run {head.id}, so nobody else sees them; "
+                f"to send them: git foundry share {head.id}"
+            )
 
 
 def _fetch_revisions(runs: Runs, remote: Remote, run_ids: list[str]) -> None:
     """Fetch the revisions that the runs name. A shallow clone fetches them on demand."""
     if runs.repo.shallow_commits():
         return
-    links = [link for run_id in run_ids for link in named_revisions(runs, run_id)]
-    for kind, name in {(link.kind, link.name) for link in links}:
-        revisions = RemoteRevisions(runs.repo, kind, name, remote)
-        if latest := revisions.latest():
-            revisions.follow_locally(latest.oid)
-
-
-def _catch_up_with_archive(runs: Runs, remote: Remote, tips: Collection[str]) -> Host:
-    """Read the remote's archive, and drop our copies of the runs that are in it."""
-    heads, archive = {head.id: head for head in runs.heads()}, Host(runs.repo, remote)
-    shared = [head for head in heads.values() if remote.is_at(head.remote)]
-    archive.refresh([*(head.id for head in shared), *tips])
-    gone = [
-        (head, found)
-        for head, found in _entries_of(shared, archive)
-        if found.row.is_forgotten or head.id not in tips
-    ]
-    retire(runs, gone)
-    return archive
-
-
-def _take(runs: Runs, remote: Remote, run_id: str, tip: Oid | None, archive: Host | None) -> bool:
-    known = runs.find(run_id)
-    if known and sync.was_accepted(runs, run_id):
-        deciding_remote(runs.repo, known.head, remote.name)
-    return sync.sync(runs, remote, run_id, tip=tip, archive=archive)
+    links = (link for run_id in run_ids for link in named_revisions(runs, run_id))
+    logs = [RemoteRevisions(runs.repo, *one, remote) for one in {(x.kind, x.name) for x in links}]
+    remote.look(*(log.ref for log in logs))
+    for log in logs:
+        if latest := log.latest():
+            log.follow_locally(latest.oid)

@@ -2,19 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
-from foundry_git.base.errors import Hint, LeaseHeld, NotFound, RemoteUnavailable, RunRemoved, Usage
+from foundry_git.base.errors import (
+    FoundryError,
+    Hint,
+    LeaseHeld,
+    NotFound,
+    RemoteUnavailable,
+    RunRemoved,
+    Usage,
+)
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import Remote
+from foundry_git.git.remote_refs import forget_remotes, is_remembering
 from foundry_git.plan.state import State
+from foundry_git.runs.local_data import LISTED
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing import sync
 from foundry_git.sharing.remote_ids import skip_look
-from foundry_git.sharing.remotes import deciding_remote, default_remote
+from foundry_git.sharing.remotes import branches_of, deciding_remote, default_remote, look_ahead
 from foundry_git.sharing.session import Session
 from foundry_git.sharing.team import check_is_local, check_one_place, team_remote
+from foundry_git.store import locations
 from foundry_git.store.events import Fact, LeaseAcquired, LeaseReleased, LeaseRenewed
 from foundry_git.store.leases import overtaken
 from foundry_git.store.reconcile import flush_journal
@@ -31,6 +42,8 @@ class Opened(NamedTuple):
     remote: Remote | None  # None: the run is not shared
 
     def acquire_lease(self, *, takeover: bool = False, ttl_s: float | None = None) -> Session:
+        if self.remote:
+            self.runs.ledger.set_flag(self.state.head.id, LISTED, "")
         return Session(self.runs, self.state, self.remote).acquire(takeover=takeover, ttl_s=ttl_s)
 
     def record(self, *facts: Fact) -> State:
@@ -72,6 +85,7 @@ def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
     if state.head.remote is not None:
         remote = deciding_remote(runs.repo, state.head, remote_name)
         if not (fetched and sync.was_accepted(runs, run_id)):  # what came may be a fork's copy
+            _look_ahead(remote, run_id, state)
             sync.sync(runs, remote, run_id)
         state = runs.ledger.state(run_id)
     return Opened(runs, state.without_prediction(), remote)
@@ -88,6 +102,16 @@ def keep_local(runs: Runs, run_id: str, remote_name: str | None) -> None:
     skip_look(runs, state)
 
 
+def send_ended(runs: Runs, states: Iterable[State], reporter: Reporter) -> None:
+    """Push each run whose controller has left events that its remote lacks, as after a kill."""
+    for state in (state for state in states if state.head.remote and not state.head.lease):
+        if 0 < sync.accepted_seq(runs, state.head.id) < state.head.seq:
+            try:
+                Opened(runs, state, deciding_remote(runs.repo, state.head, None)).flush()
+            except FoundryError as error:
+                reporter.warning(f"run {state.head.id} was not sent: {error.message}")
+
+
 def with_token(runs: Runs, run_id: str, token: int) -> Session:
     """Write with a token from `lease acquire`, which has already checked the run's history."""
     state = runs.caught_up(run_id)
@@ -100,11 +124,18 @@ def with_token(runs: Runs, run_id: str, token: int) -> Session:
     return Session(runs, state, remote).borrow(token)
 
 
+def _look_ahead(remote: Remote, run_id: str, known: State | None) -> None:
+    """Fetch, along with the run, the branches that its gate and its landing will ask for."""
+    if is_remembering() and not remote.knows(locations.RUNS + run_id):
+        look_ahead(remote, [run_id], *branches_of(remote, [known] if known else []))
+
+
 def _fetch_unknown(runs: Runs, run_id: str, remote_name: str | None) -> None:
     if remote_name is None:
         remote_name = team_remote(runs.repo)
     try:
         remote = default_remote(runs.repo, remote_name)
+        _look_ahead(remote, run_id, None)
         if sync.sync(runs, remote, run_id):
             return
     except RunRemoved:
@@ -138,5 +169,6 @@ def when_free(
             if pause_s == _FIRST_PAUSE_S:
                 reporter.note(f"{held.message}; waiting")
         time.sleep(min(pause_s, left_s))
+        forget_remotes()
         is_shared = runs.ledger.head(run_id).remote is not None
         pause_s = min(pause_s * 2, _LONGEST_PAUSE_S["shared" if is_shared else "local"])

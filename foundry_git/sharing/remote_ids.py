@@ -4,14 +4,14 @@ import shlex
 from contextlib import suppress
 
 from foundry_git.archive.host import Host
-from foundry_git.archive.shards import shard_ref
 from foundry_git.base.errors import Hint, NotFound, RemoteUnavailable, RunExists, Usage
 from foundry_git.git.remote import Remote
+from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.head import Head
 from foundry_git.plan.state import State
 from foundry_git.runs.local_data import OWN_ID
 from foundry_git.runs.runs import Runs
-from foundry_git.sharing.remotes import default_remote
+from foundry_git.sharing.remotes import default_remote, refs_of_runs
 from foundry_git.sharing.team import check_has_team_remote
 from foundry_git.store import locations
 from foundry_git.store.journal import local_journal
@@ -48,14 +48,14 @@ def _usual_remotes(runs: Runs) -> list[Remote]:
     return list(found.values())
 
 
+@remembering()
 def _has_id(runs: Runs, remote: Remote, head: Head) -> bool:
-    ref, shard = locations.RUNS + head.id, shard_ref(head.id)
-    listed = remote.list_refs_at_once(ref, shard)
-    if tip := listed.get(ref):
+    listed = remote.look(*refs_of_runs(remote, [head.id]), again=True, optional=True)
+    if tip := listed.get(locations.RUNS + head.id):
         ours = local_journal(runs.repo, head.id)
         if not (ours and ours.contains(tip)):  # else it is a backup, made with a plain `git push`
             return True
-    return shard in listed and Host(runs.repo, remote).get(head.id) is not None
+    return Host(runs.repo, remote).get(head.id) is not None
 
 
 def _taken(remote: Remote, head: Head) -> RunExists:

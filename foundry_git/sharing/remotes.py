@@ -1,9 +1,11 @@
 """Which remote decides for a shared run, and reading the run's journal there."""
 
 import shlex
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from foundry_git.archive.host import FIRST_DEPTH, Host
+from foundry_git.archive.host import Host
+from foundry_git.archive.shards import ARCHIVE_REFS, shard_ref
 from foundry_git.base.errors import (
     FoundryError,
     Hint,
@@ -15,9 +17,13 @@ from foundry_git.base.errors import (
 from foundry_git.base.ids import Oid
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.remote import Remote, remote_at, usable_remotes
+from foundry_git.git.remote_refs import HEADS, is_remembering
 from foundry_git.git.repo import Repo, usual_remote
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
+from foundry_git.plan.key_checks import is_branch
+from foundry_git.plan.kinds.land import land_step, target_branch
+from foundry_git.plan.state import State
 from foundry_git.sharing.team import team_remote
 from foundry_git.store import locations
 from foundry_git.store.journal import Journal, stub_oid
@@ -114,10 +120,7 @@ def _head_on(remote: Remote, ours: Head) -> Head | None:
 def fetch_journal(remote: Remote, run_id: str, *, tip: Oid | None = None) -> Journal | None:
     """Fetch a run's whole journal, even in a shallow clone. Pass a `tip` just fetched."""
     repo, ref = remote.repo, locations.RUNS + run_id
-    if tip is None:
-        # With an earlier copy to build on, a plain fetch brings only what is new.
-        have_some = repo.refs.read(remote.tracking(ref)) or repo.refs.read(ref)
-        tip = remote.fetch(ref, depth=None if have_some else FIRST_DEPTH)
+    tip = tip or remote.fetch(ref)
     for _ in range(_TRIES):
         if tip is None or tip == stub_oid(repo.formats):
             return None
@@ -133,6 +136,32 @@ def fetch_journal(remote: Remote, run_id: str, *, tip: Oid | None = None) -> Jou
     raise Integrity(
         f"the journal of run {run_id} on {remote.name} is not whole", Hint(command="git fsck")
     )
+
+
+def look_ahead(remote: Remote, run_ids: Collection[str] | None, *more: str) -> None:
+    """Fetch in one connection what is needed to take those runs, or all, and `more`.
+
+    Nothing is fetched unless the command remembers it.
+    """
+    if is_remembering():
+        remote.look(*refs_of_runs(remote, run_ids), *more)
+
+
+def refs_of_runs(remote: Remote, run_ids: Collection[str] | None) -> list[str]:
+    journals = [locations.RUNS + name for name in (["*"] if run_ids is None else run_ids)]
+    if remote.repo.shallow_commits():  # it takes each shard at depth 1, once that is needed
+        return journals
+    return [*journals, *([ARCHIVE_REFS + "*"] if run_ids is None else map(shard_ref, run_ids))]
+
+
+def branches_of(remote: Remote, states: Iterable[State]) -> list[str]:
+    """List the default branch, and those that the runs are for or land on."""
+    names = set[str | None]()
+    for state in (state for state in states if state.head.can_go_on):
+        land = land_step(state.plan)
+        names |= {target_branch(state.plan), land.branch_for(state.head.id) if land else None}
+    # Anyone can write a plan, and one name that Git refuses would fail the whole fetch.
+    return [*remote.usual_refs(), *(HEADS + name for name in names if name and is_branch(name))]
 
 
 def check_shared(remote: Remote, head: Head) -> None:

@@ -1,6 +1,8 @@
 """Writing to a run. If it is shared, its remote is the arbiter that must accept every write."""
 
 from foundry_git.base.errors import FoundryError, RemoteUnavailable
+from foundry_git.base.ids import Oid
+from foundry_git.git.bulk import Move
 from foundry_git.git.remote import Remote
 from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.effect import Effect
@@ -11,6 +13,8 @@ from foundry_git.plan.state import State
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import sync
 from foundry_git.sharing.remote_ids import check_id_is_free
+from foundry_git.store.events import EffectCompleted, LeaseReleased, RunFinished
+from foundry_git.store.reconcile import flush_journal
 from foundry_git.store.writer import Writer
 
 SHARED_TTL_S = 600.0  # forges limit pushes, and every renewal is one
@@ -21,9 +25,26 @@ class _RemoteArbiter:
 
     def __init__(self, runs: Runs, remote: Remote) -> None:
         self._runs, self._remote = runs, remote
+        #: Moves that may be made only if the journal's is.
+        self.then: dict[str, Move] = {}
+        #: In a queue: the runs that have landed and ended, whose last events go with a later push.
+        self.ended: list[Head] | None = None
 
     def offer(self, head: Head) -> bool:
-        return sync.push(self._runs, self._remote, head)
+        if self.ended is not None and self._can_wait(head):
+            flush_journal(self._runs.repo, self._runs.ledger, head.id)
+            self.ended.append(head)
+            return True
+        others = [other for other in self.ended or () if other.remote == head.remote]
+        return sync.push(self._runs, self._remote, head, then=self.then, others=others)
+
+    def _can_wait(self, head: Head) -> bool:
+        """Tell whether only a landing's end is unsent, which any clone can see from the branch."""
+        if head.outcome != "succeeded" or head.lease or not self._remote.takes_atomic_pushes:
+            return False
+        ledger, sent = self._runs.ledger, sync.accepted_seq(self._runs, head.id)
+        facts = [event.fact for event in ledger.events(head.id, after=sent, until=head.seq)]
+        return [type(fact) for fact in facts] == [EffectCompleted, RunFinished, LeaseReleased]
 
 
 class Session(Writer[Head, State]):
@@ -31,9 +52,48 @@ class Session(Writer[Head, State]):
 
     def __init__(self, runs: Runs, state: State, remote: Remote | None) -> None:
         check_not_closed(state.head)
-        super().__init__(runs, state, _RemoteArbiter(runs, remote) if remote else None)
+        self._pusher = _RemoteArbiter(runs, remote) if remote else None
+        super().__init__(runs, state, self._pusher)
+        #: Whether a command may start before the remote has the lease. See `join_queue`.
+        self.is_tentative = False
         self.remote = remote
         self._has_own_id = remote is not None
+
+    def join_queue(self, ended: list[Head], *, is_tentative: bool) -> None:
+        """Share pushes with the other runs of a queue, so that a landing takes one connection.
+
+        If the run lands and ends, it joins `ended`, which the queue must push before it returns.
+        The tests of a tentative run start before the remote has its lease. If another clone then
+        writes to the run, they were only wasted: the landing fails with its journal's push.
+        """
+        if self._pusher:
+            self._pusher.ended, self.is_tentative = ended, is_tentative
+
+    def push_if_urgent(self) -> None:
+        if self._was_accepted or not self.is_tentative:
+            super().push_if_urgent()
+        elif self._lock and self.head.lease:
+            self._lock.set_deadline(self.head.lease.expires_at)
+
+    def push_branch(self, ref: str, move: Move) -> Oid | None:
+        """Move a remote's branch if, and only if, it accepts the journal. Returns the branch's tip.
+
+        Otherwise main could move although a withdrawal or a `cancel` had reached the run first.
+        """
+        assert self.remote and self._pusher and move.new
+        flush_journal(self.repo, self.runs.ledger, self.run_id)  # the hook may verify the commit
+        if not self.remote.passes_hook(ref, move):
+            return self.remote.fetch(ref)
+        self._pusher.then = unmade = {ref: move}
+        try:
+            self.flush_and_push()
+        finally:
+            self._pusher.then = {}
+        if not unmade:
+            return move.new
+        return self.remote.push(
+            ref, expected=move.expected, new=move.new, hooks=False, has_source=True
+        )
 
     def before_effect(self, key: str) -> None:
         """Stop an unshared run whose id the remote has, before its first effect."""

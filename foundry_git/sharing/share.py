@@ -9,19 +9,27 @@ from foundry_git.archive.shards import Archived, in_own_archive, supersedes
 from foundry_git.base.errors import FoundryError, Hint, RemoteDeclined, RunExists, Usage
 from foundry_git.base.ids import Oid
 from foundry_git.git.remote import Remote
+from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.state import State
 from foundry_git.runs.runs import Runs, facts_in, refuse_inside_step
 from foundry_git.sharing import moved_hosts, sync
 from foundry_git.sharing.open_run import Opened
-from foundry_git.sharing.remotes import deciding_remote, default_remote, fetch_journal
+from foundry_git.sharing.remotes import (
+    branches_of,
+    deciding_remote,
+    default_remote,
+    fetch_journal,
+    look_ahead,
+)
 from foundry_git.sharing.revisions import RemoteRevisions
 from foundry_git.sharing.unpushed_history import check_run_can_go
 from foundry_git.store.events import RevisionLink, RunCopied, revision_named_by
 from foundry_git.store.witness import Witness
 
 
+@remembering()
 def share(
     runs: Runs,
     run_id: str,
@@ -29,8 +37,12 @@ def share(
     *,
     restore: bool = False,
     with_unpushed: bool = False,
+    has_random_id: bool = False,
 ) -> State:
-    """Make a remote the one that decides for the run, and have it accept all that is here."""
+    """Make a remote the one that decides for the run, and have it accept all that is here.
+
+    A random id is not looked for first, which saves a connection. The push would still find it.
+    """
     if restore:
         refuse_inside_step(runs.repo, "restore a run on its remote")
     if with_unpushed:
@@ -49,7 +61,10 @@ def share(
         raise not_shared(run_id, parent, remote)
     if restore:
         sync.forget_accepted(runs, run_id)
-    sync.sync(runs, remote, run_id)
+    if not has_random_id:
+        notice = [] if sync.was_accepted(runs, run_id) else [moved_hosts.NOTICE_REF]
+        look_ahead(remote, [run_id], *notice, *branches_of(remote, [state] if notice else []))
+        sync.sync(runs, remote, run_id)
     if not sync.was_accepted(runs, run_id):
         moved_hosts.refuse_new_run(remote)
     opened = Opened(runs, runs.get(run_id), remote)
@@ -66,8 +81,8 @@ def share(
         opened.record(*([RunCopied()] if is_copy else []), RunShared(remote.identity))
     except (RemoteDeclined, RunExists):
         # Other clones may hold a run that is being restored, so it cannot become this one's alone.
-        if not restore and not sync.was_accepted(runs, run_id):
-            _withdraw(runs, run_id)
+        if not restore:
+            unshare_if_unaccepted(runs, run_id)
         raise
     return runs.get(run_id)
 
@@ -107,10 +122,11 @@ def named_revisions(runs: Runs, run_id: str) -> list[RevisionLink]:
     return list({(link.kind, link.name): link for link in links if link}.values())
 
 
-def _withdraw(runs: Runs, run_id: str) -> None:
+def unshare_if_unaccepted(runs: Runs, run_id: str) -> None:
     """Make the run local again, so that a remote which never took it cannot hold it up."""
     with suppress(FoundryError):
-        Opened(runs, runs.get(run_id), None).record(RunShared(None))
+        if not sync.was_accepted(runs, run_id):
+            Opened(runs, runs.get(run_id), None).record(RunShared(None))
 
 
 def copy_entries(

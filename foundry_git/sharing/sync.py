@@ -1,6 +1,6 @@
 """Runs that a Git remote decides for. Its copy of the journal moves only by compare-and-set."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 
 from foundry_git.archive.host import Host
@@ -17,16 +17,19 @@ from foundry_git.base.errors import (
     StoreBusy,
 )
 from foundry_git.base.ids import Oid
+from foundry_git.git.bulk import Move
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.remote import Remote
+from foundry_git.git.remote_refs import forget_remotes, remembering
 from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
+from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.state import State
 from foundry_git.runs.local_data import ACCEPTED
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import moved_hosts
-from foundry_git.sharing.remotes import check_shared, fetch_journal, recorded_remote
+from foundry_git.sharing.remotes import check_shared, fetch_journal, look_ahead, recorded_remote
 from foundry_git.sharing.retire import retire
 from foundry_git.store import locations
 from foundry_git.store.journal import Batch, Journal, keep_as_orphan, local_journal, stub_oid
@@ -53,32 +56,49 @@ def sync(
 ) -> bool:
     """Bring this clone up to the remote's journal. Returns whether the remote has the run.
 
-    With `twin_by`, an unstarted local run gives way to its twin there. Pass `archive` if it was
-    read after `tip` was fetched. Raises `RunRemoved` for a run that has gone there.
+    With `twin_by`, a local run that has done nothing gives way to its twin there. Pass `archive` if
+    it was read with `tip` or after it. Raises `RunRemoved` for a run that has gone there.
     """
-    with _one_at_a_time(remote, run_id):
-        accepted = _accepted(runs, run_id)
-        if tip and accepted and tip == accepted[1]:
+    with _one_at_a_time(remote, run_id), remembering():
+        accepted, ref = _accepted(runs, run_id), locations.RUNS + run_id
+        is_fresh = tip is None and not remote.knows(ref)
+        if is_fresh:
+            look_ahead(remote, [run_id])
+        tip = tip or remote.fetch(ref)
+        if accepted and tip == accepted[1]:
             return True
-        # A tip fetched before the lock was taken may be older than our own last push.
         try:
-            theirs = fetch_journal(remote, run_id, tip=None if accepted else tip)
+            theirs = fetch_journal(remote, run_id, tip=tip)
+            if accepted and not (is_fresh or (theirs and theirs.contains(accepted[1]))):
+                forget_remotes()  # another process here may have pushed since that was fetched
+                theirs, archive = fetch_journal(remote, run_id), None
         except FormatTooNew as error:
             runs.ledger.note_too_new(run_id, error)
             raise
-        return _take(runs, remote, run_id, theirs, twin_by, archive if theirs else None)
+        return _take(runs, remote, run_id, theirs, twin_by, archive)
 
 
-def push(runs: Runs, remote: Remote, ours: Head) -> bool:
+def push(
+    runs: Runs,
+    remote: Remote,
+    ours: Head,
+    *,
+    then: dict[str, Move] | None = None,
+    others: Sequence[Head] = (),
+) -> bool:
     """Have the remote accept our events up to `ours`. False if another controller got there first.
 
     In that case our tail is under `refs/foundry/orphans/`, and their history is in the ledger.
+
+    If the server can move several refs in one transaction, the push also carries the journals of
+    `others`, and the moves in `then`. It empties `then` once they are made.
     """
     repo, ledger, run_id = runs.repo, runs.ledger, ours.id
-    with _one_at_a_time(remote, run_id):
+    ref, then = locations.RUNS + run_id, {} if then is None else then
+    with _one_at_a_time(remote, run_id), remembering():
         for _ in range(_TRIES):
             tip = flush_journal(repo, ledger, run_id)
-            if tip.seq < ours.seq or ledger.event(run_id, ours.seq).digest != ours.digest:
+            if tip.seq < ours.seq or ledger.digest_at(run_id, ours.seq) != ours.digest:
                 return False
             seq, expected = _accepted(runs, run_id) or (0, None)
             if seq >= ours.seq:
@@ -86,14 +106,22 @@ def push(runs: Runs, remote: Remote, ours: Head) -> bool:
             # The user's pre-push hook runs when source leaves the machine, not for each renewal.
             news = Journal(repo.objects, run_id, tip.oid).since(seq)
             hooks = any(has_source(repo, oid) for batch in news for oid in batch.parents[1:])
-            there = remote.push(
-                locations.RUNS + run_id, expected=expected, new=tip.oid, hooks=hooks
-            )
+            move = Move(expected, tip.oid)
+            if hooks and not remote.passes_hook(ref, move):
+                there = remote.fetch(ref)
+            elif expected and _push_together(runs, remote, {ref: move}, then, others):
+                there = tip.oid
+            else:
+                there = remote.push(
+                    ref, expected=expected, new=tip.oid, hooks=False, has_source=hooks
+                )
             try:
                 if there != tip.oid:
                     _take(runs, remote, run_id, fetch_journal(remote, run_id), None, None)
                 elif expected is None:  # the ref was free, but an archived run's may be too
-                    _check_archive(runs, Host(repo, remote), run_id, (ours, tip.oid), None)
+                    archive = Host(repo, remote)
+                    archive.read([run_id])
+                    _check_archive(runs, archive, run_id, (ours, tip.oid), None)
             except RemoteUnavailable as cause:
                 message = f"{cause.message}\nthe push of run {run_id} may still take effect"
                 raise RemoteUnavailable(message, *cause.hints) from None
@@ -107,6 +135,24 @@ def push(runs: Runs, remote: Remote, ours: Head) -> bool:
                     f"find out who moved or deleted {ARCHIVE_REFS} there",
                 )
     raise StoreBusy(f"run {run_id} keeps moving on {remote.name}", "run the command again")
+
+
+def _push_together(
+    runs: Runs, remote: Remote, own: dict[str, Move], then: dict[str, Move], others: Sequence[Head]
+) -> bool:
+    """Try one atomic push of it all. False if that failed, or if there is only `own` to push."""
+    tips, journals = dict[str, Batch](), dict[str, Move]()
+    for head in others:
+        if (accepted := _accepted(runs, head.id)) and accepted[0] < head.seq:
+            tips[head.id] = flush_journal(runs.repo, runs.ledger, head.id)
+            journals[locations.RUNS + head.id] = Move(accepted[1], tips[head.id].oid)
+    more = {ref: move for ref, move in (journals | then).items() if ref not in own}
+    if not (more and remote.push_atomically(own | more)):
+        return False
+    for run_id, tip in tips.items():
+        _note_accepted(runs, run_id, tip)
+    then.clear()
+    return True
 
 
 def has_source(repo: Repo, oid: Oid) -> bool:
@@ -180,7 +226,7 @@ def _check_archive(
             archive.remove_journals({run_id: there[1]})
     head = state.head
     if head.origin != found.row.origin:
-        may_give_way = not (head.started or found.row.is_forgotten or was_accepted(runs, run_id))
+        may_give_way = not (found.row.is_forgotten or _may_have_acted(runs, head))
         if not (may_give_way and twin_by and twin_by(state) == twin_by(found.state())):
             raise RunExists(
                 f"the archive of {remote.name} has a different run with the id {run_id}",
@@ -204,13 +250,11 @@ def _try_to_take(
         common = shared_prefix(runs.ledger, theirs)
         accepted = accepted_seq(runs, run_id)
         twin = twin_by is not None and twin_by(state) == twin_by(replayed)
-        if common == 0 and (not twin or state.head.started or accepted):
+        if common == 0 and (not twin or _may_have_acted(runs, state.head)):
             raise RunExists(
-                f"{remote.name} has a different run with the id {run_id}",
-                Hint(
-                    "seal yours again under another --id; to see theirs",
-                    f"git foundry list --remote {remote.name}",
-                ),
+                f"{remote.name} has a different run with the id {run_id}: "
+                + repr(replayed.head.title[:80]),
+                "seal yours again under another --id",
             )
         if common < accepted:
             raise _lost(remote, run_id, f"has been rewound to before event {accepted}")
@@ -234,6 +278,16 @@ def _try_to_take(
     except RefMoved:
         return False
     return True
+
+
+def _may_have_acted(runs: Runs, head: Head) -> bool:
+    """Tell whether the run may have done anything. A shared one cannot, until it is accepted."""
+    if was_accepted(runs, head.id):
+        return True
+    if not (head.started and head.remote):
+        return head.started
+    history = FOLD.history(head.id, runs.ledger.lines(head.id))
+    return any(state.head.started for event, state in history if isinstance(event.fact, RunShared))
 
 
 def is_copied(repo: Repo, run_id: str) -> bool:
@@ -266,6 +320,12 @@ def _lost(remote: Remote, run_id: str, how: str) -> Integrity:
             f"git foundry share {run_id} --restore",
         ),
     )
+
+
+def accepted_tips(runs: Runs) -> dict[str, str]:
+    """Return, by run id, the last journal commit that each run's remote is known to have."""
+    flags = runs.ledger.flag_by_run(ACCEPTED) if runs.ledger_path.exists() else {}
+    return {run_id: flag.partition(" ")[2] for run_id, flag in flags.items() if flag}
 
 
 def _accepted(runs: Runs, run_id: str) -> tuple[int, Oid] | None:

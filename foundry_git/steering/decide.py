@@ -10,6 +10,7 @@ from foundry_git.base.errors import CheckpointMismatch, Fenced, GateFailed, Hint
 from foundry_git.base.ids import Digest, abbreviates, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import encode, some_of
+from foundry_git.git.remote_refs import forget_remotes, remembering
 from foundry_git.lineage import signatures
 from foundry_git.lineage.signatures import Signer, counted
 from foundry_git.lineage.trust import Trust
@@ -36,6 +37,7 @@ from foundry_git.workspace.workspaces import Workspaces
 _PAUSES_S = (0.2, 0.5, 1.0, 2.0, 4.0)
 
 
+@remembering()
 def approve(
     runs: Runs, run_id: str, request: str, *, sign: bool, remote: str | None, rebase: bool = False
 ) -> State:
@@ -47,6 +49,7 @@ def approve(
     signed = cache(partial(signatures.sign, runs.repo))  # a key may need a touch each time
     pauses_s = list(_PAUSES_S)
     while True:
+        forget_remotes()  # a person has read the request since
         opened = open_run(runs, run_id, remote)
         try:
             return _approve(opened, request, signed if sign else None, rebase)
@@ -159,6 +162,7 @@ def warn_of_hand_edits(runs: Runs, run_id: str, reporter: Reporter) -> None:
         )
 
 
+@remembering()
 def reject(runs: Runs, run_id: str, request: str, message: str, *, remote: str | None) -> State:
     refuse_inside_step(runs.repo, "reject a run")
     size_bytes = len(encode(message, "the message"))
@@ -166,6 +170,7 @@ def reject(runs: Runs, run_id: str, request: str, message: str, *, remote: str |
     if not message.strip():
         words = shlex.join(["git", "foundry", "reject", run_id, "--request", request])
         raise Usage("the message is empty", Hint("say what should change", f'{words} -m "TEXT"'))
+    forget_remotes()
     opened = open_run(runs, run_id, remote)
     message = masked_feedback(runs.repo, opened.state, message)
     match opened.last_fact():

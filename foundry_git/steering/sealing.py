@@ -19,7 +19,7 @@ from foundry_git.archive.host import Host
 from foundry_git.archive.shards import in_own_archive
 from foundry_git.base import codec, limits, locks
 from foundry_git.base.errors import Fenced, Hint, LeaseHeld, RunExists, RunRemoved
-from foundry_git.base.ids import Digest, digest_of, short
+from foundry_git.base.ids import Digest, check_name, digest_of, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import one_line, some_of, title_of, typed_text
 from foundry_git.git.remote import Remote, named_remote
@@ -34,8 +34,9 @@ from foundry_git.runs.local_data import TO_SHARE, trusted_base
 from foundry_git.runs.runs import Runs
 from foundry_git.secrets.secrets import refuse_typed_secrets
 from foundry_git.sharing import sync, team
+from foundry_git.sharing.moved_hosts import NOTICE_REF
 from foundry_git.sharing.remote_ids import skip_look
-from foundry_git.sharing.remotes import deciding_remote
+from foundry_git.sharing.remotes import deciding_remote, look_ahead
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.sharing.share import share, share_archived
 from foundry_git.sharing.sync import Inputs
@@ -130,6 +131,9 @@ class RunStarter(ABC):
         if request.remote is None and self.remote:  # only a remote that is named moves a run
             is_elsewhere = team.has_other_home(runs, request.run_id, self.remote.name)
             self.remote = None if is_elsewhere else self.remote
+        if self.remote:
+            named = [] if request.run_id is None else [check_name("run id", request.run_id)]
+            look_ahead(self.remote, named, NOTICE_REF, *self.likely_branches(self.remote))
         if known := find_run(runs, request.run_id, self.remote, self.inputs):
             if request.local:
                 team.check_is_local(known.head)
@@ -139,12 +143,22 @@ class RunStarter(ABC):
             self._refuse_secrets(new.draft)
             state, draft = self.seal(new), new.draft
         wanted = _plan_inputs(draft.plan) | self.given
-        state = _join(runs, state, {name: wanted.get(name) for name in self.inputs}, self.remote)
+        state = _join(
+            runs,
+            state,
+            {name: wanted.get(name) for name in self.inputs},
+            self.remote,
+            has_random_id=request.run_id is None,
+        )
         # No remote has an id that was just made up. But a fork of a team's project needs --local.
         if request.local or (request.run_id is None and not self._may_need_local(state)):
             skip_look(runs, state)
         self.after_joining(state, draft, is_new=known is None)
         return state
+
+    def likely_branches(self, remote: Remote) -> list[str]:
+        """List the branches that the start will ask the remote for, so that one fetch has them."""
+        return []
 
     def _may_need_local(self, state: State) -> bool:
         has_effects = not state.head.remote and state.plan.steps_of(Effect)
@@ -230,7 +244,14 @@ def find_run(
         raise RunExists(gone.message, *gone.hints) from gone
 
 
-def _join(runs: Runs, state: State, wanted: dict[str, object], remote: Remote | None) -> State:
+def _join(
+    runs: Runs,
+    state: State,
+    wanted: dict[str, object],
+    remote: Remote | None,
+    *,
+    has_random_id: bool,
+) -> State:
     """Return the run, shared through `remote` if there is one. Raise if its inputs are others."""
     run_id, inputs = state.head.id, partial(_inputs, tuple(wanted))
     if differing := [name for name, value in inputs(state).items() if wanted[name] != value]:
@@ -253,7 +274,7 @@ def _join(runs: Runs, state: State, wanted: dict[str, object], remote: Remote | 
         _check_archived_there(runs, state, remote)
     elif remote and not sync.was_accepted(runs, run_id):
         with suppress(RunRemoved):  # its twin has finished meanwhile
-            _share_or_join(runs, run_id, remote, inputs)
+            _share_or_join(runs, run_id, remote, inputs, has_random_id)
         state = runs.locate(run_id).state()
     return state
 
@@ -290,9 +311,11 @@ def _check_archived_there(runs: Runs, state: State, remote: Remote) -> None:
         deciding_remote(runs.repo, head, remote.name, offline=True)
 
 
-def _share_or_join(runs: Runs, run_id: str, remote: Remote, inputs: Inputs) -> None:
+def _share_or_join(
+    runs: Runs, run_id: str, remote: Remote, inputs: Inputs, has_random_id: bool
+) -> None:
     try:
-        share(runs, run_id, remote.name)
+        share(runs, run_id, remote.name, has_random_id=has_random_id)
     except (RunExists, Fenced):  # another clone made this same call, and reached the remote first
         sync.sync(runs, remote, run_id, twin_by=inputs)
     except LeaseHeld:  # another process here may be making it, and sharing the run just now

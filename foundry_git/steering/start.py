@@ -13,6 +13,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import count, typed_text
 from foundry_git.git.merge import replay
 from foundry_git.git.remote import Remote, named_remote
+from foundry_git.git.remote_refs import HEADS, remembering
 from foundry_git.git.repo import Repo, as_branch, warn_if_ambiguous
 from foundry_git.landing.candidate_commit import own_commits, reworded, write_candidate
 from foundry_git.landing.rebase import conflict_facts
@@ -55,6 +56,7 @@ from foundry_git.store.revisions import content_of
 from foundry_git.store.state import SnapshotFile
 
 
+@remembering()
 def seal(runs: Runs, request: StartRequest, reporter: Reporter) -> State:
     """Seal a new run, or find the one that has this id and was sealed from the same inputs."""
     kind: type[ProfileStarter] = _AtCommit
@@ -101,6 +103,10 @@ class ProfileStarter(RunStarter):
             self.remote = named_remote(self.repo, name)
         self.profile, self.params = request.profile, Given.of(request.params)
         self._warned = set[str]()
+
+    def likely_branches(self, remote: Remote) -> list[str]:
+        checked_out = self.repo.branch_of(self.base or "HEAD")
+        return [*remote.usual_refs(), *([HEADS + checked_out] if checked_out else [])]
 
     def redraft(self, known: State) -> Draft:
         draft = self.draft_at(known.plan.sealed_base, known.plan.start_branch)

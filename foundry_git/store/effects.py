@@ -96,10 +96,12 @@ def begin(
     probe: Probe | None = None,
     idempotent: bool = False,
     prepare: Callable[[], None] | None = None,
+    passes_on: bool = True,
 ) -> str | None:
     """Return the effect's result if it has happened. Otherwise reserve it, and return None.
 
-    `prepare` runs after the probe and before anything is reserved.
+    `prepare` runs after the probe and before anything is reserved. Without `passes_on`, the caller
+    must have the arbiter accept the reservation, before the effect or in one transaction with it.
     """
     known = look_up(writer, key, request, has_probe=probe is not None, idempotent=idempotent)
     if isinstance(known, str):
@@ -115,7 +117,8 @@ def begin(
     if isinstance(finding, Found):
         return finding.result
     check_not_doubted(writer, facts)
-    confirm(writer, [facts[-1]])
+    if passes_on:
+        confirm(writer, [facts[-1]])
     return None
 
 

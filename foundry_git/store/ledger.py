@@ -341,6 +341,9 @@ class Ledger(Generic[H, S]):
         rows = self.database.rows(sql, run_id, f"{prefix}*")
         return {name.removeprefix(prefix): value for name, value in rows}
 
+    def flag_by_run(self, name: str) -> dict[str, str]:
+        return dict(self.database.rows("SELECT run, value FROM marks WHERE name = ?", name))
+
     def set_flag(self, run_id: str, name: str, value: str) -> None:
         if self.flag(run_id, name) != value:
             with self.database.transaction():

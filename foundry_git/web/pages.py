@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from starlette.responses import RedirectResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 
 from foundry_git.base.errors import CheckpointMismatch, FoundryError, Hint, NotFound, Usage
 from foundry_git.base.ids import digest_of, short
@@ -68,8 +68,6 @@ def front_page(visit: Visit, notice: Notice | None = None) -> Response:
 
 def land_from_front_page(visit: Visit) -> Response:
     run_ids = visit.form.get("runs", "").split()
-    for run_id in run_ids:
-        visit.site.shared.fetch(visit.runs, run_id)
     return front_page(visit, land_runs(visit.runs, run_ids))
 
 
@@ -94,16 +92,12 @@ class _CachedReview(RunReview):
 
 
 def run_page(visit: Visit, notice: Notice | None = None) -> Response:
-    runs, site, run_id = visit.runs, visit.site, visit.path["run"]
-    theirs = site.shared.ahead(runs, run_id)
-    if theirs and runs.find(run_id) is None:
-        return visit.page("not_fetched.html", head=theirs.head)
-    state = read_run(runs, run_id, None)
+    runs, run_id = visit.runs, visit.path["run"]
+    state = read_run(runs, run_id, None, local=True)
     now, logs = situation(runs, state), attempt_logs(runs, state)
     is_driven = now.status == "running" or is_detached(runs.repo.home, state.head)
     said = controller_output(runs.repo.home, state.head.id)
     version = f"{state.head.digest} {is_driven} {now.needs} {len(logs)} {len(said)}"
-    version += f" {bool(theirs)}"
     if visit.query.get("unless") == version:
         return Response(status_code=204)
     review, since = _CachedReview(visit, state, logs), None
@@ -120,7 +114,6 @@ def run_page(visit: Visit, notice: Notice | None = None) -> Response:
         "run.html",
         version=version,
         notice=notice,
-        is_behind=bool(theirs),
         review=review,
         head=review.head,
         run=review.run,
@@ -157,9 +150,6 @@ def download(visit: Visit) -> Response:
 
 def press_button(visit: Visit) -> Response:
     runs, run_id = visit.runs, visit.path["run"]
-    if visit.form.get("action") == "fetch":
-        visit.site.shared.fetch(runs, run_id)
-        return RedirectResponse(visit.site.url("runs", run_id), 303)
     return run_page(visit, act_on_run(runs, run_id, visit.form))
 
 

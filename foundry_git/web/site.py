@@ -19,11 +19,9 @@ from foundry_git.base.ids import Oid
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import age_text
 from foundry_git.git.repo import Repo
-from foundry_git.plan.state import State
 from foundry_git.review import notify, report
-from foundry_git.review.inbox import Shared, fetch_shared
-from foundry_git.review.status import read_run
 from foundry_git.runs.runs import Runs
+from foundry_git.sharing.listing import Listing, ask_remotes
 from foundry_git.web.owner_only import Keys
 
 RELOAD = "load the page again"
@@ -48,33 +46,17 @@ class Notice(Reporter):
 
 
 class SharedRuns:
-    """With `--remote`: colleagues' runs, read in the background so that no page waits for them."""
+    """Takes in colleagues' runs in the background, so that no page waits for a remote."""
 
     def __init__(
-        self, open_runs: Callable[[], AbstractContextManager[Runs]], remote: str | None
+        self, open_runs: Callable[[], AbstractContextManager[Runs]], remote: str | None, local: bool
     ) -> None:
         """Read the remote at once, so that a wrong one is an error of the command."""
-        self._open_runs, self._remote = open_runs, remote
-        self.latest: Shared | None = None
-        self.notice = Notice()
-        self.readings = 0
+        self._open_runs, self._remote, self._local = open_runs, remote, local
+        self.latest, self.notice, self.readings = Listing(), Notice(), 0
         self._closed = threading.Event()
-        if remote is not None:
-            self._read()
-            threading.Thread(target=self._keep_reading, daemon=True).start()
-
-    def ahead(self, runs: Runs, run_id: str) -> State | None:
-        """Return the remote's copy of the run, if it has events that this clone lacks."""
-        for theirs in self.latest.states if self.latest else ():
-            if theirs.head.id == run_id:
-                ours = runs.find(run_id)
-                return theirs if ours is None or ours.head.seq < theirs.head.seq else None
-        return None
-
-    def fetch(self, runs: Runs, run_id: str) -> None:
-        """Fetch the run, as `review --remote` does. This changes the store, so it is for a POST."""
-        if self.ahead(runs, run_id):
-            read_run(runs, run_id, self._remote)
+        self._read()
+        threading.Thread(target=self._keep_reading, daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
@@ -82,7 +64,8 @@ class SharedRuns:
     def _read(self) -> None:
         notice = Notice()
         with disk_errors(), self._open_runs() as runs:
-            self.latest, self.notice = fetch_shared(runs, self._remote, notice), notice
+            self.latest = ask_remotes(runs, notice, self._remote, local=self._local)
+        self.notice = notice
 
     def _keep_reading(self) -> None:
         while not self._closed.wait(PAUSE_S):
@@ -94,7 +77,9 @@ class SharedRuns:
 
 
 class Site:
-    def __init__(self, runs: Runs, remote: str | None, *, mine: bool = False) -> None:
+    def __init__(
+        self, runs: Runs, remote: str | None, *, mine: bool = False, local: bool = False
+    ) -> None:
         repo = runs.repo
         self.mine = mine  # the front page starts with only this user's runs
         self.keys = Keys()
@@ -111,7 +96,7 @@ class Site:
             folder=self._folder,
             remote=remote,
         )
-        self.shared = SharedRuns(self.open_runs, remote)
+        self.shared = SharedRuns(self.open_runs, remote, local)
 
     @contextmanager
     def open_runs(self) -> Iterator[Runs]:

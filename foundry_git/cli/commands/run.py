@@ -16,6 +16,7 @@ from foundry_git.cli import options
 from foundry_git.cli.display import run_text, table
 from foundry_git.cli.driving import WAITING, drive, show_detached
 from foundry_git.cli.invocation import Invocation, command, error_fields, error_text
+from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
 from foundry_git.review.situation import situation
@@ -42,9 +43,10 @@ def run_command(call: Invocation, waiting_ok: bool, **given: Any) -> int:
     """
     how = _take_driving_options(given)
     how.check_allowed(call.repo)  # before anything is sealed
-    head = _seal(call, **given).head
-    call.reporter.note(f"run {head.id}: plan {short(head.plan_digest)} on {short(head.base)}")
-    return drive(call, head.id, how, waiting_ok=waiting_ok, is_start=True)
+    with remembering():
+        head = _seal(call, **given).head
+        call.reporter.note(f"run {head.id}: plan {short(head.plan_digest)} on {short(head.base)}")
+        return drive(call, head.id, how, waiting_ok=waiting_ok, is_start=True)
 
 
 @command("seal", example='git foundry seal "Release 2.1" --profile release --remote origin')

@@ -1,6 +1,5 @@
 """`status`, `list` and `inbox`: where runs stand. They load little, so that they start quickly."""
 
-import shlex
 import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -135,16 +134,12 @@ def inbox_command(
 
 def _entry_text(entry: InboxEntry) -> str:
     run, age = entry.run, age_text((datetime.now(UTC) - entry.since).total_seconds())
-    where = f" (on {one_line(entry.remote)})" if entry.remote else ""
-    flag = f" --remote {shlex.quote(entry.remote)}" if entry.remote else ""
     by = f" (started by {name_of(run.author)})" if run.author else ""
     lines = [
-        f"{run.id}{where}: {one_line(run.title + by)}",
+        f"{run.id}: {one_line(run.title + by)}",
         f"  for {age}: {display.cut(run.why, 160)}",
     ]
-    lines += (
-        [f"  look: git foundry {verb} {run.id}{flag}"] if (verb := _command_to_look(run)) else []
-    )
+    lines += [f"  look: git foundry {verb} {run.id}"] if (verb := _command_to_look(run)) else []
     return "\n".join([*lines, f"  next: {run.next}"])
 
 

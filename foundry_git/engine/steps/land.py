@@ -6,6 +6,7 @@ from contextlib import suppress
 from foundry_git.base import codec
 from foundry_git.base.errors import (
     CheckoutDirty,
+    FoundryError,
     GateFailed,
     Hint,
     ProfileChanged,
@@ -17,6 +18,7 @@ from foundry_git.base.errors import (
 from foundry_git.base.ids import Oid, short
 from foundry_git.engine.context import Context
 from foundry_git.git.bounded import has_terminal
+from foundry_git.git.bulk import Move
 from foundry_git.git.objects import Commit
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
@@ -63,20 +65,24 @@ def run(context: Context, step: Land) -> None:
         return codec.encode({"ref": branch.ref, "commit": context.head.candidate}).decode()
 
     def prepare() -> None:
+        _check_not_behind(context, branch)
         _check_may_land(context, step)
         if expected() not in (None, branch_tip):  # now, or the key would be asked for in vain
             raise _conflict(context, branch, expected(), branch_tip)
         _finish_commit(context, step)
 
     def probe() -> effects.Found | bool:
-        if retrying and not branch.remote:
-            checkouts.finish_move(context.repo, branch.ref, old=expected(), new=head.candidate)
+        if retrying:
+            old = None if branch.remote else expected()
+            checkouts.finish_move(context.repo, branch.ref, old=old, new=head.candidate)
         nonlocal branch_tip
         tip = branch_tip = branch.tip()
         is_to_be_replaced = tip in (head.base, *head.landing.pushed) and tip != head.candidate
         held = False if is_to_be_replaced else branch.holds(head.candidate, tip)
         if held is None and retrying:
             raise in_doubt(session.head, key, f"; the history of {branch} is missing")
+        if held:
+            _follow_locally(context, step, branch)
         return effects.Found(result()) if held else False
 
     if not retrying:
@@ -85,7 +91,16 @@ def run(context: Context, step: Land) -> None:
     # Repeating a compare-and-set is harmless, so it need not wait for an earlier process to end.
     request = step_request_digest(head, step)
     first = None if retrying else prepare
-    if effects.begin(session, key, request, probe=probe, idempotent=True, prepare=first) is None:
+    known = effects.begin(  # a remote gets the reservation in the push that moves its branch
+        session,
+        key,
+        request,
+        probe=probe,
+        idempotent=True,
+        prepare=first,
+        passes_on=not branch.remote,
+    )
+    if known is None:
         try:
             _move(context, branch, expected(), retrying)
         except (RefConflict, CheckoutDirty, RemoteDeclined, StoreBusy) as error:
@@ -94,10 +109,59 @@ def run(context: Context, step: Land) -> None:
             if isinstance(error, CheckoutDirty):
                 error.hints.append(context.resume_hint("then"))
             raise
+        _follow_locally(context, step, branch)
         effects.complete(session, effects.completion(key, result(), by="controller"))
-    context.reporter.step_ended(
-        key, ok=True, detail=f"{short(context.head.candidate)} is on {branch}"
-    )
+    detail = f"{short(context.head.candidate)} is on {branch}"
+    if not branch.remote and context.repo.remote_names():
+        detail += " in this clone; nothing was pushed"
+    context.reporter.step_ended(key, ok=True, detail=detail)
+
+
+def _check_not_behind(context: Context, branch: Branch) -> None:
+    """Refuse to make a local branch diverge from its upstream, as that was last fetched."""
+    repo = context.repo
+    if branch.remote or not (upstream := _upstream(repo, branch)):
+        return
+    ours, theirs = branch.tip(), repo.find(upstream)
+    if ours and theirs and ours != theirs and repo.is_ancestor(ours, theirs):
+        name = upstream.removeprefix("refs/remotes/")
+        update = f"git fetch . {shlex.quote(f'{upstream}:{branch.ref}')}"
+        if repo.branch_of("HEAD") == branch.name:
+            update = f"git merge --ff-only {shlex.quote(name)}"
+        again = "git foundry land"
+        if not context.choices.in_queue:
+            again = f"{resume_command(context.state)} --rebase"
+        raise RefConflict(
+            f"{branch} is behind {name}, so landing would make the two diverge; nothing was landed",
+            Hint(command=f"{update} && {again}"),
+        )
+
+
+def _upstream(repo: Repo, branch: Branch) -> str | None:
+    """Return the remote-tracking ref that the local branch of that name follows."""
+    rows = repo.git.text("for-each-ref", "--format=%(refname) %(upstream)", branch.ref).split("\n")
+    upstream = dict(row.partition(" ")[::2] for row in rows).get(branch.ref, "")
+    return upstream if upstream.startswith("refs/remotes/") else None
+
+
+def _follow_locally(context: Context, step: Land, branch: Branch) -> None:
+    """Move the local branch to what has landed, if that is a fast-forward and disturbs no edit."""
+    if branch.remote is None or step.owns_branch:
+        return
+    repo, new = context.repo, context.head.candidate
+    old = repo.refs.read(branch.ref)
+    if old in (None, new) or not (old and repo.is_ancestor(old, new)):
+        return
+    if _upstream(repo, branch) not in (None, f"refs/remotes/{branch.remote.name}/{branch.name}"):
+        return
+    try:
+        why = f"land {context.run_id}"
+        checkouts.move_branch(repo, branch.ref, expected=old, new=new, why=why, retrying=True)
+    except FoundryError as error:
+        if repo.refs.read(branch.ref) == new:  # resuming brings its checkout along
+            error.hints.append(context.resume_hint("then"))
+            raise
+        context.reporter.note(f"your own {branch.name} stays behind: {error.message}")
 
 
 def _check_may_land(context: Context, step: Land) -> None:
@@ -115,7 +179,7 @@ def _check_may_land(context: Context, step: Land) -> None:
 def _move(context: Context, branch: Branch, expected: Oid | None, retrying: bool) -> None:
     head = context.head
     if branch.remote:
-        tip = branch.remote.push(branch.ref, expected=expected, new=head.candidate, hooks=True)
+        tip = context.session.push_branch(branch.ref, Move(expected, head.candidate))
         if tip == head.candidate:
             return
     else:

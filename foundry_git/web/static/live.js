@@ -202,7 +202,7 @@ on("input", "#search", (box) => {
 
 // Actions
 
-on("submit", "form[method=post]:not([data-navigates])", async (form, event) => {
+on("submit", "form[method=post]", async (form, event) => {
   event.preventDefault();
   const button = event.submitter, fields = new URLSearchParams(new FormData(form, button));
   const detail = {button, fields};

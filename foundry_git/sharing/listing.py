@@ -1,0 +1,82 @@
+"""Asking the remotes before a command shows runs or chooses among them.
+
+After that one fetch, the command reads only the ledger. Where nothing is shared, this loads no
+transport.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from foundry_git.base.errors import RemoteUnavailable, RunRemoved
+from foundry_git.base.reporter import Reporter
+from foundry_git.runs.runs import Runs
+from foundry_git.sharing.team import chosen_remote
+
+
+class Listing(NamedTuple):
+    """Which of the ledger's runs a list covers."""
+
+    #: The runs of the remote that was named, or of the team's. None if there is no such remote.
+    on_remote: Collection[str] | None = None
+    #: Runs that are here only because some other remote was once listed.
+    strangers: Collection[str] = ()
+    unreachable: RemoteUnavailable | None = None
+
+    def covers(self, run_id: str) -> bool:
+        return run_id not in self.strangers or run_id in (self.on_remote or ())
+
+
+def ask_remotes(
+    runs: Runs,
+    reporter: Reporter,
+    remote: str | None,
+    *,
+    local: bool = False,
+    to_act: bool = False,
+    must_reach: bool = False,
+) -> Listing:
+    """Take in the runs of the named remote or the team's, and news of this clone's shared runs.
+
+    A remote that cannot be reached is an error if it was named, or with `must_reach`.
+    """
+    name = chosen_remote(runs.repo, remote, local=local and remote is not None)
+    strangers = runs.only_listed() if name is None or remote else set()
+    unfinished = (head for head in runs.open_heads() if head.remote and head.id not in strangers)
+    shared = [] if local else [runs.ledger.state_of(head) for head in unfinished]
+    if local or not (name or shared):
+        return Listing(None, strangers)
+    from foundry_git.sharing.fetch import refresh
+
+    there, unreachable = refresh(
+        runs, reporter, shared, all_of=name, to_act=to_act, must_reach=must_reach or bool(remote)
+    )
+    return Listing(set(there) if name else None, strangers, unreachable)
+
+
+class _Warnings(Reporter):
+    def __init__(self, runs: Runs) -> None:
+        self._repo = runs.repo
+
+    def warning(self, text: str) -> None:
+        self._repo.warn(text)
+
+
+def ask_for_run(runs: Runs, run_id: str | None, remote: str | None, *, local: bool = False) -> None:
+    """Take in news of one run; with None, of the latest. Only a named remote must be reached."""
+    repo, reporter = runs.repo, _Warnings(runs)
+    known = runs.find(run_id) if run_id else None
+    if run_id is None:
+        ask_remotes(runs, reporter, remote, local=local)
+    elif known and remote is None:
+        if known.head.remote and not local and (known.head.can_go_on or known.head.reserved):
+            from foundry_git.sharing.fetch import refresh
+
+            refresh(runs, reporter, [known])
+    elif (name := chosen_remote(repo, remote, local=local)) and (
+        remote or not runs.locate(run_id).has_left
+    ):
+        from foundry_git.sharing.fetch import fetch_run
+
+        with suppress(RunRemoved):
+            fetch_run(runs, run_id, name)
