@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from types import FunctionType
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-from foundry_git.base.errors import Usage
+from foundry_git.base.errors import FoundryError, Usage
 from foundry_git.base.files import disk_errors
+from foundry_git.sharing.team import drop_remote_flags
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,9 +69,22 @@ def checked(method: Callable[P, T]) -> Callable[P, T]:
 
 
 def with_checked_methods(kind: type[T]) -> type[T]:
+    """Check each public method of `Store`, and keep the team's remote out of its errors' hints."""
+
+    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(store: Any, *args: Any, **keys: Any) -> Any:
+            try:
+                return method(store, *args, **keys)
+            except FoundryError as error:
+                drop_remote_flags(store._repo, error)
+                raise
+
+        return call
+
     for name, method in list(vars(kind).items()):
         if isinstance(method, FunctionType) and not name.startswith("_"):
-            setattr(kind, name, checked(method))
+            setattr(kind, name, wrapped(checked(method)))
     return kind
 
 

@@ -1,11 +1,11 @@
 """`Store`: the runs and artifacts of one repository, for Python programs."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, Unpack, overload
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from foundry_git.api.arguments import checked, names, with_checked_methods
 from foundry_git.api.controller import Control, EffectOptions
@@ -27,7 +27,7 @@ from foundry_git.retention.archive import Archival, archive
 from foundry_git.retention.forget import Forgotten, forget
 from foundry_git.retention.prune import Pruned, prune
 from foundry_git.review import history, notify
-from foundry_git.review.attestation import statement
+from foundry_git.review.attestation import attest
 from foundry_git.review.history import read_logs
 from foundry_git.review.inbox import inbox
 from foundry_git.review.report import render_report
@@ -39,7 +39,7 @@ from foundry_git.scheduler import resume
 from foundry_git.scheduler.detach import land_detached, resume_all_detached, resume_detached
 from foundry_git.scheduler.land import land
 from foundry_git.scheduler.land_preview import preview
-from foundry_git.sharing import fetch, share
+from foundry_git.sharing import fetch, share, team
 from foundry_git.sharing.move_runs import move_runs
 from foundry_git.sharing.open_run import keep_local, open_run
 from foundry_git.steering import artifacts, decide, intervene, start
@@ -59,20 +59,24 @@ _WARNINGS = _LoggedWarnings()
 processes.prepare()
 
 T = TypeVar("T")
+#: By id: the run, or the error that stopped it.
+Outcomes = dict[str, Run | FoundryError]
 
 
-class _OnceOptions(EffectOptions, total=False):
+class Where(TypedDict, total=False):
+    """`remote` names a Git remote, and `local` asks none. By default, the run's or the team's."""
+
     remote: str | None
     local: bool
+
+
+class _OnceOptions(EffectOptions, Where, total=False):
     wait_s: float
 
 
 @with_checked_methods
 class Store:
-    """The runs and artifacts of a repository. Make one with `Store.open`.
-
-    Wherever `remote` appears, it is the name of a Git remote.
-    """
+    """The runs and artifacts of a repository. Make one with `Store.open`."""
 
     def __init__(self, runs: Runs) -> None:
         self._runs, self._repo = notify.attach(runs), runs.repo
@@ -113,10 +117,10 @@ class Store:
         self,
         run_id: str,
         *,
-        remote: str | None = None,
         takeover: bool = False,
         ttl_s: float | None = None,
         batch: bool = True,
+        **where: Unpack[Where],
     ) -> Control:
         """Hold and renew the run's lease for the length of a `with` or `async with` block.
 
@@ -126,7 +130,7 @@ class Store:
         if takeover:
             refuse_inside_step(self._repo, "take over a run")
         check_ttl(ttl_s)
-        opening = partial(open_run, self._runs, run_id, remote)
+        opening = partial(open_run, self._runs, run_id, self._changing(run_id, **where))
         return Control(opening, takeover=takeover, ttl_s=ttl_s, batch=batch)
 
     @overload
@@ -211,11 +215,9 @@ class Store:
         With `detach`, a process of its own does that, and this returns once the lease is held.
         """
         how = _drive(locals())
-        if local:
-            keep_local(self._runs, run_id, remote)
         if detach:
             resume_detached(self._runs, run_id, how, _WARNINGS)
-            return self.get_run(run_id)
+            return self.get_run(run_id, local=True)
         return self._summary(resume.resume(self._runs, run_id, how, _WARNINGS))
 
     def resume_all(
@@ -226,15 +228,13 @@ class Store:
         rebase: bool = False,
         trust: Sequence[str] = (),
         detach: bool = False,
-    ) -> dict[str, Run | FoundryError]:
+        local: bool = False,
+    ) -> Outcomes:
         """Resume every run that is ready. Each id gives the run, or the error that stopped it."""
         how = _drive(locals())
         if detach:
             return self._here(resume_all_detached(self._runs, how, _WARNINGS).run_ids)
-        return {
-            name: error or self.get_run(name)
-            for name, error in resume.resume_all(self._runs, how, _WARNINGS)
-        }
+        return self._outcomes(resume.resume_all(self._runs, how, _WARNINGS))
 
     def land(
         self,
@@ -246,7 +246,8 @@ class Store:
         trust: Sequence[str] = (),
         dry_run: bool = False,
         detach: bool = False,
-    ) -> dict[str, Run | FoundryError]:
+        local: bool = False,
+    ) -> Outcomes:
         """Land those runs, or all that are approved. Each id gives the run, or its error."""
         how = _drive(locals())
         if dry_run:
@@ -255,8 +256,7 @@ class Store:
         if detach:
             job = land_detached(self._runs, names(run_ids), how, _WARNINGS, jobs=jobs)
             return self._here(job.run_ids)
-        landings = land(self._runs, names(run_ids), how, _WARNINGS, jobs=jobs)
-        return {name: error or self.get_run(name) for name, error in landings.items()}
+        return self._outcomes(land(self._runs, names(run_ids), how, _WARNINGS, jobs=jobs).items())
 
     # Decisions. Each is recorded, and runs no step.
 
@@ -266,22 +266,25 @@ class Store:
         *,
         request: str,
         sign: bool = False,
-        remote: str | None = None,
         rebase: bool = False,
+        **where: Unpack[Where],
     ) -> Run:
         """Approve the open request, which must be the one with that digest."""
+        remote = self._changing(run_id, **where)
         state = decide.approve(self._runs, run_id, request, sign=sign, remote=remote, rebase=rebase)
         decide.warn_of_hand_edits(self._runs, state.head.id, _WARNINGS)
         return self._summary(state)
 
-    def reject(self, run_id: str, *, request: str, message: str, remote: str | None = None) -> Run:
+    def reject(self, run_id: str, *, request: str, message: str, **where: Unpack[Where]) -> Run:
         """Reject the open request. `message` is feedback for the work step."""
+        remote = self._changing(run_id, **where)
         return self._summary(decide.reject(self._runs, run_id, request, message, remote=remote))
 
     def resolve(
-        self, run_id: str, key: str, *, done: bool, result: Any = None, remote: str | None = None
+        self, run_id: str, key: str, *, done: bool, result: Any = None, **where: Unpack[Where]
     ) -> Run:
         """Settle an effect in doubt: it is `done`, with a JSON `result`, or may run again."""
+        remote = self._changing(run_id, **where)
         if result is not None and not done:
             raise Usage("an effect that did not happen has no result", "leave out result")
         text = "" if result is None else codec.encode_user_json(result, "the result").decode()
@@ -289,14 +292,14 @@ class Store:
         state = resolve_effect(self._runs, run_id, key, settled, token=None, remote=remote)
         return self._summary(state)
 
-    def reply(self, run_id: str, *, message: str, remote: str | None = None) -> Run:
+    def reply(self, run_id: str, *, message: str, **where: Unpack[Where]) -> Run:
         """Answer a work step's question, or guide a failed run."""
+        remote = self._changing(run_id, **where)
         return self._summary(reply(self._runs, run_id, message, remote=remote))
 
-    def checkout(
-        self, run_id: str, path: Path | str | None = None, *, remote: str | None = None
-    ) -> Path:
+    def checkout(self, run_id: str, path: Path | str | None = None, **where: Unpack[Where]) -> Path:
         """Make a worktree of the candidate, to edit by hand. Returns its folder."""
+        remote = self._changing(run_id, **where)
         folder = None if path is None else Path(path)
         return checkout(self._runs, run_id, folder, remote=remote, reporter=_WARNINGS)[1]
 
@@ -306,9 +309,10 @@ class Store:
         *,
         source: Path | str | None = None,
         message: str | None = None,
-        remote: str | None = None,
+        **where: Unpack[Where],
     ) -> Run:
         """Take the edit in a checkout or a commit, or a new commit message, into the run."""
+        remote = self._changing(run_id, **where)
         edit = None if source is None else str(source)
         state = amend(
             self._runs, run_id, source=edit, message=message, remote=remote, reporter=_WARNINGS
@@ -332,58 +336,54 @@ class Store:
         """Seal a new run that starts with the work of `parent`, under today's profile."""
         return self._summary(fork(self._runs, _start_request(locals()), _WARNINGS))
 
-    def rebase(self, run_id: str, *, remote: str | None = None) -> Run:
+    def rebase(self, run_id: str, **where: Unpack[Where]) -> Run:
         """Move the run onto its target's tip."""
+        remote = self._changing(run_id, **where)
         return self._summary(
             intervene.rebase(self._runs, run_id, remote=remote, reporter=_WARNINGS)
         )
 
-    def cancel(self, run_id: str, *, remote: str | None = None) -> Run:
+    def cancel(self, run_id: str, **where: Unpack[Where]) -> Run:
         """End the run, and stop its step if one is running."""
+        remote = self._changing(run_id, **where)
         return self._summary(intervene.cancel(self._runs, run_id, remote=remote))
 
     # Reading
 
-    def get_run(self, run_id: str, *, remote: str | None = None) -> Run:
-        """Return the run as it stands in this clone; with `remote`, after a fetch."""
-        return self._summary(read_run(self._runs, run_id, remote, archived_too=True))
+    def get_run(self, run_id: str, **where: Unpack[Where]) -> Run:
+        """Return the run. An unfinished shared one is fetched first, unless `local`."""
+        return self._summary(read_run(self._runs, run_id, archived_too=True, **where))
 
-    def list_runs(self, *, remote: str | None = None) -> list[Run]:
-        """Return every run, the latest first."""
-        return list(list_runs(self._runs, remote, _WARNINGS))
+    def list_runs(self, *, remote: str | None = None, local: bool = False) -> list[Run]:
+        """Return every run, the latest first; with `remote`, only those that are there."""
+        return list(list_runs(self._runs, remote, _WARNINGS, local=local))
 
-    def inbox(self, *, remote: str | None = None, mine: bool = False) -> list[Run]:
-        """Return the runs that need a person, the oldest need first, and those on `remote`.
+    def inbox(
+        self, *, remote: str | None = None, mine: bool = False, local: bool = False
+    ) -> list[Run]:
+        """Return the runs that need a person, the oldest need first; with `mine`, this user's."""
+        return [one.run for one in inbox(self._runs, remote, _WARNINGS, mine=mine, local=local)]
 
-        With `mine`, return only those that this user started.
-        """
-        return [entry.run for entry in inbox(self._runs, remote, _WARNINGS, mine=mine)]
-
-    def events(self, run_id: str, *, remote: str | None = None) -> Iterator[dict[str, Any]]:
+    def events(self, run_id: str, **where: Unpack[Where]) -> Iterator[dict[str, Any]]:
         """Yield the run's events, as `git foundry events --json` prints them."""
-        state = read_run(self._runs, run_id, remote, archived_too=True)
+        state = read_run(self._runs, run_id, archived_too=True, **where)
         events = history.read_events(self._runs, state)
         return (codec.decode(history.event_json(e), dict[str, Any], "an event") for e in events)
 
-    def plan(self, run_id: str, *, remote: str | None = None) -> dict[str, Any]:
+    def plan(self, run_id: str, **where: Unpack[Where]) -> dict[str, Any]:
         """Return the sealed plan and story, as `git foundry plan --json` prints them."""
-        state = read_run(self._runs, run_id, remote, archived_too=True)
+        state = read_run(self._runs, run_id, archived_too=True, **where)
         return history.plan_json(self._runs, state)
 
     def logs(
-        self,
-        run_id: str,
-        *,
-        step: str | None = None,
-        follow: bool = False,
-        remote: str | None = None,
+        self, run_id: str, *, step: str | None = None, follow: bool = False, **where: Unpack[Where]
     ) -> Iterator[LogChunk]:
         """Yield the output of the run's commands, in pieces, attempt by attempt."""
-        return read_logs(self._runs, read_run(self._runs, run_id, remote), step, follow=follow)
+        return read_logs(self._runs, read_run(self._runs, run_id, **where), step, follow=follow)
 
-    def review(self, run_id: str, *, remote: str | None = None) -> Review:
+    def review(self, run_id: str, **where: Unpack[Where]) -> Review:
         """Return the run's change, tests and warnings, and what approval sets off."""
-        return review_run(self._runs, run_id, remote).summary()
+        return review_run(self._runs, run_id, **where).summary()
 
     def outputs(
         self,
@@ -391,30 +391,27 @@ class Store:
         *,
         step: str | None = None,
         path: Path | str | None = None,
-        remote: str | None = None,
+        **where: Unpack[Where],
     ) -> list[OutputFile]:
         """List the files that the run's steps have built, and copy them to `path`, if given."""
-        state = read_run(self._runs, run_id, remote)
+        state = read_run(self._runs, run_id, **where)
         if path is not None:
             copy_outputs(self._repo, state, step, Path(path))
         return list_outputs(self._repo, state, step)
 
     def report(
-        self,
-        run_id: str,
-        *,
-        format: Literal["html", "markdown"] = "html",
-        remote: str | None = None,
+        self, run_id: str, *, format: Literal["html", "markdown"] = "html", **where: Unpack[Where]
     ) -> str:
         """Write the run up as one page, and return its text."""
-        return render_report(review_run(self._runs, run_id, remote), format)
+        return render_report(review_run(self._runs, run_id, **where), format)
 
     # Evidence
 
     def gate(
-        self, run_id: str, *, test_result_digest: str | None = None, remote: str | None = None
+        self, run_id: str, *, test_result_digest: str | None = None, **where: Unpack[Where]
     ) -> Run:
         """Return the run if its candidate has passing, intact test results; else raise."""
+        remote = self._changing(run_id, **where)
         return self._summary(ask_gate(self._runs, run_id, test_result_digest, remote=remote))
 
     def verify(
@@ -422,14 +419,16 @@ class Store:
         revisions: str = "HEAD",
         *,
         require: Literal["foundry", "all"] | None = None,
-        remote: str | None = None,
+        **where: Unpack[Where],
     ) -> Verification:
         """Trace a commit, or a range A..B, back to approvals, tests and plans."""
-        return verify(self._repo, revisions, require, remote)
+        return team.asking_team(
+            self._repo, partial(verify, self._repo, revisions, require), **where
+        )
 
-    def attest(self, run_id: str, *, remote: str | None = None) -> dict[str, Any]:
+    def attest(self, run_id: str, **where: Unpack[Where]) -> dict[str, Any]:
         """Return SLSA provenance for the run's commit and artifacts, as an in-toto Statement."""
-        return statement(self._runs, run_id, remote, _WARNINGS.warning)
+        return attest(self._runs, run_id, **where)
 
     # Sharing
 
@@ -479,6 +478,7 @@ class Store:
         remote: str | None = None,
         bundle: Path | str | None = None,
         dry_run: bool = False,
+        local: bool = False,
     ) -> Archival:
         """Keep the evidence of those runs, or of all that ended that long ago, and drop the rest.
 
@@ -492,10 +492,12 @@ class Store:
             remote_name=remote,
             bundle=None if bundle is None else Path(bundle),
             dry_run=dry_run,
+            local=local,
         )
 
-    def forget(self, run_id: str, *, remote: str | None = None) -> Forgotten:
+    def forget(self, run_id: str, **where: Unpack[Where]) -> Forgotten:
         """Take a finished run out for good, evidence and all. This does not ask."""
+        remote = self._changing(run_id, **where)
         return forget(self._runs, run_id, _WARNINGS, remote_name=remote)
 
     def fsck(self) -> FsckReport:
@@ -505,28 +507,40 @@ class Store:
     # Artifacts
 
     def publish_artifact(
-        self, name: str, path: Path | str, *, expected: str | None, remote: str | None = None
+        self, name: str, path: Path | str, *, expected: str | None, **where: Unpack[Where]
     ) -> Revision:
         """Publish a file, outside any run, as the revision that follows `expected`."""
-        revisions = artifacts.revision_log(self._repo, "artifact", name, remote)
+        revisions = artifacts.revision_log(self._repo, "artifact", name, **where)
         return artifacts.publish(revisions, Path(path), expected, _WARNINGS)
 
-    def artifact_history(self, name: str, *, remote: str | None = None) -> list[Revision]:
+    def artifact_history(self, name: str, **where: Unpack[Where]) -> list[Revision]:
         """Return the revisions, newest first; none if nothing has been published."""
-        revisions = artifacts.revision_log(self._repo, "artifact", name, remote)
+        revisions = artifacts.revision_log(self._repo, "artifact", name, to_read=True, **where)
         return [artifacts.as_value(stored) for stored in revisions.history()]
 
     def get_artifact(
-        self, name: str, path: Path | str, *, revision: str | None = None, remote: str | None = None
+        self, name: str, path: Path | str, *, revision: str | None = None, **where: Unpack[Where]
     ) -> Revision:
         """Write the latest revision, or the given one, to `path`."""
-        revisions = artifacts.revision_log(self._repo, "artifact", name, remote)
+        revisions = artifacts.revision_log(self._repo, "artifact", name, to_read=True, **where)
         return artifacts.save(revisions, revision, Path(path), _WARNINGS)
+
+    def _changing(
+        self, run_id: str, *, remote: str | None = None, local: bool = False
+    ) -> str | None:
+        """Return the remote that was named for a change to a run. `local` refuses a shared one."""
+        if local:
+            keep_local(self._runs, run_id, remote)
+        return remote
+
+    def _outcomes(self, errors: Iterable[tuple[str, FoundryError | None]]) -> Outcomes:
+        tidy = partial(team.drop_remote_flags, self._repo)
+        return {name: tidy(e) if e else self.get_run(name, local=True) for name, e in errors}
 
     def _summary(self, state: State) -> Run:
         return summarise(self._runs, state)
 
-    def _here(self, run_ids: Sequence[str]) -> dict[str, Run | FoundryError]:
+    def _here(self, run_ids: Sequence[str]) -> Outcomes:
         """Return the runs that are here: a detached controller may have yet to fetch others."""
         states = filter(None, map(self._runs.find, run_ids))
         return {state.head.id: self._summary(state) for state in states}

@@ -39,7 +39,7 @@ def ask_in_turn(call: Invocation, entries: Sequence[InboxEntry]) -> int:
     for number, entry in enumerate(entries, 1):
         try:
             # Someone else may have answered it while the earlier ones were being read.
-            state = read_run(call.runs, entry.run.id, None)
+            state = read_run(call.runs, entry.run.id)
             if state.head.request:
                 call.reporter.note(f"request {number} of {len(entries)}")
                 if ask(call, state, leaving=", [s]kip or [q]uit? [s]") == "quit":

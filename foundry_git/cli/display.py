@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from foundry_git.base import limits
 from foundry_git.base.ids import short
 from foundry_git.base.text import one_line, printable, some_of
 from foundry_git.plan.candidate import for_other_trees
 from foundry_git.plan.params import assignments
 from foundry_git.plan.state import ArchivedState
 from foundry_git.review.situation import Situation, name_of
-from foundry_git.review.values import Revision, Run
+from foundry_git.review.values import Run
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
@@ -117,9 +116,3 @@ def value_text(value: object) -> str:
 def first_lines(lines: list[str], most: int = 20) -> str:
     more = [f"and {len(lines) - most} more (--json lists all)"] if len(lines) > most else []
     return "\n".join([*map(one_line, lines[:most]), *more])
-
-
-def history_text(revisions: Sequence[Revision]) -> str:
-    return table(
-        [(r.digest, limits.size_text(r.size_bytes), r.run or "-", r.file_name) for r in revisions]
-    )

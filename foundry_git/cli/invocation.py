@@ -15,6 +15,7 @@ from foundry_git.base.text import printable
 from foundry_git.cli.progress import Progress, in_foreground
 from foundry_git.git.repo import Repo
 from foundry_git.plan.state import State
+from foundry_git.sharing.team import drop_remote_flags
 
 if TYPE_CHECKING:
     from foundry_git.runs.runs import Runs
@@ -67,6 +68,14 @@ class Invocation:
             say("", to=sys.stdout)  # the terminal has not ended the question's line
             return ""
 
+    def changing(self, run_id: str | None, remote: str | None, *, local: bool) -> str | None:
+        """Return the remote that was named for a change to a run. `local` refuses a shared one."""
+        if local:
+            from foundry_git.sharing.open_run import keep_local
+
+            keep_local(self.runs, run_id or self.runs.get(None).head.id, remote)
+        return remote
+
     def result(self, data: object, text: str) -> None:
         """Print the result on stdout: `data` as JSON, or else `text` made safe to show."""
         self._end_progress()
@@ -85,11 +94,18 @@ class Invocation:
 
     def fail(self, error: FoundryError) -> None:
         self._end_progress()
+        about_error = self.error_fields(error)
         with suppress(OSError):
             sys.stdout.flush()
             say(error_text(error), to=sys.stderr)
         if self.json:
-            self.result(self.run_fields(self.run_id) | self.fields | error_fields(error), "")
+            self.result(self.run_fields(self.run_id) | self.fields | about_error, "")
+
+    def error_fields(self, error: FoundryError) -> dict[str, Any]:
+        """Return the error as JSON. From here on, its hints do not name the team's remote."""
+        if "repo" in self.__dict__:
+            drop_remote_flags(self.repo, error)
+        return {"error": {"code": error.code, "message": error.message, "hint": error.hint}}
 
     def run_fields(self, run_id: str | None) -> dict[str, Any]:
         from foundry_git.review.status import summarise
@@ -110,10 +126,6 @@ class Invocation:
     def _end_progress(self) -> None:
         if "reporter" in self.__dict__:
             self.reporter.close()
-
-
-def error_fields(error: FoundryError) -> dict[str, Any]:
-    return {"error": {"code": error.code, "message": error.message, "hint": error.hint}}
 
 
 def error_text(error: FoundryError) -> str:

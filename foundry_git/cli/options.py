@@ -1,13 +1,15 @@
 """Arguments and options that several commands take."""
 
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 
 from foundry_git.base.errors import Usage
 from foundry_git.base.text import parse_duration
+from foundry_git.cli.invocation import Invocation
 from foundry_git.plan.key_checks import quoted
 from foundry_git.plan.keys import DEFAULT_RUNNER
 
@@ -35,8 +37,39 @@ def or_none(_: click.Context, __: click.Parameter, text: str) -> str | None:
     return None if text.lower() == "none" else text
 
 
-def remote(help: str = "Fetch the run from this Git remote first.") -> Callable[[F], F]:
-    return click.option("--remote", metavar="R", help=help)
+def remote(
+    help: str = "Fetch it from this Git remote first.",
+    local: str = "Show what this clone has, and ask no remote.",
+) -> Callable[[F], F]:
+    """Return --remote and --local. With neither, a run's own remote is meant, or the team's."""
+    return together(
+        click.option("--remote", metavar="R", help=help),
+        click.option("--local", is_flag=True, help=local),
+    )
+
+
+def remote_only(help: str) -> Callable[[F], F]:
+    """Return --remote, for a command that is of no use without one, and so refuses --local."""
+
+    def refuse(context: click.Context, _: click.Parameter, value: bool) -> None:
+        if value and not context.resilient_parsing:
+            raise Usage(f"{context.info_name} always talks to a remote", "leave out --local")
+
+    local = click.option("--local", is_flag=True, hidden=True, expose_value=False, callback=refuse)
+    return together(click.option("--remote", metavar="R", help=help), local)
+
+
+def changing(help: str = "Fetch it from this Git remote first.") -> Callable[[F], F]:
+    """Return --remote and --local, for a command that changes RUN. It is given only `remote`."""
+
+    def decorate(function: F) -> F:
+        @wraps(function)
+        def checked(call: Invocation, *, remote: str | None, local: bool, **given: Any) -> Any:
+            return function(call, remote=call.changing(given["run"], remote, local=local), **given)
+
+        return remote(help, "Ask no remote, and so refuse a shared run.")(cast(F, checked))
+
+    return decorate
 
 
 def ttl(help: str) -> Callable[[F], F]:
@@ -84,24 +117,12 @@ resume = together(
     click.option("--resume", is_flag=True, help="Then carry the run on."),
     _detach("As --resume, in the background."),
 )
-share_through = remote("Share the run through this Git remote.")
+starting = remote(
+    "Share the run through this Git remote (default: the team's).",
+    "Keep the run in this clone, and start its effects whatever a remote has.",
+)
 overlay = click.option(
     "--overlay", metavar="FILE|NAME", help="Adjust the profile with this overlay."
-)
-local = click.option(
-    "--local", is_flag=True, help="Start effects even if the remote has a run with this id."
-)
-
-name = click.argument("name")
-file = click.argument("file", type=PATH)
-revision = click.option("--revision", metavar="DIGEST", help="This revision, not the latest.")
-revisions_remote = remote("Use the revisions on this Git remote.")
-expected_revision = click.option(
-    "--expect",
-    required=True,
-    metavar="DIGEST|none",
-    callback=or_none,
-    help="The revision that must be the latest.",
 )
 
 sealing = together(
@@ -110,14 +131,17 @@ sealing = together(
     run_id,
     click.option("--profile", metavar="P", help="The profile to follow (default: default)."),
     overlay,
-    click.option("--base", metavar="REV", help="The commit to start from (default: HEAD)."),
+    click.option(
+        "--base",
+        metavar="REV",
+        help="The commit to start from, in place of HEAD or the remote's tip.",
+    ),
     click.option(
         "--from", "source", metavar="REV", help="Take your own commits, up to REV, as the change."
     ),
     click.option("--after", metavar="RUN", help="Build on this run, before it has landed."),
     click.option("-m", "--message", metavar="TEXT", help="The commit message."),
-    share_through,
-    local,
+    starting,
 )
 runners = click.option(
     "--runner",

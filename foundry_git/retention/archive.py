@@ -29,6 +29,7 @@ from foundry_git.runs.local_data import EDITED, logs_dir
 from foundry_git.runs.runs import Runs, facts_in, refuse_inside_step
 from foundry_git.sharing.remotes import RunCopy
 from foundry_git.sharing.retire import drop_refs, retire, run_of
+from foundry_git.sharing.team import check_one_place
 from foundry_git.store import locations
 from foundry_git.store.events import revision_named_by
 from foundry_git.store.ledger import now
@@ -56,6 +57,7 @@ def archive(
     remote_name: str | None,
     bundle: Path | None,
     dry_run: bool,
+    local: bool = False,
 ) -> Archival:
     """Archive the named runs, or all that ended that long ago, each where it is decided.
 
@@ -73,7 +75,8 @@ def archive(
     if bundle:
         _check_can_bundle(runs.repo, bundle)
     archiver = _Archiver(runs, set(run_ids), older_than_s, reporter)
-    archiver.choose(remote_name)
+    check_one_place(remote_name, local=local)
+    archiver.choose(remote_name, local=local)
     done = archiver.preview() if dry_run else archiver.carry_out(bundle)
     done.archived = sorted(archiver.chosen())
     return done
@@ -94,10 +97,12 @@ class _Archiver:
         #: The named runs that were archived before this command.
         self._earlier: set[str] = set()
 
-    def choose(self, remote_name: str | None) -> None:
+    def choose(self, remote_name: str | None, *, local: bool) -> None:
         survey, wanted = self._survey, defaultdict[Host, set[str]](set)
         for head in self._asked_for(survey.own):
-            if host := survey.deciding(head):
+            if local and head.remote:
+                self._leave(head.id, "it is shared, and --local was given")
+            elif host := survey.deciding(head):
                 wanted[host].add(head.id)
             else:
                 self._leave(head.id, f"this clone has no remote for {head.remote}")
@@ -109,7 +114,7 @@ class _Archiver:
             whole.append(host := survey.host(Remote(self._repo, remote_name)))
             wanted[host].update(unknown, (head.id for head in self._asked_for(host)))
         elif unknown - self._earlier:
-            wanted[survey.usual_host()].update(unknown)
+            wanted[survey.own if local else survey.usual_host()].update(unknown)
         for host, run_ids in wanted.items():
             self._note_absent(host, run_ids - survey.copies(host).keys() - survey.faults.keys())
             self._choose_on(host, run_ids, everyones=host in whole)

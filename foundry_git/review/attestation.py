@@ -35,6 +35,7 @@ from foundry_git.review.review import list_outputs, sha256_of
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.remotes import deciding_remote
 from foundry_git.sharing.revisions import revisions_on
+from foundry_git.sharing.team import asking_team
 from foundry_git.store.events import RevisionLink
 from foundry_git.store.reconcile import flush_journal
 from foundry_git.store.revisions import content_of, read_revision
@@ -44,6 +45,15 @@ Warn = Callable[[str], None]
 
 BUILD_TYPE = "urn:git-foundry:run:v1"
 BUILDER = "urn:git-foundry:controller"
+
+
+def attest(runs: Runs, run_id: str, *, remote: str | None = None, local: bool = False) -> Json:
+    """Return the run's statement, with the team's remote unless the run is this clone's alone."""
+    is_own = False
+    with suppress(Integrity, StoreIo):  # a damaged ledger must not matter
+        is_own = remote is None and bool((run := runs.find(run_id)) and not run.head.remote)
+    make = partial(statement, runs, run_id, warn=runs.repo.warn)
+    return asking_team(runs.repo, make, remote, local=local or is_own)
 
 
 def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> Json:

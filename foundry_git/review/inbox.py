@@ -81,11 +81,15 @@ def who_is_me(repo: Repo, authors: Iterable[str | None]) -> set[str | None]:
     return set(filter(is_me, authors))
 
 
-def to_review(runs: Runs, remote: str | None, reporter: Reporter) -> list[InboxEntry]:
+def to_review(
+    runs: Runs, reporter: Reporter, *, remote: str | None, local: bool
+) -> list[InboxEntry]:
     """List the runs with an open request that this user has not signed, the oldest first."""
     me, found = str(runs.repo.identity), []
-    for one in inbox(runs, remote, reporter):
+    for one in inbox(runs, remote, reporter, local=local):
         head = one.situation.state.head
+        if local and head.remote:  # an answer would have to go to its remote
+            continue
         if head.request and all(s.by != me for s in head.steps[head.request.step].signatures):
             found.append(one)
     return found

@@ -18,6 +18,7 @@ from foundry_git.base.text import count, decode, some_of
 from foundry_git.engine.outputs import is_reserved
 from foundry_git.git.merge import replay
 from foundry_git.git.objects import EXECUTABLE, Entry
+from foundry_git.git.remote_refs import remembering
 from foundry_git.git.repo import Repo
 from foundry_git.landing.candidate_commit import wording_of
 from foundry_git.lineage.commits import story_message
@@ -48,6 +49,7 @@ from foundry_git.review.values import (
 )
 from foundry_git.review.warnings import find_warnings
 from foundry_git.runs.runs import Runs
+from foundry_git.sharing.listing import ask_for_run
 
 _TEXT_BYTES, _ALL_TEXT_BYTES, _MOST_TEXTS = 32 * limits.KIB, 256 * limits.KIB, 100
 _SHOWN_TEXTS = 20
@@ -226,8 +228,16 @@ class RunReview:
         return msgspec.convert(msgspec.to_builtins(parts), Review)
 
 
-def review_run(runs: Runs, run_id: str | None, remote: str | None) -> RunReview:
-    return RunReview(runs, read_run(runs, run_id, remote), fetch=remote is not None)
+@remembering()
+def review_run(
+    runs: Runs, run_id: str | None, *, remote: str | None = None, local: bool = False
+) -> RunReview:
+    """Read the run for a review. Unless `local`, a shared one is fetched first, with its target."""
+    is_fresh = ask_for_run(runs, run_id, remote, local=local, to_act=True)
+    review = RunReview(runs, read_run(runs, run_id, local=True), fetch=is_fresh)
+    if is_fresh and review.head.remote:
+        _ = review.warnings  # now, while what that fetch has learnt is remembered
+    return review
 
 
 def _upcoming_steps(state: State) -> list[Upcoming]:

@@ -111,8 +111,8 @@ def details(runs: Runs, state: State) -> dict[str, Any]:
 def read_run(
     runs: Runs,
     run_id: str | None,
-    remote: str | None,
     *,
+    remote: str | None = None,
     local: bool = False,
     archived_too: bool = False,
 ) -> State:

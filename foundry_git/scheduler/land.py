@@ -37,7 +37,6 @@ from foundry_git.scheduler.queue import repair, take_turn
 from foundry_git.scheduler.queue_line import Position, QueueLine
 from foundry_git.scheduler.resume import Drive, carry_on, check_outcome, due_runs, shared_if_asked
 from foundry_git.sharing import sync
-from foundry_git.sharing.open_run import open_run
 from foundry_git.sharing.remotes import (
     branches_of,
     deciding_remote,
@@ -85,8 +84,9 @@ def land(
 def queues(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -> list[list[State]]:
     """Return the runs to land, in order, in one list for each target."""
     if run_ids:
-        _look_ahead(runs, run_ids, how)
-        states = [open_run(runs, name, how.remote).state for name in dict.fromkeys(run_ids)]
+        if not how.local:
+            _look_ahead(runs, run_ids, how)
+        states = [how.open(runs, name).state for name in dict.fromkeys(run_ids)]
         for state in states:
             if queue_step(state.plan) is None:
                 raise Usage(
@@ -226,7 +226,7 @@ class _TargetQueue:
         reporter = ReporterOfOne(run_id, self._reporter)
         try:
             line.check_going()
-            opened = shared_if_asked(open_run(self._runs, run_id, how.remote), how)
+            opened = shared_if_asked(how.open(self._runs, run_id), how)
             self._states[run_id] = opened.state
             if is_due(self._runs, opened.state, how):  # another worker may have had it meanwhile
                 with disk_errors():

@@ -44,8 +44,9 @@ from foundry_git.review.situation import Surroundings, needs_resolving, situatio
 from foundry_git.review.status import all_states
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing.listing import ask_remotes
-from foundry_git.sharing.open_run import Opened, open_run, send_ended, when_free
+from foundry_git.sharing.open_run import Opened, keep_local, open_run, send_ended, when_free
 from foundry_git.sharing.share import share
+from foundry_git.sharing.team import check_one_place
 from foundry_git.store import leases
 from foundry_git.store.state import in_doubt
 
@@ -55,7 +56,7 @@ class Drive(Choices):
     """A controller's choices, with those about its lease, its remote and what it trusts."""
 
     remote: str | None = None
-    local: bool = False  # of all the runs, take only those that are not shared
+    local: bool = False  # take no shared run, and start effects whatever a remote has
     takeover: bool = False
     wait_s: float = 0.0
     ttl_s: float | None = None
@@ -64,6 +65,12 @@ class Drive(Choices):
 
     def __post_init__(self) -> None:
         leases.check_ttl(self.ttl_s)
+        check_one_place(self.remote, local=self.local)
+
+    def open(self, runs: Runs, run_id: str) -> Opened:
+        if self.local:
+            keep_local(runs, run_id, None)
+        return open_run(runs, run_id, self.remote)
 
     def trust(self, opened: Opened) -> Trust:
         runs, _, remote = opened
@@ -88,7 +95,7 @@ def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
 
     def attempt() -> State:
         try:
-            opened = open_run(runs, run_id, how.remote)
+            opened = how.open(runs, run_id)
         except RunRemoved:  # a job that is repeated gets the answer that it got before
             if (state := runs.locate(run_id).state()).head.can_go_on:
                 raise
@@ -120,7 +127,7 @@ def resume_all(
         random.shuffle(ready)  # so that workers which start together seldom reach for the same run
         for run_id in ready:
             try:
-                opened = open_run(runs, run_id, how.remote)
+                opened = how.open(runs, run_id)
                 if is_due(opened.state):  # another worker may have had it meanwhile
                     reporter.note(f"resuming {run_id}")
                     if carry_on(opened, how, reporter).head.seq != opened.state.head.seq:

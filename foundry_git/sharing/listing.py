@@ -62,21 +62,29 @@ class _Warnings(Reporter):
         self._repo.warn(text)
 
 
-def ask_for_run(runs: Runs, run_id: str | None, remote: str | None, *, local: bool = False) -> None:
-    """Take in news of one run; with None, of the latest. Only a named remote must be reached."""
+def ask_for_run(
+    runs: Runs, run_id: str | None, remote: str | None, *, local: bool, to_act: bool = False
+) -> bool:
+    """Take in news of one run; with None, of the latest. Return whether there was any to be had.
+
+    Only a named remote must be reached, or the only one that could have the run.
+    """
     repo, reporter = runs.repo, _Warnings(runs)
     known = runs.find(run_id) if run_id else None
     if run_id is None:
-        ask_remotes(runs, reporter, remote, local=local)
-    elif known and remote is None:
-        if known.head.remote and not local and (known.head.can_go_on or known.head.reserved):
-            from foundry_git.sharing.fetch import refresh
+        listing = ask_remotes(runs, reporter, remote, local=local, to_act=to_act)
+        return not (local or listing.unreachable)
+    if known and remote is None:
+        if local or not (known.head.remote and (known.head.can_go_on or known.head.reserved)):
+            return False
+        from foundry_git.sharing.fetch import refresh
 
-            refresh(runs, reporter, [known])
-    elif (name := chosen_remote(repo, remote, local=local)) and (
-        remote or not runs.locate(run_id).has_left
-    ):
-        from foundry_git.sharing.fetch import fetch_run
+        return refresh(runs, reporter, [known], to_act=to_act)[1] is None
+    name = chosen_remote(repo, remote, local=local)
+    if name is None or (remote is None and runs.locate(run_id).has_left):
+        return False
+    from foundry_git.sharing.fetch import fetch_run
 
-        with suppress(RunRemoved):
-            fetch_run(runs, run_id, name)
+    with suppress(RunRemoved):
+        fetch_run(runs, run_id, name)
+    return True

@@ -35,7 +35,7 @@ _TABLE_HEADER = re.compile(rb"(?m)^[ \t]*\[")
 T = TypeVar("T")
 
 
-def chosen_remote(repo: Repo, remote: str | None, *, local: bool) -> str | None:
+def chosen_remote(repo: Repo, remote: str | None = None, *, local: bool = False) -> str | None:
     """Return the remote that a caller means: the one it names, or the team's. None for `local`."""
     check_one_place(remote, local=local)
     return remote if local or remote is not None else team_remote(repo)
@@ -65,7 +65,7 @@ def has_other_home(runs: "Runs", run_id: str | None, remote: str) -> bool:
 
 
 def asking_team(
-    repo: Repo, read: Callable[[str | None], T], remote: str | None, *, local: bool
+    repo: Repo, read: Callable[[str | None], T], remote: str | None = None, *, local: bool = False
 ) -> T:
     """Call `read` with the chosen remote. If the team's cannot be reached, do so with none."""
     name = chosen_remote(repo, remote, local=local)
@@ -81,8 +81,8 @@ def asking_team(
 def check_is_local(head: Head) -> None:
     if head.remote:
         raise Usage(
-            f"run {head.id} is shared through {head.remote}, so --local can only read it; "
-            "nothing was done",
+            f"run {head.id} is shared through {head.remote}, and this needs that remote, which "
+            "--local rules out; nothing was done",
             "leave out --local",
         )
 
@@ -127,7 +127,7 @@ def shared_address(repo: Repo) -> str | None:
     return _address(repo, repo.remote_names())
 
 
-def drop_remote_flags(repo: Repo, error: FoundryError) -> None:
+def drop_remote_flags(repo: Repo, error: FoundryError) -> FoundryError:
     """Take `--remote` out of the error's hints, where it names the remote that is used anyway."""
     if any("--remote " in str(hint) for hint in error.hints):
         with suppress(FoundryError, OSError):  # the repository may be what has failed
@@ -138,6 +138,7 @@ def drop_remote_flags(repo: Repo, error: FoundryError) -> None:
                 error.hints = [
                     Hint(*(flag.sub(r"\1", part) for part in hint)) for hint in error.hints
                 ]
+    return error
 
 
 def _address(repo: Repo, remotes: list[str]) -> str | None:

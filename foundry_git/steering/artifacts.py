@@ -17,6 +17,7 @@ from foundry_git.profile import overlay_pinning
 from foundry_git.profile.overlay_pinning import check_overlay
 from foundry_git.profile.resolve import OverlayFile
 from foundry_git.review.values import Revision
+from foundry_git.sharing import team
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.store.events import RevisionKind
 from foundry_git.store.revisions import (
@@ -29,8 +30,28 @@ from foundry_git.store.revisions import (
 from foundry_git.workspace import index
 
 
-def revision_log(repo: Repo, kind: RevisionKind, name: str, remote: str | None) -> RevisionLog:
-    return revisions_on(repo, kind, name, named_remote(repo, remote))
+def revision_log(
+    repo: Repo,
+    kind: RevisionKind,
+    name: str,
+    *,
+    remote: str | None = None,
+    local: bool = False,
+    to_read: bool = False,
+) -> RevisionLog:
+    """Return the log that a caller means. A name that only this clone has stays here.
+
+    With `to_read`, this clone's also stands in for that of a team's remote that is away.
+    """
+    here = RevisionLog(repo, kind, name)
+
+    def on(chosen: str | None) -> RevisionLog:
+        log = revisions_on(repo, kind, name, named_remote(repo, chosen))
+        return here if chosen != remote and here.latest() and not log.latest() else log
+
+    if to_read:
+        return team.asking_team(repo, on, remote, local=local)
+    return on(team.chosen_remote(repo, remote, local=local))
 
 
 def as_value(stored: StoredRevision) -> Revision:

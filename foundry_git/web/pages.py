@@ -27,7 +27,7 @@ from foundry_git.review.timeline import Asked, TimelineEntry
 from foundry_git.runs.runs import Runs
 from foundry_git.scheduler.detach import land_detached, resume_detached
 from foundry_git.scheduler.resume import Drive
-from foundry_git.sharing.open_run import open_run
+from foundry_git.sharing.open_run import keep_local, open_run
 from foundry_git.steering import decide
 from foundry_git.steering.intervene import cancel, reply, resolve_effect
 from foundry_git.web.diff_parts import paged
@@ -93,7 +93,7 @@ class _CachedReview(RunReview):
 
 def run_page(visit: Visit, notice: Notice | None = None) -> Response:
     runs, run_id = visit.runs, visit.path["run"]
-    state = read_run(runs, run_id, None, local=True)
+    state = read_run(runs, run_id, local=True)
     now, logs = situation(runs, state), attempt_logs(runs, state)
     is_driven = now.status == "running" or is_detached(runs.repo.home, state.head)
     said = controller_output(runs.repo.home, state.head.id)
@@ -150,6 +150,8 @@ def download(visit: Visit) -> Response:
 
 def press_button(visit: Visit) -> Response:
     runs, run_id = visit.runs, visit.path["run"]
+    if visit.site.local:
+        keep_local(runs, run_id, None)
     return run_page(visit, act_on_run(runs, run_id, visit.form))
 
 

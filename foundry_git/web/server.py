@@ -16,10 +16,11 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from foundry_git.base import limits
-from foundry_git.base.errors import Hint, NotFound, Usage
+from foundry_git.base.errors import FoundryError, Hint, NotFound, Usage
 from foundry_git.base.reporter import as_foundry_error
 from foundry_git.review.report import stylesheet
 from foundry_git.runs.runs import Runs, refuse_inside_step
+from foundry_git.sharing.team import drop_remote_flags
 from foundry_git.web import diff_parts, log_parts, pages
 from foundry_git.web.owner_only import HOST, OwnerOnly
 from foundry_git.web.site import RELOAD, Site, Visit
@@ -38,12 +39,13 @@ def serve(
     port: int | None,
     open_browser: bool,
     mine: bool = False,
+    local: bool = False,
     announce: Callable[[str], None],
     browser_env: Mapping[str, str] | None = None,
 ) -> None:
     """Serve the page until Ctrl-C or SIGTERM. Call `announce` once its address answers."""
     refuse_inside_step(runs.repo, "open the inbox page")
-    with listen(port or 0) as listener, closing(Site(runs, remote, mine=mine)) as site:
+    with listen(port or 0) as listener, closing(Site(runs, remote, mine=mine, local=local)) as site:
         address = f"http://{HOST}:{listener.getsockname()[1]}/"
         server = server_for(site, listener)
         with suppress(KeyboardInterrupt):
@@ -143,7 +145,12 @@ async def _form(request: Request) -> dict[str, str]:
 
 def _answer(visit: Visit, view: View) -> Response:
     with closing(visit):
-        return view(visit)
+        try:
+            return view(visit)
+        except FoundryError as error:
+            if "runs" in vars(visit):
+                drop_remote_flags(visit.runs.repo, error)
+            raise
 
 
 def _error_page(visit: Visit, raised: Exception) -> Response:

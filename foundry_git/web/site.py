@@ -82,6 +82,7 @@ class Site:
     ) -> None:
         repo = runs.repo
         self.mine = mine  # the front page starts with only this user's runs
+        self.local = local  # shared runs can only be read
         self.keys = Keys()
         self._caches = {kind: (threading.Lock(), dict[Hashable, Any]()) for kind in _MOST_CACHED}
         self._folder = repo.checkout or repo.git_dir

@@ -74,7 +74,6 @@ def test_the_version_is_the_package_s(project):
         ("resume --all --takeover", "name the run: git foundry resume RUN --takeover"),
         ("resume --all --wait 1s", "name the run: git foundry resume RUN --wait DURATION"),
         ("resume --all --out-of-order", "name the run: git foundry resume RUN --out-of-order"),
-        ("resume --all --local", "name the run: git foundry resume RUN --local"),
     ],
 )
 def test_a_near_miss_gets_a_suggestion(typed, hint):

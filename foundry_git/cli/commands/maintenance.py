@@ -148,7 +148,7 @@ def prune_command(
     "Every run that ended this long ago, unless it failed.",
     metavar="AGE",
 )
-@options.remote("Take this remote's runs too, fetched or not.")
+@options.remote("Take this remote's runs too, fetched or not.", "Leave shared runs alone.")
 @click.option("--bundle", metavar="FILE", help="First save the whole runs in this Git bundle.")
 @click.option("--dry-run", is_flag=True, help="Say what would be archived, and change nothing.")
 def archive_command(
@@ -185,7 +185,7 @@ def _archived_lines(done: Archival) -> list[str]:
 
 @command("forget", example="git foundry forget fix-overflow --yes")
 @click.argument("run")
-@options.remote("Take it from this remote too.")
+@options.changing("Take it from this remote too.")
 @click.option("--yes", is_flag=True, help="Do not ask.")
 def forget_command(call: Invocation, run: str, remote: str | None, yes: bool) -> None:
     """Take a finished run out for good, evidence and all.

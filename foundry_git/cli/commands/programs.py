@@ -19,14 +19,16 @@ from foundry_git.review.status import summarise
 from foundry_git.sharing.open_run import with_token
 from foundry_git.steering.sealing import StartRequest
 
-_EXAMPLE = "git foundry once migrate-0042 --remote origin --wait 10m -- ./migrate.sh 0042"
+_EXAMPLE = "git foundry once migrate-0042 --wait 10m -- ./migrate.sh 0042"
 
 
 @command("once", example=_EXAMPLE)
 @click.argument("key")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1)
-@options.remote("Keep the key on this Git remote: once across all clones.")
-@click.option("--local", is_flag=True, help="Keep the key here: once in this clone.")
+@options.remote(
+    "Keep the key on this Git remote (default: the team's): once across all clones.",
+    "Keep the key here: once in this clone.",
+)
 @click.option("--probe", metavar="CMD", help="Exits 0 if it is done, and 10 if not.")
 @click.option("--idempotent", is_flag=True, help="Running it again after a failure is harmless.")
 @options.wait("Wait this long for a caller who is running it.")
@@ -59,8 +61,9 @@ def once_command(
 @click.argument("story")
 @options.run_id
 @click.option("--plan", "plan_file", metavar="F.json", help="Your own plan, as JSON.")
-@options.share_through
-@options.local
+@options.remote(
+    "Share the run through this Git remote.", "Start its effects whatever a remote has."
+)
 def create_command(call: Invocation, plan_file: str | None, **given: Any) -> None:
     """Create a run that your own program drives."""
     plan = None
@@ -79,7 +82,7 @@ lease_command = command_group(
 @options.ttl("How long it lasts unrenewed.")
 @click.option("--takeover", is_flag=True, help="Take it even if another controller has it.")
 @options.wait("Wait this long for another holder.")
-@options.remote()
+@options.changing()
 def _acquire(call: Invocation, run: str, **given: Any) -> None:
     """Take the lease, and print its token. It lasts 60s, or 10m on a shared run."""
     lease = plumbing.acquire_lease(call.runs, run, reporter=call.reporter, **given)

@@ -6,7 +6,7 @@ import re
 import sys
 from itertools import groupby
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import click
 import msgspec
@@ -18,11 +18,11 @@ from foundry_git.base.limits import size_text
 from foundry_git.base.text import count, one_line
 from foundry_git.cli import display, options
 from foundry_git.cli.display import run_text, table
-from foundry_git.cli.invocation import Invocation, command, say, warn, write
+from foundry_git.cli.invocation import Invocation, command, say, write
 from foundry_git.cli.progress import log_text
 from foundry_git.plan.params import assignments
 from foundry_git.plan.step import Step
-from foundry_git.review.attestation import statement
+from foundry_git.review.attestation import attest
 from foundry_git.review.history import (
     controller_output,
     event_json,
@@ -43,7 +43,7 @@ from foundry_git.store.events import CUSTOM_PREFIX
 @command("review", example="git foundry review fix-overflow\ngit foundry review")
 @options.optional_run
 @options.remote()
-def review_command(call: Invocation, run: str | None, remote: str | None) -> int:
+def review_command(call: Invocation, run: str | None, **where: Any) -> int:
     """Show a run's change, its tests, and what follows approval.
 
     With no RUN, on a terminal, it takes each waiting request in turn, and asks. Otherwise RUN
@@ -51,9 +51,9 @@ def review_command(call: Invocation, run: str | None, remote: str | None) -> int
     """
     from foundry_git.cli.approval_prompt import ask_in_turn, page_review
 
-    if run is None and call.can_ask and (waiting := to_review(call.runs, remote, call.reporter)):
+    if run is None and call.can_ask and (waiting := to_review(call.runs, call.reporter, **where)):
         return ask_in_turn(call, waiting)
-    review = review_run(call.runs, run, remote)
+    review = review_run(call.runs, run, **where)
     if call.json:
         fields = msgspec.to_builtins(review.summary())
         call.result(fields.pop("run") | fields, "")
@@ -81,7 +81,7 @@ def report_command(
     run: str | None,
     form: Literal["html", "markdown"] | None,
     output: str | None,
-    remote: str | None,
+    **where: Any,
 ) -> None:
     """Write up a run as one HTML page, or as Markdown."""
     from foundry_git.review.report import render_report  # only a report needs Jinja
@@ -89,7 +89,7 @@ def report_command(
     path = None if output in (None, "-") else Path(str(output))
     is_markdown = path is not None and path.suffix.lower() in (".md", ".markdown")
     form = form or ("markdown" if is_markdown else "html")
-    review = review_run(call.runs, run, remote)
+    review = review_run(call.runs, run, **where)
     content = render_report(review, form)
     if output is None and form == "html" and sys.stdout.isatty() and not call.json:
         path = report_file(call.repo, review.head.id)  # a page is of no use on a terminal
@@ -113,22 +113,17 @@ def report_command(
 @options.run
 @click.option("--step", metavar="S", help="Only those of this step.")
 @click.option(
-    "-o",
-    "--output",
-    "folder",
-    type=options.PATH,
-    metavar="DIR",
-    help="Copy them to DIR/STEP/FILE.",
+    "-o", "--output", "folder", type=options.PATH, metavar="DIR", help="Copy them to DIR/STEP/FILE."
 )
 @options.remote()
 def outputs_command(
-    call: Invocation, run: str, step: str | None, folder: Path | None, remote: str | None
+    call: Invocation, run: str, step: str | None, folder: Path | None, **where: Any
 ) -> None:
     """List or copy the files that a run's steps have built.
 
     Each is shown with its SHA-256 digest and its size.
     """
-    state = read_run(call.runs, run, remote)
+    state = read_run(call.runs, run, **where)
     found, summary = list_outputs(call.repo, state, step), summarise(call.runs, state)
     rows = [(one.sha256, size_text(one.size_bytes), inline(one.name)) for one in found]
     lines = [table(rows) or (f"{run}: no outputs of {step}" if step else f"{run}: no outputs")]
@@ -144,9 +139,9 @@ def outputs_command(
 @command("attest", example="git foundry attest fix-overflow > provenance.json")
 @options.run
 @options.remote("Fetch the runs and history that it needs from this remote.")
-def attest_command(call: Invocation, run: str, remote: str | None) -> None:
+def attest_command(call: Invocation, run: str, **where: Any) -> None:
     """Print SLSA provenance for a run's commit and artifacts."""
-    made = statement(call.runs, run, remote, warn)
+    made = attest(call.runs, run, **where)
     call.result(made, json.dumps(made, indent=2))
 
 
@@ -159,10 +154,10 @@ _ONLY_IN_JSON = {"files", "format", "log", "nonce", "outputs", "plan", "signatur
 @click.option("--follow", "-f", is_flag=True, help="Keep printing while the run is running.")
 @options.remote()
 def logs_command(
-    call: Invocation, run: str | None, step: str | None, follow: bool, remote: str | None
+    call: Invocation, run: str | None, step: str | None, follow: bool, **where: Any
 ) -> None:
     """Print the output of a run's commands. In a pipe, stdout has the exact bytes."""
-    state = read_run(call.runs, run, remote)
+    state = read_run(call.runs, run, **where)
     chunks = read_logs(call.runs, state, step, follow=follow)
     opening, unfinished, is_empty = b"[", "", True
     for (name, attempt), parts in groupby(chunks, key=lambda chunk: chunk[:2]):
@@ -196,9 +191,9 @@ def logs_command(
 @command("events", example="git foundry events fix-overflow --json")
 @options.optional_run
 @options.remote()
-def events_command(call: Invocation, run: str | None, remote: str | None) -> None:
+def events_command(call: Invocation, run: str | None, **where: Any) -> None:
     """Print a run's events, checking their chain. With --json, one on each line."""
-    for event in read_events(call.runs, read_run(call.runs, run, remote, archived_too=True)):
+    for event in read_events(call.runs, read_run(call.runs, run, archived_too=True, **where)):
         if call.json:
             write(event_json(event) + b"\n")
             continue
@@ -224,9 +219,9 @@ def _brief(value: object) -> str:
 @command("plan", example="git foundry plan fix-overflow")
 @options.optional_run
 @options.remote()
-def plan_command(call: Invocation, run: str | None, remote: str | None) -> None:
+def plan_command(call: Invocation, run: str | None, **where: Any) -> None:
     """Show a run's story, and every command that it may run."""
-    state = read_run(call.runs, run, remote, archived_too=True)
+    state = read_run(call.runs, run, archived_too=True, **where)
     plan, shown = state.plan, plan_json(call.runs, state)
     facts = {
         "plan": state.head.plan_digest,

@@ -3,7 +3,7 @@
 import shlex
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import click
 import msgspec
@@ -16,12 +16,38 @@ from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, command_group
 from foundry_git.programs import plumbing
 from foundry_git.steering import artifacts
-from foundry_git.steering.artifacts import save_overlay, set_generation
+from foundry_git.steering.artifacts import revision_log, save_overlay, set_generation
+from foundry_git.store.events import RevisionKind
 
 artifact_command = command_group(
     "artifact",
     "Publish and read revisions of a named file.",
     example="git foundry artifact history wheel",
+)
+overlay_command = command_group(
+    "overlay", "Save, read, pin and upgrade overlays.", example="git foundry overlay show codex"
+)
+
+_file = click.argument("file", type=options.PATH)
+_of_a_name = options.together(
+    click.argument("name"),
+    options.remote(
+        "Use the revisions on this Git remote (default: the team's).", "Use those of this clone."
+    ),
+)
+_reading = options.together(
+    _of_a_name, click.option("--revision", metavar="DIGEST", help="This revision, not the latest.")
+)
+_writing = options.together(
+    _of_a_name,
+    _file,
+    click.option(
+        "--expect",
+        required=True,
+        metavar="DIGEST|none",
+        callback=options.or_none,
+        help="The revision that must be the latest.",
+    ),
 )
 
 
@@ -30,57 +56,50 @@ artifact_command = command_group(
     group=artifact_command,
     example="git foundry artifact publish report report.csv --expect none",
 )
-@options.name
-@options.file
-@options.expected_revision
+@_writing
 @click.option("--run", metavar="RUN", help="Publish as this run, which you control.")
 @click.option("--token", type=int, metavar="N", help="With --run: its lease's token.")
-@options.revisions_remote
 def _publish(
-    call: Invocation,
-    name: str,
-    file: Path,
-    expect: str | None,
-    run: str | None,
-    token: int | None,
-    remote: str | None,
+    call: Invocation, name: str, file: Path, expect: str | None, run: str | None, **given: Any
 ) -> None:
     """Publish a file as the next revision."""
-    if run is not None and token is not None:
-        made = plumbing.publish_with_token(call.runs, run, token, name, file, expect, remote)
-    elif run is None and token is None:
-        revisions = artifacts.revision_log(call.repo, "artifact", name, remote)
+    if ((token := given.pop("token")) is None) != (run is None):
+        raise Usage("--run and --token go together", Hint(command="git foundry lease acquire RUN"))
+    if run is None:
+        revisions = revision_log(call.repo, "artifact", name, **given)
         made = artifacts.publish(revisions, file, expect, call.reporter)
     else:
-        raise Usage("--run and --token go together", Hint(command="git foundry lease acquire RUN"))
+        remote = call.changing(run, **given)
+        made = plumbing.publish_with_token(call.runs, run, token, name, file, expect, remote)
     call.result(made, f"{name}: revision {made.digest}")
 
 
-@command("history", group=artifact_command, example="git foundry artifact history report")
-@options.name
-@options.revisions_remote
-def _artifact_history(call: Invocation, name: str, remote: str | None) -> None:
-    """List the revisions, newest first."""
-    found = artifacts.history(artifacts.revision_log(call.repo, "artifact", name, remote))
-    call.result(found, display.history_text(found))
+def _add_history(group: click.Group, kind: RevisionKind, example: str) -> None:
+    @command("history", group=group, example=f"git foundry {kind} history {example}")
+    @_of_a_name
+    def _(call: Invocation, name: str, **where: Any) -> None:
+        """List the revisions, newest first."""
+        found = artifacts.history(revision_log(call.repo, kind, name, to_read=True, **where))
+        rows = [
+            (r.digest, limits.size_text(r.size_bytes), r.run or "-", r.file_name) for r in found
+        ]
+        call.result(found, display.table(rows))
+
+
+_add_history(artifact_command, "artifact", "report")
+_add_history(overlay_command, "overlay", "codex")
 
 
 @command("get", group=artifact_command, example="git foundry artifact get report -o report.csv")
-@options.name
-@options.revision
+@_reading
 @click.option(
-    "-o",
-    "--output",
-    type=options.PATH,
-    metavar="F",
-    help="Write it here, not to stdout.",
+    "-o", "--output", type=options.PATH, metavar="F", help="Write it here, not to stdout."
 )
-@options.revisions_remote
 def _get(
-    call: Invocation, name: str, revision: str | None, output: Path | None, remote: str | None
+    call: Invocation, name: str, revision: str | None, output: Path | None, **where: Any
 ) -> None:
     """Write out a revision's content, checked against its digest."""
-    revisions = artifacts.revision_log(call.repo, "artifact", name, remote)
+    revisions = revision_log(call.repo, "artifact", name, to_read=True, **where)
     if output:
         found = artifacts.save(revisions, revision, output, call.reporter)
         call.result(found, f"{output}: revision {short(found.digest)} of {name}")
@@ -90,39 +109,29 @@ def _get(
         call.result(found, "")
     elif sys.stdout.isatty():
         words = ["git", "foundry", "artifact", "get", name, "--revision", short(found.digest)]
-        words += ["--remote", remote] if remote else []
+        words += ["--remote", where["remote"]] if where["remote"] else []
+        words += ["--local"] if where["local"] else []
         hint = Hint("use a pipe, or save it", f"{shlex.join(words)} -o FILE")
         raise Usage("an artifact is not printed on a terminal", hint)
     else:
         sys.stdout.buffer.writelines(chunks)
 
 
-overlay_command = command_group(
-    "overlay", "Save, read, pin and upgrade overlays.", example="git foundry overlay show codex"
-)
-
-
 @command(
     "save", group=overlay_command, example="git foundry overlay save codex codex.toml --expect none"
 )
-@options.name
-@options.file
-@options.expected_revision
-@options.revisions_remote
-def _save(call: Invocation, name: str, file: Path, expect: str | None, remote: str | None) -> None:
+@_writing
+def _save(call: Invocation, name: str, file: Path, expect: str | None, **where: Any) -> None:
     """Save an overlay file as the next revision."""
-    revisions = artifacts.revision_log(call.repo, "overlay", name, remote)
-    made = save_overlay(revisions, file, expect)
+    made = save_overlay(revision_log(call.repo, "overlay", name, **where), file, expect)
     call.result(made, f"{name}: revision {made.digest}")
 
 
 @command("show", group=overlay_command, example="git foundry overlay show codex")
-@options.name
-@options.revision
-@options.revisions_remote
-def _show_overlay(call: Invocation, name: str, revision: str | None, remote: str | None) -> None:
+@_reading
+def _show_overlay(call: Invocation, name: str, revision: str | None, **where: Any) -> None:
     """Print a saved overlay."""
-    revisions = artifacts.revision_log(call.repo, "overlay", name, remote)
+    revisions = revision_log(call.repo, "overlay", name, to_read=True, **where)
     found, chunks = artifacts.content(revisions, revision, call.reporter)
     limits.check_size(name, found.size_bytes, limits.CONFIG_BYTES, "save a smaller overlay")
     data = b"".join(chunks)
@@ -133,24 +142,15 @@ def _show_overlay(call: Invocation, name: str, revision: str | None, remote: str
         sys.stdout.buffer.write(data)
 
 
-@command("history", group=overlay_command, example="git foundry overlay history codex")
-@options.name
-@options.revisions_remote
-def _overlay_history(call: Invocation, name: str, remote: str | None) -> None:
-    """List the revisions, newest first."""
-    found = artifacts.history(artifacts.revision_log(call.repo, "overlay", name, remote))
-    call.result(found, display.history_text(found))
-
-
 @command("pin", group=overlay_command, example="git foundry overlay pin codex.toml")
-@options.file
+@_file
 def _pin(call: Invocation, file: Path) -> None:
     """Rewrite an overlay as generation 1, pinned to the profiles at HEAD."""
     _rewrite(call, file, 1)
 
 
 @command("upgrade", group=overlay_command, example="git foundry overlay upgrade codex.toml")
-@options.file
+@_file
 def _upgrade(call: Invocation, file: Path) -> None:
     """Rewrite an overlay as generation 2, which follows the committed profiles."""
     _rewrite(call, file, 2)

@@ -8,14 +8,14 @@ import click
 import msgspec
 
 from foundry_git.base import limits
-from foundry_git.base.errors import Hint, Usage
+from foundry_git.base.errors import FoundryError, Hint, Usage
 from foundry_git.base.files import read_input
 from foundry_git.base.ids import short
 from foundry_git.base.text import count, decode, one_line, some_of
 from foundry_git.cli import options
 from foundry_git.cli.display import run_text, table
 from foundry_git.cli.driving import WAITING, drive, show_detached
-from foundry_git.cli.invocation import Invocation, command, error_fields, error_text
+from foundry_git.cli.invocation import Invocation, command, error_text
 from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.schedule import next_action
 from foundry_git.plan.state import State
@@ -25,7 +25,7 @@ from foundry_git.scheduler.detach import land_detached, resume_all_detached
 from foundry_git.scheduler.land import land, still_queued
 from foundry_git.scheduler.land_preview import preview
 from foundry_git.scheduler.resume import Drive, resume_all
-from foundry_git.sharing.open_run import keep_local
+from foundry_git.sharing.team import team_remote
 from foundry_git.steering.fork import fork
 from foundry_git.steering.sealing import StartRequest
 from foundry_git.steering.start import seal
@@ -49,7 +49,7 @@ def run_command(call: Invocation, waiting_ok: bool, **given: Any) -> int:
         return drive(call, head.id, how, waiting_ok=waiting_ok, is_start=True)
 
 
-@command("seal", example='git foundry seal "Release 2.1" --profile release --remote origin')
+@command("seal", example='git foundry seal "Release 2.1" --profile release')
 @options.sealing
 @options.params
 def seal_command(call: Invocation, **given: Any) -> None:
@@ -70,8 +70,7 @@ def seal_command(call: Invocation, **given: Any) -> None:
 @options.params
 @click.option("--replace", is_flag=True, help="Cancel RUN.")
 @click.option("--repeat-effects", is_flag=True, help="Go ahead even if an effect could repeat.")
-@options.remote()
-@options.local
+@options.starting
 @options.driving
 def fork_command(call: Invocation, run: str, waiting_ok: bool, **given: Any) -> int:
     """Carry a run's work into a new run, under today's profile.
@@ -104,16 +103,15 @@ def _seal(call: Invocation, story: str | None, story_file: str | None, **given: 
     return seal(call.runs, StartRequest(story=story, **given), call.reporter)
 
 
-@command(
-    "resume",
-    example="git foundry resume fix-overflow\ngit foundry resume --all --remote origin --runner ci",
-)
+@command("resume", example="git foundry resume fix-overflow\ngit foundry resume --all --runner ci")
 @options.optional_run
 @click.option(
     "--all", "every", is_flag=True, help="Resume every run that is idle and needs no person."
 )
-@options.remote("The Git remote that the run is shared on.")
-@options.local
+@options.remote(
+    "The Git remote that the run is shared on.",
+    "Take no shared run, and start effects whatever a remote has.",
+)
 @click.option("--takeover", is_flag=True, help="Take the lease even if another controller has it.")
 @options.wait("Wait this long for another controller's lease to end.")
 @click.option(
@@ -127,27 +125,24 @@ def _seal(call: Invocation, story: str | None, story_file: str | None, **given: 
 )
 @options.driving
 def resume_command(
-    call: Invocation, run: str | None, every: bool, local: bool, waiting_ok: bool, **given: Any
+    call: Invocation, run: str | None, every: bool, waiting_ok: bool, **given: Any
 ) -> int:
     """Carry a run on from where it stopped. This never approves anything."""
     if (run is not None) == every:
         raise Usage("name one run, or pass --all", Hint("to see the runs", "git foundry inbox"))
     how = Drive(**given)
     if run is None:
-        _check_goes_with_all(how, local=local)
+        _check_goes_with_all(how)
         return _drive_all(call, how, waiting_ok=waiting_ok)
-    if local:
-        keep_local(call.runs, run, how.remote)
     return drive(call, run, how, waiting_ok=waiting_ok)
 
 
-def _check_goes_with_all(how: Drive, *, local: bool) -> None:
+def _check_goes_with_all(how: Drive) -> None:
     if how.takeover or how.wait_s:
         flag = "--takeover" if how.takeover else "--wait DURATION"
         message = "--all skips held runs, so it takes no --takeover or --wait"
-    elif how.out_of_order or local:
-        flag = "--out-of-order" if how.out_of_order else "--local"
-        message = f"{flag} does not go with --all"
+    elif how.out_of_order:
+        flag, message = "--out-of-order", "--out-of-order does not go with --all"
     else:
         return
     raise Usage(message, Hint("name the run", f"git foundry resume RUN {flag}"))
@@ -159,8 +154,7 @@ def _drive_all(call: Invocation, how: Drive, *, waiting_ok: bool) -> int:
         return show_detached(call, job, "resuming", "no run is ready", waiting_ok=waiting_ok)
     items, lines, failed, waiting = [], [], 0, False
     for run_id, error in resume_all(call.runs, how, call.reporter):
-        fields = {"id": run_id} | call.run_fields(run_id)
-        items.append(fields | (error_fields(error) if error else {}))
+        items.append(fields := _outcome_fields(call, run_id, error))
         lines.append(f"{run_id}: {fields.get('status', 'not read')}")
         if error:
             call.reporter.note(f"{run_id}: {error_text(error).splitlines()[0]}")
@@ -173,12 +167,12 @@ def _drive_all(call: Invocation, how: Drive, *, waiting_ok: bool) -> int:
     return failed or (WAITING if waiting and not waiting_ok else 0)
 
 
-@command("land", example="git foundry land --jobs 4\ngit foundry land --remote origin --runner ci")
+@command("land", example="git foundry land --jobs 4\ngit foundry land --runner ci")
 @click.argument("run_ids", metavar="[RUN]...", nargs=-1)
 @click.option(
     "--jobs", type=int, metavar="N", help="Runs to test at once (default: one for each core)."
 )
-@options.remote("Land the runs that are shared on this Git remote.")
+@options.remote("Land the runs that are shared on this Git remote.", "Take no shared run.")
 @options.runners
 @click.option("--dry-run", is_flag=True, help="Show the order, and which runs could not land.")
 @options.trust
@@ -215,9 +209,7 @@ def land_command(
     landings = land(call.runs, run_ids, how, call.reporter, jobs=jobs)
     items, landed, others = [], [], []
     for run_id, error in landings.items():
-        items.append(
-            {"id": run_id} | call.run_fields(run_id) | (error_fields(error) if error else {})
-        )
+        items.append(_outcome_fields(call, run_id, error))
         state = call.runs.find(run_id)
         if state and state.head.landed:
             landed.append((run_id, short(state.head.candidate), one_line(state.head.title)))
@@ -235,6 +227,10 @@ def land_command(
     return 0 if waiting_ok or len(landed) == len(landings) else WAITING
 
 
+def _outcome_fields(call: Invocation, run_id: str, error: FoundryError | None) -> dict[str, Any]:
+    return {"id": run_id} | call.run_fields(run_id) | (call.error_fields(error) if error else {})
+
+
 def _nothing(call: Invocation, how: Drive) -> str:
     queued = still_queued(call.runs, how)
     if held := [state.head.id for state in queued if state.head.lease]:
@@ -246,7 +242,7 @@ def _nothing(call: Invocation, how: Drive) -> str:
     if not awaited:
         return "no approved run is waiting to land"
     words = [word for runner in sorted({*how.runners, *awaited}) for word in ("--runner", runner)]
-    words += ["--remote", how.remote] if how.remote else []
+    words += ["--remote", how.remote] if how.remote and how.remote != team_remote(call.repo) else []
     return (
         "no approved run is waiting to land, for these runners\n"
         f"next: git foundry land {shlex.join(words)}"

@@ -13,11 +13,10 @@ from foundry_git.sharing.share import share
 
 @command(
     "share",
-    example="git foundry share fix-overflow --remote origin\n"
-    "git foundry share --moved-from old --remote origin",
+    example="git foundry share fix-overflow\ngit foundry share --moved-from old --remote origin",
 )
 @options.optional_run
-@options.remote("The Git remote (default: the one that git push uses).")
+@options.remote_only("The Git remote (default: the team's, or that of git push).")
 @click.option("--restore", is_flag=True, help="Put the run back on a remote that has lost it.")
 @click.option("--with-unpushed", is_flag=True, help="Upload bases that the remote lacks, too.")
 @click.option("--moved-from", metavar="OLD", help="Move every run from this remote or address.")
@@ -62,7 +61,7 @@ def _move(call: Invocation, moved_from: str, remote: str | None, *, gone: bool) 
 
 @command("fetch", example="git foundry fetch fix-overflow")
 @options.optional_run
-@options.remote("The Git remote (default: origin).")
+@options.remote_only("The Git remote (default: the team's, or that of git fetch).")
 def fetch_command(call: Invocation, run: str | None, remote: str | None) -> None:
     """Bring one shared run, or all of them, into this clone. This runs nothing."""
     states = fetch(call.runs, run, remote, call.reporter)

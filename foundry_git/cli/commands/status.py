@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import islice
-from typing import get_args
+from typing import Any, get_args
 
 import click
 import msgspec
@@ -30,24 +30,21 @@ from foundry_git.review.values import Run, Status
 @command("status", example="git foundry status fix-overflow")
 @options.optional_run
 @options.remote()
-def status_command(call: Invocation, run: str | None, remote: str | None) -> None:
+def status_command(call: Invocation, run: str | None, remote: str | None, local: bool) -> None:
     """Show where a run stands, and what to do next. RUN defaults to the latest."""
-    state = read_run(call.runs, run, remote, archived_too=True)
+    state = read_run(call.runs, run, remote=remote, local=local, archived_too=True)
     now = situation(call.runs, state)
     summary = summary_of(now)
     more = details(call.runs, state)
     text = display.status_text(summary, now, len(more["effects"]), more["orphans"])
     if summary.status == "interrupted" and controller_output(call.repo.home, summary.id):
         text += f"\nwhy it stopped: git foundry logs {summary.id}"
-    if remote is None and summary.shared_through and state.head.can_go_on and not summary.archived:
-        text += "\nthis is what this clone last saw; for the latest, add --remote NAME"
+    if local and summary.shared_through and state.head.can_go_on and not summary.archived:
+        text += "\nthis is what this clone last saw"
     call.result(msgspec.to_builtins(summary) | more, text)
 
 
-@command(
-    "list",
-    example="git foundry list\ngit foundry list --remote origin --runner ci --json",
-)
+@command("list", example="git foundry list\ngit foundry list --runner ci --json")
 @click.option(
     "--status",
     "statuses",
@@ -56,7 +53,7 @@ def status_command(call: Invocation, run: str | None, remote: str | None) -> Non
     multiple=True,
     help="Only runs with this status, such as waiting or failed.",
 )
-@options.remote("List the runs on this Git remote.")
+@options.remote("List only the runs on this Git remote.")
 @click.option(
     "--runner",
     "runners",
@@ -64,11 +61,7 @@ def status_command(call: Invocation, run: str | None, remote: str | None) -> Non
     multiple=True,
     help="Only runs that are ready, or stuck, for this runner.",
 )
-@click.option(
-    "--stuck",
-    is_flag=True,
-    help="Only runs failed, blocked or in doubt; exit 1 if any.",
-)
+@click.option("--stuck", is_flag=True, help="Only runs failed, blocked or in doubt; exit 1 if any.")
 @options.wait("First wait to see whether each running run's controller is alive.")
 @click.option(
     "--limit",
@@ -81,19 +74,24 @@ def list_command(
     call: Invocation,
     statuses: tuple[str, ...],
     remote: str | None,
+    local: bool,
     runners: tuple[str, ...],
     stuck: bool,
     wait_s: float,
     limit: int,
 ) -> int:
     """List runs, the latest first."""
+    if wait_s and local:
+        raise Usage("--wait asks the remote of each shared run", "leave out --local or --wait")
     if wait_s:
         wait_out_leases(call.runs, remote, call.reporter, runners=runners, wait_s=wait_s)
     if stuck:
-        every = stuck_runs(call.runs, remote, call.reporter, runners=runners)
+        every = stuck_runs(call.runs, remote, call.reporter, runners=runners, local=local)
         found: Iterator[Run] = (run for run in every if not statuses or run.status in statuses)
     else:
-        found = list_runs(call.runs, remote, call.reporter, statuses=statuses, runners=runners)
+        found = list_runs(
+            call.runs, remote, call.reporter, statuses=statuses, runners=runners, local=local
+        )
     page = list(islice(found, min(limit, sys.maxsize) or None))
     ways_on = [f"next: {run.next}" for run in page if stuck and run.next]
     call.result(page, "\n".join([display.list_text(page), *ways_on]))
@@ -105,7 +103,7 @@ def list_command(
     return 1 if stuck and page else 0
 
 
-@command("inbox", example="git foundry inbox\ngit foundry inbox --remote origin --web")
+@command("inbox", example="git foundry inbox\ngit foundry inbox --web")
 @options.remote("Include the runs that are shared on this Git remote.")
 @click.option("--mine", is_flag=True, help="Only the runs that you started.")
 @click.option("--web", is_flag=True, help="Serve it as a page, for you alone, until stopped.")
@@ -117,19 +115,25 @@ def list_command(
 )
 @click.option("--no-open", is_flag=True, help="With --web: print the address, and open nothing.")
 def inbox_command(
-    call: Invocation, remote: str | None, mine: bool, web: bool, port: int | None, no_open: bool
+    call: Invocation, web: bool, port: int | None, no_open: bool, **which: Any
 ) -> None:
     """List the runs that need a person, the longest wait first."""
     if web:
-        _serve_inbox(call, remote, port, mine=mine, open_browser=not no_open)
+        from foundry_git.web.server import serve
+
+        def announce(url: str) -> None:
+            call.result({"url": url}, f"the inbox is at {url}\nCtrl-C stops the page, and no run")
+            sys.stdout.flush()
+
+        serve(call.runs, port=port, open_browser=not no_open, announce=announce, **which)
         return
     if port is not None or no_open:
         raise Usage("--port and --no-open go with --web", Hint(command="git foundry inbox --web"))
-    entries = inbox(call.runs, remote, call.reporter, mine=mine)
+    entries = inbox(call.runs, reporter=call.reporter, **which)
     call.result([entry.run for entry in entries], "\n\n".join(map(_entry_text, entries)))
     if not entries and not call.json:
-        which = "no run of yours" if mine else "no run"
-        say(f"{which} needs a person; to see them all: git foundry list", to=sys.stderr)
+        none = "no run of yours" if which["mine"] else "no run"
+        say(f"{none} needs a person; to see them all: git foundry list", to=sys.stderr)
 
 
 def _entry_text(entry: InboxEntry) -> str:
@@ -150,17 +154,3 @@ def _command_to_look(run: Run) -> str | None:
     if run.needs == "decision":
         return "logs" if run.steps else None
     return "status" if run.problem or run.question or run.rejection else None
-
-
-def _serve_inbox(
-    call: Invocation, remote: str | None, port: int | None, *, mine: bool, open_browser: bool
-) -> None:
-    from foundry_git.web.server import serve
-
-    def announce(url: str) -> None:
-        call.result({"url": url}, f"the inbox is at {url}\nCtrl-C stops the page, and no run")
-        sys.stdout.flush()
-
-    serve(
-        call.runs, remote=remote, port=port, mine=mine, open_browser=open_browser, announce=announce
-    )

@@ -24,7 +24,7 @@ from foundry_git.steering.intervene import cancel, rebase, reply, resolve_effect
 @click.option("--sign", is_flag=True, help="Sign with the SSH key in foundry.signingKey.")
 @options.resume
 @click.option("--rebase", is_flag=True, help="As --resume, and rebase whenever that is needed.")
-@options.remote()
+@options.changing()
 def approve_command(
     call: Invocation,
     run: str,
@@ -41,8 +41,7 @@ def approve_command(
     state = approve(call.runs, run, request, sign=sign, remote=remote, rebase=rebase)
     warn_of_hand_edits(call.runs, state.head.id, call.reporter)
     if state.head.request and abbreviates(request, state.head.request.digest):  # others must sign
-        fetch = f", after git foundry fetch {state.head.id}" if state.head.remote else ""
-        call.show_run(state, f"signed {short(request)}; the next signer does what follows{fetch}")
+        call.show_run(state, f"signed {short(request)}; the next signer does what follows")
         return WAITING if resume or rebase else 0
     return after_decision(
         call, state, f"approved {short(request)}", remote, then_resume=resume or rebase
@@ -54,7 +53,7 @@ def approve_command(
 @options.request
 @click.option("-m", "--message", required=True, metavar="TEXT", help="Feedback for the work step.")
 @options.resume
-@options.remote()
+@options.changing()
 def reject_command(
     call: Invocation, run: str, request: str, message: str, resume: bool, remote: str | None
 ) -> int:
@@ -67,7 +66,7 @@ def reject_command(
 @options.run
 @click.option("-m", "--message", required=True, metavar="TEXT", help="Text for the work step.")
 @options.resume
-@options.remote()
+@options.changing()
 def reply_command(
     call: Invocation, run: str, message: str, resume: bool, remote: str | None
 ) -> int:
@@ -83,7 +82,7 @@ def reply_command(
 @click.option("--result-file", metavar="F", help="With --done: the result to record.")
 @click.option("--retry", is_flag=True, help="It did not happen; it may run again.")
 @click.option("--token", type=int, metavar="N", help="Write under this lease, if you hold one.")
-@options.remote()
+@options.changing()
 def resolve_command(
     call: Invocation,
     run: str,
@@ -116,7 +115,7 @@ def resolve_command(
 @command("checkout", example="git foundry checkout fix-overflow ../edit")
 @options.run
 @click.argument("folder", metavar="[DIR]", type=options.PATH, required=False)
-@options.remote()
+@options.changing()
 def checkout_command(call: Invocation, run: str, folder: Path | None, remote: str | None) -> None:
     """Make a worktree of a run's candidate, to edit by hand.
 
@@ -138,7 +137,7 @@ def checkout_command(call: Invocation, run: str, folder: Path | None, remote: st
 )
 @click.option("-m", "--message", metavar="TEXT", help="Replace the commit message.")
 @options.resume
-@options.remote()
+@options.changing()
 def amend_command(call: Invocation, run: str, resume: bool, remote: str | None, **edit: Any) -> int:
     """Take a hand edit, or a new commit message, into a run.
 
@@ -151,7 +150,7 @@ def amend_command(call: Invocation, run: str, resume: bool, remote: str | None, 
 
 @command("rebase", example="git foundry rebase fix-overflow && git foundry resume fix-overflow")
 @options.run
-@options.remote()
+@options.changing()
 def rebase_command(call: Invocation, run: str, remote: str | None) -> None:
     """Move a run onto the tip of the branch that it will land on.
 
@@ -164,7 +163,7 @@ def rebase_command(call: Invocation, run: str, remote: str | None) -> None:
 
 @command("cancel", example="git foundry cancel fix-overflow")
 @options.run
-@options.remote()
+@options.changing()
 def cancel_command(call: Invocation, run: str, remote: str | None) -> None:
     """End a run, and stop its step if one is running."""
     call.show_run(cancel(call.runs, run, remote=remote))

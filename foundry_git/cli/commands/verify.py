@@ -1,6 +1,7 @@
 """`verify` and `gate`: checking the evidence for a commit."""
 
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import click
 
@@ -13,9 +14,10 @@ from foundry_git.lineage.gate import ask_gate, tests_without_a_pass
 from foundry_git.lineage.verify import Finding, verify
 from foundry_git.plan.isolation import isolation_text
 from foundry_git.plan.params import assignments
+from foundry_git.sharing.team import asking_team
 
 
-@command("verify", example="git foundry verify origin/main..HEAD --remote origin")
+@command("verify", example="git foundry verify origin/main..HEAD")
 @click.argument("revisions", metavar="[REV | A..B]", default="HEAD")
 @click.option(
     "--require",
@@ -24,14 +26,14 @@ from foundry_git.plan.params import assignments
 )
 @options.remote("Fetch the runs and history that it needs from this remote.")
 def verify_command(
-    call: Invocation, revisions: str, require: Literal["foundry", "all"] | None, remote: str | None
+    call: Invocation, revisions: str, require: Literal["foundry", "all"] | None, **where: Any
 ) -> None:
     """Trace commits back to their approvals, tests and plans.
 
     A commit that a protected branch has accepted is judged as that branch stood then. In A..B,
     any other is judged by the policy and the signers at A.
     """
-    found = verify(call.repo, revisions, require, remote)
+    found = asking_team(call.repo, partial(verify, call.repo, revisions, require), **where)
     text = "\n".join(map(_finding_text, found.commits)) or f"there are no commits in {revisions}"
     call.fields = {"commits": found.commits}
     if found.problem is None:
@@ -78,7 +80,7 @@ def _finding_text(finding: Finding) -> str:
 @command("gate", example="git foundry gate fix-overflow")
 @options.optional_run
 @click.option("--test-result-digest", metavar="DIGEST", help="Require this stored test result.")
-@options.remote()
+@options.changing()
 def gate_command(
     call: Invocation, run: str | None, test_result_digest: str | None, remote: str | None
 ) -> None:
