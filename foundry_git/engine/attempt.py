@@ -39,7 +39,7 @@ def open_workspace(context: Context, step: CommandStep, name: str) -> Workspace:
         bubblewrap.program()
     kept = None
     if isolation != "none":
-        kept = KeptPaths(session.runs, session.state, step, context.head.candidate)
+        kept = KeptPaths(session.runs, context.state, step, context.head.candidate)
     workspace = context.workspaces.get(name + variant_of(context.plan, step), kept)
     if workspace.teardown_mark.exists():  # a controller was killed before it
         Shell(context, step, context.head.steps[step.name].attempts, workspace).tear_down()
@@ -110,8 +110,7 @@ class Attempt:
             workspace.left_out += workspace.worktree.extras()
 
     def _kept(self) -> KeptPaths:
-        session = self._context.session
-        return KeptPaths(session.runs, session.state, self.step, self._commit)
+        return KeptPaths(self._context.runs, self._context.state, self.step, self._commit)
 
     def _check_out(self, kept: KeptPaths, keep: tuple[str, ...]) -> list[str]:
         """Clean the workspace, and return the kept paths that it had."""
@@ -205,4 +204,4 @@ class Attempt:
         context, name = self._context, feedback.step
         if not (name and context.head.steps[name].test_result):
             return False
-        return (read_test_result(context.repo, context.session.state, name).exit_code or 0) > 0
+        return (read_test_result(context.repo, context.state, name).exit_code or 0) > 0

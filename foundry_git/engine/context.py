@@ -55,11 +55,12 @@ class Context:
 
     @property
     def head(self) -> Head:
-        return self.session.head
+        return self.state.head
 
     @property
     def state(self) -> State:
-        return self.session.state
+        """Return the run as its steps see it. `session.state` never has a predicted base."""
+        return self.session.state.as_predicted()
 
     @property
     def target(self) -> Branch:

@@ -160,7 +160,7 @@ def advance(context: Context, *, rebase: bool, until: Callable[[], bool] = lambd
             continue
         if verb != "run" or steps[0].runner not in runners:
             return RunStopped("waiting")
-        context.trust.check(context.state, steps)
+        context.trust.check(context.session.state, steps)
         try:
             _run(context, steps)
         except land.TargetMoved:
@@ -202,7 +202,10 @@ def _rebased_in_time(context: Context, action: Action) -> bool:
     elif step.carry:
         # An approval that will carry may as well be given now, and an open request stays valid.
         tip = context.target.tip()
-        if tip and not forecast(context.runs, state, tip, before_asking=True).obstacle:
+        if (
+            tip
+            and not forecast(context.runs, context.session.state, tip, before_asking=True).obstacle
+        ):
             return False
     return context.rebase(tip)
 

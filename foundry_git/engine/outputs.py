@@ -30,7 +30,7 @@ def is_reserved(name: str) -> bool:
 
 def store_outputs(session: Session, folder: Path, secrets: Secrets) -> Oid | None:
     """Store the folder as a pinned tree; None if it holds no file."""
-    if not _check(folder, partial(secrets.held_by, base=session.head.base)):
+    if not _check(folder, partial(secrets.held_by, base=session.state.as_predicted().head.base)):
         return None
 
     def write() -> Oid:

@@ -35,7 +35,7 @@ class OwnChange(NamedTuple):
 
 
 def own_change(runs: Runs, state: State) -> OwnChange:
-    """Work out the change from the run's history up to `state`, which has no prediction."""
+    """Work out the change from the run's history up to `state`."""
     repo, now = runs.repo, state.head
     if not now.waits.parent:
         return OwnChange(now.base, now.candidate)
@@ -43,7 +43,7 @@ def own_change(runs: Runs, state: State) -> OwnChange:
     for event, then in FOLD.history(now.id, runs.ledger.lines(now.id)):
         if event.seq > state.head.seq:
             break
-        head = then.without_prediction().head
+        head = then.head
         has_moved = isinstance(event.fact, RunRebased | BaseReplaced)
         if head.work.conflict or (head.tree != tree and not has_moved):
             before = head.candidate if has_moved else candidate
@@ -74,8 +74,7 @@ def forecast(runs: Runs, state: State, base: Oid, *, before_asking: bool = False
 
     `before_asking` supposes that its candidate gets the approvals that it still lacks.
     """
-    # An earlier prediction may have absorbed one of the run's hunks, so start from its own.
-    state = state.without_prediction()
+    assert not state.head.is_predicted  # a prediction may have absorbed one of the run's hunks
     repo, plan, head = runs.repo, state.plan, state.head
     assert head.tree and plan.profile
     if repo.objects.commit(base).tree == repo.objects.commit(head.base).tree:

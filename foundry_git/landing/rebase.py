@@ -56,8 +56,7 @@ def rebase_run(session: Session, trust: Trust, reporter: Reporter, tip: Oid | No
     tip = tip or branch.tip()
     if tip == head.base and not (head.waits.prediction or head.waits.parent):
         return False
-    own = state.without_prediction().head
-    restoring = branch.restoring_hint(state.plan_base if own.waits.parent else own.base)
+    restoring = branch.restoring_hint(state.plan_base if head.waits.parent else head.base)
     if tip is None:
         raise RefConflict(f"{branch} is gone; nothing was rebased", restoring)
     check_not_merged(repo, session.remote, state)
@@ -75,9 +74,11 @@ def rebase_run(session: Session, trust: Trust, reporter: Reporter, tip: Oid | No
 def move_base(session: Session, reporter: Reporter, base: Oid, then: Sequence[Fact]) -> None:
     """Put the run's own change on `base`, and record `then` along with that."""
     repo, tree = session.repo, session.repo.objects.commit(base).tree
-    if session.head.waits.prediction and repo.objects.commit(session.head.base).tree != tree:
+    predicted = session.head.waits.prediction
+    if predicted and repo.objects.commit(predicted.base).tree != tree:
         session.append(PredictionDropped())
-    state, head = session.state, session.head
+    state = session.state.as_predicted()
+    head = state.head
     session.pin(lambda: base)
     assert head.tree is not None
     if repo.objects.commit(head.base).tree == tree:

@@ -46,7 +46,7 @@ def follow_parent(
 
     With `leave_if_gone`, a run whose parent will never land moves to the target without its work.
     """
-    repo, state = session.repo, session.state.without_prediction()
+    repo, state = session.repo, session.state
     head = state.head
     assert head.waits.parent is not None
     parent = find_parent(session.runs, session.remote, head.waits.parent.run)
@@ -56,7 +56,7 @@ def follow_parent(
             return rebase_run(session, trust, reporter, tip)
     elif parent and parent.head.can_go_on:
         stacked = stacked_on(session.runs, trust, session.remote, parent, head.base)
-        if _is_known(stacked, head) and not session.head.waits.prediction:
+        if _is_known(stacked, head) and not head.waits.prediction:
             return False
         if stacked.base == head.base:
             session.append(*reopening(state), stacked)
@@ -138,7 +138,7 @@ def _gone(runs: Runs, state: State, parent: State | None, target: Branch) -> Ref
 
 
 def read_other_run(runs: Runs, remote: Remote | None, run_id: str) -> State | None:
-    """Return another run with its own candidate, fetched first if it may have changed."""
+    """Return another run, fetched first if it may have changed."""
     state = runs.find(run_id)
     if state and state.head.remote:
         remote = deciding_remote(runs.repo, state.head, None)
@@ -149,4 +149,4 @@ def read_other_run(runs: Runs, remote: Remote | None, run_id: str) -> State | No
     if state is None and (found := runs.locate(run_id)).has_left:
         with suppress(RunRemoved):  # forgotten
             state = found.state()
-    return state and state.without_prediction()
+    return state

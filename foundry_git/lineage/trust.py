@@ -44,8 +44,7 @@ class Trust:
             self._ledger.set_flag(head.id, TRUSTED_PLAN, head.plan_digest)
         # A base that is another run's candidate is trusted with that run. The queue and
         # `follow_parent` see to that, and nothing is remembered, since it may never land.
-        own = state.without_prediction().head
-        for base in dict.fromkeys((state.plan_base, *([] if own.waits.parent else [own.base]))):
+        for base in dict.fromkeys((state.plan_base, *([] if head.waits.parent else [head.base]))):
             flag = trusted_base(head.plan_digest, base)
             if not self._ledger.flag(head.id, flag):
                 self._check_base(state, base)

@@ -60,9 +60,9 @@ class BaseReplaced(PlanFact, frozen=True):
         state.require_movable_base()
         was_empty, is_empty = head.candidate == head.base, self.candidate == self.base
         require(was_empty == is_empty, "only work makes a change")
-        if head.waits.prediction:
+        if head.is_predicted:  # the prediction has come true, and is the run's own from here on
             head.forgive_failures()
-        head.base, head.candidate = self.base, self.candidate
+        head.base, head.candidate, head.is_predicted = self.base, self.candidate, False
         head.waits = replace(head.waits, parent=None, prediction=None)
 
 
@@ -192,14 +192,21 @@ def check_profile_changes(plan: Plan, place: Place) -> None:
         )
 
 
+def program_refusal(state: State) -> Usage | None:
+    """Return the error for driving, changing or forking a run that has no steps, if it has none."""
+    if state.plan.steps:
+        return None
+    return Usage(
+        f"run {state.head.id} is driven by its own program, and has no steps or candidate",
+        "run that program again",
+    )
+
+
 def edit_refusal(state: State) -> FoundryError | None:
     """Return the reason why the run's candidate cannot be changed now, if there is one."""
     head = state.head
-    if state.plan.is_external:
-        return Usage(
-            f"run {head.id} is driven by its own program, and has no candidate",
-            "run that program again",
-        )
+    if refusal := program_refusal(state):
+        return refusal
     if head.reserved and head.can_go_on:
         return in_doubt(state.head, next(iter(head.reserved)))
     if (head.landed and not has_open_pull_request(state)) or not head.can_go_on:

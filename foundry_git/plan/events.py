@@ -37,9 +37,7 @@ class StepStarted(PlanFact, frozen=True):
     def apply(self, state: State, event: Event) -> None:
         step, done = state.step(self.step, Step)
         require(not step.is_gated, "that step is reserved or requested, not started")
-        require(
-            not (state.head.waits.prediction and step.changes_candidate), "its base is predicted"
-        )
+        require(not (state.head.is_predicted and step.changes_candidate), "its base is predicted")
         require(self.attempt == done.attempts + 1, "attempts rise by one")
         require(done.status != "succeeded", "a step that has succeeded does not start again")
         require(
@@ -73,7 +71,7 @@ class StepFailure(PlanFact, frozen=True):
         done.status = "failed"
         if step.acts_outside:
             done.retries = 0
-        if not state.head.waits.prediction:  # there it is not yet the run's fault
+        if not state.head.is_predicted:  # there it is not yet the run's fault
             state.head.problem = state.head.problem or self.problem
 
 
@@ -83,7 +81,7 @@ class RunReopened(PlanFact, frozen=True):
 
     def apply(self, state: State, event: Event) -> None:
         head = state.head
-        require(not state.plan.is_external, "a run without a profile ends for good")
+        require(head.is_resumable, "a run without a profile ends for good")
         require(head.outcome == "failed", "only a failed run reopens")
         head.outcome = head.problem = None
         head.forgive_failures()

@@ -83,7 +83,7 @@ def check_plan(plan: Plan) -> None:
 
 
 class PlanFold(Fold[Head, State]):
-    layout = 12
+    layout = 13
     head_type = Head
 
     def first_state(self, sealed: RunSealed, fields: dict[str, Any]) -> State:
@@ -100,14 +100,18 @@ class PlanFold(Fold[Head, State]):
     def before_progress(self, state: State, fact: Fact) -> None:
         head = state.head
         require(not head.is_closed, "the run has moved to another host")
-        if head.waits.prediction and not (isinstance(fact, PlanFact) and fact.keeps_prediction):
-            head.drop_prediction()
+        if head.waits.prediction and isinstance(fact, PlanFact) and fact.keeps_prediction:
+            head.swap_prediction()
+        elif head.waits.prediction:
+            head.waits = replace(head.waits, prediction=None)
 
     def after(self, state: State, fact: Fact) -> None:
+        if state.head.is_predicted:
+            state.head.swap_prediction()
         if state.head.format < 3:
             _read_older_format(state, fact)
             _find_author(state.head, fact)
-        if not state.plan.is_external:
+        if state.plan.steps:
             _move_steps(state, fact)
             _follow_rejection(state.head, fact)
 
@@ -122,7 +126,7 @@ def _read_older_format(state: State, fact: Fact) -> None:
             state.head.is_closed = fact.expires_at == datetime(9998, 1, 1, tzinfo=UTC)
         case LeaseReleased():  # `run.arrived`
             state.head.is_closed = False
-        case Custom(name="x.foundry.rebase") if not state.plan.is_external:  # `rebase.chosen`
+        case Custom(name="x.foundry.rebase"):  # `rebase.chosen`
             state.head.landing = replace(state.head.landing, rebases=True)
 
 

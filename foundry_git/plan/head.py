@@ -122,7 +122,7 @@ class Parent(Struct, frozen=True):
 
 
 class Prediction(Struct, frozen=True):
-    """The run's own base, candidate and evidence, set aside while it is tested ahead."""
+    """The run's change on a base that the queue has predicted, and its evidence there."""
 
     base: Oid
     candidate: Oid
@@ -193,6 +193,8 @@ class Head(CoreHead, kw_only=True):
     work: WorkState = WorkState()
     landing: LandingState = LandingState()
     waits: Waits = Waits()
+    #: It has swapped places with `waits.prediction`. See `State.as_predicted`.
+    is_predicted: bool = False
 
     @property
     def landed(self) -> bool:
@@ -226,15 +228,20 @@ class Head(CoreHead, kw_only=True):
         for done in self.steps.values():
             done.failures = 0
 
-    def drop_prediction(self) -> None:
-        """Go back to its own base and candidate, with the evidence that they had."""
-        if before := self.waits.prediction:
-            self.base, self.candidate, self.tree = before.base, before.candidate, before.tree
-            self.steps = {
-                name: replace(done.copy(), attempts=self.steps[name].attempts)
-                for name, done in before.steps.items()
-            }
-            self.waits = replace(self.waits, prediction=None)
+    def swap_prediction(self) -> None:
+        """Exchange the base, the candidate and the evidence with those in `waits.prediction`."""
+        other, ours = (
+            self.waits.prediction,
+            Prediction(self.base, self.candidate, self.tree, self.steps),
+        )
+        assert other is not None
+        self.base, self.candidate, self.tree = other.base, other.candidate, other.tree
+        # Both count the same attempts, so that no log is written over.
+        self.steps = {
+            name: replace(done.copy(), attempts=ours.steps[name].attempts)
+            for name, done in other.steps.items()
+        }
+        self.waits, self.is_predicted = replace(self.waits, prediction=ours), not self.is_predicted
 
     def copy(self) -> Self:
         head = CoreHead.copy(self)

@@ -15,7 +15,7 @@ PLAN = {"foundry": "once"}
 
 
 def is_once(plan: Plan) -> bool:
-    return plan.is_external and plan.custom == PLAN
+    return plan.custom == PLAN and not plan.steps
 
 
 def clean_key(key: object) -> str:

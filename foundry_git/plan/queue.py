@@ -20,7 +20,6 @@ class BasePredicted(PlanFact, frozen=True):
     """The run's own change, on what the target will be once the runs ahead of it have landed."""
 
     type = "base.predicted"
-    keeps_prediction = True
     run: Name  # whose candidate the base is
     base: Oid
     candidate: Oid
@@ -29,15 +28,14 @@ class BasePredicted(PlanFact, frozen=True):
     def apply(self, state: State, event: Event) -> None:
         head = state.head
         require(not head.is_fixed and land_step(state.plan), "it has no landing ahead of it")
-        head.drop_prediction()
         is_done = not (head.work.conflict or head.request or has_work_left(head, state.plan.steps))
         require(is_done, "it is not ready to land")
         require(
             head.candidate != head.base or self.candidate == self.base, "only work makes a change"
         )
-        steps = {name: done.copy() for name, done in head.steps.items()}
-        own = Prediction(head.base, head.candidate, head.tree, steps)
-        head.base, head.waits = self.base, replace(head.waits, prediction=own)
+        predicted = Prediction(self.base, self.candidate, self.tree, head.steps)
+        head.waits = replace(head.waits, prediction=predicted)
+        head.swap_prediction()
         head.landing = replace(head.landing, was_in_queue=True)
         state.set_candidate(self.candidate, self.tree)
 
@@ -78,7 +76,7 @@ def queue_step(plan: Plan) -> Land | None:
 
 def is_queued(state: State) -> bool:
     """Return whether its work was done and approved, so that only a moved target sets it back."""
-    plan, head = state.plan, state.without_prediction().head
+    plan, head = state.plan, state.head
     land = queue_step(plan)
     if land is None or head.outcome or head.request or head.work.question:
         return False

@@ -21,7 +21,7 @@ class Action(NamedTuple):
 
 def next_action(plan: Plan, head: Head) -> Action:
     """Return what the run does next: the first step that has not succeeded decides."""
-    if head.outcome or plan.is_external:
+    if head.outcome or not plan.steps:
         return Action("nothing")
     if head.problem:
         return Action("fail")
@@ -51,7 +51,7 @@ def next_action(plan: Plan, head: Head) -> Action:
 
 def _is_held_back(head: Head, step: Step) -> bool:
     """Return whether the step must wait for another run."""
-    if head.waits.prediction:
+    if head.is_predicted:
         return step.acts_outside or head.steps[step.name].status == "failed"
     if parent := head.waits.parent:
         has_secrets = isinstance(step, CommandStep) and bool(step.secrets)

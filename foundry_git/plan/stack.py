@@ -66,7 +66,7 @@ def awaited_run(state: State) -> str:
     head = state.head
     if head.landed:
         return f"run {head.waits.lands_after}, which landed before it, to end"
-    if head.waits.prediction or not head.waits.parent:
+    if not head.waits.parent:
         return "the runs ahead of it in the queue"
     steps = next_action(state.plan, head).steps
     if steps and not steps[0].acts_outside:

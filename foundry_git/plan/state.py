@@ -21,26 +21,26 @@ class State(CoreState[Head]):
 
     @property
     def runs_commands(self) -> bool:
-        return not self.plan.is_external or is_once(self.plan)
+        return bool(self.plan.steps) or is_once(self.plan)
 
     @property
     def plan_base(self) -> Oid:
         """Return the commit of the target branch that the plan follows from."""
         return self.head.landing.plan_base or self.plan.sealed_base
 
-    def without_prediction(self) -> "State":
-        """Return the run with its own base and candidate, even while a queue tests it ahead.
+    def as_predicted(self) -> "State":
+        """Return the run as the queue is testing it, on top of the runs ahead, if it is.
 
-        `open_run` and `all_states` have done this already.
+        Only its steps need this. Everywhere else, a run has its own base and candidate.
         """
-        if self.head.waits.prediction is None:
+        if self.head.waits.prediction is None or self.head.is_predicted:
             return self
         head = self.head.copy()
-        head.drop_prediction()
-        return State(plan=self.plan, head=head)
+        head.swap_prediction()
+        return State(plan=self.plan, head=head, completed=self.completed)
 
     def require_movable_base(self) -> None:
-        require(not self.head.is_fixed and not self.plan.is_external, "the base is fixed by now")
+        require(self.plan.steps and not self.head.is_fixed, "the base is fixed by now")
 
     def step(self, name: str, kind: type[S]) -> tuple[S, StepState]:
         """Return the step that an event names, and its state. Raise unless it is of that kind."""
@@ -73,5 +73,5 @@ class ArchivedState(State):
 class PlanFact(Fact, frozen=True):
     """The data of an event that the store does not know."""
 
-    #: It may happen on a predicted base. Any other event first takes the run back to its own.
+    #: If the run has a prediction, this event is about that. Any other event drops it.
     keeps_prediction: ClassVar[bool] = False

@@ -158,7 +158,8 @@ class Situation(Struct, kw_only=True):
         if self.problem:
             return f"{self.status}: {self.problem.message}"
         if self.status == "running":
-            running = (n for n, done in self.state.head.steps.items() if done.status == "running")
+            ahead = self.state.as_predicted().head
+            running = (n for n, done in ahead.steps.items() if done.status == "running")
             return f"running {some_of([name for name in running if name not in self.in_doubt])}"
         if head.work.question:
             return f"asks: {head.work.question.strip()}"
@@ -244,7 +245,7 @@ def situation(runs: Runs, state: State) -> Situation:
 
 def situation_of(state: State, around: Surroundings) -> Situation:
     """Work out the run's situation from its state and its surroundings."""
-    head, own = state.head, state.without_prediction()
+    head, own = state.head, state
     lease = head.lease if head.lease and around.is_live(head.lease) else None
     status = _status(head, is_held=lease is not None)
     problem = {"failed": head.problem, "blocked": head.blocked_by}.get(status)
@@ -399,7 +400,6 @@ def _allow_for_awaited_run(now: Situation, around: Surroundings) -> None:
         now.status, now.next = "blocked", Next("attention", parent.hints[-1].command)
         now.problem = ProblemSummary(parent.code, parent.message, parent.hint)
     elif parent and head.waits.parent:
-        parent = parent.without_prediction()
         has_done_its_work = head.waits.parent.stage == "working" and stage_of(parent) != "working"
         if is_on_its_target(parent) or has_done_its_work:
             now.next = _carry_on(now)

@@ -154,7 +154,7 @@ def all_states(runs: Runs, listing: Listing, *, only_there: bool) -> Iterator[St
     too_new, there = runs.too_new(), listing.on_remote or ()
     for head in heads:
         if head.id not in too_new and (head.id in there if only_there else listing.covers(head.id)):
-            yield runs.ledger.state_of(head).without_prediction()
+            yield runs.ledger.state_of(head)
 
 
 def _summarise_too_new(run_id: str, error: FormatTooNew) -> Run:

@@ -125,14 +125,14 @@ class Timeline:
         self._open: dict[str, TimelineEntry] = {}
         self._holder: str | None = None
         self._released = True
-        self._before = state.head.base, state.head.candidate  # the run's own, never a prediction
+        self._before = state.head.base, state.head.candidate
         self._was_predicted = False
         for event, replayed in islice(FOLD.history(state.head.id, lines), state.head.seq):
             #: What the events add up to, which is what a view must show.
             self.state = replayed
             self._read(event)
-            own = replayed.head.waits.prediction or replayed.head
-            self._before, self._was_predicted = (own.base, own.candidate), own is not replayed.head
+            self._before = replayed.head.base, replayed.head.candidate
+            self._was_predicted = replayed.head.waits.prediction is not None
         if not running:
             self._close_unfinished()
         self.latest = self.entries[-_SHOWN:]
@@ -144,7 +144,7 @@ class Timeline:
         return max((e.elapsed_s or 0 for e in self.latest if e.step not in self.waits), default=0)
 
     def _read(self, event: Event) -> None:
-        fact, head = event.fact, self.state.head
+        fact, head = event.fact, self.state.as_predicted().head
         if isinstance(fact, CheckpointApproved | CheckpointRejected | CheckpointSigned):
             self.requests[-1].answered_by.append(fact.by)
         match fact:

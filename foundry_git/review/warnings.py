@@ -139,10 +139,7 @@ def _about_stack(runs: Runs, state: State) -> Iterator[ReviewWarning]:
     if parent and not (parent.head.can_go_on or is_on_its_target(parent)):
         message = f"It builds on run {name}, which has ended ({parent.head.outcome})"
         hint = resume_command(state)
-    elif (
-        parent
-        and parent.without_prediction().head.tree != runs.repo.objects.commit(state.head.base).tree
-    ):
+    elif parent and parent.head.tree != runs.repo.objects.commit(state.head.base).tree:
         message, hint = f"It builds on run {name}, which has changed since", resume_command(state)
     yield ReviewWarning("stacked", message, hint=hint)
 
@@ -169,7 +166,7 @@ def _about_attempts(timeline: Timeline) -> Iterator[ReviewWarning]:
 
 def _about_gate(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarning]:
     repo, head, plan = runs.repo, state.head, state.plan
-    if plan.is_external or (has_work_left(head, plan.steps) and head.candidate == head.base):
+    if has_work_left(head, plan.steps) and head.candidate == head.base:
         return
     before = next_gated(state)
     try:
@@ -188,7 +185,7 @@ def _about_gate(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarn
 def _about_target(runs: Runs, state: State, *, fetch: bool) -> Iterator[ReviewWarning]:
     repo = runs.repo
     head, name = state.head, target_branch(state.plan)
-    is_elsewhere = head.landed or head.waits.parent or head.waits.prediction
+    is_elsewhere = head.landed or head.waits.parent
     if is_elsewhere or rebase_refusal(state) or not land_step(state.plan):
         return
     remote = _remote(repo, state)

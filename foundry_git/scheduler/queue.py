@@ -74,7 +74,7 @@ def repair(line: QueueLine, position: Position, context: Context) -> Fact:
 
 def _test_ahead(line: QueueLine, position: Position, context: Context, ahead: Offer) -> bool:
     """Decide what the run adds to `ahead`, and test that. False if it failed there."""
-    session, own = context.session, context.state.without_prediction()
+    session, own = context.session, context.session.state
     parent = own.head.waits.parent
     if own.head.is_fixed or has_work_left(own.head, own.plan.steps):
         line.wait_for_the_front(position)
@@ -153,7 +153,7 @@ def _why_it_steps_out(context: Context, tip: Oid, failed_on: Oid | None) -> str 
         return f"run {parent.run} has not landed"
     if _tree(context, tip) == failed_on:
         return "it did not pass on this base"
-    return forecast(context.runs, context.state, tip).obstacle
+    return forecast(context.runs, context.session.state, tip).obstacle
 
 
 def _parent_has_landed(context: Context, tip: Oid | None = None) -> bool:

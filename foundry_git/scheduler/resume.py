@@ -16,7 +16,6 @@ from foundry_git.base.errors import (
     RemoteUnavailable,
     RunRemoved,
     StepFailed,
-    Usage,
 )
 from foundry_git.base.reporter import Reporter
 from foundry_git.engine.context import Choices
@@ -30,6 +29,7 @@ from foundry_git.landing.rebase import target_of
 from foundry_git.landing.stack import has_parent_moved
 from foundry_git.lineage.evidence import read_snapshot
 from foundry_git.lineage.trust import Trust
+from foundry_git.plan.candidate import program_refusal
 from foundry_git.plan.head import Head, fork_command
 from foundry_git.plan.kinds.land import (
     always_rebases,
@@ -101,11 +101,8 @@ def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
                 raise
             check_outcome(runs.repo, state)
             return state
-        if opened.state.plan.is_external:
-            raise Usage(
-                f"run {run_id} is driven by the program that created it, not by resume",
-                "run that program again",
-            )
+        if refusal := program_refusal(opened.state):
+            raise refusal
         return carry_on(shared_if_asked(opened, how), how, reporter)
 
     return when_free(runs, run_id, attempt, wait_s=how.wait_s, reporter=reporter)
@@ -193,7 +190,7 @@ def carry_on(
     else:
         state = opened.flush()
     check_outcome(runs.repo, state)
-    return state.without_prediction()
+    return state
 
 
 def check_outcome(repo: Repo, state: State) -> None:

@@ -69,10 +69,7 @@ class Opened(NamedTuple):
 
 
 def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
-    """Return the run, checked and up to date. One that is not here is sought on the remote.
-
-    It has its own candidate. Only the holder of its lease sees one that a queue has predicted.
-    """
+    """Return the run, checked and up to date. One that is not here is sought on the remote."""
     fetched = runs.find(run_id) is None
     if fetched:
         _fetch_unknown(runs, run_id, remote_name)
@@ -88,7 +85,7 @@ def open_run(runs: Runs, run_id: str, remote_name: str | None) -> Opened:
             _look_ahead(remote, run_id, state)
             sync.sync(runs, remote, run_id)
         state = runs.ledger.state(run_id)
-    return Opened(runs, state.without_prediction(), remote)
+    return Opened(runs, state, remote)
 
 
 def keep_local(runs: Runs, run_id: str, remote_name: str | None) -> None:
@@ -115,7 +112,7 @@ def send_ended(runs: Runs, states: Iterable[State], reporter: Reporter) -> None:
 def with_token(runs: Runs, run_id: str, token: int) -> Session:
     """Write with a token from `lease acquire`, which has already checked the run's history."""
     state = runs.caught_up(run_id)
-    if not state.plan.is_external:
+    if state.plan.steps:
         refuse_inside_step(runs.repo, "use the token of a run's controller")
     remote = deciding_remote(runs.repo, state.head, None) if state.head.remote else None
     if remote:

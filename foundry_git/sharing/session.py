@@ -99,9 +99,9 @@ class Session(Writer[Head, State]):
         """Stop an unshared run whose id the remote has, before its first effect."""
         if self._has_own_id:
             return
-        plan = self.state.plan
+        step = self.state.plan.step(key)
         # The caller of `once` says where its key is kept, and other steps only move a ref here.
-        if not is_once(plan) if plan.is_external else isinstance(plan.step(key), Effect):
+        if isinstance(step, Effect) if step else not is_once(self.state.plan):
             check_id_is_free(self.runs, self.head)
             self._has_own_id = True
 

@@ -31,7 +31,7 @@ def check_run_can_go(runs: Runs, state: State, remote: Remote) -> None:
         # The other side of a conflict is a candidate, or else the commit that --from handed over.
         is_conflict = isinstance(fact, ConflictMarked)
         named.update(oid for oid in fact.commits() if oid in candidates or not is_conflict)
-    head = state.without_prediction().head
+    head = state.head
     # A candidate that has landed here, and become a base, is a commit on the user's branch.
     on_a_branch = {state.plan.sealed_base}
     if not (head.waits.parent or head.landed):

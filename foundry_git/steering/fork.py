@@ -29,7 +29,12 @@ from foundry_git.landing.returning_work import (
 from foundry_git.landing.stack import find_parent
 from foundry_git.lineage.evidence import read_story
 from foundry_git.plan import events as ev
-from foundry_git.plan.candidate import ConflictMarked, MessageSet, check_takes_a_change
+from foundry_git.plan.candidate import (
+    ConflictMarked,
+    MessageSet,
+    check_takes_a_change,
+    program_refusal,
+)
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import fork_command
 from foundry_git.plan.kinds.land import outside_steps_but_landing, target_branch
@@ -171,11 +176,8 @@ class _Fork(ProfileStarter):
 
 def _check_can_fork(parent: State, step: str | None) -> None:
     head = parent.head
-    if parent.plan.is_external:
-        raise Usage(
-            f"run {head.id} is driven by its own program, and has no work to carry on",
-            "run that program again",
-        )
+    if refusal := program_refusal(parent):
+        raise refusal
     if step is not None and step not in head.steps:
         raise NotFound(
             f"run {head.id} has no step {step!r}",

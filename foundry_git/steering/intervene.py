@@ -136,7 +136,7 @@ def _not_done(opened: Opened, key: str, who: str) -> list[Fact]:
     head, why = state.head, "a person said that it did not happen"
     doubted = [name for name, held in head.reserved.items() if held.nonce == NEVER_STARTED]
     # A plan's later effects wait for this one. A program's need not, so its word must be asked for.
-    speaks_for_all = key in doubted or not state.plan.is_external or is_once(state.plan)
+    speaks_for_all = key in doubted or state.runs_commands
     if not (speaks_for_all and Witness(runs.repo, runs.ledger, head.id).is_copy(head)):
         return [EffectAbandoned(key, why, who)]
     freed = [*(name for name in doubted if name != key), key]

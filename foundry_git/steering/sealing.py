@@ -173,7 +173,7 @@ class RunStarter(ABC):
         texts = {place: os.fsencode(text) for place, text in typed.items()} | {
             "the story": draft.files["story.md"],
             "the overlay": draft.files.get("overlay.toml", b""),
-            "the plan": codec.encode(plan.custom) if plan.is_external else b"",
+            "the plan": codec.encode(plan.custom),
         }
         refuse_typed_secrets(self.repo, plan, plan.sealed_base, texts)
 

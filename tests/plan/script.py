@@ -73,7 +73,7 @@ class Script:
 
     @property
     def head(self):
-        return self.state.head
+        return self.state.as_predicted().head
 
     def add(self, *facts, token=None, time=TIME):
         """Apply each fact as a reader would. A refused one leaves the script as it was."""
@@ -144,7 +144,7 @@ class Script:
         return TestFinished(name, attempt, self.head.tree, failure, oid(5), DIGEST, None, None)
 
     def request(self, step):
-        request = request_for(self.state, step)
+        request = request_for(self.state.as_predicted(), step)
         return CheckpointRequested(request, request.digest)
 
     def reservation(self, step):
@@ -153,8 +153,8 @@ class Script:
     def _copy(self):
         if self.state is None:
             return None
-        head = msgspec.json.decode(msgspec.json.encode(self.head), type=type(self.head))
-        assert head == self.head, "the projection must survive being stored"
+        head = msgspec.json.decode(msgspec.json.encode(self.state.head), type=type(self.head))
+        assert head == self.state.head, "the projection must survive being stored"
         return type(self.state)(
             plan=self.state.plan, head=head, completed=dict(self.state.completed)
         )

@@ -135,11 +135,12 @@ def test_a_dropped_prediction_gives_back_the_runs_own_candidate_and_evidence(fac
     assert script.attempts()["test"] == 2  # so that no log is written over
 
 
-def test_a_reader_gets_the_runs_own_candidate_and_changes_nothing():
+def test_only_whoever_asks_for_the_prediction_sees_it():
     script = approved()
-    own = script.head.candidate
-    assert script.add(PREDICTED).state.without_prediction().head.candidate == own
-    assert script.head.candidate == PREDICTED.candidate
+    own = script.head
+    script.add(PREDICTED)
+    assert script.state.as_predicted().head.candidate == PREDICTED.candidate
+    assert (script.state.head.candidate, script.state.head.steps) == (own.candidate, own.steps)
 
 
 def test_a_second_prediction_replaces_the_first_and_not_the_runs_own():

@@ -71,10 +71,12 @@ def test_runs_land_in_the_order_of_their_approvals_and_are_tested_at_once(projec
     hold(world, *"cab")
     with project.start("land", "--jobs", 3) as queue:
         reached(world, *"cab")
-        assert landed(project) == [] and runs["b"].status().base == runs["a"].status().candidate
+        ahead = runs["b"].events("base.predicted")
+        was_landed = landed(project)
         for name in "bac":
             (world / f"hold-{name}").unlink()
         assert "3 of 3 runs landed" in queue.communicate()[0] and queue.returncode == 0
+    assert was_landed == [] and ahead[-1]["data"]["run"] == "a"
     assert landed(project) == list("cab") and len(lines(world / "tested")) == 4 + 3
     check_main(project, world)
 

@@ -68,7 +68,8 @@ def run(context: Context, step: Test, slot: int = 1) -> None:
     context.supervisors.pause(step.pause_s(context.head))
     session, number = context.session, context.next_attempt(step)
     workspace = open_workspace(context, step, f"check-{slot}")
-    head = session.append(ev.StepStarted(step.name, number)).head
+    session.append(ev.StepStarted(step.name, number))
+    head = context.head
     assert head.tree is not None
     context.reporter.step_started(step.name, number)
     exit_code = outputs = None

@@ -162,7 +162,7 @@ class TestFinished(PlanFact, frozen=True):
             state.record_outputs(step.name, self.outputs)
             return
         done.status = "failed"
-        if head.waits.prediction:  # the fault may be that of a run ahead of it
+        if head.is_predicted:  # the fault may be that of a run ahead of it
             return
         done.failures += 1
         if done.failures >= step.attempts or (step.repair and head.is_fixed):
