@@ -1,8 +1,7 @@
 """Checking the arguments that a Python program gives to `Store`."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from types import FunctionType
@@ -20,18 +19,17 @@ _CONTENT = ("story", "message", "plan", "result")
 _CALLERS = "_foundry_raised_by_caller"
 
 
-@contextmanager
-def callers_code() -> Iterator[None]:
-    """Mark an `OSError` as raised by the caller's own function, and not by our use of the disk."""
+def call_callers(function: Callable[[], T]) -> T:
+    """Call the caller's own function. An `OSError` is marked, since it is not about our disk."""
     try:
-        yield
+        return function()
     except OSError as error:
         setattr(error, _CALLERS, True)
         raise
 
 
 class own_disk_errors(disk_errors):
-    """Like `disk_errors`, but what comes from `callers_code` passes unchanged."""
+    """Like `disk_errors`, but what comes from `call_callers` passes unchanged."""
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if not hasattr(error, _CALLERS):

@@ -1,18 +1,18 @@
 """Effects under asyncio. One thread does the store's work for all tasks, a batch at a time."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from foundry_git.api.effect_call import UNSTORABLE, EffectCall, raised
 from foundry_git.base import limits
-from foundry_git.base.errors import Fenced, FoundryError
+from foundry_git.base.errors import EffectCompletionConflict, Fenced, FoundryError
 from foundry_git.base.files import disk_error
 from foundry_git.base.locks import Turns
 from foundry_git.sharing.session import Session
@@ -31,6 +31,7 @@ T = TypeVar("T")
 #: The others wait. The rest of the limit is left for nested effects, and for those in doubt.
 MOST_AT_ONCE = limits.OPEN_EFFECTS // 2
 _TURN_POLL_S = 0.01
+_STARTING = (EffectReserved, EffectRetried)
 
 #: The effects whose functions the current task is inside.
 _enclosing: ContextVar[tuple[tuple["AsyncEffects", str], ...]] = ContextVar("effects", default=())
@@ -85,19 +86,14 @@ class DeferredCancel:
         return await value
 
 
-class _Append(NamedTuple):
-    session: Session
-    facts: Sequence[Fact]
-    may_be_lost: bool = False
-
-
-_Job = _Append | Callable[[], object]
+_Job = Write | Callable[[], object]
 
 
 class AsyncEffects:
     """Runs the effects of one controller on one event loop."""
 
-    def __init__(self, turns: Turns) -> None:
+    def __init__(self, session: Session | None, turns: Turns) -> None:
+        self._session = session
         self._loop, self._thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
         self._jobs: dict[asyncio.Future[Any], _Job] = {}
         self._is_busy = self._is_closed = False
@@ -115,38 +111,34 @@ class AsyncEffects:
             result: T = await deferred.wait(self._submit(function))
             return result
 
-    async def run(
-        self,
-        session: Session,
-        call: EffectCall,
-        function: Callable[[], object],
-        probe: Callable[[], object] | None,
-        idempotent: bool,
-    ) -> str:
+    async def run(self, call: EffectCall) -> str:
         """Return the effect's result, once that is on the disk and on the deciding remote."""
+        session, probe = self._session, call.probe
+        assert session is not None
         async with self._turn(call.key):
             with session.acting(), DeferredCancel() as deferred:
-                look_up = partial(
-                    effects.look_up,
+                start = effects.Start(
                     session,
                     call.key,
                     call.request,
                     has_probe=probe is not None,
-                    idempotent=idempotent,
+                    idempotent=call.idempotent,
                 )
-                known = await deferred.wait(self._submit(look_up))
-                if isinstance(known, str):
-                    return known
+                result: str | None = await deferred.wait(self._submit(start.look_up))
+                if result is not None:
+                    return result
                 deferred.check()
                 finding = call.finding(await deferred.call(probe)) if probe else None
                 deferred.check()
-                facts = effects.opening(session, known, finding, idempotent=idempotent)
-                may_be_lost = effects.may_be_lost(facts, idempotent=idempotent)
-                await deferred.wait(self._submit(_Append(session, facts, may_be_lost)))
-                if isinstance(finding, effects.Found):
-                    return finding.result
-                effects.check_not_doubted(session, facts)
-                return await self._act(session, call, function, facts[-1], deferred)
+                write = start.events_for(finding)
+                try:
+                    await deferred.wait(self._submit(write))
+                    result = start.outcome(write)
+                except EffectCompletionConflict:  # `outcome` then reads the ledger
+                    result = await self.read(partial(start.outcome, write))
+                if result is not None:
+                    return result
+                return await self._act(session, call, write.facts[-1], deferred)
 
     async def close(self, deferred: DeferredCancel, error: BaseException | None) -> None:
         """Start no more, and let those under way be recorded. A cancellation reaches them too."""
@@ -163,16 +155,11 @@ class AsyncEffects:
                 deferred.cancel, is_stopping = cancel, True
 
     async def _act(
-        self,
-        session: Session,
-        call: EffectCall,
-        function: Callable[[], object],
-        start: Fact,
-        deferred: DeferredCancel,
+        self, session: Session, call: EffectCall, start: Fact, deferred: DeferredCancel
     ) -> str:
         async def record_end(fact: Fact) -> None:
             with suppress(FoundryError):  # a second failure must not hide the first
-                await deferred.wait(self._submit(_Append(session, [fact])))
+                await deferred.wait(self._submit(Write([fact])))
 
         key = call.key
         if deferred.cancel and isinstance(start, EffectReserved):
@@ -180,7 +167,7 @@ class AsyncEffects:
             raise deferred.cancel
         try:
             deferred.check()
-            value = await deferred.call(function)
+            value = await deferred.call(call.function)
         except GeneratorExit:  # the loop has gone, so nothing can be awaited
             raise
         except BaseException as error:
@@ -188,11 +175,11 @@ class AsyncEffects:
             await record_end(EffectExited(key, "it was cancelled" if is_cancel else raised(error)))
             raise
         try:
-            done = effects.completion(key, call.result(session, key, value), by="controller")
+            done = call.result(session, key, value)
         except FoundryError:
             await record_end(EffectExited(key, UNSTORABLE))
             raise
-        await deferred.wait(self._submit(_Append(session, [done])))
+        await deferred.wait(self._submit(Write([done])))
         return done.result
 
     @asynccontextmanager
@@ -239,7 +226,7 @@ class AsyncEffects:
         jobs, self._jobs = self._jobs, {}
         self._is_busy = bool(jobs)
         if jobs:
-            batch = self._loop.run_in_executor(self._thread, _do_batch, list(jobs.values()))
+            batch = self._loop.run_in_executor(self._thread, self._do_batch, [*jobs.values()])
             batch.add_done_callback(partial(self._end_batch, list(jobs)))
 
     def _end_batch(
@@ -256,37 +243,31 @@ class AsyncEffects:
                 future.set_result(outcome)
         self._loop.call_soon(self._start_batch)
 
-
-def _do_batch(jobs: list[_Job]) -> list[object]:
-    """Do the jobs, and return each one's result or error."""
-    writes = [job for job in jobs if isinstance(job, _Append)]
-    errors = iter(_write_all(writes) if writes else ())
-    outcomes: list[object] = []
-    for job in jobs:
-        if isinstance(job, _Append):
-            outcomes.append(next(errors))
-        else:
+    def _do_batch(self, jobs: list[_Job]) -> list[object]:
+        """Do the jobs, and return each one's result or error."""
+        if writes := [job for job in jobs if isinstance(job, Write)]:
+            assert self._session is not None
+            _write_all(self._session, writes)
+        outcomes: list[object] = []
+        for job in jobs:
             try:
-                outcomes.append(job())
+                outcomes.append(job.error if isinstance(job, Write) else job())
             except Exception as error:
                 outcomes.append(error)
-    return outcomes
+        return outcomes
 
 
-def _write_all(writes: list[_Append]) -> list[Exception | None]:
-    """Append the events with one sync and at most one push. Return each write's error, or None."""
-    session = writes[0].session
-    each = [Write(write.facts, write.may_be_lost) for write in writes]
-    session.append_each(each)
-    errors = [write.error for write in each]
-    written = [write.facts[-1] for write, error in zip(writes, errors, strict=True) if not error]
+def _write_all(session: Session, writes: list[Write]) -> None:
+    """Append the events with one sync and at most one push. A write that fails gets its `error`."""
+    session.append_each(writes)
+    written = [write for write in writes if not write.error]
     try:
-        if starts := [fact for fact in written if isinstance(fact, EffectReserved | EffectRetried)]:
+        if starts := [write for write in written if isinstance(write.facts[-1], _STARTING)]:
             effects.confirm(session, starts)
         session.push_if_urgent()
     except Exception as failure:
-        return [error or failure for error in errors]
-    return errors
+        for write in written:
+            write.error = failure
 
 
 def _stopping_safely(function: Callable[[], object]) -> object:

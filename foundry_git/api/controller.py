@@ -1,11 +1,10 @@
 """The Python controller: a program's own steps, made durable."""
 
 import sys
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 from foundry_git.api.arguments import own_disk_errors
@@ -15,7 +14,7 @@ from foundry_git.base.files import disk_errors
 from foundry_git.base.ids import Digest
 from foundry_git.base.locks import Turns
 from foundry_git.programs import plumbing
-from foundry_git.programs.plumbing import move_ref, ref_update_key, stopping_on_error
+from foundry_git.programs.plumbing import move_ref, ref_update_key
 from foundry_git.review.values import Revision
 from foundry_git.sharing.open_run import Opened
 from foundry_git.sharing.session import Session
@@ -28,6 +27,7 @@ if TYPE_CHECKING:  # asyncio is slow to import
 
 
 T = TypeVar("T")
+_OWN_DISK_ERRORS = own_disk_errors()
 
 
 class _Options(TypedDict, total=False):
@@ -100,19 +100,18 @@ class Controller:
         """
         effects.check_key(key)
         call = EffectCall(key, request, returns)
-        call.check_functions(function, probe, may_be_async=False)
-        with self._turn(key), own_disk_errors():
-            if (session := self._session) is None:
+        call.of(function, probe, idempotent=idempotent, may_be_async=False)
+        with self._turn(key), _OWN_DISK_ERRORS:
+            if (session := self._held) is None:
                 return call.value(self._replay(call))
             with session.acting():
-                asked = None if probe is None else partial(call.ask, probe)
-                result = effects.begin(
-                    session, key, call.request, probe=asked, idempotent=idempotent
-                )
+                ask = None if probe is None else call.ask
+                result = effects.begin(session, key, call.request, probe=ask, idempotent=idempotent)
                 if result is None:
-                    result = call.act(session, key, function)
-                    effects.complete(session, effects.completion(key, result, by="controller"))
+                    done = call.act(session, key)
+                    effects.complete(session, done)
                     session.push_if_urgent()
+                    result = done.result
         return call.value(result)
 
     @overload
@@ -148,10 +147,10 @@ class Controller:
         """Do as `effect`, for many at once. A function that is not `async` runs in a thread."""
         effects.check_key(key)
         call = EffectCall(key, request, returns)
-        call.check_functions(function, probe, may_be_async=True)
-        tasks, session = self._async_effects(), self._session
-        if session:
-            return call.value(await tasks.run(session, call, function, probe, idempotent))
+        call.of(function, probe, idempotent=idempotent, may_be_async=True)
+        tasks = self._async_effects()
+        if self._session:
+            return call.value(await tasks.run(call))
         return call.value(await tasks.read(partial(self._replay, call)))
 
     @disk_errors()
@@ -187,9 +186,8 @@ class Controller:
     @disk_errors()
     def publish(self, name: str, path: Path | str, *, expected: str | None) -> Revision:
         """Publish a file as the revision of artifact `name` that follows `expected`."""
-        runs, state, remote = self._opened
         with self._turn(f"artifact {name}"):
-            return plumbing.publish(runs, state, remote, self._session, name, Path(path), expected)
+            return plumbing.publish(self._opened, self._session, name, Path(path), expected)
 
     @disk_errors()
     def update_ref(self, ref: str, new: str, *, expected: str | None) -> None:
@@ -222,7 +220,7 @@ class Controller:
 
         tasks = self._async
         if tasks is None or not tasks.is_of_this_loop():
-            tasks = self._async = AsyncEffects(self._turns)
+            tasks = self._async = AsyncEffects(self._held, self._turns)
         return tasks
 
     def _recorded(self, key: str, request: Digest | None) -> str | None:
@@ -247,26 +245,39 @@ class Control:
     def __init__(
         self, open_run: Callable[[], Opened], *, takeover: bool, ttl_s: float | None, batch: bool
     ) -> None:
-        self._open_run = open_run
-        self._control = partial(control, takeover=takeover, ttl_s=ttl_s, batch=batch)
+        self._open_run, self._takeover, self._ttl_s, self._batch = open_run, takeover, ttl_s, batch
         # Opening may fetch, so under an event loop it waits for the block.
         self._opened = None if _is_in_event_loop() else open_run()
-        self._block: AbstractContextManager[Controller]
 
+    @disk_errors()
     def __enter__(self) -> Controller:
-        with disk_errors():
-            opened, self._opened = self._opened or self._open_run(), None
-        self._block = self._control(opened)
-        self._controller = self._block.__enter__()
+        opened, self._opened = self._opened or self._open_run(), None
+        plumbing.check_external(opened.state)
+        self._session = session = self._take_lease(opened)
+        if session:
+            with plumbing.stopping_on_error(session):
+                session.push_if_urgent()
+        self._controller = Controller(opened, session)
         return self._controller
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
-        self._block.__exit__(kind, error, trace)
+    def _take_lease(self, opened: Opened) -> Session | None:
+        """Take the lease. Return None if the run has ended, perhaps while we were taking it."""
+        if opened.state.head.outcome:
+            opened.flush()
+            return None
+        session = Session(*opened)
+        session.acquire(takeover=self._takeover, ttl_s=self._ttl_s, batching=self._batch)
+        if not session.head.outcome:
+            return session
+        with session:
+            return None
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._session and error is not None:
+            plumbing.stop_for(self._session, error)
+        elif self._session:
+            with disk_errors(), self._session:
+                self._session.release()
 
     async def __aenter__(self) -> Controller:
         from foundry_git.api.async_effects import DeferredCancel
@@ -277,18 +288,12 @@ class Control:
                 await deferred.in_own_thread(partial(self.__exit__, type(cancel), cancel, None))
         return controller
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         from foundry_git.api.async_effects import DeferredCancel
 
         with DeferredCancel() as deferred:
             await self._controller._async_effects().close(deferred, error)
             error = error or deferred.cancel
-            kind = None if error is None else type(error)
             await deferred.in_own_thread(partial(self.__exit__, kind, error, trace))
 
 
@@ -300,35 +305,3 @@ def _is_in_event_loop() -> bool:
     except RuntimeError:
         return False
     return True
-
-
-@contextmanager
-def control(
-    opened: Opened, *, takeover: bool, ttl_s: float | None, batch: bool
-) -> Iterator[Controller]:
-    plumbing.check_external(opened.state)
-    with disk_errors():
-        session = _acquire_lease(opened, takeover=takeover, ttl_s=ttl_s, batch=batch)
-    if session is None:
-        yield Controller(opened, None)
-        return
-    with stopping_on_error(session):
-        with disk_errors():
-            session.push_if_urgent()
-        yield Controller(opened, session)
-    with disk_errors(), session:
-        session.release()
-
-
-def _acquire_lease(
-    opened: Opened, *, takeover: bool, ttl_s: float | None, batch: bool
-) -> Session | None:
-    """Take the lease. Return None if the run has ended, perhaps while we were taking it."""
-    if opened.state.head.outcome:
-        opened.flush()
-        return None
-    session = Session(*opened).acquire(takeover=takeover, ttl_s=ttl_s, batching=batch)
-    if not session.head.outcome:
-        return session
-    with session:
-        return None

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from inspect import CORO_CREATED, getcoroutinestate, isawaitable, iscoroutine, iscoroutinefunction
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
-from foundry_git.api.arguments import callers_code
+from foundry_git.api.arguments import call_callers
 from foundry_git.base import codec
 from foundry_git.base.errors import FoundryError, Hint, Usage
 from foundry_git.plan.once import EFFECT
@@ -47,6 +47,10 @@ class EffectCall:
     A mistake that was found after the reservation would leave the effect in doubt.
     """
 
+    function: Callable[[], object]
+    probe: Callable[[], object] | None
+    idempotent: bool
+
     def __init__(self, key: str, request: Any = None, returns: Any = None) -> None:
         self.key, self.request = key, plumbing.request_digest(request)
         try:
@@ -55,26 +59,30 @@ class EffectCall:
             message = f"returns={returns!r:.200} cannot be used: {cause}; nothing was reserved"
             raise Usage(message, _TYPE_HINT) from None
 
-    def check_functions(self, function: object, probe: object, *, may_be_async: bool) -> None:
-        given = {"function": function} if probe is None else {"function": function, "probe": probe}
-        for what, one in given.items():
-            if not callable(one):
-                if iscoroutine(one):
-                    one.close()  # or Python warns that it was never awaited
-                raise Usage(
-                    f"the {what} of {self.key!r} is not a function; nothing was reserved",
-                    "pass the function, not its result: partial(f, x), not f(x)",
-                )
-            if not may_be_async and iscoroutinefunction(one):
-                message = f"the {what} of {self.key!r} is async; nothing was reserved"
-                raise Usage(message, _ASYNC_HINT)
+    def of(self, function: Any, probe: Any, *, idempotent: bool, may_be_async: bool) -> Self:
+        """Give it the functions to call."""
+        self._check("function", function, may_be_async)
+        if probe is not None:
+            self._check("probe", probe, may_be_async)
+        self.function, self.probe, self.idempotent = function, probe, idempotent
+        return self
 
-    def act(self, session: Session, key: str, function: Callable[[], object]) -> str:
+    def _check(self, what: str, function: object, may_be_async: bool) -> None:
+        if not callable(function):
+            if iscoroutine(function):
+                function.close()  # or Python warns that it was never awaited
+            raise Usage(
+                f"the {what} of {self.key!r} is not a function; nothing was reserved",
+                "pass the function, not its result: partial(f, x), not f(x)",
+            )
+        if not may_be_async and iscoroutinefunction(function):
+            raise Usage(f"the {what} of {self.key!r} is async; nothing was reserved", _ASYNC_HINT)
+
+    def act(self, session: Session, key: str) -> EffectCompleted:
         """Call the function that is reserved under `key`. If it gives no result, record that."""
         returned = False
         try:
-            with callers_code():
-                value = function()
+            value = call_callers(self.function)
             returned = True
             return self.result(session, key, value)
         except BaseException as error:
@@ -82,10 +90,9 @@ class EffectCall:
                 session.append(EffectExited(key, UNSTORABLE if returned else raised(error)))
             raise
 
-    def ask(self, probe: Callable[[], object]) -> effects.Found | bool | None:
-        with callers_code():
-            answer = probe()
-        return self.finding(answer)
+    def ask(self) -> effects.Found | bool | None:
+        assert self.probe is not None
+        return self.finding(call_callers(self.probe))
 
     def finding(self, answer: object) -> effects.Found | bool | None:
         if isinstance(answer, Done):
@@ -97,10 +104,10 @@ class EffectCall:
             "return Done(result), NotDone(), or None if it cannot tell",
         )
 
-    def result(self, session: Session, key: str, value: object) -> str:
-        """Return `text(value)`. If that fails, the error says how to settle the effect."""
+    def result(self, session: Session, key: str, value: object) -> EffectCompleted:
+        """Return the event that records `value`. An error says how to settle the effect."""
         try:
-            return self.text(value)
+            return effects.completion(key, self.text(value), by="controller")
         except FoundryError as error:
             resolve = resolve_command(session.head, key)
             if iscoroutine(value) and getcoroutinestate(value) == CORO_CREATED:
@@ -113,6 +120,8 @@ class EffectCall:
 
     def text(self, value: object) -> str:
         """Return the result as it is stored. One of the wrong type is too: the work is done."""
+        if value is None:
+            return "null"
         what = f"the result of {self.key!r}"
         if isawaitable(value):
             raise Usage(f"{what} has to be awaited, and is not JSON", _ASYNC_HINT)
@@ -160,17 +169,14 @@ class Function(OnceWork):
         *,
         idempotent: bool,
     ) -> None:
-        call.check_functions(function, probe, may_be_async=False)
-        self._call, self._function, self._probe = call, function, probe
+        self._call = call.of(function, probe, idempotent=idempotent, may_be_async=False)
         self.request, self.has_probe, self.idempotent = call.request, probe is not None, idempotent
 
     def probe(self, session: Session) -> effects.Found | bool | None:
-        assert self._probe is not None
-        return self._call.ask(self._probe)
+        return self._call.ask()
 
     def act(self, session: Session) -> EffectCompleted:
-        result = self._call.act(session, EFFECT, self._function)
-        return effects.completion(EFFECT, result, by="controller")
+        return self._call.act(session, EFFECT)
 
 
 def raised(error: BaseException) -> str:

@@ -1,8 +1,9 @@
 """The default back end: libgit2, in this process."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pygit2
 from pygit2.enums import DiffOption, ObjectType, Option, RepositoryOpenFlag
@@ -39,31 +40,17 @@ class Libgit2BackEnd:
         return any(oid in pygit2.Odb(folder) for folder in self._dirs)
 
     def header(self, oid: Oid) -> tuple[str, int] | None:
-        try:
-            kind, size_bytes = self._odb.read_header(oid)
-        except KeyError:
-            return None
-        except _ERRORS as cause:
-            raise Failed(cause) from None
-        return ObjectType(kind).name.lower(), size_bytes
+        found = _look_up(self._odb.read_header, oid)
+        return (ObjectType(found[0]).name.lower(), found[1]) if found else None
 
     def read(self, oid: Oid) -> bytes | None:
-        try:
-            data: bytes = self._odb.read(oid)[1]
-        except KeyError:
-            return None
-        except _ERRORS as cause:
-            raise Failed(cause) from None
-        return data
+        found = _look_up(self._odb.read, oid)
+        return found[1] if found else None
 
     def read_ref(self, name: str) -> Oid | Symbolic | None:
-        try:
-            target = self._library.lookup_reference(name).target
-        except KeyError:
+        if (ref := _look_up(self._library.lookup_reference, name)) is None:
             return None
-        except _ERRORS as cause:
-            raise Failed(cause) from None
-        return Symbolic(target) if isinstance(target, str) else Oid(str(target))
+        return Symbolic(ref.target) if isinstance(ref.target, str) else Oid(str(ref.target))
 
     def move_ref(self, name: str, *, expected: Oid | None, new: Oid, message: str | None) -> None:
         was_ours = False
@@ -84,6 +71,15 @@ class Libgit2BackEnd:
 def hunks_between(old: bytes, new: bytes) -> Sequence[pygit2.DiffHunk]:
     """Compare two texts line by line, with no context, whatever any setting says."""
     return pygit2.Patch.create_from(old, new, flag=DiffOption.FORCE_TEXT, context_lines=0).hunks
+
+
+def _look_up(find: Callable[[str], Any], name: str) -> Any:
+    try:
+        return find(name)
+    except KeyError:
+        return None
+    except _ERRORS as cause:
+        raise Failed(cause) from None
 
 
 def _open(common_dir: Path) -> pygit2.Repository:

@@ -137,6 +137,13 @@ class Objects:
         except Failed as cause:
             raise StoreIo(f"cannot look for Git object {oid}: {cause}", FSCK_HINT) from None
 
+    def is_whole(self, commit: Oid) -> bool:
+        """Tell whether a commit, its tree and that tree's own entries are all on the disk now."""
+        with suppress(Unreadable):
+            if self.exists(commit) and self.exists(tree := self.commit(commit).tree):
+                return all(self.exists(entry.oid) for entry in self.entries(tree).values())
+        return False
+
     def header(self, oid: Oid) -> tuple[str, int]:
         """Return the object's kind and size."""
         self._check(oid, whole=False)

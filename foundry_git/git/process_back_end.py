@@ -65,15 +65,9 @@ class Process:
 
     def ask(self, request: bytes) -> bytes:
         """Send a line, and return the line that answers it."""
-        self.send(request)
-        return self.line()
-
-    def send(self, request: bytes) -> None:
         with suppress(BrokenPipeError):  # reading the answer tells why
             self._requests.write(request + b"\n")
             self._requests.flush()
-
-    def line(self) -> bytes:
         if not (line := self._answers.readline()).endswith(b"\n"):
             raise self._ended()
         return line[:-1]
@@ -204,7 +198,7 @@ class ProcessBackEnd:
                     return seen
             self._seen.pop(name, None)
         listed, warnings = self._list(name)
-        if f"ignoring broken ref {name}" in map(_without_label, warnings.splitlines()):
+        if f"ignoring broken ref {name}\n" in f"{warnings}\n":
             raise Failed("it is broken")
         return listed.get(name)
 
@@ -279,7 +273,3 @@ class ProcessBackEnd:
             return set(os.listdir(f"{self._objects_dir}/pack"))
         except FileNotFoundError:
             return set()
-
-
-def _without_label(warning: str) -> str:
-    return warning.removeprefix("warning: ")

@@ -26,9 +26,9 @@ from foundry_git.git.addresses import identities_of, identity_of
 from foundry_git.git.bounded import NO_ANSWER, has_terminal, run_bounded
 from foundry_git.git.bulk import Move
 from foundry_git.git.command import failure, said
-from foundry_git.git.ref_storage import REF_LOCKS
 from foundry_git.git.remote_refs import HEAD, HEADS, KnownRefs
 from foundry_git.git.repo import Repo, default_branch_name
+from foundry_git.git.stale_locks import REF_LOCKS
 
 #: How much history a shallow clone takes with a ref that is new to it.
 FIRST_DEPTH = 16

@@ -128,9 +128,9 @@ class Repo:
 
     @cached_property
     def refs(self) -> "Refs":
-        from foundry_git.git.refs import Refs
+        from foundry_git.git.refs import Refs, Reftable
 
-        return Refs(self.objects, self.git, self.locks_dir)
+        return (Reftable if self.formats.tables else Refs)(self.objects, self.git, self.locks_dir)
 
     @property
     def main_checkout(self) -> Path | None:

@@ -26,7 +26,6 @@ from foundry_git.base.ids import OID_PATTERN, Digest, Oid, digest_of, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import encode, printable
 from foundry_git.git.refs import FOUNDRY_REFS, RefMoved, check_ref_name
-from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.landing import checkouts
 from foundry_git.plan.fold import FOLD
@@ -37,7 +36,7 @@ from foundry_git.review.values import Revision
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing import guarded_publish
 from foundry_git.sharing.guarded_publish import provenance_of
-from foundry_git.sharing.open_run import open_run, when_free, with_token
+from foundry_git.sharing.open_run import Opened, open_run, when_free, with_token
 from foundry_git.sharing.remotes import deciding_remote
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.sharing.session import Session
@@ -118,7 +117,7 @@ def renew_lease(runs: Runs, run_id: str, token: int, ttl_s: float | None) -> dat
         return session.renew(ttl_s)
 
 
-def own_session(runs: Runs, run_id: str, token: int) -> Session:
+def _own_session(runs: Runs, run_id: str, token: int) -> Session:
     session = with_token(runs, run_id, token)
     check_external(session.state)
     return session
@@ -126,13 +125,13 @@ def own_session(runs: Runs, run_id: str, token: int) -> Session:
 
 def reserve_effect(runs: Runs, run_id: str, token: int, key: str, request: Any) -> str | None:
     effects.check_key(key)
-    with own_session(runs, run_id, token).flushing() as session:
+    with _own_session(runs, run_id, token).flushing() as session:
         return effects.begin(session, key, request_digest(request))
 
 
 def complete_effect(runs: Runs, run_id: str, token: int, key: str, result: str) -> None:
     effects.check_key(key)
-    with own_session(runs, run_id, token).flushing() as session:
+    with _own_session(runs, run_id, token).flushing() as session:
         effects.complete(session, effects.completion(key, result, by="controller"))
 
 
@@ -140,7 +139,7 @@ def update_ref(
     runs: Runs, run_id: str, token: int, ref: str, new: str, expected: str | None
 ) -> tuple[Oid | None, Oid]:
     old, target = ref_move(runs.repo, expected, new)
-    with own_session(runs, run_id, token).flushing() as session:
+    with _own_session(runs, run_id, token).flushing() as session:
         move_ref(session, ref, expected=old, new=target)
     return old, target
 
@@ -159,7 +158,7 @@ def publish_with_token(
     expected: str | None,
     remote: str | None,
 ) -> Revision:
-    session = own_session(runs, run_id, token)
+    session = _own_session(runs, run_id, token)
     if remote is not None:
         if not session.remote:
             raise Usage(
@@ -168,7 +167,7 @@ def publish_with_token(
             )
         deciding_remote(runs.repo, session.head, remote)
     with session.flushing():
-        return publish(runs, session.state, session.remote, session, name, path, expected)
+        return publish(Opened(runs, session.state, session.remote), session, name, path, expected)
 
 
 def finish_with_token(runs: Runs, run_id: str, token: int, *, failed: bool) -> State:
@@ -218,15 +217,10 @@ def fingerprint(fact: Custom) -> Digest:
 
 
 def publish(
-    runs: Runs,
-    state: State,
-    remote: Remote | None,
-    session: Session | None,
-    name: str,
-    path: Path,
-    expected: str | None,
+    opened: Opened, session: Session | None, name: str, path: Path, expected: str | None
 ) -> Revision:
     """Publish the file as the run's revision. With no session, only replay a publication."""
+    runs, state, remote = opened
     revisions = revisions_on(runs.repo, "artifact", name, remote)
     made_by = provenance_of(state, None)
     record, store = artifacts.describe_file(revisions, path, expected, made_by, Reporter())
@@ -286,16 +280,20 @@ def finish(runs: Runs, run_id: str, session: Session | None, *, failed: bool) ->
 
 @contextmanager
 def stopping_on_error(session: Session) -> Iterator[None]:
-    """If the block raises, record why the run has stopped and give up the lease, if that works."""
     try:
         yield
     except BaseException as error:
-        stop = RunStopped("interrupted")
-        if isinstance(error, EffectInDoubt):
-            stop = RunStopped("blocked", Problem.of(error))
-        with suppress(FoundryError, OSError), session:
-            session.release(stop)
+        stop_for(session, error)
         raise
+
+
+def stop_for(session: Session, error: BaseException) -> None:
+    """Record that the error has stopped the run, and give up the lease, if that works."""
+    stop = RunStopped("interrupted")
+    if isinstance(error, EffectInDoubt):
+        stop = RunStopped("blocked", Problem.of(error))
+    with suppress(FoundryError, OSError), session:
+        session.release(stop)
 
 
 # Moving a ref on a run's behalf: an effect whose probe is built in.

@@ -148,7 +148,7 @@ def list_runs(
 
 def all_states(runs: Runs, listing: Listing, *, only_there: bool) -> Iterator[State]:
     """Yield the readable runs that a list covers, the latest first. `only_there`: the remote's."""
-    heads: Iterable[Head] = runs.heads()
+    heads: Iterable[Head] = runs.heads(skip_damaged=True)
     if listing.on_remote:  # the ledger has those in the order in which they came
         heads = sorted(heads, key=lambda head: head.created_at, reverse=True)
     too_new, there = runs.too_new(), listing.on_remote or ()

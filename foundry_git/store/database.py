@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,12 @@ REBUILD_COMMAND = "git foundry doctor --bundle evidence.tar.gz && git foundry re
 REBUILD_HINT = Hint(command=REBUILD_COMMAND)
 LOCAL_DISK_HINT = "keep the ledger on a local disk: git config foundry.home /local/folder"
 
-_PAGE_BYTES, _WAL_PAGES = 2048, 500
+# An append syncs three pages or so, and a WAL that grows syncs more slowly than one that is written
+# over. So pages are small, and the WAL wraps early.
+_SETTINGS = """
+    PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
+    PRAGMA page_size = 2048; PRAGMA wal_autocheckpoint = 500
+"""
 _BEGIN = "BEGIN IMMEDIATE; PRAGMA data_version"
 _SET_SYNCING = {True: "PRAGMA synchronous = FULL; ", False: "PRAGMA synchronous = NORMAL; "}
 
@@ -102,65 +107,21 @@ class Database:
 
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
         check_floor()
-        self.path, self._turn = path, threading.RLock()
-        self._name = str(path)
-        self._copy, self._is_read_only, self._is_closed = None, read_only, False
+        self.path, self._name, self._turn = path, str(path), threading.RLock()
+        self._is_read_only, self._is_closed = read_only, False
         self._is_syncing: bool | None = None  # None: it is not known
         self._data_version: int | None = None  # it changes when another connection commits
         self._opened: apsw.Connection | None = None  # None: it is opened at its next use
+        self._inode: int | None = None  # of the file that was first opened
+        is_writable = files.can_write(path) and files.can_write(path.parent)
+        self._copy = None if is_writable else _PrivateCopy(path)
+        if is_new := is_writable and not read_only and not path.exists():
+            files.make_folder(path.parent)
         with _registering:
             _databases.add(self)
-        if not (files.can_write(path) and files.can_write(path.parent)):
-            self._copy = LedgerCopy(path)
-            self._opened = self._fresh_copy(self._copy)
-            return
-        is_new = not path.exists()
-        if is_new and not read_only:
-            files.make_folder(path.parent)
-        with self._turn:
-            self._opened = self._connect(may_create=not read_only)
-            try:
-                self._inode = self._inode_now()
-                files.inherit_mode(path)  # SQLite passes its mode on to the files beside it
-                self._prepare()
-                if is_new:
-                    files.sync(path.parent.parent)
-            except BaseException:
-                self.close()
-                raise
-
-    def _connect(self, *, may_create: bool) -> apsw.Connection:
-        flags = apsw.SQLITE_OPEN_READWRITE | (apsw.SQLITE_OPEN_CREATE if may_create else 0)
-        # A read-only connection leaves a crashed WAL as it is, but cannot remove one that it made.
-        if self._is_read_only and Path(f"{self.path}-wal").exists():
-            flags = apsw.SQLITE_OPEN_READONLY
-        try:
-            connection = apsw.Connection(self._name, flags=flags)
-        except apsw.Error as cause:
-            raise self._translate(cause) from None
-        connection.set_busy_timeout(int(locks.BUSY_TIMEOUT_S * 1000))
-        return connection
-
-    @property
-    def _connection(self) -> apsw.Connection:
-        """Return the connection, opening it again after a process fork. Hold `_turn` for this."""
-        if self._opened is None and self._copy:
-            self._opened = self._fresh_copy(self._copy)
-        if self._opened is None:
-            self._check_same_file()
-            self._opened = self._connect(may_create=False)
-            try:
-                self._prepare()
-            except BaseException:
-                self._disconnect()
-                raise
-        return self._opened
-
-    def _disconnect(self) -> None:
-        connection, self._opened, self._data_version = self._opened, None, None
-        if connection is not None:
-            with suppress(apsw.Error):
-                connection.close()
+        self.rows("")  # which opens it
+        if is_new:
+            files.sync(path.parent.parent)
 
     def close(self) -> None:
         with self._turn, suppress(apsw.Error):
@@ -171,21 +132,16 @@ class Database:
     def rows(self, sql: str, *values: Any) -> list[Any]:
         with self._turn:
             try:
-                if self._copy and not self._connection.in_transaction and self._copy.is_stale():
-                    self._opened = self._fresh_copy(self._copy)
-                return self._connection.execute(sql, values).fetchall()
+                opened = self._opened
+                if opened is None or (self._copy and self._copy.is_stale(opened)):
+                    opened = self._open()
+                return opened.execute(sql, values).fetchall()
             except (apsw.Error, UnicodeDecodeError) as cause:
                 raise self._translate(cause) from None
 
     def value(self, sql: str, *values: Any) -> Any:
         rows = self.rows(sql, *values)
         return rows[0][0] if rows else None
-
-    def insert_many(self, sql: str, rows: Iterator[Sequence[Any]]) -> None:
-        try:
-            self._connection.executemany(sql, rows)
-        except apsw.Error as cause:
-            raise self._translate(cause) from None
 
     @contextmanager
     def transaction(self, *, synced: bool = True) -> Iterator[None]:
@@ -195,7 +151,15 @@ class Database:
         """
         with self._turn:
             try:
-                self._begin(synced)
+                if self._opened is None:  # first, since opening it sets how it syncs
+                    self.rows("")
+                sql = _BEGIN if synced == self._is_syncing else _SET_SYNCING[synced] + _BEGIN
+                self._is_syncing = None  # a signal may come in between
+                data_version, self._is_syncing = self.rows(sql)[0][0], synced
+                self._check_same_file()
+                if data_version != self._data_version:  # a newer Foundry may have migrated it
+                    self._version()
+                    self._data_version = data_version
                 yield
                 failpoints.reach("ledger.before")
                 self.rows("COMMIT")
@@ -206,21 +170,10 @@ class Database:
                 raise
         failpoints.reach("ledger.committed")
 
-    def _begin(self, synced: bool) -> None:
-        _ = self._connection  # first, since opening it sets how it syncs
-        sql = _BEGIN if synced == self._is_syncing else _SET_SYNCING[synced] + _BEGIN
-        self._is_syncing = None  # a signal may come in between
-        data_version = self.value(sql)
-        self._is_syncing = synced
-        self._check_same_file()
-        if data_version != self._data_version:  # a newer Foundry may have migrated it meanwhile
-            self._check_version(self.value("PRAGMA user_version"))
-            self._data_version = data_version
-
     def mark(self) -> object:
         """Return a value that changes with every write, whoever makes it. Ask in a transaction."""
-        connection = self._connection
-        return connection, self._data_version, connection.total_changes()
+        assert self._opened is not None
+        return self._opened, self._data_version, self._opened.total_changes()
 
     def check_writable(self) -> None:
         """Refuse a private copy. Call this before recording what is known nowhere else."""
@@ -234,34 +187,38 @@ class Database:
     def back_up(self, destination: Path) -> None:
         """Copy through SQLite: opening the file by other means would drop this process's locks."""
         try:
-            copy = apsw.Connection(str(destination))
-            with self._turn, copy.backup("main", self._connection, "main") as backup:
-                backup.step()
-            copy.close()
+            with self._turn, closing(apsw.Connection(str(destination))) as copy:
+                _back_up(self._opened or self._open(), copy)
         except apsw.Error as cause:
             raise self._translate(cause) from None
 
-    def _check_same_file(self) -> None:
-        """Raise if the file was replaced, since SQLite would go on committing to a deleted one."""
-        if not self._copy and self._inode_now() != self._inode:
-            raise Integrity(
-                f"{self.path} was removed or replaced while in use; nothing was written",
-                "run the command again",
-            )
-
-    def _inode_now(self) -> int | None:
+    def _open(self) -> apsw.Connection:
+        """Connect, and bring the schema up to date. A process fork makes this happen again."""
         try:
-            return os.stat(self._name).st_ino
-        except FileNotFoundError:
-            return None
+            if self._copy:
+                self._opened = opened = self._copy.take()
+                opened.execute(_migration_from(self._version())).fetchall()
+            else:
+                self._opened = opened = self._connect()
+                self._prepare()
+        except BaseException:
+            self._disconnect()
+            raise
+        return opened
 
-    def _fresh_copy(self, copy: "LedgerCopy") -> apsw.Connection:
-        try:
-            connection = copy.take()
-            version = self._check_version(connection.pragma("user_version"))
-            connection.execute(_migration_from(version)).fetchall()
-        except apsw.Error as cause:
-            raise self._translate(cause) from None
+    def _connect(self) -> apsw.Connection:
+        flags = apsw.SQLITE_OPEN_READWRITE
+        if self._inode is not None:
+            self._check_same_file()
+        elif not self._is_read_only:
+            flags |= apsw.SQLITE_OPEN_CREATE
+        # A read-only connection leaves a crashed WAL as it is, but cannot remove one that it made.
+        if self._is_read_only and Path(f"{self.path}-wal").exists():
+            flags = apsw.SQLITE_OPEN_READONLY
+        connection = apsw.Connection(self._name, flags=flags)
+        connection.set_busy_timeout(int(locks.BUSY_TIMEOUT_S * 1000))
+        self._inode = self._inode or os.stat(self._name).st_ino
+        files.inherit_mode(self.path)  # SQLite passes its mode on to the files beside it
         return connection
 
     def _prepare(self) -> None:
@@ -269,30 +226,41 @@ class Database:
         if self._is_read_only:
             self.rows("PRAGMA query_only = ON")
             return
-        self.rows("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        self.rows(_SETTINGS)
         self._is_syncing = True
-        # An append syncs three pages or so, and a WAL that grows syncs more slowly than one that
-        # is written over. So pages are small, and the WAL wraps early.
-        self.rows(f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA wal_autocheckpoint = {_WAL_PAGES}")
-        self._switch_to_wal()
+        if self._when_free("PRAGMA journal_mode = WAL") != "wal":
+            raise StoreIo(f"{self.path} is on a file system without shared memory", LOCAL_DISK_HINT)
         if version < SCHEMA_VERSION:
             with self.transaction():
                 self.rows(_migration_from(self._version()))
 
-    def _version(self) -> int:
-        return self._check_version(self._when_free("PRAGMA user_version"))
+    def _disconnect(self) -> None:
+        connection, self._opened, self._data_version = self._opened, None, None
+        if connection is not None:
+            with suppress(apsw.Error):
+                connection.close()
 
-    def _check_version(self, version: int) -> int:
+    def _check_same_file(self) -> None:
+        """Raise if the file was replaced, since SQLite would go on committing to a deleted one."""
+        try:
+            if self._copy or os.stat(self._name).st_ino == self._inode:
+                return
+        except FileNotFoundError:
+            pass
+        raise Integrity(
+            f"{self.path} was removed or replaced while in use; nothing was written",
+            "run the command again",
+        )
+
+    def _version(self) -> int:
+        """Return the number of the file's schema. Raise if it is too new."""
+        version: int = self._when_free("PRAGMA user_version")
         if version > SCHEMA_VERSION:
             raise SchemaTooNew(
                 f"{self.path} has schema {version}; this Foundry reads up to {SCHEMA_VERSION}",
                 "upgrade git foundry; nothing was written",
             )
         return version
-
-    def _switch_to_wal(self) -> None:
-        if self._when_free("PRAGMA journal_mode = WAL") != "wal":
-            raise StoreIo(f"{self.path} is on a file system without shared memory", LOCAL_DISK_HINT)
 
     def _when_free(self, sql: str) -> Any:
         """Run `sql`, trying again: a race to switch to WAL fails despite the busy timeout."""
@@ -365,35 +333,32 @@ def copy_ledger(path: Path, folder: Path) -> None:
         files.sync(item)
 
 
-# A private copy of a ledger, for a user who may read it but not write it.
+class _PrivateCopy:
+    """Copies a ledger into a temporary database, for a user who may read it but not write it."""
 
-_FRESH_FOR_S = 1.0
-
-
-class LedgerCopy:
     def __init__(self, path: Path) -> None:
         self._path, self._wal, self._shm = path, Path(f"{path}-wal"), Path(f"{path}-shm")
-        self._stamp, self._checked_at = self._stamp_now(), time.monotonic()
+        self._stamp, self._checked_at = self._stamp_now(), 0.0
 
-    def is_stale(self) -> bool:
+    def is_stale(self, copy: apsw.Connection) -> bool:
         """Say whether the ledger has changed. This looks at most once a second."""
-        if time.monotonic() < self._checked_at + _FRESH_FOR_S:
+        if copy.in_transaction or time.monotonic() < self._checked_at + 1:
             return False
         self._checked_at = time.monotonic()
         return self._stamp_now() != self._stamp
 
     def take(self) -> apsw.Connection:
-        """Copy the ledger into a temporary database, which is empty if there is no ledger."""
+        """Return a new copy, which is empty if there is no ledger."""
         for _ in locks.retry_for(locks.BUSY_TIMEOUT_S):
             self._stamp, copy = self._stamp_now(), apsw.Connection("")
             # SQLite's locks are in the files beside the ledger, which exist only while it is in
             # use and which this user cannot make. Without them, check that nobody wrote meanwhile.
-            is_in_use = self._is_in_use()
+            is_in_use = {self._wal, self._shm} <= self._stamp.keys()
             try:
-                if self._stamp[0]:
+                if self._path in self._stamp:
                     self._read_into(copy, with_locks=is_in_use)
             except apsw.Error:
-                if (self._stamp_now(), self._is_in_use()) == (self._stamp, is_in_use):
+                if self._stamp_now() == self._stamp:
                     raise
                 continue
             if is_in_use or self._stamp_now() == self._stamp:
@@ -401,11 +366,8 @@ class LedgerCopy:
                 return copy
         raise StoreBusy(f"{self._path} keeps changing", "run the command again")
 
-    def _is_in_use(self) -> bool:
-        return self._stamp[1] is not None and self._shm.exists()
-
     def _read_into(self, copy: apsw.Connection, *, with_locks: bool) -> None:
-        has_wal = self._stamp[1] is not None
+        has_wal = self._wal in self._stamp
         # A backup may bring a WAL without its index, the -shm file. In exclusive mode SQLite builds
         # that index in memory, and `unix-none` grants it the lock, which a reader cannot take.
         is_unindexed = has_wal and not with_locks
@@ -417,15 +379,18 @@ class LedgerCopy:
             if is_unindexed:
                 ledger.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # or it may remove the WAL
                 ledger.pragma("locking_mode", "exclusive")
-            with copy.backup("main", ledger, "main") as backup:
-                backup.step()
+            _back_up(ledger, copy)
 
-    def _stamp_now(self) -> list[tuple[int, int, int] | None]:
-        stamps: list[tuple[int, int, int] | None] = []
+    def _stamp_now(self) -> dict[Path, tuple[int, int, int]]:
+        """Return the inode, size and time of each of the ledger's files that is there."""
+        stamps = {self._shm: (0, 0, 0)} if self._shm.exists() else {}  # reading changes that one
         for path in (self._path, self._wal):
-            try:
-                found = os.stat(path)
-                stamps.append((found.st_ino, found.st_size, found.st_mtime_ns))
-            except FileNotFoundError:
-                stamps.append(None)
+            with suppress(FileNotFoundError):
+                found = path.stat()
+                stamps[path] = found.st_ino, found.st_size, found.st_mtime_ns
         return stamps
+
+
+def _back_up(source: apsw.Connection, copy: apsw.Connection) -> None:
+    with copy.backup("main", source, "main") as backup:
+        backup.step()

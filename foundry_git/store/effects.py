@@ -12,13 +12,12 @@ unless an event of a layer above takes it out of `CoreState.completed`.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from foundry_git.base import limits
 from foundry_git.base.errors import (
     EffectCompletionConflict,
     EffectRequestConflict,
-    Hint,
     Integrity,
     Usage,
 )
@@ -34,9 +33,11 @@ from foundry_git.store.events import (
     Fact,
     RevisionLink,
 )
-from foundry_git.store.ledger import AnyLedger
+from foundry_git.store.ledger import REBUILD, AnyLedger
 from foundry_git.store.state import Reservation, in_doubt
 from foundry_git.store.writer import AnyWriter, Write
+
+_KEY = re.compile(KEY_PATTERN)
 
 
 @dataclass(frozen=True)
@@ -48,25 +49,12 @@ class Found:
     outputs: Oid | None = None
 
 
-class Unfinished(NamedTuple):
-    """An effect that has no result yet."""
-
-    key: str
-    request: Digest
-    has_probe: bool
-    is_reserved: bool
-    #: The event that started its last try, if the process of that try is known to have ended.
-    ended_try: int | None
-    #: This store is a copy, so the original may have done the effect. False if it is idempotent.
-    is_in_a_copy: bool
-
-
 #: `Found`; False if the effect has not happened; None if there is no telling.
 Probe = Callable[[], Found | bool | None]
 
 
 def check_key(key: Any) -> None:
-    if not (isinstance(key, str) and re.match(KEY_PATTERN, key)):
+    if not (isinstance(key, str) and _KEY.match(key)):
         raise Usage(
             f"{str(key)[:80]!r} is not a valid effect key",
             f"use 1 to {limits.KEY_CHARS} characters, with no line break or other control",
@@ -81,10 +69,7 @@ def recorded(ledger: AnyLedger, run_id: str, key: str, request: Digest | None) -
     check_request(run_id, key, known.request_digest, request)
     fact = ledger.event(run_id, known.seq).fact
     if not isinstance(fact, EffectCompleted) or fact.key != key:
-        raise Integrity(
-            f"run {run_id}: effect {key!r} and its event differ",
-            Hint(command="git foundry rebuild"),
-        )
+        raise Integrity(f"run {run_id}: effect {key!r} and its event differ", REBUILD)
     return fact.result
 
 
@@ -103,90 +88,97 @@ def begin(
     `prepare` runs after the probe and before anything is reserved. Without `passes_on`, the caller
     must have the arbiter accept the reservation, before the effect or in one transaction with it.
     """
-    known = look_up(writer, key, request, has_probe=probe is not None, idempotent=idempotent)
-    if isinstance(known, str):
-        return known
+    start = Start(writer, key, request, has_probe=probe is not None, idempotent=idempotent)
+    if (result := start.look_up()) is not None:
+        return result
     finding = probe() if probe else None
-    facts = opening(writer, known, finding, idempotent=idempotent)
+    write = start.events_for(finding)
     if prepare and not isinstance(finding, Found):
         prepare()
-    try:
-        writer.append(*facts, may_be_lost=may_be_lost(facts, idempotent=idempotent))
-    except EffectCompletionConflict:  # another process with this token has just completed it
-        return recorded(writer.runs.ledger, writer.run_id, key, request)
-    if isinstance(finding, Found):
-        return finding.result
-    check_not_doubted(writer, facts)
-    if passes_on:
-        confirm(writer, [facts[-1]])
-    return None
+    writer.append_each([write])
+    if (result := start.outcome(write)) is None and passes_on:
+        confirm(writer, [write])
+    return result
 
 
-def look_up(
-    writer: AnyWriter, key: str, request: Digest, *, has_probe: bool, idempotent: bool
-) -> str | Unfinished:
-    """Return the effect's result, or else how it stands. Call this before its probe."""
-    reservation, ledger = writer.head.reserved.get(key), writer.runs.ledger
-    # For a plain new key a quick look is enough, since reserving it checks again.
-    is_new = not (has_probe or reservation or key in writer.state.completed)
-    if not is_new or ledger.stored_completion(writer.run_id, key):
-        result = recorded(ledger, writer.run_id, key, request)
-        if result is not None:
-            return result
-    if reservation:
-        check_request(writer.run_id, key, reservation.request_digest, request)
-    writer.before_effect(key)
-    is_in_a_copy = not idempotent and writer.witness.is_copy(writer.head)
-    # Ask before probing: a process that ends during the probe may have acted after it looked.
-    gone = reservation.seq if has_probe and reservation and _is_gone(writer, reservation) else None
-    return Unfinished(key, request, has_probe, reservation is not None, gone, is_in_a_copy)
+class Start:
+    """The stages of `begin`, for a caller that must wait between them, as asyncio does."""
+
+    def __init__(
+        self, writer: AnyWriter, key: str, request: Digest, *, has_probe: bool, idempotent: bool
+    ) -> None:
+        self._writer, self._key, self._request = writer, key, request
+        self._has_probe, self._idempotent = has_probe, idempotent
+        self._earlier: Reservation | None = None  # of a try that is in doubt
+        self._has_ended = False  # the process of that try is known to have ended
+        self._is_in_a_copy = False  # then the original store may have done the effect
+
+    def look_up(self) -> str | None:
+        """Return the effect's result, or else note how it stands. Call this before its probe."""
+        writer, key = self._writer, self._key
+        ledger, head = writer.runs.ledger, writer.head
+        self._earlier = earlier = head.reserved.get(key)
+        # For a plain new key memory is enough, since reserving it checks again.
+        if self._has_probe or earlier or not ledger.is_new_key(head.id, key):
+            result = recorded(ledger, head.id, key, self._request)
+            if result is not None:
+                return result
+        if earlier:
+            check_request(head.id, key, earlier.request_digest, self._request)
+        writer.before_effect(key)
+        self._is_in_a_copy = not self._idempotent and writer.witness.is_copy(head)
+        # Ask before probing: a process that ends during the probe may have acted after it looked.
+        self._has_ended = bool(self._has_probe and earlier and _has_ended(writer, earlier))
+        return None
+
+    def events_for(self, finding: Found | bool | None) -> Write:
+        """Choose the events that start the effect, or complete it if the probe found it done."""
+        key, earlier = self._key, self._earlier
+        facts: list[Fact] = [EffectReserved(key, self._request)]
+        if isinstance(finding, Found):
+            done = completion(
+                key, finding.result, by="probe", outputs=finding.outputs, revision=finding.revision
+            )
+            return Write([done] if earlier else [*facts, done])
+        if earlier is None:
+            if self._is_in_a_copy and finding is None:
+                facts.append(EffectDoubted(key))
+        elif finding is False and self._has_ended:
+            why = "its probe found it not done"
+            facts.insert(0, EffectAbandoned(key, why, "probe", probed=earlier.seq))
+        elif self._idempotent:
+            facts = [EffectRetried(key)]
+        elif finding is False:
+            why = "; its probe says not done, but the process that started it may still be running"
+            raise in_doubt(self._writer.head, key, why)
+        else:
+            why = "; its probe could not tell" if self._has_probe else ""
+            raise in_doubt(self._writer.head, key, why)
+        return Write(facts, self._idempotent)  # losing those only repeats what may be repeated
+
+    def outcome(self, write: Write) -> str | None:
+        """Given how recording those events went, return the result, or None if work may start."""
+        writer, last = self._writer, write.facts[-1]
+        if isinstance(write.error, EffectCompletionConflict):  # by another holder of this token
+            result = recorded(writer.runs.ledger, writer.run_id, self._key, self._request)
+            if result is not None:
+                return result
+        if write.error:
+            raise write.error
+        if isinstance(last, EffectDoubted):
+            raise in_doubt(writer.head, last.key)
+        return last.result if isinstance(last, EffectCompleted) else None
 
 
-def opening(
-    writer: AnyWriter, effect: Unfinished, finding: Found | bool | None, *, idempotent: bool
-) -> list[Fact]:
-    """Choose the events that start the effect, or complete it if the probe found it done."""
-    key, reserve = effect.key, EffectReserved(effect.key, effect.request)
-    if isinstance(finding, Found):
-        done = completion(
-            key, finding.result, by="probe", outputs=finding.outputs, revision=finding.revision
-        )
-        return [done] if effect.is_reserved else [reserve, done]
-    if not effect.is_reserved:
-        is_unsure = effect.is_in_a_copy and finding is None
-        return [reserve, EffectDoubted(key)] if is_unsure else [reserve]
-    if finding is False and effect.ended_try:
-        return [
-            EffectAbandoned(key, "its probe found it not done", "probe", effect.ended_try),
-            reserve,
-        ]
-    if idempotent:
-        return [EffectRetried(key)]
-    why = "; its probe could not tell" if effect.has_probe else ""
-    if finding is False:
-        why = "; its probe says not done, but the process that started it may still be running"
-    raise in_doubt(writer.head, key, why)
-
-
-def check_not_doubted(writer: AnyWriter, opening: Sequence[Fact]) -> None:
-    """Raise if those events, which are recorded by now, put the effect in doubt."""
-    if isinstance(last := opening[-1], EffectDoubted):
-        raise in_doubt(writer.head, last.key)
-
-
-def may_be_lost(opening: Sequence[Fact], *, idempotent: bool) -> bool:
-    """Say whether losing those events could only repeat an effect that may be repeated."""
-    return idempotent and not isinstance(opening[-1], EffectCompleted)
-
-
-def confirm(writer: AnyWriter, starts: Sequence[Fact]) -> None:
+def confirm(writer: AnyWriter, starts: Sequence[Write]) -> None:
     """Pass on the events that start effects. If that fails, none of those effects may start."""
     try:
         writer.witness.advance(writer.synced_head)
         writer.flush_and_push()
     except BaseException:
         why = "it was not started, as its reservation was not confirmed"
-        fresh = [start.key for start in starts if isinstance(start, EffectReserved)]
+        facts = (start.facts[-1] for start in starts)
+        fresh = [fact.key for fact in facts if isinstance(fact, EffectReserved)]
         writer.append_each([Write([EffectAbandoned(key, why, "controller")]) for key in fresh])
         raise
 
@@ -218,7 +210,7 @@ def abandon(writer: AnyWriter, key: str, reason: str) -> None:
     writer.append(EffectAbandoned(key, reason, "controller"))
 
 
-def _is_gone(writer: AnyWriter, reservation: Reservation) -> bool:
+def _has_ended(writer: AnyWriter, reservation: Reservation) -> bool:
     """Say whether the process that last started the effect is known to have ended."""
     repo, nonce = writer.repo, reservation.nonce
     return reservation.exit_reason is not None or (

@@ -1,14 +1,14 @@
-"""The events that any run has: its seal, its leases and its end.
+"""The events that any run has: its seal, its leases, its effects and its end.
 
 An event is one line of JSON. It holds the digest of the line before, so none can be changed unseen.
 Each class here is the data of one type of event, and the rule for when that may happen.
 """
 
 from datetime import datetime
-from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from foundry_git.base import codec, limits
 from foundry_git.base.codec import Record
@@ -75,18 +75,15 @@ class Fact(Record, frozen=True):
 
     def attachments(self) -> dict[str, Oid]:
         """Return the blobs and trees that the journal keeps for this event, by file name."""
-        named = _fields_among(self.__struct_fields__, ("log", "outputs", "test_result"))
-        return {name.replace("_", "-"): oid for name in named if (oid := getattr(self, name))}
+        found = {}
+        for name in ("log", "outputs", "test_result"):
+            if oid := getattr(self, name, None):
+                found[name.replace("_", "-")] = oid
+        return found
 
     def commits(self) -> tuple[Oid, ...]:
         """Return the commits that the journal keeps for this event, as extra parents."""
-        named = _fields_among(self.__struct_fields__, ("base", "candidate"))
-        return tuple([getattr(self, name) for name in named])
-
-
-@cache
-def _fields_among(fields: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in wanted if name in fields)
+        return tuple(filter(None, (getattr(self, "base", None), getattr(self, "candidate", None))))
 
 
 class Envelope(Record, frozen=True):
@@ -196,7 +193,7 @@ class LeaseAcquired(Fact, frozen=True):
             head.stop = head.stop or Stop("interrupted")
         head.token = event.token
         head.overtaken = (*head.overtaken, head.lease.nonce) if head.lease else ()
-        head.lease = Lease(event.token, **msgspec.structs.asdict(self))
+        head.lease = Lease(event.token, **asdict(self))
 
 
 class LeaseRenewed(Fact, frozen=True):
@@ -207,7 +204,7 @@ class LeaseRenewed(Fact, frozen=True):
     def apply(self, state: CoreState[CoreHead], event: Event) -> None:
         assert state.head.lease is not None
         check_time(self.expires_at)
-        state.head.lease.expires_at = self.expires_at
+        state.head.lease = replace(state.head.lease, expires_at=self.expires_at)
 
 
 class LeaseReleased(Fact, frozen=True):
@@ -249,8 +246,6 @@ class Custom(Fact, frozen=True):
     data: msgspec.Raw
 
 
-# The events of an effect: outside work, which is never repeated on a guess.
-#
 # An effect is reserved before it starts, and then completed or abandoned. One that is reserved
 # after its process has gone is *in doubt*: it may or may not have happened.
 
@@ -284,10 +279,9 @@ class EffectRetried(Fact, frozen=True):
     key: str
 
     def apply(self, state: CoreState[CoreHead], event: Event) -> None:
-        reservation = _open(state, self.key)
         assert state.head.lease is not None
-        reservation.nonce, reservation.exit_reason = state.head.lease.nonce, None
-        reservation.seq = event.seq
+        request = _open(state, self.key).request_digest
+        state.head.reserved[self.key] = Reservation(request, state.head.lease.nonce, event.seq)
 
 
 class EffectExited(Fact, frozen=True):
@@ -299,7 +293,7 @@ class EffectExited(Fact, frozen=True):
     log: Oid | None = None
 
     def apply(self, state: CoreState[CoreHead], event: Event) -> None:
-        _open(state, self.key).exit_reason = self.reason
+        state.head.reserved[self.key] = replace(_open(state, self.key), exit_reason=self.reason)
 
 
 class EffectDoubted(Fact, frozen=True):
@@ -309,8 +303,8 @@ class EffectDoubted(Fact, frozen=True):
     key: str
 
     def apply(self, state: CoreState[CoreHead], event: Event) -> None:
-        reservation = _open(state, self.key)
-        reservation.nonce, reservation.exit_reason = NEVER_STARTED, COPIED
+        doubted = replace(_open(state, self.key), nonce=NEVER_STARTED, exit_reason=COPIED)
+        state.head.reserved[self.key] = doubted
 
 
 class RunCopied(Fact, frozen=True):

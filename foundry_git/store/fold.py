@@ -22,6 +22,7 @@ from foundry_git.base.errors import (
     Hint,
     Integrity,
     LimitExceeded,
+    Usage,
     require,
 )
 from foundry_git.base.ids import Digest, digest_of
@@ -129,12 +130,12 @@ class Fold(ABC, Generic[H, S]):
         if len(line) > limits.EVENT_BYTES:
             raise Integrity(f"{what} is larger than any that Foundry writes", FSCK_HINT)
         outer = codec.decode(line, Envelope, what)
-        fact = self.parse_fact(outer.type, outer.data, what)
+        fact = self._parse_fact(outer.type, outer.data, what)
         return Event(
             outer.seq, outer.type, outer.time, outer.token, outer.prev, fact, digest_of(line), line
         )
 
-    def parse_fact(self, name: str, data: msgspec.Raw, what: str) -> Fact:
+    def _parse_fact(self, name: str, data: msgspec.Raw, what: str) -> Fact:
         if kind := self.fact_types.get(name):
             if kind is RunSealed or kind is FormatRaised:
                 check_format(data, what, FORMAT)
@@ -143,6 +144,19 @@ class Fold(ABC, Generic[H, S]):
             raise Integrity(f"{what} has the unknown type {name[:80]!r}", FSCK_HINT)
         _check_custom(data, what)
         return Custom(name, data)
+
+    def new_event(self, head: CoreHead | None, time: datetime, token: int, fact: Fact) -> Event:
+        """Make the event that follows `head`. Parse it too: a bad one would end its run."""
+        seq, prev = (head.seq + 1, head.digest) if head else (1, None)
+        try:
+            name, data = _encode(fact)
+        except UnicodeEncodeError:
+            message = "the event holds text that is not valid Unicode"
+            raise Usage(message, "pass it as UTF-8") from None
+        line = codec.encode(Envelope(seq, name, time, token, prev, data))
+        limits.check_size("the event", len(line), limits.EVENT_BYTES, "nothing was written")
+        fact = self._parse_fact(name, data, "the new event")
+        return Event(seq, name, time, token, prev, fact, digest_of(line), line)
 
     def _seal(self, event: Event) -> S:
         fact = event.fact
@@ -184,7 +198,7 @@ def in_current_format(head: CoreHead, facts: Sequence[Fact]) -> Sequence[Fact]:
     return [*facts[:at], FormatRaised(FORMAT), *facts[at:]]
 
 
-def encode_fact(fact: Fact) -> tuple[str, msgspec.Raw]:
+def _encode(fact: Fact) -> tuple[str, msgspec.Raw]:
     """Return the type and the data of the fact's event."""
     if isinstance(fact, Custom):
         return fact.name, fact.data
@@ -192,7 +206,7 @@ def encode_fact(fact: Fact) -> tuple[str, msgspec.Raw]:
 
 
 def encode_event(seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact) -> bytes:
-    name, data = encode_fact(fact)
+    name, data = _encode(fact)
     return codec.encode(Envelope(seq, name, time, token, prev, data))
 
 

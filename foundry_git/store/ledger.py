@@ -7,14 +7,15 @@ a cache, so most writes leave it behind. It is stored with each change of lease 
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NoReturn, cast
 
 import msgspec
 from msgspec.structs import replace
 
-from foundry_git.base import codec, limits
+from foundry_git.base import limits
 from foundry_git.base.errors import (
     FSCK_HINT,
     FormatTooNew,
@@ -24,27 +25,25 @@ from foundry_git.base.errors import (
     RunRemoved,
     StoreBusy,
     StoreIo,
-    Usage,
 )
 from foundry_git.base.ids import Digest, digest_of
 from foundry_git.store.database import REBUILD_COMMAND, Database
-from foundry_git.store.events import FORMAT, Envelope, Event, Fact, RunSealed
-from foundry_git.store.fold import Fold, encode_fact, in_current_format
+from foundry_git.store.events import FORMAT, Event, Fact, RunSealed
+from foundry_git.store.fold import Fold, in_current_format
 from foundry_git.store.state import Completion, CoreHead, H, S
 
-# The names of flags: what only this clone knows about a run. Losing one means checking again.
+# A *flag* is what only this clone knows about a run. Losing one means checking again.
 
 #: The run was imported from a journal that ends inside a batching lease, so effects may be missing.
 #: The value names that lease's holder.
 SUSPECT = "suspect"
 #: Set for the plan that was sealed here, or that the user named with --trust-plan.
 TRUSTED_PLAN = "trusted-plan"
-#: Set as the run leaves the ledger for good, so that nothing puts its id back.
+#: The run has left the ledger for good, and its id stays taken. Format 2 chose the stored name.
 REMOVED = "archived"
-#: On the run "": every journal in the repository has been offered to this ledger.
-IMPORTED = "imported"
-#: On the run "", followed by a run's id: the format in which that run was found, if too new.
-TOO_NEW = "too-new "
+#: These two are about no one run, and are stored under the id "". The first says that every journal
+#: has been imported. The second is followed by a run's id, and holds that run's too new format.
+IMPORTED, TOO_NEW = "imported", "too-new "
 
 _LONGEST_TAIL = 100
 _PAGE = 256  # rows that are read at once; also the most events and runs that are remembered
@@ -54,6 +53,11 @@ _POSITION = """
     SELECT CAST(head AS BLOB), seq, digest FROM runs LEFT JOIN events ON run = id
     WHERE id = ? ORDER BY seq DESC LIMIT 1
 """
+_BY_ENDING = "endings CROSS JOIN runs USING (number)"  # SQLite then starts from the left table
+REBUILD = Hint(command="git foundry rebuild")
+
+#: Told of a damaged run, which a list then leaves out. With None, the list raises.
+OnDamage = Callable[[Integrity], None] | None
 
 
 class _Stamp(msgspec.Struct):
@@ -64,13 +68,17 @@ class _Stamp(msgspec.Struct):
     layout: int = 1
 
 
-class _Current(NamedTuple):
-    """A run's state with its tail folded in. Its `completed` are those of the tail."""
+@dataclass(slots=True)
+class _Current:
+    """What is remembered of a run, to save reading it again."""
 
-    state: Any
+    state: Any  # with the tail folded in. Its `completed` are only those of the tail
     stored: bytes  # the head as the ledger holds it
     stored_seq: int
-    mark: object = None  # the database's, if the state comes from a write
+    #: `Database.mark` after our last write. While that stays the same, `state` is up to date.
+    mark: object = None
+    #: Every key that was ever completed, if a replay has told us. Any other needs no look-up.
+    keys: set[str] | None = None
 
 
 def now() -> datetime:
@@ -82,7 +90,7 @@ class Ledger(Generic[H, S]):
         self.database, self.fold = database, fold
         # These only save decoding. Each is checked against the database before it is used.
         self._current: dict[str, _Current] = {}
-        self._recent: dict[bytes, Event] = {}
+        self._recent: dict[Digest | None, Event] = {}  # what was last written here
         self._last_state: S | None = None
 
     # Reading a run's state
@@ -92,13 +100,10 @@ class Ledger(Generic[H, S]):
         return _copy(current.state) if current else None
 
     def state(self, run_id: str) -> S:
-        if state := self.find(run_id):
-            return state
-        raise _no_run(run_id)
+        return self.find(run_id) or _no_run(run_id)
 
     def head(self, run_id: str) -> H:
-        head: H = self.state(run_id).head
-        return head
+        return self.find_head(run_id) or _no_run(run_id)
 
     def find_head(self, run_id: str) -> H | None:
         state = self.find(run_id)
@@ -112,16 +117,15 @@ class Ledger(Generic[H, S]):
         state = self._last_state = self.fold.state_of(head, self.sealing(head.id))
         return state
 
+    def is_new_key(self, run_id: str, key: str) -> bool:
+        """Say from memory that no effect had completed under `key` when the run was last read."""
+        current = self._current.get(run_id)
+        return current is not None and current.keys is not None and key not in current.keys
+
     def completion(self, run_id: str, key: str) -> Completion | None:
         current = self._load(run_id)
         in_tail = current.state.completed.get(key) if current else None
-        return in_tail or self.stored_completion(run_id, key)
-
-    def stored_completion(self, run_id: str, key: str) -> Completion | None:
-        """Look in the projection alone, which lacks the effects of the tail."""
-        sql = f"SELECT {_COMPLETION} FROM effects WHERE run = ? AND key = ?"
-        rows = self.database.rows(sql, run_id, key)
-        return Completion(*rows[0]) if rows else None
+        return in_tail or self._stored_completion(run_id, key)
 
     def completions(self, run_id: str) -> dict[str, Completion]:
         current = self._load(run_id)
@@ -137,39 +141,35 @@ class Ledger(Generic[H, S]):
             may_have_tail = head.lease or head.seq == current.stored_seq
             is_same = (head, self._completions(current)) == (replayed.head, replayed.completed)
             if is_same and may_have_tail:
+                current.keys = current.keys or set(replayed.completed)
                 return replace(replayed, completed=current.state.completed.copy())
-        raise Integrity(
-            f"run {run_id}: its projection and its events differ",
-            Hint(command="git foundry rebuild"),
-        )
+        raise Integrity(f"run {run_id}: its projection and its events differ", REBUILD)
 
-    # Listing runs
+    # Listing the runs that this release can read
 
-    def heads(self) -> Iterator[H]:
-        """Yield every run that this release can read, the latest first."""
+    def heads(self, on_damage: OnDamage = None) -> Iterator[H]:
+        """Yield every run, the latest first."""
         sql = "SELECT number, id, CAST(head AS BLOB) FROM runs WHERE number < ? "
         below = 2**62
         while page := self.database.rows(sql + f"ORDER BY number DESC LIMIT {_PAGE}", below):
             below = page[-1][0]
-            yield from self._decode_all(row[1:] for row in page)
+            yield from self._decode_all((row[1:] for row in page), on_damage)
 
-    def open_heads(self) -> list[H]:
+    def open_heads(self, on_damage: OnDamage) -> list[H]:
         """List the runs that can go on or are in doubt, the latest first. No other is read."""
-        return self._by_ending("ended_at IS NULL ORDER BY number DESC")
+        return self._select(f"{_BY_ENDING} WHERE ended_at IS NULL ORDER BY number DESC", on_damage)
 
-    def last_ended(self, most: int) -> list[H]:
+    def last_ended(self, most: int, on_damage: OnDamage) -> list[H]:
         """List the settled runs that ended last, the latest first."""
-        return self._by_ending("ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", most)
+        which = f"{_BY_ENDING} WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?"
+        return self._select(which, on_damage, most)
 
     def heads_with(self, path: str) -> list[H]:
-        """List the heads that may have a value at that JSON path, the earliest first."""
+        """List the sound heads that may have a value at that JSON path, the earliest first."""
         # One in another layout may keep that value elsewhere, until it is computed again.
-        sql = """
-            SELECT id, CAST(head AS BLOB) FROM runs
-            WHERE json_valid(head) AND (head ->> ? IS NOT NULL OR head ->> 'layout' IS NOT ?)
-            ORDER BY number
-        """
-        return list(self._decode_all(self.database.rows(sql, path, self.fold.layout)))
+        found = "json_valid(head) AND (head ->> ? IS NOT NULL OR head ->> 'layout' IS NOT ?)"
+        which = f"runs WHERE {found} ORDER BY number"
+        return self._select(which, lambda _: None, path, self.fold.layout)
 
     def titles(self) -> list[tuple[str, str]]:
         """List every run's id and title, the latest first."""
@@ -211,10 +211,17 @@ class Ledger(Generic[H, S]):
                     raise _changed(run_id, after)
                 yield line
 
-    def events(self, run_id: str, *, after: int, until: int) -> Iterator[Event]:
+    def events(self, head: CoreHead, *, after: int) -> Iterable[Event]:
+        """Return the events from `after` up to `head`, from memory if they were just written."""
         recent, self._recent = self._recent, {}
-        for line in self.lines(run_id, after=after, until=until):
-            yield recent.get(line) or self.fold.parse(line, f"an event of run {run_id}")
+        found, digest = [], cast("Digest | None", head.digest)
+        while (event := recent.get(digest)) and event.seq > after:
+            found.append(event)
+            digest = event.prev
+        if len(found) == head.seq - after:
+            return reversed(found)
+        lines = self.lines(head.id, after=after, until=head.seq)
+        return (self.fold.parse(line, f"an event of run {head.id}") for line in lines)
 
     def last_digest(self, run_id: str) -> Digest | None:
         sql = "SELECT digest FROM events WHERE run = ? ORDER BY seq DESC LIMIT 1"
@@ -238,7 +245,9 @@ class Ledger(Generic[H, S]):
             self._check_not_removed(first.id)
             for name, value in flags.items():
                 self._set_flag(first.id, name, value)
-            state = self._extend(first.id, None, 0, facts)[0]
+            state = self._insert(None, 0, first)
+            for fact in facts[1:]:
+                self._insert(state, 0, fact)
             self._store(state)
         return state
 
@@ -255,21 +264,32 @@ class Ledger(Generic[H, S]):
 
         The state is read inside the transaction, so a stale token can never pass.
         """
-        with self.database.transaction(synced=synced):
+        database = self.database
+        with database.transaction(synced=synced):
             before = self._current.get(run_id)
-            if before is None or before.mark != self.database.mark():
-                before = self._load(run_id)
-            if before is None:
-                raise _no_run(run_id)
-            was = before.state.head
+            if before is None or before.mark != database.mark():
+                before = self._load(run_id) or _no_run(run_id)
+            was, keys, has_freed_a_key = before.state.head, before.keys, False
             guard(was)
-            facts = in_current_format(was, facts)
-            state, has_freed_a_key = self._extend(run_id, _copy(before.state), token, facts)
-            stored, stored_seq, remembered = before.stored, before.stored_seq, state
-            if has_freed_a_key or _is_due(was, state.head, stored_seq):
-                stored, stored_seq = self._store(state), state.head.seq
-                remembered = replace(state, completed={})
-            after = _Current(remembered, stored, stored_seq, self.database.mark())
+            state: S = _copy(before.state)
+            for fact in in_current_format(was, facts):
+                # The fold must see an earlier completion of the key, to refuse a second one.
+                key, done = getattr(fact, "key", ""), None
+                if key and key not in state.head.reserved and (keys is None or key in keys):
+                    done = state.completed.get(key) or self._stored_completion(run_id, key)
+                    if done:
+                        state.completed[key] = done
+                self._insert(state, token, fact)
+                if done and key not in state.completed:
+                    database.rows("DELETE FROM effects WHERE run = ? AND key = ?", run_id, key)
+                    has_freed_a_key = True
+                if keys is not None and key in state.completed:
+                    keys.add(key)
+            after = _Current(state, before.stored, before.stored_seq, None, keys)
+            if has_freed_a_key or _is_due(was, state.head, before.stored_seq):
+                after.stored, after.stored_seq = self._store(state), state.head.seq
+                after.state = replace(state, completed={})
+            after.mark = database.mark()
         self._current[run_id] = after
         return state
 
@@ -286,10 +306,8 @@ class Ledger(Generic[H, S]):
                 return False
             self._check_not_removed(run_id)
             self.database.rows("DELETE FROM events WHERE run = ? AND seq > ?", run_id, kept)
-            rows = (
-                (run_id, seq, digest_of(line), line) for seq, line in enumerate(lines, kept + 1)
-            )
-            self.database.insert_many(_INSERT_EVENT, rows)
+            for seq, line in enumerate(lines, kept + 1):
+                self.database.rows(_INSERT_EVENT, run_id, seq, digest_of(line), line)
             self.database.rows("DELETE FROM effects WHERE run = ?", run_id)
             self._store(state)
             for name, value in flags.items():
@@ -405,44 +423,21 @@ class Ledger(Generic[H, S]):
         rows = self.database.rows(sql, current.state.head.id, current.stored_seq)
         return {**{key: Completion(*rest) for key, *rest in rows}, **current.state.completed}
 
-    def _extend(
-        self, run_id: str, state: S | None, token: int, facts: Sequence[Fact]
-    ) -> tuple[S, bool]:
-        """Fold each fact and insert its event. Also returns whether one undid a completion."""
-        self.database.check_writable()
-        time, has_freed_a_key = now(), False
-        for fact in facts:
-            # The fold must see an earlier completion of the key, to refuse a second one.
-            key, done = getattr(fact, "key", ""), None
-            if state and key and key not in state.head.reserved:
-                done = state.completed.get(key) or self.stored_completion(run_id, key)
-                if done:
-                    state.completed[key] = done
-            seq, prev = (state.head.seq + 1, state.head.digest) if state else (1, None)
-            event = self._readable_event(seq, time, token, prev, fact)
-            state = self.fold.apply(state, event)
-            self.database.rows(_INSERT_EVENT, run_id, seq, event.digest, event.line)
-            if done and key not in state.completed:
-                self.database.rows("DELETE FROM effects WHERE run = ? AND key = ?", run_id, key)
-                has_freed_a_key = True
-            if len(self._recent) < _PAGE and len(event.line) < limits.KIB:
-                self._recent[event.line] = event
-        assert state is not None
-        return state, has_freed_a_key
+    def _stored_completion(self, run_id: str, key: str) -> Completion | None:
+        """Look in the projection alone, which lacks the effects of the tail."""
+        sql = f"SELECT {_COMPLETION} FROM effects WHERE run = ? AND key = ?"
+        rows = self.database.rows(sql, run_id, key)
+        return Completion(*rows[0]) if rows else None
 
-    def _readable_event(
-        self, seq: int, time: datetime, token: int, prev: Digest | None, fact: Fact
-    ) -> Event:
-        """Encode the event, and parse its data again: an unreadable one would end its run."""
-        try:
-            name, data = encode_fact(fact)
-        except UnicodeEncodeError:
-            message = "the event holds text that is not valid Unicode"
-            raise Usage(message, "pass it as UTF-8") from None
-        line = codec.encode(Envelope(seq, name, time, token, prev, data))
-        limits.check_size("the event", len(line), limits.EVENT_BYTES, "nothing was written")
-        fact = self.fold.parse_fact(name, data, "the new event")
-        return Event(seq, name, time, token, prev, fact, digest_of(line), line)
+    def _insert(self, state: S | None, token: int, fact: Fact) -> S:
+        """Apply the fact to `state`, and insert its event."""
+        self.database.check_writable()
+        event = self.fold.new_event(state.head if state else None, now(), token, fact)
+        state = self.fold.apply(state, event)
+        self.database.rows(_INSERT_EVENT, state.head.id, event.seq, event.digest, event.line)
+        if len(self._recent) < _PAGE and len(event.line) < limits.KIB:
+            self._recent[event.digest] = event
+        return state
 
     def _store(self, state: S) -> bytes:
         """Store the projection, which leaves the run with no tail. Returns the stored head."""
@@ -454,11 +449,9 @@ class Ledger(Generic[H, S]):
             head.id,
             stored,
         )
-        effects = (
-            (head.id, key, done.request_digest, done.result_digest, done.seq)
-            for key, done in state.completed.items()
-        )
-        self.database.insert_many("INSERT OR REPLACE INTO effects VALUES (?, ?, ?, ?, ?)", effects)
+        for key, done in state.completed.items():
+            sql = "INSERT OR REPLACE INTO effects VALUES (?, ?, ?, ?, ?)"
+            rows(sql, head.id, key, done.request_digest, done.result_digest, done.seq)
         rows(
             "INSERT INTO endings SELECT number, ? FROM runs WHERE id = ? ON CONFLICT (number) "
             "DO UPDATE SET ended_at = excluded.ended_at WHERE ended_at IS NOT excluded.ended_at",
@@ -467,21 +460,26 @@ class Ledger(Generic[H, S]):
         )
         return stored
 
-    def _by_ending(self, which: str, *values: object) -> list[H]:
-        # CROSS JOIN makes SQLite start from the left table.
-        sql = "SELECT id, CAST(head AS BLOB) FROM endings CROSS JOIN runs USING (number) WHERE "
-        return list(self._decode_all(self.database.rows(sql + which, *values)))
+    def _select(self, which: str, on_damage: OnDamage, *values: object) -> list[H]:
+        rows = self.database.rows(f"SELECT id, CAST(head AS BLOB) FROM {which}", *values)
+        return list(self._decode_all(rows, on_damage))
 
-    def _decode_all(self, rows: Iterable[tuple[str, bytes]]) -> Iterator[H]:
+    def _decode_all(self, rows: Iterable[tuple[str, bytes]], on_damage: OnDamage) -> Iterator[H]:
         for run_id, stored in rows:
             try:
                 head = self._decode(run_id, stored)
                 if head.lease:  # only then can it have a tail
-                    with suppress(Integrity):  # a damaged event must not hide the other runs
+                    with suppress(Integrity):  # the stored head is still worth listing
                         head = self.find_head(run_id) or head
+                if on_damage:
+                    self.state_of(head)  # which reads its first event
                 yield head
             except FormatTooNew as error:
                 self.note_too_new(run_id, error)
+            except Integrity as error:
+                if on_damage is None:
+                    raise
+                on_damage(error)
 
     def _decode(self, run_id: str, data: bytes) -> H:
         """Decode a stored head. One in another release's layout is computed again."""
@@ -493,7 +491,7 @@ class Ledger(Generic[H, S]):
                 return msgspec.json.decode(data, type=self.fold.head_type)
         except (ValueError, msgspec.MsgspecError) as cause:
             message = f"run {run_id}: its projection is damaged: {cause}"
-            raise Integrity(message, Hint(command="git foundry rebuild")) from None
+            raise Integrity(message, REBUILD) from None
         head: H = self.fold.replay(run_id, self.lines(run_id, until=stamp.seq)).head
         if head.seq != stamp.seq:
             raise _changed(run_id, head.seq + 1)
@@ -521,8 +519,8 @@ def _is_due(was: CoreHead, head: CoreHead, stored_seq: int) -> bool:
     )
 
 
-def _no_run(run_id: str) -> NotFound:
-    return NotFound(f"there is no run {run_id}", Hint(command="git foundry list"))
+def _no_run(run_id: str) -> NoReturn:
+    raise NotFound(f"there is no run {run_id}", Hint(command="git foundry list"))
 
 
 def _changed(run_id: str, seq: int) -> Integrity:

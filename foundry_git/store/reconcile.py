@@ -12,7 +12,6 @@ from foundry_git.store import locations
 from foundry_git.store.database import REBUILD_COMMAND
 from foundry_git.store.events import Event
 from foundry_git.store.journal import (
-    EVENTS_FILE,
     Batch,
     Journal,
     keep_as_orphan,
@@ -53,7 +52,7 @@ def flush_journal(
             continue
         # `git gc --prune=now` may have removed the batches before the ref moved. Writing them
         # again gives the same ids.
-        if not _are_written(repo, batches):
+        if not all(repo.objects.is_whole(one.oid) for one in batches):
             _write(repo, ledger, head, batch)
         repo.refs.drop(*(locations.pin_ref(run_id, oid) for oid in named))
         return batches[-1]
@@ -67,7 +66,7 @@ def _write(
     for _ in range(3):
         batches: list[Batch] = []
         named: set[Oid] = set()
-        unflushed = ledger.events(head.id, after=after.seq if after else 0, until=head.seq)
+        unflushed = ledger.events(head, after=after.seq if after else 0)
         for events in _batched(unflushed):
             earlier = batches[-1] if batches else after
             batches.append(write_batch(repo.objects, head.id, events, earlier, head))
@@ -75,19 +74,9 @@ def _write(
                 named.update(event.fact.commits(), event.fact.attachments().values())
         if not batches or batches[-1].digest != head.digest:
             raise diverged(head.id, head.seq)
-        if _are_written(repo, batches):
+        if all(repo.objects.is_whole(batch.oid) for batch in batches):
             return batches, named
     raise Unreadable("new Git objects keep going missing or are damaged", FSCK_HINT)
-
-
-def _are_written(repo: Repo, batches: list[Batch]) -> bool:
-    objects = repo.objects
-    return all(
-        objects.exists(batch.oid)
-        and objects.exists(batch.tree)
-        and objects.exists(objects.entries(batch.tree)[EVENTS_FILE].oid)
-        for batch in batches
-    )
 
 
 def _batched(events: Iterable[Event]) -> Iterator[list[Event]]:

@@ -203,20 +203,10 @@ class RevisionLog:
             tree = objects.write_tree(entries)
             parents = [parent] if parent else []
             oid = objects.write_commit(tree, parents, message, author=self.repo.identity, when=when)
-            revision = StoredRevision(
-                record, digest, oid, file.oid, parent, file.mode == EXECUTABLE
-            )
-            if self._is_whole(revision):
-                return revision
+            if objects.is_whole(oid):
+                is_executable = file.mode == EXECUTABLE
+                return StoredRevision(record, digest, oid, file.oid, parent, is_executable)
         raise Unreadable("new Git objects keep going missing", FSCK_HINT)
-
-    def _is_whole(self, revision: StoredRevision) -> bool:
-        objects = self.repo.objects
-        with suppress(Unreadable):
-            tree = objects.commit(revision.oid).tree
-            blobs = (entry.oid for entry in objects.entries(tree).values())
-            return all(map(objects.exists, (revision.oid, tree, *blobs)))
-        return False
 
     def _tip(self, depth: int) -> Oid | None:
         """Return the latest revision's commit, having made sure of `depth` commits of history."""
@@ -233,7 +223,7 @@ class RevisionLog:
                 self.repo.refs.move(self.ref, expected=expected, new=revision.oid)
             except Unreadable:
                 self.repo.refs.move(self.ref, expected=expected, new=write().oid)
-            return revision if self._is_whole(revision) else write()
+            return revision if self.repo.objects.is_whole(revision.oid) else write()
         return None
 
     def _conflict(self, record: RevisionRecord, current: StoredRevision | None) -> FoundryError:

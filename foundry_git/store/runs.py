@@ -100,16 +100,17 @@ class RunStore(Generic[H, S]):
             Hint("for a shared run", f"git foundry fetch {run_id}"),
         )
 
-    def heads(self) -> Iterator[H]:
-        """Yield every run, the latest first."""
-        return self.ledger.heads() if self._has_runs() else iter(())
+    def heads(self, *, skip_damaged: bool = False) -> Iterator[H]:
+        """Yield every run, the latest first. Skip damaged ones only to show a list."""
+        on_damage = self._warn_of if skip_damaged else None
+        return self.ledger.heads(on_damage) if self._has_runs() else iter(())
 
     def open_heads(self) -> list[H]:
         """List the runs that can go on or are in doubt, the latest first. No other is read."""
-        return self.ledger.open_heads() if self._has_runs() else []
+        return self.ledger.open_heads(self._warn_of) if self._has_runs() else []
 
     def last_ended(self, most: int) -> list[H]:
-        return self.ledger.last_ended(most) if self._has_runs() else []
+        return self.ledger.last_ended(most, self._warn_of) if self._has_runs() else []
 
     def titles(self) -> list[tuple[str, str]]:
         return self.ledger.titles() if self._has_runs() else []
@@ -191,6 +192,9 @@ class RunStore(Generic[H, S]):
 
     def check_still_here(self, run_id: str) -> None:
         """Raise `RunRemoved` if a layer above knows that the run has left the store."""
+
+    def _warn_of(self, damage: Integrity) -> None:
+        self.repo.warn(f"{damage.message}; it is left out. To see more: git foundry fsck")
 
     def _has_runs(self) -> bool:
         """Say whether there may be runs. If so, the ledger now has all of them."""

@@ -36,7 +36,7 @@ class Stop(Struct):
     problem: Problem | None = None
 
 
-class Lease(Struct, array_like=True):
+class Lease(Struct, frozen=True, array_like=True):
     """The right to write to a run. `events.LeaseAcquired` explains the fields."""
 
     token: int
@@ -48,7 +48,7 @@ class Lease(Struct, array_like=True):
     batching: bool
 
 
-class Reservation(Struct, array_like=True):
+class Reservation(Struct, frozen=True, array_like=True):
     """An effect that may have started, and that has no result yet."""
 
     request_digest: Digest
@@ -112,11 +112,7 @@ class CoreHead(Struct, omit_defaults=True, kw_only=True):
 
     def copy(self) -> Self:
         """Return a head that the fold can change while this one stays as it is."""
-        return replace(
-            self,
-            lease=self.lease and replace(self.lease),
-            reserved={key: replace(reservation) for key, reservation in self.reserved.items()},
-        )
+        return replace(self, reserved=self.reserved.copy())
 
     @property
     def is_resumable(self) -> bool:

@@ -121,7 +121,9 @@ def test_a_run_that_ends_while_the_lease_is_being_taken_only_replays(store, runs
     with store.control(RUN) as controller:
         controller.record("x.note")
         controller.finish()
-    with controller_module.control(stale, takeover=False, ttl_s=None, batch=True) as controller:
+    with controller_module.Control(
+        lambda: stale, takeover=False, ttl_s=None, batch=True
+    ) as controller:
         controller.record("x.note")
         assert store.get_run(RUN).lease is None
 

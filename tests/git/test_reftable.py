@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from foundry_git.base.errors import StoreBusy
-from foundry_git.git import ref_storage
-from foundry_git.git.ref_storage import Reftable
+from foundry_git.git import stale_locks
+from foundry_git.git.refs import Reftable
 from foundry_git.git.repo import Repo
 from tests import repository_kinds
 from tests.helpers import Project, wait_for
@@ -27,7 +27,7 @@ MOVE = f"""
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     repository_kinds.use("reftable", monkeypatch)
-    monkeypatch.setattr(ref_storage, "STALE_AFTER_S", 0.1)
+    monkeypatch.setattr(stale_locks, "STALE_AFTER_S", 0.1)
     return Project.create(tmp_path / "project")
 
 

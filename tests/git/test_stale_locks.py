@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from foundry_git.base.errors import StoreBusy, StoreIo
-from foundry_git.git import ref_storage
+from foundry_git.git import stale_locks
 from foundry_git.git.bulk import delete_refs
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
@@ -23,7 +23,7 @@ DIES_IN_GIT = """
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(ref_storage, "STALE_AFTER_S", 0.1)
+    monkeypatch.setattr(stale_locks, "STALE_AFTER_S", 0.1)
 
 
 def kill_once_when_locked(project, tmp_path):

@@ -56,7 +56,7 @@ def test_the_commit_is_the_line_between_lost_and_kept(runs, project, point, kept
 
 
 def test_no_git_or_process_work_happens_inside_a_transaction(store, runs, monkeypatch):
-    connection, inside = runs.ledger.database._connection, []
+    connection, inside = runs.ledger.database._opened, []
 
     def watch(owner, name):
         real = getattr(owner, name)

@@ -1,5 +1,6 @@
 """The ledger and the journal, when one of them is not as the other left it."""
 
+import json
 import os
 
 import pytest
@@ -156,3 +157,26 @@ def test_pruning_between_writes_loses_nothing(store, runs, project, monkeypatch,
     lose_ledger(runs)
     assert project.json("plan", run.id)["story"] == "Pruned\n"
     assert project.git("show", "refs/foundry/artifacts/report:content") == "a,b"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "UPDATE runs SET head = 'junk' WHERE id = 'job'",
+        "UPDATE events SET line = 'junk' WHERE run = 'job' AND seq = 1",
+    ],
+)
+def test_a_damaged_run_is_named_and_hides_no_other(store, runs, project, change):
+    store.create_run("Another", run_id="sound")
+    runs.ledger.database.rows(change)
+    listed = project.foundry("list", "--json")
+    assert [run["id"] for run in json.loads(listed.stdout)] == ["sound"]
+    assert "run job" in listed.stderr
+    assert [head.id for head in runs.open_heads()] == ["sound"]
+
+
+def test_a_damaged_run_is_not_passed_over_for_a_decision(store, runs):
+    store.create_run("The latest", run_id="latest")
+    runs.ledger.database.rows("UPDATE runs SET head = 'junk' WHERE id = 'latest'")
+    with refused("INTEGRITY"):
+        runs.get(None)

@@ -126,7 +126,7 @@ def _state(call: Invocation, context: click.Context) -> State:
 
 
 _SOURCES: dict[str, Source] = {
-    "run": lambda call, _: ((head.id, head.title) for head in call.runs.heads()),
+    "run": lambda call, _: ((h.id, h.title) for h in call.runs.heads(skip_damaged=True)),
     "step": lambda call, at: ((step.name, step.kind) for step in _state(call, at).plan.steps),
     "key": lambda call, at: ((key, "in doubt") for key in _state(call, at).head.reserved),
     "remote": lambda call, _: ((name, "") for name in call.repo.remote_names()),
