@@ -30,6 +30,7 @@ from foundry_git.base.text import count
 from foundry_git.git.bulk import Content, Move, NewCommit, move_refs, write_commits
 from foundry_git.git.objects import Entry
 from foundry_git.git.refs import RefMoved
+from foundry_git.git.remote_refs import remembering
 from foundry_git.git.repo import Repo
 from foundry_git.store import locations
 from foundry_git.store.journal import EVENTS_FILE, stub_oid
@@ -37,7 +38,6 @@ from foundry_git.store.journal import EVENTS_FILE, stub_oid
 if TYPE_CHECKING:
     from foundry_git.git.remote import Remote
 
-_ALL_HISTORY = 2**31 - 1
 _TRIES = 12
 
 
@@ -88,24 +88,18 @@ class Host:
             if not (known and known.tip == tips.get(ref)):
                 self._shards[ref] = Shard(self.repo.objects, tips[ref]) if ref in tips else None
 
-    def list_refs(self, *prefixes: str) -> dict[str, Oid]:
-        if self.remote:
-            return self.remote.list_refs(*(f"{prefix}*" for prefix in prefixes))
-        return self.repo.list_refs(*prefixes)
-
-    def journal_tips(self, *, again: bool = True) -> dict[str, Oid]:
+    def journal_tips(self) -> dict[str, Oid]:
         """Fetch every journal, and return the tips by run id, stubs included."""
         if self.remote:
-            listed = self.remote.look(locations.RUNS + "*", again=again)
+            listed = self.remote.look(locations.RUNS + "*", again=True)
         else:
             listed = self.repo.list_refs(locations.RUNS)
         tips = {ref.removeprefix(locations.RUNS): tip for ref, tip in listed.items()}
         return {run_id: tip for run_id, tip in tips.items() if is_name(run_id)}
 
-    def fetch_journals(self, *, again: bool = True, in_passing: bool = False) -> dict[str, Oid]:
+    def fetch_journals(self) -> dict[str, Oid]:
         """Do as `journal_tips` does, but leave the stubs out."""
-        tips = self.journal_tips(again=again)
-        return {run_id: tip for run_id, tip in tips.items() if tip != self.stub}
+        return {run_id: tip for run_id, tip in self.journal_tips().items() if tip != self.stub}
 
     def stubs(self) -> dict[str, Oid]:
         """Return, by run id, the stubs whose runs the archive holds."""
@@ -113,16 +107,22 @@ class Host:
         self.read(stubs)
         return {run_id: tip for run_id, tip in stubs.items() if self.get(run_id)}
 
-    def fetch(
-        self, listed: Mapping[str, Oid], shards: Collection[str], journals: Collection[str] = ()
-    ) -> dict[str, Oid]:
+    def patterns(self, run_ids: Collection[str] | None) -> list[str]:
+        """Name the refs that hold those runs, or all runs, for one fetch."""
+        journals = [locations.RUNS + name for name in (["*"] if run_ids is None else run_ids)]
+        if self.repo.shallow_commits():  # it takes a shard at depth 1, which is a fetch of its own
+            return journals
+        return [*journals, *([ARCHIVE_REFS + "*"] if run_ids is None else map(shard_ref, run_ids))]
+
+    @remembering()
+    def fetch(self, run_ids: Collection[str] | None, *, with_shards: bool) -> dict[str, Oid]:
+        """Return the tips of those runs' journals, or of all, by id. Known refs are not fetched."""
         assert self.remote is not None
-        is_shallow = self.repo.shallow_commits()
-        tips = self.remote.look(*journals, *(() if is_shallow else shards))
-        tips |= self.remote.look(*shards, depth=1) if is_shallow else {}
-        for ref in shards:
-            self._shards[ref] = Shard(self.repo.objects, tips[ref]) if ref in tips else None
-        return {ref: tip for ref, tip in tips.items() if tip != self.stub}
+        listed = self.remote.look(*self.patterns(run_ids)).items()
+        if with_shards:
+            self.read(run_ids, again=False)
+        tips = ((ref.removeprefix(locations.RUNS), tip) for ref, tip in listed if tip != self.stub)
+        return {run_id: tip for run_id, tip in tips if is_name(run_id)}
 
     def entries(self) -> Iterator[Archived]:
         """Yield the entries of the shards that have been read."""
@@ -131,12 +131,12 @@ class Host:
     def fetch_kept(self, rows: Iterable[Row]) -> None:
         """Fetch the commits that those rows keep. A shallow clone gets a shard without them."""
         if self.remote and self.repo.shallow_commits():
-            from foundry_git.git.remote import FIRST_DEPTH
+            from foundry_git.git.remote import ALL_HISTORY, FIRST_DEPTH
 
             kept = {oid for row in rows for oid in row.kept}
             missing = sorted(oid for oid in kept if not self.repo.objects.exists(oid))
             if missing and not self.remote.fetch_commits(missing, depth=FIRST_DEPTH):
-                self.remote.look(ARCHIVE_REFS + "*", depth=_ALL_HISTORY)
+                self.remote.look(ARCHIVE_REFS + "*", depth=ALL_HISTORY)
 
     # Writing
 

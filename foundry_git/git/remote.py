@@ -32,6 +32,7 @@ from foundry_git.git.stale_locks import REF_LOCKS
 
 #: How much history a shallow clone takes with a ref that is new to it.
 FIRST_DEPTH = 16
+ALL_HISTORY = 2**31 - 1
 _PAUSES_S = (0.0, 0.5, 2.0)  # before each try
 _DEEPENINGS = ("--deepen=8", "--deepen=64", "--deepen=1024", "--unshallow")
 _FETCH_FLAGS = (
@@ -139,8 +140,12 @@ class Remote:
         rest = ref.removeprefix("refs/foundry/").removeprefix("refs/")
         return f"refs/foundry/remotes/{self.name}/{rest}"
 
-    def list_refs(self, *patterns: str) -> dict[str, Oid]:
-        return _listed(self._insist("ls-remote", "--refs", self._source, *patterns).stdout)
+    def list_refs(self, *, only_branches: bool = False) -> dict[str, Oid]:
+        """List its refs without fetching them. A forge may have thousands, so prefer `look`."""
+        flags = ["--refs", "--heads"] if only_branches else ["--refs"]
+        output = os.fsdecode(self._insist("ls-remote", *flags, self._source).stdout)
+        rows = (line.split("\t") for line in output.split("\n") if line)
+        return {name: Oid(oid) for oid, name in rows}
 
     @property
     def _known(self) -> KnownRefs:
@@ -173,6 +178,11 @@ class Remote:
                 self._download(known, remote_refs.fewest(asked), depth, optional=optional)
             return known.tips(patterns)
 
+    def look_ahead(self, *patterns: str) -> None:
+        """Fetch together what the command will ask for, if it remembers answers at all."""
+        if remote_refs.is_remembering():
+            self.look(*patterns)
+
     def usual_refs(self) -> list[str]:
         """Return what to `look` at, so that the default branch needs no connection of its own."""
         likely = default_branch_name(self.repo, self.name) or "main"
@@ -198,20 +208,9 @@ class Remote:
                 self._download(known, [*{*self.usual_refs(), *known.branches()}], None)
             return known.default_branch
 
-    def default_branch_and_refs(self, *patterns: str) -> tuple[str | None, dict[str, Oid]]:
-        """Return the default branch's name and the refs that match, from one connection."""
-        output = self._insist("ls-remote", "--symref", self._source, "HEAD", *patterns).stdout
-        found = re.search(r"(?m)^ref: refs/heads/(.+)\tHEAD$", os.fsdecode(output))
-        refs = {ref: tip for ref, tip in _listed(output).items() if not ref.endswith("^{}")}
-        return found[1] if found else None, refs
-
     def fetch(self, ref: str, *, depth: int | None = None) -> Oid | None:
         """Fetch `ref` and return its tip; None if the remote has no such ref."""
         return self.look(ref, depth=depth).get(ref)
-
-    def fetch_many(self, refs: Sequence[str], *, depth: int | None = None) -> bool:
-        self.look(*refs, depth=depth, again=True)
-        return True
 
     def fetch_commits(self, commits: Iterable[Oid], *, depth: int | None = None) -> bool:
         """Fetch them by id, with no ref. False if that fails: not every server allows it."""
@@ -460,10 +459,12 @@ class Remote:
     def _insist(
         self, *args: str, stdin: bytes = b"", env: Mapping[str, str] = {}, optional: bool = False
     ) -> Done:
+        has_depth = any(arg.startswith("--depth=") for arg in args)
         for pause_s in _PAUSES_S:
             time.sleep(pause_s)
             done = self._run(args, stdin, env, optional=optional)
-            if done.returncode == 0:
+            # With a depth, a fetch that matches no ref exits with 1, and says nothing.
+            if done.returncode == 0 or (has_depth and (done.returncode, done.stderr) == (1, b"")):
                 return done
             self._check_object_format(said(done.stderr))
             if optional or done.stderr.startswith(NO_ANSWER):
@@ -523,11 +524,6 @@ class Remote:
         if is_late:
             done.stderr += b" (foundry.remoteTimeout)"
         return done
-
-
-def _listed(output: bytes) -> dict[str, Oid]:
-    rows = (line.split("\t") for line in os.fsdecode(output).split("\n") if line)
-    return {name: Oid(oid) for oid, name in rows}
 
 
 def _timeout_s(repo: Repo) -> float:

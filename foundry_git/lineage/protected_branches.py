@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from foundry_git.archive.shards import ARCHIVE_REFS
 from foundry_git.base.errors import ConfigInvalid, LimitExceeded
 from foundry_git.base.ids import Oid, short
 from foundry_git.git.repo import USUAL_BRANCHES, Repo, default_branch_name, home_remote
@@ -19,7 +18,6 @@ from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.state import State
 from foundry_git.profile.policy import Policy, read_policy
-from foundry_git.store import locations
 
 if TYPE_CHECKING:
     from foundry_git.git.remote import Remote
@@ -242,20 +240,18 @@ class ProtectedBranches:
 
     def names(self, target: Oid | None) -> list[str]:
         tip = next(iter(self._default_tips()), None)
-        return Policies(self._repo).protected(self.default, tip, target)
+        names = Policies(self._repo).protected(self.default, tip, target)
+        if self._remote:
+            self._remote.look_ahead(*(HEADS + name for name in names))
+        return names
 
     @cached_property
     def default(self) -> str | None:
         """The name of the default branch."""
         if self._remote is None:
             return default_branch_name(self._repo)
-        return next(filter(self.tips_of, filter(None, (self.listing[0], *USUAL_BRANCHES))), None)
-
-    @cached_property
-    def listing(self) -> tuple[str | None, dict[str, Oid]]:
-        """The remote's default branch, and all the refs that a verdict may need."""
-        patterns = (f"{prefix}*" for prefix in (HEADS, locations.RUNS, ARCHIVE_REFS))
-        return self._remote.default_branch_and_refs(*patterns) if self._remote else (None, {})
+        names = filter(None, (self._remote.default_branch(), *USUAL_BRANCHES))
+        return next(filter(self.tips_of, names), None)
 
     def _default_tips(self) -> list[Oid]:
         return self.tips_of(self.default) if self.default else []
@@ -265,9 +261,7 @@ class ProtectedBranches:
         repo, remote = self._repo, self._remote
         if remote is None:
             return known_default_tips(repo) if name == self.default else known_tips(repo, name)
-        tip = self.listing[1].get(HEADS + name)
-        if tip and tip not in remote.known_branch_tips():  # it has moved since the last fetch
-            tip = remote.fetch_branch(name)
+        tip = remote.fetch_branch(name)
         return [tip] if tip else []
 
 

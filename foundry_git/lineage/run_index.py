@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from foundry_git.archive.host import Addition, Host
 from foundry_git.archive.shards import (
-    ALL_SHARDS,
     ARCHIVE_REFS,
     REMOTES,
     Archived,
@@ -68,16 +67,13 @@ class RunIndex:
         repo: Repo,
         *,
         remote: "Remote | None" = None,
-        listed: Mapping[str, Oid] | None = None,
         arriving: Mapping[str, Oid] = {},
     ) -> None:
-        """Index the runs of this clone and of `remote`. Pass its refs if they were just `listed`.
+        """Index the runs of this clone and of `remote`.
 
         `arriving` are journals, by run id, that come in the same push and have no ref yet.
         """
         self.repo, self._remote, self._arriving = repo, remote, arriving
-        if listed is not None:
-            self._listed = listed
         self._host = Host(repo, remote)
         self._fetched: dict[str, Oid | None] = {}
         self._read: dict[tuple[str, Oid], Recorded] = {}
@@ -87,9 +83,8 @@ class RunIndex:
         """Bring those runs, from their journals or the archive, with one fetch."""
         names = [name for name in run_ids if is_name(name) and name not in self._fetched]
         if self._remote and names:
-            journals = [locations.RUNS + name for name in names]
-            tips = self._host.fetch(self._listed, {*map(shard_ref, names)}, journals)
-            self._fetched |= {name: tips.get(locations.RUNS + name) for name in names}
+            tips = self._host.fetch(names, with_shards=True)
+            self._fetched |= {name: tips.get(name) for name in names}
             self.__dict__.pop("_known_shards", None)
 
     def tips(self, run_id: str) -> Iterator[Oid]:
@@ -138,8 +133,7 @@ class RunIndex:
     def _hints(self) -> list[CandidateHint]:
         """Every run that has a candidate. This is the only scan."""
         if self._remote:
-            journals = [ref for ref in self._listed if ref.startswith(locations.RUNS)]
-            self._host.fetch(self._listed, ALL_SHARDS, journals)
+            self._host.fetch(None, with_shards=True)
             self.__dict__.pop("_known_shards", None)
         trailer = f"%(trailers:key={CANDIDATE_TRAILER},valueonly,unfold,separator=%x20)"
         fields = f"--format=%(refname) %(objectname) {trailer}"
@@ -179,10 +173,6 @@ class RunIndex:
     @cached_property
     def _journal_prefixes(self) -> list[str]:
         return [locations.RUNS, *(f"{REMOTES}{name}/runs/" for name in self.repo.remote_names())]
-
-    @cached_property
-    def _listed(self) -> Mapping[str, Oid]:
-        return self._host.list_refs(locations.RUNS, ARCHIVE_REFS)
 
     @cached_property
     def _known_shards(self) -> dict[str, Shard]:

@@ -13,6 +13,7 @@ from foundry_git.base.errors import Hint, LineageBroken, Usage
 from foundry_git.base.ids import Digest, Oid, is_name, short
 from foundry_git.base.text import one_line
 from foundry_git.git.objects import Unreadable
+from foundry_git.git.remote_refs import remembering
 from foundry_git.git.repo import Repo, home_remote, warn_if_ambiguous
 from foundry_git.lineage import commits
 from foundry_git.lineage.commits import ListedCommit
@@ -115,6 +116,7 @@ class Verification(Value, frozen=True):
         return self.problem is None
 
 
+@remembering()
 def verify(
     repo: Repo, revisions: str, require: Require | None, remote_name: str | None
 ) -> Verification:
@@ -227,7 +229,7 @@ class _Verifier:
         return (self._require or policy.require) == "all"
 
     def _index(self, judged: list[ListedCommit]) -> RunIndex:
-        index = RunIndex(self._repo, remote=self._remote, listed=self._branches.listing[1])
+        index = RunIndex(self._repo, remote=self._remote)
         index.prefetch(name for commit in judged if not commit.cut for name in commit.runs)
         return index
 

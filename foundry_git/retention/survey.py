@@ -61,7 +61,7 @@ class Survey:
     def copies(self, host: Host) -> dict[str, RunCopy]:
         """Return every run that has a journal on that host, by id. Here, it is written first."""
         if host not in self._copies:
-            tips = host.fetch_journals(in_passing=True)
+            tips = host.fetch_journals()
             run_ids = [*tips] if host.remote else {*self._heads, *tips.keys() - self.removed_ids()}
             self._copies[host] = self._read(
                 host, run_ids, lambda n: self._copy(host, n, tips.get(n))

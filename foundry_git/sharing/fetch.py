@@ -18,7 +18,6 @@ from foundry_git.base.errors import (
     RunRemoved,
     SchemaTooNew,
 )
-from foundry_git.base.ids import is_name
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import Remote
 from foundry_git.git.remote_refs import remembering
@@ -31,13 +30,12 @@ from foundry_git.sharing.remotes import (
     branches_of,
     deciding_remote,
     default_remote,
-    refs_of_runs,
     remote_with_identity,
 )
 from foundry_git.sharing.retire import retire
 from foundry_git.sharing.revisions import RemoteRevisions
 from foundry_git.sharing.share import named_revisions
-from foundry_git.store import leases, locations
+from foundry_git.store import leases
 
 # What is wrong with one run on a remote, and must not hide the others.
 _ONE_RUNS_FAULT = (Integrity, NotFound, RemoteMismatch, RunExists, SchemaTooNew)
@@ -131,7 +129,7 @@ def refresh(
         its_own = [state for state in states if remote.is_at(state.head.remote)]
         branches = branches_of(remote, its_own) if to_act else []
         try:
-            patterns = refs_of_runs(remote, run_ids)
+            patterns = Host(repo, remote).patterns(run_ids)
             remote.look(*patterns, *branches, optional=not (must_reach or to_act))
             taken, faults = take_runs(runs, remote, run_ids, reporter)
         except RemoteUnavailable as error:
@@ -156,9 +154,7 @@ def take_runs(
     A run that is as it was when last seen is not read, so this is quick among thousands.
     """
     archive, accepted, found = Host(runs.repo, remote), sync.accepted_tips(runs), Taken([], [])
-    listed = remote.look(*refs_of_runs(remote, run_ids)).items()
-    journals = {ref.removeprefix(locations.RUNS): tip for ref, tip in listed if tip != archive.stub}
-    tips = {name: tip for name, tip in journals.items() if name in accepted or is_name(name)}
+    tips = archive.fetch(run_ids, with_shards=False)
     changed = [name for name, tip in tips.items() if accepted.get(name) != tip]
     absent = [name for name in (accepted if run_ids is None else run_ids) if name not in tips]
     absent = [n for n in absent if (state := _find(runs, n)) and remote.is_at(state.head.remote)]

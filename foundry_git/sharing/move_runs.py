@@ -35,7 +35,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import did_you_mean, some_of
 from foundry_git.git.addresses import identity_of
 from foundry_git.git.bulk import Move
-from foundry_git.git.remote import Remote, remote_at
+from foundry_git.git.remote import ALL_HISTORY, Remote, remote_at
 from foundry_git.git.repo import Repo
 from foundry_git.plan import sharing
 from foundry_git.plan.fold import FOLD
@@ -335,13 +335,10 @@ class _Mover:
         patterns = [f"{prefix}*" for prefix in prefixes]
         tips = {prefix + name: tip for prefix in prefixes for name, tip in self._seen[prefix]}
         if self._old:
-            listed = self._old.list_refs(*patterns)
-            self._old.fetch_many(patterns)
+            listed = self._old.look(*patterns, depth=ALL_HISTORY)
             tips |= {ref: tip for ref, tip in listed.items() if is_name(ref.rpartition("/")[2])}
         tips.pop(moved_hosts.NOTICE_REF, None)
-        there = new.list_refs(*patterns)
-        if differing := [ref for ref in tips if there.get(ref, tips[ref]) != tips[ref]]:
-            new.fetch_many(differing)
+        there = new.look(*patterns, depth=ALL_HISTORY)
         lacking = [r for r in tips if r not in there or not repo.is_ancestor(tips[r], there[r])]
         ahead = (r for r in lacking if r not in there or repo.is_ancestor(there[r], tips[r]))
         pushed = new.push_many({ref: Move(there.get(ref), tips[ref]) for ref in ahead})
@@ -398,6 +395,6 @@ class _Mover:
                 f"elsewhere since then can run again{check}"
             )
         with suppress(RemoteUnavailable):
-            if unended and not new.list_refs("refs/heads/*"):
+            if unended and not new.list_refs(only_branches=True):
                 push = f"git push {shlex.quote(new.name)} --all"
                 yield (f"{new.name} has no branch yet, and the runs need theirs: {push}")

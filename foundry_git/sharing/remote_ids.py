@@ -11,7 +11,7 @@ from foundry_git.plan.head import Head
 from foundry_git.plan.state import State
 from foundry_git.runs.local_data import OWN_ID
 from foundry_git.runs.runs import Runs
-from foundry_git.sharing.remotes import default_remote, refs_of_runs
+from foundry_git.sharing.remotes import default_remote
 from foundry_git.sharing.team import check_has_team_remote
 from foundry_git.store import locations
 from foundry_git.store.journal import local_journal
@@ -50,12 +50,13 @@ def _usual_remotes(runs: Runs) -> list[Remote]:
 
 @remembering()
 def _has_id(runs: Runs, remote: Remote, head: Head) -> bool:
-    listed = remote.look(*refs_of_runs(remote, [head.id]), again=True, optional=True)
+    archive = Host(runs.repo, remote)
+    listed = remote.look(*archive.patterns([head.id]), again=True, optional=True)
     if tip := listed.get(locations.RUNS + head.id):
         ours = local_journal(runs.repo, head.id)
         if not (ours and ours.contains(tip)):  # else it is a backup, made with a plain `git push`
             return True
-    return Host(runs.repo, remote).get(head.id) is not None
+    return archive.get(head.id) is not None
 
 
 def _taken(remote: Remote, head: Head) -> RunExists:

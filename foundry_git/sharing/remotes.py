@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from foundry_git.archive.host import Host
-from foundry_git.archive.shards import ARCHIVE_REFS, shard_ref
 from foundry_git.base.errors import (
     FoundryError,
     Hint,
@@ -17,7 +16,7 @@ from foundry_git.base.errors import (
 from foundry_git.base.ids import Oid
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.remote import Remote, remote_at, usable_remotes
-from foundry_git.git.remote_refs import HEADS, is_remembering
+from foundry_git.git.remote_refs import HEADS
 from foundry_git.git.repo import Repo, usual_remote
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
@@ -139,19 +138,8 @@ def fetch_journal(remote: Remote, run_id: str, *, tip: Oid | None = None) -> Jou
 
 
 def look_ahead(remote: Remote, run_ids: Collection[str] | None, *more: str) -> None:
-    """Fetch in one connection what is needed to take those runs, or all, and `more`.
-
-    Nothing is fetched unless the command remembers it.
-    """
-    if is_remembering():
-        remote.look(*refs_of_runs(remote, run_ids), *more)
-
-
-def refs_of_runs(remote: Remote, run_ids: Collection[str] | None) -> list[str]:
-    journals = [locations.RUNS + name for name in (["*"] if run_ids is None else run_ids)]
-    if remote.repo.shallow_commits():  # it takes each shard at depth 1, once that is needed
-        return journals
-    return [*journals, *([ARCHIVE_REFS + "*"] if run_ids is None else map(shard_ref, run_ids))]
+    """Fetch in one connection what is needed to take those runs, or all, and `more`."""
+    remote.look_ahead(*Host(remote.repo, remote).patterns(run_ids), *more)
 
 
 def branches_of(remote: Remote, states: Iterable[State]) -> list[str]:

@@ -38,9 +38,9 @@ def test_a_program_looks_once_and_not_if_it_is_local(world, network):
         with network.failing("ls-remote fetch", 2):
             assert work("taken", local=True) == work(None) == work("free") == ["ran", "ran"]
             assert network.fired() == []
-        with network.failing("ls-remote", 1):
+        with network.failing("fetch", 1):
             assert work("offline") == ["ran", "ran"]
-            assert network.fired() == ["ls-remote"]
+            assert network.fired() == ["fetch"]
         refusal("USAGE", work, "both", local=True, remote="origin")
 
 

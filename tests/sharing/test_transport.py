@@ -141,6 +141,6 @@ def test_a_branch_that_cannot_exist_there_is_declined_and_not_left_in_doubt(worl
 
 
 def test_retries_are_bounded(world, network):
-    with network.failing("ls-remote", 1), pytest.raises(errors.RemoteUnavailable):
+    with network.failing("fetch", 1), pytest.raises(errors.RemoteUnavailable):
         world.laptop.call("fetch")
-    assert network.fired() == ["ls-remote"] * 3
+    assert network.fired() == ["fetch"] * 3
