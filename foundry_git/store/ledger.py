@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Generic, NoReturn, cast
+from typing import Any, Generic, NoReturn
 
 import msgspec
 from msgspec.structs import replace
@@ -211,17 +211,17 @@ class Ledger(Generic[H, S]):
                     raise _changed(run_id, after)
                 yield line
 
-    def events(self, head: CoreHead, *, after: int) -> Iterable[Event]:
-        """Return the events from `after` up to `head`, from memory if they were just written."""
+    def events(self, run_id: str, *, after: int, until: int) -> Iterable[Event]:
+        """Return those events in order, from memory if they were just written."""
         recent, self._recent = self._recent, {}
-        found, digest = [], cast("Digest | None", head.digest)
+        found, digest = [], self.digest_at(run_id, until)
         while (event := recent.get(digest)) and event.seq > after:
             found.append(event)
             digest = event.prev
-        if len(found) == head.seq - after:
+        if len(found) == until - after:
             return reversed(found)
-        lines = self.lines(head.id, after=after, until=head.seq)
-        return (self.fold.parse(line, f"an event of run {head.id}") for line in lines)
+        lines = self.lines(run_id, after=after, until=until)
+        return (self.fold.parse(line, f"an event of run {run_id}") for line in lines)
 
     def last_digest(self, run_id: str) -> Digest | None:
         sql = "SELECT digest FROM events WHERE run = ? ORDER BY seq DESC LIMIT 1"

@@ -66,7 +66,7 @@ def _write(
     for _ in range(3):
         batches: list[Batch] = []
         named: set[Oid] = set()
-        unflushed = ledger.events(head, after=after.seq if after else 0)
+        unflushed = ledger.events(head.id, after=after.seq if after else 0, until=head.seq)
         for events in _batched(unflushed):
             earlier = batches[-1] if batches else after
             batches.append(write_batch(repo.objects, head.id, events, earlier, head))
