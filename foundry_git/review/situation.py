@@ -380,12 +380,11 @@ def _way_out(now: Situation, around: Surroundings) -> tuple[str, Button | None]:
     land = land_step(state.plan)
     if land and land.commit_hooks and head.outcome and head.steps[land.name].status == "failed":
         return reword_command(head), None
-    if code == RefConflict.code and head.waits.parent:
-        return f"git foundry rebase {head.id} && {resume}", None
     if code == RefConflict.code and not head.landing.pushed and not rebase_refusal(state):
-        return f"{resume} --rebase", "rebase"
+        # On a stack, that drops the parent's change, which is too much for a button.
+        return f"git foundry rebase {head.id} && {resume}", None if head.waits.parent else "rebase"
     if code == errors.ArtifactConflict.code and steps:
-        return f"git foundry resolve {head.id} {steps[0].name} --retry", "retry"
+        return f"git foundry resolve {head.id} {steps[0].name} --retry && {resume}", "retry"
     return resume, "resume"
 
 

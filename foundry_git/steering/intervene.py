@@ -7,7 +7,14 @@ import os
 from contextlib import suppress
 
 from foundry_git.base import limits
-from foundry_git.base.errors import ArtifactConflict, Hint, LeaseHeld, NotFound, Usage
+from foundry_git.base.errors import (
+    ArtifactConflict,
+    Hint,
+    LeaseHeld,
+    NotFound,
+    ProfileChanged,
+    Usage,
+)
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import did_you_mean, typed_text
 from foundry_git.engine.context import cancelling
@@ -40,10 +47,11 @@ from foundry_git.store.events import (
     EffectAbandoned,
     Fact,
     RunFinished,
+    RunStopped,
     RunVouched,
     completion_conflict,
 )
-from foundry_git.store.state import NEVER_STARTED, ended
+from foundry_git.store.state import NEVER_STARTED, Problem, ended
 from foundry_git.store.witness import Witness
 
 _LOG_BYTES = 8 * limits.KIB
@@ -184,11 +192,18 @@ def rebase(runs: Runs, run_id: str, *, remote: str | None, reporter: Reporter) -
         raise refusal
     with opened.acquire_lease() as session:
         trust = Trust(runs, opened.remote)
-        if parent := session.head.waits.parent:
-            if not follow_parent(session, trust, reporter, leave_if_gone=True):
-                reporter.note(f"the run follows run {parent.run}, which has nothing newer")
-        elif not rebase_run(session, trust, reporter):
-            reporter.note(f"the run is on the tip of {target_branch(session.state.plan)} already")
+        try:
+            if parent := session.head.waits.parent:
+                if not follow_parent(session, trust, reporter, leave_if_gone=True):
+                    reporter.note(f"the run follows run {parent.run}, which has nothing newer")
+            elif not rebase_run(session, trust, reporter):
+                reporter.note(
+                    f"the run is on the tip of {target_branch(session.state.plan)} already"
+                )
+        except ProfileChanged as error:
+            if session.head.blocked_by:  # or `status` would go on advising this rebase
+                session.release(RunStopped("blocked", Problem.of(error)))
+            raise
     return session.state
 
 

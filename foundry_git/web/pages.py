@@ -29,7 +29,7 @@ from foundry_git.scheduler.detach import land_detached, resume_detached
 from foundry_git.scheduler.resume import Drive
 from foundry_git.sharing.open_run import keep_local, open_run
 from foundry_git.steering import decide
-from foundry_git.steering.intervene import cancel, reply, resolve_effect
+from foundry_git.steering.intervene import cancel, rebase, reply, resolve_effect
 from foundry_git.web.diff_parts import paged
 from foundry_git.web.log_parts import SMALL_BYTES, read_file
 from foundry_git.web.site import RELOAD, Notice, Visit
@@ -206,8 +206,9 @@ def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
             notice.text = f"{key} {'is recorded as done' if action == 'done' else 'may run again'}."
         case "resume" | "rebase":
             _check_shown(runs, run_id, shown)  # it may since have come to wait for its author
-            how = Drive(rebase=action == "rebase", keep_rebasing=True)
-            is_running = resume_detached(runs, run_id, how, notice).is_running
+            if action == "rebase":
+                rebase(runs, run_id, remote=None, reporter=notice)
+            is_running = resume_detached(runs, run_id, Drive(), notice).is_running
             notice.text = "Resumed." if is_running else "It has nothing to do yet."
             return notice
         case "land":

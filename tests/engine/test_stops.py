@@ -85,7 +85,7 @@ def test_retrying_the_wrong_publish_step_keeps_the_conflict_in_view(project, dri
     driver.refused("ARTIFACT_CONFLICT", driver.resume)
 
     driver.refused("NOT_FOUND", driver.resolve, "b", done=False)
-    assert driver.status().next == "git foundry resolve r a --retry"
+    assert driver.status().next == "git foundry resolve r a --retry && git foundry resume r"
 
 
 @pytest.mark.parametrize("option", ["base", "remote"])

@@ -64,7 +64,7 @@ STOPS = {
 def printed_command(done):
     """The last command that the output names, as a person whose profile is right would copy it."""
     found = re.findall(
-        r"(?m)^(?:next|hint): (?!if the profile|to guide)(?:.*: )?"
+        r"(?m)^ *(?:next|hint): (?!if the profile|to guide)(?:.*: )?"
         r"(git foundry (?!logs|review|artifact).*)$",
         done.stdout + done.stderr,
     )
@@ -77,11 +77,8 @@ def printed_command(done):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["the error", pytest.param("status", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stop", STOPS)
-def test_following_the_printed_command_brings_a_run_to_its_end(
-    project, driver, world, stop, source
-):
+def test_following_the_printed_command_brings_a_run_to_its_end(project, driver, world, stop):
     steps, meanwhile, end = STOPS[stop]
     project.profile(*steps)
     driver.seal()
@@ -93,9 +90,8 @@ def test_following_the_printed_command_brings_a_run_to_its_end(
         assert len(driver.events()) > before, (command, done.stderr)
         if driver.status().next is None:
             break
-        command = printed_command(
-            done if source == "the error" else project.shell("git foundry status")
-        )
+        command = printed_command(done)
+        assert command == printed_command(project.shell("git foundry status")), "one next command"
     assert driver.status().status == end
 
 

@@ -155,7 +155,7 @@ CASES = {
         lambda: blocked("REF_CONFLICT"),
         ("blocked", "attention", "person"),
         "blocked: it cannot",
-        "resume run --rebase",
+        "rebase run && git foundry resume run",
         {"rebase", "reply"},
     ),
     "profile changed": (

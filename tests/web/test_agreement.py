@@ -9,6 +9,7 @@ import pytest
 from foundry_git.base.errors import FoundryError
 from foundry_git.base.ids import short
 from tests.engine.support import LAND, REVIEW, Driver, check, lines, work
+from tests.helpers import wait_for
 from tests.review.notify_support import listen, notices
 from tests.review.support import propose
 from tests.scheduler.queue_support import AGENT, CARRY, land, start
@@ -77,7 +78,7 @@ SITUATIONS = {
         "amend r --from proposal --resume",
         None,
     ),
-    "target moved": ((work(), LAND), ["resume r"], "resume r --rebase", "rebase"),
+    "target moved": ((work(), LAND), ["resume r"], "rebase r && git foundry resume r", "rebase"),
     "failed": ((work("false"), LAND), ["resume r"], "resume r", "resume"),
 }
 
@@ -115,3 +116,6 @@ def test_every_face_gives_the_one_next_command(project, driver, world, served, n
     buttons = re.findall('class="primary" name="action" value="([^"]*)"', page.text)
     assert buttons == ([button] if button else [])
     assert ("Land 1 run" in served.get().words) == (button == "land")
+    if button == "rebase":
+        served.act(button)
+        wait_for(lambda: driver.status().status == "succeeded")
