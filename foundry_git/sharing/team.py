@@ -127,6 +127,10 @@ def shared_address(repo: Repo) -> str | None:
     return _address(repo, repo.remote_names())
 
 
+def names_a_team(profiles: bytes) -> bool:
+    return _key_in(profiles) is not None
+
+
 def drop_remote_flags(repo: Repo, error: FoundryError) -> FoundryError:
     """Take `--remote` out of the error's hints, where it names the remote that is used anyway."""
     if any("--remote " in str(hint) for hint in error.hints):

@@ -112,6 +112,15 @@ class ProfileStarter(RunStarter):
         draft = self.draft_at(known.plan.sealed_base, known.plan.start_branch)
         return self.with_story(draft) if "story" in self.inputs else draft
 
+    def seal(self, new: NewRun) -> State:
+        is_chosen = self.remote or self.request.local or self.below or self.request.parent
+        if not is_chosen and team.names_a_team(new.draft.files["profiles.toml"]):
+            self.reporter.warning(
+                "this run stays in this clone, since the default branch's `shared` names no remote "
+                "that is here; to say so yourself, add --local"
+            )
+        return super().seal(new)
+
     def draft_at(self, commit: Oid, branch: str | None) -> Draft:
         """Draft a plan from the profile at `commit`. It has no story yet."""
         repo, overlay = self.repo, self.request.overlay

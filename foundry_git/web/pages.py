@@ -68,6 +68,8 @@ def front_page(visit: Visit, notice: Notice | None = None) -> Response:
 
 def land_from_front_page(visit: Visit) -> Response:
     run_ids = visit.form.get("runs", "").split()
+    for run_id in run_ids if visit.site.local else ():
+        keep_local(visit.runs, run_id, None)
     return front_page(visit, land_runs(visit.runs, run_ids))
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import tomllib
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.cli.support import Terminal
 from tests.helpers import Project, step
 from tests.outside_programs import script
 
@@ -121,3 +123,40 @@ def test_it_writes_warm_private_workspaces_unless_an_install_builds(project, scr
     assert (keys["isolation"], keys["writable"]) == ("private", ["~/.codex", "~/.npm"])
     is_warm = "*package-lock.json" in keys.get("setupFiles", ())
     assert is_warm == (script == "build") != any("setupFiles" in note for note in notes)
+
+
+def test_team_adds_only_the_key_to_a_file_and_says_what_is_uploaded(project):
+    old = "\ufeff#:schema ./schema.json\r\n# Ours\r\n[profiles.default]  # the only one\r\n"
+    project.commit({PROFILE: old.encode()})
+    assert project.error("init", "--team")["hint"] == "git remote add origin URL"
+    project.git("remote", "add", "origin", "https://me:hunter2@forge.invalid/team/app.git")
+    done = project.foundry("init", "--team")
+    assert "uploads" in done.stderr and done.stdout.endswith(" && git push origin main\n")
+    lines = (project.path / PROFILE).read_bytes().decode().splitlines(keepends=True)
+    assert lines[2] == 'shared = "https://forge.invalid/team/app.git"\r\n'
+    assert "".join(lines[:1] + lines[3:]) == old
+    assert "already" in project.error("init", "--team")["message"]
+
+
+def test_a_teams_workflow_names_no_remote(project):
+    project.git("remote", "add", "origin", "https://forge.invalid/team/app")
+    project.foundry("init", "--team", "--ci", "github")
+    profile = (project.path / PROFILE).read_text()
+    assert tomllib.loads(profile)["shared"] == "https://forge.invalid/team/app"
+    (number,) = re.findall(r"edit line (\d+)", profile)
+    assert f"edit line {number}" in profile.splitlines()[int(number) - 1]
+    assert "--remote" not in (project.path / WORKFLOW).read_text()
+
+
+@pytest.mark.parametrize("answer", ["y", "", None])
+def test_the_key_is_written_only_when_asked_for(project, answer):
+    project.git("remote", "add", "origin", "https://forge.invalid/team/app")
+    if answer is None:
+        project.foundry("init")
+    else:
+        with Terminal(["git-foundry", "init"], project.path) as terminal:
+            terminal.expect("[y/N]")
+            assert "uploads" in terminal.text and not (project.path / PROFILE).exists()
+            terminal.type(answer + "\n")
+            assert terminal.wait() == 0
+    assert ("shared" in tomllib.loads((project.path / PROFILE).read_text())) == (answer == "y")

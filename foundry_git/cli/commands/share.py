@@ -54,6 +54,7 @@ def _move(call: Invocation, moved_from: str, remote: str | None, *, gone: bool) 
     if states:
         text = (
             f"{count(len(states), 'run')} moved to {states[0].head.remote}\n"
+            "if .foundry/profiles.toml has `shared`, commit the new address there\n"
             "next, in every clone: git remote set-url origin URL && git foundry fetch"
         )
     call.result([summarise(call.runs, state) for state in states], text)
