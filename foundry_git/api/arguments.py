@@ -16,24 +16,6 @@ T = TypeVar("T")
 
 # These are content, with rules of their own. Any other string names something.
 _CONTENT = ("story", "message", "plan", "result")
-_CALLERS = "_foundry_raised_by_caller"
-
-
-def call_callers(function: Callable[[], T]) -> T:
-    """Call the caller's own function. An `OSError` is marked, since it is not about our disk."""
-    try:
-        return function()
-    except OSError as error:
-        setattr(error, _CALLERS, True)
-        raise
-
-
-class own_disk_errors(disk_errors):
-    """Like `disk_errors`, but what comes from `call_callers` passes unchanged."""
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if not hasattr(error, _CALLERS):
-            super().__exit__(kind, error, trace)
 
 
 def _check_name(argument: str, value: object) -> None:
@@ -60,7 +42,7 @@ def checked(method: Callable[P, T]) -> Callable[P, T]:
         for argument, value in (*zip(positional, args, strict=False), *keys.items()):
             if argument not in _CONTENT:
                 _check_name(argument, value)
-        with own_disk_errors():
+        with disk_errors():
             return method(*args, **keys)
 
     return call

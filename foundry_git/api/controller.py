@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
-from foundry_git.api.arguments import own_disk_errors
 from foundry_git.api.effect_call import Answer, Done, EffectCall
 from foundry_git.base.errors import FoundryError
 from foundry_git.base.files import disk_errors
@@ -27,7 +26,6 @@ if TYPE_CHECKING:  # asyncio is slow to import
 
 
 T = TypeVar("T")
-_OWN_DISK_ERRORS = own_disk_errors()
 
 
 class _Options(TypedDict, total=False):
@@ -101,7 +99,7 @@ class Controller:
         effects.check_key(key)
         call = EffectCall(key, request, returns)
         call.of(function, probe, idempotent=idempotent, may_be_async=False)
-        with self._turn(key), _OWN_DISK_ERRORS:
+        with self._turn(key), disk_errors():
             if (session := self._held) is None:
                 return call.value(self._replay(call))
             with session.acting():

@@ -1,9 +1,8 @@
-"""JSON: the stored form of every record, and the checks on JSON that callers bring."""
+"""JSON: stored records, the values that callers get, and the checks on JSON that they bring."""
 
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
 
 from foundry_git.base import limits
 from foundry_git.base.errors import FSCK_HINT, Integrity, LimitExceeded, Usage
@@ -98,11 +97,8 @@ def _too_deep(what: str) -> LimitExceeded:
     return LimitExceeded(f"{what} is nested deeper than {limits.NESTING} levels", "flatten it")
 
 
-# The base of the values that callers get back. `--json` prints them with camelCase keys.
-
-
-class Value(Struct, frozen=True, rename="camel"):
-    pass
+class Value(msgspec.Struct, frozen=True, rename="camel"):
+    """What callers get back. `--json` prints it with camelCase keys."""
 
 
 class ProblemSummary(Value, frozen=True):

@@ -1,4 +1,4 @@
-"""Files that must be on the disk before anything points at them."""
+"""Files: writing them durably, removing them, sharing them, and telling one from its copy."""
 
 import errno
 import fcntl
@@ -19,6 +19,7 @@ from foundry_git.base.errors import NotFound, StoreIo, Usage
 from foundry_git.base.text import decode
 
 CHUNK_BYTES = 1024 * 1024
+_CALLERS = "_foundry_raised_by_caller"
 UNDELETABLE_PREFIX = "undeletable-"
 _IN_USE = (errno.EBUSY, errno.ENOTEMPTY, errno.EROFS)  # something is mounted, or still writing
 #: What is wrong with one path, and not with the disk.
@@ -267,20 +268,27 @@ def read_text(path: Path | str, limit_bytes: int) -> str:
 
 
 class disk_errors(ContextDecorator):
-    """Trouble with the disk reaches the caller as a `FoundryError`, like everything else."""
+    """Turn trouble with the disk into a `FoundryError`, unless `call_callers` has marked it."""
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and not hasattr(error, _CALLERS):
             raise disk_error(error) from error
 
 
-# Keeping Foundry Home open to the group that shares a repository, whatever a member's umask.
-#
-# Home gets its mode from `core.sharedRepository`, and the set-group-id bit with it. Everything that
-# is made in such a folder takes the folder's permissions.
+def call_callers(function: Callable[[], object]) -> object:
+    """Call a function that a program gave us. An `OSError` from it is not about our disk."""
+    try:
+        return function()
+    except OSError as error:
+        setattr(error, _CALLERS, True)
+        raise
+
+
+# Foundry Home gets its mode from `core.sharedRepository`, and the set-group-id bit with it. What
+# is made in such a folder takes its permissions, so that a member's umask locks nobody out.
 
 
 def make_folder(path: Path) -> None:
@@ -322,17 +330,16 @@ def can_write(path: Path) -> bool:
     return os.access(nearest, os.W_OK)
 
 
-# Telling a file from a copy of it, across a rename and a restart of the machine.
-
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
 _STATX_BYTES, _BTIME_OFFSET = 256, 80
 
 
 class FileIdentity(NamedTuple):
-    """An inode's number is not given out again while a process has that file open.
+    """Tells a file from a copy of it, across a rename and a restart of the machine.
 
-    The other fields tell it from the same number on another file system.
+    An inode's number is not given out again while a process has that file open. The other fields
+    tell it from the same number on another file system.
     """
 
     inode: int

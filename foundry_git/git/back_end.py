@@ -55,8 +55,6 @@ class BackEnd(Protocol):
         """Free what it holds. It can be used again."""
 
 
-# How a repository stores its objects and refs, and whether libgit2 can serve it.
-
 _OID_BYTES = {"sha1": 20, "sha256": 32}
 _LIBGIT2_EXTENSIONS = {
     "noop",
@@ -68,6 +66,8 @@ _LIBGIT2_EXTENSIONS = {
 
 
 class Formats(NamedTuple):
+    """How a repository stores its objects and refs."""
+
     objects: str  # "sha1" or "sha256"
     refs: str  # "files" or "reftable"
     #: The folder that holds `refs/` and `packed-refs`, or `reftable/`.

@@ -318,10 +318,10 @@ USUAL_BRANCHES = ("main", "master")
 _HEADS = "refs/heads/"
 
 
-def branch_at(repo: Repo, symbolic_ref: str, prefix: str = _HEADS) -> str | None:
-    """Return the branch under `prefix` that a symbolic ref names, even one with no commit yet."""
+def branch_at(repo: Repo, symbolic_ref: str) -> str | None:
+    """Return the branch that a symbolic ref names, even one with no commit yet."""
     target = os.fsdecode(repo.git.attempt("symbolic-ref", "-q", symbolic_ref).stdout).strip()
-    return target.removeprefix(prefix) if target.startswith(prefix) else None
+    return target.removeprefix(_HEADS) if target.startswith(_HEADS) else None
 
 
 def usual_remote(repo: Repo, *, pushing: bool) -> str:
@@ -383,5 +383,5 @@ def _is_ambiguous(repo: Repo, name: str) -> bool:
 def _head_of(repo: Repo, remote: str) -> str | None:
     """Return the branch that a remote's HEAD names; None too if that branch has gone since."""
     prefix = f"refs/remotes/{remote}/"
-    named = branch_at(repo, f"{prefix}HEAD", prefix)
-    return named if named and prefix + named in repo.list_refs(prefix + named) else None
+    target = repo.git.text("for-each-ref", "--format=%(symref)", f"{prefix}HEAD")
+    return target.removeprefix(prefix) if target.startswith(prefix) else None

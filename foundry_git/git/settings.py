@@ -95,7 +95,7 @@ def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
 
-# The user's hooks, of both kinds: scripts in a folder, and commands in Git's settings.
+# Hooks are of two kinds: scripts in a folder, and commands in the settings.
 
 CONFIG_HOOKS_SINCE = (2, 54)
 #: Those that a checkout, a snapshot or the move of a ref sets off.

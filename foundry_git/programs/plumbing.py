@@ -296,9 +296,6 @@ def stop_for(session: Session, error: BaseException) -> None:
         session.release(stop)
 
 
-# Moving a ref on a run's behalf: an effect whose probe is built in.
-
-
 def ref_update_key(ref: str, expected: Oid | None, new: Oid) -> tuple[str, Digest]:
     encode(ref, "the ref's name")
     check_ref_name(ref)
@@ -309,7 +306,7 @@ def ref_update_key(ref: str, expected: Oid | None, new: Oid) -> tuple[str, Diges
 
 
 def move_ref(session: Session, ref: str, *, expected: Oid | None, new: Oid) -> None:
-    """Compare-and-set a ref under a reservation, unless this run has done so."""
+    """Compare-and-set a ref, unless this run has done so. It is an effect with its own probe."""
     repo, remote = session.repo, session.remote
     key, request = ref_update_key(ref, expected, new)
     result = codec.encode({"ref": ref, "oid": new}).decode()

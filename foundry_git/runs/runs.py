@@ -1,4 +1,4 @@
-"""Finding a run, whether it is live, archived or forgotten.
+"""Finding a run, whether it is live, archived or forgotten, and refusing calls from its steps.
 
 The archive is imported only by the methods that need it, so reading a status stays quick.
 """
@@ -116,16 +116,11 @@ class Whereabouts:
         return is_flagged or in_own_archive(runs.repo, self._id) is not None
 
 
-# Keeping a work or test step from saying what only a person may say.
-#
-# This stops accidents, such as an agent that follows a hint. A step that clears its environment
-# gets past it.
-
-
 def refuse_inside_step(repo: Repo, action: str) -> None:
     """Call this first in an operation that stands for a person's word.
 
-    `action` completes "a step cannot ...", as "approve a run" does.
+    `action` completes "a step cannot ...", as "approve a run" does. This stops accidents, such as
+    an agent that follows a hint. A step that clears its environment gets past it.
     """
     for common_dir in filter(None, os.environ.get(INSIDE_VARIABLE, "").split("\n")):
         with suppress(OSError):  # that repository is gone, so it is not this one

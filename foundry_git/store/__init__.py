@@ -6,13 +6,13 @@ plan means: a layer above says that, by a subclass of `fold.Fold`.
 
 Read it in this order:
 
-    state, events, effect_events    what a run is, and what may happen to it
-    fold                            the one function that accepts or refuses an event
-    ledger, database, ledger_copy   the commit point
-    journal, flush, pins            the copy in Git
-    runs, recovery                  sealing and finding a run, and mending one copy from the other
-    leases, writer                  who may write: tokens, fencing, and proof of death
-    effects, witness                outside work that is never repeated on a guess
-    revisions, revision_records     named files, published by compare-and-set
-    locations, local_flags          the names of refs and flags
+    state, events       what a run is, and what may happen to it
+    fold                the one function that accepts or refuses an event
+    ledger, database    the commit point
+    journal, locations  the copy in Git, and the names of its refs
+    reconcile           flushing to the journal, and mending one copy from the other
+    runs                sealing and finding a run
+    leases, writer      who may write: tokens, fencing, and proof of death
+    effects, witness    outside work that is never repeated on a guess
+    revisions           named files, published by compare-and-set
 """

@@ -43,6 +43,7 @@ class Batch(NamedTuple):
     tree: Oid
     parents: tuple[Oid, ...]
     format: int
+    attachments: tuple[Oid, ...] = ()  # the blobs and trees of its events, if it was just written
 
 
 def read_batch(objects: Objects, run_id: str, oid: Oid) -> Batch:
@@ -62,7 +63,8 @@ def write_batch(
     lines = b"".join(event.line + b"\n" for event in events)
     entries = {name: entry for event in events for name, entry in _entries(event).items()}
     kept = list(dict.fromkeys(oid for event in events for oid in event.fact.commits()))
-    for oid in (*kept, *(entry.oid for entry in entries.values())):
+    attachments = tuple(entry.oid for entry in entries.values())
+    for oid in (*kept, *attachments):
         if not objects.exists(oid):
             raise Unreadable(f"run {run_id} names Git object {oid}, which is missing", FSCK_HINT)
     tree = objects.write_tree({EVENTS_FILE: Entry(FILE, objects.write_blob(lines)), **entries})
@@ -77,7 +79,7 @@ def write_batch(
         message += head.trailers()
     parents = (after.oid, *kept) if after else ()
     oid = objects.write_commit(tree, parents, message, author=FOUNDRY_IDENTITY, when=last.time)
-    return Batch(oid, number, last.seq, last.digest, tree, parents, version)
+    return Batch(oid, number, last.seq, last.digest, tree, parents, version, attachments)
 
 
 class Journal:
@@ -152,11 +154,11 @@ def local_journal(repo: Repo, run_id: str) -> Journal | None:
 
 
 def _entries(event: Event) -> dict[str, Entry]:
-    prefix = "" if event.seq == 1 else f"{event.seq}."
-    return {
-        prefix + name: Entry(TREE if name == "outputs" else FILE, oid)
-        for name, oid in event.fact.attachments().items()
-    }
+    entries = {}
+    for name, oid in event.fact.attachments().items():
+        path = name if event.seq == 1 else f"{event.seq}.{name}"
+        entries[path] = Entry(TREE if name == "outputs" else FILE, oid)
+    return entries
 
 
 def _invalid(run_id: str, oid: Oid, why: str) -> Integrity:
@@ -191,7 +193,7 @@ def keep_as_orphan(repo: Repo, run_id: str, tip: Oid) -> None:
         repo.refs.move(locations.orphan_ref(run_id, tip), expected=None, new=tip)
 
 
-# Refs that keep an object from `git gc` until the journal holds it.
+# A *pin* is a ref that keeps an object from `git gc` until the journal holds it.
 
 
 def pin(repo: Repo, run_id: str, write: Callable[[], Oid]) -> Oid:

@@ -1,4 +1,4 @@
-"""Where things live: under `refs/foundry/`, and in Foundry Home."""
+"""The names of the store's refs."""
 
 from foundry_git.store.events import RevisionKind
 

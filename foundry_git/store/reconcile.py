@@ -1,4 +1,8 @@
-"""Keeping the ledger and the journal in agreement: flushing, and recovery."""
+"""Keeping the ledger and the journal in agreement: flushing, and recovery.
+
+Normally the journal is the ledger's first events, and a *flush* adds the rest. A longer one means
+that the ledger was lost or restored. If the two contradict each other, only a person can choose.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -45,7 +49,7 @@ def flush_journal(
             raise diverged(run_id, min(batch.seq, head.seq + 1))
         if batch and batch.seq == head.seq:
             return batch
-        batches, named = _write(repo, ledger, head, batch)
+        batches = _write(repo, ledger, head, batch)
         try:
             repo.refs.move(ref, expected=tip, new=batches[-1].oid)
         except (RefMoved, Unreadable):
@@ -54,28 +58,25 @@ def flush_journal(
         # again gives the same ids.
         if not all(repo.objects.is_whole(one.oid) for one in batches):
             _write(repo, ledger, head, batch)
-        repo.refs.drop(*(locations.pin_ref(run_id, oid) for oid in named))
+        for one in batches:  # the journal now keeps what its events name
+            named = (*one.parents[1:], *one.attachments)
+            repo.refs.drop(*(locations.pin_ref(run_id, oid) for oid in named))
         return batches[-1]
     raise StoreBusy(f"the journal of run {run_id} keeps moving", "run the command again")
 
 
-def _write(
-    repo: Repo, ledger: AnyLedger, head: CoreHead, after: Batch | None
-) -> tuple[list[Batch], set[Oid]]:
-    """Write the batches from `after` up to `head`. Returns them, and the objects that they name."""
+def _write(repo: Repo, ledger: AnyLedger, head: CoreHead, after: Batch | None) -> list[Batch]:
+    """Write the batches from `after` up to `head`."""
     for _ in range(3):
         batches: list[Batch] = []
-        named: set[Oid] = set()
         unflushed = ledger.events(head.id, after=after.seq if after else 0, until=head.seq)
         for events in _batched(unflushed):
             earlier = batches[-1] if batches else after
             batches.append(write_batch(repo.objects, head.id, events, earlier, head))
-            for event in events:
-                named.update(event.fact.commits(), event.fact.attachments().values())
         if not batches or batches[-1].digest != head.digest:
             raise diverged(head.id, head.seq)
         if all(repo.objects.is_whole(batch.oid) for batch in batches):
-            return batches, named
+            return batches
     raise Unreadable("new Git objects keep going missing or are damaged", FSCK_HINT)
 
 
@@ -98,14 +99,6 @@ def diverged(run_id: str, seq: int) -> Integrity:
         FSCK_HINT,
         Hint("to side with the journal, keeping a copy of the ledger", REBUILD_COMMAND),
     )
-
-
-# Bringing a ledger and a journal that differ back into agreement, from whichever is sound.
-#
-# Normally the journal is the ledger's first events, and a flush adds the rest. A longer one means
-# that the ledger was lost or restored. If the two contradict each other, only a person can choose.
-
-_TRIES = 20
 
 
 def shared_prefix(ledger: AnyLedger, journal: Journal) -> int:

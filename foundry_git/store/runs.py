@@ -227,16 +227,15 @@ def journals_oldest_first(repo: Repo) -> list[str]:
     return os.fsdecode(listed.stdout or repo.git.attempt("for-each-ref", *query).stdout).split()
 
 
-# One Foundry Home serves one repository, since its ledger names objects and refs of that one.
-#
-# A copy of a repository keeps `foundry.home`. If it used that Home, a run could land in one of the
-# two and be recorded as landed in both.
-
 _OWNER_FILE = "repository"
 
 
 def claim_home(repo: Repo) -> None:
-    """Record that the Home is this repository's, unless another still uses it."""
+    """Record that the Home is this repository's, unless another still uses it.
+
+    A ledger names the objects and refs of one repository, but a copy of that keeps `foundry.home`.
+    If both used the Home, a run could land in one and be recorded as landed in both.
+    """
     ours, path = repo.common_dir.resolve(), repo.home / _OWNER_FILE
     if repo.home.resolve().is_relative_to(ours) or _owner(path) == ours:
         return

@@ -1,8 +1,9 @@
 """Telling whether this store knows of every effect that a run with no arbiter has started.
 
-Each such run has a small file beside the ledger. It names its own inode, so a copy of it is seen
-to be one. It also names the event at which the run last started an effect, so a ledger that has
-gone back to before that event is seen too. A rename of the store changes neither.
+A copy or a restored backup does not, so its guarded effects need a probe's or a person's word.
+To tell, each such run has a small file beside the ledger, its *witness*. The file names its own
+inode, so a copy of it is seen to be one. It also names the event at which the run last started an
+effect, so a ledger that lacks that event is seen too. A rename of the store changes neither.
 
 The file is never synced. After a power cut it can only be behind the ledger, or empty.
 """
