@@ -1,76 +1,92 @@
-"""One attempt of a step's command: its checkout, its files and its log."""
+"""One attempt of a step: its checkout, its files, and how its commands are started."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from itertools import dropwhile
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from foundry_git.base import files, limits
 from foundry_git.base.errors import FoundryError, StepFailed
-from foundry_git.base.ids import Oid
+from foundry_git.base.ids import Oid, short
 from foundry_git.base.text import some_of
 from foundry_git.engine import outputs
 from foundry_git.engine.context import Context
-from foundry_git.engine.ignored_files import MOST_NAMED, left_out_as_ignored
-from foundry_git.engine.logs import Log
-from foundry_git.engine.shell import Role, Shell
-from foundry_git.engine.supervisor_client import Ending
+from foundry_git.engine.supervisor_client import Ending, Supervisors
+from foundry_git.git.command import outside_environment
 from foundry_git.lineage.evidence import read_test_result
+from foundry_git.plan.events import StepStarted
 from foundry_git.plan.head import Feedback
-from foundry_git.plan.step import CommandStep
+from foundry_git.plan.kinds.land import target_branch
+from foundry_git.plan.params import PARAM_PREFIX
+from foundry_git.plan.step import INSIDE_VARIABLE, CommandStep
 from foundry_git.runs.local_data import log_path
-from foundry_git.workspace import bubblewrap
+from foundry_git.workspace import sandbox
 from foundry_git.workspace.kept_paths import KeptPaths, variant_of
-from foundry_git.workspace.outside_paths import explanations
-from foundry_git.workspace.workspace import Workspace
+from foundry_git.workspace.outside_files import explanations
 
+_LONGEST_TEARDOWN_S = 600.0
+_SAID_BYTES = 2000
+# The file shows that the sandbox was made: bubblewrap's own failure is exit status 1 too.
+_IN_SANDBOX = ': > "$0" && exec "$@"'
+_ASKED_FOR_A_TERMINAL = re.compile(
+    rb"/dev/tty|device is not a TTY|terminal (prompts disabled|is required)|no tty present"
+    rb"|Inappropriate ioctl for device|could not read (Username|Password)|code EOTP"
+    rb"|EOF when reading a line|GetPassWarning"
+)
+_WITHOUT_A_TERMINAL = "give it a token in `secrets`, or run it with `git foundry once`"
 _IGNORED = """
 These new files were left out of your change because Git ignores them, so the test lacked them: {}
 If the change needs one, write it again if it is gone, and mend .gitignore or use `git add -f`.
 """
 
-
-def open_workspace(context: Context, step: CommandStep, name: str) -> Workspace:
-    """Take a workspace for the step. Call this before the step is recorded as started."""
-    isolation, session = context.plan.isolation_of(step), context.session
-    if isolation == "sandbox":
-        bubblewrap.program()
-    kept = None
-    if isolation != "none":
-        kept = KeptPaths(session.runs, context.state, step, context.head.candidate)
-    workspace = context.workspaces.get(name + variant_of(context.plan, step), kept)
-    if workspace.teardown_mark.exists():  # a controller was killed before it
-        Shell(context, step, context.head.steps[step.name].attempts, workspace).tear_down()
-    return workspace
+#: Only `run` and `probe` are the step's own. The others get no secret, and always have the network.
+Role = Literal["run", "probe", "setup", "teardown"]
 
 
 class Attempt:
-    def __init__(
-        self, context: Context, step: CommandStep, number: int, workspace: Workspace
-    ) -> None:
-        self._context, self.step, self.number, self.workspace = context, step, number, workspace
-        self._shell = Shell(context, step, number, workspace)
-        self.masked, self.variables = context.secrets.masked, self._shell.variables
-        self.log = Log(
-            log_path(context.repo.home, context.run_id, step.name, number),
-            context.secrets.masker(),
-            partial(context.reporter.step_output, step.name),
+    """It takes a workspace at once, so make it before the step is recorded as started."""
+
+    def __init__(self, context: Context, step: CommandStep, workspace_name: str) -> None:
+        self._context, self.step, self.number = context, step, context.next_attempt(step)
+        self._commit, self._isolation = context.head.candidate, context.plan.isolation_of(step)
+        if self._isolation == "sandbox":
+            sandbox.program()
+        context.supervisors.warm_up()
+        self._kept = KeptPaths(context.runs, context.state, step, self._commit)
+        self.workspace = context.workspaces.get(
+            workspace_name + variant_of(context.plan, step),
+            None if self._isolation == "none" else self._kept,
+            context.head.seq,
         )
-        self._commit = context.head.candidate
-        self.feedback_file = workspace.scratch / "feedback"
-        self._out = workspace.out
+        self.feedback_file = self.workspace.scratch / "feedback"
         #: Why the command's last result in this attempt was not taken. It ends the feedback.
         self.refusal = ""
+        #: More variables for the command, without their prefix.
+        self.variables: dict[str, object] = {"ATTEMPT": self.number - 1}
+        self._tear_down()  # if the last attempt's controller was killed before it
+        self.variables["ATTEMPT"] = self.number
+
+    def started(self) -> Self:
+        """Record and report that the step has started."""
+        self._context.session.append(StepStarted(self.step.name, self.number))
+        self._context.reporter.step_started(self.step.name, self.number)
+        return self
 
     def __enter__(self) -> Self:
+        context, name = self._context, self.step.name
+        path = log_path(context.repo.home, context.run_id, name, self.number)
+        show = partial(context.reporter.step_output, name)
+        self.log = outputs.Log(path, context.secrets.masker(), show)
         return self
 
     def __exit__(self, *_: object) -> None:
         """Tear down and free the workspace. That may take long, so record the step's end first."""
         try:
-            self._shell.tear_down()
+            self._tear_down()
         finally:
             self.workspace.leave()
             self.log.close()
@@ -78,56 +94,50 @@ class Attempt:
     def is_ready(self) -> bool:
         """Tell whether earlier work left the candidate here, and set up as this step needs it."""
         workspace = self.workspace
-        return workspace.ready_at == self._commit and self._kept().has_recipe_of(workspace.worktree)
+        return workspace.ready_at == self._commit and self._kept.has_recipe_of(workspace.worktree)
 
     def check_out(self, *, set_up: bool = True, commit: Oid | None = None) -> None:
         """Make a clean checkout, by default of the candidate, and run `setup` there.
 
         Raises `StepFailed` if `setup` fails.
         """
-        context, workspace, keep = self._context, self.workspace, self._context.plan.keep
-        context.supervisors.warm_up()
-        self._commit = self.variables["COMMIT"] = commit or context.head.candidate
-        kept = self._kept()
-        paths = self._check_out(kept, keep)
+        context, worktree, keep = self._context, self.workspace.worktree, self._context.plan.keep
+        self._commit = commit or context.head.candidate
+        kept = self._kept = KeptPaths(context.runs, context.state, self.step, self._commit)
+        self._reset(keep)
         if not set_up:  # or later work would take this checkout for one that is set up
-            kept.forget(workspace.worktree)
+            kept.forget(worktree)
         if not (context.plan.setup and set_up):
             return
         # Without this note, a slow install looks like a slow agent.
         on_what = f", with {some_of(keep)} kept" if kept.are_present else ""
-        self._note(f"running the profile's setup{on_what}")
+        context.reporter.note(f"{self.step.name}: running the profile's setup{on_what}")
         try:
             self._set_up(context.plan.setup)
         except StepFailed:
             if not kept.are_present:
                 raise
-            self._note(f"setup failed; trying it without {some_of(keep)}")
-            self._check_out(kept, ())
+            context.reporter.note(
+                f"{self.step.name}: setup failed; trying it without {some_of(keep)}"
+            )
+            self._reset(())
             self._set_up(context.plan.setup)
-        kept.note_setup(workspace.worktree, paths)
+        kept.note_setup(worktree)
         if self.step.changes_candidate:
-            workspace.left_out += workspace.worktree.extras()
+            self.workspace.left_out += worktree.extras()
 
-    def _kept(self) -> KeptPaths:
-        return KeptPaths(self._context.runs, self._context.state, self.step, self._commit)
-
-    def _check_out(self, kept: KeptPaths, keep: tuple[str, ...]) -> list[str]:
-        """Clean the workspace, and return the kept paths that it had."""
-        workspace, worktree = self.workspace, self.workspace.worktree
-        self._shell.tear_down()  # of a probe, or of a setup that failed
+    def _reset(self, keep: tuple[str, ...]) -> None:
+        workspace, outside = self.workspace, self._context.workspaces.outside
+        self._tear_down()  # of a probe, or of a setup that failed
         workspace.check_out(self._commit, keep=keep)
-        kept.admit(worktree, worktree.kept)
-        workspace.include(self._context.workspaces.included, self._context.secrets.names)
-        return worktree.kept
+        self._kept.admit(workspace.worktree)
+        withheld = self._context.secrets.names
+        workspace.left_out, workspace.linked_to = outside.copy_to(workspace.path, withheld)
 
     def _set_up(self, command: str) -> None:
         if failure := self.run(command, role="setup").failure:
             raise StepFailed(f"the profile's setup failed: {failure}")
         self.check_unchanged("the profile's setup")
-
-    def _note(self, text: str) -> None:
-        self._context.reporter.note(f"{self.step.name}: {text}")
 
     def check_unchanged(self, who: str) -> None:
         if not self.workspace.path.is_dir():
@@ -137,15 +147,13 @@ class Attempt:
 
     def lay_out_files(self) -> None:
         """Write fresh story, feedback and input files, and empty the folder of outputs."""
-        context, scratch = self._context, self.workspace.scratch
-        self.workspace.clear_scratch()
-        self._out.mkdir(parents=True)
-        (scratch / "in").mkdir()
-        (scratch / "story.md").write_bytes(context.story)
+        context, workspace = self._context, self.workspace
+        workspace.empty_scratch()
+        (workspace.scratch / "story.md").write_bytes(context.story)
         # Tests that run together get nothing from each other, whichever of them ends first.
         for earlier in dropwhile(self.step.runs_beside, context.plan.before(self.step.name)[::-1]):
             if tree := context.head.steps[earlier.name].outputs:
-                outputs.extract(context.repo.objects, tree, scratch / "in" / earlier.name)
+                outputs.extract(context.repo.objects, tree, workspace.inputs / earlier.name)
         with self.feedback_file.open("wb") as file:
             given = context.head.steps[self.step.name].feedback
             for feedback in given:
@@ -155,33 +163,145 @@ class Attempt:
                     file.write(b"\n")
                 file.writelines(self._feedback_chunks(feedback))
             has_failed_test = any(feedback.step for feedback in given)
-            if has_failed_test and (names := left_out_as_ignored(context.repo, context.head)):
-                file.write(_IGNORED.format(some_of(names, MOST_NAMED)).encode())
+            if has_failed_test and (
+                names := outputs.left_out_as_ignored(context.repo, context.head)
+            ):
+                file.write(_IGNORED.format(some_of(names, outputs.MOST_NAMED)).encode())
             if self.refusal:
                 file.write(f"\n{self.refusal}\n".encode())
 
     def run(self, command: str, *, stdin: Path | None = None, role: Role = "run") -> Ending:
-        context, workspace = self._context, self.workspace
+        """Run a command, with its output in the log. If it fails, warn of the likely reasons."""
+        context, name = self._context, self.step.name
         if stdin is None:
             self.lay_out_files()
         context.session.push_if_urgent()
         if context.plan.teardown:
-            workspace.teardown_mark.touch()
-        ending = self._shell.run(command, role=role, stdin=stdin, output=self.log.write)
+            self.workspace.slot.teardown_mark.touch()
+        ending, said = self._supervise(context.supervisors, command, role, stdin)
         self.log.end_command()
-        if ending.failure:
-            with suppress(FoundryError, OSError):  # it may have wrecked its workspace
-                said = files.tail_of(self.log.path, limits.LOG_TAIL_BYTES).decode(errors="replace")
-                text, is_sandboxed = f"{command}\n{said}", self._shell.isolation == "sandbox"
-                for why in explanations(context.repo, workspace, text, is_sandboxed):
-                    context.reporter.warning(f"{self.step.name}: {why}")
+        if not ending.failure:
+            return ending
+        if _ASKED_FOR_A_TERMINAL.search(said):
+            why = "it seems to have wanted a terminal, which no step has"
+            context.reporter.warning(f"{name}: {why}; {_WITHOUT_A_TERMINAL}")
+            ending = ending._replace(failure=f"{ending.failure}; {why}")
+        with suppress(FoundryError, OSError):  # it may have wrecked its workspace
+            tail = files.tail_of(self.log.path, limits.LOG_TAIL_BYTES).decode(errors="replace")
+            git, is_sandboxed = self.workspace.worktree.git, self._isolation == "sandbox"
+            for why in explanations(
+                context.repo, git, f"{command}\n{tail}", is_sandboxed=is_sandboxed
+            ):
+                context.reporter.warning(f"{name}: {why}")
         return ending
+
+    def _tear_down(self) -> None:
+        """Run the teardown if one is due. It needs no lease, so it follows a cancel too."""
+        context, workspace = self._context, self.workspace
+        if not workspace.slot.teardown_mark.exists():
+            return
+        workspace.ready_at = None
+        if context.plan.teardown and workspace.path.is_dir():
+            with closing(Supervisors(context.session, is_leased=False)) as own:
+                try:
+                    workspace.scratch.mkdir(exist_ok=True)
+                    (_, failure), said = self._supervise(own, context.plan.teardown, "teardown")
+                except (FoundryError, OSError) as error:
+                    failure, said = str(error), b""
+            if failure:
+                lines = context.secrets.masked(said.decode(errors="replace")).strip().split("\n")
+                why = f"{failure} ({lines[-1]})" if lines[-1] else failure
+                context.reporter.warning(f"the teardown after {self.step.name!r} failed: {why}")
+        workspace.slot.teardown_mark.unlink(missing_ok=True)
+
+    def _supervise(
+        self, supervisors: Supervisors, command: str, role: Role, stdin: Path | None = None
+    ) -> tuple[Ending, bytes]:
+        """Run a command in the step's isolation. Return how it ended, and the end of its output."""
+        workspace, step, said, started = self.workspace, self.step, b"", None
+        is_the_steps_own, is_teardown = role in ("run", "probe"), role == "teardown"
+        # A probe answers with its exit status, and a teardown should get as far as it can.
+        words = ["/bin/sh", "-ec" if role in ("run", "setup") else "-c", command, "sh"]
+        env = self._environment(with_secrets=is_the_steps_own)
+        if self._isolation == "sandbox":
+            started = workspace.scratch / f"started-{os.urandom(8).hex()}"
+            has_network = step.has_network() or not is_the_steps_own
+            around = sandbox.command(self._context.plan, workspace, has_network=has_network)
+            words = [*around, "/bin/sh", "-c", _IN_SANDBOX, str(started), *words]
+            env = sandbox.environment_for(
+                workspace.worktree.template, env, {*step.env, *step.secrets}
+            )
+
+        def relay(data: bytes) -> None:
+            nonlocal said
+            said = (said + data[-_SAID_BYTES:])[-_SAID_BYTES:]
+            if not is_teardown:
+                self.log.write(data)
+
+        try:
+            ending = supervisors.run(
+                words,
+                cwd=workspace.path,
+                env=env,
+                stdin=stdin,
+                timeout_s=min(step.timeout_s, _LONGEST_TEARDOWN_S)
+                if is_teardown
+                else step.timeout_s,
+                output=relay,
+                may_detach=role == "run" and step.acts_outside,
+            )
+        finally:
+            workspace.worktree.reclaim_folders()
+        is_bubblewraps = ending.exit_code == 1 and said.startswith(b"bwrap: ")
+        if started and is_bubblewraps and not os.path.lexists(started):
+            raise sandbox.unavailable(
+                said.decode(errors="replace"),
+                "check that path, and the profile's writable and hide, then resume the run",
+            )
+        return ending, said
+
+    def _environment(self, *, with_secrets: bool) -> dict[str, str]:
+        context, step, workspace = self._context, self.step, self.workspace
+        repo, head = context.repo, context.head
+        effect_key = f"{head.id}-{step.name}-{short(head.origin)}"
+        ours: dict[str, object] = {
+            "RUN": head.id,
+            "STEP": step.name,
+            "BASE": head.base,
+            "COMMIT": self._commit,
+            "BRANCH": target_branch(context.plan) or context.plan.start_branch,
+            "CHECKOUT": repo.checkout,
+            "ISOLATION": self._isolation,
+            "PORT": workspace.port,
+            "STORY": workspace.scratch / "story.md",
+            "FEEDBACK": self.feedback_file,
+            "OUT": workspace.out,
+            "IN": workspace.inputs,
+            "EFFECT_KEY": effect_key if step.acts_outside else None,
+            "MESSAGE": None,
+            "QUESTION": None,
+        }
+        ours = {f"GIT_FOUNDRY_{name}": value for name, value in (ours | self.variables).items()}
+        # This controller may itself be a step of some run.
+        hidden = {*ours, *context.secrets.names - set(step.secrets if with_secrets else ())}
+        env = {name: value for name, value in outside_environment().items() if name not in hidden}
+        env = {name: value for name, value in env.items() if not name.startswith(PARAM_PREFIX)}
+        env |= workspace.worktree.variables
+        env |= {**step.env, **context.plan.variables_for(step), "PWD": str(workspace.path)}
+        env |= context.workspaces.outside.python_variables(workspace.path, env)
+        if not step.acts_outside:
+            inside = [os.environ.get(INSIDE_VARIABLE), repo.common_dir]
+            inside += [] if self._isolation == "none" else [workspace.path / ".git"]
+            env[INSIDE_VARIABLE] = "\n".join(map(str, filter(None, inside)))
+        return env | {name: str(value) for name, value in ours.items() if value is not None}
 
     def store_log(self) -> Oid | None:
         return self.log.store(self._context.session, self.step.log)
 
     def store_outputs(self) -> Oid | None:
-        return outputs.store_outputs(self._context.session, self._out, self._context.secrets)
+        return outputs.store_outputs(
+            self._context.session, self.workspace.out, self._context.secrets
+        )
 
     def _feedback_chunks(self, feedback: Feedback) -> Iterator[bytes]:
         """Yield a failed test's whole output if this machine has it, or else what Git has."""
@@ -196,12 +316,8 @@ class Attempt:
         for chunk in chunks:
             size_bytes += len(chunk)
             yield chunk
-        # The output of a command that exited by itself says why; any other failure needs words.
-        if not size_bytes or not self._exited_by_itself(feedback):
-            yield (b"\n" if size_bytes else b"") + feedback.text.encode().rstrip(b"\n") + b"\n"
-
-    def _exited_by_itself(self, feedback: Feedback) -> bool:
-        context, name = self._context, feedback.step
-        if not (name and context.head.steps[name].test_result):
-            return False
-        return (read_test_result(context.repo, context.state, name).exit_code or 0) > 0
+        if size_bytes and feedback.step and context.head.steps[feedback.step].test_result:
+            result = read_test_result(context.repo, context.state, feedback.step)
+            if (result.exit_code or 0) > 0:
+                return  # its output says why it failed; any other failure needs words
+        yield (b"\n" if size_bytes else b"") + feedback.text.encode().rstrip(b"\n") + b"\n"

@@ -26,7 +26,7 @@ from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.session import Session
 from foundry_git.store.events import Fact
 from foundry_git.store.state import Problem
-from foundry_git.workspace.workspaces import Workspaces
+from foundry_git.workspace.workspace import Workspaces
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,7 @@ from foundry_git.base.errors import FoundryError, Hint, StepFailed
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of, storable
 from foundry_git.engine.context import Choices, Context, cancelling
-from foundry_git.engine.executors import executor_of
-from foundry_git.engine.steps import checkpoint, land
+from foundry_git.engine.steps import checkpoint, executor_of, land
 from foundry_git.engine.supervisor_client import NotStarted
 from foundry_git.git.merge import marks_left
 from foundry_git.git.remote_refs import HEAD, forget_remotes

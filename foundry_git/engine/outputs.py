@@ -1,4 +1,4 @@
-"""What a command writes to `$GIT_FOUNDRY_OUT`: into Git, and back out for later commands."""
+"""What a command leaves for the record: its log, its outputs, and the names of ignored files."""
 
 import os
 import re
@@ -8,13 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from blake3 import blake3
+
 from foundry_git.base import files, limits
 from foundry_git.base.errors import LimitExceeded, StepFailed
-from foundry_git.base.ids import Oid
+from foundry_git.base.ids import Digest, Oid
 from foundry_git.git.objects import EXECUTABLE, FILE, TREE, Entry, Objects
+from foundry_git.git.repo import Repo
+from foundry_git.plan.head import Head
+from foundry_git.plan.keys import LogMode
+from foundry_git.secrets.masking import Masker
 from foundry_git.secrets.secrets import IF_NO_SECRET, Secrets
 from foundry_git.sharing.session import Session
+from foundry_git.workspace.index import entry_finder
 
+MOST_NAMED = 100
 # `git fsck`, and so a server, refuses trees in which these hold arbitrary data.
 _RESERVED_NAME = re.compile(
     r"(?:^|\\)(?:\.git(?:modules|attributes)?|(?:git|gitmod|gitatt|gi7eba|gi7d29)~\d)"
@@ -24,21 +32,76 @@ _RESERVED_NAME = re.compile(
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # to macOS
 
 
+class Log:
+    """A log with its secrets masked. It is whole in Foundry Home, and in Git as the step asks."""
+
+    def __init__(self, path: Path, masker: Masker, show: Callable[[bytes], None]) -> None:
+        files.make_folder(path.parent)
+        self.path, self._show, self._masker = path, show, masker
+        # Appending keeps what an earlier probe, which used up no attempt, had to say.
+        self._file = path.open("ab", buffering=0)
+        files.inherit_mode(path)
+        self._hasher, self.size_bytes = blake3(), 0
+        for chunk in files.chunks_of(path) if self._file.tell() else ():
+            self._count(chunk)
+
+    def write(self, chunk: bytes) -> None:
+        limits.check_size(
+            "the step's log",
+            self.size_bytes + len(chunk),
+            limits.LOG_BYTES,
+            "make the command print less",
+        )
+        self._put(self._masker.feed(chunk))
+
+    def end_command(self) -> None:
+        self._put(self._masker.finish())
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def digest(self) -> Digest:
+        return Digest(f"blake3:{self._hasher.hexdigest()}")
+
+    def store(self, session: Session, mode: LogMode) -> Oid | None:
+        objects = session.repo.objects
+        if mode == "none" or self.size_bytes == 0:
+            return None
+        if mode == "full":
+            return session.pin(lambda: objects.write_file(self.path))
+        tail = files.tail_of(self.path, limits.LOG_TAIL_BYTES)
+        return session.pin(lambda: objects.write_blob(tail))
+
+    def _put(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        if data:
+            self._count(data)
+            self._show(data)
+
+    def _count(self, data: bytes) -> None:
+        self._hasher.update(data)
+        self.size_bytes += len(data)
+
+
+def left_out_as_ignored(repo: Repo, head: Head) -> list[str]:
+    """List the ignored files that work made, and that nobody has added to the candidate since."""
+    find = entry_finder(repo.objects, head.tree or repo.empty_tree)
+    return [path for path in head.work.ignored if not find(path)]
+
+
 def is_reserved(name: str) -> bool:
     return bool(_RESERVED_NAME.search(_INVISIBLE.sub("", name)))
 
 
 def store_outputs(session: Session, folder: Path, secrets: Secrets) -> Oid | None:
-    """Store the folder as a pinned tree; None if it holds no file."""
+    """Store the folder `$GIT_FOUNDRY_OUT` as a pinned tree; None if it holds no file."""
     if not _check(folder, partial(secrets.held_by, base=session.state.as_predicted().head.base)):
         return None
-
-    def write() -> Oid:
-        tree = _write_tree(session.repo.objects, folder)
-        assert tree is not None
-        return tree
-
-    return session.pin(write)
+    objects = session.repo.objects
+    return session.pin(lambda: objects.write_tree(_entries(objects, folder)))
 
 
 def extract(objects: Objects, tree: Oid, folder: Path) -> None:
@@ -100,12 +163,12 @@ def _leak(what: str, secret: str) -> StepFailed:
     )
 
 
-def _write_tree(objects: Objects, folder: Path) -> Oid | None:
+def _entries(objects: Objects, folder: Path) -> dict[str, Entry]:
     entries = {}
     for path in folder.iterdir():
         if not path.is_dir():
             mode = EXECUTABLE if path.stat().st_mode & stat.S_IXUSR else FILE
             entries[path.name] = Entry(mode, objects.write_file(path))
-        elif tree := _write_tree(objects, path):
-            entries[path.name] = Entry(TREE, tree)
-    return objects.write_tree(entries) if entries else None
+        elif inside := _entries(objects, path):
+            entries[path.name] = Entry(TREE, objects.write_tree(inside))
+    return entries

@@ -22,9 +22,9 @@ from foundry_git.git.command import Git, failure, nul_list, said
 from foundry_git.git.objects import GITLINK
 from foundry_git.git.repo import Repo
 from foundry_git.landing.find_checkouts import CheckoutDirs, find_checkouts
-from foundry_git.workspace import files_in_the_way, small_move
-from foundry_git.workspace.small_move import is_small, literal
-from foundry_git.workspace.worktree_head import write_shared
+from foundry_git.workspace import index
+from foundry_git.workspace.git_folder import write_shared
+from foundry_git.workspace.index import is_small, literal
 
 _MARK = "git-foundry is landing"
 _LANDING_TIMEOUT_S = 300.0
@@ -135,7 +135,7 @@ class _Checkout:
                     f"the landing changes files in {there}, where you may not write",
                     "have its owner open it to you, or resume the run as that user",
                 )
-        files_in_the_way.refuse_to_overwrite(self._users, changes, "move those aside")
+        index.refuse_to_overwrite(self._users, changes, "move those aside")
         if self._index.exists() and _is_plain(repo, self._users, self._dir, old, changes):
             self._copy_index()
             with suppress(StoreIo):  # `read-tree` says why
@@ -150,13 +150,13 @@ class _Checkout:
     def follow(self, old: Oid, new: Oid) -> None:
         changes, self._staged = self._staged, None
         if changes is not None and _is_untouched(self._users, changes):
-            small_move.write(self._git, changes)
+            index.write_files(self._git, changes)
         else:
             if changes is not None:  # a file was edited since the rehearsal
                 self._start_draft()
             changes = changes_between(self._git, old, new)
             advice = "the branch has moved, so move that file aside"
-            files_in_the_way.refuse_to_overwrite(self._git, changes, advice)
+            index.refuse_to_overwrite(self._git, changes, advice)
             done = self._git.attempt("read-tree", "-m", "-u", old, new)
             if done.returncode:
                 raise self._refusal(done.stderr, advice)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from foundry_git.base.errors import CheckoutDirty, Hint
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
+from foundry_git.workspace.git_folder import listed_checkout
 from foundry_git.workspace.linked_worktree import worktree_list_lock
-from foundry_git.workspace.worktree_head import listed_checkout
 
 
 class CheckoutDirs(NamedTuple):

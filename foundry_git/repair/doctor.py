@@ -36,7 +36,7 @@ from foundry_git.store.database import LEDGER_NAME, LOCAL_DISK_HINT, check_pages
 from foundry_git.store.journal import journal_ids, local_journal
 from foundry_git.store.ledger import Ledger
 from foundry_git.store.runs import check_home
-from foundry_git.workspace import bubblewrap
+from foundry_git.workspace import sandbox
 
 _ON_A_NETWORK = re.compile(r"nfs|cifs|smb|afs|ceph|9p|lustre|fuse\.sshfs|afpfs|webdav")
 _LINUX_TABLE = Path("/proc/self/mounts")
@@ -143,7 +143,7 @@ def _sandbox(repo: Repo) -> Iterator[Check]:
         data = repo.read_file(repo.commit("HEAD"), PROFILES_PATH, limits.CONFIG_BYTES)
         profiles = read_profiles(data or b"", Place(PROFILES_PATH))
     if any(getattr(one, "isolation", None) == "sandbox" for one in profiles.values()):
-        yield Check("sandbox", "ok", f"{bubblewrap.program()} can make one")
+        yield Check("sandbox", "ok", f"{sandbox.program()} can make one")
 
 
 def _hooks(repo: Repo) -> Iterator[Check]:

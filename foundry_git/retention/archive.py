@@ -33,7 +33,7 @@ from foundry_git.sharing.team import check_one_place
 from foundry_git.store import locations
 from foundry_git.store.events import revision_named_by
 from foundry_git.store.ledger import now
-from foundry_git.workspace.workspaces import remove_finished
+from foundry_git.workspace.workspace import remove_finished
 
 #: In a bundle: a commit with the full logs, as `<run>/<file>`. A journal has only the end of each.
 _LOGS_REF = "refs/foundry/logs"

@@ -47,7 +47,7 @@ from foundry_git.store.database import LEDGER_NAME, Database, check_pages
 from foundry_git.store.events import Fact
 from foundry_git.store.ledger import Ledger
 from foundry_git.workspace import saved_work
-from foundry_git.workspace.workspaces import Workspaces
+from foundry_git.workspace.workspace import Workspaces
 
 
 class Forgotten(Struct, rename="camel"):

@@ -20,8 +20,7 @@ from foundry_git.store.ledger import now
 from foundry_git.workspace import saved_work
 from foundry_git.workspace.linked_worktree import forget_purged
 from foundry_git.workspace.pool import Slot
-from foundry_git.workspace.workspace import warn_of_undeletable
-from foundry_git.workspace.workspaces import Workspaces
+from foundry_git.workspace.workspace import Workspaces, warn_of_undeletable
 
 #: A pin whose run does not exist belongs to a sealing that is under way, or that was killed.
 _SEALING_S = 3600

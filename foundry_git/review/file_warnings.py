@@ -11,7 +11,7 @@ import msgspec
 
 from foundry_git.base import limits
 from foundry_git.base.ids import Oid
-from foundry_git.engine.ignored_files import left_out_as_ignored
+from foundry_git.engine.outputs import left_out_as_ignored
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.protected_paths import profile_changes_between, protected_changes
 from foundry_git.plan.state import State

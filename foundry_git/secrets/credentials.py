@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes
 from foundry_git.git import settings
 from foundry_git.git.repo import Repo
 from foundry_git.secrets.masking import passwords_in
-from foundry_git.workspace import env_files
+from foundry_git.workspace.outside_files import variables_in
 
 _SHORTEST = 16
 
@@ -56,7 +56,7 @@ def in_variables(repo: Repo, variables: Mapping[str, str]) -> Iterator[Credentia
 def in_files(repo: Repo, paths: Iterable[str], secrets: Collection[str]) -> Iterator[Credential]:
     """Yield those of the `.env` files among `paths`. Any random-looking value there is masked."""
     for path in paths:
-        variables = env_files.variables_in(repo.git.cwd / path)
+        variables = variables_in(repo.git.cwd / path)
         found = list(in_variables(repo, variables))
         for name, value in variables.items():
             is_public = _IS_PUBLIC.search(_words(name))

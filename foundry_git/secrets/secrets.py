@@ -17,8 +17,8 @@ from foundry_git.plan.plan import Plan
 from foundry_git.plan.state import State
 from foundry_git.secrets import credentials
 from foundry_git.secrets.masking import Finder, Masker
-from foundry_git.workspace import included_files
 from foundry_git.workspace.declared_secrets import declared_secrets
+from foundry_git.workspace.outside_files import OutsideFiles
 
 #: Every refusal ends with this hint.
 IF_NO_SECRET = (
@@ -103,7 +103,7 @@ class Secrets:
         repo, names = self._repo, self.names
         found = [
             *credentials.in_git_settings(repo),
-            *credentials.in_files(repo, included_files.listed(repo), names),
+            *credentials.in_files(repo, OutsideFiles(repo).included, names),
             *credentials.in_variables(repo, os.environ),
             *(credentials.declared(name, os.environ.get(name, "")) for name in sorted(names)),
         ]

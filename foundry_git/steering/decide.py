@@ -31,8 +31,7 @@ from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.secrets.secrets import masked_feedback
 from foundry_git.sharing.open_run import Opened, open_run
 from foundry_git.store.events import Fact
-from foundry_git.workspace.workspace import how_to_edit
-from foundry_git.workspace.workspaces import Workspaces
+from foundry_git.workspace.workspace import Workspaces, how_to_edit
 
 _PAUSES_S = (0.2, 0.5, 1.0, 2.0, 4.0)
 

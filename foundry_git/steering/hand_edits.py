@@ -44,8 +44,8 @@ from foundry_git.store import leases
 from foundry_git.store.events import Fact
 from foundry_git.store.journal import pin
 from foundry_git.workspace import saved_work
-from foundry_git.workspace.edit_checkout import EditCheckout
-from foundry_git.workspace.workspaces import Workspaces
+from foundry_git.workspace.linked_worktree import EditCheckout
+from foundry_git.workspace.workspace import Workspaces
 
 
 class _Edit(NamedTuple):
@@ -69,11 +69,11 @@ def checkout(
     files_of = _unfinished(runs, head)
     edits = EditCheckout.at(repo, path)
     if edits is None:
-        EditCheckout(repo, path).create(run_id, head.candidate, files_of or head.candidate)
+        EditCheckout(repo, path).make(run_id, head.candidate, files_of or head.candidate)
     elif edits.record[0] != run_id:
         hint = Hint("name a new folder", f"git foundry checkout {run_id} DIR")
         raise Usage(f"{path} is a checkout of run {edits.record[0]}", hint)
-    elif edits.snapshot() == repo.objects.commit(edits.record[1]).tree:
+    elif edits.edited_tree() == repo.objects.commit(edits.record[1]).tree:
         edits.show(run_id, head.candidate, files_of or head.candidate)
     elif edits.record[1] == head.candidate:
         files_of = None  # the person's edits stay as they are
@@ -337,8 +337,8 @@ def _made_on(runs: Runs, state: State, commit: Oid) -> Oid | None:
 
 def _edit_in(runs: Runs, state: State, edits: EditCheckout) -> _Edit:
     repo = runs.repo
-    on, tree, user = edits.record[1], edits.snapshot(), repo.stamp("AUTHOR")
-    tip = edits.head() or on
+    on, tree, user = edits.record[1], edits.edited_tree(), repo.stamp("AUTHOR")
+    tip = edits.last_commit() or on
     # The person may have switched to a branch that they made on an older candidate.
     made_on = on if repo.is_ancestor(on, tip) else _made_on(runs, state, tip)
     if made_on and not repo.is_ancestor(made_on, on):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 from foundry_git.base import limits
 from foundry_git.base.errors import ConfigInvalid, FoundryError, LimitExceeded, NotFound
@@ -16,9 +17,11 @@ from foundry_git.plan.plan import PROFILES_PATH, Plan
 from foundry_git.profile.toml_file import parse
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.remotes import recorded_remote
+from foundry_git.workspace.git_folder import fingerprint_of
 
 #: Names that count as secrets even if no profile lists them any longer.
 SECRETS_VARIABLE = "GIT_FOUNDRY_SECRETS"
+_last_tips: WeakKeyDictionary[Repo, tuple[object, list[Oid]]] = WeakKeyDictionary()
 
 
 def declared_secrets(repo: Repo, plan: Plan, base: Oid, remote: Remote | None) -> set[str]:
@@ -26,14 +29,22 @@ def declared_secrets(repo: Repo, plan: Plan, base: Oid, remote: Remote | None) -
 
     The branches are taken as this clone last saw them.
     """
-    commits = {plan.sealed_base, base, plan.baseline_ref, *known_default_tips(repo)}
     branch = target_branch(plan) or plan.start_branch
-    commits.update(known_tips(repo, branch) if branch else ())
+    commits = {plan.sealed_base, base, plan.baseline_ref, *_tips(repo, branch)}
     if remote:
         names = filter(None, (branch, default_branch_name(repo, remote.name)))
         commits.update(repo.refs.read(remote.tracking(f"refs/heads/{name}")) for name in names)
     given = os.environ.get(SECRETS_VARIABLE, "").split()
     return plan.secrets.union(given, *(_names_at(repo, commit) for commit in commits if commit))
+
+
+def _tips(repo: Repo, branch: str | None) -> list[Oid]:
+    """Return the tips of `branch` and the default branch. That takes Git several commands."""
+    key = (branch, fingerprint_of(repo))
+    if repo not in _last_tips or _last_tips[repo][0] != key:
+        tips = known_default_tips(repo) + (known_tips(repo, branch) if branch else [])
+        _last_tips[repo] = key, tips
+    return _last_tips[repo][1]
 
 
 def declared_for_any(runs: Runs, run_ids: Iterable[str]) -> Iterator[str]:

@@ -6,6 +6,9 @@ fingerprint by which the next checkout can tell whether they did. What `setup` m
 only as `setup` left it, since a fresh clone would lack what any other command had added.
 """
 
+import os
+import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +27,7 @@ from foundry_git.plan.step import CommandStep
 from foundry_git.profile.requirements_files import with_included
 from foundry_git.runs.runs import Runs
 from foundry_git.workspace.pool import MOST_POOLED
-from foundry_git.workspace.unsaved import fingerprint_of_install, matching_keep
+from foundry_git.workspace.saved_work import has_cache_name, is_cache
 from foundry_git.workspace.worktree import Worktree
 
 _RECORD = "kept.json"
@@ -69,7 +72,7 @@ def variant_of(plan: Plan, step: CommandStep) -> str:
 
 
 class KeptPaths:
-    """For one step of one run, on one commit."""
+    """Decides which kept paths may serve one step of one run, on one commit."""
 
     def __init__(self, runs: Runs, state: State, step: CommandStep, commit: Oid) -> None:
         self._runs, self._state, self._step, self._commit = runs, state, step, commit
@@ -80,12 +83,9 @@ class KeptPaths:
         #: Whether `admit` left any there.
         self.are_present = False
         self._has_secrets = any(s.secrets for s in (together if step.changes_candidate else [step]))
-
-    @property
-    def role(self) -> str:
-        """Workspaces of different roles never change places."""
-        kind = "work" if self._step.changes_candidate else "test"
-        return f"secret-{kind}" if self._has_secrets else kind
+        kind = "work" if step.changes_candidate else "test"
+        #: Workspaces of different roles never change places.
+        self.role = f"secret-{kind}" if self._has_secrets else kind
 
     def worth(self, admin: Path) -> int:
         """Rate a workspace for this step: 2 if its paths will serve, 1 if they may.
@@ -106,19 +106,18 @@ class KeptPaths:
             return 0
         return -1 if (other := self._other(record.user)) and not other.head.outcome else 0
 
-    def admit(self, worktree: Worktree, paths: list[str]) -> None:
-        """Remove the kept `paths` from a clean checkout, unless they may serve."""
-        record, fingerprint = (
-            _read(worktree.admin),
-            files.fingerprint(worktree.path / path for path in paths),
-        )
+    def admit(self, worktree: Worktree) -> None:
+        """Remove the kept paths from a clean checkout, unless they may serve."""
+        record, paths = _read(worktree.admin), worktree.kept
+        fingerprint = files.fingerprint(worktree.path / path for path in paths)
         changed_by = install = None
         if record and paths and self._may_pass(record):
             changed_by = record.changed_by if fingerprint == record.fingerprint else record.user
             install = record.install
         if not (changed_by and self._may_serve(worktree, changed_by, install)):
             for path in paths:
-                _remove(worktree, path)
+                if left := files.discard(worktree.path / path):  # no test may see what is left
+                    left.rename(files.unused(worktree.beside("").with_name(left.name)))
             fingerprint, changed_by, install = "", None, None
         self.are_present = changed_by is not None
         record = _Record(self._recipe, self._variant, self._user, fingerprint, changed_by, install)
@@ -131,10 +130,10 @@ class KeptPaths:
             return False
         if install is None:
             return not self._state.plan.setup
-        return install.fingerprint == fingerprint_of_install(worktree.path, install.paths)
+        return install.fingerprint == _fingerprint_of_install(worktree.path, install.paths)
 
-    def note_setup(self, worktree: Worktree, paths: list[str]) -> None:
-        """Record the install. What `setup` did to admitted `paths` is not the candidate's doing.
+    def note_setup(self, worktree: Worktree) -> None:
+        """Record the install. What `setup` did to kept paths is not the candidate's doing.
 
         npm and pip write to an install even when it is complete, so every repair would otherwise
         start cold. In a sandbox the candidate is not trusted that far: `setup` may run its code.
@@ -142,10 +141,13 @@ class KeptPaths:
         plan, top = self._state.plan, worktree.path
         if self._step.changes_candidate or not (plan.keep and (record := _read(worktree.admin))):
             return
-        made = record.install.paths if record.install else [*matching_keep(worktree, plan.keep)]
-        install, fingerprint = _Install(made, fingerprint_of_install(top, made)), record.fingerprint
+        made = record.install.paths if record.install else [*worktree.matching(plan.keep)]
+        install, fingerprint = (
+            _Install(made, _fingerprint_of_install(top, made)),
+            record.fingerprint,
+        )
         if self.are_present and plan.isolation_of(self._step) != "sandbox":
-            fingerprint = files.fingerprint(top / path for path in paths)
+            fingerprint = files.fingerprint(top / path for path in worktree.kept)
         _write(worktree, msgspec.structs.replace(record, fingerprint=fingerprint, install=install))
 
     def forget(self, worktree: Worktree) -> None:
@@ -214,15 +216,6 @@ def _approved_trees(state: State) -> list[Oid]:
     return [one.request.tree for done in steps if (one := done.approval or done.earlier_approval)]
 
 
-def _remove(worktree: Worktree, path: str) -> None:
-    """Remove a kept path.
-
-    What cannot be removed goes beside the workspace, since no test may see it.
-    """
-    if left := files.discard(worktree.path / path):
-        left.rename(files.unused(worktree.beside("").with_name(left.name)))
-
-
 def _read(admin: Path) -> _Record | None:
     with suppress(OSError, msgspec.MsgspecError):
         return msgspec.json.decode((admin / _RECORD).read_bytes(), type=_Record)
@@ -232,3 +225,28 @@ def _read(admin: Path) -> _Record | None:
 def _write(worktree: Worktree, record: _Record) -> None:
     files.write_atomically(worktree.admin / _RECORD, msgspec.json.encode(record))
     files.sync(worktree.admin)  # an older record would blame the wrong run
+
+
+def _fingerprint_of_install(top: Path, paths: Iterable[str]) -> str:
+    """Return a value that changes with what is installed at `paths`, but not with caches there.
+
+    It goes by mtimes, since pnpm and uv change a file's ctime when they link it elsewhere too.
+    """
+    rows, waiting = [], sorted(paths)
+    while waiting:
+        path = waiting.pop()
+        try:
+            entry = os.lstat(whole := f"{top}/{path}")
+            if stat.S_ISDIR(entry.st_mode):
+                names = sorted(os.listdir(whole))
+                is_install = os.path.basename(path) == "node_modules" or "pyvenv.cfg" in names
+                if is_install or not is_cache(top, path):
+                    rows.append(path)
+                    waiting += [f"{path}/{name}" for name in names]
+            elif not has_cache_name(path):
+                rows.append(f"{path} {entry.st_mode} {entry.st_size} {entry.st_mtime_ns}")
+        except FileNotFoundError:
+            continue
+        except OSError:
+            return os.urandom(16).hex()
+    return digest_of(os.fsencode("\0".join(rows)))

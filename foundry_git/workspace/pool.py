@@ -1,18 +1,18 @@
-"""The workspaces of a repository. A private one has a fixed path, and serves run after run.
+"""Where a repository's workspaces are, and who has each. A private one serves run after run."""
 
-A slot is a folder, and files beside it of the same name. Its lock file names the last run there.
-"""
-
+import json
 import os
 import re
+import socket
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import count, islice
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal
 
 from foundry_git.base import locks
+from foundry_git.base.files import FileIdentity, identify
 from foundry_git.base.ids import digest_of, is_name, short
 from foundry_git.git.repo import Repo
 from foundry_git.runs.runs import Runs
@@ -20,6 +20,11 @@ from foundry_git.store import leases
 
 #: Programs fail under a folder whose name starts with a dot, and a socket's path must be short.
 TEMPORARY = Path("/var/tmp")
+#: Of each role. More are made when more are needed at once, and removed afterwards.
+MOST_POOLED = 8
+_LINKED = "run_"
+_PORTS = 10
+_FIRST_PORT, _PORT_BLOCKS = 20_000, 1_100  # below the ports that a kernel hands out by itself
 
 
 def cache_dir() -> Path:
@@ -66,64 +71,32 @@ def _own_temporary_folder() -> Path | None:
     return None
 
 
-#: Of each role. More are made when more are needed at once, and removed afterwards.
-MOST_POOLED = 8
-_LINKED = "run_"
-
-
 def linked_prefix(run_id: str) -> str:
     """Return how the roles of a run's linked worktrees start. They serve no other run."""
     return _LINKED + key_of(run_id)
 
 
-class Slot(NamedTuple):
-    #: Named for its role and its number.
-    folder: Path
+class Slot:
+    """The place of one workspace: a folder named for its role and number, and marks beside it."""
 
-    @property
-    def path(self) -> Path:
-        """The workspace. Docker Compose and others name what they make after that folder."""
-        return self.folder / f"{self.folder.name.split('-')[-2]}-{key_of(self.folder)}"
-
-    @property
-    def number(self) -> int:
-        return int(self.folder.name.rpartition("-")[2])
-
-    @property
-    def is_linked(self) -> bool:
-        return self.folder.name.startswith(_LINKED)
-
-    def beside(self, suffix: str) -> Path:
-        return self.folder.with_suffix(suffix)
-
-    @property
-    def lock_file(self) -> Path:
-        return self.beside(".lock")
-
-    @property
-    def owner_file(self) -> Path:
-        """It tells whose slot this is, after the repository has moved."""
-        return self.beside(".owner")
-
-    @property
-    def reusable_mark(self) -> Path:
-        """Without it the workspace is made anew. Being its oldest file, a purge takes it first."""
-        return self.beside(".made")
-
-    @property
-    def attempt_mark(self) -> Path:
-        """It is there from the start of an attempt at work until that is recorded or saved."""
-        return self.beside(".attempt")
-
-    @property
-    def left_mark(self) -> Path:
-        """It is dated when the last command left, and is empty while one may be at work."""
-        return self.beside(".left")
-
-    @property
-    def teardown_mark(self) -> Path:
-        """It is there from a step's first command until the profile's teardown has run."""
-        return self.beside(".teardown")
+    def __init__(self, folder: Path) -> None:
+        *_, kind, number = folder.name.split("-")
+        self.folder, self.number = folder, int(number)
+        self.is_linked = folder.name.startswith(_LINKED)
+        #: The workspace. Docker Compose and others name what they make after that folder.
+        self.path = folder / f"{kind}-{key_of(folder)}"
+        #: It names the last run there.
+        self.lock_file = folder.with_suffix(".lock")
+        #: It tells whose slot this is, after the repository has moved.
+        self.owner_file = folder.with_suffix(".owner")
+        #: Without it the workspace is made anew. Being its oldest file, a purge takes it first.
+        self.reusable_mark = folder.with_suffix(".made")
+        #: It is there from the start of an attempt at work until that is recorded or saved.
+        self.attempt_mark = folder.with_suffix(".attempt")
+        #: It is dated when the last command left, and is empty while one may be at work.
+        self.left_mark = folder.with_suffix(".left")
+        #: It is there from a step's first command until the profile's teardown has run.
+        self.teardown_mark = folder.with_suffix(".teardown")
 
     def remove_marks(self) -> None:
         for path in (self.reusable_mark, self.left_mark, self.owner_file, self.lock_file):
@@ -135,54 +108,78 @@ class Slot(NamedTuple):
             return name if is_name(name) else None
         return None
 
-    def give_to(self, run_id: str) -> None:
+    def give_to(self, repo: Repo, run_id: str) -> None:
+        """Note the run, and the Git folder in a way that a rename keeps and a copy does not."""
+        with suppress(OSError):  # without it, the workspace is not found after a move
+            self.owner_file.write_text(json.dumps([str(repo.common_dir), _identity(repo)]))
         if self.last_run() == run_id:
             self.lock_file.touch()  # a purge, and `prune --older-than`, go by its age
         else:
             self.lock_file.write_text(run_id)
 
+    def whose(self, repo: Repo) -> Literal["ours", "orphan", "another's"]:
+        """Tell who made a slot that `repo` has records of. A copy of its maker has those too."""
+        with suppress(OSError, ValueError, TypeError):
+            path, identity = json.loads(self.owner_file.read_bytes())
+            if FileIdentity(*identity).is_same_file(_identity(repo)):
+                return "ours"
+            if not os.path.exists(path):
+                return "orphan"
+        return "another's"
+
+
+def _identity(repo: Repo) -> FileIdentity:
+    descriptor = os.open(repo.common_dir, os.O_RDONLY)
+    try:
+        return identify(descriptor)
+    finally:
+        os.close(descriptor)
+
 
 def slots_in(root: Path, role: str = "*") -> list[Slot]:
     """List them by their lock files, or by their folders where a purge has taken those."""
-    found = {Slot(path.with_suffix("")) for path in root.glob(f"{role}-[1-9]*")}
-    ours = (slot for slot in found if slot.folder.name.rpartition("-")[2].isdecimal())
-    ours = (slot for slot in ours if slot.lock_file.is_file() or os.path.isdir(slot.path))
+    folders = {path.with_suffix("") for path in root.glob(f"{role}-[1-9]*")}
+    named = (Slot(folder) for folder in folders if re.search(r"-\d+\Z", folder.name))
+    ours = (slot for slot in named if slot.lock_file.is_file() or os.path.isdir(slot.path))
     return sorted(ours, key=lambda slot: (slot.number, slot.folder))
 
 
 class Pool:
-    def __init__(self, runs: Runs, root: Path) -> None:
-        self._runs, self.root = runs, root
+    def __init__(self, runs: Runs) -> None:
+        self._runs, self.root = runs, workspaces_dir(runs.repo)
 
     def slots(self, role: str = "*") -> list[Slot]:
         return slots_in(self.root, role)
 
+    def slots_of_other_paths(self, role: str = "*") -> list[Slot]:
+        """List those of the user's other repositories, and so of this one before it was moved."""
+        others = (folder for folder in sorted(self.root.parent.glob("*/")) if folder != self.root)
+        return [slot for folder in others for slot in slots_in(folder, role)]
+
     def take(self, role: str, run_id: str, worth: Callable[[Slot], int]) -> tuple[Slot, int]:
         """Lock and return the free slot that is worth most to the run. A new one is worth 0."""
-        known = {slot: worth(slot) for slot in self.slots(role)}
+        known = {slot.number: worth(slot) for slot in self.slots(role)}
 
         def rank(slot: Slot) -> tuple[bool, int, bool, bool]:
             is_own = slot.last_run() == run_id
-            return is_own and slot.teardown_mark.exists(), known.get(slot, 0), is_own, slot in known
+            is_due = is_own and slot.teardown_mark.exists()
+            return is_due, known.get(slot.number, 0), is_own, slot.number in known
 
-        def choices() -> Iterator[Slot]:
-            every = (Slot(self.root / f"{role}-{number}") for number in count(1))
-            first = dict.fromkeys([*known, *islice(every, MOST_POOLED)])
-            yield from sorted(first, key=rank, reverse=True)
-            yield from (slot for slot in every if slot not in known)
+        def numbered(numbers: Iterable[int]) -> Iterator[Slot]:
+            return (Slot(self.root / f"{role}-{number}") for number in numbers)
 
-        locked = ((slot, self.try_lock(slot, run_id)) for slot in choices())
+        best = sorted(
+            numbered(sorted({*known, *range(1, MOST_POOLED + 1)})), key=rank, reverse=True
+        )
+        choices = chain(best, numbered(count(MOST_POOLED + 1)))
+        locked = ((slot, self.try_lock(slot, run_id)) for slot in choices)
         return next((slot, lock) for slot, lock in locked if lock is not None)
 
-    def try_lock(self, slot: Slot, run_id: str | None) -> int | None:
-        """Lock a slot.
-
-        Return None if a controller has it, or if one was killed there and its run still needs it.
-        """
+    def try_lock(self, slot: Slot, run_id: str) -> int | None:
+        """Lock a slot. None if a controller has it, or was killed there and its run needs it."""
         if (lock := locks.try_lock(slot.lock_file)) is None:
             return None
-        last = slot.last_run()
-        if last not in (None, run_id) and self._is_needed_by(slot, str(last)):
+        if (last := slot.last_run()) and last != run_id and self._is_needed_by(slot, last):
             os.close(lock)
             return None
         return lock
@@ -192,3 +189,21 @@ class Pool:
             return True  # those commands may be here
         state = self._runs.find(run_id) if slot.teardown_mark.exists() else None
         return bool(state and not state.head.outcome)
+
+
+def reserve_ports(wish: int, until: ExitStack) -> int | None:
+    """Return the first of a free block of TCP ports; None if no socket can be bound here.
+
+    A socket that never listens holds the port after the block, `until` that is closed. The same
+    `wish` gives the same block if it is free.
+    """
+    for number in range(wish, wish + _PORT_BLOCKS):
+        first = _FIRST_PORT + number % _PORT_BLOCKS * (_PORTS + 1)
+        with suppress(OSError), ExitStack() as held:
+            held.enter_context(socket.socket()).bind(("", first + _PORTS))
+            for port in range(first, first + _PORTS):
+                with socket.socket() as trial:
+                    trial.bind(("", port))
+            until.push(held.pop_all())
+            return first
+    return None

@@ -7,7 +7,9 @@ snapshot has the user's objects, filters and LFS store, and nothing that a step 
 import os
 import re
 import shutil
-from collections.abc import Sequence
+import stat
+import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,36 +17,36 @@ from foundry_git.base import failpoints, files
 from foundry_git.base.errors import StepFailed, StoreIo
 from foundry_git.base.ids import Oid
 from foundry_git.git.command import Git, nul_list, said
-from foundry_git.git.repo import Repo
-from foundry_git.workspace import (
-    disarm,
-    index,
-    private_commits,
-    submodules,
-)
-from foundry_git.workspace.private_repository import Template
-from foundry_git.workspace.worktree import Worktree
+from foundry_git.workspace import index, submodules
+from foundry_git.workspace.git_folder import Template, fingerprint_of
+from foundry_git.workspace.worktree import Worktree, latest_commits
 
 #: What `setup` may have arranged in `.git`, and more work in the same checkout still needs.
 _LASTING = ("config", "hooks", "modules", "lfs")
 _EXCLUDE = "info/exclude"
+_MOST_BYTES = 64 * files.CHUNK_BYTES
 _LEADS_ELSEWHERE = re.compile(r"(?i)(\A|/)(\.\.|\.git|)(/|\Z)")
 _TRACKED_THOUGH_IGNORED = ("ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
+_USERS_OWN = ("--branches", "--tags", "--remotes", "--glob=refs/notes")
+# A reflog entry, unless it only moves among commits that were there.
+_MADE = re.compile(r"(?m)^\w+ (\w+) [^\t\n]*\t(?!checkout:|reset:|branch:|fetch)")
 
 
 class PrivateWorktree(Worktree):
-    def __init__(
-        self, repo: Repo, path: Path, template: Template, *, lock: int | None = None
-    ) -> None:
+    def __init__(self, template: Template, path: Path, *, lock: int | None = None) -> None:
         # In the user's Git folder, where the user's conditional includes apply.
-        admin = repo.common_dir / "foundry" / "pool" / path.name
-        super().__init__(repo, path, admin, template, lock=lock)
+        admin = template.repo.common_dir / "foundry" / "pool" / path.name
+        super().__init__(template, path, admin, lock=lock, is_a_persons=False)
         self._own = path / ".git"
         #: Fingerprints of the step's repository as it was made, and of what it was copied from.
         self._given: tuple[str, str] | None = None
         # After a power cut the index and HEAD are restored by a checkout, so syncing is no use.
         self.git = self.git.with_config("core.fsync=committed,reference")
-        self.head.is_synced = False
+        self.head.is_listed = False
+        self._oid = re.compile(f"[0-9a-f]{{{2 * self.repo.formats.oid_bytes}}}")
+        quoted = re.sub(r'["\\]', r"\\\g<0>", f"{self._own}/objects")  # or a colon would end it
+        #: With these, Git can read the step's objects too.
+        self._borrowing = {"GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{quoted}"'}
 
     def is_intact(self) -> bool:
         return (self.admin / "commondir").exists() and self.head.exists() and _is_folder(self.path)
@@ -71,15 +73,14 @@ class PrivateWorktree(Worktree):
 
     def _finish_checkout(self, commit: Oid) -> None:
         self._give_repository(commit)
-        if (self.path / ".gitmodules").exists():
-            self._fill_submodules(may_link=False)
-            self._disarm()
+        super()._finish_checkout(commit)
+        self._disarm()
 
     def set_head(self, commit: Oid) -> None:
         if not self.is_intact():
             return
         self.head.set(commit)
-        sources = self._template.fingerprint()
+        sources = fingerprint_of(self.repo)
         if self._given == (files.fingerprint([self._own]), sources):  # a new one would be the same
             self._point_repository_at(commit, sources)
             return
@@ -100,23 +101,11 @@ class PrivateWorktree(Worktree):
         self._given = (files.fingerprint([self._own]), sources)
         files.discard(old)
 
-    def snapshot(self, known: Oid, *, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
-        """Leave out what a command has listed in its own `info/exclude` too."""
-        if self._own_excludes():
-            self._take_back_index()
-            theirs = self._own / "index"  # it has what `git add -f` took in
-            git = self.git.with_index(theirs) if files.is_regular(theirs) else self.git
-            rules = (f"--exclude-from={self._own / _EXCLUDE}", "--exclude-per-directory=.gitignore")
-            with suppress(StoreIo):  # `_follow_forced_paths` says what is wrong with that index
-                excluded = git.fields("ls-files", "-z", "--others", "--ignored", *rules)
-                leave_out = [*leave_out, *excluded]
-        return super().snapshot(known, leave_out=leave_out, keep=keep)
-
     def _own_excludes(self) -> bytes:
         """Return the step's `info/exclude`; nothing if it is the same as the user's."""
         own = os.fsencode(self._read(_EXCLUDE))
         with suppress(OSError):
-            if own == (self._repo.common_dir / _EXCLUDE).read_bytes():
+            if own == (self.repo.common_dir / _EXCLUDE).read_bytes():
                 return b""
         return own
 
@@ -125,78 +114,94 @@ class PrivateWorktree(Worktree):
         if ref := re.fullmatch(r"ref: (refs/[^\0]+)", head):
             packed = re.search(rf"(?m)^(\w+) {re.escape(ref[1])}$", self._read("packed-refs"))
             head = self._read(ref[1]).strip() or (packed[1] if packed else "")
-        borrowing = private_commits.borrowing(self.git, self._own)
-        is_oid = re.fullmatch(f"[0-9a-f]{{{2 * self._repo.formats.oid_bytes}}}", head)
-        return borrowing, head if is_oid else "HEAD"
+        return self._with_its_objects(self.git), head if self._oid.fullmatch(head) else "HEAD"
+
+    def _with_its_objects(self, git: Git) -> Git:
+        return git._replace(env={**git.env, **self._borrowing})
 
     def new_commits(self, since_ns: int, held: Sequence[str]) -> list[Oid]:
-        start = self.head.detached_at() if self.is_intact() else None
-        held = [*held, start] if start else held
-        return private_commits.find(self._repo, self._own, since_ns, held)
+        """Read its refs and reflogs as plain files, since Git would obey the step's config."""
+        if os.path.lexists(self._own / "reftable"):
+            raise StoreIo("its refs are in tables, which only Git can read")
+        names = dict(_ref_files(self._own))
+        if all(written_ns <= since_ns for written_ns in names.values()):
+            return []
+        made, fetched = set[str](), set(held)
+        if start := self.is_intact() and self.head.detached_at():
+            fetched.add(start)
+        for name, written_ns in names.items():
+            text = os.fsdecode(files.tail_of(self._own / name, _MOST_BYTES))
+            named = [(text.strip(), name)]
+            if name == "packed-refs":
+                named = re.findall(r"(?m)^(\w+) (.+)", text)
+            elif name.startswith("logs/"):
+                named = [(oid, name.removeprefix("logs/")) for oid in _MADE.findall(text)]
+            for oid, ref in (pair for pair in named if self._oid.fullmatch(pair[0])):
+                if ref.startswith("refs/remotes/"):
+                    fetched.add(oid)
+                elif written_ns > since_ns:
+                    made.add(oid)
+        return latest_commits(self._with_its_objects(self.repo.git), made, fetched, *_USERS_OWN)
 
     def bring_home(self, commits: Sequence[Oid]) -> None:
-        private_commits.bring_home(self._repo, self._own, commits)
+        """Copy the commits and their history. The repository hashes and checks each object anew."""
+        ours, both = self.repo.git, self._with_its_objects(self.repo.git)
+        flags = ("--objects", "--no-object-names", "--missing=allow-promisor")
+        new = (*flags, *commits, "--not", *_USERS_OWN, "--")
+        with tempfile.TemporaryFile() as names, tempfile.TemporaryFile(dir=self.repo.home) as pack:
+            names.write(both.output("rev-list", *new))
+            names.seek(0)
+            both.with_files("pack-objects", "-q", "--stdout", stdin=names, stdout=pack)
+            pack.seek(0)
+            ours.with_files("unpack-objects", "-q", "--strict", stdin=pack)
+        ours.output("rev-list", "--quiet", *new)  # an object with a false name is now missing
 
     def reclaim_folders(self) -> None:
         self._changes = None
-        self._open_up()
+        scratch = self.beside(".io")
+        for path in (self.path.parent, self.path, self._own, scratch, scratch / "out"):
+            if path != self._own and os.path.islink(path):
+                path.unlink()  # the controller would follow it where the step cannot go
+            files.open_up(path)
         self._inventory().remove_pipes()
 
     def submodule_folders(self) -> dict[str, Path]:
         found = super().submodule_folders()
         return {path: one for path, one in found.items() if one.is_relative_to(self.path)}
 
-    def detach_submodules(self) -> None:
-        self._disarm()
-        submodules.detach(self.git, self._own)
-
     def _give_repository(self, commit: Oid) -> None:
-        sources = self._template.fingerprint()  # first, so that a change meanwhile shows next time
+        sources = fingerprint_of(self.repo)  # first, so that a change meanwhile shows next time
         files.remove_tree(self._own)
-        self._template.write(self._own)
+        self.template.write_repository(self._own)
         self._point_repository_at(commit, sources)
 
     def _point_repository_at(self, commit: Oid, sources: str) -> None:
         for name in ("HEAD", "index"):  # on ext4, writing over a file would flush it
             (self._own / name).unlink(missing_ok=True)
-        shutil.copy2(self.admin / "index", self._own / "index")
+        shutil.copy2(self._index, self._own / "index")
         (self._own / "HEAD").write_text(f"{commit}\n")
         self._given = (files.fingerprint([self._own]), sources)
 
-    def _open_up(self) -> None:
-        scratch = self.beside(".io")
-        for path in (self.path.parent, self.path, self._own, scratch, scratch / "out"):
-            if path != self._own and os.path.islink(path):
-                path.unlink()  # the controller would follow it where the step cannot go
-            files.open_up(path)
-
     def _disarm(self) -> None:
-        self._open_up()
         if self.is_intact() and self.gitlinks():
-            allowed = self._template.with_credentials
-            disarm.submodules(self.git, self.path, with_credentials=allowed)
+            submodules.disarm(self.git, self.path, with_credentials=self.template.with_credentials)
 
-    def _take_back_index(self) -> None:
-        if not self.path.is_dir():
-            raise StepFailed("it removed its own workspace")
-        (self.admin / "index.lock").unlink(missing_ok=True)
-        self._disarm()
-
-    def _follow_commands_index(self, known: Oid) -> None:
-        theirs = self._own / "index"
-        if not (_is_folder(self._own) and files.is_regular(theirs)):
-            return
-        with suppress(OSError):
-            if _is_same(theirs, self.admin / "index"):
-                return
-        index.follow_modes(self.git, theirs, known)
-        if self._read("info/sparse-checkout"):
-            self._undo_sparse_checkout(theirs)
-        self._follow_forced_paths(theirs)
+    def _follow_commands_index(self, known: Oid) -> list[str]:
+        theirs, git = self._own / "index", self.git
+        if _is_folder(self._own) and files.is_regular(theirs) and not _is_same(theirs, self._index):
+            index.follow_modes(git, theirs, known)
+            if self._read("info/sparse-checkout"):
+                self._undo_sparse_checkout(theirs)
+            self._follow_forced_paths(theirs)
+            git = git.with_index(theirs)  # it has what `git add -f` took in
+        if not self._own_excludes():
+            return []
+        rules = (f"--exclude-from={self._own / _EXCLUDE}", "--exclude-per-directory=.gitignore")
+        return git.fields("ls-files", "-z", "--others", "--ignored", *rules)
 
     def _undo_sparse_checkout(self, their_index: Path) -> None:
         """Write the files that a step's sparse checkout left out, so none counts as deleted."""
-        theirs = private_commits.borrowing(self.git, self._own).with_index(their_index)
+        theirs = self._with_its_objects(self.git).with_index(their_index)
         with suppress(StoreIo):  # `_follow_forced_paths` says what is wrong with that index
             skipped = [path for path, mark in index.marked(theirs).items() if mark in "Ss"]
             inside = (path for path in skipped if not _LEADS_ELSEWHERE.search(path))
@@ -228,12 +233,27 @@ class PrivateWorktree(Worktree):
         path = self._own / name
         with suppress(OSError):
             if files.is_direct(self.path, f".git/{name}") and files.is_regular(path):
-                return os.fsdecode(files.tail_of(path, 64 * files.CHUNK_BYTES))
+                return os.fsdecode(files.tail_of(path, _MOST_BYTES))
         return ""
 
 
+def _ref_files(own: Path) -> Iterator[tuple[str, int]]:
+    """Yield each file that may name a commit, and when it changed. No link is followed."""
+    waiting = [] if own.is_symlink() else ["HEAD", "packed-refs", "refs", "logs", "worktrees"]
+    while waiting:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            found = os.lstat(path := f"{own}/{(name := waiting.pop())}")
+            if stat.S_ISREG(found.st_mode):
+                yield name, found.st_ctime_ns
+            elif stat.S_ISDIR(found.st_mode):
+                inside = ["HEAD"] if name.startswith("worktrees/") else os.listdir(path)
+                waiting += [f"{name}/{one}" for one in inside]
+
+
 def _is_same(one: Path, other: Path) -> bool:
-    return one.stat().st_size == other.stat().st_size and one.read_bytes() == other.read_bytes()
+    with suppress(OSError):
+        return one.stat().st_size == other.stat().st_size and one.read_bytes() == other.read_bytes()
+    return False
 
 
 def _is_folder(path: Path) -> bool:

@@ -1,12 +1,17 @@
-"""What a sandboxed step may write, and what it may not read."""
+"""Running a step under bubblewrap: what it may write, and what it may not read."""
 
 import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from foundry_git.base import files
 from foundry_git.base.errors import SandboxUnavailable
@@ -14,12 +19,21 @@ from foundry_git.git import settings
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
 from foundry_git.plan.plan import Plan
-from foundry_git.workspace import bubblewrap
-from foundry_git.workspace.bubblewrap import Mount
-from foundry_git.workspace.pool import cache_dir
+from foundry_git.workspace.git_folder import Template, listed_checkout
+from foundry_git.workspace.outside_files import checkouts_of
+from foundry_git.workspace.pool import cache_dir, key_of
 from foundry_git.workspace.workspace import Workspace
-from foundry_git.workspace.workspaces import Workspaces
 
+_ALWAYS = (
+    *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL"),
+    *("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"),
+)
+#: A kernel setting, the value with which it forbids a sandbox, and one that allows it.
+_SWITCHES = (
+    ("kernel.unprivileged_userns_clone", "0", "1"),
+    ("user.max_user_namespaces", "0", "15000"),
+)
+_WITHOUT = 'or use isolation = "private" in the profile, and fork the run'
 _TEMPORARY = ("/tmp", "/var/tmp", "/run", "/dev/shm")
 _CREDENTIALS = (
     *("~/.ssh", "~/.gnupg", "~/.docker", "~/.netrc", "~/.local/share/keyrings"),
@@ -72,39 +86,94 @@ _CREDENTIAL_VARIABLE = re.compile(
 )
 
 
-def mounts_for(run: Workspaces, plan: Plan, workspace: Workspace) -> dict[Path, Mount]:
-    """Decide how each path is mounted.
+#: A hidden folder is empty and read-only. A scratch one is empty, and lasts for one command.
+_How = Literal["read", "write", "hide", "scratch"]
 
-    Of two rules for the very same path, the later one here holds.
-    """
-    repo, temporary = run.repo, Path(tempfile.mkdtemp(prefix="tmp-", dir=workspace.scratch))
-    mounts = dict.fromkeys(_found(_TEMPORARY), Mount("scratch"))
-    mounts[Path("/tmp").resolve()] = Mount("write", temporary)
-    hidden = _found(_hidden_by_default(run))
+
+class _Mount(NamedTuple):
+    how: _How
+    source: Path | None = None  # by default, the same path outside
+
+
+def command(plan: Plan, workspace: Workspace, *, has_network: bool) -> list[str]:
+    """Return the words to put before a command. Of two mounts, the deeper one holds."""
+    mounts, cwd = _mounts(plan, workspace), workspace.path
+    words, last = [program(), *_ALWAYS, *(() if has_network else ("--unshare-net",))], []
+    for path in sorted(mounts, key=lambda path: len(path.parts)):
+        how, source = mounts[path]
+        if how in ("read", "write"):
+            words += ["--bind" if how == "write" else "--ro-bind", str(source or path), str(path)]
+        elif path.is_dir():
+            words += ["--tmpfs", str(path)]
+            if how == "hide":
+                last += ["--remount-ro", str(path)]
+        else:
+            words += ["--ro-bind", os.devnull, str(path)]
+    return [*words, *last, "--chdir", str(cwd), "--"]
+
+
+def _mounts(plan: Plan, workspace: Workspace) -> dict[Path, _Mount]:
+    """Decide how each path is mounted. Of two rules for the same path, the later one holds."""
+    template, mounts = workspace.worktree.template, dict[Path, _Mount]()
+
+    def mount(paths: Iterable[Path | str], how: _How) -> None:
+        mounts.update(dict.fromkeys(_found(paths), _Mount(how)))
+
+    def is_readable(path: Path) -> bool:
+        return (holding := _holding(mounts, path)) is None or holding.how == "read"
+
+    def clean(paths: Iterable[Path | str], without_credentials: Callable[[Path], bytes]) -> None:
+        for path in filter(is_readable, sorted(set(_found(paths)))):
+            with suppress(PermissionError, IsADirectoryError):
+                copy = workspace.worktree.admin / f"config-{key_of(path)}"
+                files.write_atomically(copy, without_credentials(path))
+                mounts[path] = _Mount("read", copy)
+
+    mount(_TEMPORARY, "scratch")
+    temporary = Path(tempfile.mkdtemp(prefix="tmp-", dir=workspace.scratch))
+    mounts[Path("/tmp").resolve()] = _Mount("write", temporary)
+    hidden = _found(_hidden_by_default(template))
     for path in _found(_needed_to_run()):
         if not any(map(path.is_relative_to, hidden)) and path not in mounts:
-            mounts |= {path: Mount("read")} if _holding(mounts, path) else {}
-    mounts |= dict.fromkeys(hidden, Mount("hide"))
-    mounts |= _cleaned_settings(run, workspace, mounts)
-    mounts |= _cleaned_npm_settings(workspace, mounts)
-    mounts |= dict.fromkeys(_found(_borrowed_objects(repo)), Mount("read"))
-    mounts |= dict.fromkeys(_found(map(_made, plan.writable or ())), Mount("write"))
-    mounts |= dict.fromkeys(_found(plan.hide or ()), Mount("hide"))
-    mounts |= dict.fromkeys(_found(workspace.linked_to), Mount("read"))
-    mounts |= dict.fromkeys((workspace.path.parent, workspace.scratch), Mount("write"))
-    for path in _found(bubblewrap.unix_sockets()):
-        if (holding := _holding(mounts, path)) is None or holding.how == "read":
-            mounts[path] = Mount("hide")
+            mount([path] if _holding(mounts, path) else [], "read")
+    mount(hidden, "hide")
+    origins = (s.origin for s in template.settings if settings.is_credential(s.key, s.value))
+    clean(filter(None, origins), _git_config_without_credentials)
+    npmrc = os.environ.get("NPM_CONFIG_USERCONFIG") or "~/.npmrc"
+    # Hiding this file would send installs to another registry.
+    clean([npmrc], lambda path: _NPM_CREDENTIAL.sub(b"", path.read_bytes()))
+    mount(_borrowed_objects(template.repo), "read")
+    mount(map(_made, plan.writable or ()), "write")
+    mount(plan.hide or (), "hide")
+    mount(workspace.linked_to, "read")
+    mount((workspace.path.parent, workspace.scratch), "write")
+    # A read-only mount does not stop a connection to a socket.
+    mount([path for path in _found(_unix_sockets()) if is_readable(path)], "hide")
     return {
-        path: mount
-        for path, mount in mounts.items()
-        if not mount == Mount("hide") == _holding(mounts, path.parent)
+        path: one
+        for path, one in mounts.items()
+        if not one == _Mount("hide") == _holding(mounts, path.parent)
     }
 
 
-def _hidden_by_default(run: Workspaces) -> Iterator[Path | str]:
-    repo, config = run.repo, Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
-    yield from (repo.common_dir, repo.home, *_checkouts(repo), cache_dir())
+def _git_config_without_credentials(path: Path) -> bytes:
+    found = settings.read(Git(Path("/")), "--no-includes", "-f", str(path))
+    return settings.as_file(settings.without_credentials(found))
+
+
+def _unix_sockets() -> set[str]:
+    with suppress(OSError):
+        rows = os.fsdecode(Path("/proc/net/unix").read_bytes()).split("\n")
+        return {"/" + row.partition(" /")[2] for row in rows if " /" in row}
+    return set()
+
+
+def _hidden_by_default(template: Template) -> Iterator[Path | str]:
+    repo, config = template.repo, Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
+    yield from (repo.common_dir, repo.home, *checkouts_of(repo), cache_dir())
+    for admin in repo.common_dir.glob("worktrees/*/"):
+        with suppress(OSError):
+            yield listed_checkout(admin)
     yield "~/.cache/git-foundry"  # workspaces are there where /var/tmp does not serve
     yield from _CREDENTIALS + _BROWSERS
     yield from (config / name for name in _IN_CONFIG_HOME + _BROWSERS_IN_CONFIG_HOME)
@@ -113,7 +182,7 @@ def _hidden_by_default(run: Workspaces) -> Iterator[Path | str]:
     for name in _MOVING_VARIABLES:
         yield from os.environ.get(name, "").split(os.pathsep)
     commands = [os.environ.get("GIT_SSH_COMMAND", "")]
-    for one in run.template.settings:
+    for one in template.settings:
         if _PLACE_SETTING.fullmatch(one.key) and one.value:
             yield from (one.value, one.value.removesuffix(".pub"))
         elif one.key.startswith("credential.") or one.key == "core.sshcommand":
@@ -124,14 +193,14 @@ def _hidden_by_default(run: Workspaces) -> Iterator[Path | str]:
             yield from map(os.path.expandvars, named)
 
 
-def environment_for(run: Workspaces, env: Mapping[str, str], own: set[str]) -> dict[str, str]:
+def environment_for(template: Template, env: Mapping[str, str], own: set[str]) -> dict[str, str]:
     """Drop the credentials of Git, forges, clouds and registries, but for the step's `own`."""
     kept = {
         name: value
         for name, value in env.items()
         if name in own or not (name in _PLACE_VARIABLES or _CREDENTIAL_VARIABLE.fullmatch(name))
     }
-    given = settings.without_credentials(s for s in run.template.settings if s.scope == "command")
+    given = settings.without_credentials(s for s in template.settings if s.scope == "command")
     given = [one for one in given if one.key != "core.fsync"]  # the controller's own
     if given and "GIT_CONFIG_COUNT" not in kept:
         kept["GIT_CONFIG_COUNT"] = str(len(given))
@@ -147,10 +216,10 @@ def _found(names: Iterable[Path | str]) -> list[Path]:
     return [Path(path).resolve() for path in paths if os.path.isabs(path) and os.path.exists(path)]
 
 
-def _holding(mounts: dict[Path, Mount], path: Path) -> Mount | None:
+def _holding(mounts: dict[Path, _Mount], path: Path) -> _Mount | None:
     nearest = next((above for above in (path, *path.parents) if above in mounts), None)
     found = mounts[nearest] if nearest else None
-    return Mount("scratch") if found and found.source else found
+    return _Mount("scratch") if found and found.source else found
 
 
 def _made(name: str) -> Path:
@@ -176,13 +245,6 @@ def _needed_to_run() -> Iterator[Path | str]:
         yield from (folder, folder.parent) if folder.name in ("bin", ".bin") else (folder,)
 
 
-def _checkouts(repo: Repo) -> Iterator[Path]:
-    yield from filter(None, (repo.checkout, repo.main_checkout))
-    for record in repo.common_dir.glob("worktrees/*/gitdir"):
-        with suppress(OSError):
-            yield (record.parent / os.fsdecode(record.read_bytes()).rstrip("\n")).parent
-
-
 def _borrowed_objects(repo: Repo) -> Iterator[Path]:
     yield from (repo.common_dir / "objects", repo.common_dir / "lfs" / "objects")
     with suppress(OSError):
@@ -191,31 +253,44 @@ def _borrowed_objects(repo: Repo) -> Iterator[Path]:
                 yield repo.common_dir / "objects" / os.fsdecode(line)
 
 
-def _cleaned_settings(
-    run: Workspaces, workspace: Workspace, mounts: dict[Path, Mount]
-) -> dict[Path, Mount]:
-    """Mount a copy without credentials over each of Git's config files that holds any."""
-    origins = (s.origin for s in run.template.settings if settings.is_credential(s.key, s.value))
-    cleaned = {}
-    for number, path in enumerate(sorted(set(_found(filter(None, origins))))):
-        if (holding := _holding(mounts, path)) is None or holding.how == "read":
-            found = settings.read(Git(Path("/")), "--no-includes", "-f", str(path))
-            copy = workspace.worktree.admin / f"config-{number}"
-            files.write_atomically(copy, settings.as_file(settings.without_credentials(found)))
-            cleaned[path] = Mount("read", copy)
-    return cleaned
+@cache
+def program() -> str:
+    """Return the path of bubblewrap. Raise unless it can make a sandbox here."""
+    if sys.platform != "linux":
+        raise SandboxUnavailable("a sandbox needs Linux", f"resume the run on Linux, {_WITHOUT}")
+    if not (found := shutil.which("bwrap")):
+        raise SandboxUnavailable(
+            "a sandbox needs bubblewrap, and bwrap is not on the PATH",
+            f"install it, as with `apt install bubblewrap`, {_WITHOUT}",
+        )
+    trial = [found, *_ALWAYS, "--unshare-net", "/bin/sh", "-c", ""]
+    try:
+        done = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as cause:
+        raise unavailable(str(cause), _mend()) from None
+    if done.returncode:
+        raise unavailable(done.stderr.decode(errors="replace"), _mend())
+    return os.path.abspath(found)
 
 
-def _cleaned_npm_settings(workspace: Workspace, mounts: dict[Path, Mount]) -> dict[Path, Mount]:
-    """Mount a copy of `.npmrc` without credentials.
+def unavailable(said: str, mend: str) -> SandboxUnavailable:
+    reason = (said.strip().splitlines() or ["it gave no reason"])[-1]
+    return SandboxUnavailable(f"bubblewrap cannot make a sandbox here: {reason}", mend)
 
-    Hiding the file would send installs to another registry.
-    """
-    cleaned = {}
-    for path in _found([os.environ.get("NPM_CONFIG_USERCONFIG") or "~/.npmrc"]):
-        if (holding := _holding(mounts, path)) is None or holding.how == "read":
-            with suppress(PermissionError, IsADirectoryError):
-                copy = workspace.worktree.admin / "npmrc"
-                files.write_atomically(copy, _NPM_CREDENTIAL.sub(b"", path.read_bytes()))
-                cleaned[path] = Mount("read", copy)
-    return cleaned
+
+def _mend() -> str:
+    for name, forbidding, allowing in _SWITCHES:
+        if _kernel_setting(name) == forbidding:
+            return f"allow user namespaces with `sudo sysctl -w {name}={allowing}`, {_WITHOUT}"
+    if _kernel_setting(name := "kernel.apparmor_restrict_unprivileged_userns") == "1":
+        return (
+            "AppArmor restricts user namespaces: give bwrap a profile that allows them, or on a "
+            f"throwaway machine run `sudo sysctl -w {name}=0`"
+        )
+    return f"allow user namespaces and mounts, which a container usually forbids, {_WITHOUT}"
+
+
+def _kernel_setting(name: str) -> str | None:
+    with suppress(OSError):
+        return Path("/proc/sys", *name.split(".")).read_text().strip()
+    return None

@@ -8,27 +8,20 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from foundry_git.base import files
-from foundry_git.base.errors import Integrity, StoreIo
+from foundry_git.base.errors import FSCK_HINT, Integrity, StepFailed, StoreIo
 from foundry_git.base.ids import Oid
 from foundry_git.git.changes import PathChange, changes_between, stage
 from foundry_git.git.command import Git, failure
-from foundry_git.git.objects import GITLINK, TREE, Entry
-from foundry_git.git.repo import Repo
+from foundry_git.git.objects import GITLINK, TREE
 from foundry_git.git.settings import hooks_off
-from foundry_git.workspace import (
-    disarm,
-    index,
-    small_move,
-    submodules,
-    worktree_settings,
-)
+from foundry_git.store.reconcile import set_aside_damage
+from foundry_git.workspace import index, submodules
+from foundry_git.workspace.git_folder import WORKTREE_CONFIG, Template, head_of, linked_admin
 from foundry_git.workspace.inventory import Changes, Inventory, is_special
-from foundry_git.workspace.private_repository import Template
-from foundry_git.workspace.worktree_head import head_of, linked_admin
 
 _SETTINGS = (
     "core.fsmonitor=false",
@@ -44,36 +37,34 @@ _SETTINGS = (
 _GITLINK_MODE = GITLINK.to_bytes(4, "big")
 
 
+class _Snapshot(NamedTuple):
+    tree: Oid
+    index_version: bytes | None
+    listing: index.Listing | None
+
+
 class Worktree(ABC):
     """The folder above `path` is the step's too, so that `setup` can make `../NAME` lead on."""
 
     def __init__(
-        self,
-        repo: Repo,
-        path: Path,
-        admin: Path,
-        template: Template,
-        *,
-        lock: int | None,
-        is_a_persons: bool = False,
+        self, template: Template, path: Path, admin: Path, *, lock: int | None, is_a_persons: bool
     ) -> None:
-        self._repo, self.path, self._template = repo, path, template
-        #: The Git folder that the controller uses for it.
-        self.admin = admin
-        chosen = (*_SETTINGS, *hooks_off(repo.settings))
+        self.template, self.repo, self.path = template, template.repo, path
+        #: The Git folder that the controller uses for it, and the one that commands use.
+        self.admin = self._own = admin
+        self._index = admin / "index"
+        chosen = (*_SETTINGS, *hooks_off(self.repo.settings))
         if not is_a_persons:  # in theirs, their own `core.fileMode` holds
-            chosen += index.workspace_settings(repo.settings, path)
+            chosen += index.workspace_settings(self.repo.settings, path)
         self._settings = tuple(word for setting in chosen for word in ("-c", setting))
         # Named outright: a step may have deleted or replaced `.git`.
         where = (f"--git-dir={admin}", f"--work-tree={path}")
-        self._variables = worktree_settings.variables(repo, admin)
-        env, fds = template.blanked | self._variables, () if lock is None else (lock,)
+        env, fds = template.blanked | template.variables(admin), () if lock is None else (lock,)
         self.git = Git(path, (*self._settings, *where), env, fds)
-        self.head = head_of(repo, admin, self._settings, fds)
+        self.head = head_of(self.repo, admin, self._settings, fds)
         #: The untracked paths that the last checkout left in place.
         self.kept: list[str] = []
-        #: The version of the index that the last snapshot left, and that snapshot's tree.
-        self._snapshot: tuple[bytes | None, Oid] | None = None
+        self._snapshot: _Snapshot | None = None
         #: What the search for hand edits found, which the checkout after it need not find again.
         self._changes: Changes | None = None
         self._gitlinks: tuple[bytes | None, list[str]] = (None, [])
@@ -93,12 +84,8 @@ class Worktree(ABC):
         """Remove the controller's Git folder."""
 
     @abstractmethod
-    def set_head(self, commit: Oid) -> None:
-        """Detach HEAD at `commit`, and leave the files."""
-
-    @abstractmethod
     def history(self) -> tuple[Git, str]:
-        """Return a `git` that can read the commits made here, and the last of them."""
+        """Return a `git` that can read the commits made here, and the last of them or "HEAD"."""
 
     @abstractmethod
     def new_commits(self, since_ns: int, held: Sequence[str]) -> list[Oid]:
@@ -109,20 +96,25 @@ class Worktree(ABC):
         """Make what a command left safe to read. Call this when its processes are gone."""
 
     @abstractmethod
-    def detach_submodules(self) -> None:
-        """Move each submodule's Git folder into its checkout. The workspace is then unusable."""
+    def _follow_commands_index(self, known: Oid) -> list[str]:
+        """Heed what a command did to its index, which was `known`. Return paths to leave out."""
 
-    @abstractmethod
+    def set_head(self, commit: Oid) -> None:
+        """Detach HEAD at `commit`, and leave the files."""
+        self.head.set(commit)
+
     def _finish_checkout(self, commit: Oid) -> None:
         """Give the command its repository, and fill the submodules."""
+        git, repo = self.git._replace(options=self._settings), self.repo  # Git finds each folder
+        clones, may_link = [repo.git_dir, repo.common_dir], self._own == self.admin
+        submodules.check_out(git, clones, repo.checkout, may_link=may_link)
 
-    @abstractmethod
-    def _follow_commands_index(self, known: Oid) -> None:
-        """Heed what a command did to its index, which started as the tree `known`."""
-
-    @abstractmethod
     def _take_back_index(self) -> None:
         """Undo what a command, whose processes are all gone, did to keep Git from seeing files."""
+        if not self.path.is_dir():
+            raise StepFailed("it removed its own workspace")
+        (self.admin / "index.lock").unlink(missing_ok=True)
+        self._disarm()
 
     @property
     def variables(self) -> dict[str, str]:
@@ -151,13 +143,14 @@ class Worktree(ABC):
             self.forget_index(commit)
         if changes is None or not strays <= set(keep):
             self._clean(keep)  # first, since a stray .gitattributes would shape the files
-        if changes is not None and small_move.is_small(self._repo, [*changes, *missing]):
+        if changes is not None and index.is_small(self.repo, [*changes, *missing]):
             stage(self.git, changes)
-            small_move.write(self.git, changes, missing)
+            index.write_files(self.git, changes, missing)
         else:
             self.git.output("read-tree", "--reset", "-u", commit)
-        self.kept = self.untracked_paths() if keep and (strays or changes is None) else []
-        inventory.take(commit, self._template.shape, self.kept, self.gitlinks())
+        others = ("ls-files", "-z", "--others", "--directory")
+        self.kept = self.git.fields(*others) if keep and (strays or changes is None) else []
+        inventory.take(commit, self.template.shape, self.kept, self.gitlinks())
         self._finish_checkout(commit)
 
     def _prepare_admin(self) -> None:
@@ -166,10 +159,10 @@ class Worktree(ABC):
             (self.admin / name).unlink(missing_ok=True)
         self.head.unlock()
         self.head.forget_operations()
-        for name in ("rebase-merge", "rebase-apply", "info", worktree_settings.FILE):
+        for name in ("rebase-merge", "rebase-apply", "info", WORKTREE_CONFIG):
             files.remove_tree(self.admin / name)
-        worktree_settings.write(self._repo, self.admin, self.path, self._template.settings)
-        for folder in self._repo.filter_folders:
+        self.template.write_worktree_config(self.admin, self.path)
+        for folder in self.repo.filter_folders:
             if not (link := self.admin / folder.name).exists():
                 link.unlink(missing_ok=True)  # the repository has been moved
                 link.symlink_to(folder)
@@ -211,7 +204,7 @@ class Worktree(ABC):
         Git would not write a file again only because its attributes or filters have changed.
         """
         old = inventory.commit  # `git gc` may have removed it
-        if old and inventory.shape == self._template.shape and self._repo.objects.exists(old):
+        if old and inventory.shape == self.template.shape and self.repo.objects.exists(old):
             changes = changes_between(self.git, old, commit)
             if all(os.path.basename(one.path) != ".gitattributes" for one in changes):
                 return changes
@@ -225,7 +218,7 @@ class Worktree(ABC):
     def release(self) -> None:
         """End its `git` process, and open its records to the group that shares the repository."""
         self.head.close()
-        for path in self.admin.glob("*") if self._repo.shared_bits else ():
+        for path in self.admin.glob("*") if self.repo.shared_bits else ():
             if not (path.is_symlink() or path.name.startswith("config")):  # those are the user's
                 files.inherit_mode(path)
 
@@ -235,48 +228,71 @@ class Worktree(ABC):
         files.discard(self.beside(".used"))
         return files.discard(self.path.parent)
 
+    def detach_submodules(self) -> None:
+        """Move each submodule's Git folder into its checkout. The workspace is then unusable."""
+        self._disarm()
+        submodules.detach(self.git, self._own)
+
     # Reading what a command left
 
     def snapshot(self, known: Oid, *, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
         """Write the tree that `git add -A` gives, less untracked `leave_out` and `keep` paths.
 
-        `known` is the tree that the command started from.
+        `known` is the tree that the command started from. The new one is on the disk on return.
+        Raises `StepFailed` if the command left what a commit cannot hold.
         """
+        for _ in range(2):
+            with suppress(Integrity):
+                tree = self._write_tree(known, leave_out, keep)
+                is_sound, has_new_gitlinks = self.repo.objects.sync_new(tree, known)
+                if is_sound:
+                    break
+            # Git takes an emptied loose object for written, so clear those away and hash again.
+            set_aside_damage(self.repo, since=0)
+            self.forget_index(known)
+        else:
+            raise Integrity("the workspace's files cannot be stored intact", FSCK_HINT)
+        if has_new_gitlinks or (self.path / ".gitmodules").exists():
+            inner = self.git._replace(options=(*self._settings, *submodules.EXACTLY_HERE))
+            if why := submodules.unrecordable(self.git, inner, known, tree):
+                raise StepFailed(why)
+        return tree
+
+    def _write_tree(self, known: Oid, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
+        objects, last, tree = self.repo.objects, self._snapshot, None
         self._take_back_index()
-        self._follow_commands_index(known)
+        excluded = self._follow_commands_index(known)
         try:
             # The step may have made the `keep` paths, and nothing says that they are ignored.
-            index.add_all(self.git, [*leave_out, *self._untracked(keep)])
-            tree = Oid(self.git.text("write-tree"))
-            self._snapshot = (self._index_version(), tree)
+            index.add_all(self.git, [*leave_out, *excluded, *self._untracked(keep)])
+            listing = index.read_if_small(self._index, self.repo.formats.oid_bytes)
+            if listing and last and last.listing and last.tree == known:
+                tree = index.write_changed_tree(objects, known, last.listing, listing)
+            tree = tree or index.write_tree(self.git)
+            self._snapshot = _Snapshot(tree, self._index_version(), listing)
         finally:
             self._disarm()  # the index may have new submodules now
         return tree
 
-    def unrecordable(self, old: Oid, new: Oid) -> str | None:
-        """Say why the snapshot `new` would lose work in a repository inside this one, if so."""
-        inner = self.git._replace(options=(*self._settings, *disarm.EXACTLY_HERE))
-        return submodules.unrecordable(self.git, inner, old, new)
-
-    def forget_index(self, commit: Oid) -> None:
+    def forget_index(self, tree: Oid) -> None:
         """Make the next snapshot read every file again."""
-        self.git.output("read-tree", commit)
+        self._snapshot = None
+        self.git.output("read-tree", tree)
 
     def changed_files(self, commit: Oid) -> list[str]:
         """List the files of `commit` that differ in the folder."""
         self._take_back_index()
         return index.changed_files(self.git, commit)
 
-    def last_commit(self) -> str:
-        """Return the commit at which a command left HEAD; empty if that is none."""
+    def last_commit(self) -> Oid | None:
+        """Return the commit at which HEAD was left, if it is at any."""
         git, last = self.history()
         if last == "HEAD":
-            return git.attempt("rev-parse", "-q", "--verify", last).stdout.decode().strip()
-        return last
+            last = git.attempt("rev-parse", "-q", "--verify", last).stdout.decode().strip()
+        return Oid(last) or None
 
     def extras(self) -> list[str]:
         """List the untracked paths, ignored or not. A folder stands for all that is in it."""
-        self._disarm()
         rows = self._status("--ignore-submodules", self._may_be_extra())
         return [row[3:] for row in rows if row.startswith(("?? ", "!! "))]
 
@@ -286,14 +302,14 @@ class Worktree(ABC):
         Files that have not changed since that moment may be left out.
         """
         self._disarm()
-        return [
-            row[3:] for row in self._status("--ignore-submodules=none", self._may_differ(since_ns))
-        ]
+        rows = self._status("--ignore-submodules=none", self._may_differ(since_ns))
+        return [row[3:] for row in rows]
 
-    def untracked_paths(self, *excludes: str) -> list[str]:
-        """List all, or those that the `--exclude` options match. A folder stands for all in it."""
-        only = ("--ignored", *excludes) if excludes else ()
-        return self.git.fields("ls-files", "-z", "--others", "--directory", *only)
+    def matching(self, keep: Sequence[str]) -> set[str]:
+        """Return the untracked paths that `keep` names. A folder stands for all that is in it."""
+        flags = ("--others", "--directory", "--ignored", *(f"--exclude=/{path}" for path in keep))
+        paths = self.git.fields("ls-files", "-z", *flags) if keep else []
+        return {path.removesuffix("/") for path in paths}
 
     def submodule_folders(self) -> dict[str, Path]:
         """Return the Git folder of each submodule, by its path."""
@@ -301,12 +317,9 @@ class Worktree(ABC):
         return {path: linked_admin(self.path / path) for path in paths}
 
     def gitlinks(self) -> list[str]:
-        path = self.admin / "index"
-        if not path.exists():
-            return []
         if not (version := self._index_version()) or version != self._gitlinks[0]:
-            has_any = _GITLINK_MODE in path.read_bytes()
-            self._gitlinks = (version, disarm.gitlinks(self.git) if has_any else [])
+            has_any = self._index.exists() and _GITLINK_MODE in self._index.read_bytes()
+            self._gitlinks = (version, [*index.with_mode(self.git, GITLINK)] if has_any else [])
         return self._gitlinks[1]
 
     def beside(self, suffix: str) -> Path:
@@ -324,33 +337,22 @@ class Worktree(ABC):
         """Run `git status` on those paths; for None, on all."""
         if paths == set():
             return []
+        self._disarm()
         flags = ("--no-renames", "--untracked-files=normal", "--ignored=matching", submodules_flag)
-        only = small_move.literal(paths) if paths and len(paths) <= small_move.MOST_PATHS else []
+        only = index.literal(paths) if paths and len(paths) <= index.MOST_PATHS else []
         return self.git.fields("status", "--porcelain", "-z", *flags, "--", *only)
 
     def _may_be_extra(self) -> set[str] | None:
         """Return the only paths that `extras` has to look at, if they are known."""
         try:
-            touched, strays = self._inventory().changes_without_git()
+            paths = set[str]().union(*self._inventory().changes_without_git())
         except OSError:
             return None
-        if not (tree := self._tree_of_index()):
-            return touched | strays
-        # Most steps write only files that their snapshot holds, and then no `git` need be asked.
-        objects = self._repo.objects
-
-        @cache
-        def entries(folder: str) -> dict[str, Entry]:
-            found = entry(folder) if folder else Entry(TREE, tree)
-            return objects.entries(found.oid) if found and found.mode == TREE else {}
-
-        def entry(path: str) -> Entry | None:
-            folder, _, name = path.rpartition("/")
-            return entries(folder).get(name)
-
-        paths = touched | strays
-        with suppress(Integrity, RecursionError):  # then Git looks at them all
-            paths = {p for p in paths if not (one := entry(p)) or one.mode in (TREE, GITLINK)}
+        if tree := self._tree_of_index():
+            # Most steps write only files that their snapshot holds, and then no `git` is needed.
+            find = index.entry_finder(self.repo.objects, tree)
+            with suppress(Integrity):  # then Git looks at them all
+                paths = {p for p in paths if not (one := find(p)) or one.mode in (TREE, GITLINK)}
         return paths
 
     def _may_differ(self, since_ns: int) -> set[str] | None:
@@ -360,7 +362,8 @@ class Worktree(ABC):
             return None
         try:
             self._changes = inventory.changes(self.git)
-            recorded = changes_between(self.git, inventory.commit, "HEAD")
+            is_there = self.head.detached_at() == inventory.commit
+            recorded = [] if is_there else changes_between(self.git, inventory.commit, "HEAD")
         except (OSError, StoreIo):  # a folder is shut, or `git gc` has removed that commit
             return None
         paths = {*self._changes.touched, *self._changes.strays, *(one.path for one in recorded)}
@@ -371,19 +374,26 @@ class Worktree(ABC):
 
     def _tree_of_index(self) -> Oid | None:
         """Return the tree of the last snapshot, if nothing has changed the index since."""
-        version, tree = self._snapshot or (None, None)
-        return tree if version and version == self._index_version() else None
+        last, version = self._snapshot, self._index_version()
+        return last.tree if last and version and version == last.index_version else None
 
     def _index_version(self) -> bytes | None:
         """Return the hash with which Git ends an index, unless `index.skipHash` is set."""
         with suppress(OSError):
-            if files.is_regular(path := self.admin / "index"):
-                return version if any(version := files.tail_of(path, 20)) else None
+            if files.is_regular(self._index):
+                return version if any(version := files.tail_of(self._index, 20)) else None
         return None
 
-    def _fill_submodules(self, *, may_link: bool) -> None:
-        git, repo = self.git._replace(options=self._settings), self._repo  # Git finds each folder
-        submodules.check_out(git, [repo.git_dir, repo.common_dir], repo.checkout, may_link=may_link)
+
+def latest_commits(git: Git, made: set[str], held: set[str], *held_refs: str) -> list[Oid]:
+    """Return those commits that are in the history of no other, made or held."""
+    if not made:
+        return []
+    asked = "".join([*(f"{one}\n" for one in made), *(f"^{one}\n" for one in held)]).encode()
+    flags = ("--parents", "--ignore-missing", "--stdin", "--not", *held_refs, "--")
+    rows = [row.split() for row in git.text("rev-list", *flags, stdin=asked).splitlines()]
+    parents = {parent for row in rows for parent in row[1:]}
+    return [Oid(row[0]) for row in rows if row[0] not in parents]
 
 
 def _is_file_older_than(path: Path, moment_ns: int) -> bool:

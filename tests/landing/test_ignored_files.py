@@ -8,7 +8,7 @@ from foundry_git.base.errors import CheckoutDirty
 from foundry_git.git.refs import Refs
 from foundry_git.git.repo import Repo
 from foundry_git.landing import checkouts
-from foundry_git.workspace import small_move
+from foundry_git.workspace import index
 from tests.engine.support import LAND, REVIEW, work
 from tests.helpers import Project
 
@@ -64,7 +64,7 @@ def test_ignored_files_beside_the_change_and_empty_folders_refuse_nothing(projec
     assert (user.path / "new/mine").exists() and user.git("status", "--porcelain") == ""
 
 
-@pytest.mark.parametrize("most_paths", [0, small_move.MOST_PATHS])
+@pytest.mark.parametrize("most_paths", [0, index.MOST_PATHS])
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_one_that_appears_once_the_branch_has_moved_is_kept(
     project, monkeypatch, most_paths, is_killed
@@ -74,7 +74,7 @@ def test_one_that_appears_once_the_branch_has_moved_is_kept(
     new = project.commit({".env": "sample\n"})
     project.git("switch", "-q", "main")
     project.write({".git/info/exclude": "*\n"})
-    monkeypatch.setattr(small_move, "MOST_PATHS", most_paths)
+    monkeypatch.setattr(index, "MOST_PATHS", most_paths)
     move = Refs.move
 
     def move_and_write(*args, **options):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import foundry_git
-from foundry_git.engine.executors import EXECUTORS
+from foundry_git.engine.steps import EXECUTORS
 from foundry_git.plan.kinds import KINDS
 from tests.engine.support import LAND, REVIEW, work
 from tests.helpers import step
@@ -55,7 +55,7 @@ ENTRIES = {
 from foundry_git.plan.kinds.tag import Tag
 KINDS["tag"] = Tag
 """,
-    "engine/executors.py": """
+    "engine/steps/__init__.py": """
 from foundry_git.engine.steps import tag
 from foundry_git.plan.kinds.tag import Tag
 EXECUTORS += (Executor(Tag, tag.run),)

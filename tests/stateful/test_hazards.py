@@ -6,7 +6,7 @@ from foundry_git.engine.supervisor_client import Supervisors
 from foundry_git.plan.plan import Plan
 from foundry_git.secrets import credentials, masking
 from foundry_git.secrets.secrets import Secrets
-from foundry_git.workspace import files_in_the_way, saved_work
+from foundry_git.workspace import index, saved_work
 from foundry_git.workspace.kept_paths import KeptPaths
 from tests.stateful.machine import replay
 from tests.stateful.repositories import scratch
@@ -63,7 +63,7 @@ FAULTS = {
         for name in ("agent-writes-secret", "agent-encodes-secret", "agent-tells-secret")
     },
     "a landing overwrites an ignored folder": (
-        (files_in_the_way, "refuse_to_overwrite", lambda *_: None),
+        (index, "refuse_to_overwrite", lambda *_: None),
         [("start_with_a_folder_in_the_way", {"place": "a"})],
         "user's file lost",
     ),

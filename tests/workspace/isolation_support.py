@@ -4,13 +4,13 @@ import pytest
 
 from foundry_git.base.errors import SandboxUnavailable
 from foundry_git.git.repo import Repo
-from foundry_git.workspace import bubblewrap
+from foundry_git.workspace import sandbox
 from foundry_git.workspace.pool import Slot, workspaces_dir
 
 
 def _why_no_sandbox():
     try:
-        bubblewrap.program()
+        sandbox.program()
     except SandboxUnavailable as error:
         return error.message
     return ""

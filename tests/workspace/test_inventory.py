@@ -8,9 +8,9 @@ import time
 import pytest
 
 from foundry_git.git.repo import Repo
-from foundry_git.workspace import small_move
+from foundry_git.workspace import index
+from foundry_git.workspace.git_folder import Template
 from foundry_git.workspace.linked_worktree import LinkedWorktree
-from foundry_git.workspace.private_repository import Template
 from foundry_git.workspace.private_worktree import PrivateWorktree
 from tests.helpers import wait_for
 
@@ -45,7 +45,7 @@ MOVES = {
     "small": "cd 0; rm file; mkdir file; touch file/x; rm -r in; touch in; chmod +x id; "
     "cd ../8; rm -r in other; cd ../13; echo 2 > in/deep; touch in/more ':(odd) *'; "
     "rm -r ../15/in ../20/in",
-    "large": f"rm -r 3 13/in 15/in 20/in; cd 1; touch $(seq {small_move.MOST_PATHS})",
+    "large": f"rm -r 3 13/in 15/in 20/in; cd 1; touch $(seq {index.MOST_PATHS})",
     "attributes": "rm -r 3 15/in; echo 'deep text eol=crlf' > 0/.gitattributes",
 }
 
@@ -71,7 +71,7 @@ def contents(top):
 def checked_out(project, name, commit, kind=PrivateWorktree):
     repo = Repo(project.path)
     path = project.path.parent / name / name
-    worktree = kind(repo, path, Template(repo, with_credentials=True))
+    worktree = kind(Template(repo, with_credentials=True), path)
     worktree.create(commit)
     worktree.check_out(commit, keep=())
     return worktree

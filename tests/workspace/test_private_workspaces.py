@@ -210,4 +210,4 @@ def test_one_more_work_step_starts_only_the_git_of_its_snapshot(
     steps = (work(f"echo STEP >> {trace}; touch f{n}", name=f"s{n}") for n in range(3))
     driver.run(*steps, isolation=isolation)
     second_step = trace.read_text().split("STEP\n")[2]
-    assert re.findall(r"built-in: git (\S+)", second_step) == ["add", "write-tree"]
+    assert re.findall(r"built-in: git (\S+)", second_step) == ["add"]

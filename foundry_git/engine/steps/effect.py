@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from foundry_git.base.errors import EffectInDoubt, FoundryError, LimitExceeded, StepFailed
 from foundry_git.base.ids import Oid
-from foundry_git.engine.attempt import Attempt, open_workspace
+from foundry_git.engine.attempt import Attempt
 from foundry_git.engine.context import Context
 from foundry_git.engine.supervisor_client import Ending, NotStarted
 from foundry_git.plan.fold import step_request_digest
@@ -23,9 +23,12 @@ def run(context: Context, step: Effect) -> None:
         raise in_doubt(session.head, key)
     # The ledger counts each start of the command. A try that only asks the probe is counted here.
     tries = context.head.steps[key].retries
-    if tries:
-        pause_s = pause_before(tries, step.backoff_s)
-        _back_off(context, step, tries, min(pause_s, pause_s - _idle_s(context, key)))
+    if tries:  # the time since its last event counts towards the pause
+        events = (
+            context.runs.ledger.event(context.run_id, n) for n in range(context.head.seq, 0, -1)
+        )
+        last = next(event for event in events if getattr(event.fact, "key", None) == key)
+        _back_off(context, step, tries, waited_s=max(0, (now() - last.time).total_seconds()))
     while failure := _try(context, step):
         tries += 1
         if tries > step.retries:
@@ -33,22 +36,15 @@ def run(context: Context, step: Effect) -> None:
         if isinstance(failure, StepFailed):
             context.reporter.step_ended(key, ok=False, detail=failure.message)
         session.flush_and_push()  # so that another machine can go on from here
-        _back_off(context, step, tries, pause_before(tries, step.backoff_s))
+        _back_off(context, step, tries, waited_s=0)
 
 
-def _back_off(context: Context, step: Effect, retry: int, pause_s: float) -> None:
+def _back_off(context: Context, step: Effect, retry: int, *, waited_s: float) -> None:
     if retry <= step.retries:
+        pause_s = pause_before(retry, step.backoff_s) - waited_s
         when = f" in {round(pause_s, 1):g} s" if pause_s > 0 else ""
         context.reporter.note(f"{step.name}: retry {retry} of {step.retries} follows{when}")
         context.supervisors.pause(pause_s)
-
-
-def _idle_s(context: Context, key: str) -> float:
-    """Return how long ago the effect's last event was."""
-    ledger = context.runs.ledger
-    events = (ledger.event(context.run_id, seq) for seq in range(context.head.seq, 0, -1))
-    last = next(event for event in events if getattr(event.fact, "key", None) == key)
-    return (now() - last.time).total_seconds()
 
 
 def _try(context: Context, step: Effect) -> FoundryError | None:
@@ -60,7 +56,7 @@ def _try(context: Context, step: Effect) -> FoundryError | None:
         context.reporter.note(f"{key}: in doubt; asking its probe")
     else:
         context.reporter.step_started(key, number)
-    with Attempt(context, step, number, open_workspace(context, step, "check-1")) as attempt:
+    with Attempt(context, step, "check-1") as attempt:
         finding: effects.Found | bool | None = None
 
         def probe() -> effects.Found | bool | None:
@@ -89,7 +85,10 @@ def _try(context: Context, step: Effect) -> FoundryError | None:
         if failure := _act(context, step, attempt).failure:
             session.append(EffectExited(key, failure, attempt.store_log()))
             return _after_failure(context, step, failure, probe() if step.probe else None)
-        _complete(context, attempt)
+        outputs, log = _outputs(context, attempt), attempt.store_log()
+        done = effects.completion(key, COMMAND_RESULT, by="controller", log=log, outputs=outputs)
+        effects.complete(session, done)
+        context.reporter.step_ended(key, ok=True, detail="done")
         return None
 
 
@@ -128,15 +127,6 @@ def _outputs(context: Context, attempt: Attempt) -> Oid | None:
         key = attempt.step.name
         context.reporter.warning(f"the outputs of {key!r} were not recorded: {error.message}")
         return None
-
-
-def _complete(context: Context, attempt: Attempt) -> None:
-    key, outputs = attempt.step.name, _outputs(context, attempt)
-    done = effects.completion(
-        key, COMMAND_RESULT, by="controller", log=attempt.store_log(), outputs=outputs
-    )
-    effects.complete(context.session, done)
-    context.reporter.step_ended(key, ok=True, detail="done")
 
 
 def _after_failure(

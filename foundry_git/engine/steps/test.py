@@ -6,10 +6,9 @@ from foundry_git.base import codec, files
 from foundry_git.base.errors import Hint, LimitExceeded, StepFailed
 from foundry_git.base.ids import digest_of, short
 from foundry_git.base.text import storable
-from foundry_git.engine.attempt import Attempt, open_workspace
+from foundry_git.engine.attempt import Attempt
 from foundry_git.engine.context import Context
 from foundry_git.lineage.evidence import may_skip
-from foundry_git.plan import events as ev
 from foundry_git.plan.head import fork_command
 from foundry_git.plan.kinds.test import Test, TestFinished, TestResult, TestSkipped
 from foundry_git.workspace.kept_paths import variant_of
@@ -66,14 +65,10 @@ def run_together(context: Context, steps: tuple[Test, ...]) -> None:
 
 def run(context: Context, step: Test, slot: int = 1) -> None:
     context.supervisors.pause(step.pause_s(context.head))
-    session, number = context.session, context.next_attempt(step)
-    workspace = open_workspace(context, step, f"check-{slot}")
-    session.append(ev.StepStarted(step.name, number))
-    head = context.head
-    assert head.tree is not None
-    context.reporter.step_started(step.name, number)
     exit_code = outputs = None
-    with Attempt(context, step, number, workspace) as attempt:
+    with Attempt(context, step, f"check-{slot}").started() as attempt:
+        session, head, number = context.session, context.head, attempt.number
+        assert head.tree is not None
         try:
             attempt.check_out()
             exit_code, failure = attempt.run(step.run)
@@ -82,12 +77,11 @@ def run(context: Context, step: Test, slot: int = 1) -> None:
             attempt.check_unchanged("it")
             outputs = attempt.store_outputs()
         except StepFailed as error:
-            failure = storable(attempt.masked(error.message))
+            failure = storable(context.secrets.masked(error.message))
         except LimitExceeded as error:
             context.fail(step, error, attempt.store_log())
             return
-        log = attempt.store_log()
-        log_digest = attempt.log.digest
+        log, log_digest = attempt.store_log(), attempt.log.digest
         if failure and step.repair and _is_missing_on_the_base(context, step, attempt, exit_code):
             why = StepFailed(
                 f"its command is missing on the base too ({failure}), so no repair was tried",
