@@ -29,10 +29,9 @@ from foundry_git.retention.prune import Pruned, prune
 from foundry_git.review import history, notify
 from foundry_git.review.attestation import attest
 from foundry_git.review.history import read_logs
-from foundry_git.review.inbox import inbox
 from foundry_git.review.report import render_report
 from foundry_git.review.review import copy_outputs, list_outputs, review_run
-from foundry_git.review.status import list_runs, read_run, summarise
+from foundry_git.review.status import inbox, list_runs, read_run, summarise
 from foundry_git.review.values import LogChunk, OutputFile, Review, Revision, Run
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.scheduler import resume

@@ -17,10 +17,9 @@ from foundry_git.cli.invocation import Invocation, say
 from foundry_git.git.repo import Repo
 from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
 from foundry_git.plan.state import State
-from foundry_git.review.inbox import InboxEntry
 from foundry_git.review.review import RunReview
 from foundry_git.review.situation import situation
-from foundry_git.review.status import read_run
+from foundry_git.review.status import InboxEntry, read_run
 from foundry_git.review.terminal import Screen
 from foundry_git.steering import decide
 

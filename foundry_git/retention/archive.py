@@ -24,7 +24,7 @@ from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.plan.head import Head
 from foundry_git.retention.survey import Survey, is_needed_by
-from foundry_git.review.inbox import who_is_me
+from foundry_git.review.status import who_is_me
 from foundry_git.runs.local_data import EDITED, logs_dir
 from foundry_git.runs.runs import Runs, facts_in, refuse_inside_step
 from foundry_git.sharing.remotes import RunCopy

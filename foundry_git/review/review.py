@@ -131,8 +131,9 @@ class RunReview:
 
     @cached_property
     def warnings(self) -> list[ReviewWarning]:
-        problem = self.run.problem
-        return [*find_warnings(self._runs, self.timeline, self.diff, problem, fetch=self._fetch)]
+        return find_warnings(
+            self._runs, self.situation, self.timeline, self.diff, fetch=self._fetch
+        )
 
     @cached_property
     def outputs(self) -> list[Output]:

@@ -98,8 +98,7 @@ class Situation(Struct, kw_only=True):
     """Where a run stands at one moment. Only `situation_of` makes or changes one."""
 
     state: State
-    own: State  # the same, without any base that the queue has predicted for it
-    action: Action  # the next one of `own`
+    action: Action  # the next one
     status: Status
     lease: Lease | None  # only a live one
     in_doubt: tuple[str, ...]
@@ -122,7 +121,7 @@ class Situation(Struct, kw_only=True):
         if self.status == "running" or (self.needs == "resume" and self.is_detached):
             return "controller"
         if self.needs is None:
-            return "nobody" if self.own.head.outcome else "program"
+            return "nobody" if self.state.head.outcome else "program"
         if self.needs == "parent":
             return "another run"
         return "runner" if self.needs == "runner" else "person"
@@ -130,7 +129,7 @@ class Situation(Struct, kw_only=True):
     @property
     def headline(self) -> str:
         """Return the status, with what the run waits for. It may hold a user's text."""
-        head, (verb, steps) = self.own.head, self.action
+        head, (verb, steps) = self.state.head, self.action
         if self.needs == "conflict" and head.work.conflict:
             paths = some_of(head.work.conflict.paths)
             return f"{self.status} for a person to settle the conflict in {paths}"
@@ -139,7 +138,7 @@ class Situation(Struct, kw_only=True):
         if self.needs == "edit":
             return "waiting for its author to amend it"
         if self.needs == "parent":
-            return f"waiting for {awaited_run(self.own)}"
+            return f"waiting for {awaited_run(self.state)}"
         if self.needs == "resume" and self.next.button == "land":
             return "waiting to land"
         if self.needs == "resume" and (verb == "await-parent" or not steps):
@@ -152,7 +151,7 @@ class Situation(Struct, kw_only=True):
         return self._reason().strip().partition("\n")[0]
 
     def _reason(self) -> str:
-        head, steps = self.own.head, self.action.steps
+        head, steps = self.state.head, self.action.steps
         if self.needs == "decision":
             return f"in doubt: did {some_of(self.in_doubt)} happen?"
         if self.problem:
@@ -179,40 +178,42 @@ class Situation(Struct, kw_only=True):
     @property
     def takes_a_reply(self) -> bool:
         """Say whether to offer `reply`. That command has the last word."""
-        head = self.own.head
+        head = self.state.head
         if self.problem and self.problem.code == RefConflict.code and head.waits.parent:
             return False  # only `rebase`, or a fork of its parent, moves such a run on
-        has_work = not head.is_fixed and any(step.changes_candidate for step in self.own.plan.steps)
+        has_work = not head.is_fixed and any(
+            step.changes_candidate for step in self.state.plan.steps
+        )
         return has_work and self.needs in ("answer", "attention", "conflict", "merge")
 
     @property
     def other_ways(self) -> dict[str, str]:
         """Return what a person can do in place of the next command, by label."""
-        head = self.own.head
+        head = self.state.head
         if head.request:
             return {"reject": reject_command(head.id, head.request)}
         if self.needs == "edit":
-            return {"to give it to the agent instead": resume_command(self.own)}
+            return {"to give it to the agent instead": resume_command(self.state)}
         return {}
 
     def is_ready(self, runners: Collection[str], *, rebase: bool = False) -> bool:
         """Say whether `resume --all` takes it: these runners need no person's help to go on."""
-        head, (verb, steps) = self.own.head, self.action
+        head, (verb, steps) = self.state.head, self.action
         if verb == "nothing" or verb in AWAITING_A_PERSON or self.lease or self.needs == "edit":
             return False
         retried = [errors.SecretMissing.code]  # another machine, or a later job, may have it
-        if (rebase or always_rebases(self.own)) and not head.waits.parent:
+        if (rebase or always_rebases(self.state)) and not head.waits.parent:
             retried.append(RefConflict.code)
         if head.blocked_by and head.blocked_by.code not in retried:
             return False
         if verb == "await-merge":  # anyone may notice the merge, so it is for whoever acts next
-            steps = self.own.plan.after(steps[0].name)
+            steps = self.state.plan.after(steps[0].name)
         return not steps or steps[0].runner in runners
 
     def is_ready_to_land(self, runners: Collection[str]) -> bool:
         """Say whether `land` takes it: it is queued, and these runners need no person's help."""
-        head, (verb, steps) = self.own.head, self.action
-        if not is_queued(self.own) or verb not in ("run", "await-parent", "succeed", "fail"):
+        head, (verb, steps) = self.state.head, self.action
+        if not is_queued(self.state) or verb not in ("run", "await-parent", "succeed", "fail"):
             return False
         if head.blocked_by and (head.blocked_by.code not in RETRIED_BY_LAND or head.landed):
             return False
@@ -231,7 +232,7 @@ class Situation(Struct, kw_only=True):
         if verb in ("await-parent", "await-merge"):
             return False
         if verb in AWAITING_A_PERSON:
-            return verb == "await-approval" and (rebase or always_rebases(self.own))
+            return verb == "await-approval" and (rebase or always_rebases(self.state))
         # `resume --all` skips blocked runs, so record a new stop or CI would never pick it up.
         if head.blocked_by and head.blocked_by.code in _MENDABLE and not head.reserved:
             return True
@@ -245,17 +246,19 @@ def situation(runs: Runs, state: State) -> Situation:
 
 def situation_of(state: State, around: Surroundings) -> Situation:
     """Work out the run's situation from its state and its surroundings."""
-    head, own = state.head, state
+    head = state.head
     lease = head.lease if head.lease and around.is_live(head.lease) else None
     status = _status(head, is_held=lease is not None)
     problem = {"failed": head.problem, "blocked": head.blocked_by}.get(status)
+    # An effect is under way, and not in doubt, only in a controller that is known to be alive.
+    alive = lease.nonce if lease and lease.locked else None
+    doubts = (key for key, one in head.reserved.items() if one.exit_reason or one.nonce != alive)
     now = Situation(
         state=state,
-        own=own,
-        action=next_action(own.plan, own.head),
+        action=next_action(state.plan, head),
         status=status,
         lease=lease,
-        in_doubt=_in_doubt(head, lease),
+        in_doubt=tuple(doubts),
         problem=ProblemSummary(problem.code, problem.message, problem.hint) if problem else None,
         after=head.waits.run,
     )
@@ -302,15 +305,9 @@ def _status(head: Head, *, is_held: bool) -> Status:
     return "waiting" if head.started else "sealed"
 
 
-def _in_doubt(head: Head, lease: Lease | None) -> tuple[str, ...]:
-    """List the reserved effects, except those under way in a controller known to be alive."""
-    alive = lease.nonce if lease and lease.locked else None
-    return tuple(key for key, one in head.reserved.items() if one.exit_reason or one.nonce != alive)
-
-
 def _next(now: Situation, around: Surroundings) -> Next:
     """Choose what the run needs, by its own events."""
-    state, head = now.own, now.own.head
+    state, head = now.state, now.state.head
     if now.status == "running":
         return Next(
             None, None if state.plan.is_external else f"git foundry logs {head.id} --follow"
@@ -341,7 +338,7 @@ def _next(now: Situation, around: Surroundings) -> Next:
 
 def _carry_on(now: Situation) -> Next:
     """Choose `land` for a run that waits in the queue, and `resume` for any other."""
-    state, head, steps = now.own, now.own.head, now.action.steps
+    state, head, steps = now.state, now.state.head, now.action.steps
     runner = steps[0].runner if steps else DEFAULT_RUNNER
     need: Need = "resume" if runner == DEFAULT_RUNNER else "runner"
     # A run that was cut short goes on with the command that had it.
@@ -371,7 +368,7 @@ def _branches_with(repo: Repo, commit: Oid) -> list[str]:
 
 def _way_out(now: Situation, around: Surroundings) -> tuple[str, Button | None]:
     """Return the command that moves on a run which has failed or is blocked."""
-    state, head, steps = now.own, now.own.head, now.action.steps
+    state, head, steps = now.state, now.state.head, now.action.steps
     code, resume = head.blocked_by.code if head.blocked_by else None, resume_command(state)
     if code == errors.GateFailed.code and not head.landed and around.protected_changes(state):
         return f"git foundry checkout {head.id}", None
@@ -390,8 +387,8 @@ def _way_out(now: Situation, around: Surroundings) -> tuple[str, Button | None]:
 
 def _allow_for_awaited_run(now: Situation, around: Surroundings) -> None:
     """Correct `now` if its wait for another run is over, or can never end."""
-    head = now.own.head
-    parent = _parent_of(now.own, around)
+    head = now.state.head
+    parent = _parent_of(now.state, around)
     if head.landed:
         if _earlier_landings_have_ended(head, around):
             now.next = _carry_on(now)

@@ -1,18 +1,29 @@
-"""`status` and `list`: where runs stand. This loads neither libgit2 nor the TOML reader."""
+"""`status`, `list` and `inbox`: where runs stand, and which of them need a person.
 
+Where nothing is shared, this loads neither libgit2 nor the TOML reader.
+"""
+
+import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from contextlib import suppress
+from datetime import datetime
+from itertools import islice
+from typing import Any, NamedTuple
 
 from foundry_git.base.codec import ProblemSummary
 from foundry_git.base.errors import FormatTooNew, Hint, LeaseHeld
+from foundry_git.base.ids import digest_of
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
+from foundry_git.git.repo import Repo
 from foundry_git.plan.head import Head, StepState
 from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
+from foundry_git.plan.queue import in_landing_order, is_queued
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.plan.step import Step
-from foundry_git.review.situation import Situation, Surroundings, situation, situation_of
+from foundry_git.review.history import is_detached
+from foundry_git.review.situation import Situation, Surroundings, name_of, situation, situation_of
 from foundry_git.review.values import (
     LeaseSummary,
     RejectionSummary,
@@ -22,7 +33,7 @@ from foundry_git.review.values import (
 )
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.listing import Listing, ask_for_run, ask_remotes
-from foundry_git.store import locations
+from foundry_git.store import leases, locations
 from foundry_git.store.ledger import now
 
 
@@ -34,7 +45,11 @@ def summarise(runs: Runs, state: State) -> Run:
 def summary_of(now: Situation) -> Run:
     """Return the public form of a situation."""
     head, plan, lease = now.state.head, now.state.plan, now.lease
-    rejection = head.work.rejection
+    rejection, request = head.work.rejection, None
+    if head.request and (step := waiting_checkpoint(now.state)):
+        rules = step.signed, step.approvals, step.signers
+        so_far = _signed_by(head.steps[step.name])
+        request = RequestSummary(head.request.digest, step.name, *rules, so_far)
     return Run(
         id=head.id,
         title=head.title,
@@ -46,7 +61,7 @@ def summary_of(now: Situation) -> Run:
         candidate=head.candidate,
         tree=head.tree,
         steps=tuple(_step(now, step) for step in plan.steps),
-        request=_request(now.state),
+        request=request,
         in_doubt=now.in_doubt,
         lease=LeaseSummary(lease.holder, lease.token, lease.expires_at) if lease else None,
         problem=now.problem,
@@ -79,16 +94,6 @@ def _step(now: Situation, step: Step) -> StepSummary:
         status = "skipped"
     digest, signed_by = done.test_result_digest, _signed_by(done)
     return StepSummary(step.name, step.kind, status, done.attempts, step.runner, digest, signed_by)
-
-
-def _request(state: State) -> RequestSummary | None:
-    request, step = state.head.request, waiting_checkpoint(state)
-    if not (request and step):
-        return None
-    so_far = _signed_by(state.head.steps[step.name])
-    return RequestSummary(
-        request.digest, step.name, step.signed, step.approvals, step.signers, so_far
-    )
 
 
 def _signed_by(done: StepState) -> tuple[str, ...]:
@@ -159,15 +164,13 @@ def all_states(runs: Runs, listing: Listing, *, only_there: bool) -> Iterator[St
 
 def _summarise_too_new(run_id: str, error: FormatTooNew) -> Run:
     """Return a summary that holds only the run's id and the error."""
-    unknown: dict[str, Any] = dict.fromkeys(Run.__struct_fields__) | {"steps": (), "in_doubt": ()}
-    unknown |= {"params": {}, "archived": False, "why": f"blocked: {error.message}"}
+    unknown: dict[str, Any] = dict.fromkeys(Run.__struct_fields__)
+    unknown |= {"steps": (), "in_doubt": (), "params": {}, "archived": False}
     unknown |= dict.fromkeys(("plan_digest", "sealed_base", "base", "candidate"), "")
     unknown |= dict.fromkeys(("created_at", "updated_at"), now())
     unknown |= {"id": run_id, "title": f"{error.code}: {error.message}", "status": "blocked"}
-    unknown |= {
-        "problem": ProblemSummary(error.code, error.message, error.hint),
-        "needs": "attention",
-    }
+    problem = ProblemSummary(error.code, error.message, error.hint)
+    unknown |= {"problem": problem, "needs": "attention", "why": error.message}
     return Run(**unknown)
 
 
@@ -221,3 +224,119 @@ def _is_for(run: Run, runners: tuple[str, ...]) -> bool:
     at_fault = [s for s in run.steps if s.name in run.in_doubt or s.status == "failed"]
     unfinished = [s for s in run.steps if s.status not in ("succeeded", "skipped")]
     return any(step.runner in runners for step in at_fault or unfinished[:1] or run.steps[-1:])
+
+
+_CONTACT = re.compile(r"[^<>\n\0]*<[^<>\n\0]+>")
+
+
+class InboxEntry(NamedTuple):
+    run: Run
+    situation: Situation
+
+    @property
+    def since(self) -> datetime:
+        return self.situation.state.head.stands_since
+
+
+class Overview(NamedTuple):
+    needs_person: list[InboxEntry]  # the oldest need first
+    running: list[InboxEntry]
+    queue: list[InboxEntry]  # in landing order. Each of these is in one of the other lists too
+    waiting: list[InboxEntry]  # for another runner or run, or for the program that drives it
+    ended: list[InboxEntry]  # the latest first
+
+
+def inbox(
+    runs: Runs, remote: str | None, reporter: Reporter, *, mine: bool = False, local: bool = False
+) -> list[InboxEntry]:
+    """List the runs that need a person, the oldest need first. This reads no settled run."""
+    listing = ask_remotes(runs, reporter, remote, local=local)
+    return overview(runs, listing, reporter, mine=mine, ended=0).needs_person
+
+
+def who_is_me(repo: Repo, authors: Iterable[str | None]) -> set[str | None]:
+    """Return those authors that are this user, going by their address, after `.mailmap`.
+
+    The author of an older run may have no address. Then the name decides.
+    """
+    me, authors = str(repo.identity), set(authors)
+    people = [*filter(_CONTACT.fullmatch, {me, *filter(None, authors)})]
+    mapped = repo.git.text("check-mailmap", "--stdin", stdin="\n".join([*people, ""]).encode())
+    address = {
+        person: contact.rpartition("<")[2].casefold()
+        for person, contact in zip(people, mapped.split("\n"), strict=False)
+    }
+
+    def is_me(author: str | None) -> bool:
+        if author in address and me in address:
+            return address[author] == address[me]
+        return name_of(author) == repo.identity.name
+
+    return set(filter(is_me, authors))
+
+
+def to_review(
+    runs: Runs, reporter: Reporter, *, remote: str | None, local: bool
+) -> list[InboxEntry]:
+    """List the runs with an open request that this user has not signed, the oldest first."""
+    me, found = str(runs.repo.identity), []
+    for one in inbox(runs, remote, reporter, local=local):
+        head = one.situation.state.head
+        if local and head.remote:  # an answer would have to go to its remote
+            continue
+        if head.request and all(s.by != me for s in head.steps[head.request.step].signatures):
+            found.append(one)
+    return found
+
+
+def overview(
+    runs: Runs, listing: Listing, reporter: Reporter, *, mine: bool = False, ended: int = 10
+) -> Overview:
+    """Sort every open run, and the last few that ended, by whose turn it is."""
+    heads = [*runs.open_heads(), *runs.last_ended(ended)]
+    for fault in runs.too_new().values():
+        reporter.warning(f"{fault.message}; it is left out")
+    if mine:
+        me = who_is_me(runs.repo, (head.start.author for head in heads))
+        heads = [head for head in heads if head.start.author in me]
+    entries = {one.run.id: one for one in _entries(runs, heads, listing)}
+    found = Overview([], [], [], [], [])
+    for one in sorted(entries.values(), key=lambda one: one.since):
+        if one.situation.turn == "person":
+            found.needs_person.append(one)
+        elif one.situation.state.head.outcome:
+            found.ended.append(one)
+        else:
+            (found.running if one.run.status == "running" else found.waiting).append(one)
+    queued = filter(is_queued, (one.situation.state for one in entries.values()))
+    queue = [entries[state.head.id] for state in in_landing_order([*queued])]
+    return found._replace(queue=queue, ended=found.ended[::-1][:ended])
+
+
+def search(runs: Runs, text: str, listing: Listing, *, limit: int = 50) -> list[InboxEntry]:
+    """List the runs that have every word of `text` in their id or title, the latest first."""
+    words = text.casefold().split()
+
+    def heads() -> Iterator[Head]:
+        for run_id, title in runs.titles():
+            if all(word in f"{run_id} {title}".casefold() for word in words):
+                with suppress(FormatTooNew):
+                    yield from filter(None, [runs.ledger.find_head(run_id)])
+
+    return list(islice(_entries(runs, heads(), listing), limit))
+
+
+def fingerprint(runs: Runs) -> str:
+    """Return a value that changes when a run of this clone does, or when a controller dies."""
+    heads = [*runs.open_heads(), *runs.last_ended(1)]
+    repo = runs.repo
+    facts = [(h.digest, leases.is_live(repo, h.lease), is_detached(repo.home, h)) for h in heads]
+    return digest_of(repr(facts).encode())
+
+
+def _entries(runs: Runs, heads: Iterable[Head], listing: Listing) -> Iterator[InboxEntry]:
+    around, too_new = Surroundings.here(runs), runs.too_new()
+    for head in heads:
+        if listing.covers(head.id) and head.id not in too_new:
+            now = situation_of(runs.ledger.state_of(head), around)
+            yield InboxEntry(summary_of(now), now)

@@ -17,11 +17,10 @@ from foundry_git.base.ids import digest_of, short
 from foundry_git.base.text import count
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.state import State
-from foundry_git.review import inbox
+from foundry_git.review import status
 from foundry_git.review.history import AttemptLog, attempt_logs, controller_output, is_detached
 from foundry_git.review.review import RunReview
 from foundry_git.review.situation import situation
-from foundry_git.review.status import read_run
 from foundry_git.review.text import inline, log_text, with_remarks
 from foundry_git.review.timeline import Asked, TimelineEntry
 from foundry_git.runs.runs import Runs
@@ -40,7 +39,7 @@ _AGES_S = 15  # how stale "3 min" may get
 
 def front_page(visit: Visit, notice: Notice | None = None) -> Response:
     runs, shared = visit.runs, visit.site.shared
-    version = f"{inbox.fingerprint(runs)} {shared.readings} {time.time() // _AGES_S:.0f}"
+    version = f"{status.fingerprint(runs)} {shared.readings} {time.time() // _AGES_S:.0f}"
     if visit.query.get("unless") == version:
         return Response(status_code=204)
     trouble = Notice(warnings=[*shared.notice.warnings], error=shared.notice.error)
@@ -49,12 +48,10 @@ def front_page(visit: Visit, notice: Notice | None = None) -> Response:
         visit.page, "front.html", version=version, notice=notice, trouble=trouble, text=text
     )
     if text:
-        found = inbox.search(runs, text, shared.latest, limit=_FOUND + 1)
+        found = status.search(runs, text, shared.latest, limit=_FOUND + 1)
         return page(found=found[:_FOUND], has_more=len(found) > _FOUND)
-    overview = inbox.overview(runs, shared.latest, trouble)
     mine = visit.query["mine"] == "1" if "mine" in visit.query else visit.site.mine
-    if mine:
-        overview = inbox.Overview(*(inbox.only_mine(runs.repo, part) for part in overview))
+    overview = status.overview(runs, shared.latest, trouble, mine=mine)
     # A run that only waits to be landed is listed once, in the queue.
     ready = {one.run.id for one in overview.needs_person if one.situation.next.button == "land"}
     return page(
@@ -95,7 +92,7 @@ class _CachedReview(RunReview):
 
 def run_page(visit: Visit, notice: Notice | None = None) -> Response:
     runs, run_id = visit.runs, visit.path["run"]
-    state = read_run(runs, run_id, local=True)
+    state = status.read_run(runs, run_id, local=True)
     now, logs = situation(runs, state), attempt_logs(runs, state)
     is_driven = now.status == "running" or is_detached(runs.repo.home, state.head)
     said = controller_output(runs.repo.home, state.head.id)

@@ -8,7 +8,7 @@ import pytest
 from foundry_git import Store
 from foundry_git.base.errors import FoundryError
 from foundry_git.base.reporter import Reporter
-from foundry_git.review import inbox as operation
+from foundry_git.review import status as operation
 from foundry_git.store.ledger import Ledger
 from tests.engine.support import LAND, REVIEW, Driver, Listener, check, effect, work
 from tests.release.freeze import FIXTURES, thaw

@@ -53,7 +53,7 @@ def test_an_own_change_waits_until_it_is_amended_or_given_to_the_agent(then, nee
     assert (now.needs, now.turn) == (needs, "person")
     assert now.is_ready(LOCAL) == now.is_ready(LOCAL, rebase=True) == (needs == "resume")
     assert not now.is_ready_to_land(LOCAL)
-    assert (now.own.head.work.rejection is None) == (then is AMENDED)
+    assert (now.state.head.work.rejection is None) == (then is AMENDED)
 
 
 def test_an_agents_change_goes_back_to_the_agent():

@@ -1,6 +1,6 @@
 from foundry_git.git.repo import Repo
 from foundry_git.review.diffs import Diff
-from foundry_git.review.file_warnings import Scripts
+from foundry_git.review.warnings import Scripts
 from tests.review.support import propose
 
 UNCHANGED = {

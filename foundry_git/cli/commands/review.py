@@ -32,10 +32,9 @@ from foundry_git.review.history import (
     read_logs,
     report_file,
 )
-from foundry_git.review.inbox import to_review
 from foundry_git.review.review import copy_outputs, list_outputs, review_run
 from foundry_git.review.situation import situation
-from foundry_git.review.status import read_run, summarise
+from foundry_git.review.status import read_run, summarise, to_review
 from foundry_git.review.text import inline
 from foundry_git.store.events import CUSTOM_PREFIX
 

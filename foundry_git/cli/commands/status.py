@@ -14,10 +14,11 @@ from foundry_git.base.text import age_text, one_line
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, say
 from foundry_git.review.history import controller_output
-from foundry_git.review.inbox import InboxEntry, inbox
 from foundry_git.review.situation import name_of, situation
 from foundry_git.review.status import (
+    InboxEntry,
     details,
+    inbox,
     list_runs,
     read_run,
     stuck_runs,
