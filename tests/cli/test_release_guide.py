@@ -127,6 +127,7 @@ def test_the_approved_bytes_reach_each_index_once(project, tmp_path, monkeypatch
     with internal.serving() as one, public.serving() as other:
         profile = FILES[".foundry/profiles.toml"].replace("https://internal.example.com", one)
         profile = profile.replace("https://public.example.com", other)
+        profile = profile.replace("https://forge.example/team/pager", str(tmp_path / "origin.git"))
         assert "https:" not in profile
         own = {".foundry/profiles.toml": profile, ".foundry/allowed_signers": signers}
         project.commit(FILES | own | {"Makefile": "test:\n\t@true\n", "pager/__init__.py": ""})

@@ -284,7 +284,8 @@ def test_lease_acquire_waits_for_the_holder(project, store):
 
 @pytest.mark.slow
 def test_the_page(project):
-    project.add_origin()
+    origin = project.add_origin()
+    project.commit({".foundry/profiles.toml": f'shared = "{origin.path}"\n'})
     script(project.path / "migrate.sh", 'echo "migrated to $1"')
     script(project.path / "announce.sh", "echo the connection was lost; exit 1")
     script(project.path / "send-report.sh", "echo sent")

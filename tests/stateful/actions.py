@@ -116,7 +116,7 @@ def exposed(weight):
 def command(world, verb, run, clone, *flags):
     if not world.runs[run].run.shared_through:
         return world.decide(world.runs[run].home, verb, run, *flags)
-    return world.decide(clone, verb, run, *flags, "--remote", "origin")
+    return world.decide(clone, verb, run, *flags, *world.naming_origin(clone))
 
 
 # Runs
@@ -138,7 +138,8 @@ def start(world, edits, verb, place, source="agent", mishap=None, flags=()):
     if clone == "b":
         world.pull("b")
     story = f"s{world.started} {edits.replace('new', f's{world.started}')}"
-    run, flags = f"r{world.started}", [*flags, *["--remote", "origin"] * bool(shared)]
+    where = world.naming_origin(clone) if shared else ["--local"] * world.is_team
+    run, flags = f"r{world.started}", [*flags, *where]
     world.oracle.stories[run] = f"s{world.started}"
     if source == "agent" and '"work"' not in (world.folder / clone / profiles.PATH).read_text():
         source = "main"
@@ -350,7 +351,10 @@ def reset(world):
 
 @action(exposed(0.4), profile=list(profiles.PROFILES))
 def set_profile(world, profile):
-    text = profiles.toml(profile, f"v{world.edits}", world.profile_keys, hazards=world.has_hazards)
+    shared = world.folder / "team" if world.is_team else None
+    text = profiles.toml(
+        profile, f"v{world.edits}", world.profile_keys, hazards=world.has_hazards, shared=shared
+    )
     _commit(world, {profiles.PATH: text})
 
 

@@ -96,11 +96,11 @@ def explore(
                 if hazards:
                     arguments = {"setup_files": self.random.random() < 0.7}
                     self.history.do(hazard_actions.add_hazards.__name__, arguments)
+                if profile in profiles.TEAM:
+                    self.history.do(team_actions.work_as_a_team.__name__, {})
                 self.history.do("set_profile", {"profile": profile})
                 if self.random.random() < 0.15:
                     self.history.do("sign_landings", {})
-                if profile in profiles.TEAM:
-                    self.history.do(team_actions.work_as_a_team.__name__, {})
                 if tidy:
                     self.history.do(archive_actions.keep_the_store_small.__name__, {})
                 if profile in profiles.FILL_THE_QUEUE:

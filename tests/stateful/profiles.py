@@ -134,9 +134,10 @@ def _steps_toml(profile, steps):
         yield from (f"{key} = {_toml_value(value)}" for key, value in keys.items())
 
 
-def toml(name, version, more, *, hazards):
+def toml(name, version, more, *, hazards, shared=None):
     steps = PROFILES[name]
-    lines = ["generation = 2", "[profiles.default]", f'protect = ["{PROTECTED}"]']
+    lines = ["generation = 2", *([f'shared = "{shared}"'] if shared else [])]
+    lines += ["[profiles.default]", f'protect = ["{PROTECTED}"]']
     lines += [f"{key} = {json.dumps(value)}" for key, value in more.items()]
     if STAMP in steps:
         lines += ['params.flavour = { choices = ["x", "y"], default = "x" }']

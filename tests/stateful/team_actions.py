@@ -12,8 +12,15 @@ KEY_TROUBLES = [None, None, "once-fails-before", "once-fails-after"]
 
 @action(0)
 def work_as_a_team(world):
-    """From now on people use keys too, and may move to another host."""
+    """From now on people commit `shared`, use keys of `once`, and may move to another host."""
     world.is_team = True
+    _point_key_at_origin(world)
+
+
+def _point_key_at_origin(world):
+    """`shared` names a link, which follows a move with no commit."""
+    (world.folder / "team").unlink(missing_ok=True)
+    (world.folder / "team").symlink_to(world.repos["origin"].path)
 
 
 def flavoured(world):
@@ -85,6 +92,7 @@ def move_host(world, clone):
     require(stale.code == "REMOTE_MISMATCH", "the old host still decides", stale.code)
     world.repos["origin"].git("push", "-q", new.path, "refs/heads/*:refs/heads/*")
     world.repos["origin"] = new
+    _point_key_at_origin(world)
     (world.folder / "has-moved").touch()
     for name in CLONES:
         world.repos[name].git("remote", "set-url", "origin", new.path)

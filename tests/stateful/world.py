@@ -92,6 +92,11 @@ class World:
             self.belongings.make_way_for("origin/main")
         self.repos[name].git("reset", "-q", "--hard", "origin/main")
 
+    def naming_origin(self, clone):
+        """The flag, unless that clone has the team's key."""
+        path = self.folder / clone / ".foundry/profiles.toml"
+        return [] if path.exists() and "\nshared = " in path.read_text() else ["--remote", "origin"]
+
     def foundry(self, clone, *args):
         return self.at_once([clone], *args)[0]
 
