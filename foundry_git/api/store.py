@@ -275,7 +275,7 @@ class Store:
         return self._summary(state)
 
     def reject(self, run_id: str, *, request: str, message: str, **where: Unpack[Where]) -> Run:
-        """Reject the open request. `message` is feedback for the work step."""
+        """Reject a request, or withdraw its approval. `message` is feedback for the work step."""
         remote = self._changing(run_id, **where)
         return self._summary(decide.reject(self._runs, run_id, request, message, remote=remote))
 

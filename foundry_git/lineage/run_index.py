@@ -28,7 +28,7 @@ from foundry_git.lineage.commits import ListedCommit, patch_ids
 from foundry_git.lineage.evidence import GatePass, check_stored_files
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import CANDIDATE_TRAILER
-from foundry_git.plan.kinds.checkpoint import CheckpointRequested
+from foundry_git.plan.kinds.checkpoint import CheckpointRejected, CheckpointRequested
 from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.kinds.test import TestFinished
 from foundry_git.plan.state import State
@@ -96,9 +96,13 @@ class RunIndex:
             if (found := self._host.get(run_id)) and found.row.is_forgotten:
                 return
         stored = (self.repo.refs.read(prefix + run_id) for prefix in self._journal_prefixes)
+        read: list[Oid] = []
         for tip in chain([self._fetched.get(run_id)], stored):
-            if tip and tip != self._host.stub:
+            # An older copy of a sound journal adds nothing, and may lack a withdrawal.
+            is_older = tip and any(self.repo.is_ancestor(tip, newer) for newer in read)
+            if tip and tip != self._host.stub and not is_older:
                 yield tip
+                read += [tip] if (run_id, tip) in self._read else []
         yield from (one.shard.tip for one in self._archived(run_id) if not one.row.is_forgotten)
 
     def is_forgotten(self, run_id: str) -> bool:
@@ -187,7 +191,7 @@ class RunIndex:
 
 def replay(history: History) -> Recorded:
     """Fold a run's events, noting each time that its candidate had passed the gate."""
-    gate_passes: dict[object, GatePass] = {}
+    gate_passes: dict[tuple[str, ...], GatePass] = {}
     for event, state in history:
         match event.fact:
             case EffectReserved(key=step) | EffectRetried(key=step):
@@ -196,6 +200,9 @@ def replay(history: History) -> Recorded:
                 before = request.step
             case RunFinished(status="succeeded"):
                 before = None
+            case CheckpointRejected(request=digest):  # a landing may have been tried, and given up
+                gate_passes = {key: one for key, one in gate_passes.items() if digest not in key}
+                continue
             case _:
                 continue
         plan, head, land = state.plan, state.head, land_step(state.plan)
@@ -205,7 +212,7 @@ def replay(history: History) -> Recorded:
         approvals = tuple(
             done.approval.request.digest for done in head.steps.values() if done.approval
         )
-        if (key := (head.base, head.candidate, approvals)) not in gate_passes:
+        if (key := (head.base, head.candidate, *approvals)) not in gate_passes:
             gate_passes[key] = GatePass(State(plan=plan, head=copy.deepcopy(head)), before)
     return Recorded(State(plan=state.plan, head=state.head), list(gate_passes.values()))
 

@@ -15,7 +15,7 @@ from foundry_git.plan.candidate import check_profile_changes
 from foundry_git.plan.head import Head, Rejection, StartState, StepState
 from foundry_git.plan.key_checks import Place
 from foundry_git.plan.kinds import KINDS
-from foundry_git.plan.kinds.checkpoint import CheckpointRejected, CheckpointRequested
+from foundry_git.plan.kinds.checkpoint import CheckpointRejected, CheckpointRequested, use_approvals
 from foundry_git.plan.kinds.effect import Effect
 from foundry_git.plan.kinds.work import WorkFinished, WorkReturned, WorkSkipped
 from foundry_git.plan.plan import Plan
@@ -83,7 +83,7 @@ def check_plan(plan: Plan) -> None:
 
 
 class PlanFold(Fold[Head, State]):
-    layout = 13
+    layout = 14
     head_type = Head
 
     def first_state(self, sealed: RunSealed, fields: dict[str, Any]) -> State:
@@ -173,6 +173,7 @@ def _move_steps(state: State, fact: Fact) -> None:
             done.status, done.outputs = "succeeded", fact.outputs
             done.tree = done.made_for = head.tree
             step.completed(head, fact.revision)
+            use_approvals(state, step.name)
         case EffectAbandoned():
             head.steps[fact.key].status = "pending"
         case RunStopped(status="blocked"):  # a person resumes it, and that earns the retries anew

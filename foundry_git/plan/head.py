@@ -57,13 +57,15 @@ class Signature(Struct, frozen=True):
     signature: str
 
 
-class Approval(Struct):
+class Approval(Struct, frozen=True):
     request: Request
     by: str
     time: datetime
     signature: str | None
     #: Where several were needed: all of them. The fields above are then the last one's.
     signatures: tuple[Signature, ...] = ()
+    #: The first outside step that was done on it. From then on, nobody can withdraw it.
+    used_by: str | None = None
 
     @property
     def approvers(self) -> list[str]:
@@ -102,7 +104,7 @@ class StepState(Struct, omit_defaults=True):
     revision: RevisionLink | None = None
     #: The tree that its outputs, its publication or its outside work came from.
     made_for: Oid | None = None
-    #: An approval that a new candidate has withdrawn. It may yet be carried.
+    #: An approval that was of an earlier candidate. It may yet be carried.
     earlier_approval: Approval | None = None
     is_carried: bool = False  # its approval is of an earlier tree. The gate checks that again
     is_skipped: bool = False  # the change touches none of the test's paths. The gate checks too

@@ -145,7 +145,7 @@ class Timeline:
 
     def _read(self, event: Event) -> None:
         fact, head = event.fact, self.state.as_predicted().head
-        if isinstance(fact, CheckpointApproved | CheckpointRejected | CheckpointSigned):
+        if isinstance(fact, CheckpointApproved | CheckpointSigned):
             self.requests[-1].answered_by.append(fact.by)
         match fact:
             case RunSealed():
@@ -206,8 +206,7 @@ class Timeline:
                     detail += ", with signatures" if approval.signatures else ", with a signature"
                 self._end(event, name, "approved", detail)
             case CheckpointRejected():
-                detail = f"by {fact.by}: {fact.message}"
-                self._end(event, self.requests[-1].request.step, "rejected", detail)
+                self._rejected(event, fact)
             case EffectReserved() | EffectRetried():
                 self._start(event, fact.key, "running")
             case EffectExited():
@@ -265,6 +264,15 @@ class Timeline:
                 self._note(event, "recorded", fact.name)
         if self.requests and head.request is None and self.requests[-1].entry.outcome == "waiting":
             self._end(event, self.requests[-1].request.step, "withdrawn", "before it was answered")
+
+    def _rejected(self, event: Event, fact: CheckpointRejected) -> None:
+        at = [asked.request.digest for asked in self.requests].index(fact.request)
+        asked = self.requests[at]
+        what = ", withdrawing the approval" if asked.entry.outcome == "approved" else ""
+        entry = self._end(
+            event, asked.request.step, "rejected", f"by {fact.by}{what}: {fact.message}"
+        )
+        self.requests[at] = asked._replace(entry=entry, answered_by=[*asked.answered_by, fact.by])
 
     def _acquired(self, event: Event, holder: str) -> None:
         before, self._holder = self._holder, holder

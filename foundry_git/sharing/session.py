@@ -1,7 +1,8 @@
 """Writing to a run. If it is shared, its remote is the arbiter that must accept every write."""
 
-from foundry_git.base.errors import FoundryError, RemoteUnavailable
+from foundry_git.base.errors import Fenced, FoundryError, LeaseHeld, RemoteUnavailable
 from foundry_git.base.ids import Oid
+from foundry_git.base.text import one_line
 from foundry_git.git.bulk import Move
 from foundry_git.git.remote import Remote
 from foundry_git.plan.head import Head
@@ -58,6 +59,19 @@ class Session(Writer[Head, State]):
         self.is_tentative = False
         self.remote = remote
         self._has_own_id = remote is not None
+        self._rejection = state.head.work.rejection
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Release the lease. If it was lost to a person's rejection, make the error say that."""
+        super().__exit__(kind, error, trace)
+        if isinstance(error, Fenced | LeaseHeld):
+            head = self.runs.ledger.find_head(self.run_id)
+            if head and (rejection := head.work.rejection) and rejection != self._rejection:
+                error.message = (
+                    f"{rejection.by} has rejected run {head.id} meanwhile, so it went no further: "
+                    + one_line(rejection.message)[:200]
+                )
+                error.args = (error.message,)
 
     def join_queue(self, ended: list[Head], *, is_tentative: bool) -> None:
         """Share pushes with the other runs of a queue, so that a landing takes one connection.

@@ -22,7 +22,9 @@ from foundry_git.plan.kinds.checkpoint import (
     CheckpointRejected,
     CheckpointSigned,
     approve_command,
+    check_not_used,
     waiting_checkpoint,
+    withdrawable,
 )
 from foundry_git.plan.kinds.land import always_rebases
 from foundry_git.plan.plan import SIGNERS_PATH
@@ -30,9 +32,12 @@ from foundry_git.plan.state import State
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.secrets.secrets import masked_feedback
 from foundry_git.sharing.open_run import Opened, open_run
+from foundry_git.sharing.session import Session
 from foundry_git.store.events import Fact
+from foundry_git.store.state import ended
 from foundry_git.workspace.workspace import Workspaces, how_to_edit
 
+_WITHDRAWAL_TRIES = 10
 _PAUSES_S = (0.2, 0.5, 1.0, 2.0, 4.0)
 
 
@@ -163,6 +168,7 @@ def warn_of_hand_edits(runs: Runs, run_id: str, reporter: Reporter) -> None:
 
 @remembering()
 def reject(runs: Runs, run_id: str, request: str, message: str, *, remote: str | None) -> State:
+    """Reject the open request, or withdraw the approval of that request if it is yet unused."""
     refuse_inside_step(runs.repo, "reject a run")
     size_bytes = len(encode(message, "the message"))
     limits.check_size("the message", size_bytes, limits.MESSAGE_BYTES, "shorten it")
@@ -176,8 +182,32 @@ def reject(runs: Runs, run_id: str, request: str, message: str, *, remote: str |
         case CheckpointRejected() as last if abbreviates(request, last.request):
             if last.message == message:
                 return opened.flush()  # a repeated call: the first one's push may have failed
-    digest = _open_request(opened.state, request).digest
-    return opened.record(CheckpointRejected(digest, str(runs.repo.identity), message))
+    for tries_left in reversed(range(_WITHDRAWAL_TRIES)):
+        approved = [one for one in withdrawable(opened.state) if abbreviates(request, one)]
+        digest = approved[0] if approved else _open_request(opened.state, request).digest
+        rejection = CheckpointRejected(digest, str(runs.repo.identity), message)
+        if not approved:
+            break
+        try:
+            return _withdraw(opened, rejection)
+        except (LeaseHeld, Fenced):  # a controller's push came first, and may have been the landing
+            if not tries_left:
+                raise
+        opened = open_run(runs, run_id, remote)
+    return opened.record(rejection)
+
+
+def _withdraw(opened: Opened, rejection: CheckpointRejected) -> State:
+    """Record the rejection, and take the run from any controller that is on its way to land it."""
+    runs, state, remote = opened
+    check_not_used(state, withdrawable(state)[rejection.request])
+    if not state.head.can_go_on:
+        raise ended(state.head)
+    facts = [*([ev.RunReopened()] if state.head.outcome else []), rejection]
+    # In one write with the lease, so that a step which has begun after all is not cut short.
+    with Session(runs, state, remote).acquire(takeover=True, along_with=facts) as session:
+        session.release()
+    return session.state
 
 
 def _open_request(state: State, typed: str) -> Request:

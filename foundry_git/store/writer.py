@@ -122,11 +122,13 @@ class Writer(Generic[H, S]):
         ttl_s: float | None = None,
         locked: bool = True,
         batching: bool = False,
+        along_with: Sequence[Fact] = (),
     ) -> Self:
         """Take the lease of a run that `RunStore.verified` has just checked.
 
         A `locked` lease lasts as long as this process, and renews itself. With an arbiter it counts
         only after `flush_and_push`, so that it can travel with the events that follow it.
+        If the fold refuses the facts `along_with` it, nobody is overtaken.
         """
         ledger, chosen_for = self.runs.ledger, self.head.arbiter
         ledger.database.check_writable()
@@ -138,7 +140,7 @@ class Writer(Generic[H, S]):
                 self.runs.check_not_suspect(self.run_id)
             fact = LeaseAcquired(holder, new_nonce(), ttl_s, _in(ttl_s), locked, batching)
             with suppress(_Raced):
-                self._record_lease(fact, chosen_for, takeover=takeover)
+                self._record_lease(fact, along_with, chosen_for, takeover=takeover)
                 break
             self.state = ledger.state(self.run_id)
         self.synced_head, self._was_accepted = self.head, self._arbiter is None
@@ -162,7 +164,9 @@ class Writer(Generic[H, S]):
             raise
         return self
 
-    def _record_lease(self, fact: LeaseAcquired, arbiter: str | None, *, takeover: bool) -> None:
+    def _record_lease(
+        self, fact: LeaseAcquired, more: Sequence[Fact], arbiter: str | None, *, takeover: bool
+    ) -> None:
         """Record the lease. Raise `_Raced` if it has changed hands since `self.state` was read."""
         repo, seen = self.repo, self.head
 
@@ -178,7 +182,7 @@ class Writer(Generic[H, S]):
         lock = leases.LeaseLock(repo, self.state, fact.nonce) if fact.locked else None
         try:
             self.state = self.runs.ledger.append(
-                seen.id, [fact], token=seen.token + 1, guard=unchanged
+                seen.id, [fact, *more], token=seen.token + 1, guard=unchanged
             )
         except BaseException as cause:
             if lock:

@@ -12,7 +12,7 @@ from foundry_git.plan import events as ev
 from foundry_git.plan.candidate import RunRebased
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.kinds import KINDS
-from foundry_git.plan.kinds.checkpoint import CheckpointApproved, CheckpointRejected
+from foundry_git.plan.kinds.checkpoint import CheckpointApproved, CheckpointRejected, withdrawable
 from foundry_git.plan.kinds.land import RunMerged
 from foundry_git.plan.kinds.publish import PredecessorSet
 from foundry_git.plan.kinds.work import WorkFinished
@@ -76,6 +76,7 @@ def any_fact(script, chance):
     review = script.state.plan.step("review")
     name, attempt = step.name, head.steps[step.name].attempts
     request = head.request.digest if head.request else head.digest
+    approved = chance.choice([*withdrawable(script.state), request])
     base, candidate, tree = (
         chance.choice([now, oid(chance.randrange(10, 13))])
         for now in (head.base, head.candidate, head.tree)
@@ -93,7 +94,7 @@ def any_fact(script, chance):
             script.request(step),
             script.request(review),
             CheckpointApproved(request, "someone", None),
-            CheckpointRejected(request, "someone", "no"),
+            CheckpointRejected(request if chance.random() < 0.8 else approved, "someone", "no"),
             script.reservation(step),
             EffectRetried(name),
             EffectExited(name, "exit 1"),

@@ -13,6 +13,10 @@ from foundry_git.plan.kinds.checkpoint import (
     CheckpointSigned,
 )
 from foundry_git.plan.kinds.land import RunMerged
+from foundry_git.plan.kinds.work import WorkAsked
+from foundry_git.plan.queue import BasePredicted, is_queued
+from foundry_git.plan.stack import stage_of
+from foundry_git.store.events import EffectAbandoned
 from tests.plan.script import DIGEST, LAND, PULL_REQUEST, RELEASE, REVIEW, TEST, WORK, Script, oid
 
 CARRYING = replace(REVIEW, carry=True)
@@ -141,3 +145,112 @@ def test_a_discounted_signature_does_not_count():
 def test_signatures_do_not_outlast_their_request():
     script = asked(WORK, TWO_SIGN)
     assert script.add(signed(script, "ann"), REBASED).head.steps["review"].signatures == ()
+
+
+def withdrawal(script, name="review"):
+    done = script.head.steps[name]
+    digest = (done.approval or done.earlier_approval).request.digest
+    return CheckpointRejected(digest, "someone", "no")
+
+
+def test_a_withdrawal_is_a_rejection_and_takes_the_run_out_of_the_queue():
+    script = Script(WORK, CARRYING, TEST, LAND).until("land")
+    script.add(withdrawal(script))
+    assert script.up_next() == ("run", "work")
+    assert script.head.work.rejection.message == "no"
+    assert not is_queued(script.state)
+    assert stage_of(script.state) == "working"
+    with pytest.raises(errors.GateFailed):
+        script.add(script.reservation(LAND))
+
+
+def test_without_repair_a_withdrawal_ends_the_run():
+    script = Script(WORK, replace(REVIEW, repair=None), LAND).until("land")
+    assert script.add(withdrawal(script)).head.outcome == "rejected"
+
+
+@pytest.mark.parametrize("moved", [REBASED, BasePredicted("ahead", oid(10), oid(11), oid(12))])
+@pytest.mark.parametrize("is_carried", [False, True])
+def test_a_withdrawn_approval_is_never_carried(moved, is_carried):
+    script = Script(WORK, CARRYING, LAND).until("land")
+    withdrawn = withdrawal(script)
+    again = carried(script.add(moved))
+    script.add(*([again] if is_carried else []), withdrawn).until("review")
+    with pytest.raises(errors.Integrity, match="not its last"):
+        script.add(again)
+
+
+def test_once_a_checkpoint_has_asked_again_only_an_approval_that_may_carry_is_withdrawn():
+    def asked_again(step):
+        script = Script(WORK, step, LAND).until("land").add(REBASED)
+        return script.until("review", "await-approval")
+
+    script = asked_again(CARRYING)
+    assert script.add(withdrawal(script)).head.request is None
+    script = asked_again(REVIEW)
+    with pytest.raises(errors.CheckpointMismatch):
+        script.add(withdrawal(script))
+
+
+def test_a_withdrawal_closes_a_later_request():
+    script = Script(WORK, REVIEW, replace(TWO_SIGN, name="again"), LAND)
+    script.until("again", "await-approval").add(signed(script, "ann"), withdrawal(script))
+    assert (script.head.request, script.head.steps["again"].signatures) == (None, ())
+    script.until("review", "await-approval")
+
+
+def test_withdrawing_the_approval_of_a_plan_drops_the_question_of_the_work_on_it():
+    script = Script(WORK, replace(REVIEW, covers="outputs"), replace(WORK, name="more"), LAND)
+    script.until("more").add(
+        ev.StepStarted("more", 1), WorkAsked("more", 1, oid(8), oid(9), "?", None)
+    )
+    assert script.add(withdrawal(script)).up_next() == ("run", "work")
+    assert script.until(None).head.outcome == "succeeded"
+
+
+def test_after_a_withdrawal_everyone_signs_again():
+    script = asked(WORK, TWO_SIGN, LAND)
+    script.add(signed(script, "ann"), signed(script, "bob"), approval(script))
+    script.add(withdrawal(script)).until("review", "await-approval").add(signed(script, "ann"))
+    with pytest.raises(errors.Integrity, match="too few"):
+        script.add(approval(script))
+
+
+def test_an_approval_stands_while_its_step_is_reserved_and_not_once_that_is_given_up():
+    script = Script(WORK, REVIEW, LAND).until("land")
+    script.add(script.reservation(LAND))
+    with pytest.raises(errors.CheckpointMismatch, match="'land' of run run has begun"):
+        script.add(withdrawal(script))
+    script.add(EffectAbandoned("land", "the target moved", "controller"), withdrawal(script))
+    assert script.up_next() == ("run", "work")
+
+
+@pytest.mark.parametrize(
+    ("steps", "until", "said"),
+    [
+        ((LAND, RELEASE), ("release",), "has landed"),
+        ((PULL_REQUEST,), ("land", "await-merge"), "has pushed"),
+        ((RELEASE, LAND), ("land",), "'release' of run run is done"),
+    ],
+)
+def test_an_approval_that_was_used_stands(steps, until, said):
+    script = Script(WORK, REVIEW, *steps).until(*until)
+    with pytest.raises(errors.CheckpointMismatch, match=said):
+        script.add(withdrawal(script))
+
+
+def test_an_approval_after_landing_is_withdrawn_until_its_effect_begins():
+    ship = replace(REVIEW, name="ship", repair=None)
+    script = Script(WORK, REVIEW, LAND, ship, RELEASE).until("release")
+    assert script.add(withdrawal(script, "ship")).head.outcome == "rejected"
+
+
+def test_a_new_approval_is_not_used_by_an_effect_that_was_done_before_it():
+    script = Script(WORK, REVIEW, RELEASE, LAND).until("land").add(REBASED).until("land")
+    assert script.add(withdrawal(script)).up_next() == ("run", "work")
+
+
+def test_an_older_format_has_no_withdrawals():
+    script = Script(WORK, REVIEW, LAND, format=2).until("land")
+    with pytest.raises(errors.CheckpointMismatch):
+        script.add(withdrawal(script))

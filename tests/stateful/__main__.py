@@ -90,6 +90,7 @@ def main():
                 names=names,
                 tidy=options.archive,
                 hazards=options.hazards,
+                withdraw=True,
             )
     for kind, count in kinds.most_common():
         print(f"{count} x {kind}")

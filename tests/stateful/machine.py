@@ -19,6 +19,7 @@ from tests.stateful import (
     profiles,
     queue_actions,
     team_actions,
+    withdrawals,
 )
 from tests.stateful.violation import Violation
 from tests.stateful.world import World
@@ -68,12 +69,20 @@ class History:
 
 
 def explore(
-    root, *, histories, seed, report, names=tuple(profiles.PROFILES), tidy=False, hazards=False
+    root,
+    *,
+    histories,
+    seed,
+    report,
+    names=tuple(profiles.PROFILES),
+    tidy=False,
+    hazards=False,
+    withdraw=False,
 ):
     """Make that many histories of the named profiles, and hand each to `report` at its end.
 
     With `tidy`, people archive and forget runs too. With `hazards`, steps are careless with
-    secrets, installs and the person's files.
+    secrets, installs and the person's files. With `withdraw`, people withdraw approvals.
     """
 
     numbers = count()
@@ -101,6 +110,8 @@ def explore(
                 self.history.do("set_profile", {"profile": profile})
                 if self.random.random() < 0.15:
                     self.history.do("sign_landings", {})
+                if withdraw:
+                    self.history.do(withdrawals.have_second_thoughts.__name__, {})
                 if tidy:
                     self.history.do(archive_actions.keep_the_store_small.__name__, {})
                 if profile in profiles.FILL_THE_QUEUE:

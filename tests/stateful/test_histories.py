@@ -58,6 +58,12 @@ def test_any_history_keeps_archived_runs_verifying_and_brings_none_back():
 
 
 @pytest.mark.slow
+def test_any_history_lands_nothing_on_a_withdrawn_approval():
+    counts = check(["carried", "two-sign-carried"], histories=2, seed=2, withdraw=True)
+    assert counts["withdrawals"]
+
+
+@pytest.mark.slow
 def test_a_history_in_a_reftable_sha256_repository():
     assert check(["two-sign"], histories=1, seed=2, kind="reftable-sha256")["landings"]
 

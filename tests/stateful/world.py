@@ -49,6 +49,7 @@ class World:
         self.profile_keys = {}
         self.failpoint = None  # for the next command
         self.signer = None  # of the next approval; by default, someone who has not signed
+        self.approvals, self.has_second_thoughts = {}, False  # by run: the last request approved
         self.starts = {}  # by run: the clone, and the command without its parameter
         self.is_team, self.keys = False, set()
         #: Runs that were archived or forgotten move from `runs` to `gone`.
@@ -181,6 +182,7 @@ class World:
         telling = {
             "approve": self._answer,
             "reject": self._answer,
+            "withdraw": lambda clone, _, *args: self.foundry(clone, "reject", *args),
             "reply": self._reply,
             "checkout": self._check_out,
             "amend": self._amend,
@@ -198,6 +200,7 @@ class World:
         if verb == "approve":
             signers = {self._choose_signer(clone, request)} if "--sign" in flags else set()
             approved[change] = approved.get(change, set()) | signers
+            self.approvals[name] = request
         self.signer = None
         outcome = self.foundry(clone, verb, name, *flags)
         if outcome.code != "killed" and known.run.request == request:  # it was refused

@@ -57,7 +57,7 @@ def approve_command(
 def reject_command(
     call: Invocation, run: str, request: str, message: str, resume: bool, remote: str | None
 ) -> int:
-    """Reject the request that `review` showed, and say why."""
+    """Reject a request, or withdraw its approval, and say why."""
     state = reject(call.runs, run, request, message, remote=remote)
     return after_decision(call, state, f"rejected {short(request)}", remote, then_resume=resume)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from foundry_git.base.errors import CheckpointMismatch, Hint, require
 from foundry_git.base.ids import Digest, Name, short
@@ -95,7 +96,7 @@ class Checkpoint(Step, frozen=True):
     def candidate_changed(self, head: Head) -> None:
         """Withdraw its open request, and also its approval unless that is of outputs."""
         if self.covers == "change" or not head.has_succeeded(self.name):
-            self._withdraw(head)
+            self.reset(head)
 
     def outputs_recorded(self, head: Head, earlier: str, later: Sequence[Step]) -> None:
         """Withdraw the approval if outputs that the person saw have changed, and may be shipped."""
@@ -103,9 +104,10 @@ class Checkpoint(Step, frozen=True):
         if approval is None or not (self.covers == "outputs" or _ships(later)):
             return
         if approval.request.outputs.get(earlier) != head.steps[earlier].outputs:
-            self._withdraw(head)
+            self.reset(head)
 
-    def _withdraw(self, head: Head) -> None:
+    def reset(self, head: Head) -> None:
+        """Make the checkpoint due again. Its approval is kept as the earlier one."""
         done = head.steps[self.name]
         done.earlier_approval = done.approval or done.earlier_approval
         done.status, done.approval, done.is_carried = "pending", None, False
@@ -232,6 +234,8 @@ class CheckpointWithdrawn(PlanFact, frozen=True):
 
 
 class CheckpointRejected(PlanFact, frozen=True):
+    """A person refuses the open request, or withdraws the approval that a request has had."""
+
     type = "checkpoint.rejected"
     request: Digest
     by: str
@@ -239,18 +243,79 @@ class CheckpointRejected(PlanFact, frozen=True):
 
     def apply(self, state: State, event: Event) -> None:
         head = state.head
-        step, done = state.step(_close_request(head, self.request).step, Checkpoint)
-        done.status, done.earlier_approval, done.signatures = "failed", None, ()
+        step = withdrawable(state).get(self.request) if head.format >= 3 else None
+        if step:
+            check_not_used(state, step)
+            _stop_waiting(state)
+        else:
+            step = state.step(_close_request(head, self.request).step, Checkpoint)[0]
+        step.reset(head)
+        head.steps[step.name].status, head.steps[step.name].earlier_approval = "failed", None
         if step.repair and not head.is_fixed:
             head.forgive_failures()
             send_back(state, step.repair, Feedback(self.message), until=step.name)
-            # In a fork, work may have been done already for the outputs that are now refused.
+            # Work may have been done already for the outputs that are now refused.
             for later in state.plan.after(step.name) if step.covers == "outputs" else ():
                 if later.changes_candidate and head.steps[later.name].made_for:
                     head.steps[later.name].status = "pending"
                     head.steps[later.name].feedback.append(Feedback(_OTHER_OUTPUTS))
         else:
             head.outcome = "rejected"
+
+
+def withdrawable(state: State) -> dict[Digest, Checkpoint]:
+    """Return each checkpoint with an approval that still counts, by the digest that was approved.
+
+    The approval of an earlier candidate counts while it may be carried, or keeps the run queued.
+    """
+    found = {}
+    for step in state.plan.steps_of(Checkpoint):
+        done = state.head.steps[step.name]
+        is_superseded = done.status == "waiting" and not step.carry
+        if approval := done.approval or (None if is_superseded else done.earlier_approval):
+            found[approval.request.digest] = step
+    return found
+
+
+def check_not_used(state: State, step: Checkpoint) -> None:
+    """Raise if outside work has begun on the checkpoint's approval, so that it must stand."""
+    head, done = state.head, state.head.steps[step.name]
+    approval = done.approval or done.earlier_approval
+    name = (approval and approval.used_by) or next(iter(head.reserved), None)
+    if name is None:
+        return
+    what = f"step {name!r} of run {head.id} has begun"
+    hint = Hint("to stop what is left of the run", f"git foundry cancel {head.id}")
+    if isinstance(land := state.plan.step(name), Land) and name not in head.reserved:
+        what = f"run {head.id} has pushed {land.branch_for(head.id)} for its pull request"
+        if head.has_succeeded(name):
+            what = f"run {head.id} has landed"
+            hint = Hint("to take it back", f"git revert {short(head.candidate)}")
+    elif name not in head.reserved:
+        what = f"step {name!r} of run {head.id} is done"
+    raise CheckpointMismatch(
+        f"{what}, so it is too late to withdraw its approval; nothing was recorded",
+        *([hint] if head.can_go_on or head.landed else []),
+        Hint(command=f"git foundry status {head.id}"),
+    )
+
+
+def use_approvals(state: State, name: str) -> None:
+    """Note that the outside step `name` is done, on the approvals before it."""
+    for step in state.plan.steps_of(Checkpoint, before=name):
+        done = state.head.steps[step.name]
+        if done.approval and not done.approval.used_by:
+            done.approval = replace(done.approval, used_by=name)
+
+
+def _stop_waiting(state: State) -> None:
+    """Drop what the run has come to since an approval: a request, a question, an attempt."""
+    head = state.head
+    head.request, head.problem, head.work = None, None, replace(head.work, question=None)
+    for step in state.plan.steps:
+        done = head.steps[step.name]
+        if done.status in ("running", "waiting") and not step.acts_outside:
+            done.status, done.signatures = "pending", ()
 
 
 def change_checkpoints(plan: Plan, *, before: str | None) -> list[Checkpoint]:
