@@ -12,7 +12,7 @@ import msgspec
 from foundry_git.base import codec
 from foundry_git.base.errors import FoundryError, Hint, Usage
 from foundry_git.base.files import call_callers
-from foundry_git.plan.once import EFFECT
+from foundry_git.plan.plan import EFFECT
 from foundry_git.programs import plumbing
 from foundry_git.programs.once import OnceWork
 from foundry_git.sharing.session import Session

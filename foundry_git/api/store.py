@@ -18,7 +18,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.lineage.gate import ask_gate
 from foundry_git.lineage.verify import Verification, verify
 from foundry_git.plan.keys import DEFAULT_RUNNER
-from foundry_git.plan.once import clean_key
+from foundry_git.plan.plan import clean_key
 from foundry_git.plan.state import State
 from foundry_git.programs import plumbing
 from foundry_git.programs.once import once

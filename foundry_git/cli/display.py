@@ -7,7 +7,7 @@ import msgspec
 from foundry_git.base.ids import short
 from foundry_git.base.text import one_line, printable, some_of
 from foundry_git.plan.candidate import for_other_trees
-from foundry_git.plan.params import assignments
+from foundry_git.plan.keys import assignments
 from foundry_git.plan.state import ArchivedState
 from foundry_git.review.situation import Situation, name_of
 from foundry_git.review.values import Run

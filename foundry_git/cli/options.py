@@ -10,8 +10,7 @@ import click
 from foundry_git.base.errors import Usage
 from foundry_git.base.text import parse_duration
 from foundry_git.cli.invocation import Invocation
-from foundry_git.plan.key_checks import quoted
-from foundry_git.plan.keys import DEFAULT_RUNNER
+from foundry_git.plan.keys import DEFAULT_RUNNER, quoted
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -20,9 +20,9 @@ from foundry_git.git.command import outside_environment
 from foundry_git.lineage.evidence import read_test_result
 from foundry_git.plan.events import StepStarted
 from foundry_git.plan.head import Feedback
+from foundry_git.plan.keys import PARAM_PREFIX
 from foundry_git.plan.kinds.land import target_branch
-from foundry_git.plan.params import PARAM_PREFIX
-from foundry_git.plan.step import INSIDE_VARIABLE, CommandStep
+from foundry_git.plan.plan import INSIDE_VARIABLE, CommandStep
 from foundry_git.runs.local_data import log_path
 from foundry_git.workspace import sandbox
 from foundry_git.workspace.kept_paths import KeptPaths, variant_of

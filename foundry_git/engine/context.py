@@ -18,9 +18,8 @@ from foundry_git.plan import events as ev
 from foundry_git.plan.head import Head
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.land import target_branch
-from foundry_git.plan.schedule import resume_command
-from foundry_git.plan.state import State
-from foundry_git.plan.step import Step
+from foundry_git.plan.plan import Step
+from foundry_git.plan.state import State, resume_command
 from foundry_git.secrets.secrets import Secrets
 from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.session import Session

@@ -17,9 +17,13 @@ from foundry_git.engine.supervisor_client import NotStarted
 from foundry_git.git.merge import marks_left
 from foundry_git.git.remote_refs import HEAD, forget_remotes
 from foundry_git.landing.order import check_not_overtaken, lift_hold
-from foundry_git.landing.own_change import forecast
-from foundry_git.landing.rebase import PATHS_SHOWN
-from foundry_git.landing.returning_work import paths_by_work_step, returning, steps_to_tell
+from foundry_git.landing.rebase import (
+    PATHS_SHOWN,
+    forecast,
+    paths_by_work_step,
+    returning,
+    steps_to_tell,
+)
 from foundry_git.lineage.gate import check_gate
 from foundry_git.lineage.protected_paths import check_protected
 from foundry_git.lineage.signatures import SignatureRefused
@@ -32,9 +36,9 @@ from foundry_git.plan.kinds.effect import Effect
 from foundry_git.plan.kinds.land import always_rebases, land_step
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import Work
+from foundry_git.plan.plan import CommandStep, Step
 from foundry_git.plan.queue import PredictionDropped
-from foundry_git.plan.schedule import Action, next_action
-from foundry_git.plan.step import CommandStep, Step
+from foundry_git.plan.state import Action, next_action
 from foundry_git.sharing.session import Session
 from foundry_git.store import leases
 from foundry_git.store.events import EffectExited, Fact, RunFinished, RunStopped

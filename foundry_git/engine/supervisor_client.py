@@ -17,7 +17,7 @@ from typing import NamedTuple
 from foundry_git.base import locks
 from foundry_git.base.errors import Hint, Interrupted, StoreIo
 from foundry_git.engine import supervisor
-from foundry_git.plan.schedule import resume_command
+from foundry_git.plan.state import resume_command
 from foundry_git.sharing.session import Session
 from foundry_git.store import leases
 

@@ -15,8 +15,7 @@ from foundry_git.lineage import commits
 from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.publish import PredecessorSet, Publish
 from foundry_git.plan.queue import HoldLifted, LandingOrdered, queue_step, steps_after_landing
-from foundry_git.plan.schedule import resume_command
-from foundry_git.plan.state import State
+from foundry_git.plan.state import State, resume_command
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.revisions import revisions_on

@@ -1,24 +1,19 @@
 """Moving a run's candidate onto its target branch's tip. Nothing of its change is left out."""
 
 from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
 
-from foundry_git.base.errors import ProfileChanged, RefConflict
+from foundry_git.base.errors import Hint, ProfileChanged, RefConflict, Usage
 from foundry_git.base.ids import Oid, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of, storable
-from foundry_git.git.merge import Replayed
+from foundry_git.git.merge import Replayed, replay, replay_clean_files
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.landing.candidate_commit import make_candidate
-from foundry_git.landing.own_change import own_change
-from foundry_git.landing.pull_request import check_not_merged
-from foundry_git.landing.returning_work import (
-    ChangedPaths,
-    builds_to_repeat,
-    paths_by_work_step,
-    returning,
-    steps_to_tell,
-)
+from foundry_git.lineage.carried_approvals import differences
+from foundry_git.lineage.commits import holds_change
 from foundry_git.lineage.evidence import why_not_recomputed
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan.candidate import (
@@ -31,11 +26,23 @@ from foundry_git.plan.candidate import (
     rebase_refusal,
     reopening,
 )
-from foundry_git.plan.kinds.land import target_branch
-from foundry_git.plan.plan import Plan
+from foundry_git.plan.fold import FOLD
+from foundry_git.plan.head import Head, ReturnReason
+from foundry_git.plan.kinds.checkpoint import Checkpoint, reviews_before_landing
+from foundry_git.plan.kinds.land import (
+    has_open_pull_request,
+    land_step,
+    outside_steps_but_landing,
+    target_branch,
+)
+from foundry_git.plan.kinds.publish import Publish
+from foundry_git.plan.kinds.test import Test
+from foundry_git.plan.kinds.work import Work, WorkAsked, WorkFinished, WorkReturned, WorkSkipped
+from foundry_git.plan.plan import PROFILES_PATH, Plan, Step
 from foundry_git.plan.queue import PredictionDropped
-from foundry_git.plan.state import State
-from foundry_git.profile.policy import same_profile
+from foundry_git.plan.state import State, resume_command
+from foundry_git.profile.resolve import same_profile
+from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.session import Session
 from foundry_git.store.events import Fact
@@ -124,7 +131,7 @@ def warn_of_other_trees(state: State, reporter: Reporter) -> None:
 
 
 def conflict_facts(
-    repo: Repo, plan: Plan, changed: ChangedPaths, old_base: Oid, merge: Replayed
+    repo: Repo, plan: Plan, changed: dict[str, set[str]], old_base: Oid, merge: Replayed
 ) -> list[Fact]:
     paths, old, target = merge.conflicts[:PATHS_SHOWN], merge.labels[1], target_branch(plan)
     literal = [f":(top,literal){path}" for path in paths if path != "."]
@@ -142,3 +149,224 @@ def conflict_facts(
     told = steps_to_tell(plan, changed, merge.conflicts)
     marked = ConflictMarked(tuple(map(storable, paths)), merge.labels)
     return [marked, *returning(plan, told, "conflict", storable(feedback))]
+
+
+# A run's own change, and what it would be on another base.
+#
+# A parent may take up one of its child's hunks. That hunk is then in the child's base, and no
+# longer in its diff. It is still the child's, and must stay if the parent drops it again.
+
+
+class OwnChange(NamedTuple):
+    """The base and the candidate as they were when the run's files were last edited."""
+
+    base: Oid
+    candidate: Oid
+    #: That base without the hunks that it had taken up by then, if there were any.
+    bare_base: Oid | None = None
+
+    def replay(self, repo: Repo, onto: Oid) -> Replayed:
+        if self.bare_base:
+            onto = replay_clean_files(repo, self.bare_base, self.base, onto, otherwise=onto)
+        return replay(repo, base=self.base, candidate=self.candidate, onto=onto)
+
+
+def own_change(runs: Runs, state: State) -> OwnChange:
+    """Work out the change from the run's history up to `state`."""
+    repo, now = runs.repo, state.head
+    if not now.waits.parent:
+        return OwnChange(now.base, now.candidate)
+    own, tree, candidate = OwnChange(now.base, now.base), None, now.base
+    for event, then in FOLD.history(now.id, runs.ledger.lines(now.id)):
+        if event.seq > state.head.seq:
+            break
+        head = then.head
+        has_moved = isinstance(event.fact, RunRebased | BaseReplaced)
+        if head.work.conflict or (head.tree != tree and not has_moved):
+            before = head.candidate if has_moved else candidate
+            own = OwnChange(head.base, head.candidate, _bare_base(repo, own, head.base, before))
+        tree, candidate = head.tree, head.candidate
+    return own
+
+
+def _bare_base(repo: Repo, own: OwnChange, base: Oid, rebased: Oid) -> Oid | None:
+    """Undo all of `own` in `rebased`, which is `own` on `base`. None if that gives `base`."""
+    if base == own.base:
+        return own.bare_base
+    if own.candidate == own.base and not own.bare_base:
+        return None
+    start = own.bare_base or own.base
+    bare = replay_clean_files(repo, own.candidate, start, rebased, otherwise=base)
+    return None if repo.objects.commit(bare).tree == repo.objects.commit(base).tree else bare
+
+
+class Forecast(NamedTuple):
+    tree: Oid
+    #: Why it would need an agent or a person there, if it would.
+    obstacle: str | None
+
+
+def forecast(runs: Runs, state: State, base: Oid, *, before_asking: bool = False) -> Forecast:
+    """Work out what the run's change would be on `base`, and whether it could land there unaided.
+
+    `before_asking` supposes that its candidate gets the approvals that it still lacks.
+    """
+    assert not state.head.is_predicted  # a prediction may have absorbed one of the run's hunks
+    repo, plan, head = runs.repo, state.plan, state.head
+    assert head.tree and plan.profile
+    if repo.objects.commit(base).tree == repo.objects.commit(head.base).tree:
+        is_edited = not before_asking and any(
+            differences(repo, plan, (one.request.base, one.request.tree), (head.base, head.tree))
+            for done in head.steps.values()
+            if not done.approval and (one := done.earlier_approval)
+        )
+        return Forecast(head.tree, "it has changed since its approval" if is_edited else None)
+    tree, conflicts, _ = own_change(runs, state).replay(repo, base)
+    if conflicts:
+        return Forecast(tree, f"it has a conflict in {some_of(conflicts)}")
+    has_new_profiles = repo.changed_paths(state.plan_base, base, f":(top){PROFILES_PATH}")
+    if has_new_profiles and not (
+        plan.baseline_ref or same_profile(repo, plan.profile, state.plan_base, base)
+    ):
+        return Forecast(tree, "its profile has changed")
+    for step in reviews_before_landing(plan):
+        if not step.carry:
+            return Forecast(tree, f"{step.name!r} has no carry, so it must be approved again")
+        done = head.steps[step.name]
+        approval = done.approval or (None if before_asking else done.earlier_approval)
+        approved = (
+            (approval.request.base, approval.request.tree) if approval else (head.base, head.tree)
+        )
+        if found := differences(repo, plan, approved, (base, tree)):
+            return Forecast(tree, f"its approval does not carry ({some_of(found, 2)})")
+    return Forecast(tree, None)
+
+
+# Runs that land by pull request: noticing the merge, and changing one that is still open.
+
+
+def find_merge(repo: Repo, remote: Remote | None, state: State) -> Oid | None:
+    """Return the earliest commit on the `mergedInto` branch's own line that holds the change."""
+    head, step = state.head, land_step(state.plan)
+    assert step and step.merged_into
+    branch = Branch(repo, remote, step.merged_into)
+    tip = branch.tip()
+    if tip is None:
+        return None
+    has_base = branch.holds(head.base, tip)  # not if the branch was rewritten
+    if head.candidate == head.base:
+        return head.candidate if has_base else None
+    # The base may show through a merged side branch while the line itself is still cut short.
+    line = branch.line_since(head.base, tip)
+    if repo.is_ancestor(head.candidate, tip):
+        later = repo.git.text("rev-list", "--ancestry-path", f"{head.candidate}..{tip}").split()
+        holders = {head.candidate, *later}
+        return next(oid for oid in line if oid in holders)
+    # A squash or a rebase made a new commit, which must touch what the candidate touches.
+    paths = [f":(literal){path}" for path in repo.changed_paths(head.base, head.candidate)[:100]]
+    touching = set(
+        repo.git.text("rev-list", "--first-parent", f"{head.base}..{tip}", "--", *paths).split()
+    )
+    return next((oid for oid in line if oid in touching and holds_change(repo, head, oid)), None)
+
+
+def check_not_merged(repo: Repo, remote: Remote | None, state: State) -> None:
+    """Raise if the run's pull request is merged. Call this before its candidate changes."""
+    if has_open_pull_request(state) and (merged := find_merge(repo, remote, state)):
+        raise Usage(
+            f"the change of run {state.head.id} is merged as {short(merged)}, so its candidate "
+            "stays as it is",
+            Hint(command=resume_command(state)),
+        )
+
+
+# Which work steps a run goes back to: those that changed some paths, and those that build.
+#
+# A profile does not say which work steps build from the candidate and which write the change.
+# A build must be done again for each tree that is shipped, while an agent must not be called for
+# nothing.
+
+
+ChangedPaths = dict[str, set[str]]
+
+
+def paths_by_work_step(runs: Runs, run_id: str) -> ChangedPaths:
+    """Return the paths that each work step has changed, in all its attempts."""
+    changed: ChangedPaths = {}
+    before = None
+    for event, state in FOLD.history(run_id, runs.ledger.lines(run_id)):
+        fact = event.fact
+        if isinstance(fact, WorkFinished | WorkAsked) and before and fact.tree != before:
+            changed.setdefault(fact.step, set()).update(runs.repo.changed_paths(before, fact.tree))
+        elif isinstance(fact, WorkSkipped) and fact.paths:
+            changed.setdefault(fact.step, set()).update(fact.paths)
+        before = state.head.tree
+    return changed
+
+
+def steps_to_tell(plan: Plan, changed: ChangedPaths, paths: Sequence[str]) -> list[str]:
+    """Return the work steps that changed `paths`, or else the one most likely to mend them."""
+    work = [step.name for step in plan.steps_of(Work)]
+    if authors := [name for name in work if not changed.get(name, set()).isdisjoint(paths)]:
+        return authors
+    # A person, or a rename on the target, made those paths. Tell the likeliest agent.
+    builds = likely_builds(plan)
+    have_changed = [name for name in work if name in changed]
+    repairs = [step.repair for step in plan.steps_of(Test) if step.repair]
+    agents = [s.name for s in plan.steps_of(Work) if not (s.allow_empty or s.name in builds)]
+    return (have_changed or repairs or agents[-1:] or work)[:1]
+
+
+def returning(plan: Plan, told: Sequence[str], reason: ReturnReason, feedback: str) -> list[Fact]:
+    """Return the events that give `told` the feedback, and repeat all work after the first."""
+    if not told:
+        return []
+    later = tuple(s.name for s in plan.after(told[0]) if s.changes_candidate and s.name not in told)
+    repeated = [WorkReturned(later, "repeat", None)] if later else []
+    return [*repeated, WorkReturned(tuple(told), reason, feedback)]
+
+
+def builds_in(runs: Runs, state: State, *, to_ship_again: bool = False) -> tuple[str, ...]:
+    """Name the work steps that changed no file, and built what is yet to be shipped.
+
+    One that comes before the change itself, as a plan does, is no build.
+    """
+    plan, head = state.plan, state.head
+    work, going_out = plan.steps_of(Work), to_go_out(plan, None if to_ship_again else head)
+    if not (going_out and any(head.steps[step.name].outputs for step in work)):
+        return ()
+    changed, likely = paths_by_work_step(runs, head.id), likely_builds(plan)
+
+    def may_be_one(step: Work) -> bool:
+        done = head.steps[step.name]
+        is_to_come = not (done.attempts or done.made_for)
+        return step.name not in changed and bool(done.outputs or is_to_come or step.name in likely)
+
+    wanted = {step.name for step in takewhile(may_be_one, reversed(work))}
+    wanted |= {step.producer for step in going_out if isinstance(step, Publish)}
+    return tuple(
+        s.name for s in work if s.name in wanted - changed.keys() and head.steps[s.name].outputs
+    )
+
+
+def builds_to_repeat(runs: Runs, state: State) -> list[Fact]:
+    builds = builds_in(runs, state)
+    return [WorkReturned(builds, "repeat", None)] if builds else []
+
+
+def to_go_out(plan: Plan, head: Head | None) -> list[Step]:
+    outside = outside_steps_but_landing(plan)
+    return [step for step in outside if not (head and head.has_succeeded(step.name))]
+
+
+def likely_builds(plan: Plan) -> set[str]:
+    """Guess from the plan which work steps are builds, and not agents.
+
+    An agent is the first work step, one that has a prompt or a briefing, or one that repairs.
+    """
+    if not to_go_out(plan, None):
+        return set()
+    work = plan.steps_of(Work)
+    repairs = {step.repair for step in plan.steps if isinstance(step, Test | Checkpoint)}
+    plain = {s.name for s in work[1:] if not (s.prompt or s.briefing or s.name in repairs)}
+    return plain | ({step.producer for step in plan.steps_of(Publish)} & {s.name for s in work})

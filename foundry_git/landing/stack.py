@@ -19,8 +19,7 @@ from foundry_git.lineage.gate import check_gate
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan.candidate import reopening
 from foundry_git.plan.head import Head, Parent, ParentStage
-from foundry_git.plan.schedule import resume_command
-from foundry_git.plan.stack import (
+from foundry_git.plan.queue import (
     RunStacked,
     forks_in_its_place,
     is_on_its_target,
@@ -29,7 +28,7 @@ from foundry_git.plan.stack import (
     stage_of,
     step_after_approval,
 )
-from foundry_git.plan.state import State
+from foundry_git.plan.state import State, resume_command
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import sync
 from foundry_git.sharing.branches import Branch

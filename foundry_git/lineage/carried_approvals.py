@@ -22,7 +22,7 @@ from foundry_git.plan.head import Request
 from foundry_git.plan.kinds.checkpoint import Checkpoint, other_outputs
 from foundry_git.plan.plan import SIGNERS_PATH, Plan
 from foundry_git.plan.state import State
-from foundry_git.profile.policy import same_profile
+from foundry_git.profile.resolve import same_profile
 
 _CONTEXT_LINES = 3
 _FEW_PLACES = 8

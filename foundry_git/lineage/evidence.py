@@ -14,8 +14,7 @@ from foundry_git.lineage.protected_paths import check_protected
 from foundry_git.lineage.signatures import Standings, check_signatures
 from foundry_git.plan.kinds.checkpoint import change_checkpoints
 from foundry_git.plan.kinds.test import Test, TestFinished, TestResult
-from foundry_git.plan.schedule import require_gate
-from foundry_git.plan.state import State
+from foundry_git.plan.state import State, require_gate
 from foundry_git.profile.resolve import UNRESOLVED, resolve_again
 from foundry_git.store.events import Event, RunSealed
 from foundry_git.store.state import SnapshotFile

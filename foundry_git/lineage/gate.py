@@ -23,8 +23,7 @@ from foundry_git.plan.candidate import profile_changed
 from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command
 from foundry_git.plan.kinds.land import Land, target_branch
 from foundry_git.plan.kinds.test import Test
-from foundry_git.plan.schedule import next_gated, resume_command
-from foundry_git.plan.state import State
+from foundry_git.plan.state import State, next_gated, resume_command
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.open_run import open_run

@@ -17,7 +17,7 @@ from foundry_git.plan.kinds.checkpoint import Checkpoint
 from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.state import State
-from foundry_git.profile.policy import Policy, read_policy
+from foundry_git.profile.resolve import Policy, read_policy
 
 if TYPE_CHECKING:
     from foundry_git.git.remote import Remote

@@ -44,7 +44,7 @@ from foundry_git.lineage.protected_paths import profile_changes_between
 from foundry_git.lineage.run_index import RunIndex, check_entry
 from foundry_git.lineage.verify import Finding, hints_for, judge, rewrites
 from foundry_git.plan.fold import FOLD
-from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import Place
 from foundry_git.profile.resolve import UNRESOLVED, committed_profiles, read_profiles
 from foundry_git.store import locations
 from foundry_git.store.events import RevisionKind

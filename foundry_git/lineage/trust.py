@@ -14,9 +14,8 @@ from foundry_git.lineage.protected_branches import Policies
 from foundry_git.lineage.protected_paths import profile_changes_between
 from foundry_git.plan.candidate import rebase_refusal
 from foundry_git.plan.kinds.land import land_step, target_branch
-from foundry_git.plan.schedule import resume_command
-from foundry_git.plan.state import State
-from foundry_git.plan.step import CommandStep, Step
+from foundry_git.plan.plan import CommandStep, Step
+from foundry_git.plan.state import State, resume_command
 from foundry_git.runs.local_data import trusted_base
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch

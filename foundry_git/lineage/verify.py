@@ -28,15 +28,12 @@ from foundry_git.lineage.protected_branches import (
 from foundry_git.lineage.run_index import Recorded, RunIndex
 from foundry_git.lineage.signatures import ProgramMissing, check_signers_kept
 from foundry_git.plan.candidate import revisions_for
-from foundry_git.plan.isolation import Isolated, isolated_steps
-from foundry_git.plan.key_checks import is_branch
+from foundry_git.plan.keys import is_branch
 from foundry_git.plan.kinds.checkpoint import change_checkpoints
 from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.kinds.test import Test
-from foundry_git.plan.schedule import gate_gap
-from foundry_git.plan.state import State
-from foundry_git.profile.policy import Policy, same_profile
-from foundry_git.profile.resolve import UNRESOLVED
+from foundry_git.plan.state import Isolated, State, gate_gap, isolated_steps
+from foundry_git.profile.resolve import UNRESOLVED, Policy, same_profile
 
 if TYPE_CHECKING:
     from foundry_git.git.remote import Remote

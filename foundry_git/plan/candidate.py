@@ -6,7 +6,7 @@ from foundry_git.base.errors import FoundryError, Hint, ProfileChanged, Usage, r
 from foundry_git.base.ids import Oid
 from foundry_git.plan.events import RunReopened
 from foundry_git.plan.head import Conflict, Feedback, Head, fork_command
-from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import Place
 from foundry_git.plan.kinds.checkpoint import Checkpoint, change_checkpoints, reviews_before_landing
 from foundry_git.plan.kinds.land import (
     Land,
@@ -16,9 +16,8 @@ from foundry_git.plan.kinds.land import (
     outside_steps_but_landing,
     target_branch,
 )
-from foundry_git.plan.plan import Plan
+from foundry_git.plan.plan import Plan, Step
 from foundry_git.plan.state import PlanFact, State
-from foundry_git.plan.step import Step
 from foundry_git.store.events import Event, Fact, RevisionLink
 from foundry_git.store.state import ended, in_doubt
 

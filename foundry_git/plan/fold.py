@@ -10,18 +10,16 @@ from msgspec.structs import replace
 from foundry_git.base import codec, limits
 from foundry_git.base.errors import FSCK_HINT, Integrity, require
 from foundry_git.base.ids import Digest, digest_of
-from foundry_git.plan import candidate, events, queue, sharing, stack  # noqa: F401 (they define facts)
+from foundry_git.plan import candidate, events, queue  # noqa: F401 (they define facts)
 from foundry_git.plan.candidate import check_profile_changes
 from foundry_git.plan.head import Head, Rejection, StartState, StepState
-from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import Place
 from foundry_git.plan.kinds import KINDS
 from foundry_git.plan.kinds.checkpoint import CheckpointRejected, CheckpointRequested, use_approvals
 from foundry_git.plan.kinds.effect import Effect
 from foundry_git.plan.kinds.work import WorkFinished, WorkReturned, WorkSkipped
-from foundry_git.plan.plan import Plan
-from foundry_git.plan.schedule import require_gate
-from foundry_git.plan.state import PlanFact, State
-from foundry_git.plan.step import Step, check_steps
+from foundry_git.plan.plan import Plan, Step, check_steps
+from foundry_git.plan.state import PlanFact, State, require_gate
 from foundry_git.store.events import (
     Custom,
     EffectAbandoned,

@@ -1,14 +1,174 @@
-"""The plan: story, profile and overlay resolved at one commit, with every default filled in."""
+"""A plan: story, profile and overlay resolved at one commit, with every default filled in.
 
-from typing import Any, Literal, TypeVar
+`Step` has the questions that every kind of step answers. The kinds are in `kinds/`.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from msgspec import UNSET, UnsetType
 
+from foundry_git.base import limits
 from foundry_git.base.codec import Record
-from foundry_git.base.ids import Digest, Oid
-from foundry_git.plan.keys import Isolation
-from foundry_git.plan.params import LeftOut, variable_of
-from foundry_git.plan.step import CommandStep, Step
+from foundry_git.base.errors import Usage, require
+from foundry_git.base.ids import Digest, Name, Oid, digest_of
+from foundry_git.base.text import typed_text
+from foundry_git.plan.head import Head
+from foundry_git.plan.keys import (
+    DEFAULT_RUNNER,
+    Isolation,
+    LeftOut,
+    LogMode,
+    Place,
+    StepKeys,
+    variable_of,
+)
+from foundry_git.store.events import RevisionLink
+
+Verb = Literal[
+    "run",
+    "await-approval",
+    "await-answer",
+    "await-edit",
+    "await-merge",
+    "await-parent",
+    "fail",
+    "succeed",
+    "nothing",
+]
+AWAITING_A_PERSON: tuple[Verb, ...] = ("await-approval", "await-answer", "await-edit")
+
+#: In a command's environment: the Git folder, one on a line, of each repository that is running
+#: it as a work or test step, directly or through nested runs.
+INSIDE_VARIABLE = "GIT_FOUNDRY_INSIDE"
+
+
+class Step(Record, frozen=True, omit_defaults=True):
+    """One step of a plan.
+
+    A stored plan leaves out defaults, so the defaults and the order of fields are part of the
+    format.
+    """
+
+    name: Name
+    kind: str
+    runner: str = DEFAULT_RUNNER
+
+    keys: ClassVar[type[StepKeys]]
+    changes_candidate: ClassVar[bool] = False
+    #: The gate must pass before it starts.
+    is_gated: ClassVar[bool] = True
+    #: It cannot be undone, so it runs under a reservation that has its name.
+    acts_outside: ClassVar[bool] = False
+    #: What the run is doing while this step's status is `waiting`.
+    awaits: ClassVar[Verb] = "nothing"
+
+    # Its keys
+
+    def check(self, earlier: Sequence["Step"], place: Place) -> None:
+        """Refuse keys that make no sense together, or after the steps before it."""
+
+    def started_from(self, branch: str | None, place: Place) -> Self:
+        """Fill in the defaults that depend on the branch which the run starts from."""
+        return self
+
+    def overlay_keys(self) -> tuple[str, ...]:
+        """Return the keys that an overlay may change."""
+        return ()
+
+    # Its rules
+
+    def candidate_changed(self, head: Head) -> None:
+        """Discard whatever this step has that was only true of the earlier candidate."""
+        raise NotImplementedError
+
+    def outputs_recorded(self, head: Head, earlier: str, later: Sequence["Step"]) -> None:
+        """React to the end of the step `earlier`, whose outputs may differ from before."""
+
+    def gap(self, head: Head) -> str | None:
+        """Say why the gate is not satisfied with this step, if it is not."""
+        return None if head.has_succeeded(self.name) else f"step {self.name!r} has not succeeded"
+
+    def may_start(self, head: Head, earlier: Sequence["Step"]) -> bool:
+        return not head.problem and all(head.has_succeeded(step.name) for step in earlier)
+
+    def runs_beside(self, other: "Step") -> bool:
+        return False
+
+    def is_repeatable(self) -> bool:
+        """Return whether outside work that is in doubt may simply be done again."""
+        return False
+
+    def has_probe(self) -> bool:
+        """Return whether it can find out if outside work that is in doubt has happened."""
+        return False
+
+    def completed(self, head: Head, revision: RevisionLink | None) -> None:
+        """Update the head now that the step's outside work has happened."""
+        require(revision is None, "the step does not publish that artifact")
+
+    # How it is described
+
+    def action(self, head: Head, earlier: Sequence["Step"]) -> str:
+        """Say what it is going to do, such as "tests the candidate"."""
+        raise NotImplementedError
+
+    def commands(self) -> dict[str, str]:
+        """Return the shell commands that it may run, by key."""
+        return {}
+
+    def waiting_text(self, head: Head) -> str:
+        """Return the words that follow "waiting" when this step is next."""
+        if self.runner == DEFAULT_RUNNER:
+            return f"to be resumed at {self.name}"
+        return f"for a controller of runner {self.runner} to do {self.name}"
+
+    def caption(self, head: Head, outcome: str) -> tuple[str, str]:
+        """Return a title and a detail for the report's diagram, given its last attempt's end."""
+        title = self.kind.capitalize()
+        return (title if self.name == self.kind else f"{title} {self.name}"), outcome
+
+
+class CommandStep(Step, frozen=True):
+    """A step that runs a shell command in a workspace."""
+
+    run: str = ""
+    timeout_s: float = 3600.0
+    env: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+    secrets: tuple[str, ...] = ()
+    log: LogMode = "none"
+    overlaid: bool = False  # an overlay added the step, or set its run, prompt or env
+
+    def has_network(self) -> bool:
+        return True
+
+    def own_values(self) -> dict[str, str]:
+        """Return the values that its command gets besides the run's parameters."""
+        return {}
+
+    def check(self, earlier: Sequence[Step], place: Place) -> None:
+        if both := sorted(self.env.keys() & self.secrets):
+            raise place.at("env").invalid(
+                f"{both[0]} is also one of the step's secrets",
+                "remove it from env: a secret's value comes from the controller's environment",
+            )
+
+    def overlay_keys(self) -> tuple[str, ...]:
+        return ("timeout",)
+
+    def commands(self) -> dict[str, str]:
+        return {"run": self.run}
+
+
+def check_steps(steps: Sequence[Step], owner: Place) -> None:
+    for index, step in enumerate(steps):
+        place, earlier = owner.of_step(step.name), steps[:index]
+        if any(other.name == step.name for other in earlier):
+            raise place.invalid("another step has this name", "give each step its own name")
+        step.check(earlier, place)
+
 
 PROFILES_PATH = ".foundry/profiles.toml"
 SIGNERS_PATH = ".foundry/allowed_signers"
@@ -77,3 +237,31 @@ class Plan(Record, frozen=True):
 
     def steps_of(self, kind: type[S], *, before: str | None = None) -> list[S]:
         return [step for step in self.before(before) if isinstance(step, kind)]
+
+
+# A key of `once` is a run with one effect. Its id follows from the key, so every clone agrees.
+
+
+#: The run's one effect, and what it has for a plan. Its story is the key.
+EFFECT = "once"
+PLAN = {"foundry": "once"}
+
+
+def is_once(plan: Plan) -> bool:
+    return plan.custom == PLAN and not plan.steps
+
+
+def clean_key(key: object) -> str:
+    """Return the key in one spelling, whichever system it was typed or saved on."""
+    if not isinstance(key, str):
+        raise Usage(f"the key is a {type(key).__name__}, not text", "pass a str")
+    if not key.strip():
+        raise Usage("the key is empty", "if it comes from a variable, see that that is set")
+    return unicodedata.normalize("NFC", typed_text(key, "the key", limits.MESSAGE_BYTES))
+
+
+def run_id_of(key: str) -> str:
+    """Return the id of the key's run. If this ever changed, old keys would be done again."""
+    words = "-".join(re.findall("[A-Za-z0-9]+", key)).lower()[:32].rstrip("-")
+    digits = digest_of(key.encode()).removeprefix("blake3:")[:16]
+    return "-".join(filter(None, ("once", words, digits)))

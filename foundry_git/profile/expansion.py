@@ -12,16 +12,27 @@ from msgspec.structs import replace
 from foundry_git.base import codec, limits
 from foundry_git.base.errors import ConfigInvalid, LimitExceeded, Usage
 from foundry_git.base.text import did_you_mean, some_of
-from foundry_git.plan import key_checks
-from foundry_git.plan.key_checks import Place, quoted
-from foundry_git.plan.keys import StepKeys
+from foundry_git.plan.keys import (
+    COMMAND_BYTES,
+    PLACEHOLDER,
+    LeftOut,
+    Place,
+    StepKeys,
+    assignments,
+    check_argument,
+    check_branch_template,
+    check_message,
+    check_name,
+    check_output,
+    quoted,
+    variable_of,
+)
 from foundry_git.plan.kinds import KINDS
 from foundry_git.plan.kinds.checkpoint import Checkpoint
 from foundry_git.plan.kinds.land import Land
 from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test, TestKeys
-from foundry_git.plan.params import PLACEHOLDER, LeftOut, assignments, variable_of
-from foundry_git.plan.step import CommandStep, Step
+from foundry_git.plan.plan import CommandStep, Step
 from foundry_git.profile import file_keys
 from foundry_git.profile.params import check_variables, misfit
 
@@ -42,12 +53,12 @@ class _Field(NamedTuple):
 
 
 _FIELDS = {
-    "runner": _Field("runner", key_checks.name),
-    "artifact": _Field("artifact", key_checks.name),
+    "runner": _Field("runner", check_name),
+    "artifact": _Field("artifact", check_name),
     # Doubled, a brace is refused, so no value can bring a {run} with it.
-    "branch": _Field("branch", key_checks.branch_template, lambda text: text.replace("{", "{{")),
-    "source": _Field("from", key_checks.output, glob.escape),
-    "message": _Field("message", key_checks.message),
+    "branch": _Field("branch", check_branch_template, lambda text: text.replace("{", "{{")),
+    "source": _Field("from", check_output, glob.escape),
+    "message": _Field("message", check_message),
 }
 
 
@@ -184,7 +195,7 @@ def _instances(
         fields = _filled(step, {**values, **own}, place)
         if own:
             name = "-".join((step.name, *map(_slug, combination)))
-            key_checks.name(name, place.at("matrix"))
+            check_name(name, place.at("matrix"))
             fields |= {"name": name, "matrix": own, "parallel": True}
         yield replace(step, **fields)
 
@@ -201,7 +212,7 @@ def _filled(step: object, values: Values, place: Place) -> dict[str, Any]:
 
 
 def _env(env: Mapping[str, str], values: Values, place: Place) -> dict[str, str]:
-    field, filled, size = _Field("env", key_checks.argument), {}, 0
+    field, filled, size = _Field("env", check_argument), {}, 0
     for name, text in env.items():
         filled[name] = _text(text, values, field, place.at("env").at(name))
         size += len(filled[name])
@@ -213,7 +224,7 @@ def _text(text: str, values: Values, field: _Field, place: Place) -> str:
     """Fill in and check one text. It takes one pass, so that a value is never expanded itself."""
     used = [name for name in PLACEHOLDER.findall(text) if name in values]
     growth = sum(len(values[name]) for name in used)
-    limits.check_size(str(place), growth, key_checks.COMMAND_BYTES, "use shorter values")
+    limits.check_size(str(place), growth, COMMAND_BYTES, "use shorter values")
     try:
         return field.check(_substituted(text, values, field), place)
     except ConfigInvalid as cause:

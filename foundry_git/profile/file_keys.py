@@ -1,14 +1,15 @@
 """The keys of `profiles.toml` and of overlays, apart from those of each kind of step."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Literal, Union
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
+import msgspec
 from msgspec import Meta
 
 from foundry_git.base import ids, limits
-from foundry_git.plan import key_checks
 from foundry_git.plan.keys import (
     DEFAULT_RUNNER,
+    PATH_BYTES,
     Branch,
     Command,
     Env,
@@ -21,6 +22,7 @@ from foundry_git.plan.keys import (
     ParamValues,
     Path,
     Pathspec,
+    Place,
     Repair,
     Run,
     Runner,
@@ -28,6 +30,10 @@ from foundry_git.plan.keys import (
     StepKeys,
     StepName,
     Timeout,
+    check_commit_id,
+    check_digest,
+    check_message,
+    check_pattern,
     checked,
     key,
 )
@@ -43,7 +49,7 @@ def _each(noun: str) -> Meta:
     return Meta(extra={"noun": noun})
 
 
-def repository_address(text: str, place: key_checks.Place) -> str:
+def repository_address(text: str, place: Place) -> str:
     """Check the value of `shared`. No error repeats it, since it may hold a password."""
     # Only SSH takes a user's name that is no secret. A query may hold a token too.
     without_user = re.sub(r"^((?:git\+)?ssh(?:\+git)?://)?[\w.-]+@", r"\1", text)
@@ -56,7 +62,7 @@ def repository_address(text: str, place: key_checks.Place) -> str:
     is_address = is_folder or re.fullmatch(
         r"\w[\w+.-]*:[^][]+|(\w+://)?\[[^]]+\][^][]+", without_user
     )
-    if not is_address or not text.isprintable() or len(text) > key_checks.PATH_BYTES:
+    if not is_address or not text.isprintable() or len(text) > PATH_BYTES:
         raise place.invalid(
             "is not the address of a repository",
             "write what `git remote get-url origin` prints, not the remote's name",
@@ -74,14 +80,14 @@ class Param(Shape, frozen=True, kw_only=True):
     """A value that a run is started with, and that is sealed in its plan."""
 
     description: Annotated[
-        str, checked(key_checks.message), key("What the value is for.", '"The version to release"')
+        str, checked(check_message), key("What the value is for.", '"The version to release"')
     ] = ""
     default: Annotated[ParamValue, key("Without one, a value is required.", '"beta"')] | None = None
     choices: Annotated[ParamValues, key("The values that it may have.", '["beta", "stable"]')] = ()
     pattern: (
         Annotated[
             str,
-            checked(key_checks.pattern),
+            checked(check_pattern),
             key("A regular expression that the whole value must match.", "'[0-9.]+'"),
         ]
         | None
@@ -215,7 +221,7 @@ class Overlay(Shape, frozen=True, kw_only=True):
     baseline_ref: (
         Annotated[
             str,
-            checked(key_checks.commit_id, pattern=ids.OID_PATTERN),
+            checked(check_commit_id, pattern=ids.OID_PATTERN),
             key("Generation 1: the commit whose profiles.toml is used.", '"<commit id>"'),
         ]
         | None
@@ -223,7 +229,7 @@ class Overlay(Shape, frozen=True, kw_only=True):
     baseline_digest: (
         Annotated[
             str,
-            checked(key_checks.digest, pattern=ids.DIGEST_PATTERN),
+            checked(check_digest, pattern=ids.DIGEST_PATTERN),
             key("Generation 1: the digest of that profiles.toml.", '"blake3:<64 hex digits>"'),
         ]
         | None
@@ -237,3 +243,41 @@ class Overlay(Shape, frozen=True, kw_only=True):
         _each("step"),
         key("Test steps to add after the profile's last test step."),
     ] = ()
+
+
+# JSON Schemas for editors, from the shapes that validation uses.
+
+
+_PINS = ["baselineRef", "baselineDigest"]
+
+
+def json_schema(kind: Literal["profiles", "overlay"]) -> dict[str, Any]:
+    """Return a schema of keys, types and names. The rules between steps are beyond a schema."""
+    shape = {"profiles": Profiles, "overlay": Overlay}[kind]
+    # Draft 7, which TOML editors support best.
+    _, definitions = msgspec.json.schema_components([shape], ref_template="#/definitions/{name}")
+    root = definitions.pop(shape.__name__)
+    if kind == "overlay":
+        root["if"] = {"properties": {"generation": {"const": 1}}, "required": ["generation"]}
+        root["then"] = {"required": _PINS}
+        root["else"] = {"properties": dict.fromkeys(_PINS, False)}
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", **root}
+    return dict(_for_toml(schema | {"definitions": definitions}))
+
+
+def _for_toml(node: Any) -> Any:
+    """Drop null, which TOML lacks, and all that only Python or OpenAPI understands."""
+    if isinstance(node, list | tuple):
+        return [_for_toml(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {
+        key: _for_toml(value)
+        for key, value in node.items()
+        if value is not None and key != "discriminator"
+    }
+    if isinstance(node.get("pattern"), str):  # a parameter has a key of that name too
+        node["pattern"] = node["pattern"].replace(r"\Z", "$")
+    if {"type": "null"} in node.get("anyOf", ()):
+        node |= next(option for option in node.pop("anyOf") if option != {"type": "null"})
+    return node

@@ -1,19 +1,19 @@
-"""Reading an overlay, and the few changes that it may make to a profile's steps."""
+"""Overlays: reading one, the few changes that it may make to steps, and rewriting its pin."""
 
-from collections.abc import Sequence
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import asdict, replace
 
 from foundry_git.base import limits
 from foundry_git.base.errors import Hint, LimitExceeded
 from foundry_git.base.text import did_you_mean
-from foundry_git.plan.key_checks import Place
-from foundry_git.plan.keys import sealed_fields
+from foundry_git.plan.keys import Place, sealed_fields
 from foundry_git.plan.kinds.test import Test, TestKeys
-from foundry_git.plan.step import CommandStep, Step, check_steps
+from foundry_git.plan.plan import CommandStep, Step, check_steps
 from foundry_git.profile import file_keys
-from foundry_git.profile.toml_file import parse
-from foundry_git.profile.validate import OVERLAY_RULE, read
+from foundry_git.profile.toml_file import OVERLAY_RULE, parse, read
 
 
 def read_overlay(data: bytes, place: Place) -> file_keys.Overlay:
@@ -87,3 +87,67 @@ def _change(step: Step, change: file_keys.StepChange, place: Place) -> Step:
     if fields.keys() & {"run", "prompt", "env"}:
         fields["overlaid"] = True
     return replace(step, **fields)
+
+
+# Checking an overlay, and moving it between generations without disturbing the user's text.
+
+
+#: Each line and its ending. The last has none.
+_Lines = list[tuple[str, str]]
+
+
+def set_keys(text: str, keys: Mapping[str, object]) -> str:
+    """Set top-level keys, or for None remove them. Every other line stays as it is."""
+    import tomlkit
+
+    pieces = re.split(r"(\r\n?|\n)", text)
+    lines = list(zip(pieces[::2], [*pieces[1::2], ""], strict=True))
+    for key in keys:
+        _join_statement(lines, key)
+    newline = next((ending for _, ending in lines if ending), "\n")
+    found = {key: n for key in keys if (n := _line_of(lines, key)) is not None}
+    # A new key follows the one before it; the first goes below the file's opening comments.
+    position = next(n for n, (line, _) in enumerate(lines) if not line.startswith("#"))
+    added: dict[int, str] = {}
+    for key, value in keys.items():
+        if key in found:
+            line, ending = lines[found[key]]
+            document = tomlkit.parse(line.replace("\r\n", "\n").replace("\r", "\n"))
+            comment = document.body[0][1].trivia.comment
+            if value is None:
+                lines[found[key]] = (comment, ending if comment else "")
+            elif document[key] != value:
+                document[key] = value
+                lines[found[key]] = (document.as_string(), ending)
+            position = found[key] + 1
+        elif value is not None:
+            entry = tomlkit.dumps({key: value}).rstrip("\n")
+            added[position] = added.get(position, "") + entry + newline
+    edited = "".join(added.get(n, "") + line + ending for n, (line, ending) in enumerate(lines))
+    return edited + (newline + added[len(lines)] if len(lines) in added else "")
+
+
+def _line_of(lines: _Lines, key: str) -> int | None:
+    """Find the line that sets a top-level key. One inside a long string may look the same."""
+    if key not in (_parsed(lines) or {}):
+        return None
+    alike = (
+        n for n, (line, _) in enumerate(lines) if re.match(rf"""\s*["']?{key}["']?\s*=""", line)
+    )
+    return next((n for n in alike if _parsed(lines[:n]) is not None), None)
+
+
+def _join_statement(lines: _Lines, key: str) -> None:
+    """Make one item of the lines that set a top-level key, if its value takes several."""
+    if (start := _line_of(lines, key)) is not None:
+        end = next(n for n in range(start, len(lines)) if _parsed(lines[start : n + 1]))
+        lines[start : end + 1] = [
+            ("".join(map("".join, lines[start:end])) + lines[end][0], lines[end][1])
+        ]
+
+
+def _parsed(lines: _Lines) -> dict[str, object] | None:
+    try:
+        return tomllib.loads(re.sub(r"\r\n?", "\n", "".join(map("".join, lines))))
+    except tomllib.TOMLDecodeError:
+        return None

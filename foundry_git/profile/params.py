@@ -11,9 +11,7 @@ from typing import NamedTuple
 
 from foundry_git.base.errors import ConfigInvalid, StoreIo, Usage
 from foundry_git.base.text import did_you_mean, one_line, some_of
-from foundry_git.plan import key_checks
-from foundry_git.plan.key_checks import Place, quoted
-from foundry_git.plan.params import variable_of
+from foundry_git.plan.keys import Place, check_param_value, quoted, variable_of
 from foundry_git.profile.file_keys import Param
 
 
@@ -102,7 +100,7 @@ def _problem(name: str, param: Param, value: object) -> str | None:
     if not isinstance(value, str):
         return f"{what} must be text, not {type(value).__name__}"
     try:
-        key_checks.param_value(value, Place(what))
+        check_param_value(value, Place(what))
     except ConfigInvalid as cause:
         return cause.message
     why = misfit(param, value)

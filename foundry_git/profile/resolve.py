@@ -1,9 +1,11 @@
 """A profile and an overlay into a plan. Verifiers repeat this, so it depends on bytes alone."""
 
+import codecs
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
+from msgspec.structs import asdict
 
 from foundry_git.base import limits
 from foundry_git.base.errors import (
@@ -18,11 +20,9 @@ from foundry_git.base.errors import (
 from foundry_git.base.ids import Digest, Oid, check_name, digest_of, is_name, short
 from foundry_git.base.text import decode, did_you_mean
 from foundry_git.plan.candidate import check_profile_changes
-from foundry_git.plan.key_checks import Place, quoted
-from foundry_git.plan.keys import Isolation
+from foundry_git.plan.keys import Isolation, Place, quoted
 from foundry_git.plan.kinds.work import Work
-from foundry_git.plan.plan import PROFILES_PATH, Plan
-from foundry_git.plan.step import CommandStep, Step, check_steps
+from foundry_git.plan.plan import PROFILES_PATH, CommandStep, Plan, Step, check_steps
 from foundry_git.profile import file_keys
 from foundry_git.profile.expansion import (
     as_written,
@@ -32,10 +32,9 @@ from foundry_git.profile.expansion import (
     is_fixed,
     likely_mistakes,
 )
-from foundry_git.profile.overlay import adjust, read_overlay
+from foundry_git.profile.overlay import adjust, read_overlay, set_keys
 from foundry_git.profile.params import Given, check_declarations, values_for
-from foundry_git.profile.toml_file import parse
-from foundry_git.profile.validate import read
+from foundry_git.profile.toml_file import Table, parse, read
 
 DEFAULT_PROFILE = "default"
 #: What `resolve` raises when a profile and an overlay give no plan.
@@ -287,3 +286,75 @@ def resolve_again(source: Source, plan: Plan, base: Oid, overlay: bytes | None) 
         params=Given(plan.values),
         defaults=_TODAY if plan.isolation else _BEFORE_FORMAT_3,
     ).plan
+
+
+def with_generation(source: Source, overlay: OverlayFile, commit: Oid, generation: int) -> bytes:
+    """Rewrite an overlay that fits the profiles at `commit`. Generation 1 is pinned to those."""
+    read_overlay(overlay.data, Place(overlay.name))
+    pins = (
+        (commit, digest_of(committed_profiles(source, commit))) if generation == 1 else (None,) * 2
+    )
+    keys = {"generation": generation, "baselineRef": pins[0], "baselineDigest": pins[1]}
+    # Not text.decode: here the byte order mark and the line endings are to be kept.
+    bom = codecs.BOM_UTF8 if overlay.data.startswith(codecs.BOM_UTF8) else b""
+    data = bom + set_keys(overlay.data.decode("utf-8-sig"), keys).encode()
+    resolve(
+        source,
+        story_digest=digest_of(b""),
+        base=commit,
+        start_branch="{start}",  # stands for any branch, and no profile can name it
+        profile=None,
+        overlay=OverlayFile(overlay.name, data),
+        params=Given(is_trial=True),
+    )
+    return data
+
+
+# The `[verify]` table, and whether a profile has changed between two commits.
+
+
+_DEFAULT = file_keys.Verify()
+
+
+class Policy(NamedTuple):
+    branches: tuple[str, ...] = _DEFAULT.branches
+    require: Literal["foundry", "all"] = _DEFAULT.require
+    profiles: tuple[str, ...] | None = _DEFAULT.profiles  # None: any
+    pinned_overlays: bool = _DEFAULT.pinned_overlays
+    names_branches: bool = False
+
+    def protects(self, branch: str | None, *, default: str | None) -> bool:
+        """Tell whether it covers a branch. One that names no branches covers the default one."""
+        is_default = branch is not None and branch == default
+        return branch in self.branches or (is_default and not self.names_branches)
+
+
+def read_policy(source: Source, commit: Oid | None) -> Policy:
+    """Read `[verify]`.
+
+    Nothing else is checked, so that a mistake in a profile cannot block every push.
+    """
+    if commit is None:
+        return Policy()
+    table = _document(source, commit).get("verify", {})
+    keys = asdict(read(file_keys.Verify, table, profiles_place(commit).at("verify")))
+    return Policy(**keys, names_branches=isinstance(table, dict) and "branches" in table)
+
+
+def same_profile(source: Source, name: str, one: Oid, other: Oid) -> bool:
+    """Tell whether both commits hold the profile, with the same keys and values."""
+    table = _profile_table(source, name, one)
+    return table is not None and table == _profile_table(source, name, other)
+
+
+def _document(source: Source, commit: Oid) -> Table:
+    data = source.read_file(commit, PROFILES_PATH, limits.CONFIG_BYTES)
+    return parse(data or b"", profiles_place(commit))
+
+
+def _profile_table(source: Source, name: str, commit: Oid) -> object:
+    try:
+        profiles = _document(source, commit).get("profiles")
+    except (ConfigInvalid, LimitExceeded):
+        return None
+    return profiles.get(name) if isinstance(profiles, dict) else None

@@ -1,13 +1,20 @@
-"""A configuration file's bytes as TOML tables, and the place in it that an error points to."""
+"""Reading a configuration file: its bytes into TOML tables, and those into checked shapes.
+
+msgspec's own conversion cannot name a step or suggest a key, so this walks the types itself.
+"""
 
 import re
 import tomllib
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar, cast
+
+from msgspec import inspect as types
 
 from foundry_git.base import limits
 from foundry_git.base.errors import ConfigInvalid, LimitExceeded
-from foundry_git.base.text import decode, one_line
-from foundry_git.plan.key_checks import Place, quoted
+from foundry_git.base.text import decode, did_you_mean, one_line
+from foundry_git.plan.keys import GENERATION, Place, Shape, quoted
+from foundry_git.profile import file_keys
 
 Table = dict[str, Any]
 
@@ -90,3 +97,209 @@ def _syntax_error(text: str, cause: str, place: Place) -> ConfigInvalid:
     return place.within(f"line {number}").invalid(
         f"not valid TOML ({one_line(problem[:200])}): {quoted(line.strip())}", hint
     )
+
+
+# TOML tables into shapes. msgspec's own conversion cannot name a step or suggest a key.
+
+
+S = TypeVar("S", bound=Shape)
+
+OVERLAY_RULE = (
+    "an overlay can change a work step's run, prompt and env, any timeout, and the attempts of a "
+    "test that has a repair, and can add [[tests]] without secrets; change the rest in the profile"
+)
+_WORDS: dict[type, str] = {
+    str: "text in quotes",
+    bool: "true or false",
+    int: "a whole number",
+    float: "a decimal number",
+    list: "a list",
+    dict: "a table",
+}
+_RAW_TYPES: dict[type, type] = {
+    types.StrType: str,
+    types.BoolType: bool,
+    types.IntType: int,
+    types.VarTupleType: list,
+}
+_HEADERS = {
+    (file_keys.Profiles, "profiles"): "start a profile with [profiles.NAME]",
+    (file_keys.Profiles, "verify"): "start the table with [verify]",
+    (
+        file_keys.Profile,
+        "steps",
+    ): "start each step with [[profiles.NAME.steps]], in double brackets",
+    (file_keys.Profile, "params"): "start each parameter with [profiles.NAME.params.PARAMETER]",
+    (file_keys.Overlay, "steps"): "start each change with [steps.NAME], in single brackets",
+    (file_keys.Overlay, "tests"): "start each test with [[tests]], in double brackets",
+}
+# What other tools call these keys; spelling alone would not find them.
+_SYNONYMS = {
+    "cmd": "run",
+    "command": "run",
+    "script": "run",
+    "type": "kind",
+    "id": "name",
+    "environment": "env",
+    "version": "generation",
+    "parameters": "params",
+    "inputs": "params",
+    "if": "when",
+    "options": "choices",
+    "regex": "pattern",
+}
+
+
+@cache
+def _info(shape: Any) -> Any:
+    return types.type_info(shape)
+
+
+def read(shape: type[S], raw: object, place: Place) -> S:
+    """Convert `raw` to a `shape`, and check every value."""
+    generation = raw.get("generation") if isinstance(raw, dict) and not place.key else None
+    # First, since a newer format's keys would otherwise be reported as mistakes.
+    if type(generation) is int and generation > GENERATION:
+        raise place.at("generation").invalid(
+            f"is newer than {GENERATION}, the newest that this version of Foundry reads",
+            f"upgrade foundry-git, or write generation = {GENERATION}",
+        )
+    return cast(S, _value(_info(shape), raw, place, f"start the table with [{place.key}]"))
+
+
+def _value(info: Any, raw: Any, place: Place, hint: str) -> Any:
+    extra: Table = {}
+    if isinstance(info, types.UnionType) and isinstance(info.types[0], types.Metadata):
+        info = info.types[isinstance(raw, list)]  # one value, or a list of them
+    if isinstance(info, types.Metadata):
+        info, extra = info.type, info.extra or {}
+    if isinstance(info, types.LiteralType):
+        return _choice(info.values, raw, place)
+    expected = _RAW_TYPES.get(type(info), dict)
+    if (actual := type(raw)) is not expected:
+        found = _WORDS.get(actual, "a date or time")
+        raise place.invalid(f"expected {_WORDS[expected]}, found {found}", hint)
+    match info:
+        case types.StrType():
+            return extra["check"](raw, place)
+        case types.IntType(ge=int(low), le=int(high)) if not low <= raw <= high:
+            raise place.invalid(f"must be from {low} to {high}", hint)
+        case types.VarTupleType():
+            return _list(info, raw, place, hint, extra.get("noun"))
+        case types.DictType():
+            return _mapping(info, raw, place, hint, extra.get("noun"))
+        case types.UnionType():
+            return _step(info, raw, place)
+        case types.StructType():
+            return _struct(info, raw, place)
+    return raw
+
+
+def _choice(choices: tuple[Any, ...], raw: Any, place: Place) -> Any:
+    if type(raw) is type(choices[0]) and raw in choices:
+        return raw
+    spelled = [f'"{choice}"' if isinstance(choice, str) else str(choice) for choice in choices]
+    hint = f"write {' or '.join(spelled)}"
+    if isinstance(raw, str) and isinstance(choices[0], str):
+        raise place.invalid(f"{quoted(raw)} is not allowed", did_you_mean(raw, choices) + hint)
+    if isinstance(raw, str):
+        raise place.invalid("expected a whole number, found text", f"{hint}, without quotes")
+    raise place.invalid("this value is not allowed", hint)
+
+
+def _list(info: Any, raw: list[Any], place: Place, hint: str, noun: str | None) -> tuple[Any, ...]:
+    if info.min_length and not raw:
+        raise place.invalid("is empty", hint)
+    if info.max_length and len(raw) > info.max_length:
+        raise LimitExceeded(
+            f"{place}: more than the limit of {info.max_length} {noun or 'item'}s",
+            "join steps into scripts" if noun else "leave some out",
+        )
+    items = []
+    for number, item in enumerate(raw, 1):
+        name = item.get("name") if isinstance(item, dict) else None
+        label = quoted(name) if isinstance(name, str) else number
+        inner = place.within(f"{noun} {label}") if noun else place
+        items.append(_value(info.item_type, item, inner, hint))
+    return tuple(items)
+
+
+def _mapping(info: Any, raw: Table, place: Place, hint: str, noun: str | None) -> Table:
+    if info.max_length and len(raw) > info.max_length:
+        raise LimitExceeded(
+            f"{place}: more than the limit of {info.max_length} {noun}s", "leave some out"
+        )
+    return {
+        _value(info.key_type, key, place, hint): _value(
+            info.value_type,
+            item,
+            place.within(f"{noun} {quoted(key)}") if noun else place.at(key),
+            hint,
+        )
+        for key, item in raw.items()
+    }
+
+
+def _step(info: Any, raw: Table, place: Place) -> Any:
+    by_kind = {option.tag: option for option in info.types}
+    if "kind" not in raw:
+        known = _step_keys()
+        if unknown := [key for key in raw if key not in known]:
+            raise _unknown_key(unknown[0], list(known), None, place)
+        raise place.invalid("the key 'kind' is missing", f"add it: one of {', '.join(by_kind)}")
+    return _struct(by_kind[_choice(tuple(by_kind), raw["kind"], place.at("kind"))], raw, place)
+
+
+def _struct(info: Any, raw: Table, place: Place) -> Any:
+    keys = _keys(info)
+    for key in raw:
+        if key not in keys:
+            raise _unknown_key(key, keys, info, place)
+    found = {}
+    for field in info.fields:
+        key, kind = field.encode_name, field.type
+        if isinstance(kind, types.UnionType):  # with None, which stands for "not given"
+            kind = next(option for option in kind.types if not isinstance(option, types.NoneType))
+        hint = _HEADERS.get((info.cls, key)) or f"write it like {key} = {kind.extra['example']}"
+        if key in raw:
+            found[field.name] = _value(kind, raw[key], place.at(key), hint)
+        elif field.required:
+            raise place.invalid(f"the key {key!r} is missing", hint)
+    return info.cls(**found)
+
+
+def _keys(info: Any) -> list[str]:
+    return [field.encode_name for field in info.fields] + (["kind"] if info.tag else [])
+
+
+def _step_keys() -> dict[str, list[str]]:
+    """Return every key of a step, with the kinds that take it."""
+    kinds: dict[str, list[str]] = {}
+    for option in _info(file_keys.AnyStepKeys).types:
+        for key in _keys(option):
+            kinds.setdefault(key, []).append(option.tag)
+    return kinds
+
+
+def _unknown_key(key: str, keys: list[str], info: Any, place: Place) -> ConfigInvalid:
+    shape, kinds = info and info.cls, _step_keys().get(key)
+    of_profile = key in _keys(_info(file_keys.Profile))
+    problem = f"unknown key {quoted(key)}"
+    if shape is file_keys.AddedTest and key == "kind":
+        return place.invalid(problem, "remove it: everything under [[tests]] is a test step")
+    if shape in (file_keys.Overlay, file_keys.StepChange, file_keys.AddedTest) and (
+        kinds or of_profile
+    ):
+        return place.invalid(f"an overlay cannot set {key!r} here", OVERLAY_RULE)
+    if kinds and info.tag:
+        return place.invalid(
+            f"a step of kind {info.tag!r} has no key {key!r}",
+            f"remove it, or move it to a step of kind {' or '.join(kinds)}",
+        )
+    if shape in (file_keys.Profiles, file_keys.Profile) and kinds:
+        return place.invalid(problem, "move it into a step, below [[profiles.NAME.steps]]")
+    if of_profile:
+        return place.invalid(problem, "move it to [profiles.NAME], above the first step")
+    synonym = _SYNONYMS.get(key.lower(), key)
+    near = did_you_mean(synonym if synonym in keys else key, keys)
+    return place.invalid(problem, f"{near}the keys here are {', '.join(sorted(keys))}")

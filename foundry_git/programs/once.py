@@ -28,10 +28,10 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import named_remote
 from foundry_git.git.remote_refs import remembering
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
+from foundry_git.plan.events import RunShared
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
-from foundry_git.plan.once import EFFECT, PLAN, clean_key, run_id_of
-from foundry_git.plan.sharing import RunShared
+from foundry_git.plan.plan import EFFECT, PLAN, clean_key, run_id_of
 from foundry_git.plan.state import State
 from foundry_git.programs.plumbing import PROGRAM_INPUTS, create, stopping_on_error
 from foundry_git.runs.local_data import TO_SHARE

@@ -12,7 +12,7 @@ from foundry_git.base import failpoints, locks
 from foundry_git.base.errors import FoundryError, NotFound, StepFailed
 from foundry_git.base.ids import digest_of, short
 from foundry_git.plan.kinds.effect import COMMAND_RESULT, NOT_DONE_EXIT_CODE
-from foundry_git.plan.once import EFFECT
+from foundry_git.plan.plan import EFFECT
 from foundry_git.programs.once import OnceWork, doubt_while_running, is_running
 from foundry_git.sharing.session import Session
 from foundry_git.store import effects, leases

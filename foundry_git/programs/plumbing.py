@@ -30,8 +30,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.landing import checkouts
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.plan import Plan
-from foundry_git.plan.schedule import resume_command
-from foundry_git.plan.state import State
+from foundry_git.plan.state import State, resume_command
 from foundry_git.review.values import Revision
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing import guarded_publish

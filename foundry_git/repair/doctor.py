@@ -25,7 +25,7 @@ from foundry_git.git.repo import Repo
 from foundry_git.lineage.hooks import installed
 from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.plan.head import Head
-from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import Place
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.state import State
 from foundry_git.profile.resolve import read_profiles

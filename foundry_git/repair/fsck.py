@@ -18,10 +18,10 @@ from foundry_git.git.refs import FOUNDRY_REFS
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.evidence import check_stored_files
 from foundry_git.lineage.run_index import check_entry
+from foundry_git.plan.events import RunShared
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.test import Test, TestFinished, TestResult
-from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.state import State
 from foundry_git.store import locations
 from foundry_git.store.database import LEDGER_NAME, Database, check_pages

@@ -13,7 +13,7 @@ from foundry_git.git.remote import Remote, usable_remotes
 from foundry_git.lineage.run_index import entry_for
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
-from foundry_git.plan.stack import forks_in_its_place
+from foundry_git.plan.queue import forks_in_its_place
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.remotes import RunCopy, default_remote, fetch_journal
 from foundry_git.store import leases

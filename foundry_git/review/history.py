@@ -17,8 +17,8 @@ from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
 from foundry_git.plan.kinds import KINDS
+from foundry_git.plan.plan import Step
 from foundry_git.plan.state import State
-from foundry_git.plan.step import Step
 from foundry_git.review.values import LogChunk
 from foundry_git.runs.local_data import log_path, logs_dir
 from foundry_git.runs.runs import Runs

@@ -20,9 +20,9 @@ from foundry_git.base.ids import short
 from foundry_git.base.limits import size_text
 from foundry_git.base.text import count
 from foundry_git.plan.head import Head
+from foundry_git.plan.keys import assignments
 from foundry_git.plan.kinds.publish import Publish
-from foundry_git.plan.params import assignments
-from foundry_git.plan.step import CommandStep, Step
+from foundry_git.plan.plan import CommandStep, Step
 from foundry_git.review.diffs import Diff, File, Line
 from foundry_git.review.review import RunReview
 from foundry_git.review.situation import name_of

@@ -23,15 +23,14 @@ from foundry_git.git.repo import Repo
 from foundry_git.landing.candidate_commit import wording_of
 from foundry_git.lineage.commits import story_message
 from foundry_git.lineage.evidence import read_story
-from foundry_git.plan.isolation import isolated_steps, isolation_text
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.checkpoint import Checkpoint, waiting_checkpoint
 from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import Work
+from foundry_git.plan.plan import CommandStep, Step
 from foundry_git.plan.queue import queue_step
-from foundry_git.plan.state import State
-from foundry_git.plan.step import CommandStep, Step
+from foundry_git.plan.state import State, isolated_steps, isolation_text
 from foundry_git.review.diffs import Diff
 from foundry_git.review.history import chosen_steps, tail_of
 from foundry_git.review.situation import situation

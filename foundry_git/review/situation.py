@@ -25,23 +25,24 @@ from foundry_git.plan.head import Head, Request, fork_command
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command
 from foundry_git.plan.kinds.land import always_rebases, land_step
-from foundry_git.plan.queue import is_queued
-from foundry_git.plan.schedule import (
+from foundry_git.plan.plan import AWAITING_A_PERSON
+from foundry_git.plan.queue import (
+    awaited_run,
+    forks_in_its_place,
+    is_on_its_target,
+    is_queued,
+    parent_ended,
+    stage_of,
+)
+from foundry_git.plan.state import (
     Action,
+    ArchivedState,
+    State,
     next_action,
     resume_command,
     reword_command,
     runner_flag,
 )
-from foundry_git.plan.stack import (
-    awaited_run,
-    forks_in_its_place,
-    is_on_its_target,
-    parent_ended,
-    stage_of,
-)
-from foundry_git.plan.state import ArchivedState, State
-from foundry_git.plan.step import AWAITING_A_PERSON
 from foundry_git.review.history import is_detached
 from foundry_git.review.values import Need, Status
 from foundry_git.runs.runs import Runs

@@ -19,9 +19,9 @@ from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
 from foundry_git.plan.head import Head, StepState
 from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
+from foundry_git.plan.plan import Step
 from foundry_git.plan.queue import in_landing_order, is_queued
 from foundry_git.plan.state import ArchivedState, State
-from foundry_git.plan.step import Step
 from foundry_git.review.history import is_detached
 from foundry_git.review.situation import Situation, Surroundings, name_of, situation, situation_of
 from foundry_git.review.values import (

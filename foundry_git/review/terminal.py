@@ -13,7 +13,7 @@ from rich.style import Style
 from foundry_git.base.ids import short
 from foundry_git.base.limits import size_text
 from foundry_git.base.text import count
-from foundry_git.plan.params import assignments
+from foundry_git.plan.keys import assignments
 from foundry_git.review.diffs import Diff, File
 from foundry_git.review.review import RunReview
 from foundry_git.review.text import duration, inline, pieces, visible, with_remarks, wrap

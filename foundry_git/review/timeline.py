@@ -19,6 +19,7 @@ from foundry_git.plan.candidate import (
     ConflictSettled,
     RunRebased,
 )
+from foundry_git.plan.events import RunShared
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Request
 from foundry_git.plan.kinds.checkpoint import (
@@ -32,9 +33,7 @@ from foundry_git.plan.kinds.checkpoint import (
 from foundry_git.plan.kinds.land import Land, LandingReopened, RunMerged
 from foundry_git.plan.kinds.test import TestFinished, TestSkipped
 from foundry_git.plan.kinds.work import WorkAsked, WorkFinished, WorkReturned
-from foundry_git.plan.queue import BasePredicted, HoldLifted, LandingOrdered
-from foundry_git.plan.sharing import RunShared
-from foundry_git.plan.stack import RunStacked
+from foundry_git.plan.queue import BasePredicted, HoldLifted, LandingOrdered, RunStacked
 from foundry_git.plan.state import State
 from foundry_git.store.events import (
     COPIED,

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct, field
 
 from foundry_git.base.codec import ProblemSummary, Value
-from foundry_git.plan.isolation import Isolated
 from foundry_git.plan.keys import DEFAULT_RUNNER
+from foundry_git.plan.state import Isolated
 
 Status = Literal[
     "sealed",

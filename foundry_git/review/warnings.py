@@ -16,7 +16,7 @@ from foundry_git.base.ids import Oid, short
 from foundry_git.engine.outputs import left_out_as_ignored
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from foundry_git.landing.own_change import forecast
+from foundry_git.landing.rebase import forecast
 from foundry_git.lineage.carried_approvals import why_not_carried
 from foundry_git.lineage.evidence import check_evidence, unmatched_paths, why_not_recomputed
 from foundry_git.lineage.gate import check_approvals
@@ -28,11 +28,9 @@ from foundry_git.plan.kinds.checkpoint import Checkpoint, waiting_checkpoint
 from foundry_git.plan.kinds.land import always_rebases, land_step, target_branch
 from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
-from foundry_git.plan.plan import Plan
-from foundry_git.plan.schedule import has_work_left, next_gated, resume_command
-from foundry_git.plan.stack import is_on_its_target
-from foundry_git.plan.state import State
-from foundry_git.plan.step import CommandStep
+from foundry_git.plan.plan import CommandStep, Plan
+from foundry_git.plan.queue import is_on_its_target
+from foundry_git.plan.state import State, has_work_left, next_gated, resume_command
 from foundry_git.profile.resolve import UNRESOLVED, resolve_again
 from foundry_git.review.diffs import ABSENT, LINK, SUBMODULE, Diff, File
 from foundry_git.review.history import profile_keys

@@ -14,8 +14,8 @@ from foundry_git.base.ids import check_name
 from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
+from foundry_git.plan.plan import INSIDE_VARIABLE
 from foundry_git.plan.state import ArchivedState, State
-from foundry_git.plan.step import INSIDE_VARIABLE
 from foundry_git.runs.local_data import LISTED
 from foundry_git.store import locations
 from foundry_git.store.events import Fact

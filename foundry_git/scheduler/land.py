@@ -29,8 +29,7 @@ from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.queue import in_landing_order, is_queued, queue_step
-from foundry_git.plan.schedule import next_action
-from foundry_git.plan.state import State
+from foundry_git.plan.state import State, next_action
 from foundry_git.review.situation import RETRIED_BY_LAND, Surroundings, situation_of
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.scheduler.queue import repair, take_turn

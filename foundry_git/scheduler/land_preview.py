@@ -9,11 +9,9 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import named_remote
 from foundry_git.git.remote_refs import remembering
 from foundry_git.git.repo import FOUNDRY_IDENTITY
-from foundry_git.landing.own_change import forecast
-from foundry_git.landing.rebase import target_of
+from foundry_git.landing.rebase import forecast, target_of
 from foundry_git.landing.stack import find_parent
-from foundry_git.plan.queue import needs_repair
-from foundry_git.plan.stack import is_on_its_target
+from foundry_git.plan.queue import is_on_its_target, needs_repair
 from foundry_git.plan.state import State
 from foundry_git.review.situation import situation
 from foundry_git.runs.runs import Runs

@@ -9,8 +9,7 @@ from foundry_git.engine.driver import MOST_REBASES, advance
 from foundry_git.engine.steps.land import TargetMoved
 from foundry_git.engine.supervisor_client import Supervisors
 from foundry_git.landing.candidate_commit import make_candidate, wording_of
-from foundry_git.landing.own_change import forecast
-from foundry_git.landing.returning_work import builds_in
+from foundry_git.landing.rebase import builds_in, forecast
 from foundry_git.landing.stack import find_parent
 from foundry_git.lineage.carried_approvals import differences
 from foundry_git.lineage.protected_paths import protected_changes
@@ -19,10 +18,14 @@ from foundry_git.plan.candidate import rebase_refusal
 from foundry_git.plan.kinds.checkpoint import reviews_before_landing
 from foundry_git.plan.kinds.land import land_step
 from foundry_git.plan.kinds.test import Test
-from foundry_git.plan.queue import BasePredicted, needs_repair, steps_after_landing
-from foundry_git.plan.schedule import has_work_left, next_action
-from foundry_git.plan.stack import is_on_its_target
-from foundry_git.plan.step import Step
+from foundry_git.plan.plan import Step
+from foundry_git.plan.queue import (
+    BasePredicted,
+    is_on_its_target,
+    needs_repair,
+    steps_after_landing,
+)
+from foundry_git.plan.state import has_work_left, next_action
 from foundry_git.scheduler.queue_line import Offer, Position, QueueLine
 from foundry_git.store.events import Fact, RunStopped
 

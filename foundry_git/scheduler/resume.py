@@ -24,8 +24,7 @@ from foundry_git.git.remote import Remote
 from foundry_git.git.remote_refs import remembering
 from foundry_git.git.repo import Repo
 from foundry_git.landing.order import unended_before
-from foundry_git.landing.pull_request import find_merge
-from foundry_git.landing.rebase import target_of
+from foundry_git.landing.rebase import find_merge, target_of
 from foundry_git.landing.stack import has_parent_moved
 from foundry_git.lineage.evidence import read_snapshot
 from foundry_git.lineage.trust import Trust
@@ -38,8 +37,7 @@ from foundry_git.plan.kinds.land import (
 )
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import PROFILES_PATH
-from foundry_git.plan.schedule import next_action
-from foundry_git.plan.state import State
+from foundry_git.plan.state import State, next_action
 from foundry_git.review.situation import Surroundings, needs_resolving, situation_of
 from foundry_git.review.status import all_states
 from foundry_git.runs.runs import Runs, refuse_inside_step

@@ -9,11 +9,10 @@ import jinja2
 from msgspec.structs import replace
 
 from foundry_git.base.errors import FoundryError, Usage
-from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import Place
 from foundry_git.plan.kinds.land import Land
 from foundry_git.plan.kinds.test import Test
-from foundry_git.plan.plan import PROFILES_PATH
-from foundry_git.plan.step import CommandStep, Step
+from foundry_git.plan.plan import PROFILES_PATH, CommandStep, Step
 from foundry_git.profile.expansion import may_be_for
 from foundry_git.profile.resolve import read_profiles, steps_of
 from foundry_git.workspace.declared_secrets import SECRETS_VARIABLE

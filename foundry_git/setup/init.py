@@ -14,7 +14,7 @@ from foundry_git.base.files import read_input, write_out
 from foundry_git.git.addresses import identity_of, public_address
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo, branch_at, default_branch_name, home_remote
-from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import Place
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.profile.file_keys import repository_address
 from foundry_git.profile.toml_file import parse

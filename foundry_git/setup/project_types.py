@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from foundry_git.base import limits
 from foundry_git.base.errors import FoundryError
 from foundry_git.base.text import decode
-from foundry_git.plan.key_checks import Place
-from foundry_git.profile.requirements_files import with_included
+from foundry_git.plan.keys import Place
 from foundry_git.profile.toml_file import Table, parse
+from foundry_git.workspace.kept_paths import with_included
 
 _TEST_NAMES = ("test", "tests", "testing", "dev")
 _REQUIREMENTS = (

@@ -9,8 +9,7 @@ import tomlkit
 from foundry_git.base.errors import Usage
 from foundry_git.base.text import did_you_mean, encode, printable
 from foundry_git.git.repo import Repo
-from foundry_git.plan import key_checks
-from foundry_git.plan.key_checks import Place, quoted
+from foundry_git.plan.keys import Place, check_command, quoted
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.setup.agents import AGENTS
 from foundry_git.setup.hook_managers import has_message_hook, hook_managers
@@ -34,7 +33,7 @@ def starter_profile(
     """Return a profile for the project in `root`. Only `repo` is asked, for its hooks."""
     if test is not None:
         encode(test, "--test")
-        key_checks.command(test, Place("--test"))
+        check_command(test, Place("--test"))
     project = recognise(root, test)
     test, notes = project.test, list(project.notes)
     if agent is None:

@@ -37,7 +37,7 @@ from foundry_git.git.addresses import identity_of
 from foundry_git.git.bulk import Move
 from foundry_git.git.remote import ALL_HISTORY, Remote, remote_at
 from foundry_git.git.repo import Repo
-from foundry_git.plan import sharing
+from foundry_git.plan.events import RunArrived, RunMoved
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.state import State
 from foundry_git.runs.runs import Runs, refuse_inside_step
@@ -146,7 +146,7 @@ class _Mover:
                 # No run can publish on the old host any more, and none on the new one yet.
                 faults = self._copy_revisions(plan.to_open)
                 moved_hosts.post(self._new, None)
-                self._new.push_many(self._moves(plan.to_open, sharing.RunArrived()))
+                self._new.push_many(self._moves(plan.to_open, RunArrived()))
             else:
                 plan.faults.extend(faults or self._copy_revisions([]))
                 plan.faults.extend(self._copy_archive(archived))
@@ -286,7 +286,7 @@ class _Mover:
     def _close(self, due: list[_Due]) -> None:
         for source, _ in due:
             self._ask_hook(source)
-        moves = self._moves(due, sharing.RunMoved(self._new.identity))
+        moves = self._moves(due, RunMoved(self._new.identity))
         if self._old and self._can_close:
             try:
                 if not self._new.is_at(chosen := moved_hosts.post(self._old, self._new.identity)):

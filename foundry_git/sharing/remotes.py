@@ -20,7 +20,7 @@ from foundry_git.git.remote_refs import HEADS
 from foundry_git.git.repo import Repo, usual_remote
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
-from foundry_git.plan.key_checks import is_branch
+from foundry_git.plan.keys import is_branch
 from foundry_git.plan.kinds.land import land_step, target_branch
 from foundry_git.plan.state import State
 from foundry_git.sharing.team import team_remote

@@ -5,12 +5,11 @@ from foundry_git.base.ids import Oid
 from foundry_git.base.text import one_line
 from foundry_git.git.bulk import Move
 from foundry_git.git.remote import Remote
+from foundry_git.plan.events import check_not_closed
 from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.effect import Effect
-from foundry_git.plan.once import is_once
-from foundry_git.plan.schedule import resume_command
-from foundry_git.plan.sharing import check_not_closed
-from foundry_git.plan.state import State
+from foundry_git.plan.plan import is_once
+from foundry_git.plan.state import State, resume_command
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import sync
 from foundry_git.sharing.remote_ids import check_id_is_free

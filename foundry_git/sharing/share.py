@@ -10,8 +10,8 @@ from foundry_git.base.errors import FoundryError, Hint, RemoteDeclined, RunExist
 from foundry_git.base.ids import Oid
 from foundry_git.git.remote import Remote
 from foundry_git.git.remote_refs import remembering
+from foundry_git.plan.events import RunShared
 from foundry_git.plan.fold import FOLD
-from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.state import State
 from foundry_git.runs.runs import Runs, facts_in, refuse_inside_step
 from foundry_git.sharing import moved_hosts, sync

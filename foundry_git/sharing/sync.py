@@ -22,9 +22,9 @@ from foundry_git.git.refs import RefMoved
 from foundry_git.git.remote import Remote
 from foundry_git.git.remote_refs import forget_remotes, remembering
 from foundry_git.git.repo import Repo
+from foundry_git.plan.events import RunShared
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
-from foundry_git.plan.sharing import RunShared
 from foundry_git.plan.state import State
 from foundry_git.runs.local_data import ACCEPTED
 from foundry_git.runs.runs import Runs

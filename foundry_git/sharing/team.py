@@ -21,7 +21,7 @@ from foundry_git.base.errors import (
 )
 from foundry_git.git.repo import Repo, default_branch_name, home_remote
 from foundry_git.plan.head import Head
-from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import Place
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.runs.local_data import TO_SHARE
 

@@ -16,8 +16,7 @@ from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.plan.candidate import ConflictMarked
 from foundry_git.plan.plan import Plan
-from foundry_git.plan.queue import BasePredicted
-from foundry_git.plan.stack import RunStacked
+from foundry_git.plan.queue import BasePredicted, RunStacked
 from foundry_git.plan.state import State
 from foundry_git.runs.runs import Runs, facts_in
 from foundry_git.sharing.sync import has_source

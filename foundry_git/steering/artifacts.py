@@ -13,9 +13,9 @@ from foundry_git.base.reporter import Reporter, watched
 from foundry_git.git.objects import EXECUTABLE, FILE, Entry
 from foundry_git.git.remote import named_remote
 from foundry_git.git.repo import Repo
-from foundry_git.profile import overlay_pinning
-from foundry_git.profile.overlay_pinning import check_overlay
-from foundry_git.profile.resolve import OverlayFile
+from foundry_git.plan.keys import Place
+from foundry_git.profile.overlay import read_overlay
+from foundry_git.profile.resolve import OverlayFile, with_generation
 from foundry_git.review.values import Revision
 from foundry_git.sharing import team
 from foundry_git.sharing.revisions import revisions_on
@@ -143,7 +143,7 @@ def _identify(path: Path) -> tuple[int, int, int]:
 
 def save_overlay(revisions: RevisionLog, path: Path, expected: str | None) -> Revision:
     data = files.read_input(path, limits.CONFIG_BYTES)
-    check_overlay(OverlayFile(str(path), data))
+    read_overlay(data, Place(str(path)))
     predecessor = _parse_expected(expected)
     record = revisions.describe([data], path.name, expected=predecessor, provenance=None)
     objects = revisions.repo.objects
@@ -153,7 +153,6 @@ def save_overlay(revisions: RevisionLog, path: Path, expected: str | None) -> Re
 def set_generation(repo: Repo, path: Path, generation: Literal[1, 2]) -> Oid | None:
     """Rewrite the overlay file, and return the commit to which it is now pinned, if any."""
     before, head = files.read_input(path, limits.CONFIG_BYTES), repo.commit("HEAD")
-    change = overlay_pinning.pin if generation == 1 else overlay_pinning.upgrade
-    if (after := change(repo, OverlayFile(str(path), before), head)) != before:
+    if (after := with_generation(repo, OverlayFile(str(path), before), head, generation)) != before:
         files.write_out(path, after)
     return head if generation == 1 else None

@@ -18,10 +18,10 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import did_you_mean, some_of, storable
 from foundry_git.git.remote import Remote
 from foundry_git.landing.candidate_commit import reworded, wording_of
-from foundry_git.landing.own_change import own_change
-from foundry_git.landing.rebase import conflict_facts
-from foundry_git.landing.returning_work import (
+from foundry_git.landing.rebase import (
     builds_in,
+    conflict_facts,
+    own_change,
     paths_by_work_step,
     returning,
     steps_to_tell,
@@ -37,11 +37,11 @@ from foundry_git.plan.candidate import (
 )
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import fork_command
+from foundry_git.plan.keys import assignments
 from foundry_git.plan.kinds.land import outside_steps_but_landing, target_branch
 from foundry_git.plan.kinds.work import Work, WorkLeftOut, WorkSkipped
-from foundry_git.plan.params import assignments
 from foundry_git.plan.plan import Plan
-from foundry_git.plan.stack import RunStacked, is_on_its_target, stage_of
+from foundry_git.plan.queue import RunStacked, is_on_its_target, stage_of
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.runs.local_data import UNFINISHED
 from foundry_git.runs.runs import Runs, refuse_inside_step

@@ -16,9 +16,13 @@ from foundry_git.base.text import some_of, typed_text
 from foundry_git.git.merge import marks_left, replay
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo, warn_if_ambiguous
 from foundry_git.landing.candidate_commit import own_commits, reworded, wording_of, write_candidate
-from foundry_git.landing.pull_request import check_not_merged
-from foundry_git.landing.rebase import warn_of_other_trees
-from foundry_git.landing.returning_work import builds_in, builds_to_repeat, likely_builds
+from foundry_git.landing.rebase import (
+    builds_in,
+    builds_to_repeat,
+    check_not_merged,
+    likely_builds,
+    warn_of_other_trees,
+)
 from foundry_git.landing.squash import squashed_message
 from foundry_git.lineage.commits import Original, Wording, with_co_authors
 from foundry_git.lineage.protected_paths import refuse_protected

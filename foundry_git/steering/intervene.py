@@ -20,8 +20,7 @@ from foundry_git.base.text import did_you_mean, typed_text
 from foundry_git.engine.context import cancelling
 from foundry_git.engine.steps.land import finish_landing
 from foundry_git.git.repo import Repo
-from foundry_git.landing.rebase import rebase_run
-from foundry_git.landing.returning_work import paths_by_work_step, returning, steps_to_tell
+from foundry_git.landing.rebase import paths_by_work_step, rebase_run, returning, steps_to_tell
 from foundry_git.landing.stack import follow_parent
 from foundry_git.lineage.evidence import read_test_result
 from foundry_git.lineage.protected_paths import protected_changes
@@ -31,10 +30,8 @@ from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.kinds.publish import PredecessorSet, Publish
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import WorkReturned
-from foundry_git.plan.once import is_once
-from foundry_git.plan.schedule import next_action
-from foundry_git.plan.state import State
-from foundry_git.plan.step import Step
+from foundry_git.plan.plan import Step, is_once
+from foundry_git.plan.state import State, next_action
 from foundry_git.review.history import tail_of
 from foundry_git.review.situation import reject_command
 from foundry_git.runs.runs import Runs, refuse_inside_step

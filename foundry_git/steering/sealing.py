@@ -23,12 +23,11 @@ from foundry_git.base.ids import Digest, check_name, digest_of, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import one_line, some_of, title_of, typed_text
 from foundry_git.git.remote import Remote, named_remote
+from foundry_git.plan.keys import assignments
 from foundry_git.plan.kinds.effect import Effect
 from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.kinds.publish import PredecessorSet, Publish
-from foundry_git.plan.once import is_once
-from foundry_git.plan.params import assignments
-from foundry_git.plan.plan import Plan
+from foundry_git.plan.plan import Plan, is_once
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.runs.local_data import TO_SHARE, trusted_base
 from foundry_git.runs.runs import Runs

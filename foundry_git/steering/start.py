@@ -16,8 +16,7 @@ from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.remote_refs import HEADS, remembering
 from foundry_git.git.repo import Repo, as_branch, warn_if_ambiguous
 from foundry_git.landing.candidate_commit import own_commits, reworded, write_candidate
-from foundry_git.landing.rebase import conflict_facts
-from foundry_git.landing.returning_work import likely_builds
+from foundry_git.landing.rebase import conflict_facts, likely_builds
 from foundry_git.landing.squash import squashed, squashed_message
 from foundry_git.landing.stack import stacked_on
 from foundry_git.lineage.commits import Wording, holds_change
@@ -35,9 +34,8 @@ from foundry_git.plan.head import fork_command
 from foundry_git.plan.kinds.land import land_step, target_branch
 from foundry_git.plan.kinds.work import Work, WorkSkipped
 from foundry_git.plan.plan import PROFILES_PATH
-from foundry_git.plan.schedule import reword_command
-from foundry_git.plan.stack import RunStacked, is_on_its_target, stage_of
-from foundry_git.plan.state import State
+from foundry_git.plan.queue import RunStacked, is_on_its_target, stage_of
+from foundry_git.plan.state import State, reword_command
 from foundry_git.profile.params import Given
 from foundry_git.profile.resolve import OverlayFile, resolve
 from foundry_git.runs.local_data import trusted_base

@@ -11,7 +11,7 @@ from foundry_git.base.ids import Oid
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo, default_branch_name
 from foundry_git.lineage.protected_branches import known_default_tips, known_tips, profile_changes
-from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import Place
 from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.plan import PROFILES_PATH, Plan
 from foundry_git.profile.toml_file import parse

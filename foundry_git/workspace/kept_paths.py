@@ -7,8 +7,10 @@ only as `setup` left it, since a fresh clone would lack what any other command h
 """
 
 import os
+import posixpath
+import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -20,11 +22,9 @@ from foundry_git.base.errors import FoundryError, LimitExceeded
 from foundry_git.base.ids import Digest, Oid, digest_of, short
 from foundry_git.git.changes import changes_between
 from foundry_git.plan.kinds.checkpoint import change_checkpoints
-from foundry_git.plan.plan import Plan
-from foundry_git.plan.stack import is_on_its_target
+from foundry_git.plan.plan import CommandStep, Plan
+from foundry_git.plan.queue import is_on_its_target
 from foundry_git.plan.state import State
-from foundry_git.plan.step import CommandStep
-from foundry_git.profile.requirements_files import with_included
 from foundry_git.runs.runs import Runs
 from foundry_git.workspace.pool import MOST_POOLED
 from foundry_git.workspace.saved_work import has_cache_name, is_cache
@@ -250,3 +250,26 @@ def _fingerprint_of_install(top: Path, paths: Iterable[str]) -> str:
         except OSError:
             return os.urandom(16).hex()
     return digest_of(os.fsencode("\0".join(rows)))
+
+
+_INCLUDE = re.compile(
+    r"""^[ \t]*(?:-[rc][ \t]*|--(?:requirement|constraint)[ \t=]+)(?:"(.+?)"|'(.+?)'|(\S+))""",
+    re.MULTILINE,
+)
+
+
+def with_included(names: Iterable[str], read: Callable[[str], str | None]) -> dict[str, str]:
+    """Return the text of those files, and of all that they include with `-r` or `-c`, by path.
+
+    `read` takes a path from the top of the project, and returns None if there is no such file.
+    """
+    found: dict[str, str | None] = {}
+    waiting = list(names)
+    while waiting:
+        name = posixpath.normpath(waiting.pop())
+        if name in found or name.split("/")[0] in ("", ".."):
+            continue
+        found[name] = text = read(name)
+        for forms in _INCLUDE.findall(re.sub(r"\\\r?\n|\0", "", text or "")):
+            waiting.append(posixpath.join(posixpath.dirname(name), "".join(forms)))
+    return {name: text for name, text in found.items() if text is not None}

@@ -9,7 +9,7 @@ import pytest
 from foundry_git.base import locks
 from foundry_git.base.errors import EffectInDoubt
 from foundry_git.git.repo import Repo
-from foundry_git.plan.once import run_id_of
+from foundry_git.plan.plan import run_id_of
 from foundry_git.store import leases
 from tests.engine.support import check, effect, lines, work
 from tests.helpers import wait_for

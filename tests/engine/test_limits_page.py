@@ -5,7 +5,7 @@ from foundry_git.api import async_effects
 from foundry_git.base import limits
 from foundry_git.engine.driver import MOST_REBASES
 from foundry_git.engine.steps.test import MOST_AT_ONCE
-from foundry_git.plan import key_checks
+from foundry_git.plan.keys import COMMAND_BYTES, PATH_BYTES
 from foundry_git.plan.kinds.test import MOST_ATTEMPTS
 from tests.engine.test_outputs import MEMORY_CAP_BYTES
 
@@ -40,7 +40,7 @@ ROWS = {
 
 def test_the_page_states_every_limit_with_its_true_figure():
     true = {name: n for name, n in vars(limits).items() if name.isupper() and name[1:] != "IB"}
-    true |= {"COMMAND_BYTES": key_checks.COMMAND_BYTES, "PATH_BYTES": key_checks.PATH_BYTES}
+    true |= {"COMMAND_BYTES": COMMAND_BYTES, "PATH_BYTES": PATH_BYTES}
     true |= {
         "ATTEMPTS": MOST_ATTEMPTS,
         "MOST_AT_ONCE": MOST_AT_ONCE,

@@ -13,11 +13,10 @@ from foundry_git.lineage import signatures
 from foundry_git.lineage.signatures import counted
 from foundry_git.plan.kinds.checkpoint import Checkpoint, CheckpointSigned
 from foundry_git.plan.plan import SIGNERS_PATH
-from foundry_git.profile.overlay_pinning import pin
 from tests.engine.support import Driver, effect, lines
 from tests.lineage.support import LAND, REVIEW, SIGNED, TEST, WORK, World
 from tests.outside_programs import needs, ssh_key
-from tests.profile.sources import overlay_file, profiles, refusal
+from tests.profile.sources import overlay_file, pin, profiles, refusal
 
 pytestmark = needs("ssh-keygen")
 TWO = SIGNED | {"approvals": 2}

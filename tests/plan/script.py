@@ -15,7 +15,7 @@ from foundry_git.plan.kinds.land import RunMerged
 from foundry_git.plan.kinds.test import TestFinished
 from foundry_git.plan.kinds.work import WorkFinished
 from foundry_git.plan.plan import Plan
-from foundry_git.plan.schedule import next_action
+from foundry_git.plan.state import next_action
 from foundry_git.store.events import (
     FORMAT,
     BaseSet,

@@ -14,8 +14,7 @@ from foundry_git.plan.kinds.checkpoint import (
 )
 from foundry_git.plan.kinds.land import RunMerged
 from foundry_git.plan.kinds.work import WorkAsked
-from foundry_git.plan.queue import BasePredicted, is_queued
-from foundry_git.plan.stack import stage_of
+from foundry_git.plan.queue import BasePredicted, is_queued, stage_of
 from foundry_git.store.events import EffectAbandoned
 from tests.plan.script import DIGEST, LAND, PULL_REQUEST, RELEASE, REVIEW, TEST, WORK, Script, oid
 

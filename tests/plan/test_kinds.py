@@ -20,7 +20,7 @@ MODEL = """
 from typing import Annotated
 
 from foundry_git.plan.keys import StepKeys, key
-from foundry_git.plan.step import Step
+from foundry_git.plan.plan import Step
 
 
 class TagKeys(StepKeys, frozen=True, kw_only=True, tag="tag"):

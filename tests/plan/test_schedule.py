@@ -4,12 +4,12 @@ import pytest
 from msgspec.structs import replace
 
 from foundry_git.base import errors
-from foundry_git.landing.returning_work import likely_builds, steps_to_tell
+from foundry_git.landing.rebase import likely_builds, steps_to_tell
 from foundry_git.plan import events as ev
 from foundry_git.plan.candidate import CandidateSet, ConflictMarked, ConflictSettled, RunRebased
 from foundry_git.plan.kinds.test import TestSkipped as Skipped
 from foundry_git.plan.kinds.work import WorkAsked, WorkFinished, WorkReturned
-from foundry_git.plan.schedule import gate_gap, resume_command
+from foundry_git.plan.state import gate_gap, resume_command
 from foundry_git.store.events import RunFinished
 from tests.plan.script import LAND, RELEASE, REVIEW, STORY, TEST, WORK, Script, oid
 

@@ -14,11 +14,14 @@ from foundry_git.plan.queue import (
     HoldLifted,
     LandingOrdered,
     PredictionDropped,
+    RunStacked,
+    forks_in_its_place,
     in_landing_order,
+    is_on_its_target,
     is_queued,
     needs_repair,
+    stage_of,
 )
-from foundry_git.plan.stack import RunStacked, forks_in_its_place, is_on_its_target, stage_of
 from foundry_git.store.events import RunFinished
 from tests.plan.script import (
     BASE,

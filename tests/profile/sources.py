@@ -1,5 +1,7 @@
 """Commits as dictionaries, since resolution needs only their bytes and their order."""
 
+from functools import partial
+
 import pytest
 import tomlkit
 
@@ -7,7 +9,7 @@ from foundry_git.base import limits
 from foundry_git.base.errors import ConfigInvalid, NotFound
 from foundry_git.base.ids import digest_of
 from foundry_git.plan.plan import PROFILES_PATH
-from foundry_git.profile.resolve import OverlayFile, resolve
+from foundry_git.profile.resolve import OverlayFile, resolve, with_generation
 from tests.helpers import step
 
 WORK = step("implement", "work", run="agent")
@@ -59,6 +61,9 @@ class History:
 
 def overlay_file(content):
     return OverlayFile("mine.toml", as_bytes(content))
+
+
+pin, upgrade = partial(with_generation, generation=1), partial(with_generation, generation=2)
 
 
 def plan_of(content, overlay=None, **options):

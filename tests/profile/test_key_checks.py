@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from foundry_git.base.errors import LimitExceeded
-from foundry_git.plan import key_checks
+from foundry_git.plan.keys import COMMAND_BYTES, is_branch
 from tests.profile.sources import LAND, PUBLISH, WORK, plan_of, profiles, refusal
 
 
@@ -56,11 +56,11 @@ def test_branch_names_are_judged_as_git_judges_them(tmp_path):
     for name in [*names.split(), *(f"a{sign}b" for sign in " ~^:?*[\\\x7f\t")]:
         command = ["git", "check-ref-format", "--branch", name]
         by_git = subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
-        assert key_checks.is_branch(name) == by_git, name
+        assert is_branch(name) == by_git, name
 
 
 def test_the_longest_command_can_be_started():
-    command = ": " + "é" * (key_checks.COMMAND_BYTES // 2 - 1)
+    command = ": " + "é" * (COMMAND_BYTES // 2 - 1)
     text = "[[profiles.default.steps]]\nname = 'a'\nkind = 'work'\nrun = '{}'"
     subprocess.run(["sh", "-c", plan_of(text.format(command)).steps[0].run], check=True)
     assert "key 'run'" in refusal(text.format(command + "x"), error=LimitExceeded)

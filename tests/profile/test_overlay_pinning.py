@@ -2,8 +2,19 @@ import pytest
 
 from foundry_git.base.errors import ConfigInvalid
 from foundry_git.base.ids import digest_of
-from foundry_git.profile.overlay_pinning import check_overlay, pin, upgrade
-from tests.profile.sources import LAND, STORY, WORK, History, overlay_file, profiles
+from foundry_git.plan.keys import Place
+from foundry_git.profile.overlay import read_overlay
+from tests.profile.sources import (
+    LAND,
+    STORY,
+    WORK,
+    History,
+    as_bytes,
+    overlay_file,
+    pin,
+    profiles,
+    upgrade,
+)
 
 PROFILES = profiles(*STORY)
 MINE = """\
@@ -90,6 +101,6 @@ def test_pinning_assumes_no_start_branch():
 
 
 def test_an_overlay_is_checked_without_a_profile():
-    check_overlay(overlay_file({"steps": {"anything": {"run": "x"}}}))
+    read_overlay(as_bytes({"steps": {"anything": {"run": "x"}}}), Place("mine.toml"))
     with pytest.raises(ConfigInvalid, match="unknown key 'rnu'"):
-        check_overlay(overlay_file({"steps": {"anything": {"rnu": "x"}}}))
+        read_overlay(as_bytes({"steps": {"anything": {"rnu": "x"}}}), Place("mine.toml"))

@@ -5,8 +5,7 @@ from jsonschema import Draft7Validator
 
 from foundry_git.base.codec import encode
 from foundry_git.base.errors import ConfigInvalid, LimitExceeded, Usage
-from foundry_git.profile.json_schema import json_schema
-from foundry_git.profile.overlay_pinning import pin
+from foundry_git.profile.file_keys import json_schema
 from foundry_git.profile.params import Given
 from foundry_git.profile.resolve import resolve_again
 from tests.helpers import step
@@ -20,6 +19,7 @@ from tests.profile.sources import (
     WORK,
     History,
     overlay_file,
+    pin,
     plan_of,
     profiles,
     refusal,

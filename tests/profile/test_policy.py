@@ -1,7 +1,7 @@
 import pytest
 
 from foundry_git.base.errors import ConfigInvalid
-from foundry_git.profile.policy import Policy, read_policy, same_profile
+from foundry_git.profile.resolve import Policy, read_policy, same_profile
 from tests.profile.sources import TEST, WORK, History, profiles
 
 

@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft7Validator
 
-from foundry_git.profile.json_schema import json_schema
-from foundry_git.profile.overlay_pinning import pin
+from foundry_git.profile.file_keys import json_schema
 from foundry_git.profile.params import Given
-from foundry_git.profile.policy import Policy, read_policy
+from foundry_git.profile.resolve import Policy, read_policy
 from foundry_git.setup.agents import AGENTS
-from tests.profile.sources import PUBLISH, TEST, WORK, History, overlay_file, profiles
+from tests.profile.sources import PUBLISH, TEST, WORK, History, overlay_file, pin, profiles
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "configuration.md").read_text()

@@ -7,12 +7,20 @@ from hypothesis import strategies as st
 from foundry_git.base.errors import FoundryError, LimitExceeded
 from foundry_git.base.text import printable
 from foundry_git.plan.fold import check_plan
-from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import Place
 from foundry_git.profile import file_keys
-from foundry_git.profile.overlay_pinning import pin, upgrade
-from foundry_git.profile.policy import read_policy, same_profile
-from foundry_git.profile.validate import read
-from tests.profile.sources import STORY, History, overlay_file, plan_of, profiles, refusal
+from foundry_git.profile.resolve import read_policy, same_profile
+from foundry_git.profile.toml_file import read
+from tests.profile.sources import (
+    STORY,
+    History,
+    overlay_file,
+    pin,
+    plan_of,
+    profiles,
+    refusal,
+    upgrade,
+)
 
 STEP = "[[profiles.default.steps]]\nname = 'a'\nkind = 'work'\n"
 PROFILES = profiles(*STORY, keep=["a"], protect=[":!b"]) + "[verify]\nbranches = ['main']\n"

@@ -13,7 +13,7 @@ import pytest
 from foundry_git import Done, NotDone, Store
 from foundry_git.base.errors import RemoteUnavailable
 from foundry_git.base.reporter import Reporter
-from foundry_git.plan.once import run_id_of
+from foundry_git.plan.plan import run_id_of
 from foundry_git.sharing.session import Session
 from tests.api.test_docs import DOCS, blocks, output
 from tests.cli.test_docs import follow

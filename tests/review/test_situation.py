@@ -8,8 +8,7 @@ from foundry_git.plan.candidate import ConflictMarked
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.kinds.work import WorkAsked
-from foundry_git.plan.queue import LandingOrdered
-from foundry_git.plan.stack import RunStacked
+from foundry_git.plan.queue import LandingOrdered, RunStacked
 from foundry_git.plan.state import ArchivedState
 from foundry_git.review.situation import Surroundings, situation_of
 from foundry_git.store.events import EffectExited, LeaseReleased, RunFinished, RunStopped

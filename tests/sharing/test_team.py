@@ -6,7 +6,7 @@ import pytest
 
 from foundry_git import FoundryError
 from foundry_git.git.repo import Repo
-from foundry_git.plan.key_checks import Place
+from foundry_git.plan.keys import Place
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.profile.file_keys import repository_address
 from foundry_git.sharing.team import shared_address, team_remote

@@ -7,8 +7,8 @@ from foundry_git.base import errors
 from foundry_git.lineage.evidence import read_snapshot
 from foundry_git.plan import events as ev
 from foundry_git.plan.candidate import RunRebased
+from foundry_git.plan.events import RunShared
 from foundry_git.plan.kinds.work import WorkFinished
-from foundry_git.plan.sharing import RunShared
 from foundry_git.sharing.open_run import open_run
 from foundry_git.steering.sealing import Draft, NewRun, seal_new
 from foundry_git.store.events import EffectReserved, LeaseAcquired

@@ -12,7 +12,7 @@ from foundry_git import Store
 from foundry_git.base import errors
 from foundry_git.git.repo import Repo
 from foundry_git.plan import events as ev
-from foundry_git.plan.sharing import RunArrived, RunMoved, RunShared
+from foundry_git.plan.events import RunArrived, RunMoved, RunShared
 from foundry_git.runs.runs import Runs
 from foundry_git.store.events import FORMAT, Custom, FormatRaised, LeaseReleased
 from tests.engine.support import LAND, REVIEW, check, work

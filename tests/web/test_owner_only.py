@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
 
-from foundry_git.plan.step import INSIDE_VARIABLE
+from foundry_git.plan.plan import INSIDE_VARIABLE
 from foundry_git.web import owner_only
 from foundry_git.web.server import listen, serve
 from tests.engine.support import REVIEW, check, work

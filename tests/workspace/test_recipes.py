@@ -2,7 +2,7 @@
 
 import pytest
 
-from foundry_git.profile.requirements_files import with_included
+from foundry_git.workspace.kept_paths import with_included
 from tests.engine.support import LAND, REVIEW, Driver, check, effect, lines, work
 from tests.workspace.isolation_support import needs_sandbox
 

@@ -58,7 +58,7 @@ def init_command(call: Invocation, ci: str | None, team: bool | None, **given: A
 @click.argument("kind", type=click.Choice(["profiles", "overlay"]), default="profiles")
 def schema_command(call: Invocation, kind: Literal["profiles", "overlay"]) -> None:
     """Print a JSON Schema, for completion in an editor."""
-    from foundry_git.profile.json_schema import json_schema
+    from foundry_git.profile.file_keys import json_schema
 
     schema = json_schema(kind)
     call.result(schema, json.dumps(schema, indent=2))

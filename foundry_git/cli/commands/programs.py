@@ -11,7 +11,7 @@ from foundry_git.base.errors import Hint, Usage
 from foundry_git.base.ids import digest_of
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, command_group
-from foundry_git.plan.once import clean_key, run_id_of
+from foundry_git.plan.plan import clean_key, run_id_of
 from foundry_git.programs import plumbing
 from foundry_git.programs.once import once
 from foundry_git.programs.once_command import Command

@@ -20,8 +20,8 @@ from foundry_git.cli import display, options
 from foundry_git.cli.display import run_text, table
 from foundry_git.cli.invocation import Invocation, command, say, write
 from foundry_git.cli.progress import log_text
-from foundry_git.plan.params import assignments
-from foundry_git.plan.step import Step
+from foundry_git.plan.keys import assignments
+from foundry_git.plan.plan import Step
 from foundry_git.review.attestation import attest
 from foundry_git.review.history import (
     controller_output,

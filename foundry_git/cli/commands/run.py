@@ -17,8 +17,7 @@ from foundry_git.cli.display import run_text, table
 from foundry_git.cli.driving import WAITING, drive, show_detached
 from foundry_git.cli.invocation import Invocation, command, error_text
 from foundry_git.git.remote_refs import remembering
-from foundry_git.plan.schedule import next_action
-from foundry_git.plan.state import State
+from foundry_git.plan.state import State, next_action
 from foundry_git.review.situation import situation
 from foundry_git.review.status import summarise
 from foundry_git.scheduler.detach import land_detached, resume_all_detached

@@ -12,7 +12,7 @@ from foundry_git.base.ids import abbreviates, short
 from foundry_git.cli import options
 from foundry_git.cli.driving import WAITING, after_decision
 from foundry_git.cli.invocation import Invocation, command
-from foundry_git.plan.once import is_once
+from foundry_git.plan.plan import is_once
 from foundry_git.steering.decide import approve, reject, warn_of_hand_edits
 from foundry_git.steering.hand_edits import amend, checkout
 from foundry_git.steering.intervene import cancel, rebase, reply, resolve_effect

@@ -12,8 +12,8 @@ from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, say
 from foundry_git.lineage.gate import ask_gate, tests_without_a_pass
 from foundry_git.lineage.verify import Finding, verify
-from foundry_git.plan.isolation import isolation_text
-from foundry_git.plan.params import assignments
+from foundry_git.plan.keys import assignments
+from foundry_git.plan.state import isolation_text
 from foundry_git.sharing.team import asking_team
 
 

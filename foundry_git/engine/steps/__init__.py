@@ -12,7 +12,7 @@ from foundry_git.plan.kinds.land import Land
 from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import Work
-from foundry_git.plan.step import Step
+from foundry_git.plan.plan import Step
 
 S = TypeVar("S", bound=Step)
 

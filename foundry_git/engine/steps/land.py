@@ -23,23 +23,21 @@ from foundry_git.git.objects import Commit
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.repo import Repo
 from foundry_git.landing import checkouts
-from foundry_git.landing.commit_signing import (
+from foundry_git.landing.candidate_commit import (
     NotSigned,
     after_message_hooks,
     signed_commit,
     wants_signature,
 )
 from foundry_git.landing.order import record_order
-from foundry_git.landing.pull_request import find_merge
-from foundry_git.landing.rebase import recheck_plan, warn_of_other_trees
+from foundry_git.landing.rebase import find_merge, recheck_plan, warn_of_other_trees
 from foundry_git.lineage.commits import claims_in, person, with_claim, with_trailers
 from foundry_git.lineage.gate import check_landing
 from foundry_git.plan.candidate import CandidateReworded
 from foundry_git.plan.fold import step_request_digest
 from foundry_git.plan.kinds.checkpoint import CheckpointWithdrawn, change_checkpoints
 from foundry_git.plan.kinds.land import Land, RunMerged, land_step, target_branch
-from foundry_git.plan.schedule import resume_command, reword_command
-from foundry_git.plan.state import State
+from foundry_git.plan.state import State, resume_command, reword_command
 from foundry_git.sharing.branches import Branch
 from foundry_git.store import effects
 from foundry_git.store.events import Fact

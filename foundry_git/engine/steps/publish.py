@@ -10,7 +10,7 @@ from foundry_git.landing.order import expect_earlier_revision
 from foundry_git.plan.fold import step_request_digest
 from foundry_git.plan.head import fork_command
 from foundry_git.plan.kinds.publish import Publish
-from foundry_git.plan.schedule import resume_command
+from foundry_git.plan.state import resume_command
 from foundry_git.sharing import guarded_publish
 from foundry_git.sharing.revisions import revisions_on
 

@@ -24,7 +24,7 @@ from foundry_git.engine.outputs import MOST_NAMED
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.repo import FOUNDRY_IDENTITY
 from foundry_git.landing.candidate_commit import make_candidate, message_of_commits, wording_of
-from foundry_git.landing.returning_work import paths_by_work_step, returning, steps_to_tell
+from foundry_git.landing.rebase import paths_by_work_step, returning, steps_to_tell
 from foundry_git.lineage.commits import Wording, story_message, with_short_title
 from foundry_git.lineage.protected_paths import protected_between
 from foundry_git.plan.kinds.work import Work, WorkAsked, WorkFinished, WorkLeftOut

@@ -9,16 +9,13 @@ from msgspec.structs import replace
 from foundry_git.base.errors import CheckpointMismatch, Hint, require
 from foundry_git.base.ids import Digest, Name, short
 from foundry_git.base.text import some_of
-from foundry_git.plan import key_checks, keys
+from foundry_git.plan import keys
 from foundry_git.plan.head import Approval, Feedback, Head, Request, Signature
-from foundry_git.plan.key_checks import Place
-from foundry_git.plan.keys import StepKeys, checked, key
+from foundry_git.plan.keys import Place, StepKeys, checked, key
 from foundry_git.plan.kinds.land import Land, land_step
 from foundry_git.plan.kinds.work import check_repair, send_back
-from foundry_git.plan.plan import Plan
-from foundry_git.plan.schedule import require_gate
-from foundry_git.plan.state import PlanFact, State
-from foundry_git.plan.step import Step
+from foundry_git.plan.plan import Plan, Step
+from foundry_git.plan.state import PlanFact, State, require_gate
 from foundry_git.store.events import Event
 
 Covers = Literal["change", "outputs"]
@@ -30,7 +27,7 @@ class CheckpointKeys(StepKeys, frozen=True, kw_only=True, tag="checkpoint"):
     """Stops until a person approves or rejects the candidate."""
 
     message: Annotated[
-        str, checked(key_checks.message), key("Shown to the reviewer.", '"Ship it?"')
+        str, checked(keys.check_message), key("Shown to the reviewer.", '"Ship it?"')
     ] = ""
     repair: keys.Repair | None = None
     signed: Annotated[
@@ -40,7 +37,7 @@ class CheckpointKeys(StepKeys, frozen=True, kw_only=True, tag="checkpoint"):
         int, Meta(ge=1, le=MOST_APPROVALS), key("How many different people must sign.", "2")
     ] = 1
     signers: Annotated[
-        tuple[Annotated[str, checked(key_checks.principal, minLength=1)], ...],
+        tuple[Annotated[str, checked(keys.check_principal, minLength=1)], ...],
         Meta(min_length=1, max_length=MOST_SIGNERS),
         key("The principals who may sign; by default, any.", '["release@example.com"]'),
     ] = ()

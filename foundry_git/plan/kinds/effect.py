@@ -5,9 +5,8 @@ from typing import Annotated
 
 from foundry_git.plan import keys
 from foundry_git.plan.head import Head
-from foundry_git.plan.key_checks import Place
-from foundry_git.plan.keys import Backoff, CommandKeys, Retries, check_backoff, key
-from foundry_git.plan.step import CommandStep, Step
+from foundry_git.plan.keys import Backoff, CommandKeys, Place, Retries, check_backoff, key
+from foundry_git.plan.plan import CommandStep, Step
 
 NOT_DONE_EXIT_CODE = 10  # of a probe
 COMMAND_RESULT = '{"exitCode":0}'

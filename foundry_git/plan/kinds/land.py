@@ -7,19 +7,16 @@ from msgspec.structs import replace
 
 from foundry_git.base.errors import Usage, require
 from foundry_git.base.ids import Oid, short
-from foundry_git.plan import key_checks, keys
+from foundry_git.plan import keys
 from foundry_git.plan.head import Head
-from foundry_git.plan.key_checks import Place, quoted
-from foundry_git.plan.keys import StepKeys, checked, key
-from foundry_git.plan.plan import Plan
-from foundry_git.plan.schedule import has_work_left
-from foundry_git.plan.state import PlanFact, State
-from foundry_git.plan.step import Step
+from foundry_git.plan.keys import Place, StepKeys, checked, is_branch, key, quoted
+from foundry_git.plan.plan import Plan, Step
+from foundry_git.plan.state import PlanFact, State, has_work_left
 from foundry_git.store.events import Event, RevisionLink
 
 BranchTemplate = Annotated[
     str,
-    checked(key_checks.or_template(key_checks.branch_template), minLength=1),
+    checked(keys.or_template(keys.check_branch_template), minLength=1),
     key("By default, the branch that the run started from. {run} is its id.", '"main"'),
 ]
 
@@ -71,7 +68,7 @@ class Land(Step, frozen=True):
         hint = "start from a branch with --base BRANCH, or give the step a `branch` key"
         if branch is None:
             raise Usage(f"{place}: the run starts from no branch, so it has none to land on", hint)
-        if "{run}" in branch or not key_checks.is_branch(branch):
+        if "{run}" in branch or not is_branch(branch):
             raise Usage(f"{place}: cannot land on a branch named {quoted(branch)}", hint)
         return replace(self, branch=branch)
 

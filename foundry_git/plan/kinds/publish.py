@@ -7,13 +7,12 @@ from typing import Annotated
 from foundry_git.base.errors import require
 from foundry_git.base.ids import Digest, Name, short
 from foundry_git.base.text import did_you_mean, some_of
-from foundry_git.plan import key_checks, keys
+from foundry_git.plan import keys
 from foundry_git.plan.head import Head
-from foundry_git.plan.key_checks import Place, quoted
-from foundry_git.plan.keys import StepKeys, checked, key
+from foundry_git.plan.keys import Place, StepKeys, checked, key, quoted
 from foundry_git.plan.kinds.test import Test
+from foundry_git.plan.plan import Step
 from foundry_git.plan.state import PlanFact, State
-from foundry_git.plan.step import Step
 from foundry_git.store.events import Event, RevisionLink
 
 
@@ -23,7 +22,7 @@ class PublishKeys(StepKeys, frozen=True, kw_only=True, tag="publish", rename={"s
     artifact: Annotated[keys.NameTemplate, key("The artifact's name.", '"wheel"')]
     source: Annotated[
         str,
-        checked(key_checks.output, pattern="/"),
+        checked(keys.check_output, pattern="/"),
         key("The output to publish, as <step>/<file or glob>.", '"build/*.tar.gz"'),
     ]
 

@@ -11,12 +11,18 @@ from foundry_git.base.errors import require
 from foundry_git.base.ids import Digest, Name, Oid, short
 from foundry_git.plan import keys
 from foundry_git.plan.head import Feedback, Head
-from foundry_git.plan.key_checks import Place
-from foundry_git.plan.keys import Backoff, CommandKeys, Retries, check_backoff, key, pause_before
+from foundry_git.plan.keys import (
+    Backoff,
+    CommandKeys,
+    Place,
+    Retries,
+    check_backoff,
+    key,
+    pause_before,
+)
 from foundry_git.plan.kinds.work import check_repair, send_back
-from foundry_git.plan.schedule import resume_command
-from foundry_git.plan.state import PlanFact, State
-from foundry_git.plan.step import CommandStep, Step
+from foundry_git.plan.plan import CommandStep, Step
+from foundry_git.plan.state import PlanFact, State, resume_command
 from foundry_git.store.events import Event
 from foundry_git.store.state import Problem
 

@@ -11,11 +11,10 @@ from foundry_git.base.ids import Name, Oid
 from foundry_git.base.text import did_you_mean
 from foundry_git.plan import keys
 from foundry_git.plan.head import Feedback, Head, ReturnReason
-from foundry_git.plan.key_checks import Place
-from foundry_git.plan.keys import CommandKeys, key
+from foundry_git.plan.keys import CommandKeys, Place, key
 from foundry_git.plan.kinds.land import Land
+from foundry_git.plan.plan import CommandStep, Step
 from foundry_git.plan.state import PlanFact, State
-from foundry_git.plan.step import CommandStep, Step
 from foundry_git.store.events import Event
 
 Prompt = Annotated[
