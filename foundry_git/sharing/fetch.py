@@ -120,7 +120,8 @@ def refresh(
     error of such a remote.
     """
     repo, there, unreachable = runs.repo, list[str](), None
-    wanted: list[tuple[Remote, list[str] | None]] = [(Remote(repo, all_of), None)] if all_of else []
+    wanted: list[tuple[Remote, list[str] | None]] = []
+    wanted += [] if all_of is None else [(Remote(repo, all_of), None)]
     for identity in dict.fromkeys(state.head.remote for state in states):
         is_covered = all_of and wanted[0][0].is_at(identity)
         if not is_covered and (remote := remote_with_identity(repo, identity)):

@@ -41,15 +41,20 @@ def ask_remotes(
     A remote that cannot be reached is an error if it was named, or with `must_reach`.
     """
     name = chosen_remote(runs.repo, remote, local=local and remote is not None)
-    strangers = runs.only_listed() if name is None or remote else set()
+    strangers = runs.only_listed() if name is None or remote is not None else set()
     unfinished = (head for head in runs.open_heads() if head.remote and head.id not in strangers)
     shared = [] if local else [runs.ledger.state_of(head) for head in unfinished]
-    if local or not (name or shared):
+    if local or (name is None and not shared):
         return Listing(None, strangers)
     from foundry_git.sharing.fetch import refresh
 
     there, unreachable = refresh(
-        runs, reporter, shared, all_of=name, to_act=to_act, must_reach=must_reach or bool(remote)
+        runs,
+        reporter,
+        shared,
+        all_of=name,
+        to_act=to_act,
+        must_reach=must_reach or remote is not None,
     )
     return Listing(set(there) if name else None, strangers, unreachable)
 

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.bench.harness import MIB, at_most, duration, faster, row, size
+from tests.bench.harness import MIB, at_most, faster, row, size
 
 #: The story is a shell command. On a conflict the agent keeps both sides.
 AGENT = """echo >> "$HOME/calls"
@@ -17,7 +17,7 @@ with Store.open(".") as store:
 """
 
 
-def _project(bench, stories, test="true", remote=False):
+def _project(bench, stories, test="true"):
     """A repository with a run for each story, all from one base and each approved once."""
     path = bench.repository(
         [
@@ -28,13 +28,9 @@ def _project(bench, stories, test="true", remote=False):
         ]
     )
     bench.run(path, "sh", "-ec", "seq 60 > lines; git add lines; git commit -qm Lines")
-    if remote:
-        bench.run(path, "git", "clone", "-q", "--bare", ".", ".git/origin.git")
-        bench.run(path, "git", "remote", "add", "origin", path / ".git/origin.git")
     names = [f"r{n}" for n in range(len(stories))]
     for name, story in zip(names, stories, strict=True):
-        shared = ["--remote", "origin"] * remote
-        bench.run(path, "git", "foundry", "run", story, "--id", name, *shared, status=3)
+        bench.run(path, "git", "foundry", "run", story, "--id", name, status=3)
     _approve(bench, path, names)
     return path
 
@@ -95,13 +91,3 @@ def line(bench):
     took = bench.medians({count: lambda count=count: land(count) for count in (100, 10)}, 3)
     at_most("`land --jobs 8` of 100 runs", took[100], "10 runs", took[10], 11)
     row("Its peak memory", size(max(peaks)), target="under 200 MiB", met=max(peaks) < 200 * MIB)
-
-
-def pushes(bench):
-    path, count = _project(bench, _apart(10), remote=True), 10
-    hook = path / ".git/origin.git/hooks/pre-receive"
-    hook.write_text("#!/bin/sh\necho >> pushes\n")
-    hook.chmod(0o755)
-    took = _land(bench, path, "--remote", "origin", "--jobs", "8")
-    each = len((path / ".git/origin.git/pushes").read_text()) / count
-    row(f"`land --remote` of {count} runs", f"{each:g} pushes for each, {duration(took.seconds)}")

@@ -102,7 +102,7 @@ def test_only_ready_runs_are_listed_and_drained_and_a_failure_hides_none(world, 
     assert {run["id"] for run in json.loads(listed.stdout)} == {"ready", "failing"}
     assert "never shared" in listed.stderr and "run fix: journal commit" in listed.stderr
     assert ci.json("list", "--remote", "origin", "--runner", "default") == []
-    with network.failing("ls-remote", 2):  # after the listing
+    with network.failing("push", 1):  # after the listing
         assert len(world.ci().json("resume", "--all", *CI, status=6)) == 1
     drained = ci.json("resume", "--all", *CI, status=1)
     assert {run["id"]: run["status"] for run in drained} == {

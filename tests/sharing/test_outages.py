@@ -28,6 +28,11 @@ FAULTS = [
 ]
 
 
+@pytest.fixture(params=["true", "false"], ids=["atomic", "not-atomic"])
+def atomic(request, world):
+    world.server.git("config", "receive.advertiseAtomic", request.param)
+
+
 @pytest.fixture
 def waiting(world, monkeypatch):
     """A run that waits for approval on the laptop, and is not shared yet."""
@@ -121,6 +126,28 @@ def test_no_failed_transfer_loses_an_acknowledged_write_or_repeats_an_effect(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("lasts", ["outage", "once"])
+def test_no_failed_push_of_a_queue_lands_a_run_twice_or_unrecorded(
+    world, atomic, network, when, lasts
+):
+    run = world.approved(WORK, REVIEW, LAND)
+    ci = world.clone()
+
+    def land():
+        assert not any(ci.call("land", remote="origin", runners=["ci"]).values())
+
+    for error in sweep(world, network, ("push", when, lasts), land):
+        types = [event["type"] for event in world.events()]
+        assert world.tip("main") != run.candidate or "effect.reserved" in types
+        if error:
+            land()
+        assert world.tip("main") == run.candidate
+        types = [event["type"] for event in world.events()]
+        assert (types.count("effect.completed"), types[-2]) == (1, "run.finished")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["before", "after"])
 def test_no_effect_starts_on_a_reservation_that_was_not_confirmed(world, network, when):
     world.shared(RELEASE)
     ci = world.ci()
@@ -156,7 +183,7 @@ def kills(world, clone, pattern, *args):
 
 
 @pytest.mark.slow
-def test_a_job_killed_at_any_write_can_be_finished(world, waiting, record_property):
+def test_a_job_killed_at_any_write_can_be_finished(world, atomic, waiting, record_property):
     world.laptop.call("share", "fix")
     world.laptop.accept()
     ci = world.ci()

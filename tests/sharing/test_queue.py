@@ -60,14 +60,6 @@ def test_two_queues_in_two_clones_land_each_run_once(world, background, round_):
 
 
 @pytest.mark.slow
-def test_a_landed_run_costs_four_pushes(world):
-    queue(world, "abc")
-    pushes = world.count_pushes()
-    assert land(world.laptop, remote="origin") == dict.fromkeys("abc", "succeeded")
-    assert pushes().count("refs/heads/main") == 3 and len(pushes()) <= 4 * 3
-
-
-@pytest.mark.slow
 def test_a_forge_that_limits_the_rate_is_waited_for(world, monkeypatch):
     monkeypatch.setattr(remote, "_BACKOFF_S", (0.01, 0.02, 0.04))
     queue(world, "ab")

@@ -7,6 +7,7 @@ import os
 import statistics
 import sys
 import timeit
+from itertools import groupby
 
 import pygit2
 from msgspec.structs import replace
@@ -28,11 +29,12 @@ def fill(count):
     ledger = runs.ledger
     ledger.database.rows("PRAGMA synchronous = OFF")
     sealed, base, *later = [event for event, _ in FOLD.history("model", ledger.lines("model"))]
-    assert {event.token for event in later} == {1}
     for number in range(count):
         first = replace(sealed.fact, id=f"run-{number}", nonce=new_nonce())
         ledger.create([first, base.fact], flags={})
-        ledger.append(first.id, [event.fact for event in later], token=1, guard=lambda _: None)
+        for token, events in groupby(later, lambda event: event.token):
+            facts = [event.fact for event in events]
+            ledger.append(first.id, facts, token=token, guard=lambda _: None)
         flush_journal(runs.repo, ledger, first.id)
     runs.close()
 
