@@ -35,7 +35,7 @@ _SETTINGS = """
     PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
     PRAGMA page_size = 2048; PRAGMA wal_autocheckpoint = 500
 """
-_BEGIN = "BEGIN IMMEDIATE; PRAGMA data_version"
+_BEGIN = "BEGIN IMMEDIATE"
 _SET_SYNCING = {True: "PRAGMA synchronous = FULL; ", False: "PRAGMA synchronous = NORMAL; "}
 
 _SCHEMA_1 = """
@@ -110,7 +110,8 @@ class Database:
         self.path, self._name, self._turn = path, str(path), threading.RLock()
         self._is_read_only, self._is_closed = read_only, False
         self._is_syncing: bool | None = None  # None: it is not known
-        self._data_version: int | None = None  # it changes when another connection commits
+        self._data_version: int | None = None  # SQLite's count of changes, after our last commit
+        self._number = 0  # of the last transaction
         self._opened: apsw.Connection | None = None  # None: it is opened at its next use
         self._inode: int | None = None  # of the file that was first opened
         is_writable = files.can_write(path) and files.can_write(path.parent)
@@ -144,10 +145,11 @@ class Database:
         return rows[0][0] if rows else None
 
     @contextmanager
-    def transaction(self, *, synced: bool = True) -> Iterator[None]:
+    def transaction(self, *, synced: bool = True) -> Iterator[int]:
         """Commit everything inside to the disk, or none of it.
 
         One that is not `synced` survives a kill, and a power cut once a synced one follows it.
+        It gives its number, which is the next in order only if nobody has written since the last.
         """
         with self._turn:
             try:
@@ -155,25 +157,23 @@ class Database:
                     self.rows("")
                 sql = _BEGIN if synced == self._is_syncing else _SET_SYNCING[synced] + _BEGIN
                 self._is_syncing = None  # a signal may come in between
-                data_version, self._is_syncing = self.rows(sql)[0][0], synced
+                self.rows(sql)
+                self._is_syncing, self._number = synced, self._number + 1
                 self._check_same_file()
-                if data_version != self._data_version:  # a newer Foundry may have migrated it
-                    self._version()
-                    self._data_version = data_version
-                yield
+                assert self._opened is not None
+                if self._opened.data_version() != self._data_version:
+                    self._number += 1
+                    self._version()  # a newer Foundry may have migrated it meanwhile
+                yield self._number
                 failpoints.reach("ledger.before")
                 self.rows("COMMIT")
+                self._data_version = self._opened.data_version()
             except BaseException:
                 with suppress(apsw.ConnectionClosedError):
                     if self._opened is not None and self._opened.in_transaction:
                         self.rows("ROLLBACK")
                 raise
         failpoints.reach("ledger.committed")
-
-    def mark(self) -> object:
-        """Return a value that changes with every write, whoever makes it. Ask in a transaction."""
-        assert self._opened is not None
-        return self._opened, self._data_version, self._opened.total_changes()
 
     def check_writable(self) -> None:
         """Refuse a private copy. Call this before recording what is known nowhere else."""
@@ -196,6 +196,7 @@ class Database:
         """Connect, and bring the schema up to date. A process fork makes this happen again."""
         try:
             if self._copy:
+                self._disconnect()
                 self._opened = opened = self._copy.take()
                 opened.execute(_migration_from(self._version())).fetchall()
             else:

@@ -75,8 +75,8 @@ class _Current:
     state: Any  # with the tail folded in. Its `completed` are only those of the tail
     stored: bytes  # the head as the ledger holds it
     stored_seq: int
-    #: `Database.mark` after our last write. While that stays the same, `state` is up to date.
-    mark: object = None
+    #: The transaction that wrote `state`, if one did. The very next can use it without a check.
+    written_in: int = -1
     #: Every key that was ever completed, if a replay has told us. Any other needs no look-up.
     keys: set[str] | None = None
 
@@ -265,9 +265,9 @@ class Ledger(Generic[H, S]):
         The state is read inside the transaction, so a stale token can never pass.
         """
         database = self.database
-        with database.transaction(synced=synced):
+        with database.transaction(synced=synced) as number:
             before = self._current.get(run_id)
-            if before is None or before.mark != database.mark():
+            if before is None or before.written_in != number - 1:
                 before = self._load(run_id) or _no_run(run_id)
             was, keys, has_freed_a_key = before.state.head, before.keys, False
             guard(was)
@@ -285,11 +285,10 @@ class Ledger(Generic[H, S]):
                     has_freed_a_key = True
                 if keys is not None and key in state.completed:
                     keys.add(key)
-            after = _Current(state, before.stored, before.stored_seq, None, keys)
+            after = _Current(state, before.stored, before.stored_seq, number, keys)
             if has_freed_a_key or _is_due(was, state.head, before.stored_seq):
                 after.stored, after.stored_seq = self._store(state), state.head.seq
                 after.state = replace(state, completed={})
-            after.mark = database.mark()
         self._current[run_id] = after
         return state
 

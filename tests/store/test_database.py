@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import closing
 
 import apsw
 import pytest
@@ -96,7 +97,8 @@ def test_an_event_that_could_not_be_read_back_is_not_written(runs, fact, code):
 @pytest.mark.slow
 def test_a_newer_schema_is_refused_and_nothing_is_written(runs, project):
     session = acquire(runs)
-    runs.ledger.database.rows("PRAGMA user_version = 3")
+    with closing(Database(runs.ledger_path)) as newer:
+        newer.rows("PRAGMA user_version = 3")
     with refused("SCHEMA_TOO_NEW"):  # upgraded under a controller that was running already
         session.append(NOTE)
     runs.close()
