@@ -58,6 +58,7 @@ _WARNINGS = _LoggedWarnings()
 processes.prepare()
 
 T = TypeVar("T")
+Work = Callable[[], object]
 #: By id: the run, or the error that stopped it.
 Outcomes = dict[str, Run | FoundryError]
 
@@ -134,28 +135,18 @@ class Store:
 
     @overload
     def once(
-        self,
-        key: str,
-        function: Callable[[], object],
-        *,
-        returns: type[T],
-        **options: Unpack[_OnceOptions],
+        self, key: str, function: Work, *, returns: type[T], **options: Unpack[_OnceOptions]
     ) -> T: ...
 
     @overload
     def once(
-        self,
-        key: str,
-        function: Callable[[], object],
-        *,
-        returns: Any = None,
-        **options: Unpack[_OnceOptions],
+        self, key: str, function: Work, *, returns: Any = None, **options: Unpack[_OnceOptions]
     ) -> Any: ...
 
     def once(
         self,
         key: str,
-        function: Callable[[], object],
+        function: Work,
         *,
         remote: str | None = None,
         local: bool = False,

@@ -57,22 +57,20 @@ def show_detached(
     situations = [situation(call.runs, state) for state in states]
     found = [summary_of(now) for now in situations]
     if job.is_running:
-        call.result(
-            found, f"{doing} in the background: {some_of(job.run_ids)}\nnext: git foundry inbox"
-        )
+        doing = f"{doing} in the background: {some_of(job.run_ids)}"
+        call.result(found, doing, "next: git foundry inbox")
         return 0
     call.result(found, "\n".join(map(run_text, situations)) or idle)
     return 0 if waiting_ok or all(state.head.outcome for state in states) else WAITING
 
 
 def after_decision(
-    call: Invocation, state: State, lead: str, remote: str | None, *, then_resume: bool
+    call: Invocation, state: State, lead: str, *, remote: str | None, resume: bool
 ) -> int:
     """Show what was recorded, and carry the run on if --resume or --detach asks for that."""
-    if not (then_resume or call.detach):
+    if not (resume or call.detach):
         call.show_run(state, lead)
         return 0
     call.reporter.note(lead)
-    return drive(
-        call, state.head.id, Drive(remote=remote if state.head.remote else None), waiting_ok=False
-    )
+    how = Drive(remote=remote if state.head.remote else None)
+    return drive(call, state.head.id, how, waiting_ok=False)

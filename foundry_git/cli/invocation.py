@@ -76,12 +76,12 @@ class Invocation:
             keep_local(self.runs, run_id or self.runs.get(None).head.id, remote)
         return remote
 
-    def result(self, data: object, text: str) -> None:
-        """Print the result on stdout: `data` as JSON, or else `text` made safe to show."""
+    def result(self, data: object, *lines: str | None) -> None:
+        """Print the result on stdout: `data` as JSON, or else those lines that are not empty."""
         self._end_progress()
         if self.json:
             write(to_json(data) + b"\n")
-        elif text:
+        elif text := "\n".join(filter(None, lines)):
             say(text)
 
     def show_run(self, state: State, lead: str = "") -> None:
@@ -90,7 +90,13 @@ class Invocation:
         from foundry_git.review.status import summary_of
 
         now = situation(self.runs, state)
-        self.result(summary_of(now), "\n".join(filter(None, (lead, run_text(now)))))
+        self.result(summary_of(now), lead, run_text(now))
+
+    def run_json(self, state: State, **more: object) -> dict[str, Any]:
+        """Return the run's fields, as `status --json` has them, and `more`."""
+        from foundry_git.review.status import summarise
+
+        return dict(msgspec.to_builtins(summarise(self.runs, state))) | more
 
     def fail(self, error: FoundryError) -> None:
         self._end_progress()
@@ -99,7 +105,7 @@ class Invocation:
             sys.stdout.flush()
             say(error_text(error), to=sys.stderr)
         if self.json:
-            self.result(self.run_fields(self.run_id) | self.fields | about_error, "")
+            self.result(self.run_fields(self.run_id) | self.fields | about_error)
 
     def error_fields(self, error: FoundryError) -> dict[str, Any]:
         """Return the error as JSON. From here on, its hints do not name the team's remote."""
@@ -108,13 +114,10 @@ class Invocation:
         return {"error": {"code": error.code, "message": error.message, "hint": error.hint}}
 
     def run_fields(self, run_id: str | None) -> dict[str, Any]:
-        from foundry_git.review.status import summarise
-
-        fields: dict[str, Any] = {}
         with suppress(FoundryError, OSError):  # the store may be what has failed
             if run_id and self.runs.ledger_path.exists():
-                fields = msgspec.to_builtins(summarise(self.runs, self.runs.ledger.state(run_id)))
-        return fields
+                return self.run_json(self.runs.ledger.state(run_id))
+        return {}
 
     def close(self) -> None:
         self._end_progress()
@@ -154,17 +157,17 @@ def say(text: str, *, to: Any = None) -> None:
         stream.flush()
 
 
-def warn(text: str) -> None:
-    say(f"warning: {text}", to=sys.stderr)
-
-
 def command(
-    name: str, *, example: str, group: click.Group | None = None
+    name: str, *examples: str, group: click.Group | None = None
 ) -> Callable[[Callable[..., int | None]], click.Command]:
     """Declare a command with `--json`, whose function takes the `Invocation` first.
 
-    The function may return an exit status.
+    The function may return an exit status. An example is what follows the command's name, or else
+    a whole line with the command in it. A group shows the example of its first command.
     """
+    words = f"git foundry {group.name} {name}" if group else f"git foundry {name}"
+    lines = (line if words in line else f"{words} {line}".rstrip() for line in examples)
+    epilog = "\n  ".join(["\b\nExample:", *lines])
 
     def decorate(function: Callable[..., int | None]) -> click.Command:
         @wraps(function)
@@ -173,18 +176,15 @@ def command(
             call.json, call.run_id = json, arguments.get("run") or arguments.get("run_id")
             return function(call, **arguments)
 
-        made = click.command(name, epilog=_epilog(example))(run)
+        made = click.command(name, epilog=epilog)(run)
         made.params.append(click.Option(["--json"], is_flag=True, help="Print JSON on stdout."))
         if group:
             group.add_command(made)
+            group.epilog = group.epilog or epilog
         return made
 
     return decorate
 
 
-def command_group(name: str, help: str, *, example: str) -> click.Group:
-    return click.Group(name, help=help, epilog=_epilog(example), no_args_is_help=False)
-
-
-def _epilog(example: str) -> str:
-    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in example.splitlines())
+def command_group(name: str, help: str) -> click.Group:
+    return click.Group(name, help=help, no_args_is_help=False)

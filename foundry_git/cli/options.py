@@ -17,19 +17,29 @@ F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 
 
-def duration(
-    flag: str, name: str, help: str, *, metavar: str = "DURATION", absent: float | None = None
-) -> Callable[[F], F]:
-    """Return an option whose value reaches the command in seconds."""
+def option(usage: str, help: str, *, to: str = "", **more: Any) -> Callable[[F], F]:
+    """Declare an option as the help shows it: "-o --output FILE", or for a flag, "--dry-run".
+
+    `to` names the command's parameter, where that is not the option's own name.
+    """
+    *names, last = usage.split()
+    if last.startswith("-"):
+        return click.option(*names, last, *to.split(), is_flag=True, help=help, **more)
+    return click.option(*names, *to.split(), metavar=last, help=help, **more)
+
+
+def duration(usage: str, help: str, *, absent: float | None = None) -> Callable[[F], F]:
+    """Return an option whose value reaches the command in seconds, with `_s` after its name."""
 
     def seconds(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
         return absent if text is None else parse_duration(text)
 
-    return click.option(flag, name, metavar=metavar, callback=seconds, help=help)
+    name = usage.split()[0].lstrip("-").replace("-", "_")
+    return option(usage, help, to=f"{name}_s", callback=seconds)
 
 
 def wait(help: str) -> Callable[[F], F]:
-    return duration("--wait", "wait_s", help, absent=0.0)
+    return duration("--wait DURATION", help, absent=0.0)
 
 
 def or_none(_: click.Context, __: click.Parameter, text: str) -> str | None:
@@ -41,10 +51,7 @@ def remote(
     local: str = "Show what this clone has, and ask no remote.",
 ) -> Callable[[F], F]:
     """Return --remote and --local. With neither, a run's own remote is meant, or the team's."""
-    return together(
-        click.option("--remote", metavar="R", help=help),
-        click.option("--local", is_flag=True, help=local),
-    )
+    return together(option("--remote R", help), option("--local", local))
 
 
 def remote_only(help: str) -> Callable[[F], F]:
@@ -55,7 +62,7 @@ def remote_only(help: str) -> Callable[[F], F]:
             raise Usage(f"{context.info_name} always talks to a remote", "leave out --local")
 
     local = click.option("--local", is_flag=True, hidden=True, expose_value=False, callback=refuse)
-    return together(click.option("--remote", metavar="R", help=help), local)
+    return together(option("--remote R", help), local)
 
 
 def changing(help: str = "Fetch it from this Git remote first.") -> Callable[[F], F]:
@@ -72,7 +79,7 @@ def changing(help: str = "Fetch it from this Git remote first.") -> Callable[[F]
 
 
 def ttl(help: str) -> Callable[[F], F]:
-    return duration("--ttl", "ttl_s", help)
+    return duration("--ttl DURATION", help)
 
 
 def _detach(help: str) -> Callable[[F], F]:
@@ -82,13 +89,13 @@ def _detach(help: str) -> Callable[[F], F]:
         if value and context.obj:
             context.obj.detach = True
 
-    return click.option("--detach", is_flag=True, expose_value=False, callback=keep, help=help)
+    return option("--detach", help, expose_value=False, callback=keep)
 
 
 def together(*options: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
-        for option in reversed(options):
-            function = option(function)
+        for one in reversed(options):
+            function = one(function)
         return function
 
     return decorate
@@ -96,71 +103,52 @@ def together(*options: Callable[[F], F]) -> Callable[[F], F]:
 
 run = click.argument("run")
 optional_run = click.argument("run", required=False)
-token = click.option(
-    "--token", type=int, required=True, metavar="N", help="The token from `lease acquire`."
+token = option("--token N", "The token from `lease acquire`.", type=int, required=True)
+request = option(
+    "--request DIGEST", "The digest that `review` shows; 8 or more digits.", required=True
 )
-request = click.option(
-    "--request",
-    required=True,
-    metavar="DIGEST",
-    help="The digest that `review` shows; 8 or more digits.",
-)
-run_id = click.option(
-    "--id",
-    "run_id",
-    metavar="ID",
-    help="Name the run. The same call again uses that run, and starts no other.",
+run_id = option(
+    "--id ID", "Name the run. The same call again uses that run, and starts no other.", to="run_id"
 )
 detach = _detach("Carry on in the background, and return once it has started.")
 resume = together(
-    click.option("--resume", is_flag=True, help="Then carry the run on."),
-    _detach("As --resume, in the background."),
+    option("--resume", "Then carry the run on."), _detach("As --resume, in the background.")
 )
 starting = remote(
     "Share the run through this Git remote (default: the team's).",
     "Keep the run in this clone, and start its effects whatever a remote has.",
 )
-overlay = click.option(
-    "--overlay", metavar="FILE|NAME", help="Adjust the profile with this overlay."
-)
+overlay = option("--overlay FILE|NAME", "Adjust the profile with this overlay.")
 
 sealing = together(
     click.argument("story", required=False),
-    click.option("--story-file", metavar="F", help="Read the story from a file; - for stdin."),
+    option("--story-file F", "Read the story from a file; - for stdin."),
     run_id,
-    click.option("--profile", metavar="P", help="The profile to follow (default: default)."),
+    option("--profile P", "The profile to follow (default: default)."),
     overlay,
-    click.option(
-        "--base",
-        metavar="REV",
-        help="The commit to start from, in place of HEAD or the remote's tip.",
-    ),
-    click.option(
-        "--from", "source", metavar="REV", help="Take your own commits, up to REV, as the change."
-    ),
-    click.option("--after", metavar="RUN", help="Build on this run, before it has landed."),
-    click.option("-m", "--message", metavar="TEXT", help="The commit message."),
+    option("--base REV", "The commit to start from, in place of HEAD or the remote's tip."),
+    option("--from REV", "Take your own commits, up to REV, as the change.", to="source"),
+    option("--after RUN", "Build on this run, before it has landed."),
+    option("-m --message TEXT", "The commit message."),
     starting,
 )
-runners = click.option(
-    "--runner",
-    "runners",
-    metavar="NAME",
+runners = option(
+    "--runner NAME",
+    "Do the steps that have this runner (default: default). Repeatable.",
+    to="runners",
     multiple=True,
     default=[DEFAULT_RUNNER],
-    help="Do the steps that have this runner (default: default). Repeatable.",
 )
-trust = click.option(
-    "--trust",
-    "trust_branches",
-    metavar="BRANCH",
+trust = option(
+    "--trust BRANCH",
+    "Run fetched plans based on this branch, not on the default one.",
+    to="trust_branches",
     multiple=True,
-    help="Run fetched plans based on this branch, not on the default one.",
 )
 driving = together(
     runners,
-    click.option("--rebase", is_flag=True, help="Rebase when the target branch has moved."),
-    click.option("--waiting-ok", is_flag=True, help="Ask nothing, and exit 0 if the run waits."),
+    option("--rebase", "Rebase when the target branch has moved."),
+    option("--waiting-ok", "Ask nothing, and exit 0 if the run waits."),
     ttl("How long the run's lease lasts unrenewed, such as 10m."),
     detach,
 )
@@ -177,11 +165,10 @@ def _by_name(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> d
     return values
 
 
-params = click.option(
-    "--param",
-    "params",
-    metavar="NAME=VALUE",
+params = option(
+    "--param NAME=VALUE",
+    "A value for one of the profile's parameters.",
+    to="params",
     multiple=True,
     callback=_by_name,
-    help="A value for one of the profile's parameters.",
 )

@@ -35,8 +35,8 @@ View = Callable[[Visit], Response]
 def serve(
     runs: Runs,
     *,
-    remote: str | None,
-    port: int | None,
+    remote: str | None = None,
+    port: int | None = None,
     open_browser: bool,
     mine: bool = False,
     local: bool = False,

@@ -3,19 +3,18 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
-
-import click
 
 from foundry_git.base.errors import StepFailed, Usage
 from foundry_git.base.ids import short
 from foundry_git.cli.invocation import Invocation, command, say
+from foundry_git.cli.options import option
 from foundry_git.git.command import no_git
 from foundry_git.plan.plan import PROFILES_PATH
 
@@ -24,15 +23,12 @@ _SECOND, _SECOND_STORY = "commas", "Print commas between the pages"
 _RELEASES = "releases.log"
 _MIDWAY = f"{_SECOND} release | uploaded; waiting"
 #: Where each file of demo_files/ goes.
+_PROGRAM = {"pages.py.in": "pages.py", "test_pages.py.in": "test_pages.py"}
 _PROJECT = {
-    "pages.py.in": "pages.py",
-    "test_pages.py.in": "test_pages.py",
     "profiles.toml": PROFILES_PATH,
     **{name: f"scripts/{name}" for name in ("stand-in-agent.sh", "release.sh", "is-released.sh")},
 }
 _INBOX_PROJECT = {
-    "pages.py.in": "pages.py",
-    "test_pages.py.in": "test_pages.py",
     "inbox-profiles.toml": PROFILES_PATH,
     "inbox-agent.sh": "scripts/stand-in-agent.sh",
     "upload.sh": "scripts/upload.sh",
@@ -43,12 +39,10 @@ Asking for 1-3 prints pages 1 and 2. A range should include both of its ends, as
 print dialog, and no page should be printed twice."""
 
 
-@command("demo", example="git foundry demo --dir /tmp/foundry-demo")
-@click.option(
-    "--dir", "folder", metavar="DIR", help="A new or empty folder (default: a temporary one)."
-)
-@click.option("--web", is_flag=True, help="Open the inbox page, with runs in several states.")
-@click.option("--no-open", is_flag=True, help="With --web: only print the address.")
+@command("demo", "--dir /tmp/foundry-demo")
+@option("--dir DIR", "A new or empty folder (default: a temporary one).", to="folder")
+@option("--web", "Open the inbox page, with runs in several states.")
+@option("--no-open", "With --web: only print the address.")
 def demo_command(call: Invocation, folder: str | None, web: bool, no_open: bool) -> None:
     """Watch a story go from failing test to release, offline.
 
@@ -97,7 +91,7 @@ def _fill_inbox(demo: "_Demo") -> None:
     demo.tell("Starting some runs. A script stands in for the coding agent.")
     show = partial(demo.show, output=False)
     show("run", "Write a README", "--id", "readme", status=3)
-    show("approve", "readme", "--request", demo.request("readme"), "--resume")
+    demo.approve("readme", "--resume", output=False)
     show("run", _LONG_STORY, "--id", _FIRST, status=3)
     why = "Refuse a range that runs backwards."
     show("reject", _FIRST, "--request", demo.request(_FIRST), "-m", why, "--resume", status=3)
@@ -105,7 +99,7 @@ def _fill_inbox(demo: "_Demo") -> None:
     show("run", "Release 1.0", "--profile", "release", "--id", "release-1.0", status=4)
     for run_id, story in ((_SECOND, _SECOND_STORY), ("changelog", "Start a change log")):
         show("run", story, "--id", run_id, status=3)
-        show("approve", run_id, "--request", demo.request(run_id))
+        demo.approve(run_id, output=False)
 
 
 def _serve(call: Invocation, demo: "_Demo", root: Path, *, open_browser: bool) -> None:
@@ -126,14 +120,7 @@ def _serve(call: Invocation, demo: "_Demo", root: Path, *, open_browser: bool) -
     try:
         demo.show("seal", "Try the parser on odd input", "--id", "fuzz", output=False)
         resume_detached(call.runs, "fuzz", Drive(), call.reporter)
-        serve(
-            call.runs,
-            remote=None,
-            port=None,
-            open_browser=open_browser,
-            announce=announce,
-            browser_env=users,
-        )
+        serve(call.runs, open_browser=open_browser, announce=announce, browser_env=users)
     finally:
         demo.cancel_running()  # their workspaces are about to be removed
 
@@ -170,11 +157,9 @@ class _Demo:
         self.env.pop("PYTHONSAFEPATH", None)  # the test imports the program beside it
 
     def make_repository(self, project: dict[str, str]) -> None:
-        for source, name in project.items():
+        for source, name in (_PROGRAM | project).items():
             (self._root / name).parent.mkdir(exist_ok=True)
-            (self._root / name).write_bytes(
-                (files(__package__) / "demo_files" / source).read_bytes()
-            )
+            shutil.copyfile(Path(__file__).with_name("demo_files") / source, self._root / name)
         (self._root / ".gitignore").write_text(f"__pycache__/\n{_RELEASES}\n")
         for args in (
             ["init", "-q", "--template=", "--initial-branch=main"],
@@ -224,8 +209,8 @@ class _Demo:
                 f"cd {shlex.quote(str(self._root))} && git foundry doctor",
             )
 
-    def approve(self, run_id: str) -> None:
-        self.show("approve", run_id, "--request", self.request(run_id))
+    def approve(self, run_id: str, *flags: str, output: bool = True) -> None:
+        self.show("approve", run_id, "--request", self.request(run_id), *flags, output=output)
 
     def request(self, run_id: str) -> str:
         return short(self.status(run_id)["request"]["digest"])

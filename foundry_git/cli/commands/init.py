@@ -14,18 +14,15 @@ from click.shell_completion import CompletionItem, ShellComplete
 from foundry_git.base.errors import FoundryError, Usage
 from foundry_git.base.text import did_you_mean, one_line
 from foundry_git.cli.invocation import Invocation, command, say
+from foundry_git.cli.options import option
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.state import State
 from foundry_git.setup.agents import AGENTS
 
 
-@command(
-    "init", example='git foundry init --agent claude --test "make check"\ngit foundry init --team'
-)
-@click.option(
-    "--agent", metavar="NAME", help=f"One of {', '.join(AGENTS)} (default: the first on PATH)."
-)
-@click.option("--test", metavar="CMD", help="The test command (default: the project's usual one).")
+@command("init", '--agent claude --test "make check"', "--team")
+@option("--agent NAME", f"One of {', '.join(AGENTS)} (default: the first on PATH).")
+@option("--test CMD", "The test command (default: the project's usual one).")
 @click.option("--ci", type=click.Choice(["github"]), help="Write a workflow that finishes runs.")
 @click.option(
     "--team/--no-team", default=None, help="Share runs through the remote (default: ask, or no)."
@@ -54,7 +51,7 @@ def init_command(call: Invocation, ci: str | None, team: bool | None, **given: A
     call.result({"files": done.files, "notes": done.notes, "next": done.next}, "\n".join(lines))
 
 
-@command("schema", example="git foundry schema profiles > .foundry/schema.json")
+@command("schema", "profiles > .foundry/schema.json")
 @click.argument("kind", type=click.Choice(["profiles", "overlay"]), default="profiles")
 def schema_command(call: Invocation, kind: Literal["profiles", "overlay"]) -> None:
     """Print a JSON Schema, for completion in an editor."""
@@ -71,11 +68,7 @@ Choices = Iterable[tuple[str, str]]  # each with a description
 Source = Callable[[Invocation, click.Context], Choices]
 
 
-@command(
-    "completion",
-    example='eval "$(git foundry completion bash)"\n'
-    "git foundry completion zsh > ~/.zfunc/_git-foundry",
-)
+@command("completion", 'eval "$(git foundry completion bash)"', "zsh > ~/.zfunc/_git-foundry")
 @click.argument("words", metavar="bash|zsh", nargs=-1, required=True)
 @click.option("--complete", is_flag=True, hidden=True)
 def completion_command(call: Invocation, words: tuple[str, ...], complete: bool) -> None:

@@ -13,6 +13,7 @@ from foundry_git.base.errors import Hint, Integrity, Usage
 from foundry_git.base.text import count, one_line, some_of
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, say
+from foundry_git.cli.options import option
 from foundry_git.repair.doctor import diagnose, write_bundle
 from foundry_git.repair.fsck import fsck
 from foundry_git.repair.rebuild import rebuild
@@ -27,12 +28,11 @@ _REPAIR_HINTS = (
 )
 
 
-@command("doctor", example="git foundry doctor\ngit foundry doctor --bundle evidence.tar.gz")
-@click.option(
-    "--bundle",
+@command("doctor", "", "--bundle evidence.tar.gz")
+@option(
+    "--bundle F",
+    "Also save the findings, the ledger and all events in a .tar.gz file.",
     type=options.PATH,
-    metavar="F",
-    help="Also save the findings, the ledger and all events in a .tar.gz file.",
 )
 def doctor_command(call: Invocation, bundle: Path | None) -> None:
     """Check the installation, and name stuck runs.
@@ -52,7 +52,7 @@ def doctor_command(call: Invocation, bundle: Path | None) -> None:
     call.result({"ok": ok, "checks": checks, "bundle": bundle and str(bundle)}, "\n".join(lines))
 
 
-@command("fsck", example="git foundry fsck")
+@command("fsck", "")
 def fsck_command(call: Invocation) -> None:
     """Check every run and revision, and change nothing."""
     report = fsck(call.repo, call.reporter)
@@ -66,11 +66,11 @@ def fsck_command(call: Invocation) -> None:
     if report.archived:
         summary += f", {report.archived:,} archived"
     notes = display.first_lines([f"note: {note.message}" for note in report.notes])
-    call.result(report, "\n".join(filter(None, (notes, summary))))
+    call.result(report, notes, summary)
 
 
-@command("rebuild", example="git foundry rebuild\ngit foundry rebuild --from-refs")
-@click.option("--from-refs", is_flag=True, help="Recompute the ledger from the journals too.")
+@command("rebuild", "", "--from-refs")
+@option("--from-refs", "Recompute the ledger from the journals too.")
 def rebuild_command(call: Invocation, from_refs: bool) -> None:
     """Recompute each run's cached state from its events.
 
@@ -102,31 +102,19 @@ def rebuild_command(call: Invocation, from_refs: bool) -> None:
     call.result(data, text)
 
 
-@command("prune", example="git foundry prune --older-than 14d --dry-run")
-@options.duration(
-    "--older-than", "older_than_s", "Only runs that ended this long ago.", metavar="AGE"
+@command("prune", "--older-than 14d --dry-run")
+@options.duration("--older-than AGE", "Only runs that ended this long ago.", absent=0.0)
+@option(
+    "--workspaces", "Remove the idle workspaces of unfinished runs too, as git refs migrate needs."
 )
-@click.option(
-    "--workspaces",
-    is_flag=True,
-    help="Remove the idle workspaces of unfinished runs too, as git refs migrate needs.",
-)
-@click.option("--dry-run", is_flag=True, help="Say what would go, and remove nothing.")
-def prune_command(
-    call: Invocation, older_than_s: float | None, dry_run: bool, workspaces: bool
-) -> None:
+@option("--dry-run", "Say what would go, and remove nothing.")
+def prune_command(call: Invocation, dry_run: bool, **given: Any) -> None:
     """Remove idle workspaces and finished runs' logs and saved work, and pack refs.
 
     Journals and revisions always stay, and so does everything of a run with an effect in doubt.
     So do edits made by hand, and the logs and saved work of a failed run until it is cancelled.
     """
-    done = prune(
-        call.runs,
-        call.reporter,
-        older_than_s=older_than_s or 0,
-        dry_run=dry_run,
-        workspaces=workspaces,
-    )
+    done = prune(call.runs, call.reporter, dry_run=dry_run, **given)
     verb = "would remove" if dry_run else "removed"
     lines = [f"{verb} {one_line(path)}" for path in (*done.workspaces, *done.saved, *done.logs)]
     for items, noun in ((done.pins, "leftover pin"), (done.lock_files, "lock file")):
@@ -136,21 +124,12 @@ def prune_command(
     call.result(done, "\n".join(lines) or "nothing to remove")
 
 
-@command(
-    "archive",
-    example="git foundry archive --older-than 30d --remote origin\n"
-    "git foundry archive fix-overflow --bundle fix-overflow.bundle",
-)
+@command("archive", "--older-than 30d --remote origin", "fix-overflow --bundle fix-overflow.bundle")
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
-@options.duration(
-    "--older-than",
-    "older_than_s",
-    "Every run that ended this long ago, unless it failed.",
-    metavar="AGE",
-)
+@options.duration("--older-than AGE", "Every run that ended this long ago, unless it failed.")
 @options.remote("Take this remote's runs too, fetched or not.", "Leave shared runs alone.")
-@click.option("--bundle", metavar="FILE", help="First save the whole runs in this Git bundle.")
-@click.option("--dry-run", is_flag=True, help="Say what would be archived, and change nothing.")
+@option("--bundle FILE", "First save the whole runs in this Git bundle.")
+@option("--dry-run", "Say what would be archived, and change nothing.")
 def archive_command(
     call: Invocation, runs: tuple[str, ...], remote: str | None, bundle: str | None, **given: Any
 ) -> None:
@@ -166,8 +145,7 @@ def archive_command(
     if runs and reasons:
         call.fields = msgspec.to_builtins(done)
         raise Usage("\n".join([display.first_lines(reasons), *lines]))
-    shown = [display.first_lines(reasons), *(lines or ["nothing to archive"])]
-    call.result(done, "\n".join(filter(None, shown)))
+    call.result(done, display.first_lines(reasons), *(lines or ["nothing to archive"]))
 
 
 def _archived_lines(done: Archival) -> list[str]:
@@ -183,23 +161,18 @@ def _archived_lines(done: Archival) -> list[str]:
     return lines
 
 
-@command("forget", example="git foundry forget fix-overflow --yes")
+@command("forget", "fix-overflow --yes")
 @click.argument("run")
 @options.changing("Take it from this remote too.")
-@click.option("--yes", is_flag=True, help="Do not ask.")
+@option("--yes", "Do not ask.")
 def forget_command(call: Invocation, run: str, remote: str | None, yes: bool) -> None:
     """Take a finished run out for good, evidence and all.
 
     It goes from this clone and from the remote that decides for it. Its commits no longer verify,
     and its id stays taken. If it held a secret, change that secret too.
     """
-    done = forget(
-        call.runs,
-        run,
-        call.reporter,
-        remote_name=remote,
-        confirm=(lambda _: None) if yes else partial(_confirm_forgetting, call),
-    )
+    confirm = (lambda _: None) if yes else partial(_confirm_forgetting, call)
+    done = forget(call.runs, run, call.reporter, remote_name=remote, confirm=confirm)
     call.result(done, f"forgot {run}, {_places(done)}\n{_out_of_reach(done)}")
 
 

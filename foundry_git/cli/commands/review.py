@@ -6,7 +6,7 @@ import re
 import sys
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import click
 import msgspec
@@ -19,6 +19,7 @@ from foundry_git.base.text import count, one_line
 from foundry_git.cli import display, options
 from foundry_git.cli.display import run_text, table
 from foundry_git.cli.invocation import Invocation, command, say, write
+from foundry_git.cli.options import option
 from foundry_git.cli.progress import log_text
 from foundry_git.plan.keys import assignments
 from foundry_git.plan.plan import Step
@@ -34,12 +35,15 @@ from foundry_git.review.history import (
 )
 from foundry_git.review.review import copy_outputs, list_outputs, review_run
 from foundry_git.review.situation import situation
-from foundry_git.review.status import read_run, summarise, to_review
+from foundry_git.review.status import read_run, to_review
 from foundry_git.review.text import inline
 from foundry_git.store.events import CUSTOM_PREFIX
 
+_Format = Literal["html", "markdown"]
+_ONLY_IN_JSON = {"files", "format", "log", "nonce", "outputs", "plan", "signature", "testResult"}
 
-@command("review", example="git foundry review fix-overflow\ngit foundry review")
+
+@command("review", "fix-overflow", "")
 @options.optional_run
 @options.remote()
 def review_command(call: Invocation, run: str | None, **where: Any) -> int:
@@ -55,32 +59,24 @@ def review_command(call: Invocation, run: str | None, **where: Any) -> int:
     review = review_run(call.runs, run, **where)
     if call.json:
         fields = msgspec.to_builtins(review.summary())
-        call.result(fields.pop("run") | fields, "")
+        call.result(fields.pop("run") | fields)
     else:
         page_review(review, asking=False)
     return 0
 
 
-@command(
-    "report",
-    example="git foundry report fix-overflow -o report.html\n"
-    'git foundry report --format markdown >> "$GITHUB_STEP_SUMMARY"',
-)
+@command("report", "fix-overflow -o report.html", '--format markdown >> "$GITHUB_STEP_SUMMARY"')
 @options.optional_run
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["html", "markdown"]),
-    help="Default: markdown if F ends in .md, or else html.",
+@option(
+    "--format [html|markdown]",
+    "Default: markdown if F ends in .md, or else html.",
+    to="form",
+    type=click.Choice(get_args(_Format)),
 )
-@click.option("-o", "--output", metavar="F", help="Write to this file, not to stdout.")
+@option("-o --output F", "Write to this file, not to stdout.")
 @options.remote()
 def report_command(
-    call: Invocation,
-    run: str | None,
-    form: Literal["html", "markdown"] | None,
-    output: str | None,
-    **where: Any,
+    call: Invocation, run: str | None, form: _Format | None, output: str | None, **where: Any
 ) -> None:
     """Write up a run as one HTML page, or as Markdown."""
     from foundry_git.review.report import render_report  # only a report needs Jinja
@@ -103,17 +99,15 @@ def report_command(
             raise Usage(f"cannot write {path}: {cause.strerror}", hint) from None
         call.result(fields | {"path": str(path), "content": None}, f"wrote {path}")
     elif call.json:
-        call.result(fields, "")
+        call.result(fields)
     else:
         write(content.encode())
 
 
-@command("outputs", example="git foundry outputs v2.1.0 --step build -o dist")
+@command("outputs", "v2.1.0 --step build -o dist")
 @options.run
-@click.option("--step", metavar="S", help="Only those of this step.")
-@click.option(
-    "-o", "--output", "folder", type=options.PATH, metavar="DIR", help="Copy them to DIR/STEP/FILE."
-)
+@option("--step S", "Only those of this step.")
+@option("-o --output DIR", "Copy them to DIR/STEP/FILE.", to="folder", type=options.PATH)
 @options.remote()
 def outputs_command(
     call: Invocation, run: str, step: str | None, folder: Path | None, **where: Any
@@ -123,19 +117,18 @@ def outputs_command(
     Each is shown with its SHA-256 digest and its size.
     """
     state = read_run(call.runs, run, **where)
-    found, summary = list_outputs(call.repo, state, step), summarise(call.runs, state)
+    found = list_outputs(call.repo, state, step)
+    fields = call.run_json(state, outputs=found)
     rows = [(one.sha256, size_text(one.size_bytes), inline(one.name)) for one in found]
     lines = [table(rows) or (f"{run}: no outputs of {step}" if step else f"{run}: no outputs")]
     if folder is not None:
         copy_outputs(call.repo, state, step, folder)
         if found:
             lines += [f"copied {count(len(found), 'file')} to {folder}"]
-    if summary.next:
-        lines += [f"next: {summary.next}"]
-    call.result(msgspec.to_builtins(summary) | {"outputs": found}, "\n".join(lines))
+    call.result(fields, *lines, fields["next"] and f"next: {fields['next']}")
 
 
-@command("attest", example="git foundry attest fix-overflow > provenance.json")
+@command("attest", "fix-overflow > provenance.json")
 @options.run
 @options.remote("Fetch the runs and history that it needs from this remote.")
 def attest_command(call: Invocation, run: str, **where: Any) -> None:
@@ -144,13 +137,10 @@ def attest_command(call: Invocation, run: str, **where: Any) -> None:
     call.result(made, json.dumps(made, indent=2))
 
 
-_ONLY_IN_JSON = {"files", "format", "log", "nonce", "outputs", "plan", "signature", "testResult"}
-
-
-@command("logs", example="git foundry logs fix-overflow --step test")
+@command("logs", "fix-overflow --step test")
 @options.optional_run
-@click.option("--step", metavar="S", help="Only this step's attempts.")
-@click.option("--follow", "-f", is_flag=True, help="Keep printing while the run is running.")
+@option("--step S", "Only this step's attempts.")
+@option("--follow -f", "Keep printing while the run is running.")
 @options.remote()
 def logs_command(
     call: Invocation, run: str | None, step: str | None, follow: bool, **where: Any
@@ -187,7 +177,7 @@ def logs_command(
         say(run_text(situation(call.runs, state)), to=sys.stderr)
 
 
-@command("events", example="git foundry events fix-overflow --json")
+@command("events", "fix-overflow --json")
 @options.optional_run
 @options.remote()
 def events_command(call: Invocation, run: str | None, **where: Any) -> None:
@@ -215,7 +205,7 @@ def _brief(value: object) -> str:
     return display.value_text([text])[1:-1] if isinstance(value, str) and " " in text else text
 
 
-@command("plan", example="git foundry plan fix-overflow")
+@command("plan", "fix-overflow")
 @options.optional_run
 @options.remote()
 def plan_command(call: Invocation, run: str | None, **where: Any) -> None:

@@ -14,19 +14,14 @@ from foundry_git.base.ids import short
 from foundry_git.base.text import decode
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, command_group
+from foundry_git.cli.options import option
 from foundry_git.programs import plumbing
 from foundry_git.steering import artifacts
 from foundry_git.steering.artifacts import revision_log, save_overlay, set_generation
 from foundry_git.store.events import RevisionKind
 
-artifact_command = command_group(
-    "artifact",
-    "Publish and read revisions of a named file.",
-    example="git foundry artifact history wheel",
-)
-overlay_command = command_group(
-    "overlay", "Save, read, pin and upgrade overlays.", example="git foundry overlay show codex"
-)
+artifact_command = command_group("artifact", "Publish and read revisions of a named file.")
+overlay_command = command_group("overlay", "Save, read, pin and upgrade overlays.")
 
 _file = click.argument("file", type=options.PATH)
 _of_a_name = options.together(
@@ -36,29 +31,24 @@ _of_a_name = options.together(
     ),
 )
 _reading = options.together(
-    _of_a_name, click.option("--revision", metavar="DIGEST", help="This revision, not the latest.")
+    _of_a_name, option("--revision DIGEST", "This revision, not the latest.")
 )
 _writing = options.together(
     _of_a_name,
     _file,
-    click.option(
-        "--expect",
+    option(
+        "--expect DIGEST|none",
+        "The revision that must be the latest.",
         required=True,
-        metavar="DIGEST|none",
         callback=options.or_none,
-        help="The revision that must be the latest.",
     ),
 )
 
 
-@command(
-    "publish",
-    group=artifact_command,
-    example="git foundry artifact publish report report.csv --expect none",
-)
+@command("publish", "report report.csv --expect none", group=artifact_command)
 @_writing
-@click.option("--run", metavar="RUN", help="Publish as this run, which you control.")
-@click.option("--token", type=int, metavar="N", help="With --run: its lease's token.")
+@option("--run RUN", "Publish as this run, which you control.")
+@option("--token N", "With --run: its lease's token.", type=int)
 def _publish(
     call: Invocation, name: str, file: Path, expect: str | None, run: str | None, **given: Any
 ) -> None:
@@ -75,7 +65,7 @@ def _publish(
 
 
 def _add_history(group: click.Group, kind: RevisionKind, example: str) -> None:
-    @command("history", group=group, example=f"git foundry {kind} history {example}")
+    @command("history", example, group=group)
     @_of_a_name
     def _(call: Invocation, name: str, **where: Any) -> None:
         """List the revisions, newest first."""
@@ -90,11 +80,9 @@ _add_history(artifact_command, "artifact", "report")
 _add_history(overlay_command, "overlay", "codex")
 
 
-@command("get", group=artifact_command, example="git foundry artifact get report -o report.csv")
+@command("get", "report -o report.csv", group=artifact_command)
 @_reading
-@click.option(
-    "-o", "--output", type=options.PATH, metavar="F", help="Write it here, not to stdout."
-)
+@option("-o --output F", "Write it here, not to stdout.", type=options.PATH)
 def _get(
     call: Invocation, name: str, revision: str | None, output: Path | None, **where: Any
 ) -> None:
@@ -117,9 +105,7 @@ def _get(
         sys.stdout.buffer.writelines(chunks)
 
 
-@command(
-    "save", group=overlay_command, example="git foundry overlay save codex codex.toml --expect none"
-)
+@command("save", "codex codex.toml --expect none", group=overlay_command)
 @_writing
 def _save(call: Invocation, name: str, file: Path, expect: str | None, **where: Any) -> None:
     """Save an overlay file as the next revision."""
@@ -127,7 +113,7 @@ def _save(call: Invocation, name: str, file: Path, expect: str | None, **where: 
     call.result(made, f"{name}: revision {made.digest}")
 
 
-@command("show", group=overlay_command, example="git foundry overlay show codex")
+@command("show", "codex", group=overlay_command)
 @_reading
 def _show_overlay(call: Invocation, name: str, revision: str | None, **where: Any) -> None:
     """Print a saved overlay."""
@@ -142,14 +128,14 @@ def _show_overlay(call: Invocation, name: str, revision: str | None, **where: An
         sys.stdout.buffer.write(data)
 
 
-@command("pin", group=overlay_command, example="git foundry overlay pin codex.toml")
+@command("pin", "codex.toml", group=overlay_command)
 @_file
 def _pin(call: Invocation, file: Path) -> None:
     """Rewrite an overlay as generation 1, pinned to the profiles at HEAD."""
     _rewrite(call, file, 1)
 
 
-@command("upgrade", group=overlay_command, example="git foundry overlay upgrade codex.toml")
+@command("upgrade", "codex.toml", group=overlay_command)
 @_file
 def _upgrade(call: Invocation, file: Path) -> None:
     """Rewrite an overlay as generation 2, which follows the committed profiles."""

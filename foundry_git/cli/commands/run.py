@@ -1,11 +1,11 @@
 """`run`, `seal`, `fork`, `resume` and `land`: starting runs, and carrying them on."""
 
 import shlex
+from itertools import compress
 from textwrap import indent
 from typing import Any
 
 import click
-import msgspec
 
 from foundry_git.base import limits
 from foundry_git.base.errors import FoundryError, Hint, Usage
@@ -16,10 +16,10 @@ from foundry_git.cli import options
 from foundry_git.cli.display import run_text, table
 from foundry_git.cli.driving import WAITING, drive, show_detached
 from foundry_git.cli.invocation import Invocation, command, error_text
+from foundry_git.cli.options import option
 from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.state import State, next_action
 from foundry_git.review.situation import situation
-from foundry_git.review.status import summarise
 from foundry_git.scheduler.detach import land_detached, resume_all_detached
 from foundry_git.scheduler.land import land, still_queued
 from foundry_git.scheduler.land_preview import preview
@@ -30,15 +30,16 @@ from foundry_git.steering.sealing import StartRequest
 from foundry_git.steering.start import seal
 
 
-@command("run", example='git foundry run "Fix the overflow in the parser" --id fix-overflow')
+@command("run", '"Fix the overflow in the parser" --id fix-overflow')
 @options.sealing
 @options.params
 @options.driving
 def run_command(call: Invocation, waiting_ok: bool, **given: Any) -> int:
     """Take a story through the steps of a profile.
 
-    The run starts from the last commit, in a workspace of its own. When it needs approval, it
-    shows the review and asks. With no terminal, it exits with status 3 instead.
+    The run starts from the last commit, in a workspace of its own; a shared run that lands starts
+    from the remote's tip. When it needs approval, it shows the review and asks. With no terminal,
+    it exits with status 3 instead.
     """
     how = _take_driving_options(given)
     how.check_allowed(call.repo)  # before anything is sealed
@@ -48,7 +49,7 @@ def run_command(call: Invocation, waiting_ok: bool, **given: Any) -> int:
         return drive(call, head.id, how, waiting_ok=waiting_ok, is_start=True)
 
 
-@command("seal", example='git foundry seal "Release 2.1" --profile release')
+@command("seal", '"Release 2.1" --profile release')
 @options.sealing
 @options.params
 def seal_command(call: Invocation, **given: Any) -> None:
@@ -56,19 +57,15 @@ def seal_command(call: Invocation, **given: Any) -> None:
     call.show_run(_seal(call, **given))
 
 
-@command(
-    "fork",
-    example="git foundry fork fix-overflow --replace\n"
-    "git foundry fork fix-overflow --step implement",
-)
+@command("fork", "fix-overflow --replace", "fix-overflow --step implement")
 @options.run
 @options.run_id
-@click.option("--step", metavar="S", help="Go back to before this step, and do it again.")
-@click.option("--profile", metavar="P", help="The profile to follow (default: that of RUN).")
+@option("--step S", "Go back to before this step, and do it again.")
+@option("--profile P", "The profile to follow (default: that of RUN).")
 @options.overlay
 @options.params
-@click.option("--replace", is_flag=True, help="Cancel RUN.")
-@click.option("--repeat-effects", is_flag=True, help="Go ahead even if an effect could repeat.")
+@option("--replace", "Cancel RUN.")
+@option("--repeat-effects", "Go ahead even if an effect could repeat.")
 @options.starting
 @options.driving
 def fork_command(call: Invocation, run: str, waiting_ok: bool, **given: Any) -> int:
@@ -102,26 +99,18 @@ def _seal(call: Invocation, story: str | None, story_file: str | None, **given: 
     return seal(call.runs, StartRequest(story=story, **given), call.reporter)
 
 
-@command("resume", example="git foundry resume fix-overflow\ngit foundry resume --all --runner ci")
+@command("resume", "fix-overflow", "--all --runner ci")
 @options.optional_run
-@click.option(
-    "--all", "every", is_flag=True, help="Resume every run that is idle and needs no person."
-)
+@option("--all", "Resume every run that is idle and needs no person.", to="every")
 @options.remote(
     "The Git remote that the run is shared on.",
     "Take no shared run, and start effects whatever a remote has.",
 )
-@click.option("--takeover", is_flag=True, help="Take the lease even if another controller has it.")
+@option("--takeover", "Take the lease even if another controller has it.")
 @options.wait("Wait this long for another controller's lease to end.")
-@click.option(
-    "--out-of-order", is_flag=True, help="Do the steps after landing even if they are out of turn."
-)
+@option("--out-of-order", "Do the steps after landing even if they are out of turn.")
 @options.trust
-@click.option(
-    "--trust-plan",
-    metavar="DIGEST",
-    help="Allow the commands that an overlay put in this fetched plan.",
-)
+@option("--trust-plan DIGEST", "Allow the commands that an overlay put in this fetched plan.")
 @options.driving
 def resume_command(
     call: Invocation, run: str | None, every: bool, waiting_ok: bool, **given: Any
@@ -130,21 +119,13 @@ def resume_command(
     if (run is not None) == every:
         raise Usage("name one run, or pass --all", Hint("to see the runs", "git foundry inbox"))
     how = Drive(**given)
-    if run is None:
-        _check_goes_with_all(how)
-        return _drive_all(call, how, waiting_ok=waiting_ok)
-    return drive(call, run, how, waiting_ok=waiting_ok)
-
-
-def _check_goes_with_all(how: Drive) -> None:
-    if how.takeover or how.wait_s:
-        flag = "--takeover" if how.takeover else "--wait DURATION"
-        message = "--all skips held runs, so it takes no --takeover or --wait"
-    elif how.out_of_order:
-        flag, message = "--out-of-order", "--out-of-order does not go with --all"
-    else:
-        return
-    raise Usage(message, Hint("name the run", f"git foundry resume RUN {flag}"))
+    if run is not None:
+        return drive(call, run, how, waiting_ok=waiting_ok)
+    flags = ("--takeover", "--wait DURATION", "--out-of-order")
+    for flag in compress(flags, (how.takeover, how.wait_s, how.out_of_order)):
+        hint = Hint("name the run", f"git foundry resume RUN {flag}")
+        raise Usage(f"{flag.split()[0]} is for one run, and does not go with --all", hint)
+    return _drive_all(call, how, waiting_ok=waiting_ok)
 
 
 def _drive_all(call: Invocation, how: Drive, *, waiting_ok: bool) -> int:
@@ -166,39 +147,28 @@ def _drive_all(call: Invocation, how: Drive, *, waiting_ok: bool) -> int:
     return failed or (WAITING if waiting and not waiting_ok else 0)
 
 
-@command("land", example="git foundry land --jobs 4\ngit foundry land --runner ci")
+@command("land", "--jobs 4", "--runner ci")
 @click.argument("run_ids", metavar="[RUN]...", nargs=-1)
-@click.option(
-    "--jobs", type=int, metavar="N", help="Runs to test at once (default: one for each core)."
-)
+@option("--jobs N", "Runs to test at once (default: one for each core).", type=int)
 @options.remote("Land the runs that are shared on this Git remote.", "Take no shared run.")
 @options.runners
-@click.option("--dry-run", is_flag=True, help="Show the order, and which runs could not land.")
+@option("--dry-run", "Show the order, and which runs could not land.")
 @options.trust
-@click.option("--waiting-ok", is_flag=True, help="Exit 0 if runs are left waiting.")
+@option("--waiting-ok", "Exit 0 if runs are left waiting.")
 @options.ttl("How long each run's lease lasts unrenewed, such as 10m.")
 @options.detach
-def land_command(
-    call: Invocation,
-    run_ids: tuple[str, ...],
-    jobs: int | None,
-    dry_run: bool,
-    waiting_ok: bool,
-    **given: Any,
-) -> int:
+def land_command(call: Invocation, run_ids: tuple[str, ...], jobs: int | None, **given: Any) -> int:
     """Land approved runs in order, each tested on the one before.
 
     Each lands on the exact tree that it was tested on. One that fails or has a conflict is set
     aside for repair, and the others go on. This never approves anything.
     """
+    dry_run, waiting_ok = given.pop("dry_run"), given.pop("waiting_ok")
     how = Drive(**given)
     if dry_run:
         fates = preview(call.runs, run_ids, how, call.reporter)
         rows = [(fate.state.head.id, one_line(fate.words)) for fate in fates]
-        fields = [
-            msgspec.to_builtins(summarise(call.runs, fate.state)) | {"wouldLand": fate.would_land}
-            for fate in fates
-        ]
+        fields = [call.run_json(fate.state, wouldLand=fate.would_land) for fate in fates]
         call.result(fields, table(rows) or _nothing(call, how))
         return 0
     if call.detach:
@@ -219,8 +189,7 @@ def land_command(
             headline, _, rest = run_text(situation(call.runs, state)).partition("\n")
             others += [headline, indent(rest, "  ")]
     summary = [f"{len(landed)} of {count(len(landings), 'run')} landed", table(landed, "  ")]
-    text = "\n".join(filter(None, (*summary, *others)))
-    call.result(items, text if landings else _nothing(call, how))
+    call.result(items, *([*summary, *others] if landings else [_nothing(call, how)]))
     if error := next(filter(None, landings.values()), None):
         return error.exit_status
     return 0 if waiting_ok or len(landed) == len(landings) else WAITING

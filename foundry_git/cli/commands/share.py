@@ -1,47 +1,42 @@
 """`share` and `fetch`: taking runs to and from a remote."""
 
-import click
-
 from foundry_git.base.errors import Usage
 from foundry_git.base.text import count
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command
+from foundry_git.cli.options import option
 from foundry_git.review.status import summarise
 from foundry_git.sharing.fetch import fetch
 from foundry_git.sharing.share import share
 
 
-@command(
-    "share",
-    example="git foundry share fix-overflow\ngit foundry share --moved-from old --remote origin",
-)
+@command("share", "fix-overflow", "--moved-from old --remote origin")
 @options.optional_run
 @options.remote_only("The Git remote (default: the team's, or that of git push).")
-@click.option("--restore", is_flag=True, help="Put the run back on a remote that has lost it.")
-@click.option("--with-unpushed", is_flag=True, help="Upload bases that the remote lacks, too.")
-@click.option("--moved-from", metavar="OLD", help="Move every run from this remote or address.")
-@click.option("--gone", is_flag=True, help="Promise that nobody can push to OLD any more.")
+@option("--restore", "Put the run back on a remote that has lost it.")
+@option("--with-unpushed", "Upload bases that the remote lacks, too.")
+@option("--moved-from OLD", "Move every run from this remote or address.")
+@option("--gone", "Promise that nobody can push to OLD any more.")
 def share_command(
     call: Invocation,
     run: str | None,
     remote: str | None,
-    restore: bool,
-    with_unpushed: bool,
     moved_from: str | None,
     gone: bool,
+    **how: bool,
 ) -> None:
     """Push a run to a remote, so that other clones can carry it on.
 
     From then on the run belongs to that one remote.
     """
     if moved_from is not None:
-        if run is not None or restore:
+        if run is not None or how["restore"]:
             raise Usage("--moved-from moves every run", "leave out the run and --restore")
         _move(call, moved_from, remote, gone=gone)
     elif run is None or gone:
         raise Usage("name one run, or pass --moved-from OLD", "see git foundry share -h")
     else:
-        state = share(call.runs, run, remote, restore=restore, with_unpushed=with_unpushed)
+        state = share(call.runs, run, remote, **how)
         where = state.head.remote
         call.show_run(state, f"shared through {where}" if where else "its evidence is shared")
 
@@ -60,7 +55,7 @@ def _move(call: Invocation, moved_from: str, remote: str | None, *, gone: bool) 
     call.result([summarise(call.runs, state) for state in states], text)
 
 
-@command("fetch", example="git foundry fetch fix-overflow")
+@command("fetch", "fix-overflow")
 @options.optional_run
 @options.remote_only("The Git remote (default: the team's, or that of git fetch).")
 def fetch_command(call: Invocation, run: str | None, remote: str | None) -> None:

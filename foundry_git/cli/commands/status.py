@@ -13,6 +13,7 @@ from foundry_git.base.errors import Hint, Usage
 from foundry_git.base.text import age_text, one_line
 from foundry_git.cli import display, options
 from foundry_git.cli.invocation import Invocation, command, say
+from foundry_git.cli.options import option
 from foundry_git.review.history import controller_output
 from foundry_git.review.situation import name_of, situation
 from foundry_git.review.status import (
@@ -28,7 +29,7 @@ from foundry_git.review.status import (
 from foundry_git.review.values import Run, Status
 
 
-@command("status", example="git foundry status fix-overflow")
+@command("status", "fix-overflow")
 @options.optional_run
 @options.remote()
 def status_command(call: Invocation, run: str | None, remote: str | None, local: bool) -> None:
@@ -45,57 +46,51 @@ def status_command(call: Invocation, run: str | None, remote: str | None, local:
     call.result(msgspec.to_builtins(summary) | more, text)
 
 
-@command("list", example="git foundry list\ngit foundry list --runner ci --json")
-@click.option(
-    "--status",
-    "statuses",
+@command("list", "", "--runner ci --json")
+@option(
+    "--status S",
+    "Only runs with this status, such as waiting or failed.",
+    to="statuses",
     type=click.Choice(get_args(Status)),
-    metavar="S",
     multiple=True,
-    help="Only runs with this status, such as waiting or failed.",
 )
 @options.remote("List only the runs on this Git remote.")
-@click.option(
-    "--runner",
-    "runners",
-    metavar="NAME",
+@option(
+    "--runner NAME",
+    "Only runs that are ready, or stuck, for this runner.",
+    to="runners",
     multiple=True,
-    help="Only runs that are ready, or stuck, for this runner.",
 )
-@click.option("--stuck", is_flag=True, help="Only runs failed, blocked or in doubt; exit 1 if any.")
+@option("--stuck", "Only runs failed, blocked or in doubt; exit 1 if any.")
 @options.wait("First wait to see whether each running run's controller is alive.")
-@click.option(
-    "--limit",
+@option(
+    "--limit N",
+    "At most this many (default 100); 0 for all.",
     type=click.IntRange(min=0),
     default=100,
-    metavar="N",
-    help="At most this many (default 100); 0 for all.",
 )
 def list_command(
     call: Invocation,
     statuses: tuple[str, ...],
-    remote: str | None,
-    local: bool,
-    runners: tuple[str, ...],
     stuck: bool,
     wait_s: float,
     limit: int,
+    **which: Any,
 ) -> int:
     """List runs, the latest first."""
-    if wait_s and local:
+    remote, runners = which["remote"], which["runners"]
+    if wait_s and which["local"]:
         raise Usage("--wait asks the remote of each shared run", "leave out --local or --wait")
     if wait_s:
         wait_out_leases(call.runs, remote, call.reporter, runners=runners, wait_s=wait_s)
     if stuck:
-        every = stuck_runs(call.runs, remote, call.reporter, runners=runners, local=local)
+        every = stuck_runs(call.runs, reporter=call.reporter, **which)
         found: Iterator[Run] = (run for run in every if not statuses or run.status in statuses)
     else:
-        found = list_runs(
-            call.runs, remote, call.reporter, statuses=statuses, runners=runners, local=local
-        )
+        found = list_runs(call.runs, reporter=call.reporter, statuses=statuses, **which)
     page = list(islice(found, min(limit, sys.maxsize) or None))
     ways_on = [f"next: {run.next}" for run in page if stuck and run.next]
-    call.result(page, "\n".join([display.list_text(page), *ways_on]))
+    call.result(page, display.list_text(page), *ways_on)
     if next(found, None):
         say(f"these are the latest {limit}; for all of them, add --limit 0", to=sys.stderr)
     elif not page and not call.json:
@@ -104,17 +99,12 @@ def list_command(
     return 1 if stuck and page else 0
 
 
-@command("inbox", example="git foundry inbox\ngit foundry inbox --web")
+@command("inbox", "", "--web")
 @options.remote("Include the runs that are shared on this Git remote.")
-@click.option("--mine", is_flag=True, help="Only the runs that you started.")
-@click.option("--web", is_flag=True, help="Serve it as a page, for you alone, until stopped.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    metavar="N",
-    help="With --web: the port (default: any free one).",
-)
-@click.option("--no-open", is_flag=True, help="With --web: print the address, and open nothing.")
+@option("--mine", "Only the runs that you started.")
+@option("--web", "Serve it as a page, for you alone, until stopped.")
+@option("--port N", "With --web: the port (default: any free one).", type=click.IntRange(0, 65535))
+@option("--no-open", "With --web: print the address, and open nothing.")
 def inbox_command(
     call: Invocation, web: bool, port: int | None, no_open: bool, **which: Any
 ) -> None:
@@ -140,10 +130,7 @@ def inbox_command(
 def _entry_text(entry: InboxEntry) -> str:
     run, age = entry.run, age_text((datetime.now(UTC) - entry.since).total_seconds())
     by = f" (started by {name_of(run.author)})" if run.author else ""
-    lines = [
-        f"{run.id}: {one_line(run.title + by)}",
-        f"  for {age}: {display.cut(run.why, 160)}",
-    ]
+    lines = [f"{run.id}: {one_line(run.title + by)}", f"  for {age}: {display.cut(run.why, 160)}"]
     lines += [f"  look: git foundry {verb} {run.id}"] if (verb := _command_to_look(run)) else []
     return "\n".join([*lines, f"  next: {run.next}"])
 

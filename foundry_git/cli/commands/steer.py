@@ -12,91 +12,75 @@ from foundry_git.base.ids import abbreviates, short
 from foundry_git.cli import options
 from foundry_git.cli.driving import WAITING, after_decision
 from foundry_git.cli.invocation import Invocation, command
+from foundry_git.cli.options import option
 from foundry_git.plan.plan import is_once
 from foundry_git.steering.decide import approve, reject, warn_of_hand_edits
 from foundry_git.steering.hand_edits import amend, checkout
 from foundry_git.steering.intervene import cancel, rebase, reply, resolve_effect
 
 
-@command("approve", example="git foundry approve fix-overflow --request 3fa9c2e1 --resume")
+@command("approve", "fix-overflow --request 3fa9c2e1 --resume")
 @options.run
 @options.request
-@click.option("--sign", is_flag=True, help="Sign with the SSH key in foundry.signingKey.")
+@option("--sign", "Sign with the SSH key in foundry.signingKey.")
 @options.resume
-@click.option("--rebase", is_flag=True, help="As --resume, and rebase whenever that is needed.")
+@option("--rebase", "As --resume, and rebase whenever that is needed.")
 @options.changing()
-def approve_command(
-    call: Invocation,
-    run: str,
-    request: str,
-    sign: bool,
-    resume: bool,
-    rebase: bool,
-    remote: str | None,
-) -> int:
+def approve_command(call: Invocation, run: str, request: str, resume: bool, **how: Any) -> int:
     """Approve a run, exactly as `review` showed it.
 
     This only records the approval. Add --resume, or use `land`, to carry the run on.
     """
-    state = approve(call.runs, run, request, sign=sign, remote=remote, rebase=rebase)
+    state = approve(call.runs, run, request, **how)
+    resume = resume or how["rebase"]
     warn_of_hand_edits(call.runs, state.head.id, call.reporter)
     if state.head.request and abbreviates(request, state.head.request.digest):  # others must sign
         call.show_run(state, f"signed {short(request)}; the next signer does what follows")
-        return WAITING if resume or rebase else 0
-    return after_decision(
-        call, state, f"approved {short(request)}", remote, then_resume=resume or rebase
-    )
+        return WAITING if resume else 0
+    lead = f"approved {short(request)}"
+    return after_decision(call, state, lead, remote=how["remote"], resume=resume)
 
 
-@command("reject", example='git foundry reject fix-overflow --request 3fa9c2e1 -m "Add a test"')
+@command("reject", 'fix-overflow --request 3fa9c2e1 -m "Add a test"')
 @options.run
 @options.request
-@click.option("-m", "--message", required=True, metavar="TEXT", help="Feedback for the work step.")
+@option("-m --message TEXT", "Feedback for the work step.", required=True)
 @options.resume
 @options.changing()
-def reject_command(
-    call: Invocation, run: str, request: str, message: str, resume: bool, remote: str | None
-) -> int:
+def reject_command(call: Invocation, run: str, request: str, message: str, **then: Any) -> int:
     """Reject a request, or withdraw its approval, and say why."""
-    state = reject(call.runs, run, request, message, remote=remote)
-    return after_decision(call, state, f"rejected {short(request)}", remote, then_resume=resume)
+    state = reject(call.runs, run, request, message, remote=then["remote"])
+    return after_decision(call, state, f"rejected {short(request)}", **then)
 
 
-@command("reply", example='git foundry reply fix-overflow -m "Keep the old flag" --resume')
+@command("reply", 'fix-overflow -m "Keep the old flag" --resume')
 @options.run
-@click.option("-m", "--message", required=True, metavar="TEXT", help="Text for the work step.")
+@option("-m --message TEXT", "Text for the work step.", required=True)
 @options.resume
 @options.changing()
-def reply_command(
-    call: Invocation, run: str, message: str, resume: bool, remote: str | None
-) -> int:
+def reply_command(call: Invocation, run: str, message: str, **then: Any) -> int:
     """Answer a work step's question, or guide a failed run."""
-    state = reply(call.runs, run, message, remote=remote)
-    return after_decision(call, state, "replied", remote, then_resume=resume)
+    state = reply(call.runs, run, message, remote=then["remote"])
+    return after_decision(call, state, "replied", **then)
 
 
-@command("resolve", example="git foundry resolve fix-overflow release --done")
+@command("resolve", "fix-overflow release --done")
 @options.run
 @click.argument("key")
-@click.option("--done", is_flag=True, help="It happened; do not run it again.")
-@click.option("--result-file", metavar="F", help="With --done: the result to record.")
-@click.option("--retry", is_flag=True, help="It did not happen; it may run again.")
-@click.option("--token", type=int, metavar="N", help="Write under this lease, if you hold one.")
+@option("--done", "It happened; do not run it again.")
+@option("--result-file F", "With --done: the result to record.")
+@option("--retry", "It did not happen; it may run again.")
+@option("--token N", "Write under this lease, if you hold one.", type=int)
 @options.changing()
 def resolve_command(
-    call: Invocation,
-    run: str,
-    key: str,
-    done: bool,
-    result_file: str | None,
-    retry: bool,
-    **given: Any,
+    call: Invocation, run: str, key: str, done: bool, retry: bool, **given: Any
 ) -> None:
     """Say whether an effect that is in doubt has happened.
 
     KEY is the name of the effect step, or the key that your own controller reserved. In a copied
     or restored store, --retry also says that no other unrecorded effect of the run happened.
     """
+    result_file = given.pop("result_file")
     if done == retry or (retry and result_file):
         resolve = shlex.join(["git", "foundry", "resolve", run, key])
         raise Usage(
@@ -112,7 +96,7 @@ def resolve_command(
     call.show_run(state, lead)
 
 
-@command("checkout", example="git foundry checkout fix-overflow ../edit")
+@command("checkout", "fix-overflow ../edit")
 @options.run
 @click.argument("folder", metavar="[DIR]", type=options.PATH, required=False)
 @options.changing()
@@ -123,19 +107,13 @@ def checkout_command(call: Invocation, run: str, folder: Path | None, remote: st
     """
     state, path = checkout(call.runs, run, folder, remote=remote, reporter=call.reporter)
     lines = [f"edit: cd {shlex.quote(str(path))}", f"next: git foundry amend {run} --resume"]
-    call.result(call.run_fields(state.head.id) | {"path": str(path)}, "\n".join(lines))
+    call.result(call.run_json(state, path=str(path)), *lines)
 
 
-@command(
-    "amend",
-    example="git foundry amend fix-overflow --resume\n"
-    'git foundry amend fix-overflow -m "fix: overflow"',
-)
+@command("amend", "fix-overflow --resume", 'fix-overflow -m "fix: overflow"')
 @options.run
-@click.option(
-    "--from", "source", metavar="REV|DIR", help="A commit, or a checkout (default: the run's)."
-)
-@click.option("-m", "--message", metavar="TEXT", help="Replace the commit message.")
+@option("--from REV|DIR", "A commit, or a checkout (default: the run's).", to="source")
+@option("-m --message TEXT", "Replace the commit message.")
 @options.resume
 @options.changing()
 def amend_command(call: Invocation, run: str, resume: bool, remote: str | None, **edit: Any) -> int:
@@ -145,10 +123,10 @@ def amend_command(call: Invocation, run: str, resume: bool, remote: str | None, 
     """
     state = amend(call.runs, run, remote=remote, reporter=call.reporter, **edit)
     lead = f"the candidate is {short(state.head.candidate)}"
-    return after_decision(call, state, lead, remote, then_resume=resume)
+    return after_decision(call, state, lead, remote=remote, resume=resume)
 
 
-@command("rebase", example="git foundry rebase fix-overflow && git foundry resume fix-overflow")
+@command("rebase", "fix-overflow && git foundry resume fix-overflow")
 @options.run
 @options.changing()
 def rebase_command(call: Invocation, run: str, remote: str | None) -> None:
@@ -161,7 +139,7 @@ def rebase_command(call: Invocation, run: str, remote: str | None) -> None:
     call.show_run(state, f"the base is {short(state.head.base)}")
 
 
-@command("cancel", example="git foundry cancel fix-overflow")
+@command("cancel", "fix-overflow")
 @options.run
 @options.changing()
 def cancel_command(call: Invocation, run: str, remote: str | None) -> None:

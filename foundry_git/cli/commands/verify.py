@@ -10,6 +10,7 @@ from foundry_git.base.ids import short
 from foundry_git.base.text import one_line
 from foundry_git.cli import options
 from foundry_git.cli.invocation import Invocation, command, say
+from foundry_git.cli.options import option
 from foundry_git.lineage.gate import ask_gate, tests_without_a_pass
 from foundry_git.lineage.verify import Finding, verify
 from foundry_git.plan.keys import assignments
@@ -17,7 +18,7 @@ from foundry_git.plan.state import isolation_text
 from foundry_git.sharing.team import asking_team
 
 
-@command("verify", example="git foundry verify origin/main..HEAD")
+@command("verify", "origin/main..HEAD")
 @click.argument("revisions", metavar="[REV | A..B]", default="HEAD")
 @click.option(
     "--require",
@@ -77,9 +78,9 @@ def _finding_text(finding: Finding) -> str:
     return "\n".join([headline, *(f"  {name:<9} {one_line(value)}" for name, value in rows)])
 
 
-@command("gate", example="git foundry gate fix-overflow")
+@command("gate", "fix-overflow")
 @options.optional_run
-@click.option("--test-result-digest", metavar="DIGEST", help="Require this stored test result.")
+@option("--test-result-digest DIGEST", "Require this stored test result.")
 @options.changing()
 def gate_command(
     call: Invocation, run: str | None, test_result_digest: str | None, remote: str | None
