@@ -1,11 +1,12 @@
 """Checking the arguments that a Python program gives to `Store`."""
 
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from types import FunctionType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, get_args
 
 from foundry_git.base.errors import FoundryError, Usage
 from foundry_git.base.files import disk_errors
@@ -52,20 +53,34 @@ def with_checked_methods(kind: type[T]) -> type[T]:
     """Check each public method of `Store`, and keep the team's remote out of its errors' hints."""
 
     def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+        signature = _spelled_out(inspect.signature(method))
+
         @wraps(method)
         def call(store: Any, *args: Any, **keys: Any) -> Any:
+            signature.bind(store, *args, **keys)  # raises TypeError for an unknown keyword
             try:
                 return method(store, *args, **keys)
             except FoundryError as error:
                 drop_remote_flags(store._repo, error)
                 raise
 
+        call.__signature__ = signature  # type: ignore[attr-defined]
         return call
 
     for name, method in list(vars(kind).items()):
         if isinstance(method, FunctionType) and not name.startswith("_"):
             setattr(kind, name, wrapped(checked(method)))
     return kind
+
+
+def _spelled_out(signature: inspect.Signature) -> inspect.Signature:
+    """Put the keys of `**options: Unpack[...]` in its place, as keyword parameters."""
+    *own, last = signature.parameters.values()
+    if last.kind is not last.VAR_KEYWORD:
+        return signature
+    keys = get_args(last.annotation)[0].__annotations__.items()
+    more = (inspect.Parameter(k, last.KEYWORD_ONLY, default=..., annotation=t) for k, t in keys)
+    return signature.replace(parameters=[*own, *more])
 
 
 def names(given: Sequence[str]) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
@@ -38,14 +37,17 @@ from foundry_git.scheduler import resume
 from foundry_git.scheduler.detach import land_detached, resume_all_detached, resume_detached
 from foundry_git.scheduler.land import land
 from foundry_git.scheduler.land_preview import preview
-from foundry_git.sharing import fetch, share, team
+from foundry_git.sharing.fetch import fetch
 from foundry_git.sharing.move_runs import move_runs
 from foundry_git.sharing.open_run import keep_local, open_run
-from foundry_git.steering import artifacts, decide, intervene, start
+from foundry_git.sharing.share import share
+from foundry_git.sharing.team import asking_team, drop_remote_flags
+from foundry_git.steering import artifacts, decide
 from foundry_git.steering.fork import fork
 from foundry_git.steering.hand_edits import amend, checkout
-from foundry_git.steering.intervene import reply, resolve_effect
+from foundry_git.steering.intervene import cancel, rebase, reply, resolve_effect
 from foundry_git.steering.sealing import StartRequest
+from foundry_git.steering.start import seal
 from foundry_git.store.leases import check_ttl
 
 
@@ -72,6 +74,41 @@ class Where(TypedDict, total=False):
 
 class _OnceOptions(EffectOptions, Where, total=False):
     wait_s: float
+
+
+class _StartOptions(Where, total=False):
+    run_id: str | None
+    profile: str | None
+    overlay: Path | str | None
+    params: Mapping[str, str] | None
+
+
+class _SealOptions(_StartOptions, total=False):
+    base: str | None
+    source: str | None
+    message: str | None
+    after: str | None
+
+
+class _ForkOptions(_StartOptions, total=False):
+    step: str | None
+    replace: bool
+    repeat_effects: bool
+
+
+class _DriveOptions(Where, total=False):
+    runners: Sequence[str]
+    trust: Sequence[str]
+    detach: bool
+
+
+class _ResumeOptions(_DriveOptions, total=False):
+    rebase: bool
+    takeover: bool
+    trust_plan: str | None
+    wait_s: float
+    ttl_s: float | None
+    out_of_order: bool
 
 
 @with_checked_methods
@@ -102,16 +139,11 @@ class Store:
     # Runs that your program drives
 
     def create_run(
-        self,
-        story: str,
-        *,
-        run_id: str | None = None,
-        plan: Any = None,
-        remote: str | None = None,
-        local: bool = False,
+        self, story: str, *, run_id: str | None = None, plan: Any = None, **where: Unpack[Where]
     ) -> Run:
         """Create a run, or return the one that has this id, story and plan."""
-        return self._summary(plumbing.create(self._runs, _start_request(locals())))
+        request = StartRequest(story=story, run_id=run_id, plan=plan, **where)
+        return self._summary(plumbing.create(self._runs, request))
 
     def control(
         self,
@@ -148,80 +180,40 @@ class Store:
         key: str,
         function: Work,
         *,
-        remote: str | None = None,
-        local: bool = False,
         request: Any = None,
         probe: Callable[[], Answer] | None = None,
         idempotent: bool = False,
         wait_s: float = 0.0,
         returns: Any = None,
+        **where: Unpack[Where],
     ) -> Any:
         """Call `function` unless `key` has been done, and return the result that is recorded."""
         call = EffectCall(clean_key(key)[:80], request, returns)
         work = Function(call, function, probe, idempotent=idempotent)
-        done = once(
-            self._runs, key, work, remote=remote, local=local, wait_s=wait_s, reporter=Reporter()
+        return call.value(
+            once(self._runs, key, work, wait_s=wait_s, reporter=Reporter(), **where).result
         )
-        return call.value(done.result)
 
     # Runs that follow a committed profile
 
-    def seal(
-        self,
-        story: str | None,
-        *,
-        run_id: str | None = None,
-        profile: str | None = None,
-        overlay: Path | str | None = None,
-        base: str | None = None,
-        remote: str | None = None,
-        source: str | None = None,
-        message: str | None = None,
-        after: str | None = None,
-        params: Mapping[str, str] | None = None,
-        local: bool = False,
-    ) -> Run:
+    def seal(self, story: str | None, **options: Unpack[_SealOptions]) -> Run:
         """Seal a run of a committed profile, or return the one that has this id and inputs."""
-        return self._summary(start.seal(self._runs, _start_request(locals()), _WARNINGS))
+        return self._summary(seal(self._runs, StartRequest(story=story, **options), _WARNINGS))
 
-    def resume(
-        self,
-        run_id: str,
-        *,
-        remote: str | None = None,
-        runners: Sequence[str] = (DEFAULT_RUNNER,),
-        rebase: bool = False,
-        takeover: bool = False,
-        trust: Sequence[str] = (),
-        trust_plan: str | None = None,
-        wait_s: float = 0.0,
-        ttl_s: float | None = None,
-        out_of_order: bool = False,
-        detach: bool = False,
-        local: bool = False,
-    ) -> Run:
+    def resume(self, run_id: str, **options: Unpack[_ResumeOptions]) -> Run:
         """Carry the run on until it has succeeded or is waiting. Any other end is raised.
 
         With `detach`, a process of its own does that, and this returns once the lease is held.
         """
-        how = _drive(locals())
+        how, detach = _drive(**options)
         if detach:
             resume_detached(self._runs, run_id, how, _WARNINGS)
             return self.get_run(run_id, local=True)
         return self._summary(resume.resume(self._runs, run_id, how, _WARNINGS))
 
-    def resume_all(
-        self,
-        *,
-        remote: str | None = None,
-        runners: Sequence[str] = (DEFAULT_RUNNER,),
-        rebase: bool = False,
-        trust: Sequence[str] = (),
-        detach: bool = False,
-        local: bool = False,
-    ) -> Outcomes:
+    def resume_all(self, *, rebase: bool = False, **options: Unpack[_DriveOptions]) -> Outcomes:
         """Resume every run that is ready. Each id gives the run, or the error that stopped it."""
-        how = _drive(locals())
+        how, detach = _drive(rebase=rebase, **options)
         if detach:
             return self._here(resume_all_detached(self._runs, how, _WARNINGS).run_ids)
         return self._outcomes(resume.resume_all(self._runs, how, _WARNINGS))
@@ -231,15 +223,11 @@ class Store:
         run_ids: Sequence[str] = (),
         *,
         jobs: int | None = None,
-        remote: str | None = None,
-        runners: Sequence[str] = (DEFAULT_RUNNER,),
-        trust: Sequence[str] = (),
         dry_run: bool = False,
-        detach: bool = False,
-        local: bool = False,
+        **options: Unpack[_DriveOptions],
     ) -> Outcomes:
         """Land those runs, or all that are approved. Each id gives the run, or its error."""
-        how = _drive(locals())
+        how, detach = _drive(**options)
         if dry_run:
             fates = preview(self._runs, names(run_ids), how, _WARNINGS)
             return {fate.state.head.id: self._summary(fate.state) for fate in fates}
@@ -309,34 +297,19 @@ class Store:
         )
         return self._summary(state)
 
-    def fork(
-        self,
-        parent: str,
-        *,
-        run_id: str | None = None,
-        step: str | None = None,
-        profile: str | None = None,
-        overlay: Path | str | None = None,
-        replace: bool = False,
-        repeat_effects: bool = False,
-        remote: str | None = None,
-        params: Mapping[str, str] | None = None,
-        local: bool = False,
-    ) -> Run:
+    def fork(self, parent: str, **options: Unpack[_ForkOptions]) -> Run:
         """Seal a new run that starts with the work of `parent`, under today's profile."""
-        return self._summary(fork(self._runs, _start_request(locals()), _WARNINGS))
+        return self._summary(fork(self._runs, StartRequest(parent=parent, **options), _WARNINGS))
 
     def rebase(self, run_id: str, **where: Unpack[Where]) -> Run:
         """Move the run onto its target's tip."""
         remote = self._changing(run_id, **where)
-        return self._summary(
-            intervene.rebase(self._runs, run_id, remote=remote, reporter=_WARNINGS)
-        )
+        return self._summary(rebase(self._runs, run_id, remote=remote, reporter=_WARNINGS))
 
     def cancel(self, run_id: str, **where: Unpack[Where]) -> Run:
         """End the run, and stop its step if one is running."""
         remote = self._changing(run_id, **where)
-        return self._summary(intervene.cancel(self._runs, run_id, remote=remote))
+        return self._summary(cancel(self._runs, run_id, remote=remote))
 
     # Reading
 
@@ -348,10 +321,9 @@ class Store:
         """Return every run, the latest first; with `remote`, only those that are there."""
         return list(list_runs(self._runs, remote, _WARNINGS, local=local))
 
-    def inbox(
-        self, *, remote: str | None = None, mine: bool = False, local: bool = False
-    ) -> list[Run]:
+    def inbox(self, *, mine: bool = False, **where: Unpack[Where]) -> list[Run]:
         """Return the runs that need a person, the oldest need first; with `mine`, this user's."""
+        remote, local = where.get("remote"), where.get("local", False)
         return [one.run for one in inbox(self._runs, remote, _WARNINGS, mine=mine, local=local)]
 
     def events(self, run_id: str, **where: Unpack[Where]) -> Iterator[dict[str, Any]]:
@@ -412,9 +384,7 @@ class Store:
         **where: Unpack[Where],
     ) -> Verification:
         """Trace a commit, or a range A..B, back to approvals, tests and plans."""
-        return team.asking_team(
-            self._repo, partial(verify, self._repo, revisions, require), **where
-        )
+        return asking_team(self._repo, partial(verify, self._repo, revisions, require), **where)
 
     def attest(self, run_id: str, **where: Unpack[Where]) -> dict[str, Any]:
         """Return SLSA provenance for the run's commit and artifacts, as an in-toto Statement."""
@@ -431,9 +401,7 @@ class Store:
         with_unpushed: bool = False,
     ) -> Run:
         """Let a remote decide for the run from now on."""
-        state = share.share(
-            self._runs, run_id, remote, restore=restore, with_unpushed=with_unpushed
-        )
+        state = share(self._runs, run_id, remote, restore=restore, with_unpushed=with_unpushed)
         return self._summary(state)
 
     def move_runs(
@@ -445,7 +413,7 @@ class Store:
 
     def fetch(self, run_id: str | None = None, *, remote: str | None = None) -> list[Run]:
         """Bring one run, or all of them, from a remote."""
-        return [self._summary(s) for s in fetch.fetch(self._runs, run_id, remote, _WARNINGS)]
+        return [self._summary(s) for s in fetch(self._runs, run_id, remote, _WARNINGS)]
 
     # Maintenance
 
@@ -474,16 +442,9 @@ class Store:
 
         A run that cannot go raises nothing: `left_alone` has the reason.
         """
-        return archive(
-            self._runs,
-            names(run_ids),
-            _WARNINGS,
-            older_than_s=older_than_s,
-            remote_name=remote,
-            bundle=None if bundle is None else Path(bundle),
-            dry_run=dry_run,
-            local=local,
-        )
+        file, among = None if bundle is None else Path(bundle), names(run_ids)
+        take = partial(archive, self._runs, among, _WARNINGS, older_than_s=older_than_s)
+        return take(remote_name=remote, bundle=file, dry_run=dry_run, local=local)
 
     def forget(self, run_id: str, **where: Unpack[Where]) -> Forgotten:
         """Take a finished run out for good, evidence and all. This does not ask."""
@@ -524,7 +485,7 @@ class Store:
         return remote
 
     def _outcomes(self, errors: Iterable[tuple[str, FoundryError | None]]) -> Outcomes:
-        tidy = partial(team.drop_remote_flags, self._repo)
+        tidy = partial(drop_remote_flags, self._repo)
         return {name: tidy(e) if e else self.get_run(name, local=True) for name, e in errors}
 
     def _summary(self, state: State) -> Run:
@@ -536,13 +497,10 @@ class Store:
         return {state.head.id: self._summary(state) for state in states}
 
 
-def _start_request(arguments: dict[str, Any]) -> StartRequest:
-    """Make a request of a method's `locals()`, since its parameters have the fields' names."""
-    return StartRequest(**{name: value for name, value in arguments.items() if name != "self"})
-
-
-def _drive(arguments: dict[str, Any]) -> resume.Drive:
-    """Make a `Drive` of those of a method's `locals()` that have the names of its fields."""
-    lists = {"runners": names(arguments["runners"]), "trust_branches": names(arguments["trust"])}
-    given: dict[str, Any] = arguments | lists
-    return resume.Drive(**{f.name: given[f.name] for f in fields(resume.Drive) if f.name in given})
+def _drive(
+    runners: Sequence[str] = (DEFAULT_RUNNER,),
+    trust: Sequence[str] = (),
+    detach: bool = False,
+    **rest: Any,
+) -> tuple[resume.Drive, bool]:
+    return resume.Drive(runners=names(runners), trust_branches=names(trust), **rest), detach

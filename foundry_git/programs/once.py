@@ -82,8 +82,8 @@ def once(
     key: str,
     work: OnceWork,
     *,
-    remote: str | None,
-    local: bool,
+    remote: str | None = None,
+    local: bool = False,
     wait_s: float,
     reporter: Reporter,
 ) -> Outcome:

@@ -1,16 +1,12 @@
-import inspect
 import os
 import pickle
 import subprocess
 import sys
-from dataclasses import fields
 
 import pytest
 
 import foundry_git
 from foundry_git import FoundryError, Store
-from foundry_git.scheduler.resume import Drive
-from foundry_git.steering.sealing import StartRequest
 from tests.helpers import step
 from tests.store.support import RUN, refused
 
@@ -118,17 +114,11 @@ def test_a_name_that_no_command_line_could_hold_is_a_wrong_call(store, project, 
             call()
 
 
-@pytest.mark.parametrize(
-    ("method", "request_type", "handled_apart"),
-    [
-        (Store.create_run, StartRequest, set()),
-        (Store.seal, StartRequest, set()),
-        (Store.fork, StartRequest, set()),
-        (Store.resume, Drive, {"run_id", "trust", "detach"}),
-        (Store.resume_all, Drive, {"trust", "detach"}),
-        (Store.land, Drive, {"run_ids", "jobs", "trust", "dry_run", "detach"}),
-    ],
-)
-def test_an_argument_that_is_passed_by_name_has_a_field(method, request_type, handled_apart):
-    passed = set(inspect.signature(method).parameters) - {"self", *handled_apart}
-    assert passed <= {field.name for field in fields(request_type)}
+def test_a_keyword_of_another_method_is_a_type_error(store):
+    for call in (
+        lambda: store.seal("Check", parent=RUN),
+        lambda: store.resume_all(takeover=True),
+        lambda: store.get_run(RUN, archived_too=False),
+    ):
+        with pytest.raises(TypeError, match="unexpected keyword"):
+            call()

@@ -22,9 +22,8 @@ def _install(call: Invocation, server: bool) -> None:
     for warning in (*warnings, *hooks.cautions(call.repo, hook)):
         call.reporter.warning(warning)
     data = {"hook": hook, "path": str(path), "kept": kept and str(kept)}
-    call.result(
-        data, f"installed {path}", f"the earlier hook runs next, from {kept}" if kept else ""
-    )
+    earlier = f"the earlier hook runs next, from {kept}" if kept else ""
+    call.result(data, f"installed {path}", earlier)
 
 
 @command("uninstall", "", group=hooks_command)
