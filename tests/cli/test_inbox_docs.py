@@ -20,6 +20,7 @@ def test_the_page(project, monkeypatch):
         return re.sub(r"for \d+ (s|min):", "for AGE:", masked(text))
 
     monkeypatch.setattr(test_docs, "masked", without_ages)
+    project.git("config", "user.name", "Ann Lee")
     project.profile(work(AGENT), REVIEW, LAND)
     test_docs.follow("inbox.md", project)
     assert [run["needs"] for run in project.json("inbox")] == ["approval", "answer"]

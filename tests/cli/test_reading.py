@@ -165,11 +165,11 @@ def test_a_shared_run_says_whose_turn_it_is_and_when_that_may_be_out_of_date(pro
     on_ci = ("--remote", "origin", "--runner", "ci")
     said = project.foundry("run", "x", "--id", "fix", *on_ci, status=3).stderr
     assert "add --runner default" in said
-    assert "last saw" in project.foundry("status", "fix").stdout
-    assert "last saw" not in project.foundry("status", "fix", "--remote", "origin").stdout
+    assert "last saw" in project.foundry("status", "fix", "--local").stdout
+    assert "last saw" not in project.foundry("status", "fix").stdout
     project.foundry("resume", "fix", "--runner", "ci", "--runner", "default", status=None)
     settled = project.foundry("resolve", "fix", "ship", "--done").stdout
     assert "fix: waiting to be resumed\n" in settled
     project.foundry("resume", "fix")
-    assert "last saw" not in project.foundry("status", "fix").stdout
+    assert "last saw" not in project.foundry("status", "fix", "--local").stdout
     assert len(project.json("list", "--limit", "9" * 30)) == 1
