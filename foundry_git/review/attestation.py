@@ -1,6 +1,5 @@
 """A run's results as an in-toto Statement with SLSA provenance v1."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -9,17 +8,9 @@ from typing import Any
 
 import msgspec
 
-from foundry_git.base.errors import (
-    FSCK_HINT,
-    FoundryError,
-    GateFailed,
-    Hint,
-    Integrity,
-    NotFound,
-    RunRemoved,
-    StoreIo,
-)
-from foundry_git.base.ids import Digest, Oid, check_name, short
+from foundry_git.base import errors
+from foundry_git.base.errors import FSCK_HINT, GateFailed, Hint, Integrity, NotFound, StoreIo
+from foundry_git.base.ids import Oid, check_name, short
 from foundry_git.git.addresses import public_address
 from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.repo import Repo
@@ -40,7 +31,6 @@ from foundry_git.store.reconcile import flush_journal
 from foundry_git.store.revisions import content_of, read_revision
 
 Json = dict[str, Any]
-Warn = Callable[[str], None]
 
 BUILD_TYPE = "urn:git-foundry:run:v1"
 BUILDER = "urn:git-foundry:controller"
@@ -51,11 +41,11 @@ def attest(runs: Runs, run_id: str, *, remote: str | None = None, local: bool = 
     is_own = False
     with suppress(Integrity, StoreIo):  # a damaged ledger must not matter
         is_own = remote is None and bool((run := runs.find(run_id)) and not run.head.remote)
-    make = partial(statement, runs, run_id, warn=runs.repo.warn)
+    make = partial(_statement, runs, run_id)
     return asking_team(runs.repo, make, remote, local=local or is_own)
 
 
-def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> Json:
+def _statement(runs: Runs, run_id: str, remote_name: str | None) -> Json:
     """Run the gate again for a run that has landed or succeeded, and return its statement."""
     repo, remote = runs.repo, named_remote(runs.repo, remote_name)
     # After a kill, the journal may lack the run's last events. A damaged ledger must not matter.
@@ -70,9 +60,11 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
     links = revisions_for(head, head.tree)
     for done in head.steps.values():
         if done.revision and done.revision not in links:
-            warn(f"{done.revision.name} is left out: it was built from tree {short(done.made_for)}")
+            repo.warn(
+                f"{done.revision.name} is left out: it was built from tree {short(done.made_for)}"
+            )
     commit = {"name": "commit", "digest": {"gitCommit": head.candidate}}
-    source = _source(repo, head, remote, warn)
+    source = _source(repo, head, remote)
     uri = {"uri": f"git+{source}"} if source else {}
     metadata = {"invocationId": head.origin, "startedOn": _time(head.created_at)}
     if head.outcome:
@@ -105,28 +97,28 @@ def statement(runs: Runs, run_id: str, remote_name: str | None, warn: Warn) -> J
             "runDetails": {
                 "builder": {"id": BUILDER, "version": {"foundry-git": version("foundry-git")}},
                 "metadata": metadata,
-                "byproducts": _evidence(repo, gate_pass, signers) + _outputs(repo, run, warn),
+                "byproducts": _evidence(repo, gate_pass, signers) + _outputs(repo, run),
             },
         },
     }
 
 
-def _source(repo: Repo, head: Head, remote: Remote | None, warn: Warn) -> str | None:
+def _source(repo: Repo, head: Head, remote: Remote | None) -> str | None:
     """Return the address of the run's own remote, or else the named one, or else the usual one."""
     names = repo.remote_names()
     name = remote.name if remote else names[0] if len(names) == 1 else "origin"
-    with suppress(FoundryError):  # a mirror's clone has no such remote
+    with suppress(errors.FoundryError):  # a mirror's clone has no such remote
         name = deciding_remote(repo, head, None).name if head.remote else name
     address = public_address(repo, name)
     if address is None and name in names:
-        warn(f"the source repository is left out: the address of {name} may hold a credential")
+        repo.warn(f"the source repository is left out: the address of {name} may hold a credential")
     return address
 
 
 def _find(index: RunIndex, run_id: str) -> Recorded:
     copies = [index.read(run_id, tip) for tip in index.tips(run_id)]
     if not copies and index.is_forgotten(run_id):
-        raise RunRemoved(run_id, forgotten=True)
+        raise errors.RunRemoved(run_id, forgotten=True)
     if not copies:
         hint = f"git foundry list; if it is shared: git foundry attest {run_id} --remote origin"
         raise NotFound(f"there is no run {run_id} here", hint)
@@ -166,8 +158,7 @@ def _artifact(repo: Repo, remote: Remote | None, run_id: str, link: RevisionLink
 
 
 def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) -> list[Json]:
-    state: State = gate_pass.state
-    found = []
+    state, found = gate_pass.state, []
     for step in state.plan.before(gate_pass.before):
         done = state.head.steps[step.name]
         if done.test_result:
@@ -180,12 +171,10 @@ def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) ->
             if names := signers.get(step.name):
                 who |= {"signer": names[-1], "signers": names}
             who |= {"carriedFromTree": approval.request.tree} if done.is_carried else {}
-            digests = _digest_set(approval.request.digest)
-            what = (
-                "approval"
-                if step in change_checkpoints(state.plan, before=None)
-                else "output-approval"
-            )
+            algorithm, _, digits = approval.request.digest.partition(":")
+            digests = {algorithm: digits}
+            is_of_the_change = step in change_checkpoints(state.plan, before=None)
+            what = "approval" if is_of_the_change else "output-approval"
             found.append({"name": f"{what}/{step.name}", "digest": digests, "annotations": who})
         elif done.is_skipped:
             digests = {"gitTree": str(state.head.tree)}
@@ -193,12 +182,12 @@ def _evidence(repo: Repo, gate_pass: GatePass, signers: dict[str, list[str]]) ->
     return found
 
 
-def _outputs(repo: Repo, run: Recorded, warn: Warn) -> list[Json]:
+def _outputs(repo: Repo, run: Recorded) -> list[Json]:
     """List the outputs made for this tree. Nothing records which of them an effect has sent out."""
     state = run.state
     if run.is_archived:
         if any(done.outputs for done in state.head.steps.values()):
-            warn(f"the outputs of run {state.head.id} are left out: it is archived")
+            repo.warn(f"the outputs of run {state.head.id} are left out: it is archived")
         return []
     return [
         {"name": f"output/{one.name}", "digest": {"sha256": one.sha256, "gitBlob": one.oid}}
@@ -209,11 +198,6 @@ def _outputs(repo: Repo, run: Recorded, warn: Warn) -> list[Json]:
 
 def _blob(repo: Repo, name: str, oid: Oid) -> Json:
     return {"name": name, "digest": {"sha256": sha256_of(repo.objects.stream(oid)), "gitBlob": oid}}
-
-
-def _digest_set(digest: Digest) -> dict[str, str]:
-    algorithm, _, digits = digest.partition(":")
-    return {algorithm: digits}
 
 
 def _time(when: datetime) -> str:

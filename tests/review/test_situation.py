@@ -74,6 +74,12 @@ def named(run_id, state, fork_of=None):
     return replace(state, head=head)
 
 
+def among(*others):
+    """The surroundings of a clone that has these runs."""
+    forks = [state.head for state in others if state.head.start.fork_of]
+    return NOBODY._replace(find={state.head.id: state for state in others}.get, forks=lambda: forks)
+
+
 def cancelled():
     return left(Script(*STORY), RunFinished("cancelled", "someone"))
 
@@ -237,7 +243,7 @@ def test_a_protected_path_is_mended_by_hand():
 
 def test_a_child_follows_what_has_become_of_its_parent():
     def beside(*others):
-        return situation_of(child(), NOBODY.with_runs(others))
+        return situation_of(child(), among(*others))
 
     open_one, landed = (Script(*STORY).until(step).state for step in ("land", "publish"))
     assert beside(named("parent", open_one)).turn == "another run"
@@ -259,7 +265,7 @@ def test_a_landed_run_waits_until_the_one_before_it_has_ended():
     script = Script(*STORY).until("land").add(LandingOrdered("first"))
     state = waiting(script.until("publish", "await-parent"))
     for first, needs in ((Script(*STORY).state, "parent"), (cancelled(), "resume")):
-        assert situation_of(state, NOBODY.with_runs([named("first", first)])).needs == needs
+        assert situation_of(state, among(named("first", first))).needs == needs
 
 
 @pytest.mark.parametrize(
