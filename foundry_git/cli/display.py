@@ -29,7 +29,7 @@ def facts_text(facts: Sequence[tuple[str, str]], indent: str = "") -> str:
     return table(rows, indent)
 
 
-def run_text(now: Situation) -> str:
+def run_text(now: Situation, *, in_full: bool = False) -> str:
     head = now.state.head
     archived = " (archived)" if isinstance(now.state, ArchivedState) else ""
     lines = [f"{head.id}: {one_line(now.headline)}{archived}"]
@@ -42,7 +42,7 @@ def run_text(now: Situation) -> str:
         lines += [f"look: git foundry review {head.id}"]
     if now.needs == "parent":
         lines += [f"look: git foundry status {now.after}"]
-    if now.needs == "edit":
+    if now.needs == "edit" or (in_full and not head.request):
         lines += [f"{label}: {command}" for label, command in now.other_ways.items()]
     if now.command:
         lines += [f"next: {now.command}"]
@@ -83,7 +83,7 @@ def status_text(run: Run, now: Situation, effects: int, orphans: Sequence[str]) 
             remarks += [f"carried from tree {short(done.approval.request.tree)}"]
         remarks += [f"for tree {short(others[step.name])}"] if step.name in others else []
         steps.append((step.name, step.kind, step.status, ", ".join(remarks)))
-    headline, *after = run_text(now).split("\n")
+    headline, *after = run_text(now, in_full=True).split("\n")
     problem = []
     if run.problem:
         problem = [f"{run.problem.code}: " + run.problem.message.replace("\n", "\n  ")]

@@ -20,7 +20,7 @@ from foundry_git.lineage.run_index import Recorded, RunIndex
 from foundry_git.plan.candidate import revisions_for
 from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.checkpoint import change_checkpoints
-from foundry_git.plan.state import State, isolated_steps
+from foundry_git.plan.state import isolated_steps
 from foundry_git.review.review import list_outputs, sha256_of
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.remotes import deciding_remote

@@ -16,14 +16,19 @@ from msgspec import Struct
 from foundry_git.base import errors
 from foundry_git.base.codec import ProblemSummary
 from foundry_git.base.errors import FormatTooNew, RefConflict
-from foundry_git.base.ids import Oid, short
+from foundry_git.base.ids import Digest, Oid, short
 from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.plan.candidate import rebase_refusal
-from foundry_git.plan.head import Head, Request, fork_command
+from foundry_git.plan.head import Head, fork_command
 from foundry_git.plan.keys import DEFAULT_RUNNER
-from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command
+from foundry_git.plan.kinds.checkpoint import (
+    Checkpoint,
+    approve_command,
+    check_not_used,
+    withdrawable,
+)
 from foundry_git.plan.kinds.land import always_rebases, land_step
 from foundry_git.plan.plan import AWAITING_A_PERSON
 from foundry_git.plan.queue import (
@@ -188,13 +193,26 @@ class Situation(Struct, kw_only=True):
         return has_work and self.needs in ("answer", "attention", "conflict", "merge")
 
     @property
+    def approval_to_withdraw(self) -> tuple[Digest, Checkpoint] | None:
+        """Return the latest approved request that `reject` can still take back, and its step."""
+        if self.state.head.request or self.turn == "nobody":
+            return None
+        for digest, step in reversed(withdrawable(self.state).items()):
+            with suppress(errors.CheckpointMismatch):
+                check_not_used(self.state, step)
+                return digest, step
+        return None
+
+    @property
     def other_ways(self) -> dict[str, str]:
         """Return what a person can do in place of the next command, by label."""
         head = self.state.head
         if head.request:
-            return {"reject": reject_command(head.id, head.request)}
+            return {"reject": reject_command(head.id, head.request.digest)}
         if self.needs == "edit":
             return {"to give it to the agent instead": resume_command(self.state)}
+        if approved := self.approval_to_withdraw:
+            return {"to withdraw the approval": reject_command(head.id, approved[0])}
         return {}
 
     def is_ready(self, runners: Collection[str], *, rebase: bool = False) -> bool:
@@ -279,8 +297,8 @@ def name_of(person: str | None) -> str:
     return (person or "").partition(" <")[0]
 
 
-def reject_command(run_id: str, request: Request) -> str:
-    return f'git foundry reject {run_id} --request {short(request.digest)} -m "what to change"'
+def reject_command(run_id: str, request: Digest) -> str:
+    return f'git foundry reject {run_id} --request {short(request)} -m "what to change"'
 
 
 def needs_resolving(state: State, key: str) -> bool:

@@ -10,49 +10,18 @@ from msgspec import Struct
 
 from foundry_git.base.ids import Oid, short
 from foundry_git.base.text import some_of
+from foundry_git.plan import candidate
 from foundry_git.plan import events as ev
-from foundry_git.plan.candidate import (
-    BaseReplaced,
-    CandidateReworded,
-    CandidateSet,
-    ConflictMarked,
-    ConflictSettled,
-    RunRebased,
-)
-from foundry_git.plan.events import RunShared
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Request
-from foundry_git.plan.kinds.checkpoint import (
-    Checkpoint,
-    CheckpointApproved,
-    CheckpointCarried,
-    CheckpointRejected,
-    CheckpointRequested,
-    CheckpointSigned,
-)
+from foundry_git.plan.kinds import checkpoint
 from foundry_git.plan.kinds.land import Land, LandingReopened, RunMerged
 from foundry_git.plan.kinds.test import TestFinished, TestSkipped
 from foundry_git.plan.kinds.work import WorkAsked, WorkFinished, WorkReturned
 from foundry_git.plan.queue import BasePredicted, HoldLifted, LandingOrdered, RunStacked
 from foundry_git.plan.state import State
-from foundry_git.store.events import (
-    COPIED,
-    Custom,
-    EffectAbandoned,
-    EffectCompleted,
-    EffectDoubted,
-    EffectExited,
-    EffectReserved,
-    EffectRetried,
-    Event,
-    LeaseAcquired,
-    LeaseReleased,
-    RevisionLink,
-    RunFinished,
-    RunSealed,
-    RunStopped,
-    RunVouched,
-)
+from foundry_git.store import events as core
+from foundry_git.store.events import Event, RevisionLink
 from foundry_git.store.state import Problem
 
 # Each command is a new process; a hand-over is to another person or machine.
@@ -136,7 +105,7 @@ class Timeline:
             self._close_unfinished()
         self.latest = self.entries[-_SHOWN:]
         #: The steps whose time is spent waiting for a person.
-        self.waits = {step.name for step in state.plan.steps_of(Checkpoint)}
+        self.waits = {step.name for step in state.plan.steps_of(checkpoint.Checkpoint)}
 
     @property
     def longest_s(self) -> float:
@@ -144,14 +113,14 @@ class Timeline:
 
     def _read(self, event: Event) -> None:
         fact, head = event.fact, self.state.as_predicted().head
-        if isinstance(fact, CheckpointApproved | CheckpointSigned):
+        if isinstance(fact, checkpoint.CheckpointApproved | checkpoint.CheckpointSigned):
             self.requests[-1].answered_by.append(fact.by)
         match fact:
-            case RunSealed():
+            case core.RunSealed():
                 self._note(event, "sealed", f"plan {short(head.plan_digest)} on {short(head.base)}")
-            case LeaseAcquired():
+            case core.LeaseAcquired():
                 self._acquired(event, _PROCESS.sub("", fact.holder))
-            case LeaseReleased():
+            case core.LeaseReleased():
                 self._released = True
             case ev.StepStarted():
                 self._start(event, fact.step, "running")
@@ -168,10 +137,10 @@ class Timeline:
                 self._note(event, "replied", fact.feedback or "")
             case WorkReturned(reason="protected"):
                 self._note(event, "sent back", "for changing protected paths")
-            case CandidateSet():
+            case candidate.CandidateSet():
                 detail = f"by {fact.by}, from {short(fact.source)}, with tree {short(fact.tree)}"
                 self._note(event, "edited" if event.token else "started", detail)
-            case CandidateReworded():
+            case candidate.CandidateReworded():
                 self._note(event, "reworded", f"as {short(fact.candidate)}")
             case ev.RunForked():
                 self._note(event, "forked", f"from run {fact.parent}")
@@ -181,22 +150,22 @@ class Timeline:
                 self._end(event, fact.step, "failed", f"on tree {short(fact.tree)}: {fact.failure}")
             case TestSkipped():
                 self._end(event, fact.step, "skipped", "as the change touches none of its paths")
-            case CheckpointCarried():
+            case checkpoint.CheckpointCarried():
                 approval = head.steps[fact.step].approval
                 assert approval is not None
                 by = " and ".join(approval.approvers)
                 detail = f"from tree {short(approval.request.tree)}, approved by {by}"
                 self._end(event, fact.step, "carried", detail)
-            case CheckpointRequested():
+            case checkpoint.CheckpointRequested():
                 entry = self._start(event, fact.request.step, "waiting")
                 entry.detail = f"on request {short(fact.digest)}"
                 self.requests.append(Asked(fact.request, head.candidate, entry, []))
-            case CheckpointSigned():
+            case checkpoint.CheckpointSigned():
                 detail = f"by {fact.by}, as {fact.signer}"
                 if fact.discounted:
                     detail += f"; the signature of {some_of(fact.discounted)} no longer counts"
                 self._note(event, "signed", detail)
-            case CheckpointApproved():
+            case checkpoint.CheckpointApproved():
                 name = self.requests[-1].request.step
                 approval = head.steps[name].approval
                 assert approval is not None
@@ -204,23 +173,23 @@ class Timeline:
                 if fact.signature:
                     detail += ", with signatures" if approval.signatures else ", with a signature"
                 self._end(event, name, "approved", detail)
-            case CheckpointRejected():
+            case checkpoint.CheckpointRejected():
                 self._rejected(event, fact)
-            case EffectReserved() | EffectRetried():
+            case core.EffectReserved() | core.EffectRetried():
                 self._start(event, fact.key, "running")
-            case EffectExited():
+            case core.EffectExited():
                 self._open[fact.key] = self._end(event, fact.key, "in doubt", fact.reason)
-            case EffectDoubted():
-                self._open[fact.key] = self._end(event, fact.key, "in doubt", COPIED)
-            case RunVouched():
+            case core.EffectDoubted():
+                self._open[fact.key] = self._end(event, fact.key, "in doubt", core.COPIED)
+            case core.RunVouched():
                 self._note(event, "vouched for", f"after a copy or a restore, by {fact.by}")
-            case EffectCompleted():
+            case core.EffectCompleted():
                 self._end(event, fact.key, "done", self._completion(fact))
                 self.published += [fact.revision] if fact.revision else []
-            case EffectAbandoned():
+            case core.EffectAbandoned():
                 by = "" if fact.by == "probe" else _by(fact.by)
                 self._end(event, fact.key, "not done", fact.reason + by)
-            case RunRebased():
+            case candidate.RunRebased():
                 conflict = "" if fact.conflict is None else ", with a conflict"
                 self._note(event, "rebased", f"onto {short(fact.base)}{conflict}")
                 if head.work.conflict and self.rebases:
@@ -230,10 +199,10 @@ class Timeline:
                     self.rebases.append(Rebase(*self._before, fact.base, settled, []))
             case BasePredicted():
                 self._note(event, "tested ahead", f"on {short(fact.base)}, of run {fact.run}")
-            case BaseReplaced() if self._was_predicted:
+            case candidate.BaseReplaced() if self._was_predicted:
                 self._note(event, "rebased", f"onto {short(fact.base)}, as predicted")
                 self.rebases.append(Rebase(*self._before, fact.base, fact.candidate, []))
-            case BaseReplaced():
+            case candidate.BaseReplaced():
                 self._note(event, "rebased", f"onto {short(fact.base)}, which has the same tree")
             case RunStacked():
                 self._note(event, "stacked", f"on run {fact.run}, which is {fact.stage}")
@@ -243,28 +212,28 @@ class Timeline:
                 self._note(event, "out of order", f"on the word of {fact.by}")
             case LandingReopened():
                 self._note(event, "reopened", "to change its pull request")
-            case ConflictMarked():
+            case candidate.ConflictMarked():
                 self._note(event, "conflict", f"in {some_of(fact.paths)}")
                 for rebase in self.rebases[-1:]:
                     rebase.candidate, rebase.conflicts = None, [*rebase.conflicts, *fact.paths]
-            case ConflictSettled() if self.rebases:
+            case candidate.ConflictSettled() if self.rebases:
                 self.rebases[-1].candidate = head.candidate
             case RunMerged():
                 self._note(event, "merged", f"as {short(fact.candidate)}")
-            case RunShared():
+            case ev.RunShared():
                 self._note(event, "shared" if fact.remote else "unshared", "")
-            case RunStopped(problem=Problem() as problem):
+            case core.RunStopped(problem=Problem() as problem):
                 self._note(event, fact.status, problem.message)
             case ev.RunReopened():
                 self._note(event, "reopened", "")
-            case RunFinished():
+            case core.RunFinished():
                 self._note(event, fact.status, f"by {fact.by}" if fact.by else "")
-            case Custom():
+            case core.Custom():
                 self._note(event, "recorded", fact.name)
         if self.requests and head.request is None and self.requests[-1].entry.outcome == "waiting":
             self._end(event, self.requests[-1].request.step, "withdrawn", "before it was answered")
 
-    def _rejected(self, event: Event, fact: CheckpointRejected) -> None:
+    def _rejected(self, event: Event, fact: checkpoint.CheckpointRejected) -> None:
         at = [asked.request.digest for asked in self.requests].index(fact.request)
         asked = self.requests[at]
         what = ", withdrawing the approval" if asked.entry.outcome == "approved" else ""
@@ -315,7 +284,7 @@ class Timeline:
         entry.log = getattr(event.fact, "log", None) or entry.log
         return entry
 
-    def _completion(self, fact: EffectCompleted) -> str:
+    def _completion(self, fact: core.EffectCompleted) -> str:
         head, step = self.state.head, self.state.plan.step(fact.key)
         what = ""
         if fact.revision:

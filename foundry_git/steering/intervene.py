@@ -73,7 +73,7 @@ def _guidance(runs: Runs, state: State, message: str) -> list[Fact]:
     if head.request:
         raise Usage(
             f"run {head.id} waits for approval, and not for an answer",
-            Hint("to ask for changes", reject_command(head.id, head.request)),
+            Hint("to ask for changes", reject_command(head.id, head.request.digest)),
         )
     problem = head.problem if head.outcome else head.blocked_by
     if problem is None and next_action(plan, head).verb not in ("await-edit", "await-merge"):

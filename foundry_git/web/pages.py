@@ -190,11 +190,15 @@ def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
             decide.warn_of_hand_edits(runs, run_id, notice)
             if state.head.request and state.head.request.digest == shown:
                 notice.text = f"Signed request {short(shown)}. Others must sign too."
-        case "reject" | "reply" if not message:
+        case "reject" | "withdraw" | "reply" if not message:
             raise Usage("the message is empty", "write one, or comment on a line")
         case "reject":
             state = decide.reject(runs, run_id, shown, message, remote=None)
             notice.text = f"Rejected request {short(shown)}."
+        case "withdraw":
+            approved = form.get("approved", "")
+            state = decide.reject(runs, run_id, approved, message, remote=None)
+            notice.text = f"Withdrew the approval of request {short(approved)}."
         case "reply":
             _check_shown(runs, run_id, shown)
             state, notice.text = reply(runs, run_id, message, remote=None), "Replied."

@@ -235,6 +235,23 @@ def test_an_effect_is_under_way_only_if_its_controller_is_known_to_be_alive(lock
     assert situation_of(script.add(script.reservation(RELEASE)).state, ALIVE).in_doubt == doubts
 
 
+def test_a_withdrawal_is_offered_from_the_approval_until_landing_begins():
+    script = Script(*STORY).until("review", "await-approval")
+    request = script.head.request.digest
+
+    def offered(around=NOBODY):
+        return (situation_of(script.state, around).approval_to_withdraw or [None])[0]
+
+    assert offered() is None
+    script.until("land")
+    assert offered() == offered(ALIVE) == request
+    assert situation_of(left(script.fork(), RunFinished("cancelled", "x")), NOBODY).other_ways == {}
+    script.add(script.reservation(LAND))
+    assert offered() is None
+    script.until("publish")
+    assert offered() is None
+
+
 def test_a_protected_path_is_mended_by_hand():
     protected = NOBODY._replace(protected_changes=lambda state: ["a.txt"])
     assert situation_of(blocked("GATE_FAILED"), protected).command == "git foundry checkout run"

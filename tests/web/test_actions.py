@@ -6,6 +6,7 @@ from hashlib import sha256
 
 import pytest
 
+from foundry_git.base.ids import short
 from foundry_git.web import site
 from tests.engine.support import LAND, REVIEW, Driver, agent, check, effect, lines, work
 from tests.helpers import step, wait_for
@@ -239,3 +240,17 @@ def test_the_front_page_can_keep_to_my_runs(project, served):
     assert "Theirs to do" in served.get().words
     mine = served.get(mine=1).words
     assert "Mine to do" in mine and "Theirs to do" not in mine
+
+
+@pytest.mark.slow
+def test_an_approval_is_withdrawn_with_comments_on_lines(project, driver, served, world):
+    driver.run(agent(), REVIEW | {"repair": "work"}, LAND)
+    approved = driver.status().request.digest
+    driver.approve()
+    command = f"to withdraw the approval: git foundry reject r --request {short(approved)} -m"
+    assert all(command in project.foundry(face, "r").stdout for face in ("status", "review"))
+    assert f'name="approved" value="{approved}"' in served.get("runs", "r").text
+    comments = json.dumps([{"path": "app.txt", "line": 2, "code": "mine", "text": "Not this"}])
+    assert "Withdrew" in served.act("withdraw", approved=approved, comments=comments).words
+    assert settled(driver).needs == "approval"
+    assert "app.txt:2\n> mine\nNot this" in (world / "stdin").read_text()
