@@ -23,7 +23,7 @@ def is_there(world, oid):
 
 @pytest.mark.parametrize("command", ["run", "seal", "create"])
 def test_a_new_run_is_refused_and_the_hint_mends_that(world, private, command):
-    words = (command, "Fix it", "--remote", "origin")
+    words = (command, "Fix it", "--remote", "origin", *["--base", "HEAD"] * (command != "create"))
     error = world.laptop.error(*words)
     assert error["code"] == "USAGE"
     assert not is_there(world, private)
