@@ -1,14 +1,16 @@
 """Moving a run's candidate onto its target branch's tip. Nothing of its change is left out."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
-from foundry_git.base.errors import Hint, ProfileChanged, RefConflict, Usage
+from foundry_git.base.errors import FSCK_HINT, Hint, ProfileChanged, RefConflict, Usage
 from foundry_git.base.ids import Oid, short
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of, storable
 from foundry_git.git.merge import Replayed, replay, replay_clean_files
+from foundry_git.git.objects import Unreadable
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
 from foundry_git.landing.candidate_commit import make_candidate
@@ -95,9 +97,15 @@ def move_base(session: Session, reporter: Reporter, base: Oid, then: Sequence[Fa
         session.append(*reopening(state), BaseReplaced(base, candidate), *then)
         return
     own = own_change(session.runs, state)
-    merge = own.replay(repo, base)
-    repo.objects.sync_new(merge.tree, tree)
-    facts = [RunRebased(base, make_candidate(session, merge.tree, base), merge.tree, None), *then]
+    for _ in range(3):
+        with suppress(Unreadable):  # `git gc --prune=now` may take the tree before it is pinned
+            merge = own.replay(repo, base)
+            if repo.objects.sync_new(merge.tree, tree).sound:
+                candidate = make_candidate(session, merge.tree, base)
+                break
+    else:
+        raise Unreadable("the rebased files keep going missing or are damaged", FSCK_HINT)
+    facts = [RunRebased(base, candidate, merge.tree, None), *then]
     if merge.conflicts:
         changed = paths_by_work_step(session.runs, head.id)
         facts += conflict_facts(repo, state.plan, changed, own.base, merge)

@@ -1,5 +1,6 @@
 import pytest
 
+from foundry_git.git.objects import Objects
 from tests.engine.support import LAND, REVIEW, Driver, check, effect, lines, statuses, work
 from tests.helpers import TIMEOUT_S, step
 
@@ -34,6 +35,24 @@ def test_the_rebase_flag_does_not_ask_about_a_candidate_that_cannot_land(project
 
     assert (run.base, statuses(run)["review"]) == (tip, ("waiting", 1))
     assert driver.resume(rebase=True).request == run.request
+
+
+@pytest.mark.parametrize("when", ["before its sync", "before its pin"])
+def test_a_merged_tree_that_gc_prunes_is_made_again(project, driver, monkeypatch, when):
+    driver.run(work("touch new"), REVIEW, LAND)
+    tip, sync_new = project.commit({"other.txt": ""}), Objects.sync_new
+
+    def with_one_prune(*args):
+        monkeypatch.setattr(Objects, "sync_new", sync_new)
+        synced = when == "before its pin" and sync_new(*args)
+        project.git("prune")
+        return synced or sync_new(*args)
+
+    monkeypatch.setattr(Objects, "sync_new", with_one_prune)
+    rebased = driver.rebase()
+
+    assert Objects.sync_new is sync_new
+    assert project.git("diff", "--name-only", tip, rebased.candidate) == "new"
 
 
 def test_the_rebase_flag_is_harmless_with_no_branch_to_follow(project, driver):
