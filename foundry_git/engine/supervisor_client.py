@@ -141,7 +141,7 @@ class Supervisors:
         if how == "lost":
             raise Interrupted("the step was stopped, because its supervisor was killed", resume)
         raise StoreIo(
-            "some of the step's processes could not be ended", Hint("end them, then", f"{resume}")
+            "some of the step's processes could not be ended", Hint("end them, then", resume)
         )
 
     def _send(self, channel: socket.socket, body: bytes, stdin: Path | None, writer: int) -> None:

@@ -82,7 +82,7 @@ class Objects:
         with suppress(FileNotFoundError):
             files.sync(f"{self._dir}/pack")
         # Writing over a damaged loose object reports success and changes nothing.
-        return oid if self._sync_if_sound(oid) else self.write_file(path)
+        return oid if self.sync_if_sound(oid) else self.write_file(path)
 
     def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
         named = [(os.fsencode(name), entry) for name, entry in entries.items()]
@@ -111,7 +111,7 @@ class Objects:
             new, old = todo.pop()
             if new == old:
                 continue
-            if not self._sync_if_sound(new):
+            if not self.sync_if_sound(new):
                 sound = False
                 continue
             before = set(self._entry.findall(self.read(old, "tree"))) if old else set()
@@ -123,7 +123,7 @@ class Objects:
                 elif int(mode, 8) == GITLINK:
                     has_new_gitlinks = True
                 else:
-                    sound &= self._sync_if_sound(Oid(raw.hex()))
+                    sound &= self.sync_if_sound(Oid(raw.hex()))
         return Synced(sound, has_new_gitlinks)
 
     # Reading
@@ -273,7 +273,7 @@ class Objects:
             raise Integrity(f"{kind} {oid} is larger than any that Foundry writes", FSCK_HINT)
         return size_bytes
 
-    def _sync_if_sound(self, oid: Oid) -> bool:
+    def sync_if_sound(self, oid: Oid) -> bool:
         """Sync a loose object that may be another writer's; set it aside if it is damaged."""
         path = self._loose(oid)
         with suppress(FileNotFoundError):
@@ -286,7 +286,7 @@ class Objects:
 
     def _write(self, kind: str, data: bytes) -> Oid:
         oid = self.formats.oid_of(kind, data)
-        self._sync_if_sound(oid)
+        self.sync_if_sound(oid)
         for _ in range(3):  # `git gc` may remove an empty object folder just before the write
             try:
                 self.back_end.write(kind, data)

@@ -247,7 +247,10 @@ def write_tree(git: Git) -> Oid:
 
 
 def write_changed_tree(objects: Objects, known: Oid, old: Listing, new: Listing) -> Oid | None:
-    """Write the tree of `new`, given that `old` is that of `known`. None if a file is missing."""
+    """Write and sync the tree of `new`, given that `old` is that of `known`.
+
+    Returns None, for Git to take over, if a new entry is a submodule, missing or damaged.
+    """
     changed, known_entry = dict(old.items() ^ new.items()), entry_finder(objects, known)
     folders = {path[:at] for path in changed for at, sign in enumerate(path) if sign == "/"}
 
@@ -261,8 +264,10 @@ def write_changed_tree(objects: Objects, known: Oid, old: Listing, new: Listing)
         return objects.write_tree(entries)
 
     tree = write("", new) if changed else known
-    added = (new[path] for path in changed if path in new)
-    return tree if all(one.mode == GITLINK or objects.exists(one.oid) for one in added) else None
+    for mode, oid in (new[path] for path in changed if path in new):
+        if mode == GITLINK or not (objects.sync_if_sound(oid) and objects.exists(oid)):
+            return None
+    return tree
 
 
 def entry_finder(objects: Objects, tree: Oid) -> Callable[[str], Entry | None]:

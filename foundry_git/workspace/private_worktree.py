@@ -6,7 +6,6 @@ snapshot has the user's objects, filters and LFS store, and nothing that a step 
 
 import os
 import re
-import shutil
 import stat
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from foundry_git.base.errors import StepFailed, StoreIo
 from foundry_git.base.ids import Oid
 from foundry_git.git.command import Git, nul_list, said
 from foundry_git.workspace import index, submodules
-from foundry_git.workspace.git_folder import Template, fingerprint_of
+from foundry_git.workspace.git_folder import Template, fingerprint_of, write_in_place
 from foundry_git.workspace.worktree import Worktree, latest_commits
 
 #: What `setup` may have arranged in `.git`, and more work in the same checkout still needs.
@@ -176,10 +175,10 @@ class PrivateWorktree(Worktree):
         self._point_repository_at(commit, sources)
 
     def _point_repository_at(self, commit: Oid, sources: str) -> None:
-        for name in ("HEAD", "index"):  # on ext4, writing over a file would flush it
-            (self._own / name).unlink(missing_ok=True)
-        shutil.copy2(self._index, self._own / "index")
-        (self._own / "HEAD").write_text(f"{commit}\n")
+        write_in_place(self._own / "HEAD", f"{commit}\n".encode())
+        write_in_place(theirs := self._own / "index", self._index.read_bytes())
+        # Git trusts no entry that is as young as its index, so the copy must be no younger.
+        os.utime(theirs, ns=(files.written_ns(self._index),) * 2)
         self._given = (files.fingerprint([self._own]), sources)
 
     def _disarm(self) -> None:
@@ -232,7 +231,7 @@ class PrivateWorktree(Worktree):
     def _read(self, name: str) -> str:
         path = self._own / name
         with suppress(OSError):
-            if files.is_direct(self.path, f".git/{name}") and files.is_regular(path):
+            if files.is_regular(path) and files.is_direct(self.path, f".git/{name}"):
                 return os.fsdecode(files.tail_of(path, _MOST_BYTES))
         return ""
 

@@ -243,10 +243,15 @@ class Worktree(ABC):
         """
         for _ in range(2):
             with suppress(Integrity):
-                tree = self._write_tree(known, leave_out, keep)
-                is_sound, has_new_gitlinks = self.repo.objects.sync_new(tree, known)
-                if is_sound:
+                self._take_back_index()
+                excluded = self._follow_commands_index(known)
+                try:
+                    # The step may have made the `keep` paths, and they need not be ignored.
+                    index.add_all(self.git, [*leave_out, *excluded, *self._untracked(keep)])
+                    tree, has_new_gitlinks = self._write_tree(known)
                     break
+                finally:
+                    self._disarm()  # the index may have new submodules now
             # Git takes an emptied loose object for written, so clear those away and hash again.
             set_aside_damage(self.repo, since=0)
             self.forget_index(known)
@@ -258,21 +263,18 @@ class Worktree(ABC):
                 raise StepFailed(why)
         return tree
 
-    def _write_tree(self, known: Oid, leave_out: Sequence[str], keep: Sequence[str]) -> Oid:
-        objects, last, tree = self.repo.objects, self._snapshot, None
-        self._take_back_index()
-        excluded = self._follow_commands_index(known)
-        try:
-            # The step may have made the `keep` paths, and nothing says that they are ignored.
-            index.add_all(self.git, [*leave_out, *excluded, *self._untracked(keep)])
-            listing = index.read_if_small(self._index, self.repo.formats.oid_bytes)
-            if listing and last and last.listing and last.tree == known:
-                tree = index.write_changed_tree(objects, known, last.listing, listing)
-            tree = tree or index.write_tree(self.git)
-            self._snapshot = _Snapshot(tree, self._index_version(), listing)
-        finally:
-            self._disarm()  # the index may have new submodules now
-        return tree
+    def _write_tree(self, known: Oid) -> tuple[Oid, bool]:
+        """Write and sync the tree of the index. Return it, and whether it has new submodules."""
+        objects, last, tree, has_new_gitlinks = self.repo.objects, self._snapshot, None, False
+        listing = index.read_if_small(self._index, self.repo.formats.oid_bytes)
+        if listing and last and last.listing and last.tree == known:
+            tree = index.write_changed_tree(objects, known, last.listing, listing)
+        if not tree:
+            is_sound, has_new_gitlinks = objects.sync_new(tree := index.write_tree(self.git), known)
+            if not is_sound:
+                raise Integrity("a new object is damaged", FSCK_HINT)
+        self._snapshot = _Snapshot(tree, self._index_version(), listing)
+        return tree, has_new_gitlinks
 
     def forget_index(self, tree: Oid) -> None:
         """Make the next snapshot read every file again."""
@@ -350,7 +352,8 @@ class Worktree(ABC):
             return None
         if tree := self._tree_of_index():
             # Most steps write only files that their snapshot holds, and then no `git` is needed.
-            find = index.entry_finder(self.repo.objects, tree)
+            listing = self._snapshot and self._snapshot.listing
+            find = listing.get if listing else index.entry_finder(self.repo.objects, tree)
             with suppress(Integrity):  # then Git looks at them all
                 paths = {p for p in paths if not (one := find(p)) or one.mode in (TREE, GITLINK)}
         return paths
