@@ -198,7 +198,8 @@ class ProtectedBranches:
     """The protected branches as they are now: on a remote, or else as this clone knows them."""
 
     def __init__(self, repo: Repo, remote: "Remote | None") -> None:
-        self._repo, self._remote, self.tips_of = repo, remote, cache(self._tips_of)
+        self._repo, self._remote = repo, remote
+        self._tips: dict[str, list[Oid]] = {}
 
     def as_accepted(self, state: State) -> Iterator[Standing]:
         """Yield how each protected branch that holds a run's candidate stood when it took it."""
@@ -256,13 +257,16 @@ class ProtectedBranches:
     def _default_tips(self) -> list[Oid]:
         return self.tips_of(self.default) if self.default else []
 
-    def _tips_of(self, name: str) -> list[Oid]:
+    def tips_of(self, name: str) -> list[Oid]:
         """Return the remote's tip of a branch; with no remote, the copies that this clone has."""
-        repo, remote = self._repo, self._remote
-        if remote is None:
-            return known_default_tips(repo) if name == self.default else known_tips(repo, name)
-        tip = remote.fetch_branch(name)
-        return [tip] if tip else []
+        if name not in self._tips:
+            if self._remote:
+                self._tips[name] = [*filter(None, [self._remote.fetch_branch(name)])]
+            elif name == self.default:
+                self._tips[name] = known_default_tips(self._repo)
+            else:
+                self._tips[name] = known_tips(self._repo, name)
+        return self._tips[name]
 
 
 def lands_with_the_commit(state: State, step: Checkpoint) -> bool:

@@ -211,10 +211,16 @@ def write_bundle(
         folder, archive = Path(scratch, "foundry-evidence"), Path(scratch, "bundle")
         folder.mkdir()
         _write_json(folder / "doctor.json", checks)
+        parts: list[Callable[[Repo], object]] = [
+            lambda repo: _copy_ledger(repo.home / LEDGER_NAME, folder),
+            lambda repo: _write_json(folder / "refs.json", _refs(repo)),
+            lambda repo: _copy_journals(repo, folder, reporter),
+            lambda repo: _write_json(folder / "fsck.json", fsck(repo, reporter)),
+        ]
         failures = []
-        for collect in (_collect_ledger, _collect_refs, _collect_journals, _collect_fsck):
+        for collect in parts:
             try:
-                collect(open_repo(), folder, reporter)
+                collect(open_repo())
             except FoundryError as error:  # the worse the damage, the more the rest is needed
                 failures.append(error.message)
         if failures:
@@ -229,22 +235,22 @@ def _write_json(path: Path, data: object) -> None:
     path.write_text(json.dumps(msgspec.to_builtins(data), indent=2) + "\n")
 
 
-def _collect_ledger(repo: Repo, folder: Path, reporter: Reporter) -> None:
-    if (repo.home / LEDGER_NAME).exists():
-        copy_ledger(repo.home / LEDGER_NAME, folder)
+def _copy_ledger(path: Path, folder: Path) -> None:
+    if path.exists():
+        copy_ledger(path, folder)
 
 
-def _collect_refs(repo: Repo, folder: Path, reporter: Reporter) -> None:
+def _refs(repo: Repo) -> dict[str, str]:
     refs = {}
     for name in repo.refs.names(FOUNDRY_REFS):
         try:
             refs[name] = str(repo.refs.read(name))
         except FoundryError as error:
             refs[name] = error.message
-    _write_json(folder / "refs.json", refs)
+    return refs
 
 
-def _collect_journals(repo: Repo, folder: Path, reporter: Reporter) -> None:
+def _copy_journals(repo: Repo, folder: Path, reporter: Reporter) -> None:
     (folder / "journals").mkdir()
     run_ids = journal_ids(repo)
     for number, run_id in enumerate(run_ids, 1):
@@ -254,7 +260,3 @@ def _collect_journals(repo: Repo, folder: Path, reporter: Reporter) -> None:
             if journal := local_journal(repo, run_id):
                 file.writelines(line + b"\n" for line in journal.lines())
         reporter.progress("copying journals", number, len(run_ids))
-
-
-def _collect_fsck(repo: Repo, folder: Path, reporter: Reporter) -> None:
-    _write_json(folder / "fsck.json", fsck(repo, reporter))

@@ -9,7 +9,7 @@ import os
 import shlex
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from foundry_git.archive.host import Host
@@ -98,6 +98,11 @@ def _old_host(repo: Repo, text: str, *, gone: bool) -> tuple[Remote | None, tupl
     return remote, remote.identities
 
 
+def _read_copy(repo: Repo, run_id: str, tip: Oid | None) -> RunCopy | None:
+    journal = Journal(repo.objects, run_id, tip) if tip else None
+    return RunCopy(journal.replay(FOLD).head, journal) if journal else None
+
+
 class _Mover:
     def __init__(self, runs: Runs, moved_from: str, new: Remote, *, gone: bool) -> None:
         self._runs, self._repo, self._new, self._gone = runs, runs.repo, new, gone
@@ -113,7 +118,7 @@ class _Mover:
             raise Usage(
                 "a shallow clone cannot send whole runs", Hint(command="git fetch --unshallow")
             )
-        self._can_close, self._copy_at = True, cache(self._read_copy)
+        self._can_close, self._copy_at = True, cache(partial(_read_copy, runs.repo))
         #: What could not be closed on the old host, and is moved on a person's word.
         self._closed_here: dict[str, Oid] = {}
         # Before any fetch replaces them: the new remote may be the old one with another address.
@@ -205,10 +210,6 @@ class _Mover:
                     fault.message = f"{run_id} was not moved: {fault.message}"
                     plan.faults.append(fault)
         return plan
-
-    def _read_copy(self, run_id: str, tip: Oid | None) -> RunCopy | None:
-        journal = Journal(self._repo.objects, run_id, tip) if tip else None
-        return RunCopy(journal.replay(FOLD).head, journal) if journal else None
 
     def _place_leaving(
         self, plan: _Plan, copies: list[RunCopy], at_old: RunCopy | None, at_new: RunCopy | None

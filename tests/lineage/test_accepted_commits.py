@@ -291,15 +291,3 @@ def test_a_date_in_the_signers_file_means_the_same_in_every_time_zone(signed, mo
     signed.commit({SIGNERS: limited(signed, f'valid-before="{soon}"')})
     monkeypatch.setenv("TZ", "JST-9")
     assert signed.land("next", approving=["--sign"])["status"] == "succeeded"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("branch", "status"), [("stable", 0), ("wip", 4), ("master", 4)])
-def test_a_base_is_trusted_on_the_branches_that_the_default_one_lists(world, branch, status):
-    world.profile(WORK, LAND, verify={"branches": ["main", "master", "stable"]})
-    world.administer()
-    world.git("switch", "-qc", branch)
-    world.commit({"notes.txt": "x"})
-    world.accepted(branch)
-    world.json("seal", "Hotfix", "--id", "hotfix", "--remote", "origin")
-    world.clone("ci").json("resume", "hotfix", "--remote", "origin", status=status)

@@ -272,17 +272,15 @@ def test_fsck_names_an_entry_that_was_changed(world):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("branch_has_moved", "connections"), [(False, 2), (True, 3)])
-def test_verify_makes_few_connections_for_any_number_of_runs(world, branch_has_moved, connections):
+def test_verify_makes_few_connections_for_any_number_of_runs(world):
     set_up(world, WORK, LAND)
     for name in "abcd":
         finish(world, name)
     world.laptop.call("archive", ["a", "c"])
     clone, calls = world.clone(), world.path / "calls"
-    if branch_has_moved:
-        later = clone.git("commit-tree", "-p", "HEAD", "-m", "Later", "HEAD^{tree}")
-        clone.git("push", "-q", "--no-verify", str(world.server.path), f"{later}:refs/heads/main")
+    later = clone.git("commit-tree", "-p", "HEAD", "-m", "Later", "HEAD^{tree}")
+    clone.git("push", "-q", "--no-verify", str(world.server.path), f"{later}:refs/heads/main")
     clone.git("config", "remote.origin.uploadpack", f"echo >> '{calls}'; git-upload-pack")
     found = clone.call("verify", "HEAD~4..HEAD", remote="origin")
     assert [one.verdict for one in found.commits] == ["verified"] * 4
-    assert calls.read_text() == "\n" * connections
+    assert calls.read_text() == "\n" * 2

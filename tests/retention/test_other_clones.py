@@ -16,6 +16,7 @@ from foundry_git.store.journal import local_journal
 from tests.engine.support import refusal
 from tests.helpers import FULL, Project, step
 from tests.retention.support import (
+    LAND,
     SECRET,
     TEST,
     WORK,
@@ -28,6 +29,7 @@ from tests.retention.support import (
     verdict,
 )
 from tests.sharing.support import NOTE, REVIEW, Clone
+from tests.sharing.test_team import commit_key
 from tests.web.support import serving
 
 RACES = list(product(["archive", "forget"], ["archive", "forget"], [False, True]))
@@ -64,7 +66,8 @@ def test_the_inbox_leaves_out_a_stale_copy_when_it_asks_the_remote(world, verb):
     world.profile(WORK, REVIEW)
     for run in ("fix", "lost", "open"):
         world.shared(run=run)
-    other = world.clone()
+    other, stale = world.clone(), world.clone()
+    stale.call("fetch")
     other.call("cancel", "fix", remote="origin")
     other.call(verb, ["fix"] if verb == "archive" else "fix")
     world.server.git("update-ref", "-d", "refs/foundry/runs/lost")
@@ -73,13 +76,14 @@ def test_the_inbox_leaves_out_a_stale_copy_when_it_asks_the_remote(world, verb):
     with serving(laptop, "origin") as served:
         for page in (served.get(), served.get(q="Fix it")):
             assert "/runs/open" in page.text and "/runs/fix" not in page.text
-    assert laptop.call("get_run", "fix").status == "waiting"  # only `fetch` drops the copy
+
+    assert "refs/foundry/runs/fix" not in refs(laptop)
 
     git = world.server.git
     index = git("hash-object", "-w", "--stdin", input='{"format":99}')
     tree = git("mktree", input=f"100644 blob {index}\tindex.json\n")
     git("update-ref", shard_ref("fix"), git("commit-tree", "-m", "Newer", tree))
-    done = laptop.foundry("inbox", "--remote", "origin")
+    done = stale.foundry("inbox", "--remote", "origin")
     assert "cannot tell whether run fix is archived" in done.stderr and "open" in done.stdout
 
 
@@ -96,6 +100,29 @@ def test_fetch_hides_a_forgotten_run_that_was_archived_here_or_pushed_back(world
     stale.git("push", "-q", "origin", "refs/foundry/runs/job")
     for clone in (world.clone(), stale):
         assert clone.call("fetch") == clone.call("list_runs") == []
+
+
+def test_a_team_maintains_its_runs_from_any_clone_with_no_flag(world):
+    commit_key(world, step("work", "work", run="touch new"), LAND)
+    laptop, bob = world.laptop, world.clone()
+    bob.git("config", "user.email", "bob@example.com")
+    bob.git("remote", "rename", "origin", "team")
+    bob.git("remote", "add", "origin", "../no-such-fork.git")
+    laptop.call("seal", "Fix it", run_id="fix")
+    landed = laptop.call("resume", "fix").candidate
+    job(laptop, "leak", result=SECRET)
+    bob.git("fetch", "-q", "team")
+
+    assert verdict(bob, landed) == "verified"
+    assert bob.call("forget", "leak").remotes == ["team"]
+    assert not objects_hold(world.server, SECRET)
+    assert [run.id for run in bob.call("list_runs")] == ["fix"]
+    assert bob.call("archive", older_than_s=0).left_alone["fix"].endswith("--remote team")
+    assert bob.call("prune").kept == []
+    report = bob.call("fsck")
+    assert (report.runs, report.problems, report.notes) == (1, [], [])
+    assert laptop.call("archive", older_than_s=0).archived == ["fix", "leak"]
+    assert verdict(world.ci()) == "verified"
 
 
 @pytest.mark.slow

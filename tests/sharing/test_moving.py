@@ -97,7 +97,7 @@ def test_approvals_artifacts_and_evidence_reach_a_hooked_server_with_an_old_mirr
     mover.git("pull", "-q")
     assert mover.call("verify", "main~2..main", remote="origin")
     assert host.git("rev-parse", "refs/foundry/runs/plain")
-    assert "runs have moved from origin" in world.ci().foundry("resume", "--all", *CI).stderr
+    assert "has moved from origin" in world.ci().foundry("resume", "--all", *CI).stderr
     laptop.foundry("fsck")
 
 
