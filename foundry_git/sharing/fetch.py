@@ -57,6 +57,10 @@ def fetch(
     if run_id is None:
         remote = default_remote(runs.repo, remote_name)
         run_ids, faults = take_runs(runs, remote, None, reporter)
+        # That passes over unchanged journals, but a forgotten run's may have been pushed back.
+        (archive := Host(runs.repo, remote)).read(run_ids, again=False)
+        _retire_archived(runs, archive, run_ids, run_ids, reporter)
+        run_ids = [taken for taken in run_ids if runs.find(taken)]
         for too_new in runs.too_new().values():
             reporter.warning(f"{too_new.message}; it is left out")
         _warn_of(faults[1:], reporter)
