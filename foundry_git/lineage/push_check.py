@@ -204,6 +204,8 @@ class Push:
         return name, default_tip(self._repo, self._prefix, name)
 
     def _hints(self, refusals: list[Refusal]) -> Iterator[Hint]:
+        from foundry_git.sharing.team import shared_address
+
         repo, remote = self._repo, self._remote
         refused = [refusal.finding for refusal in refusals if refusal.finding]
         unknown = [finding for finding in refused if finding.verdict == "unknown"]
@@ -223,7 +225,9 @@ class Push:
             )
         for ref, old, new in self._updates:
             if of_ref := [one.finding for one in refusals if one.finding and one.ref == ref]:
-                flags = ["--base", ref.removeprefix(HEADS), "--remote", remote or "origin"]
+                flags = ["--base", ref.removeprefix(HEADS)]
+                if remote or not shared_address(repo):  # a server cannot know a clone's remotes
+                    flags += ["--remote", remote or "origin"]
                 if old and new and repo.find(old) and profile_changes_between(repo, old, new):
                     flags += ["--profile", _profile_for_profiles(repo, old)]
                 yield from hints_for(

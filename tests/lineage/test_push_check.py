@@ -306,6 +306,17 @@ def test_the_hook_loads_only_what_the_push_needs(world, revision, unwanted):
     assert loaded.isdisjoint([*unwanted, "apsw", "rich", "tomlkit", "foundry_git.engine"])
 
 
+def test_in_a_team_neither_hook_names_a_remote_in_its_hints(world):
+    old = (world.path / ".foundry/profiles.toml").read_text()
+    key = f'shared = "{world.server.path.as_uri()}"\n'
+    world.commit({".foundry/profiles.toml": f'{key}{old}\n[verify]\nrequire = "all"\n'})
+    world.administer()
+    world.commit({"by-hand.txt": "x"})
+    for flags in ([], ["--no-verify"]):
+        said = world.push("main", *flags).stderr
+        assert "git foundry run --from" in said and "--remote" not in said
+
+
 def test_input_that_is_not_gits_is_a_wrong_call(world):
     done = world.execute("git-foundry", "hooks", "run", "pre-receive", input="main\n")
     assert done.returncode == 2 and "not what Git gives that hook" in done.stderr

@@ -126,8 +126,8 @@ def prune_command(call: Invocation, dry_run: bool, **given: Any) -> None:
 
 @command("archive", "--older-than 30d --remote origin", "fix-overflow --bundle fix-overflow.bundle")
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
-@options.duration("--older-than AGE", "Every run that ended this long ago, unless it failed.")
-@options.remote("Take this remote's runs too, fetched or not.", "Leave shared runs alone.")
+@options.duration("--older-than AGE", "Your runs that ended this long ago, unless they failed.")
+@options.remote("Take everyone's runs on this remote too.", "Leave shared runs alone.")
 @option("--bundle FILE", "First save the whole runs in this Git bundle.")
 @option("--dry-run", "Say what would be archived, and change nothing.")
 def archive_command(
