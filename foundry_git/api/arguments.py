@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from types import FunctionType
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import ParamSpec, TypeVar, get_args
 
 from foundry_git.base.errors import FoundryError, Usage
 from foundry_git.base.files import disk_errors
@@ -35,7 +35,7 @@ def _check_name(argument: str, value: object) -> None:
 
 
 def checked(method: Callable[P, T]) -> Callable[P, T]:
-    """Wrap a method, so that a bad name or trouble with the disk raises a `FoundryError`."""
+    """Wrap a method of `Store`, so that a bad name or a disk's error raises a `FoundryError`."""
     positional = method.__code__.co_varnames[: method.__code__.co_argcount]
 
     @wraps(method)
@@ -43,33 +43,21 @@ def checked(method: Callable[P, T]) -> Callable[P, T]:
         for argument, value in (*zip(positional, args, strict=False), *keys.items()):
             if argument not in _CONTENT:
                 _check_name(argument, value)
-        with disk_errors():
-            return method(*args, **keys)
+        try:
+            with disk_errors():
+                return method(*args, **keys)
+        except FoundryError as error:
+            if repo := getattr(args[0], "_repo", None):  # `Store.open` has none yet
+                drop_remote_flags(repo, error)
+            raise
 
     return call
 
 
 def with_checked_methods(kind: type[T]) -> type[T]:
-    """Check each public method of `Store`, and keep the team's remote out of its errors' hints."""
-
-    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
-        signature = _spelled_out(inspect.signature(method))
-
-        @wraps(method)
-        def call(store: Any, *args: Any, **keys: Any) -> Any:
-            signature.bind(store, *args, **keys)  # raises TypeError for an unknown keyword
-            try:
-                return method(store, *args, **keys)
-            except FoundryError as error:
-                drop_remote_flags(store._repo, error)
-                raise
-
-        call.__signature__ = signature  # type: ignore[attr-defined]
-        return call
-
     for name, method in list(vars(kind).items()):
         if isinstance(method, FunctionType) and not name.startswith("_"):
-            setattr(kind, name, wrapped(checked(method)))
+            setattr(kind, name, checked(method))
     return kind
 
 

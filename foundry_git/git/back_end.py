@@ -44,7 +44,7 @@ class BackEnd(Protocol):
         """Return an object's kind and size; None if it is missing."""
 
     def read(self, oid: Oid) -> bytes | None:
-        """Return an object's bytes, checked against its id; None if it is missing."""
+        """Return an object's bytes; None if it is missing."""
 
     def read_ref(self, name: str) -> Oid | Symbolic | None: ...
 

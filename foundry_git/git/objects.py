@@ -1,18 +1,21 @@
 """The object database: synced writes, and reads that survive damaged loose objects.
 
 Trees and commits are handled as raw bytes. libgit2's own parsers follow ids into objects that may
-be damaged (a truncated one hangs it), and hide the parents of shallow commits.
+be damaged (a truncated one hangs it), and hide the parents of shallow commits. For the same reason
+a loose object is read here, and only the others by the back end.
 """
 
 import os
 import re
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import chain, islice
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from foundry_git.base import failpoints, files, limits
 from foundry_git.base.errors import FSCK_HINT, Integrity, StoreIo
@@ -25,7 +28,7 @@ T = TypeVar("T")
 FILE, EXECUTABLE, TREE, GITLINK = 0o100644, 0o100755, 0o40000, 0o160000
 
 _SMALL_FILE_BYTES = 8 * limits.MIB
-_SMALL_OBJECT_BYTES = 64 * 1024
+_HEADER = re.compile(rb"(blob|tree|commit|tag) ([0-9]{1,20})\0")
 
 
 class Unreadable(Integrity):
@@ -146,38 +149,15 @@ class Objects:
 
     def header(self, oid: Oid) -> tuple[str, int]:
         """Return the object's kind and size."""
-        self._check(oid, whole=False)
-        if not self._fits(oid):
-            raise Missing(oid)
-        return self._read_or_fetch(oid, self.back_end.header)
+        return self._open(oid)[:2]
 
     def read(self, oid: Oid, kind: str = "blob") -> bytes:
         """Return a small object's bytes, checked against its id."""
-        if (data := self._read_if_small_and_loose(oid, kind)) is not None:
-            return data
-        self._expect(oid, kind, limits.OBJECT_BYTES)
-        self._check(oid, whole=True)
-        return self._read_or_fetch(oid, self.back_end.read)
+        return b"".join(self._checked(oid, kind, limits.OBJECT_BYTES))
 
     def stream(self, oid: Oid) -> Iterator[bytes]:
-        """Yield a blob of any size. The end is reached only if the bytes match the id."""
-        size_bytes = self._expect(oid, "blob", None)
-        if size_bytes <= files.CHUNK_BYTES:
-            yield self.read(oid)
-            return
-        hasher = self.formats.hasher("blob", size_bytes)
-        try:
-            loose = open(self._loose(oid), "rb")  # noqa: SIM115 (closed by _inflate)
-        except FileNotFoundError:
-            chunks = self._streaming_git().stream("cat-file", "blob", oid)
-        else:
-            chunks = _without_header(_inflate(loose))
-        with suppress(zlib.error, EOFError):
-            for chunk in chunks:
-                hasher.update(chunk)
-                yield chunk
-        if hasher.hexdigest() != oid:
-            raise _unreadable(oid, "damaged")
+        """Yield a blob of any size. The last part comes only if the bytes match the id."""
+        return self._checked(oid, "blob", None)
 
     def commit(self, oid: Oid) -> Commit:
         data = self.read(oid, "commit")
@@ -221,7 +201,7 @@ class Objects:
                     with suppress(FileNotFoundError):
                         oid = Oid(folder.name + item.name)
                         recent = self._fits(oid) and item.stat().st_mtime >= since
-                        if recent and not _inflates(item.path, whole=True):
+                        if recent and not _inflates(item.path):
                             yield oid
 
     def set_aside(self, oid: Oid) -> None:
@@ -246,38 +226,47 @@ class Objects:
     def _loose(self, oid: Oid) -> str:
         return f"{self._dir}/{oid[:2]}/{oid[2:]}"
 
-    def _read_if_small_and_loose(self, oid: Oid, kind: str) -> bytes | None:
-        """Read an object without the back end; None if in any doubt.
+    def _open(self, oid: Oid, memory_bytes: int = 0) -> tuple[str, int, Iterator[bytes]]:
+        """Return the object's kind and size, and its bytes as they are read."""
+        if not self._fits(oid):
+            raise Missing(oid)
+        try:
+            chunks = _inflate(self._loose(oid))
+            start = b"".join(islice(chunks, 2))  # all of a small one, so that a cut is seen now
+        except FileNotFoundError:
+            kind, size_bytes = self._read_or_fetch(oid, self.back_end.header)
+            return kind, size_bytes, self._packed(oid, kind, at_once=size_bytes <= memory_bytes)
+        if not (found := _HEADER.match(start)):
+            raise _unreadable(oid, "damaged")
+        return found[1].decode(), int(found[2]), chain([start[found.end() :]], chunks)
 
-        It has to be inflated here anyway, to see that it is whole.
-        """
-        with suppress(OSError, zlib.error), open(self._loose(oid), "rb", buffering=0) as file:
-            inflater = zlib.decompressobj()
-            whole = inflater.decompress(file.read(_SMALL_OBJECT_BYTES), _SMALL_OBJECT_BYTES)
-            header, _, data = whole.partition(b"\0")
-            is_sound = inflater.eof and not inflater.unused_data
-            if is_sound and header == b"%s %d" % (kind.encode(), len(data)):
-                return data if self.formats.oid_of(kind, data) == oid else None
-        return None
+    def _packed(self, oid: Oid, kind: str, *, at_once: bool) -> Iterator[bytes]:
+        if at_once:
+            yield self._read_or_fetch(oid, self.back_end.read)
+        else:
+            yield from self._streaming_git().stream("cat-file", kind, oid)
 
-    def _check(self, oid: Oid, *, whole: bool) -> None:
-        with suppress(FileNotFoundError):
-            if not _inflates(self._loose(oid), whole=whole):
-                raise _unreadable(oid, "empty or truncated")
-
-    def _expect(self, oid: Oid, kind: str, limit_bytes: int | None) -> int:
-        found, size_bytes = self.header(oid)
+    def _checked(self, oid: Oid, kind: str, limit_bytes: int | None) -> Iterator[bytes]:
+        found, left_bytes, chunks = self._open(oid, limit_bytes or files.CHUNK_BYTES)
         if found != kind:
             raise Integrity(f"object {oid} is a {found}, where a {kind} belongs", FSCK_HINT)
-        if limit_bytes is not None and size_bytes > limit_bytes:
+        if limit_bytes is not None and left_bytes > limit_bytes:
             raise Integrity(f"{kind} {oid} is larger than any that Foundry writes", FSCK_HINT)
-        return size_bytes
+        hasher, chunk = self.formats.hasher(kind, left_bytes), b""
+        for chunk in chunks:
+            hasher.update(chunk)
+            if (left_bytes := left_bytes - len(chunk)) <= 0:
+                break
+            yield chunk
+        if hasher.hexdigest() != oid:
+            raise _unreadable(oid, "damaged")
+        yield chunk
 
     def sync_if_sound(self, oid: Oid) -> bool:
         """Sync a loose object that may be another writer's; set it aside if it is damaged."""
         path = self._loose(oid)
         with suppress(FileNotFoundError):
-            if not _inflates(path, whole=True):
+            if not _inflates(path):
                 self.set_aside(oid)
                 return False
             files.sync(path)
@@ -316,29 +305,21 @@ def _unreadable(oid: Oid, how: str) -> Unreadable:
     return Unreadable(f"Git object {oid} is {how}", FSCK_HINT)
 
 
-def _inflate(file: BinaryIO) -> Iterator[bytes]:
+def _inflate(path: str) -> Iterator[bytes]:
+    """Yield the content of a loose object's file, header and all."""
     inflater = zlib.decompressobj()
-    with file:
+    with open(path, "rb", buffering=0) as file, suppress(zlib.error):
         while not inflater.eof:
             data = inflater.unconsumed_tail or file.read(64 * 1024)
-            chunk = inflater.decompress(data, files.CHUNK_BYTES)
-            if not data and not chunk:
-                raise EOFError
+            if not (chunk := inflater.decompress(data, files.CHUNK_BYTES)) and not data:
+                break
             yield chunk
+    if not inflater.eof:
+        raise _unreadable(Oid("".join(Path(path).parts[-2:])), "empty or truncated")
 
 
-def _without_header(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    yield next(chunks).partition(b"\0")[2]
-    yield from chunks
-
-
-def _inflates(path: str, *, whole: bool) -> bool:
-    """Tell whether a loose object decompresses: all of it, or else enough to hold its header."""
-    try:
-        with open(path, "rb") as file:
-            for chunk in _inflate(file):
-                if not whole and len(chunk) > 32 * 1024:
-                    break
-    except (zlib.error, EOFError):
-        return False
-    return True
+def _inflates(path: str) -> bool:
+    with suppress(Unreadable):
+        deque(_inflate(path), maxlen=0)
+        return True
+    return False

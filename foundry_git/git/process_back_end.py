@@ -182,12 +182,7 @@ class ProcessBackEnd:
     def read(self, oid: Oid) -> bytes | None:
         with self._turn(self._reader) as reader:
             found = reader.ask(b"contents " + oid.encode()).decode().split()
-            if len(found) != 3:
-                return None
-            data = reader.block(int(found[2]))
-        if self._formats.oid_of(found[1], data) != oid:
-            raise Failed("its bytes do not match its id")
-        return data
+            return reader.block(int(found[2])) if len(found) == 3 else None
 
     def read_ref(self, name: str) -> Oid | Symbolic | None:
         # The reader takes any revision: it would follow a symbolic ref, and take a tag for a

@@ -199,7 +199,7 @@ def test_processes_are_kept_restarted_and_ended(kind, project):
     def use(data):
         blob = repo.objects.write_blob(data)
         repo.refs.move(f"refs/foundry/pins/{blob}", expected=None, new=blob)
-        assert repo.objects.header(blob) == ("blob", len(data))
+        assert repo.objects.back_end.header(blob) == ("blob", len(data))
         return children() - before
 
     started = use(b"1")
