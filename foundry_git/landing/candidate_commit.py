@@ -33,7 +33,7 @@ from foundry_git.store.journal import pin
 def make_candidate(session: Session, tree: Oid, base: Oid, wording: Wording | None = None) -> Oid:
     """Commit `tree` on `base`, by default with the last candidate's message and author."""
     head = session.head
-    wording = wording or wording_of(session.repo, session.state.as_predicted())
+    wording = wording or wording_of(session.repo, session.state)
     return write_candidate(session.repo, head.id, head.plan_digest, tree, base, wording)
 
 

@@ -29,7 +29,7 @@ from foundry_git.plan.candidate import (
     reopening,
 )
 from foundry_git.plan.fold import FOLD
-from foundry_git.plan.head import Head, ReturnReason
+from foundry_git.plan.head import ReturnReason
 from foundry_git.plan.kinds.checkpoint import Checkpoint, reviews_before_landing
 from foundry_git.plan.kinds.land import (
     has_open_pull_request,
@@ -40,7 +40,7 @@ from foundry_git.plan.kinds.land import (
 from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.kinds.work import Work, WorkAsked, WorkFinished, WorkReturned, WorkSkipped
-from foundry_git.plan.plan import PROFILES_PATH, Plan, Step
+from foundry_git.plan.plan import PROFILES_PATH, Plan
 from foundry_git.plan.queue import PredictionDropped
 from foundry_git.plan.state import State, resume_command
 from foundry_git.profile.resolve import same_profile
@@ -50,6 +50,8 @@ from foundry_git.sharing.session import Session
 from foundry_git.store.events import Fact
 
 PATHS_SHOWN = 100
+#: By work step.
+ChangedPaths = dict[str, set[str]]
 
 
 def target_of(repo: Repo, remote: Remote | None, plan: Plan) -> Branch:
@@ -118,14 +120,16 @@ def move_base(session: Session, reporter: Reporter, base: Oid, then: Sequence[Fa
 def recheck_plan(repo: Repo, state: State, branch: Branch, base: Oid) -> list[Fact]:
     """Return the events that the run needs to verify on `base`. Raise if none would do."""
     plan = state.plan
-    assert plan.profile is not None
-    if branch.holds(state.plan_base, base) and (
-        plan.baseline_ref or same_profile(repo, plan.profile, state.plan_base, base)
-    ):
+    if branch.holds(state.plan_base, base) and _keeps_its_profile(repo, state, base):
         return []
     if why := why_not_recomputed(repo, state, base):
         raise profile_changed(state, f"profile {plan.profile!r} has changed on {branch} ({why})")
     return [PlanRechecked(base)]
+
+
+def _keeps_its_profile(repo: Repo, state: State, base: Oid) -> bool:
+    plan = state.plan
+    return bool(plan.baseline_ref) or same_profile(repo, plan.profile or "", state.plan_base, base)
 
 
 def warn_of_other_trees(state: State, reporter: Reporter) -> None:
@@ -139,7 +143,7 @@ def warn_of_other_trees(state: State, reporter: Reporter) -> None:
 
 
 def conflict_facts(
-    repo: Repo, plan: Plan, changed: dict[str, set[str]], old_base: Oid, merge: Replayed
+    repo: Repo, plan: Plan, changed: ChangedPaths, old_base: Oid, merge: Replayed
 ) -> list[Fact]:
     paths, old, target = merge.conflicts[:PATHS_SHOWN], merge.labels[1], target_branch(plan)
     literal = [f":(top,literal){path}" for path in paths if path != "."]
@@ -185,9 +189,7 @@ def own_change(runs: Runs, state: State) -> OwnChange:
     if not now.waits.parent:
         return OwnChange(now.base, now.candidate)
     own, tree, candidate = OwnChange(now.base, now.base), None, now.base
-    for event, then in FOLD.history(now.id, runs.ledger.lines(now.id)):
-        if event.seq > state.head.seq:
-            break
+    for event, then in FOLD.history(now.id, runs.ledger.lines(now.id, until=now.seq)):
         head = then.head
         has_moved = isinstance(event.fact, RunRebased | BaseReplaced)
         if head.work.conflict or (head.tree != tree and not has_moved):
@@ -221,10 +223,10 @@ def forecast(runs: Runs, state: State, base: Oid, *, before_asking: bool = False
     """
     assert not state.head.is_predicted  # a prediction may have absorbed one of the run's hunks
     repo, plan, head = runs.repo, state.plan, state.head
-    assert head.tree and plan.profile
+    assert head.tree
     if repo.objects.commit(base).tree == repo.objects.commit(head.base).tree:
         is_edited = not before_asking and any(
-            differences(repo, plan, (one.request.base, one.request.tree), (head.base, head.tree))
+            differences(repo, plan, one.change, (head.base, head.tree))
             for done in head.steps.values()
             if not done.approval and (one := done.earlier_approval)
         )
@@ -233,18 +235,14 @@ def forecast(runs: Runs, state: State, base: Oid, *, before_asking: bool = False
     if conflicts:
         return Forecast(tree, f"it has a conflict in {some_of(conflicts)}")
     has_new_profiles = repo.changed_paths(state.plan_base, base, f":(top){PROFILES_PATH}")
-    if has_new_profiles and not (
-        plan.baseline_ref or same_profile(repo, plan.profile, state.plan_base, base)
-    ):
+    if has_new_profiles and not _keeps_its_profile(repo, state, base):
         return Forecast(tree, "its profile has changed")
     for step in reviews_before_landing(plan):
         if not step.carry:
             return Forecast(tree, f"{step.name!r} has no carry, so it must be approved again")
         done = head.steps[step.name]
         approval = done.approval or (None if before_asking else done.earlier_approval)
-        approved = (
-            (approval.request.base, approval.request.tree) if approval else (head.base, head.tree)
-        )
+        approved = approval.change if approval else (head.base, head.tree)
         if found := differences(repo, plan, approved, (base, tree)):
             return Forecast(tree, f"its approval does not carry ({some_of(found, 2)})")
     return Forecast(tree, None)
@@ -295,9 +293,6 @@ def check_not_merged(repo: Repo, remote: Remote | None, state: State) -> None:
 # nothing.
 
 
-ChangedPaths = dict[str, set[str]]
-
-
 def paths_by_work_step(runs: Runs, run_id: str) -> ChangedPaths:
     """Return the paths that each work step has changed, in all its attempts."""
     changed: ChangedPaths = {}
@@ -340,7 +335,8 @@ def builds_in(runs: Runs, state: State, *, to_ship_again: bool = False) -> tuple
     One that comes before the change itself, as a plan does, is no build.
     """
     plan, head = state.plan, state.head
-    work, going_out = plan.steps_of(Work), to_go_out(plan, None if to_ship_again else head)
+    work, outside = plan.steps_of(Work), outside_steps_but_landing(plan)
+    going_out = [step for step in outside if to_ship_again or not head.has_succeeded(step.name)]
     if not (going_out and any(head.steps[step.name].outputs for step in work)):
         return ()
     changed, likely = paths_by_work_step(runs, head.id), likely_builds(plan)
@@ -362,17 +358,12 @@ def builds_to_repeat(runs: Runs, state: State) -> list[Fact]:
     return [WorkReturned(builds, "repeat", None)] if builds else []
 
 
-def to_go_out(plan: Plan, head: Head | None) -> list[Step]:
-    outside = outside_steps_but_landing(plan)
-    return [step for step in outside if not (head and head.has_succeeded(step.name))]
-
-
 def likely_builds(plan: Plan) -> set[str]:
     """Guess from the plan which work steps are builds, and not agents.
 
     An agent is the first work step, one that has a prompt or a briefing, or one that repairs.
     """
-    if not to_go_out(plan, None):
+    if not outside_steps_but_landing(plan):
         return set()
     work = plan.steps_of(Work)
     repairs = {step.repair for step in plan.steps if isinstance(step, Test | Checkpoint)}

@@ -89,33 +89,25 @@ def _fold(chain: Sequence[Original], *, drop_marker: bool) -> Parts:
     return Parts(text, [trailer for part in kept for trailer in part.trailers])
 
 
-def _chains(commits: Sequence[Original]) -> Iterator[list[Original]]:
-    """Yield each commit that stays, followed by those that are folded into it, in Git's order."""
+def _chains(commits: Sequence[Original]) -> list[list[Original]]:
+    """List each commit that stays, followed by those that are folded into it, in Git's order."""
     subjects = [" ".join(_subject_and_body(one.message)[0].split("\n")) for one in commits]
+    chains: list[list[int]] = []
     by_subject: dict[str, int] = {}
-    picked = []
-    after: dict[int, int | None] = {}  # which commit is folded in next
     last_for: dict[int, int] = {}  # the latest commit that names this one
     for number, subject in enumerate(subjects):
         target = None
         if marker := _MARKERS.match(subject):
             name = subject[marker.end() :]
-            target = by_subject.get(name)
-            if target is None:
-                target = _find_by_start(name, commits[:number], subjects)
+            target = by_subject.get(name, _find_by_start(name, commits[:number], subjects))
         if target is None:
             by_subject.setdefault(subject, number)
-            picked.append(number)
+            chains.append([number])
         else:
-            previous = last_for.get(target, target)
-            after[number], after[previous] = after.get(previous), number
+            chain = next(chain for chain in chains if target in chain)
+            chain.insert(chain.index(last_for.get(target, target)) + 1, number)
             last_for[target] = number
-    for number in picked:
-        chain, following = [commits[number]], after.get(number)
-        while following is not None:
-            chain.append(commits[following])
-            following = after[following]
-        yield chain
+    return [[commits[number] for number in chain] for chain in chains]
 
 
 def _find_by_start(name: str, earlier: Sequence[Original], subjects: list[str]) -> int | None:

@@ -33,7 +33,8 @@ from foundry_git.plan.head import Approval, fork_command
 from foundry_git.plan.kinds.checkpoint import Checkpoint, change_checkpoints, reviews_before_landing
 from foundry_git.plan.plan import SIGNERS_PATH, Plan
 from foundry_git.plan.state import State
-from foundry_git.profile.resolve import committed_profile, same_profile, steps_of
+from foundry_git.profile.expansion import steps_of
+from foundry_git.profile.resolve import committed_profile, same_profile
 
 #: Our own namespace, so that no signed commit or file can pass for an approval.
 NAMESPACE = "git-foundry-approval"

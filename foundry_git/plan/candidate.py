@@ -83,7 +83,8 @@ class CandidateSet(PlanFact, frozen=True):
         state.set_candidate(self.candidate, self.tree)
         head.forgive_failures()
         if event.token == 0:
-            head.start = replace(head.start, source=self.source)
+            is_own = head.start.is_own or not head.start.fork_of
+            head.start = replace(head.start, source=self.source, is_own=is_own)
         if head.landing.pushed:  # it may be what someone has pushed to the pull request
             head.landing = replace(head.landing, pushed=(*head.landing.pushed[-7:], self.source))
 

@@ -66,8 +66,7 @@ def plan_of(fact: RunSealed) -> Plan:
         steps = tuple(msgspec.convert(step, KINDS[step["kind"]]) for step in stored.steps)
     except (KeyError, TypeError, msgspec.ValidationError) as cause:
         raise Integrity(f"{what} has a damaged step: {str(cause)[:200]}", FSCK_HINT) from None
-    fields = msgspec.structs.asdict(stored)
-    fields["steps"] = steps
+    fields: dict[str, Any] = {**msgspec.structs.asdict(stored), "steps": steps}
     return Plan(**fields)
 
 
@@ -107,8 +106,7 @@ class PlanFold(Fold[Head, State]):
         if state.head.is_predicted:
             state.head.swap_prediction()
         if state.head.format < 3:
-            _read_older_format(state, fact)
-            _find_author(state.head, fact)
+            _read_older_format(state.head, fact)
         if state.plan.steps:
             _move_steps(state, fact)
             _follow_rejection(state.head, fact)
@@ -117,33 +115,26 @@ class PlanFold(Fold[Head, State]):
 FOLD = PlanFold(PlanFact.__subclasses__())
 
 
-def _read_older_format(state: State, fact: Fact) -> None:
-    """Read the three facts that formats 1 and 2 stored as other events."""
+def _read_older_format(head: Head, fact: Fact) -> None:
+    """Read what formats 1 and 2 stored as other events, or only let one infer."""
     match fact:
         case LeaseAcquired():  # one that never ends stands for `run.moved`
-            state.head.is_closed = fact.expires_at == datetime(9998, 1, 1, tzinfo=UTC)
+            head.is_closed = fact.expires_at == datetime(9998, 1, 1, tzinfo=UTC)
+            if head.token == 1 and head.start.author is None:
+                name = re.sub(r" on \S* \(pid \d+\)\Z", "", fact.holder)
+                head.start = replace(head.start, author=name)
         case LeaseReleased():  # `run.arrived`
-            state.head.is_closed = False
+            head.is_closed = False
         case Custom(name="x.foundry.rebase"):  # `rebase.chosen`
-            state.head.landing = replace(state.head.landing, rebases=True)
-
-
-def _find_author(head: Head, fact: Fact) -> None:
-    """Take the author of an older run from its first candidate, or else from its first lease."""
-    if head.start.author is None:
-        if isinstance(fact, candidate.CandidateSet) and not head.token:
+            head.landing = replace(head.landing, rebases=True)
+        case candidate.CandidateSet() if not head.token and head.start.author is None:
             head.start = replace(head.start, author=fact.by)
-        elif isinstance(fact, LeaseAcquired) and head.token == 1:
-            name = re.sub(r" on \S* \(pid \d+\)\Z", "", fact.holder)
-            head.start = replace(head.start, author=name)
 
 
 def _follow_rejection(head: Head, fact: Fact) -> None:
     """Keep the last rejection until it is answered, and whether it is a person's to answer."""
     rejection = head.work.rejection
-    if not head.token:  # the run is being sealed
-        if isinstance(fact, candidate.CandidateSet) and not head.start.fork_of:
-            head.start = replace(head.start, is_own=True)
+    if not head.token:  # a fork is being sealed, with the rejection that its parent had
         return
     match fact:
         case CheckpointRejected():
@@ -178,19 +169,8 @@ def _move_steps(state: State, fact: Fact) -> None:
             for name in head.steps.keys() & head.reserved.keys():
                 head.steps[name].retries = 0
         case RunFinished():
-            _finish(state, fact)
-
-
-def _finish(state: State, fact: RunFinished) -> None:
-    head = state.head
-    if fact.status == "succeeded":
-        require_gate(state, None)
-        require(not head.waits.parent, "its base has not landed")
-    if fact.status == "failed":
-        require(head.problem, "no step has failed")
-    head.request, head.work = None, replace(head.work, question=None)
-    for step in state.plan.steps:
-        done = head.steps[step.name]
-        # A landing that awaits its merge has happened, so it must not look interrupted.
-        if done.status == "running" or (done.status == "waiting" and not step.acts_outside):
-            done.status = "interrupted"
+            if fact.status == "succeeded":
+                require_gate(state, None)
+                require(not head.waits.parent, "its base has not landed")
+            require(head.problem or fact.status != "failed", "no step has failed")
+            state.end_waits("interrupted")

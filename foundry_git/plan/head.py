@@ -13,8 +13,6 @@ from foundry_git.store.events import RevisionLink
 from foundry_git.store.state import CoreHead, Problem
 
 StepStatus = Literal["pending", "running", "interrupted", "waiting", "succeeded", "failed"]
-
-
 ReturnReason = Literal["conflict", "protected", "reply", "repeat"]
 #: How far the run that another builds on has come, from the earliest stage.
 ParentStage = Literal["working", "unapproved", "approved"]
@@ -66,6 +64,11 @@ class Approval(Struct, frozen=True):
     signatures: tuple[Signature, ...] = ()
     #: The first outside step that was done on it. From then on, nobody can withdraw it.
     used_by: str | None = None
+
+    @property
+    def change(self) -> tuple[Oid, Oid]:
+        """Return the base and the tree that were approved."""
+        return self.request.base, self.request.tree
 
     @property
     def approvers(self) -> list[str]:
@@ -232,11 +235,9 @@ class Head(CoreHead, kw_only=True):
 
     def swap_prediction(self) -> None:
         """Exchange the base, the candidate and the evidence with those in `waits.prediction`."""
-        other, ours = (
-            self.waits.prediction,
-            Prediction(self.base, self.candidate, self.tree, self.steps),
-        )
+        other = self.waits.prediction
         assert other is not None
+        ours = Prediction(self.base, self.candidate, self.tree, self.steps)
         self.base, self.candidate, self.tree = other.base, other.candidate, other.tree
         # Both count the same attempts, so that no log is written over.
         self.steps = {

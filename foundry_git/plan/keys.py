@@ -6,15 +6,17 @@ Each `check_` function returns its value in the form that the plan stores.
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from foundry_git.base import ids, limits
 from foundry_git.base.codec import Record
 from foundry_git.base.errors import ConfigInvalid, FoundryError, Hint
 from foundry_git.base.text import DURATION_RULE, did_you_mean, one_line, parse_duration
+
+T = TypeVar("T")
 
 PARAM_PREFIX = "GIT_FOUNDRY_PARAM_"
 PARAM_NAME = "[A-Za-z][A-Za-z0-9_-]{0,63}"
@@ -30,14 +32,10 @@ class LeftOut(Record, frozen=True, omit_defaults=True):
     secrets: tuple[str, ...] = ()  # the steps that do run must still be kept from these
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.kind}), which is only for runs where {self.condition}"
-
-    @property
-    def condition(self) -> str:
-        return " and ".join(
-            f"{name} is {' or '.join(map(shlex.quote, values))}"
-            for name, values in self.when.items()
+        wanted = (
+            f"{name} is {' or '.join(map(shlex.quote, of))}" for name, of in self.when.items()
         )
+        return f"{self.name} ({self.kind}), which is only for runs where {' and '.join(wanted)}"
 
 
 def variable_of(name: str) -> str:
@@ -47,9 +45,6 @@ def variable_of(name: str) -> str:
 def assignments(values: Mapping[str, str]) -> list[str]:
     """Return each value as typed after --param. The text is not yet safe for a terminal."""
     return [f"{name}={shlex.quote(value)}" for name, value in sorted(values.items())]
-
-
-# Checks of single values. Each returns the value in the form that the plan stores.
 
 
 def quoted(text: str) -> str:
@@ -78,6 +73,11 @@ class Place(NamedTuple):
     def invalid(self, problem: str, hint: Hint | str) -> ConfigInvalid:
         return ConfigInvalid(f"{self}: {problem}", hint)
 
+    def refuse(self, value: str, why: str, hint: str) -> ConfigInvalid:
+        return self.invalid(f"{quoted(value)} {why}", hint)
+
+
+Check = Callable[[str, Place], str]
 
 #: Linux refuses one argument or variable of 128 KiB; this leaves room for what wraps a command.
 COMMAND_BYTES = 64 * limits.KIB
@@ -86,25 +86,25 @@ VALUE_BYTES = 16 * limits.KIB
 VARIABLE_PATTERN = r"^[A-Za-z_][A-Za-z0-9_]{0,254}\Z"
 GENERATION = 2
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _MAGIC = ("top", "literal", "glob", "icase", "exclude")
 
 
 def check_name(text: str, place: Place) -> str:
     if not ids.is_name(text):
-        raise place.invalid(f"{quoted(text)} is not a valid name", ids.NAME_RULE)
+        raise place.refuse(text, "is not a valid name", ids.NAME_RULE)
     return text
 
 
-def or_template(check: Callable[[str, Place], str]) -> Callable[[str, Place], str]:
+def or_template(check: Check) -> Check:
     """Put off `check` for text with a `{NAME}` in it, until the parameters are known."""
     return lambda text, place: text if PLACEHOLDER.search(text) else check(text, place)
 
 
 def check_param_name(text: str, place: Place) -> str:
     if not re.fullmatch(PARAM_NAME, text):
-        raise place.invalid(
-            f"{quoted(text)} is not a valid name for a parameter",
+        raise place.refuse(
+            text,
+            "is not a valid name for a parameter",
             "use up to 64 letters, digits, '_' and '-', and start with a letter",
         )
     if text == "run":
@@ -119,7 +119,7 @@ def check_param_value(text: str, place: Place) -> str:
     # What "$(cat FILE)" leaves of a file from Windows. Nobody would see it in a version.
     if text.startswith("\ufeff") or text.endswith("\r"):
         what = "ends in a carriage return" if text.endswith("\r") else "has a byte order mark"
-        raise place.invalid(f"{quoted(text)} {what}", "remove it")
+        raise place.refuse(text, what, "remove it")
     return check_argument(text, place)
 
 
@@ -131,7 +131,7 @@ def check_pattern(text: str, place: Place) -> str:
     try:
         re.compile(text, re.ASCII)
     except (re.error, OverflowError, RecursionError, ValueError) as cause:
-        raise place.invalid(f"{quoted(text)} is not a pattern: {cause}", hint) from None
+        raise place.refuse(text, f"is not a pattern: {cause}", hint) from None
     return text
 
 
@@ -156,8 +156,9 @@ def check_message(text: str, place: Place) -> str:
 
 def check_principal(text: str, place: Place) -> str:
     if not re.fullmatch(r"[^\x00-\x1f\x7f-\x9f,*?!\"]{1,255}", text) or text != text.strip():
-        raise place.invalid(
-            f"{quoted(text)} is not the name of one signer",
+        raise place.refuse(
+            text,
+            "is not the name of one signer",
             "list each principal of .foundry/allowed_signers by itself, with no wildcard",
         )
     return text
@@ -167,23 +168,28 @@ def check_variable(text: str, place: Place) -> str:
     if not re.match(VARIABLE_PATTERN, text):
         # What follows '=' may be a secret, so it is not repeated.
         shown = re.sub(r"(?s)=.*", "=...", text)
-        raise place.invalid(
-            f"{quoted(shown)} is not the name of a variable",
+        raise place.refuse(
+            shown,
+            "is not the name of a variable",
             "give only the name: letters, digits and '_', not starting with a digit",
         )
     if text.startswith("GIT_FOUNDRY_"):
-        raise place.invalid(
-            f"{quoted(text)} is reserved", "choose a name that does not start with GIT_FOUNDRY_"
+        raise place.refuse(
+            text, "is reserved", "choose a name that does not start with GIT_FOUNDRY_"
         )
     return text
 
 
-def check_duration(text: str, place: Place) -> str:
+def parsed(parse: Callable[[str], T], text: str, place: Place) -> T:
+    """Call a parser that knows no place, and add the place to its error."""
     try:
-        duration_s = parse_duration(text)
+        return parse(text)
     except FoundryError as cause:
         raise place.invalid(cause.message, cause.hint) from None
-    if duration_s <= 0:
+
+
+def check_duration(text: str, place: Place) -> str:
+    if parsed(parse_duration, text, place) <= 0:
         raise place.invalid("must be longer than zero", DURATION_RULE)
     return text
 
@@ -192,33 +198,32 @@ def check_path(text: str, place: Place) -> str:
     """Check a path below the repository's root, and return it without './' or a final slash."""
     parts = _parts(text, place)
     if not parts:
-        raise place.invalid(f"{quoted(text)} names no file or folder", "give a path, or remove it")
+        raise place.refuse(text, "names no file or folder", "give a path, or remove it")
     if any(part.lower() == ".git" for part in parts):
-        raise place.invalid(f"{quoted(text)} is inside .git", "give a path in the working tree")
+        raise place.refuse(text, "is inside .git", "give a path in the working tree")
     return "/".join(parts)
 
 
 def check_outside_path(text: str, place: Place) -> str:
     if not re.match("/|~/|~$", text):
-        raise place.invalid(
-            f"{quoted(text)} is not a path outside the workspace", "start it with '/' or '~/'"
-        )
+        raise place.refuse(text, "is not a path outside the workspace", "start it with '/' or '~/'")
     _parts("./" + text.lstrip("~"), place)
     if not text.strip("/."):
-        raise place.invalid(f"{quoted(text)} is the whole machine", "name the folders one by one")
+        raise place.refuse(text, "is the whole machine", "name the folders one by one")
     return text
 
 
 def _parts(text: str, place: Place) -> list[str]:
     limits.check_size(str(place), len(text.encode()), PATH_BYTES, "use a shorter path")
-    if _CONTROL.search(text):
-        raise place.invalid(
-            f"{quoted(text)} holds a control character", "remove it, and separate folders with '/'"
+    if re.search(r"[\x00-\x1f\x7f]", text):
+        raise place.refuse(
+            text, "holds a control character", "remove it, and separate folders with '/'"
         )
     parts = [part for part in text.split("/") if part not in ("", ".")]
     if text.startswith(("/", "~/")) or ".." in parts:
-        raise place.invalid(
-            f"{quoted(text)} may lead outside the repository",
+        raise place.refuse(
+            text,
+            "may lead outside the repository",
             "give a relative path, without '..' or a leading '/' or '~'",
         )
     return parts
@@ -227,8 +232,9 @@ def _parts(text: str, place: Place) -> list[str]:
 def check_output(text: str, place: Place) -> str:
     cleaned = check_path(text, place)
     if "/" not in cleaned:
-        raise place.invalid(
-            f"{quoted(text)} does not name both a step and a file",
+        raise place.refuse(
+            text,
+            "does not name both a step and a file",
             'write "<step>/<file>", for a file that the step writes into $GIT_FOUNDRY_OUT',
         )
     return cleaned
@@ -237,18 +243,19 @@ def check_output(text: str, place: Place) -> str:
 def check_pathspec(text: str, place: Place) -> str:
     magic, pattern = _split_magic(text, place)
     if not pattern.strip():
-        raise place.invalid(f"{quoted(text)} names no path", 'give a path, or "." for everything')
+        raise place.refuse(text, "names no path", 'give a path, or "." for everything')
     parts = _parts(pattern, place)
     if "exclude" in magic and parts[:1] == [".foundry"]:
         raise place.invalid(".foundry is always protected", f"remove {quoted(text)}")
     # Git accepts these, but they would match nothing, and so protect nothing.
     if text.startswith("!"):
-        raise place.invalid(
-            f"{quoted(text)} is an ignore pattern, not a pathspec",
+        raise place.refuse(
+            text,
+            "is an ignore pattern, not a pathspec",
             f"to leave it out, write {quoted(':' + text)}",
         )
     if "top" in magic and pattern.rstrip("/") != "/".join(parts):
-        raise place.invalid(f"{quoted(text)} would match nothing", "remove the './' or '//'")
+        raise place.refuse(text, "would match nothing", "remove the './' or '//'")
     return text
 
 
@@ -258,7 +265,7 @@ def _split_magic(text: str, place: Place) -> tuple[list[str], str]:
     elif found := re.match(r":([/!^]*):?(?![(\"#%&',;<=>@_`~-])", text):
         magic = ["top" if sign == "/" else "exclude" for sign in found[1]]
     elif text.startswith(":"):
-        raise place.invalid(f"{quoted(text)} is not a pathspec", 'write it like ":(glob)**/*.sh"')
+        raise place.refuse(text, "is not a pathspec", 'write it like ":(glob)**/*.sh"')
     else:
         return [], text
     for word in magic:
@@ -268,7 +275,7 @@ def _split_magic(text: str, place: Place) -> tuple[list[str], str]:
                 f"{did_you_mean(word, _MAGIC)}use {', '.join(_MAGIC)}",
             )
     if "glob" in magic and "literal" in magic:
-        raise place.invalid(f"{quoted(text)} is both glob and literal", "keep one of the two")
+        raise place.refuse(text, "is both glob and literal", "keep one of the two")
     return magic, text[found.end() :]
 
 
@@ -286,16 +293,15 @@ def check_branch(text: str, place: Place) -> str:
 def check_branch_template(text: str, place: Place) -> str:
     expanded = text.replace("{run}", "run")
     if "${run}" in text or re.search("[{}]", expanded):
-        raise place.invalid(
-            f"{quoted(text)} has an unknown placeholder", "only a land step's {run} expands"
-        )
+        raise place.refuse(text, "has an unknown placeholder", "only a land step's {run} expands")
     if text.startswith("refs/"):
-        raise place.invalid(f"{quoted(text)} is a full ref", 'give the short name, such as "main"')
+        raise place.refuse(text, "is a full ref", 'give the short name, such as "main"')
     # A ref is a file name, with ".lock" added while it moves.
     longest = max(len(part.encode(errors="replace")) for part in expanded.split("/"))
     if not is_branch(expanded) or longest > 250 or len(expanded) > PATH_BYTES:
-        raise place.invalid(
-            f"{quoted(text)} is not a valid branch name",
+        raise place.refuse(
+            text,
+            "is not a valid branch name",
             "use a name that `git check-ref-format --branch` accepts",
         )
     return text
@@ -303,21 +309,16 @@ def check_branch_template(text: str, place: Place) -> str:
 
 def check_commit_id(text: str, place: Place) -> str:
     if not re.match(ids.OID_PATTERN, text.lower()):
-        raise place.invalid(
-            f"{quoted(text)} is not a full commit id",
+        raise place.refuse(
+            text,
+            "is not a full commit id",
             "give every hex digit; `git foundry overlay pin FILE` pins a generation 2 overlay",
         )
     return text.lower()
 
 
-def check_digest(text: str, place: Place) -> str:
-    try:
-        return ids.parse_digest("the value", text)
-    except FoundryError as cause:
-        raise place.invalid(cause.message, cause.hint) from None
-
-
-def checked(check: Callable[[str, Place], str], **schema: Any) -> Meta:
+def checked(check: Check, **schema: Any) -> Meta:
+    """Attach a check to a text, and what a JSON Schema can say of it."""
     return Meta(extra={"check": check}, extra_json_schema=schema)
 
 
@@ -332,8 +333,7 @@ Isolation = Literal["none", "private", "sandbox"]
 
 Name = Annotated[str, checked(check_name, pattern=ids.NAME_PATTERN)]
 NameTemplate = Annotated[
-    str,
-    checked(or_template(check_name), pattern=rf"{ids.NAME_PATTERN}|\{{.+\}}"),
+    str, checked(or_template(check_name), pattern=rf"{ids.NAME_PATTERN}|\{{.+\}}")
 ]
 ParamName = Annotated[str, checked(check_param_name, pattern=rf"^{PARAM_NAME}\Z")]
 ParamValue = Annotated[str, checked(check_param_value)]
@@ -373,7 +373,7 @@ Repair = Annotated[Name, key("The earlier work step to go back to, with feedback
 
 
 class Shape(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True):
-    pass
+    """A table of a configuration file. A key whose value is None was not given."""
 
 
 class StepKeys(Shape, frozen=True, kw_only=True, tag_field="kind"):
@@ -402,9 +402,7 @@ class CommandKeys(StepKeys, frozen=True, kw_only=True):
 
 def sealed_fields(keys: Shape) -> dict[str, Any]:
     """Return the keys that have a value, with durations in seconds."""
-    fields = {
-        name: value for name, value in msgspec.structs.asdict(keys).items() if value is not None
-    }
+    fields = {name: value for name, value in asdict(keys).items() if value is not None}
     for name in fields.keys() & {"timeout", "backoff"}:
         fields[f"{name}_s"] = parse_duration(fields.pop(name))
     return fields

@@ -57,6 +57,8 @@ class Step(Record, frozen=True, omit_defaults=True):
     runner: str = DEFAULT_RUNNER
 
     keys: ClassVar[type[StepKeys]]
+    #: The keys that an overlay may change.
+    overlay_keys: ClassVar[tuple[str, ...]] = ()
     changes_candidate: ClassVar[bool] = False
     #: The gate must pass before it starts.
     is_gated: ClassVar[bool] = True
@@ -65,18 +67,12 @@ class Step(Record, frozen=True, omit_defaults=True):
     #: What the run is doing while this step's status is `waiting`.
     awaits: ClassVar[Verb] = "nothing"
 
-    # Its keys
-
     def check(self, earlier: Sequence["Step"], place: Place) -> None:
         """Refuse keys that make no sense together, or after the steps before it."""
 
     def started_from(self, branch: str | None, place: Place) -> Self:
         """Fill in the defaults that depend on the branch which the run starts from."""
         return self
-
-    def overlay_keys(self) -> tuple[str, ...]:
-        """Return the keys that an overlay may change."""
-        return ()
 
     # Its rules
 
@@ -141,8 +137,11 @@ class CommandStep(Step, frozen=True):
     log: LogMode = "none"
     overlaid: bool = False  # an overlay added the step, or set its run, prompt or env
 
+    overlay_keys: ClassVar[tuple[str, ...]] = ("timeout",)
+
     def has_network(self) -> bool:
-        return True
+        """Return whether a sandbox lets it out. A kind without a `network` key has no sandbox."""
+        return getattr(self, "network", True)
 
     def own_values(self) -> dict[str, str]:
         """Return the values that its command gets besides the run's parameters."""
@@ -154,9 +153,6 @@ class CommandStep(Step, frozen=True):
                 f"{both[0]} is also one of the step's secrets",
                 "remove it from env: a secret's value comes from the controller's environment",
             )
-
-    def overlay_keys(self) -> tuple[str, ...]:
-        return ("timeout",)
 
     def commands(self) -> dict[str, str]:
         return {"run": self.run}

@@ -13,7 +13,7 @@ from foundry_git.base.ids import Name, Oid
 from foundry_git.base.text import some_of
 from foundry_git.plan.head import Head, Parent, ParentStage, Prediction
 from foundry_git.plan.kinds.checkpoint import reviews_before_landing
-from foundry_git.plan.kinds.land import Land, land_step
+from foundry_git.plan.kinds.land import Land, has_open_pull_request, land_step
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import Plan, Step
 from foundry_git.plan.state import (
@@ -165,10 +165,7 @@ class RunStacked(PlanFact, frozen=True):
 
 def is_on_its_target(state: State) -> bool:
     """Return whether it has landed; for a pull request, whether that is merged."""
-    land = land_step(state.plan)
-    return state.head.landed and not (
-        land and land.owns_branch and not state.head.has_succeeded(land.name)
-    )
+    return state.head.landed and not has_open_pull_request(state)
 
 
 def stage_of(state: State) -> ParentStage:

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import ClassVar, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from foundry_git.base.codec import Record
 from foundry_git.base.errors import FSCK_HINT, GateFailed, Hint, Integrity, require
 from foundry_git.base.ids import Oid
 from foundry_git.base.text import some_of
-from foundry_git.plan.head import Head, StepState
+from foundry_git.plan.head import Head, StepState, StepStatus
 from foundry_git.plan.keys import DEFAULT_RUNNER, Isolation
 from foundry_git.plan.plan import CommandStep, Plan, Step, Verb, is_once
 from foundry_git.store.events import Fact
@@ -64,6 +66,16 @@ class State(CoreState[Head]):
         for step in self.plan.steps:
             step.candidate_changed(self.head)
 
+    def end_waits(self, status: StepStatus) -> None:
+        """Drop the open request or question, and give that status to each step under way."""
+        head = self.head
+        head.request, head.work = None, replace(head.work, question=None)
+        for step in self.plan.steps:
+            done = head.steps[step.name]
+            # A landing that awaits its merge has happened, so it must not look interrupted.
+            if done.status == "running" or (done.status == "waiting" and not step.acts_outside):
+                done.status = status
+
     def running(self, name: str, attempt: int, kind: type[S]) -> tuple[S, StepState]:
         step, done = self.step(name, kind)
         require((done.status, done.attempts) == ("running", attempt), "that attempt is not running")
@@ -101,9 +113,8 @@ def next_action(plan: Plan, head: Head) -> Action:
     told = [step for step in plan.steps if head.has_conflict_for(step.name)]
     due = told or plan.steps
     if head.work.question:
-        due = [
-            s for s in plan.steps if s.changes_candidate and head.steps[s.name].status == "waiting"
-        ]
+        work = (step for step in plan.steps if step.changes_candidate)
+        due = [step for step in work if head.steps[step.name].status == "waiting"]
     step = next((step for step in due if not head.has_succeeded(step.name)), None)
     if step is None:
         return Action("await-parent" if head.waits.parent else "succeed")
@@ -111,12 +122,9 @@ def next_action(plan: Plan, head: Head) -> Action:
         return Action(step.awaits, (step,))
     if _is_held_back(head, step):
         return Action("await-parent", (step,))
-    beside = (
-        s
-        for s in takewhile(step.runs_beside, plan.after(step.name))
-        if not head.has_succeeded(s.name)
-    )
-    return Action("run", (step, *(other for other in beside if not _is_held_back(head, other))))
+    beside = takewhile(step.runs_beside, plan.after(step.name))
+    ready = (s for s in beside if not (head.has_succeeded(s.name) or _is_held_back(head, s)))
+    return Action("run", (step, *ready))
 
 
 def _is_held_back(head: Head, step: Step) -> bool:

@@ -15,6 +15,7 @@ from foundry_git.base.text import did_you_mean, some_of
 from foundry_git.plan.keys import (
     COMMAND_BYTES,
     PLACEHOLDER,
+    Check,
     LeftOut,
     Place,
     StepKeys,
@@ -32,9 +33,9 @@ from foundry_git.plan.kinds.checkpoint import Checkpoint
 from foundry_git.plan.kinds.land import Land
 from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test, TestKeys
-from foundry_git.plan.plan import CommandStep, Step
+from foundry_git.plan.plan import CommandStep, Step, check_steps
 from foundry_git.profile import file_keys
-from foundry_git.profile.params import check_variables, misfit
+from foundry_git.profile.params import check_declarations, check_variables, misfit
 
 MOST_COMBINATIONS = 256
 #: Of the expanded steps. The whole plan must fit in one event.
@@ -47,7 +48,7 @@ class _Field(NamedTuple):
     """A field of a step in which `{NAME}` expands."""
 
     key: str
-    check: Callable[[str, Place], str]
+    check: Check
     #: Keeps a value from meaning anything there but itself.
     literally: Callable[[str], str] = str
 
@@ -69,10 +70,10 @@ class Expanded(NamedTuple):
     names: dict[str, list[str]]
 
 
-def as_written(keys: StepKeys) -> Step:
-    """Return the step with `{NAME}` still in it, whatever its `when` and `matrix` say."""
-    fields = keys.sealed()
-    return KINDS[fields["kind"]](**fields)
+def steps_of(profile: file_keys.Profile) -> list[Step]:
+    """List the steps as they are written: none is left out, and nothing is expanded."""
+    sealed = (keys.sealed() for keys in profile.steps)
+    return [KINDS[fields["kind"]](**fields) for fields in sealed]
 
 
 def may_be_for(runner: str, profile: file_keys.Profile, keys: StepKeys) -> bool:
@@ -87,9 +88,10 @@ def may_be_for(runner: str, profile: file_keys.Profile, keys: StepKeys) -> bool:
     return len(runner) in ends
 
 
-def check_templates(profile: file_keys.Profile, owner: Place) -> None:
+def check_profile(profile: file_keys.Profile, owner: Place) -> None:
     """Refuse what would be wrong whatever values a run had."""
-    steps = [as_written(keys) for keys in profile.steps]
+    check_declarations(profile.params, owner)
+    steps = steps_of(profile)
     judges = _judges_of_a_change(steps, {keys.name for keys in profile.steps if keys.when})
     earlier: dict[str, StepKeys] = {}
     for keys, step in zip(profile.steps, steps, strict=True):
@@ -120,17 +122,15 @@ def check_templates(profile: file_keys.Profile, owner: Place) -> None:
             f"{owner}: with its matrices, it has more than the limit of {limits.STEPS} steps",
             "leave out some values, or loop over them in a script",
         )
-
-
-def is_fixed(profile: file_keys.Profile) -> bool:
-    """Tell whether its steps go into a plan as they are written."""
-    return not (profile.params or any(map(_matrix, profile.steps)))
+    # Any other profile's steps are checked when a run expands them.
+    if not (profile.params or any(map(_matrix, profile.steps))):
+        check_steps(steps, owner)
 
 
 def expand(profile: file_keys.Profile, values: Values, owner: Place) -> Expanded:
     found, size_bytes = Expanded([], [], {}), 0
-    for keys in profile.steps:
-        step, found.names[keys.name] = as_written(keys), []
+    for keys, step in zip(profile.steps, steps_of(profile), strict=True):
+        found.names[keys.name] = []
         if any(values[name] not in wanted for name, wanted in _when(keys).items()):
             secrets = step.secrets if isinstance(step, CommandStep) else ()
             found.left_out.append(LeftOut(step.name, step.kind, _when(keys), secrets))
@@ -168,9 +168,9 @@ def expand_overlay(
 
 def likely_mistakes(profile: file_keys.Profile) -> Iterator[str]:
     """Yield a warning for each placeholder that stays as it is. It could also be meant so."""
-    for keys in profile.steps:
-        step, names = as_written(keys), (*profile.params, *_matrix(keys))
-        for key, command in step.commands().items() if names else ():
+    for keys, step in zip(profile.steps, steps_of(profile), strict=True):
+        names = (*profile.params, *_matrix(keys))
+        for key, command in step.commands().items():
             for name in dict.fromkeys(PLACEHOLDER.findall(command)):
                 if name in names:
                     yield (
@@ -179,7 +179,7 @@ def likely_mistakes(profile: file_keys.Profile) -> Iterator[str]:
                     )
         texts = [*getattr(step, "env", {}).values()]
         texts += [getattr(step, name, "") for name in ("message", "source")]
-        for text in texts if names else ():
+        for text in texts:
             for name in dict.fromkeys(PLACEHOLDER.findall(text)):
                 if name not in names and (near := did_you_mean(name, names)):
                     yield f"step {step.name!r}: {{{name}}} is no parameter; {near.strip()}"
@@ -243,8 +243,9 @@ def _substituted(text: str, values: Values, field: _Field) -> str:
 def _check_placeholders(text: str, stand_ins: Values, field: _Field, place: Place) -> None:
     known = {*stand_ins, "run"} if field.key == "branch" else {*stand_ins}
     if name := next((name for name in PLACEHOLDER.findall(text) if name not in known), None):
-        raise place.invalid(
-            f"{quoted(text)} has an unknown placeholder",
+        raise place.refuse(
+            text,
+            "has an unknown placeholder",
             f"{did_you_mean(name, known)}only a declared parameter, a key of the step's matrix and "
             "a land step's {run} expand",
         )
@@ -274,8 +275,9 @@ def _check_when(profile: file_keys.Profile, keys: StepKeys, place: Place) -> Non
         param = profile.params[name]
         for value in wanted:
             if why := misfit(param, value):  # a typo would leave the step out of every run
-                raise place.at(name).invalid(
-                    f"{quoted(value)} {why}",
+                raise place.at(name).refuse(
+                    value,
+                    why,
                     f"{did_you_mean(value, param.choices)}give a value that {name!r} can have",
                 )
 
@@ -296,8 +298,9 @@ def _check_matrix(
         for value in values:
             if not (slug := _slug(value)) or slug in seen:
                 why = f"the same name as {quoted(seen[slug])}" if slug else "no name"
-                raise place.at(name).invalid(
-                    f"{quoted(value)} would give its test {why}",
+                raise place.at(name).refuse(
+                    value,
+                    f"would give its test {why}",
                     "a test is named by the ASCII letters and digits of its values; change one",
                 )
             seen[slug] = value

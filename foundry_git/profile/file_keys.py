@@ -1,52 +1,26 @@
 """The keys of `profiles.toml` and of overlays, apart from those of each kind of step."""
 
 import re
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
 import msgspec
 from msgspec import Meta
 
 from foundry_git.base import ids, limits
-from foundry_git.plan.keys import (
-    DEFAULT_RUNNER,
-    PATH_BYTES,
-    Branch,
-    Command,
-    Env,
-    Isolation,
-    Log,
-    Name,
-    OutsidePath,
-    ParamName,
-    ParamValue,
-    ParamValues,
-    Path,
-    Pathspec,
-    Place,
-    Repair,
-    Run,
-    Runner,
-    Shape,
-    StepKeys,
-    StepName,
-    Timeout,
-    check_commit_id,
-    check_digest,
-    check_message,
-    check_pattern,
-    checked,
-    key,
-)
+from foundry_git.plan import keys
+from foundry_git.plan.keys import Name, Place, Shape, checked, key
 from foundry_git.plan.kinds import KINDS
 from foundry_git.plan.kinds.test import Attempts, Parallel
 from foundry_git.plan.kinds.work import Prompt
 
 MOST_PARAMS = 50
+_MAIN = ("main", "master")
 
 
-def _each(noun: str) -> Meta:
-    """Make errors inside an item say "step 'test'", and not where it is in its list or table."""
-    return Meta(extra={"noun": noun})
+def _tables(noun: str, header: str) -> Meta:
+    """Describe a key that holds tables. An error in one then says "step 'test'", not its index."""
+    return Meta(extra={"noun": noun, "hint": f"start each {noun} with {header}"})
 
 
 def repository_address(text: str, place: Place) -> str:
@@ -62,7 +36,7 @@ def repository_address(text: str, place: Place) -> str:
     is_address = is_folder or re.fullmatch(
         r"\w[\w+.-]*:[^][]+|(\w+://)?\[[^]]+\][^][]+", without_user
     )
-    if not is_address or not text.isprintable() or len(text) > PATH_BYTES:
+    if not is_address or not text.isprintable() or len(text) > keys.PATH_BYTES:
         raise place.invalid(
             "is not the address of a repository",
             "write what `git remote get-url origin` prints, not the remote's name",
@@ -70,8 +44,15 @@ def repository_address(text: str, place: Place) -> str:
     return text
 
 
+_check_digest = partial(keys.parsed, partial(ids.parse_digest, "the value"))
+
+Address = Annotated[str, checked(repository_address)]
+Pattern = Annotated[str, checked(keys.check_pattern)]
+CommitId = Annotated[str, checked(keys.check_commit_id, pattern=ids.OID_PATTERN)]
+Digest = Annotated[str, checked(_check_digest, pattern=ids.DIGEST_PATTERN)]
+
 if TYPE_CHECKING:
-    AnyStepKeys = StepKeys
+    AnyStepKeys = keys.StepKeys
 else:
     AnyStepKeys = Union[*(kind.keys for kind in KINDS.values())]
 
@@ -80,69 +61,65 @@ class Param(Shape, frozen=True, kw_only=True):
     """A value that a run is started with, and that is sealed in its plan."""
 
     description: Annotated[
-        str, checked(check_message), key("What the value is for.", '"The version to release"')
+        str, checked(keys.check_message), key("What the value is for.", '"The version to release"')
     ] = ""
-    default: Annotated[ParamValue, key("Without one, a value is required.", '"beta"')] | None = None
-    choices: Annotated[ParamValues, key("The values that it may have.", '["beta", "stable"]')] = ()
-    pattern: (
-        Annotated[
-            str,
-            checked(check_pattern),
-            key("A regular expression that the whole value must match.", "'[0-9.]+'"),
-        ]
-        | None
+    default: (
+        Annotated[keys.ParamValue, key("Without one, a value is required.", '"beta"')] | None
     ) = None
+    choices: Annotated[
+        keys.ParamValues, key("The values that it may have.", '["beta", "stable"]')
+    ] = ()
+    pattern: Annotated[
+        Pattern | None, key("A regular expression that the whole value must match.", "'[0-9.]+'")
+    ] = None
 
 
 class Profile(Shape, frozen=True, kw_only=True):
     """A named list of steps."""
 
-    isolation: (
-        Annotated[
-            Isolation,
-            key("What work and test steps may reach. By default, private.", '"sandbox"'),
-        ]
-        | None
-    ) = None
+    isolation: Annotated[
+        keys.Isolation | None,
+        key("What work and test steps may reach. By default, private.", '"sandbox"'),
+    ] = None
     writable: Annotated[
-        tuple[OutsidePath, ...],
+        tuple[keys.OutsidePath, ...],
         key("Paths outside the workspace that a sandboxed step may write.", '["~/.npm"]'),
     ] = ()
     hide: Annotated[
-        tuple[OutsidePath, ...], key("More paths that a sandboxed step may not read.", '["~/.aws"]')
+        tuple[keys.OutsidePath, ...],
+        key("More paths that a sandboxed step may not read.", '["~/.aws"]'),
     ] = ()
-    setup: (
-        Annotated[Command, key("Runs after every fresh or cleaned checkout.", '"npm ci"')] | None
-    ) = None
+    setup: Annotated[
+        keys.Command | None, key("Runs after every fresh or cleaned checkout.", '"npm ci"')
+    ] = None
     setup_files: Annotated[
-        tuple[Pathspec, ...],
+        tuple[keys.Pathspec, ...],
         key("Git pathspecs that setup reads. They decide when keep is reused.", '["uv.lock"]'),
     ] = ()
-    teardown: (
-        Annotated[Command, key("Runs after a step, however it ended.", '"docker compose down"')]
-        | None
-    ) = None
+    teardown: Annotated[
+        keys.Command | None, key("Runs after a step, however it ended.", '"docker compose down"')
+    ] = None
     keep: Annotated[
-        tuple[Path, ...],
+        tuple[keys.Path, ...],
         key("Ignored paths that survive between clean checkouts.", '["node_modules"]'),
     ] = ()
     protect: Annotated[
-        tuple[Pathspec, ...],
+        tuple[keys.Pathspec, ...],
         key("Git pathspecs that a run may not change, besides .foundry/.", '["release.sh"]'),
     ] = ()
     allow_profile_changes: Annotated[
         bool, key("The candidate may change .foundry/. It needs a checkpoint, and no work.", "true")
     ] = False
     params: Annotated[
-        dict[ParamName, Param],
+        dict[keys.ParamName, Param],
         Meta(max_length=MOST_PARAMS),
-        _each("parameter"),
+        _tables("parameter", "[profiles.NAME.params.PARAMETER]"),
         key("The values that --param gives, by name."),
     ] = {}
     steps: Annotated[
         tuple[AnyStepKeys, ...],
         Meta(min_length=1, max_length=limits.STEPS),
-        _each("step"),
+        _tables("step", "[[profiles.NAME.steps]], in double brackets"),
         key("The steps, in order."),
     ]
 
@@ -150,20 +127,15 @@ class Profile(Shape, frozen=True, kw_only=True):
 class Verify(Shape, frozen=True, kw_only=True):
     """What the hooks and `git foundry verify` require of commits."""
 
-    branches: Annotated[tuple[Branch, ...], key("The protected branches.", '["main"]')] = (
-        "main",
-        "master",
-    )
+    branches: Annotated[tuple[keys.Branch, ...], key("The protected branches.", '["main"]')] = _MAIN
     require: Annotated[
         Literal["foundry", "all"],
         key("Which commits must verify: those that name a run, or all.", '"all"'),
     ] = "foundry"
-    profiles: (
-        Annotated[
-            tuple[Name, ...], key("The profiles whose runs count; by default, any.", '["default"]')
-        ]
-        | None
-    ) = None
+    profiles: Annotated[
+        tuple[Name, ...] | None,
+        key("The profiles whose runs count; by default, any.", '["default"]'),
+    ] = None
     pinned_overlays: Annotated[
         bool, key("Accept runs whose generation 1 overlay pins an older profile.", "true")
     ] = False
@@ -173,40 +145,36 @@ class Profiles(Shape, frozen=True, kw_only=True):
     """The committed .foundry/profiles.toml."""
 
     generation: Annotated[Literal[2], key("The version of this file's format.", "2")] = 2
-    shared: (
-        Annotated[
-            str,
-            checked(repository_address),
-            key(
-                "The team's repository. Runs are shared there.", '"https://forge.example/team/app"'
-            ),
-        ]
-        | None
-    ) = None
-    profiles: Annotated[dict[Name, Profile], _each("profile"), key("The profiles, by name.")] = {}
+    shared: Annotated[
+        Address | None,
+        key("The team's repository. Runs are shared there.", '"https://forge.example/team/app"'),
+    ] = None
+    profiles: Annotated[
+        dict[Name, Profile], _tables("profile", "[profiles.NAME]"), key("The profiles, by name.")
+    ] = {}
     verify: Verify | None = None
 
 
 class StepChange(Shape, frozen=True, kw_only=True):
     """What an overlay changes in one of the profile's steps."""
 
-    run: Run | None = None
+    run: keys.Run | None = None
     prompt: Prompt | None = None
-    env: Env | None = None
-    timeout: Timeout | None = None
+    env: keys.Env | None = None
+    timeout: keys.Timeout | None = None
     attempts: Attempts | None = None
 
 
 class AddedTest(Shape, frozen=True, kw_only=True):
     """A test step that an overlay adds. It has no `secrets`: only a profile hands those out."""
 
-    name: StepName
-    run: Run
-    runner: Runner = DEFAULT_RUNNER
-    timeout: Timeout = "1h"
-    env: Env = {}
-    log: Log = "tail"
-    repair: Repair | None = None
+    name: keys.StepName
+    run: keys.Run
+    runner: keys.Runner = keys.DEFAULT_RUNNER
+    timeout: keys.Timeout = "1h"
+    env: keys.Env = {}
+    log: keys.Log = "tail"
+    repair: keys.Repair | None = None
     attempts: Attempts | None = None
     parallel: Parallel = False
 
@@ -218,29 +186,23 @@ class Overlay(Shape, frozen=True, kw_only=True):
         Literal[1, 2], key("2 follows the profile at the run's base; 1 pins an exact one.", "2")
     ] = 2
     profile: Annotated[Name, key("The profile to adjust.", '"default"')] | None = None
-    baseline_ref: (
-        Annotated[
-            str,
-            checked(check_commit_id, pattern=ids.OID_PATTERN),
-            key("Generation 1: the commit whose profiles.toml is used.", '"<commit id>"'),
-        ]
-        | None
-    ) = None
-    baseline_digest: (
-        Annotated[
-            str,
-            checked(check_digest, pattern=ids.DIGEST_PATTERN),
-            key("Generation 1: the digest of that profiles.toml.", '"blake3:<64 hex digits>"'),
-        ]
-        | None
-    ) = None
+    baseline_ref: Annotated[
+        CommitId | None,
+        key("Generation 1: the commit whose profiles.toml is used.", '"<commit id>"'),
+    ] = None
+    baseline_digest: Annotated[
+        Digest | None,
+        key("Generation 1: the digest of that profiles.toml.", '"blake3:<64 hex digits>"'),
+    ] = None
     steps: Annotated[
-        dict[Name, StepChange], _each("step"), key("Changes to the profile's steps, by name.")
+        dict[Name, StepChange],
+        _tables("step", "[steps.NAME], in single brackets"),
+        key("Changes to the profile's steps, by name."),
     ] = {}
     tests: Annotated[
         tuple[AddedTest, ...],
         Meta(max_length=limits.STEPS),
-        _each("step"),
+        _tables("step", "[[tests]], in double brackets"),
         key("Test steps to add after the profile's last test step."),
     ] = ()
 

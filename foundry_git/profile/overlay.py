@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from itertools import count
 
 from msgspec.structs import asdict, replace
 
@@ -73,7 +74,8 @@ def _place_for_tests(steps: Sequence[Step]) -> int:
 
 def _change(step: Step, change: file_keys.StepChange, place: Place) -> Step:
     for name, value in asdict(change).items():
-        if value is not None and name not in step.overlay_keys():
+        is_futile = name == "attempts" and isinstance(step, Test) and not step.repair
+        if value is not None and (is_futile or name not in step.overlay_keys):
             if name == "timeout":
                 raise place.at(name).invalid(
                     f"a {step.kind} step has no command to time", "remove it"
@@ -89,65 +91,45 @@ def _change(step: Step, change: file_keys.StepChange, place: Place) -> Step:
     return replace(step, **fields)
 
 
-# Checking an overlay, and moving it between generations without disturbing the user's text.
-
-
-#: Each line and its ending. The last has none.
-_Lines = list[tuple[str, str]]
-
-
 def set_keys(text: str, keys: Mapping[str, object]) -> str:
     """Set top-level keys, or for None remove them. Every other line stays as it is."""
     import tomlkit
 
-    pieces = re.split(r"(\r\n?|\n)", text)
-    lines = list(zip(pieces[::2], [*pieces[1::2], ""], strict=True))
-    for key in keys:
-        _join_statement(lines, key)
-    newline = next((ending for _, ending in lines if ending), "\n")
-    found = {key: n for key in keys if (n := _line_of(lines, key)) is not None}
+    lines = re.findall(r"[^\r\n]*(?:\r\n?|\n|\Z)", text)
+    newline = next(iter(re.findall(r"\r\n?|\n", text)), "\n")
     # A new key follows the one before it; the first goes below the file's opening comments.
-    position = next(n for n, (line, _) in enumerate(lines) if not line.startswith("#"))
-    added: dict[int, str] = {}
+    at = next(n for n, line in enumerate(lines) if not line.startswith("#"))
     for key, value in keys.items():
-        if key in found:
-            line, ending = lines[found[key]]
-            document = tomlkit.parse(line.replace("\r\n", "\n").replace("\r", "\n"))
-            comment = document.body[0][1].trivia.comment
+        if found := _statement(lines, key):
+            old = new = "".join(lines[found])
+            ending = old[len(old.rstrip("\r\n")) :]
+            document = tomlkit.parse(re.sub(r"\r\n?", "\n", old.removesuffix(ending)))
             if value is None:
-                lines[found[key]] = (comment, ending if comment else "")
+                comment = document.body[0][1].trivia.comment
+                new = comment and comment + ending
             elif document[key] != value:
                 document[key] = value
-                lines[found[key]] = (document.as_string(), ending)
-            position = found[key] + 1
+                new = document.as_string() + ending
+            lines[found], at = [new], found.start + 1
         elif value is not None:
-            entry = tomlkit.dumps({key: value}).rstrip("\n")
-            added[position] = added.get(position, "") + entry + newline
-    edited = "".join(added.get(n, "") + line + ending for n, (line, ending) in enumerate(lines))
-    return edited + (newline + added[len(lines)] if len(lines) in added else "")
+            is_open = at and not lines[at - 1].endswith(("\r", "\n"))
+            entry = tomlkit.dumps({key: value}).replace("\n", newline)
+            lines.insert(at, newline + entry if is_open else entry)
+            at += 1
+    return "".join(lines)
 
 
-def _line_of(lines: _Lines, key: str) -> int | None:
-    """Find the line that sets a top-level key. One inside a long string may look the same."""
-    if key not in (_parsed(lines) or {}):
+def _statement(lines: list[str], key: str) -> slice | None:
+    """Find the lines that set a top-level key. One inside a long string may look the same."""
+    alike = (n for n, line in enumerate(lines) if re.match(rf"""\s*["']?{key}["']?\s*=""", line))
+    start = next((n for n in alike if _parsed(lines[:n]) is not None), None)
+    if start is None or key not in (_parsed(lines) or {}):
         return None
-    alike = (
-        n for n, (line, _) in enumerate(lines) if re.match(rf"""\s*["']?{key}["']?\s*=""", line)
-    )
-    return next((n for n in alike if _parsed(lines[:n]) is not None), None)
+    return slice(start, next(n for n in count(start + 1) if _parsed(lines[start:n])))
 
 
-def _join_statement(lines: _Lines, key: str) -> None:
-    """Make one item of the lines that set a top-level key, if its value takes several."""
-    if (start := _line_of(lines, key)) is not None:
-        end = next(n for n in range(start, len(lines)) if _parsed(lines[start : n + 1]))
-        lines[start : end + 1] = [
-            ("".join(map("".join, lines[start:end])) + lines[end][0], lines[end][1])
-        ]
-
-
-def _parsed(lines: _Lines) -> dict[str, object] | None:
+def _parsed(lines: list[str]) -> dict[str, object] | None:
     try:
-        return tomllib.loads(re.sub(r"\r\n?", "\n", "".join(map("".join, lines))))
+        return tomllib.loads(re.sub(r"\r\n?", "\n", "".join(lines)))
     except tomllib.TOMLDecodeError:
         return None

@@ -39,7 +39,7 @@ def check_declarations(declared: Mapping[str, Param], place: Place) -> None:
         listed = [("choices", value) for value in param.choices]
         for key, value in listed + ([] if param.default is None else [("default", param.default)]):
             if why := misfit(param, value):
-                raise own.at(key).invalid(f"{quoted(value)} {why}", "correct one or the other")
+                raise own.at(key).refuse(value, why, "correct one or the other")
 
 
 def check_variables(names: Iterable[str], place: Place) -> None:

@@ -22,18 +22,16 @@ from foundry_git.base.text import decode, did_you_mean
 from foundry_git.plan.candidate import check_profile_changes
 from foundry_git.plan.keys import Isolation, Place, quoted
 from foundry_git.plan.kinds.work import Work
-from foundry_git.plan.plan import PROFILES_PATH, CommandStep, Plan, Step, check_steps
+from foundry_git.plan.plan import PROFILES_PATH, CommandStep, Plan, check_steps
 from foundry_git.profile import file_keys
 from foundry_git.profile.expansion import (
-    as_written,
-    check_templates,
+    check_profile,
     expand,
     expand_overlay,
-    is_fixed,
     likely_mistakes,
 )
 from foundry_git.profile.overlay import adjust, read_overlay, set_keys
-from foundry_git.profile.params import Given, check_declarations, values_for
+from foundry_git.profile.params import Given, values_for
 from foundry_git.profile.toml_file import Table, parse, read
 
 DEFAULT_PROFILE = "default"
@@ -170,39 +168,29 @@ def _profile_name(asked: str | None, changes: file_keys.Overlay, place: Place) -
 def _pinned_profiles(
     source: Source, baseline: Oid, digest: str | None, base: Oid, place: Place
 ) -> bytes:
-    again = "pin the overlay to the current profile: git foundry overlay pin FILE"
+    def mismatch(problem: str, first: str = "") -> BaselineMismatch:
+        again = "pin the overlay to the current profile: git foundry overlay pin FILE"
+        return BaselineMismatch(f"{place}: {problem}", f"{first}, or {again}" if first else again)
+
     try:
         related = source.is_ancestor(baseline, base)
         data = source.read_file(baseline, PROFILES_PATH, limits.CONFIG_BYTES) if related else None
     except NotFound:
         related = data = None
+    pin, ancestor = f"baselineRef {short(baseline)}", f"an ancestor of the base {short(base)}"
     if related is None:
-        raise BaselineMismatch(
-            f"{place}: history is missing, so baselineRef {short(baseline)} cannot be shown to be "
-            f"an ancestor of the base {short(base)}",
-            f"fetch more history (in a shallow clone: git fetch --unshallow), or {again}",
-        )
+        fetch = "fetch more history (in a shallow clone: git fetch --unshallow)"
+        raise mismatch(f"history is missing, so {pin} cannot be shown to be {ancestor}", fetch)
     if not related:
-        raise BaselineMismatch(
-            f"{place}: baselineRef {short(baseline)} is not an ancestor of the base {short(base)}",
-            f"start from a commit that contains it, or {again}",
-        )
+        raise mismatch(f"{pin} is not {ancestor}", "start from a commit that contains it")
     if data is None:
-        raise BaselineMismatch(
-            f"{place}: baselineRef {short(baseline)} has no file {PROFILES_PATH}", again
-        )
+        raise mismatch(f"{pin} has no file {PROFILES_PATH}")
     if digest_of(data) != digest:
-        raise BaselineMismatch(
-            f"{place}: baselineDigest is {digest}, but {profiles_place(baseline)} "
-            f"has the digest {digest_of(data)}",
-            f"correct baselineRef or baselineDigest, or {again}",
+        actual = f"{profiles_place(baseline)} has the digest {digest_of(data)}"
+        raise mismatch(
+            f"baselineDigest is {digest}, but {actual}", "correct baselineRef or baselineDigest"
         )
     return data
-
-
-def steps_of(profile: file_keys.Profile) -> list[Step]:
-    """List the steps as they are written: none is left out, and nothing is expanded."""
-    return [as_written(keys) for keys in profile.steps]
 
 
 def read_profiles(data: bytes, place: Place) -> dict[str, file_keys.Profile | FoundryError]:
@@ -217,7 +205,7 @@ def read_profiles(data: bytes, place: Place) -> dict[str, file_keys.Profile | Fo
     for name, table in tables.items():
         try:
             profile = read(file_keys.Profiles, {"profiles": {name: table}}, place).profiles[name]
-            _check_profile(profile, place.within(f"profile {name!r}"))
+            check_profile(profile, place.within(f"profile {name!r}"))
             found[name] = profile
         except (ConfigInvalid, LimitExceeded) as error:
             if not (is_name(name) and isinstance(table, dict)):  # it is no profile at all
@@ -233,13 +221,6 @@ def committed_profile(source: Source, name: str, commit: Oid) -> file_keys.Profi
     except UNRESOLVED:
         return None
     return None if isinstance(found, FoundryError) else found
-
-
-def _check_profile(profile: file_keys.Profile, place: Place) -> None:
-    check_declarations(profile.params, place)
-    check_templates(profile, place)
-    if is_fixed(profile):  # any other is checked when a run expands it
-        check_steps(steps_of(profile), place)
 
 
 def _choose(data: bytes, name: str, place: Place) -> tuple[file_keys.Profile, list[str]]:

@@ -5,6 +5,7 @@ msgspec's own conversion cannot name a step or suggest a key, so this walks the 
 
 import re
 import tomllib
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -116,22 +117,12 @@ _WORDS: dict[type, str] = {
     list: "a list",
     dict: "a table",
 }
+_info: Callable[[Any], Any] = cache(types.type_info)
 _RAW_TYPES: dict[type, type] = {
     types.StrType: str,
     types.BoolType: bool,
     types.IntType: int,
     types.VarTupleType: list,
-}
-_HEADERS = {
-    (file_keys.Profiles, "profiles"): "start a profile with [profiles.NAME]",
-    (file_keys.Profiles, "verify"): "start the table with [verify]",
-    (
-        file_keys.Profile,
-        "steps",
-    ): "start each step with [[profiles.NAME.steps]], in double brackets",
-    (file_keys.Profile, "params"): "start each parameter with [profiles.NAME.params.PARAMETER]",
-    (file_keys.Overlay, "steps"): "start each change with [steps.NAME], in single brackets",
-    (file_keys.Overlay, "tests"): "start each test with [[tests]], in double brackets",
 }
 # What other tools call these keys; spelling alone would not find them.
 _SYNONYMS = {
@@ -150,11 +141,6 @@ _SYNONYMS = {
 }
 
 
-@cache
-def _info(shape: Any) -> Any:
-    return types.type_info(shape)
-
-
 def read(shape: type[S], raw: object, place: Place) -> S:
     """Convert `raw` to a `shape`, and check every value."""
     generation = raw.get("generation") if isinstance(raw, dict) and not place.key else None
@@ -169,10 +155,12 @@ def read(shape: type[S], raw: object, place: Place) -> S:
 
 def _value(info: Any, raw: Any, place: Place, hint: str) -> Any:
     extra: Table = {}
-    if isinstance(info, types.UnionType) and isinstance(info.types[0], types.Metadata):
-        info = info.types[isinstance(raw, list)]  # one value, or a list of them
-    if isinstance(info, types.Metadata):
-        info, extra = info.type, info.extra or {}
+    while isinstance(info, types.Metadata) or _is_choice_of_forms(info):
+        if isinstance(info, types.Metadata):
+            info, extra = info.type, extra | (info.extra or {})
+        else:  # a value or None, which TOML cannot say; or a value or a list of them
+            forms = [one for one in info.types if not isinstance(one, types.NoneType)]
+            info = forms[-1 if isinstance(raw, list) else 0]
     if isinstance(info, types.LiteralType):
         return _choice(info.values, raw, place)
     expected = _RAW_TYPES.get(type(info), dict)
@@ -184,15 +172,18 @@ def _value(info: Any, raw: Any, place: Place, hint: str) -> Any:
             return extra["check"](raw, place)
         case types.IntType(ge=int(low), le=int(high)) if not low <= raw <= high:
             raise place.invalid(f"must be from {low} to {high}", hint)
-        case types.VarTupleType():
-            return _list(info, raw, place, hint, extra.get("noun"))
-        case types.DictType():
-            return _mapping(info, raw, place, hint, extra.get("noun"))
+        case types.VarTupleType() | types.DictType():
+            return _items(info, raw, place, hint, extra.get("noun"))
         case types.UnionType():
             return _step(info, raw, place)
         case types.StructType():
             return _struct(info, raw, place)
     return raw
+
+
+def _is_choice_of_forms(info: Any) -> bool:
+    """Tell whether it is a union, other than that of the kinds of step."""
+    return isinstance(info, types.UnionType) and not getattr(info.types[0], "tag", None)
 
 
 def _choice(choices: tuple[Any, ...], raw: Any, place: Place) -> Any:
@@ -201,43 +192,33 @@ def _choice(choices: tuple[Any, ...], raw: Any, place: Place) -> Any:
     spelled = [f'"{choice}"' if isinstance(choice, str) else str(choice) for choice in choices]
     hint = f"write {' or '.join(spelled)}"
     if isinstance(raw, str) and isinstance(choices[0], str):
-        raise place.invalid(f"{quoted(raw)} is not allowed", did_you_mean(raw, choices) + hint)
+        raise place.refuse(raw, "is not allowed", did_you_mean(raw, choices) + hint)
     if isinstance(raw, str):
         raise place.invalid("expected a whole number, found text", f"{hint}, without quotes")
     raise place.invalid("this value is not allowed", hint)
 
 
-def _list(info: Any, raw: list[Any], place: Place, hint: str, noun: str | None) -> tuple[Any, ...]:
+def _items(info: Any, raw: Any, place: Place, hint: str, noun: str | None) -> Any:
+    """Convert a list, or a table whose keys the user chooses."""
     if info.min_length and not raw:
         raise place.invalid("is empty", hint)
     if info.max_length and len(raw) > info.max_length:
         raise LimitExceeded(
             f"{place}: more than the limit of {info.max_length} {noun or 'item'}s",
-            "join steps into scripts" if noun else "leave some out",
+            "join steps into scripts" if noun == "step" else "leave some out",
         )
-    items = []
-    for number, item in enumerate(raw, 1):
-        name = item.get("name") if isinstance(item, dict) else None
-        label = quoted(name) if isinstance(name, str) else number
-        inner = place.within(f"{noun} {label}") if noun else place
-        items.append(_value(info.item_type, item, inner, hint))
-    return tuple(items)
-
-
-def _mapping(info: Any, raw: Table, place: Place, hint: str, noun: str | None) -> Table:
-    if info.max_length and len(raw) > info.max_length:
-        raise LimitExceeded(
-            f"{place}: more than the limit of {info.max_length} {noun}s", "leave some out"
-        )
-    return {
-        _value(info.key_type, key, place, hint): _value(
-            info.value_type,
-            item,
-            place.within(f"{noun} {quoted(key)}") if noun else place.at(key),
-            hint,
-        )
-        for key, item in raw.items()
-    }
+    found = {}
+    for key, item in raw.items() if isinstance(raw, dict) else enumerate(raw, 1):
+        if isinstance(raw, dict):
+            name, kind = _value(info.key_type, key, place, hint), info.value_type
+            inner = place.at(name)
+        else:
+            name = item.get("name") if isinstance(item, dict) else None
+            kind, inner = info.item_type, place
+        if noun:
+            inner = place.within(f"{noun} {quoted(name) if isinstance(name, str) else key}")
+        found[key] = _value(kind, item, inner, hint)
+    return found if isinstance(raw, dict) else tuple(found.values())
 
 
 def _step(info: Any, raw: Table, place: Place) -> Any:
@@ -258,9 +239,10 @@ def _struct(info: Any, raw: Table, place: Place) -> Any:
     found = {}
     for field in info.fields:
         key, kind = field.encode_name, field.type
-        if isinstance(kind, types.UnionType):  # with None, which stands for "not given"
-            kind = next(option for option in kind.types if not isinstance(option, types.NoneType))
-        hint = _HEADERS.get((info.cls, key)) or f"write it like {key} = {kind.extra['example']}"
+        extra = getattr(kind.types[0] if isinstance(kind, types.UnionType) else kind, "extra", None)
+        hint = f"start the table with [{key}]"
+        if extra:
+            hint = extra.get("hint") or f"write it like {key} = {extra['example']}"
         if key in raw:
             found[field.name] = _value(kind, raw[key], place.at(key), hint)
         elif field.required:

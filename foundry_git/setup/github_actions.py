@@ -13,8 +13,8 @@ from foundry_git.plan.keys import Place
 from foundry_git.plan.kinds.land import Land
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import PROFILES_PATH, CommandStep, Step
-from foundry_git.profile.expansion import may_be_for
-from foundry_git.profile.resolve import read_profiles, steps_of
+from foundry_git.profile.expansion import may_be_for, steps_of
+from foundry_git.profile.resolve import read_profiles
 from foundry_git.workspace.declared_secrets import SECRETS_VARIABLE
 
 WORKFLOW_PATH = ".github/workflows/foundry.yml"

@@ -10,7 +10,7 @@ from foundry_git.base.errors import CheckpointMismatch, Hint, require
 from foundry_git.base.ids import Digest, Name, short
 from foundry_git.base.text import some_of
 from foundry_git.plan import keys
-from foundry_git.plan.head import Approval, Feedback, Head, Request, Signature
+from foundry_git.plan.head import Approval, Feedback, Head, Request, Signature, StepState
 from foundry_git.plan.keys import Place, StepKeys, checked, key
 from foundry_git.plan.kinds.land import Land, land_step
 from foundry_git.plan.kinds.work import check_repair, send_back
@@ -175,7 +175,7 @@ class CheckpointSigned(PlanFact, frozen=True):
     discounted: tuple[str, ...]
 
     def apply(self, state: State, event: Event) -> None:
-        step, done = state.step(_open_request(state.head, self.request).step, Checkpoint)
+        step, done, _ = _asking(state, self.request)
         kept = [one for one in done.signatures if one.signer not in self.discounted]
         require(step.approvals > max(1, len(kept)), "this checkpoint takes no more signatures")
         require(all(one.signer != self.signer for one in kept), "that person has signed already")
@@ -189,13 +189,12 @@ class CheckpointApproved(PlanFact, frozen=True):
     signature: str | None  # an armoured SSH signature over the request's digest
 
     def apply(self, state: State, event: Event) -> None:
-        request = _close_request(state.head, self.request)
-        step, done = state.step(request.step, Checkpoint)
+        step, done, request = _asking(state, self.request)
         require(self.signature or not step.signed, "this checkpoint takes only signed approvals")
         require(step.approvals in (1, len(done.signatures)), "too few people have signed")
         done.status, done.tree = "succeeded", request.tree
         done.approval = Approval(request, self.by, event.time, self.signature, done.signatures)
-        done.earlier_approval, done.signatures = None, ()
+        done.earlier_approval, done.signatures, state.head.request = None, (), None
 
 
 class CheckpointCarried(PlanFact, frozen=True):
@@ -243,9 +242,12 @@ class CheckpointRejected(PlanFact, frozen=True):
         step = withdrawable(state).get(self.request) if head.format >= 3 else None
         if step:
             check_not_used(state, step)
-            _stop_waiting(state)
+            if waiting := waiting_checkpoint(state):
+                waiting.reset(head)
+            state.end_waits("pending")
+            head.problem = None
         else:
-            step = state.step(_close_request(head, self.request).step, Checkpoint)[0]
+            step = _asking(state, self.request)[0]
         step.reset(head)
         head.steps[step.name].status, head.steps[step.name].earlier_approval = "failed", None
         if step.repair and not head.is_fixed:
@@ -303,16 +305,6 @@ def use_approvals(state: State, name: str) -> None:
         done = state.head.steps[step.name]
         if done.approval and not done.approval.used_by:
             done.approval = replace(done.approval, used_by=name)
-
-
-def _stop_waiting(state: State) -> None:
-    """Drop what the run has come to since an approval: a request, a question, an attempt."""
-    head = state.head
-    head.request, head.problem, head.work = None, None, replace(head.work, question=None)
-    for step in state.plan.steps:
-        done = head.steps[step.name]
-        if done.status in ("running", "waiting") and not step.acts_outside:
-            done.status, done.signatures = "pending", ()
 
 
 def change_checkpoints(plan: Plan, *, before: str | None) -> list[Checkpoint]:
@@ -375,16 +367,12 @@ def request_for(state: State, step: Step) -> Request:
     )
 
 
-def _close_request(head: Head, digest: Digest) -> Request:
-    request, head.request = _open_request(head, digest), None
-    return request
-
-
-def _open_request(head: Head, digest: Digest) -> Request:
-    request = head.request
+def _asking(state: State, digest: Digest) -> tuple[Checkpoint, StepState, Request]:
+    """Return the open request with its checkpoint. Raise unless it has that digest."""
+    request = state.head.request
     if request is None or request.digest != digest:
         raise CheckpointMismatch(
             f"request {short(digest)} is not the one that is open",
-            Hint(command=f"git foundry review {head.id}"),
+            Hint(command=f"git foundry review {state.head.id}"),
         )
-    return request
+    return *state.step(request.step, Checkpoint), request

@@ -25,9 +25,9 @@ class LandKeys(StepKeys, frozen=True, kw_only=True, tag="land"):
     """Moves a branch to the candidate."""
 
     branch: BranchTemplate | None = None
-    merged_into: (
-        Annotated[keys.Branch, key("Wait until this branch holds the change.", '"main"')] | None
-    ) = None
+    merged_into: Annotated[
+        keys.Branch | None, key("Wait until this branch holds the change.", '"main"')
+    ] = None
     commit_hooks: Annotated[
         bool, key("Run the prepare-commit-msg and commit-msg hooks on the message.", "true")
     ] = False
@@ -57,8 +57,9 @@ class Land(Step, frozen=True):
         if land := next((step.name for step in earlier if isinstance(step, Land)), None):
             raise place.invalid(f"step {land!r} already lands", "keep one land step in a profile")
         if self.merged_into == self.branch:
-            raise place.at("mergedInto").invalid(
-                f"{quoted(self.branch)} is also the branch that this step lands on",
+            raise place.at("mergedInto").refuse(
+                self.branch,
+                "is also the branch that this step lands on",
                 'for a pull request, add branch = "foundry/{run}"; otherwise remove mergedInto',
             )
 

@@ -9,7 +9,7 @@ from foundry_git.base.ids import Digest, Name, short
 from foundry_git.base.text import did_you_mean, some_of
 from foundry_git.plan import keys
 from foundry_git.plan.head import Head
-from foundry_git.plan.keys import Place, StepKeys, checked, key, quoted
+from foundry_git.plan.keys import Place, StepKeys, checked, key
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import Step
 from foundry_git.plan.state import PlanFact, State
@@ -54,8 +54,9 @@ class Publish(Step, frozen=True):
     def check(self, earlier: Sequence[Step], place: Place) -> None:
         producers = [step.name for step in earlier if step.commands()]
         if self.producer not in producers:
-            raise place.at("from").invalid(
-                f"{quoted(self.producer)} is not an earlier work, test or effect step",
+            raise place.at("from").refuse(
+                self.producer,
+                "is not an earlier work, test or effect step",
                 f'{did_you_mean(self.producer, producers)}write "<step>/<file>", for a file that a '
                 "step above this one writes into $GIT_FOUNDRY_OUT",
             )

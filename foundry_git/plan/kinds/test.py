@@ -74,6 +74,7 @@ class Test(CommandStep, frozen=True):
     matrix: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
 
     keys = TestKeys
+    overlay_keys = ("timeout", "attempts")
     is_gated = False
 
     def check(self, earlier: Sequence[Step], place: Place) -> None:
@@ -81,18 +82,12 @@ class Test(CommandStep, frozen=True):
         check_repair(self.repair, earlier, place)
         check_backoff(self.backoff_s, self.retries, place)
 
-    def has_network(self) -> bool:
-        return self.network
-
     def own_values(self) -> dict[str, str]:
         return self.matrix
 
     def pause_s(self, head: Head) -> float:
         """Return how long to wait before the attempt that is due."""
         return pause_before(head.steps[self.name].retries, self.backoff_s)
-
-    def overlay_keys(self) -> tuple[str, ...]:
-        return ("timeout", "attempts") if self.repair else ("timeout",)
 
     def candidate_changed(self, head: Head) -> None:
         """Make the test due again, and discard what it built."""

@@ -42,6 +42,7 @@ class Work(CommandStep, frozen=True):
     network: bool = True
 
     keys = WorkKeys
+    overlay_keys = ("run", "prompt", "env", "timeout")
     changes_candidate = True
     is_gated = False
     awaits = "await-answer"
@@ -53,12 +54,6 @@ class Work(CommandStep, frozen=True):
                 f"work cannot follow the land step {land!r}, since it would never be landed",
                 f"move it before {land!r}, or make it an effect step",
             )
-
-    def has_network(self) -> bool:
-        return self.network
-
-    def overlay_keys(self) -> tuple[str, ...]:
-        return ("run", "prompt", "env", "timeout")
 
     def candidate_changed(self, head: Head) -> None:
         """Stay done, since the change is in the new candidate. Outputs keep their own tree."""
