@@ -98,7 +98,10 @@ def _reasons(now: Situation) -> set[tuple[object, ...]]:
 
 
 def _was_left(state: State) -> bool:
-    """Say whether a controller gave up on it. With no stop, a person has only just decided."""
+    """Say whether a controller left the run unfinished, outside the queue's usual pauses.
+
+    A run with no stop does not count: a person has only just decided on it.
+    """
     stop = state.head.stop
     is_between_turns = is_queued(state) or state.head.landing.was_in_queue
     return stop is not None and (stop.status == "interrupted" or not is_between_turns)

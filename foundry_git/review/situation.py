@@ -397,8 +397,11 @@ def _way_out(now: Situation, around: Surroundings) -> tuple[str, Button | None]:
     if land and land.commit_hooks and head.outcome and head.steps[land.name].status == "failed":
         return reword_command(head), None
     if code == RefConflict.code and not head.landing.pushed and not rebase_refusal(state):
-        # On a stack, that drops the parent's change, which is too much for a button.
-        return f"git foundry rebase {head.id} && {resume}", None if head.waits.parent else "rebase"
+        is_orphan = bool(head.waits.parent)
+        with suppress(FormatTooNew):
+            is_orphan = is_orphan and not isinstance(_parent_of(state, around), State)
+        # For an orphan, that drops its parent's change, which is too much for a button.
+        return f"git foundry rebase {head.id} && {resume}", None if is_orphan else "rebase"
     if code == errors.ArtifactConflict.code and steps:
         return f"git foundry resolve {head.id} {steps[0].name} --retry && {resume}", "retry"
     return resume, "resume"

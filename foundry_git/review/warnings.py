@@ -173,8 +173,8 @@ def _about_attempts(timeline: Timeline) -> Iterator[Found]:
 
 def _gate_refusal(runs: Runs, state: State, fetch: bool) -> Iterator[str]:
     repo, head, plan = runs.repo, state.head, state.plan
-    if has_work_left(head, plan.steps) and head.candidate == head.base:
-        return
+    if has_work_left(head, plan.steps) and (head.candidate == head.base or head.work.rejection):
+        return  # it is not yet on offer
     before = next_gated(state)
     try:
         check_evidence(repo, state, before)

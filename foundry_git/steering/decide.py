@@ -69,7 +69,8 @@ def _approve(
     opened: Opened, typed: str, sign: Callable[[Digest], str] | None, rebase: bool
 ) -> State:
     state = opened.state
-    if _is_approved(state, typed):
+    approvals = (done.approval for done in state.head.steps.values() if done.approval)
+    if any(abbreviates(typed, one.request.digest) for one in approvals):
         return opened.flush()  # a repeated call: the first one's push may have failed
     asked = _open_request(state, typed)
     signature = sign(asked.digest) if sign else None
@@ -82,11 +83,6 @@ def _approve(
             facts = _answer(opened, session.state, _open_request(session.state, typed), signature)
         session.release(*first, *facts)
     return session.state
-
-
-def _is_approved(state: State, typed: str) -> bool:
-    approvals = (done.approval for done in state.head.steps.values() if done.approval)
-    return any(abbreviates(typed, one.request.digest) for one in approvals)
 
 
 def _answer(opened: Opened, state: State, asked: Request, signature: str | None) -> list[Fact]:
@@ -103,14 +99,7 @@ def _answer(opened: Opened, state: State, asked: Request, signature: str | None)
     trusted = Trust(opened.runs, opened.remote).signers_commit(state)
     who, _ = signatures.identify(repo, signature, asked.digest, trusted, among=step.signers)
     if who is None:
-        listed_as, limit = signatures.identify(repo, signature, asked.digest, trusted)
-        if limit:
-            raise GateFailed(
-                f"your key is in {SIGNERS_PATH}, but {limit}; nothing was approved",
-                "have that changed, or get a new key or certificate",
-                Hint("to sign with another key", signatures.KEY_COMMAND),
-            )
-        raise _not_taken(step, listed_as)
+        raise _not_taken(step, *signatures.identify(repo, signature, asked.digest, trusted))
     if step.approvals == 1:
         return [approval]
     if who.may_be_anyone:
@@ -142,23 +131,23 @@ def _answer(opened: Opened, state: State, asked: Request, signature: str | None)
     return [added, approval] if len(kept) + 1 == step.approvals else [added]
 
 
-def _not_taken(step: Checkpoint, listed_as: Signer | None) -> GateFailed:
+def _not_taken(step: Checkpoint, listed_as: Signer | None, limit: str | None) -> GateFailed:
+    """Make the error for a key that this checkpoint does not take."""
+    if limit:
+        why = f"your key is in {SIGNERS_PATH}, but {limit}"
+        hint = "have that changed, or get a new key or certificate"
+    elif listed_as:
+        why = f"checkpoint {step.name!r} takes the signatures of {some_of(step.signers, 20)}"
+        why, hint = f"{why}, and your key is that of {listed_as.name}", "ask one of them"
+    else:
+        why = f"your key is not in the trusted branch's {SIGNERS_PATH}"
+        hint = "have your key added there"
     other_key = Hint("to sign with another key", signatures.KEY_COMMAND)
-    if listed_as is None:
-        return GateFailed(
-            f"your key is not in the trusted branch's {SIGNERS_PATH}; nothing was approved",
-            "have your key added there",
-            other_key,
-        )
-    return GateFailed(
-        f"checkpoint {step.name!r} takes the signatures of {some_of(step.signers, 20)}, and your "
-        f"key is that of {listed_as.name}; nothing was approved",
-        "ask one of them",
-        other_key,
-    )
+    return GateFailed(f"{why}; nothing was approved", hint, other_key)
 
 
 def warn_of_hand_edits(runs: Runs, run_id: str, reporter: Reporter) -> None:
+    """Warn of edits in the run's workspaces, which a person may think that they are approving."""
     for path, edits in Workspaces(runs, run_id, reporter).edited().items():
         reporter.warning(
             f"edits made by hand in {path} ({some_of(edits)}) are not part of the approval; "

@@ -68,8 +68,10 @@ def reply(runs: Runs, run_id: str, message: str, *, remote: str | None) -> State
 
 def _guidance(runs: Runs, state: State, message: str) -> list[Fact]:
     plan, head = state.plan, state.head
-    if head.work.question or head.awaits_edit:
+    if head.work.question:
         return [WorkReturned((next_action(plan, head).steps[0].name,), "reply", message)]
+    if head.awaits_edit and (asked := [name for name, one in head.steps.items() if one.feedback]):
+        return [WorkReturned((asked[0],), "reply", message)]
     if head.request:
         raise Usage(
             f"run {head.id} waits for approval, and not for an answer",
@@ -182,6 +184,7 @@ def _resolution(opened: Opened, key: str, result: str | None) -> list[Fact]:
 
 
 def rebase(runs: Runs, run_id: str, *, remote: str | None, reporter: Reporter) -> State:
+    """Move the run onto its target's tip, or after the run that it builds on."""
     refuse_inside_step(runs.repo, "rebase a run")
     opened = open_run(runs, run_id, remote)
     leases.check_free(runs.repo, opened.state.head)
@@ -208,6 +211,7 @@ _CANCEL_TRIES = 5
 
 
 def cancel(runs: Runs, run_id: str, *, remote: str | None) -> State:
+    """End the run, whoever holds it."""
     refuse_inside_step(runs.repo, "cancel a run")
     for _ in range(_CANCEL_TRIES - 1):
         with suppress(LeaseHeld):  # the holder's own push reached the remote before ours

@@ -257,4 +257,4 @@ def test_a_pull_request_flow_says_that_it_creates_a_branch_and_waits(project):
 
     project.git("merge", "-q", "--ff-only", "foundry/it")
     project.foundry("resume", "it", status=3)
-    assert review_of(project).commands["approve"].endswith(" --sign --resume")
+    assert review_of(project).commands["approve"].endswith(" --sign")

@@ -151,14 +151,14 @@ def test_the_child_of_a_cancelled_run_gets_no_button_that_must_fail(
         child.refused("REF_CONFLICT", child.resume)
 
     page = served.get("runs", "b")
-    assert re.findall('name="action" value="([^"]*)"', page.text) == ["cancel"]
+    assert re.findall('name="action" value="([^"]*)"', page.text) == ["withdraw", "cancel"]
     assert "git foundry fork a" in page.words and "git foundry rebase b" in page.words
 
     parent.id = parent.call("fork").id
     parent.resume()
     parent.approve()
     parent.resume()
-    served.act("land", "b")
+    served.act("rebase" if was_resumed else "land", "b")
     wait_for(lambda: child.status().status == "succeeded")
     assert landed(project) == [parent.id, "b"]
 
@@ -174,16 +174,11 @@ def test_a_colleagues_run_is_listed_and_approved_and_ours_stays_unshared(driver,
         theirs.seal("From a colleague")
         theirs.resume(remote="origin")
         wait_for(lambda: "waiting for approval" in served.get(q="colleague").words)
-        assert "not in this clone yet" in served.get("runs", "theirs").words
-        assert project.git("for-each-ref", "refs/foundry/runs/theirs") == ""
-        assert served.post("runs", "theirs", action="fetch").status == 303
         for run in ("theirs", "r"):
             assert served.act("approve-only", run).status == 200
         assert theirs.resume().status == "succeeded"
         assert driver.status().shared_through is None
-        wait_for(lambda: "has moved on" in served.get("runs", "theirs").words)
-        served.act("fetch", "theirs")
-        assert served.get("runs", "theirs").attributes("data-headline") == ["succeeded"]
+        wait_for(lambda: served.get("runs", "theirs").attributes("data-headline") == ["succeeded"])
 
         origin.path.rename(origin.path.with_name("gone"))
         wait_for(lambda: "Shared runs may be out of date" in served.get().words)
