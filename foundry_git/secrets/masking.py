@@ -20,7 +20,7 @@ _HEAD_BYTES = 16
 _SHORTEST_WITH_ENDS = 16
 #: How much of a value's start or end gives it away: a digit or a capital, since "https://" and
 #: "postgres" are in any log, and 8 bytes or more. With neither a digit nor a capital, 12 bytes.
-_TELLING_END = re.compile(rb"(?=.{,7}[0-9A-Z]).{8}|.*?[0-9A-Z]|.{12}", re.DOTALL)
+_TELLING_END = re.compile(rb"\A(?:(?=.{,7}[0-9A-Z]).{8}|.*?[0-9A-Z]|.{12})", re.DOTALL)
 #: `base64` and others break their lines at 60, 64 or 76 columns.
 _WRAP = re.compile(rb"\n(?<=[A-Za-z0-9+/_-]{60}\n)")
 _CONTEXT_BYTES = 64  # enough to see such a line, or a URL's "://", before what is held back
@@ -59,10 +59,11 @@ class Masker:
         spans += (span for ends in self._ends for span in ends.spans(data))
         spans += map(unwrapped.span_in_data, self._base64.spans(unwrapped.text))
         if not is_last:
+            user = _UNFINISHED_USER.search(data, max(0, cut - _LONGEST_USER_BYTES - len(r":\/\/")))
             cut = min(
                 self._plain.unfinished_at(data),
                 unwrapped.place_in_data(self._base64.unfinished_at(unwrapped.text)),
-                _unfinished_user_at(data),
+                user.start(1) if user else len(data),
                 *(ends.unfinished_at(data) for ends in self._ends),
             )
         shown, done = [], self._done
@@ -129,24 +130,18 @@ class _Ends:
 
     def __init__(self, value: bytes) -> None:
         self._value, self._reversed = value, value[::-1]
-        self._first, self._last = _telling_start(value), _telling_start(self._reversed)[::-1]
+        self._first, self._last = (_TELLING_END.findall(one)[0] for one in (value, self._reversed))
 
     def spans(self, data: bytes) -> Iterator[Span]:
         yield from _starts_of(self._value, self._first, data)
-        if self._last in data:
-            backwards = _starts_of(self._reversed, self._last[::-1], data[::-1])
+        if self._last[::-1] in data:
+            backwards = _starts_of(self._reversed, self._last, data[::-1])
             yield from ((len(data) - end, len(data) - start) for start, end in backwards)
 
     def unfinished_at(self, data: bytes) -> int:
         """Return where the longest end of the data begins that is a part of the value."""
         places = range(max(0, len(data) - len(self._value)), len(data) + 1)
         return places[bisect_left(places, True, key=lambda at: data[at:] in self._value)]
-
-
-def _telling_start(value: bytes) -> bytes:
-    found = _TELLING_END.match(value)
-    assert found
-    return found[0]
 
 
 def _starts_of(value: bytes, least: bytes, data: bytes) -> Iterator[Span]:
@@ -185,11 +180,6 @@ def _passwords(data: bytes) -> Iterator[Span]:
             yield found.start(1), found.start(1) + len(user)
         if password:
             yield found.end(1) - len(password), found.end(1)
-
-
-def _unfinished_user_at(data: bytes) -> int:
-    found = _UNFINISHED_USER.search(data, max(0, len(data) - _LONGEST_USER_BYTES - len(r":\/\/")))
-    return found.start(1) if found else len(data)
 
 
 def _forms(value: bytes, shortest_line_bytes: int) -> set[bytes]:

@@ -92,7 +92,8 @@ class Secrets:
         if not self._values:
             return []
         places = [(name, "the commit message") for name in self.held_by([message.encode()], base)]
-        for path, blob in self._changed_files(base, tree):
+        changes = changes_between(self._git, base, tree, "--diff-filter=d")
+        for path, blob in ((one.path, one.new_oid) for one in changes if one.new_mode != GITLINK):
             in_name = self.held_by([os.fsencode(path)], base)
             places += [(name, f"the name of {path}") for name in in_name]
             places += [(name, path) for name in self.held_by(self._content(blob), base)]
@@ -124,13 +125,7 @@ class Secrets:
         lines = b"".join(line + b"\n" for line in value.splitlines() if line.strip())
         if self._git.ask("grep", *flags, commit, "--", ":/", stdin=lines) is not None:
             return True
-        return value in self._git.output(
-            "ls-tree", "-r", "-z", "--full-tree", "--name-only", commit
-        )
-
-    def _changed_files(self, base: Oid, tree: Oid) -> Iterator[tuple[str, Oid]]:
-        changes = changes_between(self._git, base, tree, "--diff-filter=d")
-        return ((one.path, one.new_oid) for one in changes if one.new_mode != GITLINK)
+        return value in self._git.output("ls-tree", "-rz", "--full-tree", "--name-only", commit)
 
     def _content(self, blob: Oid) -> Iterator[bytes]:
         """Yield its bytes and, if it points to a file of Git LFS, that file's too."""

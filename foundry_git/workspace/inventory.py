@@ -36,7 +36,7 @@ class _Folder(msgspec.Struct, array_like=True, frozen=True):
 
 
 class _Record(msgspec.Struct, frozen=True):
-    commit: str | None = None
+    commit: Oid | None = None
     shape: str = ""
     taken_ns: int = 0
     gitlinks: list[bytes] = []
@@ -63,18 +63,9 @@ class Inventory:
         self._record = _Record()
         with suppress(OSError, msgspec.MsgspecError):
             self._record = msgspec.msgpack.decode((admin / _RECORD).read_bytes(), type=_Record)
-
-    @property
-    def commit(self) -> Oid | None:
-        return Oid(self._record.commit) if self._record.commit else None
-
-    @property
-    def shape(self) -> str:
-        return self._record.shape
-
-    @property
-    def gitlinks(self) -> list[str]:
-        return [*map(os.fsdecode, self._record.gitlinks)]
+        #: These describe the last checkout.
+        self.commit, self.shape = self._record.commit, self._record.shape
+        self.gitlinks = [*map(os.fsdecode, self._record.gitlinks)]
 
     def changes(self, git: Git) -> Changes:
         """Find all that has changed. Raise `OSError` if a folder cannot be read."""
@@ -102,11 +93,21 @@ class Inventory:
                     found.touched.add(os.fsdecode(path + name))
         return found
 
-    def remove_pipes(self) -> None:
-        for path, known, _ in self._unsettled():
-            remove_pipes_below(
-                self._top / os.fsdecode(path), but_in={*map(os.fsdecode, known.folders)}
-            )
+    def remove_pipes(self, only_named: Collection[str]) -> None:
+        """Remove the named pipes, or only those of some names. Whoever opens one waits for ever."""
+        waiting = [(self._prefix + path, known.folders) for path, known, _ in self._unsettled()]
+        while waiting:
+            folder, tracked = waiting.pop()
+            with suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        waiting += [] if entry.name in tracked else [(entry.path, [])]
+                    elif not entry.is_file(follow_symlinks=False):  # the listing tells that much
+                        path = Path(os.fsdecode(entry.path))
+                        is_wanted = not only_named or path.name in only_named
+                        if is_wanted and stat.S_ISFIFO(path.lstat().st_mode):
+                            files.open_up(path.parent)
+                            path.unlink()
 
     def set_folder_modes(self, mode: int) -> None:
         for path, _, found in self._unsettled():
@@ -188,28 +189,3 @@ class Inventory:
 def is_special(entry: os.DirEntry[str] | Path) -> bool:
     """Tell whether it is a socket, pipe or device. Git neither tracks nor cleans one."""
     return not (entry.is_symlink() or entry.is_file() or entry.is_dir())
-
-
-def remove_pipes_below(
-    top: Path, *, named: Collection[str] = (), but_in: Collection[str] = ()
-) -> None:
-    """Remove the named pipes below `top`: all, or only the `named`.
-
-    `but_in` names folders of `top` to pass over. Whoever opens a pipe waits for ever.
-    """
-    waiting = [str(top)]
-    while waiting:
-        with suppress(OSError), os.scandir(waiting.pop()) as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    waiting += [] if entry.name in but_in else [entry.path]
-                elif (not named or entry.name in named) and _is_pipe(entry):
-                    files.open_up(Path(entry.path).parent)
-                    os.unlink(entry.path)
-        but_in = ()
-
-
-def _is_pipe(entry: os.DirEntry[str]) -> bool:
-    if entry.is_file(follow_symlinks=False):  # the listing tells that much
-        return False
-    return stat.S_ISFIFO(entry.stat(follow_symlinks=False).st_mode)

@@ -16,7 +16,7 @@ from foundry_git.base.ids import Oid, digest_of, short
 from foundry_git.git.changes import changes_between
 from foundry_git.git.command import Git
 from foundry_git.git.repo import Repo
-from foundry_git.workspace import index, inventory
+from foundry_git.workspace import index
 from foundry_git.workspace.git_folder import (
     WORKTREE_CONFIG,
     Template,
@@ -28,7 +28,6 @@ from foundry_git.workspace.git_folder import (
 from foundry_git.workspace.worktree import Worktree, latest_commits
 
 _WHY_LOCKED = b"git foundry is using it; if it was killed, resume the run or git foundry prune\n"
-_OPENED_BY_GIT = (".gitignore", ".gitattributes", ".gitmodules")
 _RECORD = "foundry-edit"
 
 
@@ -53,6 +52,8 @@ def forget_purged(repo: Repo, cache: Path) -> None:
 
 
 class LinkedWorktree(Worktree):
+    _pipe_names = (".gitignore", ".gitattributes", ".gitmodules")
+
     def __init__(
         self,
         template: Template,
@@ -100,7 +101,6 @@ class LinkedWorktree(Worktree):
         repository. So the files of gitrepository-layout(5) appear here in one rename.
         """
         self.unregister()
-        self._changes = None
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / ".git").write_bytes(b"gitdir: %s\n" % os.fsencode(self.admin))
         files.make_folder(self._staging)
@@ -115,19 +115,16 @@ class LinkedWorktree(Worktree):
         with worktree_list_lock(self.repo):
             for tries_left in reversed(range(5)):
                 try:
-                    self._make_list_of_worktrees()
+                    if not self.admin.parent.is_dir():
+                        self.admin.parent.mkdir()
+                        if self.repo.shared_bits:
+                            shutil.copymode(self._staging, self.admin.parent)
                     self._staging.rename(self.admin)
                     break
                 except (FileNotFoundError, FileExistsError):
                     if not tries_left:  # `git gc` removes that folder while it is empty
                         raise
         failpoints.reach("worktree.created")
-
-    def _make_list_of_worktrees(self) -> None:
-        if not self.admin.parent.is_dir():
-            self.admin.parent.mkdir()
-            if self.repo.shared_bits:
-                shutil.copymode(self._staging, self.admin.parent)
 
     def unregister(self) -> None:
         files.discard(self._staging)
@@ -147,10 +144,6 @@ class LinkedWorktree(Worktree):
         moves = self.head.moves_since(since_ns)
         made = {commit for commit, why in moves if not why.startswith(("checkout:", "reset:"))}
         return latest_commits(self.repo.git, made, set(held))
-
-    def reclaim_folders(self) -> None:
-        self._changes = None
-        inventory.remove_pipes_below(self.path, named=_OPENED_BY_GIT)
 
     def _follow_commands_index(self, known: Oid) -> list[str]:
         if self._tree_of_index() != known:

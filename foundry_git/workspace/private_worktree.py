@@ -52,7 +52,6 @@ class PrivateWorktree(Worktree):
 
     def create(self, commit: Oid) -> None:
         self.unregister()
-        self._changes = None
         self.path.mkdir(parents=True)
         files.make_folder(self.admin)
         files.write_atomically(self.admin / "commondir", b"../../..\n")
@@ -156,13 +155,12 @@ class PrivateWorktree(Worktree):
         ours.output("rev-list", "--quiet", *new)  # an object with a false name is now missing
 
     def reclaim_folders(self) -> None:
-        self._changes = None
         scratch = self.beside(".io")
         for path in (self.path.parent, self.path, self._own, scratch, scratch / "out"):
             if path != self._own and os.path.islink(path):
                 path.unlink()  # the controller would follow it where the step cannot go
             files.open_up(path)
-        self._inventory().remove_pipes()
+        super().reclaim_folders()
 
     def submodule_folders(self) -> dict[str, Path]:
         found = super().submodule_folders()

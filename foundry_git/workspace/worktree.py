@@ -46,6 +46,9 @@ class _Snapshot(NamedTuple):
 class Worktree(ABC):
     """The folder above `path` is the step's too, so that `setup` can make `../NAME` lead on."""
 
+    #: The names of the pipes to remove after a command, lest Git wait on them. Empty for all.
+    _pipe_names: tuple[str, ...] = ()
+
     def __init__(
         self, template: Template, path: Path, admin: Path, *, lock: int | None, is_a_persons: bool
     ) -> None:
@@ -92,12 +95,13 @@ class Worktree(ABC):
         """Return the latest commit of each line of work since then, less the history of `held`."""
 
     @abstractmethod
-    def reclaim_folders(self) -> None:
-        """Make what a command left safe to read. Call this when its processes are gone."""
-
-    @abstractmethod
     def _follow_commands_index(self, known: Oid) -> list[str]:
         """Heed what a command did to its index, which was `known`. Return paths to leave out."""
+
+    def reclaim_folders(self) -> None:
+        """Make what a command left safe to read. Call this when its processes are gone."""
+        self._changes = None
+        self._inventory().remove_pipes(self._pipe_names)
 
     def set_head(self, commit: Oid) -> None:
         """Detach HEAD at `commit`, and leave the files."""
@@ -142,7 +146,10 @@ class Worktree(ABC):
         if changes is None and inventory.commit:
             self.forget_index(commit)
         if changes is None or not strays <= set(keep):
-            self._clean(keep)  # first, since a stray .gitattributes would shape the files
+            # This comes first, since a stray .gitattributes would shape the files.
+            done = self.git.attempt("clean", "-ffdxq", *(f"--exclude=/{path}" for path in keep))
+            if done.returncode or index.UNOPENED_FOLDER.search(os.fsdecode(done.stderr)):
+                raise failure("clean", done.stderr)
         if changes is not None and index.is_small(self.repo, [*changes, *missing]):
             stage(self.git, changes)
             index.write_files(self.git, changes, missing)
@@ -174,7 +181,10 @@ class Worktree(ABC):
         drop. Nor does it clean a submodule, or a `.git` or a socket in a tracked folder.
         """
         found, self._changes = self._changes, None
-        self.path.parent.chmod(mode := self._new_folder_mode())
+        files.discard(probe := self.beside(".used"))
+        probe.mkdir()  # to learn the mode of a new folder
+        self.path.parent.chmod(mode := stat.S_IMODE(probe.stat().st_mode))
+        probe.rmdir()
         for beside in set(self.path.parent.iterdir()) - {self.path}:
             files.remove_tree(beside)
         inventory.set_folder_modes(mode)
@@ -190,14 +200,6 @@ class Worktree(ABC):
         folders = {str(folder) for path in (*touched, *gitlinks) for folder in Path(path).parents}
         return Changes(touched.union(gitlinks) - folders, strays.difference(overlooked, gitlinks))
 
-    def _new_folder_mode(self) -> int:
-        probe = self.beside(".used")
-        files.discard(probe)
-        probe.mkdir()
-        mode = stat.S_IMODE(probe.stat().st_mode)
-        probe.rmdir()
-        return mode
-
     def _changes_to(self, inventory: Inventory, commit: Oid) -> list[PathChange] | None:
         """List the files to write, or return None if all of them have to be written.
 
@@ -210,11 +212,6 @@ class Worktree(ABC):
                 return changes
         return None
 
-    def _clean(self, keep: Sequence[str]) -> None:
-        done = self.git.attempt("clean", "-ffdxq", *(f"--exclude=/{path}" for path in keep))
-        if done.returncode or index.UNOPENED_FOLDER.search(os.fsdecode(done.stderr)):
-            raise failure("clean", done.stderr)
-
     def release(self) -> None:
         """End its `git` process, and open its records to the group that shares the repository."""
         self.head.close()
@@ -224,6 +221,7 @@ class Worktree(ABC):
 
     def remove(self) -> Path | None:
         """Remove it and the folder above. Return the new place of what cannot be removed."""
+        self._changes = None
         self.unregister()
         files.discard(self.beside(".used"))
         return files.discard(self.path.parent)

@@ -125,7 +125,7 @@ def test_an_edit_in_a_settled_folder_is_found(project, base):
     shell(used.path, "touch 3/made 3/left")
     tree = used.snapshot(project.git("rev-parse", "@^{tree}"), leave_out=["3/left"], keep=())
     used.set_head(project.git("commit-tree", "-m", "Work", tree))
-    since_ns = (used.path / ".git").stat().st_ctime_ns
+    since_ns = (used.path / ".git/HEAD").stat().st_ctime_ns
     assert used.differences(since_ns) == []
     wait_for(lambda: time.time_ns() > since_ns + 20_000_000)  # file clocks are coarse
     shell(used.path, "echo 2 >> 0/in/deep; rm 1/file 3/made; mkdir 2/new; touch 2/new/x 4/file")
