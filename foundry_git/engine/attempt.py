@@ -135,9 +135,10 @@ class Attempt:
         workspace.left_out, workspace.linked_to = outside.copy_to(workspace.path, withheld)
 
     def _set_up(self, command: str) -> None:
-        if failure := self.run(command, role="setup").failure:
-            raise StepFailed(f"the profile's setup failed: {failure}")
-        self.check_unchanged("the profile's setup")
+        with self.log.for_setup():
+            if failure := self.run(command, role="setup").failure:
+                raise StepFailed(f"the profile's setup failed: {failure}")
+            self.check_unchanged("the profile's setup")
 
     def check_unchanged(self, who: str) -> None:
         if not self.workspace.path.is_dir():
@@ -310,9 +311,9 @@ class Attempt:
         if feedback.step:
             path = log_path(context.repo.home, context.run_id, feedback.step, feedback.attempt)
             if path.is_file() and path.stat().st_size:
-                chunks = files.chunks_of(path)
+                chunks = outputs.after_setup(partial(files.chunks_of, path))
             elif feedback.log:
-                chunks = context.repo.objects.stream(feedback.log)
+                chunks = outputs.after_setup(partial(context.repo.objects.stream, feedback.log))
         for chunk in chunks:
             size_bytes += len(chunk)
             yield chunk

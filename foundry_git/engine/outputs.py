@@ -3,8 +3,10 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,6 +25,7 @@ from foundry_git.sharing.session import Session
 from foundry_git.workspace.index import entry_finder
 
 MOST_NAMED = 100
+_SETUP_ENDED = b"\n==> setup succeeded; what follows is from the step <==\n"
 # `git fsck`, and so a server, refuses trees in which these hold arbitrary data.
 _RESERVED_NAME = re.compile(
     r"(?:^|\\)(?:\.git(?:modules|attributes)?|(?:git|gitmod|gitatt|gi7eba|gi7d29)~\d)"
@@ -57,6 +60,20 @@ class Log:
     def end_command(self) -> None:
         self._put(self._masker.finish())
 
+    @contextmanager
+    def for_setup(self) -> Iterator[None]:
+        """Show what the block writes only if it fails. Otherwise mark its end in the log."""
+        show, self._show, start = self._show, lambda _: None, self.size_bytes
+        try:
+            yield
+            if self.size_bytes > start:
+                self._put(_SETUP_ENDED)
+        except StepFailed:
+            show(files.tail_of(self.path, min(self.size_bytes - start, limits.LOG_TAIL_BYTES)))
+            raise
+        finally:
+            self._show = show
+
     def close(self) -> None:
         self._file.close()
 
@@ -84,6 +101,16 @@ class Log:
     def _count(self, data: bytes) -> None:
         self._hasher.update(data)
         self.size_bytes += len(data)
+
+
+def after_setup(read: Callable[[], Iterable[bytes]]) -> Iterable[bytes]:
+    """Return the log that `read` gives, less the output of a `setup` that succeeded."""
+    chunks, seen = iter(read()), b""
+    for chunk in chunks:
+        seen = seen[-len(_SETUP_ENDED) :] + chunk
+        if _SETUP_ENDED in seen:
+            return chain([seen.partition(_SETUP_ENDED)[2]], chunks)
+    return read()
 
 
 def left_out_as_ignored(repo: Repo, head: Head) -> list[str]:

@@ -174,6 +174,7 @@ def test_work_that_broke_the_setup_can_still_be_repaired_after_a_resume(driver, 
 
     assert (run.status, driver.changes()) == ("succeeded", ["fine"])
     assert "setup failed: exit code 1" in (world / "feedback").read_text()
+    assert "installing" in (world / "feedback").read_text()
     assert "goes on without it" in driver.heard.warnings[0]
 
 
