@@ -64,6 +64,8 @@ def status_text(run: Run, now: Situation, effects: int, orphans: Sequence[str]) 
         facts += [("shared", one_line(run.shared_through))]
     if run.lease:
         facts += [("lease", f"{one_line(run.lease.holder)}, token {run.lease.token}")]
+    facts += [("usage", run.usage.text)] if run.usage.text else []
+    facts += [("retry at", f"{run.due_at.astimezone():%Y-%m-%d %H:%M:%S}")] if run.due_at else []
     if effects and not run.steps:
         facts += [("effects", str(effects))]
     if run.request and run.request.signers:
@@ -98,8 +100,10 @@ def list_text(runs: Sequence[Run]) -> str:
         if status == "waiting":
             status = cut(run.why if run.why.startswith(status) else f"waiting: {run.why}", 48)
         time = f"{run.updated_at.astimezone():%Y-%m-%d %H:%M}"
-        return run.id, status, time, cut(name_of(run.author), 24), one_line(run.title)
+        used = [run.usage.text] if has_usage else []
+        return run.id, status, time, cut(name_of(run.author), 24), *used, one_line(run.title)
 
+    has_usage = any(run.usage.text for run in runs)
     return table([*map(row, runs)])
 
 

@@ -16,14 +16,17 @@ from foundry_git.lineage.evidence import read_snapshot
 from foundry_git.lineage.trust import Trust
 from foundry_git.plan import events as ev
 from foundry_git.plan.head import Head
-from foundry_git.plan.keys import DEFAULT_RUNNER
+from foundry_git.plan.keys import DEFAULT_RUNNER, pause_before
 from foundry_git.plan.kinds.land import target_branch
+from foundry_git.plan.kinds.test import Test
+from foundry_git.plan.kinds.work import Work
 from foundry_git.plan.plan import Step
 from foundry_git.plan.state import State, resume_command
 from foundry_git.secrets.secrets import Secrets
 from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.session import Session
 from foundry_git.store.events import Fact
+from foundry_git.store.ledger import now
 from foundry_git.store.state import Problem
 from foundry_git.workspace.workspace import Workspaces
 
@@ -91,6 +94,15 @@ class Context:
 
     def next_attempt(self, step: Step) -> int:
         return self.head.steps[step.name].attempts + 1
+
+    def back_off(self, step: Test | Work) -> None:
+        """Wait out the rest of the step's backoff, which an earlier controller may have begun."""
+        done = self.head.steps[step.name]
+        if done.due_at is None or (left_s := (done.due_at - now()).total_seconds()) <= 0:
+            return
+        left_s = min(left_s, pause_before(done.retries, step.backoff_s))  # clocks can differ
+        self.reporter.note(f"{step.name}: retry {done.retries} follows in {round(left_s, 1):g} s")
+        self.supervisors.pause(left_s)
 
     def resume_hint(self, reason: str = "") -> Hint:
         return Hint(reason, resume_command(self.state))

@@ -21,6 +21,7 @@ from foundry_git.plan.state import resume_command
 from foundry_git.sharing.session import Session
 from foundry_git.store import leases
 
+NOT_RUNNABLE = (126, 127)  # exit codes, as the shell reports it
 _PIPE_BYTES = 1024 * 1024  # the most that a pipe can be made to hold
 
 

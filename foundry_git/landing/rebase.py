@@ -39,7 +39,7 @@ from foundry_git.plan.kinds.land import (
 )
 from foundry_git.plan.kinds.publish import Publish
 from foundry_git.plan.kinds.test import Test
-from foundry_git.plan.kinds.work import Work, WorkAsked, WorkFinished, WorkReturned, WorkSkipped
+from foundry_git.plan.kinds.work import Work, WorkAttempted, WorkReturned, WorkSkipped
 from foundry_git.plan.plan import PROFILES_PATH, Plan
 from foundry_git.plan.queue import PredictionDropped
 from foundry_git.plan.state import State, resume_command
@@ -299,7 +299,7 @@ def paths_by_work_step(runs: Runs, run_id: str) -> ChangedPaths:
     before = None
     for event, state in FOLD.history(run_id, runs.ledger.lines(run_id)):
         fact = event.fact
-        if isinstance(fact, WorkFinished | WorkAsked) and before and fact.tree != before:
+        if isinstance(fact, WorkAttempted) and before and fact.tree != before:
             changed.setdefault(fact.step, set()).update(runs.repo.changed_paths(before, fact.tree))
         elif isinstance(fact, WorkSkipped) and fact.paths:
             changed.setdefault(fact.step, set()).update(fact.paths)

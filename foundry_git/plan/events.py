@@ -43,7 +43,7 @@ class StepStarted(PlanFact, frozen=True):
         require(
             step.may_start(state.head, state.plan.before(step.name)), "it is not this step's turn"
         )
-        done.status, done.attempts = "running", self.attempt
+        done.status, done.attempts, done.retry_at = "running", self.attempt, None
 
 
 class StepInterrupted(PlanFact, frozen=True):
@@ -69,7 +69,7 @@ class StepFailure(PlanFact, frozen=True):
         step, done = state.step(self.step, Step)
         require(done.status not in ("succeeded", "waiting"), "that step has done its part")
         done.status = "failed"
-        if step.acts_outside:
+        if step.acts_outside or step.changes_candidate:
             done.retries = 0
         if not state.head.is_predicted:  # there it is not yet the run's fault
             state.head.problem = state.head.problem or self.problem

@@ -13,7 +13,7 @@ from foundry_git.base.ids import Digest, digest_of
 from foundry_git.plan import candidate, events, queue  # noqa: F401 (they define facts)
 from foundry_git.plan.candidate import check_profile_changes
 from foundry_git.plan.head import Head, Rejection, StartState, StepState
-from foundry_git.plan.keys import Place
+from foundry_git.plan.keys import Place, retry_time
 from foundry_git.plan.kinds import KINDS
 from foundry_git.plan.kinds.checkpoint import CheckpointRejected, CheckpointRequested, use_approvals
 from foundry_git.plan.kinds.effect import Effect
@@ -24,6 +24,7 @@ from foundry_git.store.events import (
     Custom,
     EffectAbandoned,
     EffectCompleted,
+    EffectExited,
     EffectReserved,
     EffectRetried,
     Fact,
@@ -47,7 +48,7 @@ def _start_attempt(state: State, key: str) -> Step:
     require_gate(state, step.name)
     require(not state.head.waits.parent, "its base has not landed")
     require(not (state.head.landed and state.head.waits.is_held), "an earlier landing has its turn")
-    done.status = "running"
+    done.status, done.retry_at = "running", None
     done.attempts += 1
     if isinstance(step, Effect) and step.retries:
         done.retries += 1  # as it starts, so that a try which is killed counts too
@@ -80,7 +81,7 @@ def check_plan(plan: Plan) -> None:
 
 
 class PlanFold(Fold[Head, State]):
-    layout = 14
+    layout = 15
     head_type = Head
 
     def first_state(self, sealed: RunSealed, fields: dict[str, Any]) -> State:
@@ -163,6 +164,10 @@ def _move_steps(state: State, fact: Fact) -> None:
             done.tree = done.made_for = head.tree
             step.completed(head, fact.revision)
             use_approvals(state, step.name)
+        case EffectExited() if isinstance(effect := state.plan.step(fact.key), Effect):
+            done = head.steps[fact.key]
+            if done.retries <= effect.retries:
+                done.retry_at = retry_time(head.stands_since, done.retries, effect.backoff_s)
         case EffectAbandoned():
             head.steps[fact.key].status = "pending"
         case RunStopped(status="blocked"):  # a person resumes it, and that earns the retries anew

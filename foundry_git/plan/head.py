@@ -1,10 +1,11 @@
 """Where a run stands: what its events add up to."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal, Self
 
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from foundry_git.base.codec import Record, encode
 from foundry_git.base.errors import Hint
@@ -13,7 +14,7 @@ from foundry_git.store.events import RevisionLink
 from foundry_git.store.state import CoreHead, Problem
 
 StepStatus = Literal["pending", "running", "interrupted", "waiting", "succeeded", "failed"]
-ReturnReason = Literal["conflict", "protected", "reply", "repeat"]
+ReturnReason = Literal["conflict", "protected", "reply", "repeat", "retry"]
 #: How far the run that another builds on has come, from the earliest stage.
 ParentStage = Literal["working", "unapproved", "approved"]
 
@@ -84,6 +85,32 @@ class Rejection(Record, frozen=True):
     awaits_edit: bool
 
 
+class AgentUsage(Record, frozen=True):
+    """What agents have reported that they used. What none has reported is None."""
+
+    input_tokens: int | None = None  # with those that were read from a cache or written to one
+    output_tokens: int | None = None  # with those of reasoning
+    cost_usd: float | None = None
+
+    @classmethod
+    def total(cls, usages: Iterable["AgentUsage"]) -> Self:
+        """Add up whatever is known."""
+        columns = zip(*map(astuple, usages), strict=True)
+        return cls(*(round(sum(filter(None, column)), 8) or None for column in columns))
+
+    @property
+    def text(self) -> str:
+        """Return text such as "$0.42, 1,200 tokens in, 300 out"; empty if nothing is known."""
+        cost, parts = self.cost_usd, []
+        if cost:
+            parts.append(f"${cost:,.2f}" if cost >= 0.01 else "under $0.01")
+        if self.input_tokens:
+            parts.append(f"{self.input_tokens:,} tokens in")
+        if self.output_tokens:
+            parts.append(f"{self.output_tokens:,} {'out' if self.input_tokens else 'tokens out'}")
+        return ", ".join(parts)
+
+
 class Conflict(Struct):
     """A rebase's conflict, from when it is marked in the candidate until no mark is left."""
 
@@ -112,8 +139,14 @@ class StepState(Struct, omit_defaults=True):
     is_carried: bool = False  # its approval is of an earlier tree. The gate checks that again
     is_skipped: bool = False  # the change touches none of the test's paths. The gate checks too
     predecessor: Digest | None = None  # the revision that a publish step must find the latest
-    #: A test's failed tries, or an effect's started ones, since it passed or was given up on.
+    #: Its failed tries, or an effect's started ones, since it passed or was given up on.
     retries: int = 0
+    retry_at: datetime | None = None  # when the backoff after its last try ends
+
+    @property
+    def due_at(self) -> datetime | None:
+        """Return when its backoff ends, if a retry is what it does next."""
+        return self.retry_at if self.retries and self.status != "succeeded" else None
 
     def copy(self) -> "StepState":
         return replace(self, feedback=[*self.feedback])
@@ -198,6 +231,7 @@ class Head(CoreHead, kw_only=True):
     work: WorkState = WorkState()
     landing: LandingState = LandingState()
     waits: Waits = Waits()
+    usage: AgentUsage = AgentUsage()  # of every attempt of this run, and not of a fork's parent
     #: It has swapped places with `waits.prediction`. See `State.as_predicted`.
     is_predicted: bool = False
 

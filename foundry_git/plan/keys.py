@@ -6,6 +6,7 @@ Each `check_` function returns its value in the form that the plan stores.
 import re
 import shlex
 from collections.abc import Callable, Mapping
+from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
@@ -330,6 +331,7 @@ def key(description: str, example: str = "") -> Meta:
 DEFAULT_RUNNER = "default"
 LogMode = Literal["none", "tail", "full"]
 Isolation = Literal["none", "private", "sandbox"]
+AgentName = Literal["claude", "codex", "gemini", "opencode"]
 
 Name = Annotated[str, checked(check_name, pattern=ids.NAME_PATTERN)]
 NameTemplate = Annotated[
@@ -426,3 +428,8 @@ def pause_before(retry: int, backoff_s: float) -> float:
     """Return the seconds to wait before that retry, counted from 1. The first try is 0."""
     doublings = min(retry - 1, MOST_RETRIES)
     return min(backoff_s * 2.0**doublings, _LONGEST_BACKOFF_S) if retry else 0.0
+
+
+def retry_time(failed_at: datetime, retry: int, backoff_s: float) -> datetime | None:
+    """Return when that retry is due, or None if there is no backoff."""
+    return failed_at + timedelta(seconds=pause_before(retry, backoff_s)) if backoff_s else None

@@ -8,6 +8,7 @@ import os
 import shlex
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import Literal, NamedTuple, Self
 
@@ -122,6 +123,13 @@ class Situation(Struct, kw_only=True):
         return self.next.command
 
     @property
+    def due_at(self) -> datetime | None:
+        """Return when the backoff ends that its next step is in."""
+        head = self.state.as_predicted().head
+        times = () if head.outcome else (done.due_at for done in head.steps.values())
+        return min(filter(None, times), default=None)
+
+    @property
     def turn(self) -> Turn:
         """Say who must act next."""
         if self.status == "running" or (self.needs == "resume" and self.is_detached):
@@ -165,7 +173,10 @@ class Situation(Struct, kw_only=True):
         if self.status == "running":
             ahead = self.state.as_predicted().head
             running = (n for n, done in ahead.steps.items() if done.status == "running")
-            return f"running {some_of([name for name in running if name not in self.in_doubt])}"
+            names = [name for name in running if name not in self.in_doubt]
+            if self.due_at and not names:
+                return f"backing off until {self.due_at.astimezone():%H:%M:%S}"
+            return f"running {some_of(names)}"
         if head.work.question:
             return f"asks: {head.work.question.strip()}"
         if (rejection := head.work.rejection) and self.status in ("sealed", "waiting", "rejected"):

@@ -17,7 +17,7 @@ from foundry_git.base.ids import digest_of
 from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
-from foundry_git.plan.head import Head, StepState
+from foundry_git.plan.head import AgentUsage, Head, StepState
 from foundry_git.plan.kinds.checkpoint import waiting_checkpoint
 from foundry_git.plan.plan import Step
 from foundry_git.plan.queue import in_landing_order, is_queued
@@ -79,6 +79,8 @@ def summary_of(now: Situation) -> Run:
         author=head.start.author,
         why=now.why,
         rejection=RejectionSummary(rejection.by, rejection.message) if rejection else None,
+        usage=head.usage,
+        due_at=now.due_at,
     )
 
 
@@ -165,7 +167,7 @@ def all_states(runs: Runs, listing: Listing, *, only_there: bool) -> Iterator[St
 def _summarise_too_new(run_id: str, error: FormatTooNew) -> Run:
     """Return a summary that holds only the run's id and the error."""
     unknown: dict[str, Any] = dict.fromkeys(Run.__struct_fields__)
-    unknown |= {"steps": (), "in_doubt": (), "params": {}, "archived": False}
+    unknown |= {"steps": (), "in_doubt": (), "params": {}, "archived": False, "usage": AgentUsage()}
     unknown |= dict.fromkeys(("plan_digest", "sealed_base", "base", "candidate"), "")
     unknown |= dict.fromkeys(("created_at", "updated_at"), now())
     unknown |= {"id": run_id, "title": f"{error.code}: {error.message}", "status": "blocked"}

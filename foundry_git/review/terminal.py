@@ -87,6 +87,8 @@ class Screen:
             yield from self._prose(f"started by {inline(review.run.author)}", style="dim")
         if review.isolation_text:
             yield from self._prose(f"isolation: {review.isolation_text}", style="dim")
+        if review.run.usage.text:
+            yield from self._prose(f"usage: {review.run.usage.text}", style="dim")
         if review.signers_text:
             yield from self._prose(inline(review.signers_text), style="yellow")
         if review.checkpoint and review.checkpoint.message:

@@ -13,11 +13,11 @@ from foundry_git.base.text import some_of
 from foundry_git.plan import candidate
 from foundry_git.plan import events as ev
 from foundry_git.plan.fold import FOLD
-from foundry_git.plan.head import Request
+from foundry_git.plan.head import AgentUsage, Request
 from foundry_git.plan.kinds import checkpoint
 from foundry_git.plan.kinds.land import Land, LandingReopened, RunMerged
 from foundry_git.plan.kinds.test import TestFinished, TestSkipped
-from foundry_git.plan.kinds.work import WorkAsked, WorkFinished, WorkReturned
+from foundry_git.plan.kinds.work import WorkAsked, WorkFinished, WorkRetried, WorkReturned, WorkUsed
 from foundry_git.plan.queue import BasePredicted, HoldLifted, LandingOrdered, RunStacked
 from foundry_git.plan.state import State
 from foundry_git.store import events as core
@@ -50,6 +50,7 @@ class TimelineEntry(Struct):
     ended_at: datetime | None = None
     tree: Oid | None = None
     log: Oid | None = None
+    usage: AgentUsage = AgentUsage()
 
     @property
     def elapsed_s(self) -> float | None:
@@ -133,6 +134,11 @@ class Timeline:
                 entry.tree = fact.tree
             case WorkAsked():
                 self._end(event, fact.step, "asked", fact.question).tree = fact.tree
+            case WorkUsed() if fact.step in self._open:
+                entry = self._open[fact.step]
+                entry.usage = AgentUsage.total([entry.usage, fact.usage])
+            case WorkRetried():
+                self._end(event, fact.step, "failed", f"and is retried: {fact.failure}")
             case WorkReturned(reason="reply"):
                 self._note(event, "replied", fact.feedback or "")
             case WorkReturned(reason="protected"):
@@ -280,7 +286,8 @@ class Timeline:
         entry = self._open.pop(name)
         if entry.outcome == "in doubt" and entry.detail:
             detail = f"{entry.detail}; {detail}"
-        entry.outcome, entry.detail = outcome, detail
+        used = f" ({entry.usage.text})" if entry.usage.text else ""
+        entry.outcome, entry.detail = outcome, detail + used
         entry.log = getattr(event.fact, "log", None) or entry.log
         return entry
 

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct, field
 
 from foundry_git.base.codec import ProblemSummary, Value
+from foundry_git.plan.head import AgentUsage
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.state import Isolated
 
@@ -103,6 +104,8 @@ class Run(Value, frozen=True):
     author: str | None = None  # who started it
     why: str = ""  # where it stands, in one line for people
     rejection: RejectionSummary | None = None  # until work or an edit has answered it
+    usage: AgentUsage = AgentUsage()  # over all its attempts
+    due_at: datetime | None = None  # when the backoff that it is in ends
 
 
 class Revision(Value, frozen=True):

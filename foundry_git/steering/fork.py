@@ -229,7 +229,7 @@ def _inheritance(
     # What people asked for, and the work has not answered yet. Tests will speak for themselves.
     for name in (name for name in work if step is None):
         for one in head.steps[name].feedback:
-            if one.step is None and one.reason in (None, "reply"):
+            if one.step is None and one.reason in (None, "reply", "retry"):
                 facts += returning(plan, [name], "reply", one.text)
         if head.work.question and head.steps[name].status == "waiting":
             asked = f"You asked this, and have had no answer yet:\n{head.work.question}"

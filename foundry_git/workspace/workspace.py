@@ -285,9 +285,9 @@ class Workspace:
         self._ignored = self._of_attempt().with_left_out(self._attempt.keep, set(self.left_out))
         return self._ignored.names
 
-    def end_attempt(self, candidate: Oid) -> None:
+    def end_attempt(self, candidate: Oid, *, save_outputs: bool = False) -> None:
         """Save the `ignored_work` and the stray commits, and make ready for work on `candidate`."""
-        self._move_head(candidate, self._ignored)
+        self._move_head(candidate, self._ignored, self.out if save_outputs else None)
         self._watch()
         self.slot.attempt_mark.unlink()
         self.ready_at, self._attempt = candidate, replace(self._attempt, start=candidate)
@@ -297,10 +297,10 @@ class Workspace:
         self._move_head(candidate, self._of_attempt())
         self.worktree.head.forget_log()
 
-    def _move_head(self, candidate: Oid, found: Unsaved) -> None:
+    def _move_head(self, candidate: Oid, found: Unsaved, out: Path | None = None) -> None:
         found.with_commits(self._attempt.start, self.worktree.last_commit())
         if places := found.save(
-            SAVED_KIND, self.run_id, self._attempt.name, self._reporter.warning
+            SAVED_KIND, self.run_id, self._attempt.name, self._reporter.warning, out
         ):
             names = some_of(found.names or ["other files"])
             self._reporter.note(f"not in the candidate: {names}; saved in {places}")

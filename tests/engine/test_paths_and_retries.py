@@ -66,5 +66,6 @@ def test_a_retry_comes_before_any_repair_and_review_calls_it_flaky(driver, world
     pauses = []
     monkeypatch.setattr(supervisor_client.Supervisors, "pause", lambda _, s: pauses.append(s))
     flaky = check("test $GIT_FOUNDRY_ATTEMPT = 3", retries=2, backoff="5s", repair="work")
-    assert driver.run(agent(), flaky, REVIEW).request and pauses == [0, 5, 10]
+    assert driver.run(agent(), flaky, REVIEW).request
+    assert len(pauses) == 2 and 0 < pauses[0] <= 5 and pauses[0] < pauses[1] <= 10
     assert len(lines(world / "calls")) == 1 and driver.warnings() == {"flaky": ["test"]}

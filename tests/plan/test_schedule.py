@@ -71,8 +71,9 @@ def test_retries_come_before_a_repair_and_each_repair_has_its_own():
 def test_the_pause_before_a_retry_doubles():
     step = replace(PLAIN, retries=3, backoff_s=5.0)
     script = Script(step)
-    assert step.pause_s(script.head) == 0
-    assert [step.pause_s(script.fail_test("test").head) for _ in range(3)] == [5, 10, 20]
+    assert script.head.steps["test"].due_at is None
+    due = [script.fail_test("test").head.steps["test"].due_at for _ in range(3)]
+    assert [(time - script.head.updated_at).seconds for time in due] == [5, 10, 20]
 
 
 def test_reopening_a_failed_run_gives_a_test_its_attempts_again():

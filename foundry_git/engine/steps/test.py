@@ -8,13 +8,13 @@ from foundry_git.base.ids import digest_of, short
 from foundry_git.base.text import storable
 from foundry_git.engine.attempt import Attempt
 from foundry_git.engine.context import Context
+from foundry_git.engine.supervisor_client import NOT_RUNNABLE
 from foundry_git.lineage.evidence import may_skip
 from foundry_git.plan.head import fork_command
 from foundry_git.plan.kinds.test import Test, TestFinished, TestResult, TestSkipped
 from foundry_git.workspace.kept_paths import variant_of
 
 MOST_AT_ONCE = 16
-_NOT_RUNNABLE = (126, 127)  # as the shell reports it
 # How programs that run other programs say that there is no such thing to run.
 _NO_SUCH_COMMAND = re.compile(
     rb"^(?:g?make: \*\*\* No rule to make target [`'][^']*'\.  Stop"
@@ -64,7 +64,7 @@ def run_together(context: Context, steps: tuple[Test, ...]) -> None:
 
 
 def run(context: Context, step: Test, slot: int = 1) -> None:
-    context.supervisors.pause(step.pause_s(context.head))
+    context.back_off(step)
     exit_code = outputs = None
     with Attempt(context, step, f"check-{slot}").started() as attempt:
         session, head, number = context.session, context.head, attempt.number
@@ -123,7 +123,7 @@ def _is_missing_on_the_base(
 
     def is_missing(code: int | None, since_bytes: int) -> bool:
         said = files.tail_of(attempt.log.path, min(4096, attempt.log.size_bytes - since_bytes))
-        return code in _NOT_RUNNABLE or bool(code and _NO_SUCH_COMMAND.search(said))
+        return code in NOT_RUNNABLE or bool(code and _NO_SUCH_COMMAND.search(said))
 
     if not is_missing(exit_code, 0):
         return False

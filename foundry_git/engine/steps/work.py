@@ -12,6 +12,7 @@ from foundry_git.base.errors import (
     Integrity,
     LimitExceeded,
     NoChange,
+    RemoteUnavailable,
     StepFailed,
     StoreIo,
     Usage,
@@ -21,13 +22,21 @@ from foundry_git.base.text import decode, some_of, storable
 from foundry_git.engine.attempt import Attempt
 from foundry_git.engine.context import Context
 from foundry_git.engine.outputs import MOST_NAMED
+from foundry_git.engine.supervisor_client import NOT_RUNNABLE
 from foundry_git.git.objects import Unreadable
 from foundry_git.git.repo import FOUNDRY_IDENTITY
 from foundry_git.landing.candidate_commit import make_candidate, message_of_commits, wording_of
 from foundry_git.landing.rebase import paths_by_work_step, returning, steps_to_tell
 from foundry_git.lineage.commits import Wording, story_message, with_short_title
 from foundry_git.lineage.protected_paths import protected_between
-from foundry_git.plan.kinds.work import Work, WorkAsked, WorkFinished, WorkLeftOut
+from foundry_git.plan.kinds.work import (
+    Work,
+    WorkAsked,
+    WorkAttempted,
+    WorkFinished,
+    WorkLeftOut,
+    WorkRetried,
+)
 from foundry_git.runs.local_data import UNFINISHED
 from foundry_git.secrets.secrets import IF_NO_SECRET
 from foundry_git.store.events import Fact
@@ -45,6 +54,7 @@ at most 72 characters, an empty line, and then why. Neither file becomes part of
 
 
 def run(context: Context, step: Work) -> None:
+    context.back_off(step)
     may_idle = step.allow_empty or _has_done_its_part(context, step)
     with Attempt(context, step, "work").started() as attempt:
         work = _Work(context, step, attempt)
@@ -60,15 +70,23 @@ def run(context: Context, step: Work) -> None:
                 ]
             context.fail(step, error, attempt.store_log())
             return
-        sent_back, detail = list[Fact](), "it has a question"
-        if isinstance(fact, WorkFinished):
+        sent_back, detail, is_finished = list[Fact](), "it has a question", False
+        if isinstance(fact, WorkRetried):
+            retry = context.head.steps[step.name].retries + 1
+            detail = f"{fact.failure}; retry {retry} of {step.retries} follows"
+        elif is_finished := isinstance(fact, WorkFinished):
             detail = f"candidate {short(fact.candidate)}"
             if sent_back := _return_protected(context, step, fact.candidate):
                 detail += "; it changes protected paths, so it is sent back"
-        attempt.workspace.work_seq = context.session.append(fact, *sent_back).head.seq
-        context.runs.ledger.set_flag(context.run_id, UNFINISHED, "")
-        attempt.workspace.end_attempt(fact.candidate)
-        context.reporter.step_ended(step.name, ok=True, detail=detail)
+        seq = context.session.append(fact, *sent_back).head.seq
+        if work.is_in_candidate:  # otherwise it is saved as the workspace is left
+            attempt.workspace.work_seq = seq if is_finished else 0
+            context.runs.ledger.set_flag(context.run_id, UNFINISHED, "")
+            attempt.workspace.end_attempt(fact.candidate, save_outputs=not is_finished)
+        context.reporter.step_ended(step.name, ok=not isinstance(fact, WorkRetried), detail=detail)
+    if context.head.steps[step.name].due_at:
+        with suppress(RemoteUnavailable):  # it only lets other clones see the wait
+            context.session.flush_and_push()
 
 
 class _Work:
@@ -81,8 +99,11 @@ class _Work:
         #: What the command has said so far. None of it is recorded yet.
         self._question: str | None = None
         self._wording: Wording | None = None
+        #: Why the command failed, if a retry is to follow.
+        self._failure: str | None = None
+        self.is_in_candidate = True
 
-    def make(self, *, may_idle: bool) -> WorkFinished | WorkAsked:
+    def make(self, *, may_idle: bool) -> WorkAttempted:
         """Do the work, and return the event that records it. All that it names is pinned."""
         attempt, head, name, top = self._attempt, self._head, self._step.name, self._workspace.path
         if not attempt.is_ready():
@@ -92,18 +113,30 @@ class _Work:
             folder = self._workspace.scratch if os.path.lexists(top / file) else top
             attempt.variables[what] = self._notes[what] = folder / file
         found_here = [path for path in head.work.ignored if os.path.lexists(top / path)]
-        tree = self._run_until_free_of_secrets()
+        try:
+            tree = self._run_until_free_of_secrets()
+        except StepFailed as error:
+            if not self._failure:
+                raise
+            why = self._context.secrets.masked(error.message)
+            self._context.reporter.warning(f"{name}: the next try lacks this one's work: {why}")
+            self.is_in_candidate = False
+            assert head.tree is not None
+            log = attempt.store_log()
+            return WorkRetried(name, attempt.number, head.candidate, head.tree, self._failure, log)
         self._record_ignored(removed={p for p in found_here if not os.path.lexists(top / p)})
-        outputs = None if self._question else attempt.store_outputs()
-        if tree == head.tree and not (outputs or self._question or may_idle):
+        is_unfinished = self._question or self._failure
+        outputs = None if is_unfinished else attempt.store_outputs()
+        if tree == head.tree and not (outputs or is_unfinished or may_idle):
             self._workspace.end_attempt(head.candidate)
             raise _no_change(self._context, self._step)
         candidate = self._commit(tree) if tree != head.tree or self._wording else head.candidate
+        made, log = (name, attempt.number, candidate, tree), attempt.store_log()
         if self._question:
-            return WorkAsked(
-                name, attempt.number, candidate, tree, self._question, attempt.store_log()
-            )
-        return WorkFinished(name, attempt.number, candidate, tree, attempt.store_log(), outputs)
+            return WorkAsked(*made, self._question, log)
+        if self._failure:
+            return WorkRetried(*made, self._failure, log)
+        return WorkFinished(*made, log, outputs)
 
     def keep_unfinished(self) -> bool:
         """Put what a failed attempt wrote where `checkout` finds it. False if that is nothing."""
@@ -147,7 +180,7 @@ class _Work:
                     self._wording = self._wording._replace(message=message[: limits.MESSAGE_BYTES])
                 return tree
             found = storable(some_of(leaks, 20))
-            if not returns_left:
+            if not returns_left or self._failure:
                 break
             if context.secrets.held_by([message.encode()], head.base):
                 self._wording = None
@@ -173,9 +206,13 @@ class _Work:
         context, step, stdin = self._context, self._step, self._write_stdin()
         self._workspace.begin_attempt(f"{step.name}-{self._attempt.number}")
         exit_code, failure = self._attempt.run(step.run, stdin=stdin)
+        # A timeout, or a command that is missing, would only happen again.
+        may_retry = exit_code not in (None, *NOT_RUNNABLE)
+        may_retry &= self._head.steps[step.name].retries < step.retries
         # An agent that stops to ask may well exit with an error.
-        path = self._notes["QUESTION"]
-        if failure and not ((exit_code or 0) > 0 and os.path.isfile(path) and path.stat().st_size):
+        path, has_exited = self._notes["QUESTION"], exit_code is not None and exit_code >= 0
+        may_have_asked = has_exited and os.path.isfile(path) and path.stat().st_size
+        if failure and not (may_retry or may_have_asked):
             raise StepFailed(failure)
         question, message = self._take_note("QUESTION"), None
         try:
@@ -184,7 +221,9 @@ class _Work:
             context.reporter.warning(f"step {step.name!r}: {error.message}; it is not used")
             self._workspace.left_out += self._notes_in_workspace()
         if failure and not question:
-            raise StepFailed(failure)
+            if not may_retry:
+                raise StepFailed(failure)
+            self._failure = storable(context.secrets.masked(failure))
         tree = self._snapshot()
         self._question = context.secrets.masked(question) if question else self._question
         self._wording = self._new_wording(message) or self._wording
@@ -236,7 +275,7 @@ class _Work:
         if head.work.message or done.made_for or not (message or last != head.candidate):
             return None
         now = wording_of(context.repo, context.state)
-        is_unfinished = any(one.reason == "reply" for one in done.feedback)
+        is_unfinished = any(one.reason in ("reply", "retry") for one in done.feedback)
         if now.message != story_message(context.story.decode()) and not (message and is_unfinished):
             return None
         if message:
@@ -299,8 +338,8 @@ def _has_done_its_part(context: Context, step: Work) -> bool:
         return done.made_for is not None or head.start.source is not None
     if done.feedback[-1].reason == "protected":  # the gate judges whether it is enough
         return True
-    if done.feedback[-1].reason == "reply" and head.candidate != head.base:
-        return True  # the reply may say that all is well
+    if done.feedback[-1].reason in ("reply", "retry") and head.candidate != head.base:
+        return True  # the reply may say that all is well, or the error came after all the work
     # By resuming after it changed nothing, a person says: let the tests, or the marks, decide.
     resumed = done.status == "failed"
     if head.work.conflict:

@@ -18,7 +18,7 @@ from foundry_git.plan.keys import (
     Retries,
     check_backoff,
     key,
-    pause_before,
+    retry_time,
 )
 from foundry_git.plan.kinds.work import check_repair, send_back
 from foundry_git.plan.plan import CommandStep, Step
@@ -84,10 +84,6 @@ class Test(CommandStep, frozen=True):
 
     def own_values(self) -> dict[str, str]:
         return self.matrix
-
-    def pause_s(self, head: Head) -> float:
-        """Return how long to wait before the attempt that is due."""
-        return pause_before(head.steps[self.name].retries, self.backoff_s)
 
     def candidate_changed(self, head: Head) -> None:
         """Make the test due again, and discard what it built."""
@@ -156,6 +152,7 @@ class TestFinished(PlanFact, frozen=True):
         done.test_result, done.test_result_digest = self.test_result, self.test_result_digest
         if self.failure is not None and done.retries < step.retries:
             done.status, done.retries = "pending", done.retries + 1
+            done.retry_at = retry_time(event.time, done.retries, step.backoff_s)
             return
         done.retries = 0
         if self.failure is None:

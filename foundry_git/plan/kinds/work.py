@@ -4,18 +4,34 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Annotated
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from foundry_git.base.errors import require
 from foundry_git.base.ids import Name, Oid
 from foundry_git.base.text import did_you_mean
 from foundry_git.plan import keys
-from foundry_git.plan.head import Feedback, Head, ReturnReason
-from foundry_git.plan.keys import CommandKeys, Place, key
+from foundry_git.plan.head import AgentUsage, Feedback, Head, ReturnReason
+from foundry_git.plan.keys import (
+    AgentName,
+    Backoff,
+    CommandKeys,
+    Place,
+    Retries,
+    check_backoff,
+    key,
+    retry_time,
+)
 from foundry_git.plan.kinds.land import Land
 from foundry_git.plan.plan import CommandStep, Step
 from foundry_git.plan.state import PlanFact, State
 from foundry_git.store.events import Event
+
+#: No figure in a report of usage is larger, so that their sum can be stored.
+MOST_USED = 10**12
+_CUT_SHORT = (
+    "Your last try ended in an error. What it wrote in the tree is in place, so finish that. "
+    "$GIT_FOUNDRY_OUT is empty again."
+)
 
 Prompt = Annotated[
     keys.Path,
@@ -33,6 +49,12 @@ class WorkKeys(CommandKeys, frozen=True, kw_only=True, tag="work"):
     briefing: Annotated[
         bool, key("Tell the command on stdin how to ask a question and to word the commit.", "true")
     ] = False
+    agent: Annotated[
+        AgentName | None,
+        key("The command prints this agent's JSON stream: progress, tokens and cost.", '"claude"'),
+    ] = None
+    retries: Annotated[Retries, key("Extra tries after the command ends in an error.", "2")] = 0
+    backoff: Backoff | None = None
 
 
 class Work(CommandStep, frozen=True):
@@ -40,6 +62,9 @@ class Work(CommandStep, frozen=True):
     allow_empty: bool = False
     briefing: bool = False
     network: bool = True
+    agent: AgentName | None = None
+    retries: int = 0
+    backoff_s: float = 0.0
 
     keys = WorkKeys
     overlay_keys = ("run", "prompt", "env", "timeout")
@@ -49,6 +74,7 @@ class Work(CommandStep, frozen=True):
 
     def check(self, earlier: Sequence[Step], place: Place) -> None:
         super().check(earlier, place)
+        check_backoff(self.backoff_s, self.retries, place)
         if land := next((step.name for step in earlier if isinstance(step, Land)), None):
             raise place.invalid(
                 f"work cannot follow the land step {land!r}, since it would never be landed",
@@ -86,7 +112,7 @@ class WorkFinished(PlanFact, frozen=True):
         # Even on the same tree, later steps may now be given other outputs.
         for other in state.plan.steps if changed else state.plan.after(step.name):
             other.candidate_changed(head)
-        done.status, done.feedback, done.made_for = "succeeded", [], self.tree
+        done.status, done.feedback, done.made_for, done.retries = "succeeded", [], self.tree, 0
         state.record_outputs(step.name, self.outputs)
 
 
@@ -109,6 +135,51 @@ class WorkAsked(PlanFact, frozen=True):
         require(self.question, "the question is empty")
         state.set_candidate(self.candidate, self.tree)
         done.status, state.head.work = "waiting", replace(state.head.work, question=self.question)
+        done.retries = 0
+
+
+class WorkRetried(PlanFact, frozen=True):
+    """The command failed, and is to be tried again. Its work so far is the candidate."""
+
+    type = "work.retried"
+
+    step: Name
+    attempt: int
+    candidate: Oid
+    tree: Oid
+    failure: str
+    log: Oid | None
+
+    def apply(self, state: State, event: Event) -> None:
+        (step, done), head = state.running(self.step, self.attempt, Work), state.head
+        require(not head.is_fixed, "the candidate is fixed by now")
+        require(done.retries < step.retries, "that step has no retries left")
+        if (self.candidate, self.tree) != (head.candidate, head.tree):
+            state.set_candidate(self.candidate, self.tree)
+            others = (one for one in done.feedback if one.reason != "retry")
+            done.feedback = [*others, Feedback(_CUT_SHORT, reason="retry")]
+        done.status, done.retries = "pending", done.retries + 1
+        done.retry_at = retry_time(event.time, done.retries, step.backoff_s)
+
+
+#: The events with which an attempt leaves a candidate.
+WorkAttempted = WorkFinished | WorkAsked | WorkRetried
+
+
+class WorkUsed(PlanFact, frozen=True):
+    """What the attempt's agent has reported since the last such event."""
+
+    type = "work.used"
+
+    step: Name
+    attempt: int
+    usage: AgentUsage
+
+    def apply(self, state: State, event: Event) -> None:
+        state.running(self.step, self.attempt, Work)
+        figures = filter(None, astuple(self.usage))
+        require(all(0 < figure <= MOST_USED for figure in figures), "its usage is out of range")
+        state.head.usage = AgentUsage.total([state.head.usage, self.usage])
 
 
 class WorkLeftOut(PlanFact, frozen=True):
@@ -138,7 +209,7 @@ class WorkSkipped(PlanFact, frozen=True):
         _, done = state.step(self.step, Work)
         require(done.status != "waiting", "its question is open")
         require(state.head.request is None, "a request is open")
-        done.status, done.feedback, done.made_for = "succeeded", [], self.made_for
+        done.status, done.feedback, done.made_for, done.retries = "succeeded", [], self.made_for, 0
         state.record_outputs(self.step, self.outputs)
 
 
