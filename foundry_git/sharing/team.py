@@ -1,7 +1,7 @@
 """The team's repository: the `shared` key of `profiles.toml`, and the remote that it names.
 
-Nothing here makes a connection. `list` asks too, so where there is no key this starts four
-processes at most, and loads no TOML reader.
+Nothing here makes a connection. `list` asks too, so where there is no key this usually starts
+one process, and loads no TOML reader.
 """
 
 import os
@@ -19,7 +19,7 @@ from foundry_git.base.errors import (
     RemoteUnavailable,
     Usage,
 )
-from foundry_git.git.repo import Repo, default_branch_name, home_remote
+from foundry_git.git.repo import USUAL_BRANCHES, Repo, default_branch_name, home_remote
 from foundry_git.plan.head import Head
 from foundry_git.plan.keys import Place
 from foundry_git.plan.plan import PROFILES_PATH
@@ -106,7 +106,7 @@ def check_one_place(remote: str | None, *, local: bool) -> None:
 
 def team_remote(repo: Repo) -> str | None:
     """Return the name of the remote that `shared` names; None if there is no such key or remote."""
-    names = repo.remote_names()
+    names = [] if _has_clearly_no_key(repo) else repo.remote_names()
     if not names or not (address := _address(repo, names)):
         return None
     from foundry_git.git.addresses import identity_of, public_address
@@ -124,7 +124,7 @@ def team_remote(repo: Repo) -> str | None:
 
 def shared_address(repo: Repo) -> str | None:
     """Return the value of `shared` on the default branch. One that is not valid is empty."""
-    return _address(repo, repo.remote_names())
+    return None if _has_clearly_no_key(repo) else _address(repo, repo.remote_names())
 
 
 def names_a_team(profiles: bytes) -> bool:
@@ -143,6 +143,14 @@ def drop_remote_flags(repo: Repo, error: FoundryError) -> FoundryError:
                     Hint(*(flag.sub(r"\1", part) for part in hint)) for hint in error.hints
                 ]
     return error
+
+
+def _has_clearly_no_key(repo: Repo) -> bool:
+    """Settle the usual case in one process: origin has the file, and no likely copy has the key."""
+    theirs = [f"refs/remotes/origin/{name}" for name in ("HEAD", *USUAL_BRANCHES)]
+    ours = ["HEAD", *(f"refs/heads/{name}" for name in USUAL_BRANCHES)]
+    copies = _profiles_at(repo, *theirs, *ours)
+    return any(copies[: len(theirs)]) and not any(map(_KEY_LINE.search, copies))
 
 
 def _address(repo: Repo, remotes: list[str]) -> str | None:

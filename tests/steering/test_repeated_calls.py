@@ -93,9 +93,9 @@ def test_the_loser_of_a_race_joins_if_it_asked_for_the_same(project, other, monk
     other.git("push", "-q", "origin", "HEAD:refs/heads/later")
     share = sealing.share
 
-    def lose(*args):
+    def lose(*args, **options):
         project.foundry("create", story, "--id", "job", "--remote", "origin")
-        return share(*args)
+        return share(*args, **options)
 
     monkeypatch.setattr(sealing, "share", lose)
     with Store.open(other.path) as store:
