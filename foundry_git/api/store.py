@@ -21,6 +21,8 @@ from foundry_git.plan.plan import clean_key
 from foundry_git.plan.state import State
 from foundry_git.programs import plumbing
 from foundry_git.programs.once import once
+from foundry_git.repair import trial
+from foundry_git.repair.doctor import Check, diagnose
 from foundry_git.repair.fsck import FsckReport, fsck
 from foundry_git.retention.archive import Archival, archive
 from foundry_git.retention.forget import Forgotten, forget
@@ -450,6 +452,11 @@ class Store:
         """Take a finished run out for good, evidence and all. This does not ask."""
         remote = self._changing(run_id, **where)
         return forget(self._runs, run_id, _WARNINGS, remote_name=remote)
+
+    def doctor(self, *, try_profile: bool = False) -> list[Check]:
+        """Check the installation. With `try_profile`, also run the profile's setup and tests."""
+        checks = diagnose(lambda: self._repo)
+        return checks + list(trial.try_profile(self._runs, _WARNINGS) if try_profile else ())
 
     def fsck(self) -> FsckReport:
         """Check every run and revision, and change nothing."""

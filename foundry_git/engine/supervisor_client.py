@@ -64,13 +64,13 @@ class Supervisors:
     ) -> Ending:
         """Run a command. With `may_detach`, what it leaves running after a success goes on."""
         session = self._session
-        lease_file = leases.lease_file(session.repo, session.lease.nonce)
+        lease_file = self._is_leased and leases.lease_file(session.repo, session.lease.nonce)
         request = (
             [word.encode(errors="surrogateescape") for word in words],
             os.fsencode(cwd),
             {os.fsencode(name): os.fsencode(value) for name, value in env.items()},
             timeout_s,
-            os.fsencode(lease_file) if self._is_leased else b"",
+            os.fsencode(lease_file or ""),
             session.remote is not None,
             may_detach,
         )

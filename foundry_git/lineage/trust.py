@@ -31,7 +31,7 @@ class Trust:
         branches: tuple[str, ...] = (),
         plan_digest: str | None = None,
     ) -> None:
-        self._ledger, self._repo, self._remote = runs.ledger, runs.repo, remote
+        self._runs, self._repo, self._remote = runs, runs.repo, remote
         self._named, self._plan_digest = branches, plan_digest
 
     def check(self, state: State, steps: tuple[Step, ...]) -> None:
@@ -40,16 +40,16 @@ class Trust:
         if self._remote is None:
             return
         if self._plan_digest and abbreviates(self._plan_digest, head.plan_digest):
-            self._ledger.set_flag(head.id, TRUSTED_PLAN, head.plan_digest)
+            self._runs.ledger.set_flag(head.id, TRUSTED_PLAN, head.plan_digest)
         # A base that is another run's candidate is trusted with that run. The queue and
         # `follow_parent` see to that, and nothing is remembered, since it may never land.
         for base in dict.fromkeys((state.plan_base, *([] if head.waits.parent else [head.base]))):
             flag = trusted_base(head.plan_digest, base)
-            if not self._ledger.flag(head.id, flag):
+            if not self._runs.ledger.flag(head.id, flag):
                 self._check_base(state, base)
                 if base == state.plan_base:
                     self._check_plan(state)
-                self._ledger.set_flag(head.id, flag, "checked")
+                self._runs.ledger.set_flag(head.id, flag, "checked")
         for step in steps:
             overlaid = isinstance(step, CommandStep) and step.overlaid
             if overlaid and not self.is_own(state) and not self._overlay_is_committed(state):
@@ -62,7 +62,7 @@ class Trust:
                 )
 
     def is_own(self, state: State) -> bool:
-        return self._ledger.flag(state.head.id, TRUSTED_PLAN) == state.head.plan_digest
+        return self._runs.ledger.flag(state.head.id, TRUSTED_PLAN) == state.head.plan_digest
 
     def chose_base(self, state: State, base: Oid) -> None:
         """Trust a base that this clone took from the target branch of a plan that it trusts.
@@ -71,7 +71,7 @@ class Trust:
         """
         if self.is_own(state):
             flag = trusted_base(state.head.plan_digest, base)
-            self._ledger.set_flag(state.head.id, flag, "chosen")
+            self._runs.ledger.set_flag(state.head.id, flag, "chosen")
 
     def signers_commit(self, state: State) -> Oid | None:
         """Return the tip of the branch whose `allowed_signers` counts."""

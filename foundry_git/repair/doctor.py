@@ -49,6 +49,7 @@ class Check(msgspec.Struct):
     status: Literal["ok", "warning", "problem"]
     detail: str
     hint: str | None = None
+    output: str | None = None  # the end of the log of a command that failed
 
 
 def diagnose(open_repo: Callable[[], Repo]) -> list[Check]:

@@ -2,12 +2,11 @@
 
 import os
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from foundry_git.git.repo import Repo
 from foundry_git.git.settings import configured_hooks
-from foundry_git.setup.project_types import read_other
+from foundry_git.setup.projects.project import Folder
 
 MESSAGE_HOOKS = ("prepare-commit-msg", "commit-msg")
 _LEFTHOOK_FILES = tuple(
@@ -39,13 +38,14 @@ class Manager(NamedTuple):
     #: Its pre-commit checks, as a test step's command, if it has any.
     check: str | None
     has_message_hook: bool
-    #: A shell line that keeps `npm install` from installing its hooks in the user's repository.
+    #: A shell line that keeps a package manager from installing its hooks in the user's repository.
     before_npm: str | None = None
 
 
-def hook_managers(root: Path) -> list[Manager]:
-    found = []
-    if (config := _settings(root / ".pre-commit-config.yaml")) is not None:
+def hook_managers(folder: Folder) -> list[Manager]:
+    found, root = [], folder.path
+    if folder.has(name := ".pre-commit-config.yaml"):
+        config = _settings(folder, name)
         found.append(Manager("pre-commit", _PRE_COMMIT, "commit-msg" in config))
     if os.path.isdir(root / ".husky"):
         has_checks = os.path.isfile(root / ".husky/pre-commit")
@@ -57,7 +57,7 @@ def hook_managers(root: Path) -> list[Manager]:
                 "export HUSKY=0",
             )
         )
-    if config := "\n".join(filter(None, (_settings(root / name) for name in _LEFTHOOK_FILES))):
+    if config := "\n".join(filter(None, (_settings(folder, name) for name in _LEFTHOOK_FILES))):
         # The last two keys bring in files that are not read here.
         has_checks = _has_key(config, "pre-commit", "extends", "remotes")
         check = _ON_STAGED_FILES.format(check="lefthook run pre-commit --no-auto-install")
@@ -83,10 +83,9 @@ def has_message_hook(repo: Repo) -> bool:
     return any(os.access(hooks / hook, os.X_OK) for hook in MESSAGE_HOOKS)
 
 
-def _settings(path: Path) -> str | None:
+def _settings(folder: Folder, name: str) -> str:
     """Return a file's text, less its comments."""
-    text = read_other(path)
-    return text and re.sub(r"(?m)(^|[ \t])(#|//).*", "", text)
+    return re.sub(r"(?m)(^|[ \t])(#|//).*", "", folder.text(name))
 
 
 def _has_key(config: str, *keys: str) -> bool:

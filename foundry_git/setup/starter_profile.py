@@ -13,7 +13,8 @@ from foundry_git.plan.keys import Place, check_command, quoted
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.setup.agents import AGENTS
 from foundry_git.setup.hook_managers import has_message_hook, hook_managers
-from foundry_git.setup.project_types import Project, recognise
+from foundry_git.setup.projects import recognise
+from foundry_git.setup.projects.project import Folder, Project
 
 
 class Starter(NamedTuple):
@@ -34,8 +35,9 @@ def starter_profile(
     if test is not None:
         encode(test, "--test")
         check_command(test, Place("--test"))
-    project = recognise(root, test)
-    test, notes = project.test, list(project.notes)
+    folder = Folder(root, test or "")
+    project = recognise(folder)
+    test, notes = project.test, folder.notes
     if agent is None:
         agent = next((name for name in AGENTS if shutil.which(name)), None)
         if agent:
@@ -49,8 +51,8 @@ def starter_profile(
     elif not shutil.which(agent):
         notes.append(f"{agent} is not on PATH; install it before the first run")
 
-    managers = hook_managers(root)
-    if project.name == "npm":
+    managers = hook_managers(folder)
+    if any(path.endswith("node_modules") for path in project.keep):
         lines = (*(manager.before_npm for manager in managers), project.setup)
         project = project._replace(setup="\n".join(filter(None, lines)))
 
@@ -71,12 +73,9 @@ def starter_profile(
     for name, check, *_ in managers:
         if check:
             text += _step(name, "test", f"Your {name} checks, on the files that the run changes.")
-            text += _run(check) + 'repair = "implement"\nattempts = 3\n'
-            if (
-                name != "husky"
-                and not shutil.which(name)
-                and not (root / "node_modules/.bin" / name).exists()
-            ):
+            text += _run("\n".join((*project.use_tools, check)))
+            text += 'repair = "implement"\nattempts = 3\n'
+            if name not in ("husky", *project.tools) and not shutil.which(name):
                 notes.append(f"{name} is not on PATH; install it before the first run")
     text += _step("review", "checkpoint", "Waits for you. A rejection goes back to the agent.")
     text += 'repair = "implement"\n'

@@ -66,6 +66,8 @@ class Workspaces:
         self._is_sandboxed, self.outside = is_sandboxed, OutsideFiles(runs.repo)
         #: The names of the secrets, which no filter may see. A controller sets it before a step.
         self.withheld: Collection[str] | None = None
+        #: It starts the roles of private workspaces, so that a trial shares none with real runs.
+        self.prefix = ""
         self._open: dict[tuple[str, str], Workspace] = {}
         self._guard = threading.Lock()
 
@@ -90,7 +92,8 @@ class Workspaces:
         With `kept` it is a private one, which other runs use too. Without, it is a linked worktree.
         `seq` numbers the run's last event.
         """
-        role = kept.role if kept else f"{linked_prefix(self.run_id)}-{name.partition('-')[0]}"
+        linked = f"{linked_prefix(self.run_id)}-{name.partition('-')[0]}"
+        role = self.prefix + kept.role if kept else linked
         with self._guard:
             try:
                 workspace = self._open.get((role, name)) or self._take(role, kept)

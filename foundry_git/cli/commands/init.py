@@ -47,7 +47,8 @@ def init_command(call: Invocation, ci: str | None, team: bool | None, **given: A
         say(f"note: {note}", to=sys.stderr)
     kind = {PROFILES_PATH: f" ({done.project})"} if done.project not in (None, "unknown") else {}
     lines = [f"wrote {name}{kind.get(name, '')}" for name in done.files] + [f"next: {done.next}"]
-    lines += ['then: git foundry run "what to do"'] if done.project else []
+    if done.project:
+        lines += ["then: git foundry doctor --try", 'then: git foundry run "what to do"']
     call.result({"files": done.files, "notes": done.notes, "next": done.next}, "\n".join(lines))
 
 

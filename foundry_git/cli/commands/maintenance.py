@@ -28,28 +28,38 @@ _REPAIR_HINTS = (
 )
 
 
-@command("doctor", "", "--bundle evidence.tar.gz")
+@command("doctor", "", "--try", "--bundle evidence.tar.gz")
+@click.option(
+    "--try", "trial", is_flag=True, help="Also run the profile's setup and tests, with no agent."
+)
 @option(
     "--bundle F",
     "Also save the findings, the ledger and all events in a .tar.gz file.",
     type=options.PATH,
 )
-def doctor_command(call: Invocation, bundle: Path | None) -> None:
+def doctor_command(call: Invocation, trial: bool, bundle: Path | None) -> int:
     """Check the installation, and name stuck runs.
 
-    It exits 0 whenever it could look. A bundle holds no environment, Git configuration, logs or
-    source files; it does hold plans and event data.
+    It exits 0 whenever it could look, but with --try a problem gives 1. A bundle holds no
+    environment, Git configuration, logs or source files; it does hold plans and event data.
     """
     checks = diagnose(lambda: call.repo)
+    if bundle:  # before the trial, whose findings quote logs
+        write_bundle(bundle, checks, lambda: call.repo, call.reporter)
+    if trial:
+        from foundry_git.repair.trial import try_profile
+
+        checks += try_profile(call.runs, call.reporter)
     width, lines = max(len(check.name) for check in checks), []
     for check in checks:
         lines += [f"{check.status:7}  {check.name:{width}}  {one_line(check.detail)}"]
+        lines += [f"{'':7}  | {line}" for line in (check.output or "").splitlines()]
         lines += [f"{'':7}  {'':{width}}  hint: {hint}" for hint in (check.hint or "").splitlines()]
     if bundle:
-        write_bundle(bundle, checks, lambda: call.repo, call.reporter)
         lines += [f"the evidence is in {bundle}; it holds your plans and event data"]
     ok = all(check.status != "problem" for check in checks)
     call.result({"ok": ok, "checks": checks, "bundle": bundle and str(bundle)}, "\n".join(lines))
+    return 1 if trial and not ok else 0
 
 
 @command("fsck", "")

@@ -1,0 +1,16 @@
+"""A project whose Makefile has a `test` target."""
+
+import re
+
+from foundry_git.setup.projects.project import Folder, Project
+
+
+def recognise(folder: Folder) -> Project | None:
+    text = "\n".join(map(folder.text, ("GNUmakefile", "makefile", "Makefile")))
+    rules = re.findall(r"(?m)^(?!\t)([^:=#\n]*+):(?!:*=)(.*)", text.replace("\\\n", " "))
+    if not any("test" in targets.split() for targets, _ in rules):
+        return None
+    is_phony = any(".PHONY" in targets and "test" in rest.split() for targets, rest in rules)
+    # With a folder of that name, make would call the target up to date, and pass.
+    is_shadowed = (folder.path / "test").is_dir() and not is_phony
+    return Project("make", "make", "make -B test" if is_shadowed else "make test")
