@@ -177,7 +177,7 @@ class StoreIo(FoundryError, code="STORE_IO", exit_status=5):
 
 
 class SandboxUnavailable(FoundryError, code="SANDBOX_UNAVAILABLE", exit_status=5):
-    """The profile asks for a sandbox, and this machine cannot make one."""
+    """The profile asks for a sandbox, and this machine cannot make one that serves."""
 
 
 class NotAccepted(FoundryError):

@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import dropwhile
 from pathlib import Path
 from typing import Literal, Self
 
+from foundry_git.agents import AGENTS
+from foundry_git.agents.agent import Agent
 from foundry_git.base import files, limits
 from foundry_git.base.errors import FoundryError, StepFailed
 from foundry_git.base.ids import Oid, short
@@ -19,9 +22,10 @@ from foundry_git.engine.supervisor_client import Ending, Supervisors
 from foundry_git.git.command import outside_environment
 from foundry_git.lineage.evidence import read_test_result
 from foundry_git.plan.events import StepStarted
-from foundry_git.plan.head import Feedback
+from foundry_git.plan.head import AgentUsage, Feedback
 from foundry_git.plan.keys import PARAM_PREFIX
 from foundry_git.plan.kinds.land import target_branch
+from foundry_git.plan.kinds.work import Work, WorkUsed
 from foundry_git.plan.plan import INSIDE_VARIABLE, CommandStep
 from foundry_git.runs.local_data import log_path
 from foundry_git.workspace import sandbox
@@ -30,6 +34,7 @@ from foundry_git.workspace.outside_files import explanations
 
 _LONGEST_TEARDOWN_S = 600.0
 _SAID_BYTES = 2000
+_RECORD_USAGE_EVERY_S = 60.0
 # The file shows that the sandbox was made: bubblewrap's own failure is exit status 1 too.
 _IN_SANDBOX = ': > "$0" && exec "$@"'
 _ASKED_FOR_A_TERMINAL = re.compile(
@@ -45,6 +50,7 @@ If the change needs one, write it again if it is gone, and mend .gitignore or us
 
 #: Only `run` and `probe` are the step's own. The others get no secret, and always have the network.
 Role = Literal["run", "probe", "setup", "teardown"]
+_Relay = Callable[[bytes], None]
 
 
 class Attempt:
@@ -55,6 +61,7 @@ class Attempt:
         self._commit, self._isolation = context.head.candidate, context.plan.isolation_of(step)
         if self._isolation == "sandbox":
             sandbox.program()
+        self._agent = AGENTS[step.agent] if isinstance(step, Work) and step.agent else None
         context.supervisors.warm_up()
         self._kept = KeptPaths(context.runs, context.state, step, self._commit)
         self.workspace = context.workspaces.get(
@@ -69,6 +76,9 @@ class Attempt:
         self.variables: dict[str, object] = {"ATTEMPT": self.number - 1}
         self._tear_down()  # if the last attempt's controller was killed before it
         self.variables["ATTEMPT"] = self.number
+        if self._agent and self._isolation == "sandbox":
+            env = self._environment(with_secrets=True)
+            self._agent.check_sign_in(env, context.plan.writable or ())
 
     def started(self) -> Self:
         """Record and report that the step has started."""
@@ -239,18 +249,22 @@ class Attempt:
             if not is_teardown:
                 self.log.write(data)
 
+        reader = None
+        if self._agent and role == "run":
+            reader = self._agent(self._context.secrets.masked, workspace.path)
         try:
-            ending = supervisors.run(
-                words,
-                cwd=workspace.path,
-                env=env,
-                stdin=stdin,
-                timeout_s=min(step.timeout_s, _LONGEST_TEARDOWN_S)
-                if is_teardown
-                else step.timeout_s,
-                output=relay,
-                may_detach=role == "run" and step.acts_outside,
-            )
+            with self._through(reader, relay) if reader else nullcontext(relay) as output:
+                ending = supervisors.run(
+                    words,
+                    cwd=workspace.path,
+                    env=env,
+                    stdin=stdin,
+                    timeout_s=min(step.timeout_s, _LONGEST_TEARDOWN_S)
+                    if is_teardown
+                    else step.timeout_s,
+                    output=output,
+                    may_detach=role == "run" and step.acts_outside,
+                )
         finally:
             workspace.worktree.reclaim_folders()
         is_bubblewraps = ending.exit_code == 1 and said.startswith(b"bwrap: ")
@@ -259,7 +273,41 @@ class Attempt:
                 said.decode(errors="replace"),
                 "check that path, and the profile's writable and hide, then resume the run",
             )
+        if reader and reader.error and ending.exit_code is not None:
+            how = ending.failure or "its agent reported an error"
+            ending = ending._replace(failure=f"{how}: {reader.error}")
         return ending, said
+
+    @contextmanager
+    def _through(self, reader: Agent, relay: _Relay) -> Iterator[_Relay]:
+        """Relay an agent's stream as words, and record its usage however the command ends.
+
+        Nothing can be recorded after a kill or a cancel, so that is also done along the way.
+        """
+        due = 0.0
+
+        def record() -> None:
+            nonlocal due
+            usage, reader.usage = reader.usage, AgentUsage()
+            if usage != reader.usage:
+                due = time.monotonic() + _RECORD_USAGE_EVERY_S
+                self._context.session.append(WorkUsed(self.step.name, self.number, usage))
+
+        def read(data: bytes) -> None:
+            words = reader.feed(data)
+            if time.monotonic() >= due:
+                record()
+            relay(words)
+
+        try:
+            yield read
+        except BaseException:
+            with suppress(FoundryError):  # the lease may be gone
+                record()
+            raise
+        rest = reader.finish()
+        record()
+        relay(rest)
 
     def _environment(self, *, with_secrets: bool) -> dict[str, str]:
         context, step, workspace = self._context, self.step, self.workspace
@@ -285,6 +333,7 @@ class Attempt:
         ours = {f"GIT_FOUNDRY_{name}": value for name, value in (ours | self.variables).items()}
         # This controller may itself be a step of some run.
         hidden = {*ours, *context.secrets.names - set(step.secrets if with_secrets else ())}
+        hidden.update(self._agent.withheld if self._agent else ())
         env = {name: value for name, value in outside_environment().items() if name not in hidden}
         env = {name: value for name, value in env.items() if not name.startswith(PARAM_PREFIX)}
         env |= workspace.worktree.variables

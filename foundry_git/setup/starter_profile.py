@@ -2,16 +2,16 @@
 
 import shutil
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import tomlkit
 
+from foundry_git.agents import AGENTS
 from foundry_git.base.errors import Usage
 from foundry_git.base.text import did_you_mean, encode, printable
 from foundry_git.git.repo import Repo
-from foundry_git.plan.keys import Place, check_command, quoted
+from foundry_git.plan.keys import AgentName, Place, check_command, quoted
 from foundry_git.plan.plan import PROFILES_PATH
-from foundry_git.setup.agents import AGENTS
 from foundry_git.setup.hook_managers import has_message_hook, hook_managers
 from foundry_git.setup.projects import recognise
 from foundry_git.setup.projects.project import Folder, Project
@@ -62,6 +62,10 @@ def starter_profile(
     text = _header(project, writable, shared)
     text += _step("implement", "work", "Reads the story, and any feedback, on stdin.")
     text += _run(AGENTS[agent].run if agent else _placeholder(text, "your coding agent", notes))
+    if agent in get_args(AgentName):
+        text += f'agent = "{agent}"  # its JSON is shown as words, with the tokens that it used\n'
+    if agent:
+        text += 'retries = 2  # after an error, such as a rate limit\nbackoff = "5m"\n'
     text += (
         "briefing = true  # tells it how to ask you a question, and to write the commit message\n"
     )

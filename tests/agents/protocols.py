@@ -7,6 +7,8 @@ takes a call's id and its (tool, arguments), or None to end the turn, and gives 
 import json
 
 DONE = "Done."
+#: Each answer takes 100 tokens in, 60 of them cached, and 10 out, 4 of them for reasoning.
+TOKENS_IN, TOKENS_OUT = 100, 10
 
 
 def _text(value):
@@ -30,11 +32,15 @@ def answer_messages(call_id, call):
     if call:
         block = {"type": "tool_use", "id": call_id, "name": call[0], "input": {}}
         delta = {"type": "input_json_delta", "partial_json": json.dumps(call[1])}
-    usage = {"input_tokens": 1, "output_tokens": 1}
+    usage = {"input_tokens": 40, "cache_read_input_tokens": 60, "output_tokens": 10}
     message = {"id": f"msg_{call_id}", "type": "message", "role": "assistant", "model": "stub"}
+    so_far = usage | {"output_tokens": 1}
     stop = {"stop_reason": "tool_use" if call else "end_turn"}
     return [
-        {"type": "message_start", "message": message | {"content": [], "usage": usage}},
+        {
+            "type": "message_start",
+            "message": message | {"content": [], "usage": so_far},
+        },
         {"type": "content_block_start", "index": 0, "content_block": block},
         {"type": "content_block_delta", "index": 0, "delta": delta},
         {"type": "content_block_stop", "index": 0},
@@ -57,10 +63,13 @@ def answer_responses(call_id, call):
     elif call:
         item = {"type": "function_call", "call_id": call_id, "name": call[0]}
         item["arguments"] = json.dumps(call[1])
+    usage = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}
+    usage["input_tokens_details"] = {"cached_tokens": 60}
+    usage["output_tokens_details"] = {"reasoning_tokens": 4}
     return [
         {"type": "response.created", "response": {"id": call_id}},
         {"type": "response.output_item.done", "item": item},
-        {"type": "response.completed", "response": {"id": call_id}},
+        {"type": "response.completed", "response": {"id": call_id, "usage": usage}},
     ]
 
 
@@ -77,8 +86,12 @@ def answer_chat(call_id, call):
         function = {"name": call[0], "arguments": json.dumps(call[1])}
         calls = [{"index": 0, "id": call_id, "type": "function", "function": function}]
         first = {"role": "assistant", "tool_calls": calls}
+    usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
+    usage["prompt_tokens_details"] = {"cached_tokens": 60}
+    usage["completion_tokens_details"] = {"reasoning_tokens": 4}
     return [
         {"id": call_id, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
+        | ({"usage": usage} if reason else {})
         for delta, reason in ((first, None), ({}, "tool_calls" if call else "stop"))
     ]
 
@@ -94,7 +107,9 @@ def read_gemini(request):
 def answer_gemini(call_id, call):
     part = {"functionCall": {"id": call_id, "name": call[0], "args": call[1]}} if call else None
     content = {"role": "model", "parts": [part or {"text": DONE}]}
-    return [{"candidates": [{"content": content, "finishReason": "STOP"}]}]
+    usage = {"promptTokenCount": 100, "cachedContentTokenCount": 60, "totalTokenCount": 110}
+    usage |= {"candidatesTokenCount": 6, "thoughtsTokenCount": 4}
+    return [{"candidates": [{"content": content, "finishReason": "STOP"}], "usageMetadata": usage}]
 
 
 #: By the end of the request's path.

@@ -6,7 +6,7 @@ a new network namespace.
 The script is a JSON list of [cue, calls]. The first cue that the user's messages hold chooses the
 calls, which are made one a request. A model knows only what its tools tell it: once one has printed
 `<NAME=value>`, the value takes the place of `@NAME@` in later calls. When the calls run out, the
-log gets a line with the cue and their results.
+log gets a line with the cue and their results. A call that is text is answered with that error.
 """
 
 import json
@@ -27,9 +27,10 @@ def next_call(said, results):
     for cue, calls in json.loads(Path(SCRIPT).read_text()):
         if not any(cue in text for text in said):
             continue
-        if len(results) >= len(calls):
+        if len(results) >= len(calls) or isinstance(calls[len(results)], str):
             with open(LOG, "a") as log:
                 print(json.dumps([cue, results]), file=log)
+        if len(results) >= len(calls):
             return None
         call = json.dumps(calls[len(results)])
         for name, value in re.findall(r"<([A-Z]+)=(/[^>]*)>", "".join(results)):
@@ -50,6 +51,15 @@ class Model(BaseHTTPRequestHandler):
         said, results = read(request)
         # A request that offers no tools is an aside, such as for a title. Codex lists them inline.
         call = next_call(said, results) if request.keys() & {"tools", "tool_choice"} else None
+        if isinstance(call, str):
+            body = json.dumps(
+                {"error": {"code": 400, "type": "invalid_request_error", "message": call}}
+            )
+            self.send_response(400)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(body.encode())
+            return
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()

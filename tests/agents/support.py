@@ -47,6 +47,7 @@ class Rig:
             "HOME": str(home),
             "XDG_CACHE_HOME": str(home / ".cache"),
             "GIT_CONFIG_NOSYSTEM": "1",
+            "GITHUB_SHA": "0" * 40,  # as in GitHub Actions
         }
 
     def script(self, calls_by_cue):

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from foundry_git.setup.agents import AGENTS
+from foundry_git.agents import AGENTS
 from tests.agents.dialects import DIALECTS
 
 ROOT = Path(__file__).parents[2]

@@ -1,14 +1,18 @@
 """Each real agent takes a story to a landing, with the profile that `init` writes for it."""
 
+import re
+
 import pytest
 
 from foundry_git.plan.plan import PROFILES_PATH
 from tests.agents.dialects import DIALECTS
+from tests.agents.protocols import DONE, TOKENS_IN, TOKENS_OUT
 from tests.agents.support import NEW_NETWORK, Rig, as_user, skip_unless_possible
 
 STORY = "/init should greet people, in greet.sh"  # it starts like a command of the agents' own
 QUESTION, ANSWER = "In which language?", "In plain English"
 FAILURE, SUCCESS = "wanted hello, got helo", "1 check passed"
+REFUSAL = "the stub is out of credit"
 CHECK = """\
 mkdir -p build && sh greet.sh > build/got || exit
 test "$(cat build/got)" = hello || { echo "wanted hello, got $(cat build/got)"; exit 1; }
@@ -50,7 +54,11 @@ def test_an_agent_asks_edits_tests_and_repairs(project, isolated, tmp_path, name
     rig = Rig(name, project, isolated, tmp_path, uid)
     if isolation == "sandbox":
         skip_unless_possible(*NEW_NETWORK, *as_user(uid), "bwrap", "--dev-bind", "/", "/", "true")
-    rig.script(turns(rig.tools, isolated / "stray.txt"))
+    script = turns(rig.tools, isolated / "stray.txt")
+    is_cut_short = isolation == "sandbox"  # the model refuses once the question is written
+    if is_cut_short:
+        script[STORY].append(REFUSAL)
+    rig.script(script)
     project.commit({"greet.sh": "echo bye\n", "check.sh": CHECK, ".gitignore": "build\n"})
     rig.foundry("init", "--agent", name, "--test", "sh check.sh")
     profile = (project.path / PROFILES_PATH).read_text()
@@ -68,6 +76,21 @@ def test_an_agent_asks_edits_tests_and_repairs(project, isolated, tmp_path, name
     assert SUCCESS in rig.results(FAILURE)
     work, test, *_ = run["steps"]
     assert (work["attempts"], test["attempts"]) == (3, 2)
+    log = project.foundry("logs", "r", "--step", "implement").stdout
+    assert not re.search(r"(?m)^\{", log) and f"\n{DONE}\n" in log, log
+    assert re.search(r"(?m)^> \w+: .*sh check\.sh", log) and re.search(
+        r"(?m)^> \w+: greet.sh$", log
+    )
+    assert bool(re.search(f"(?m)^error: .*{REFUSAL}", log)) == is_cut_short, log
+    answers = sum(len(calls) + 1 for calls in script.values()) - 2 * is_cut_short
+    if name == "codex" and is_cut_short:  # it reports nothing for a turn that failed
+        answers -= len(script[STORY]) - 1
+    usage = run["usage"]
+    assert (usage["inputTokens"], usage["outputTokens"]) == (
+        answers * TOKENS_IN,
+        answers * TOKENS_OUT,
+    )
+    assert (usage["costUsd"] is None) == (name != "claude")  # opencode has no price for the stub
     asked = next(each for each in project.events("r") if each["type"] == "checkpoint.requested")
     outputs = asked["data"]["request"]["outputs"]["implement"]
     assert project.git("show", f"{outputs}:by-tool.md") == "Mended"

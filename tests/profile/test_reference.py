@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft7Validator
 
+from foundry_git.agents import AGENTS
 from foundry_git.profile.file_keys import json_schema
 from foundry_git.profile.params import Given
 from foundry_git.profile.resolve import Policy, read_policy
-from foundry_git.setup.agents import AGENTS
 from tests.profile.sources import PUBLISH, TEST, WORK, History, overlay_file, pin, profiles
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from foundry_git.agents import AGENTS
 from foundry_git.base.errors import ConfigInvalid, Usage
-from foundry_git.setup.agents import AGENTS
 from foundry_git.setup.starter_profile import starter_profile
 from tests.helpers import TIMEOUT_S, Project
 from tests.profile.sources import plan_of

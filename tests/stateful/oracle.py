@@ -33,6 +33,7 @@ class Oracle:
         self.seen_flavours = {}  # by run: the one value that its steps have seen
         self.stamped = set()
         self.signs_landings = False
+        self.tokens, self.tokens_of_killed = Counter(), Counter()  # by run, as its agents printed
         self.acted = []  # (run, step), in that order
         self.may_repeat = set()  # (run, step), on a person's word
         self.repeating_forks = set()  # those made with --repeat-effects
@@ -87,6 +88,10 @@ class Oracle:
                 self._check_kept(run, set(lines), f"the tree that {step} passed")
             elif verb == "inherited":
                 self.inherited += [(run, maker) for maker in words if maker != run]
+            elif verb == "used":
+                (self.tokens if acknowledged else self.tokens_of_killed)[run] += int(words[0])
+            elif verb == "retried":
+                self.counts["retries of work"] += 1
             elif verb == "had":
                 self._check_secret(step, *words)
             elif verb == "flaked":
@@ -110,6 +115,10 @@ class Oracle:
         self.counts["steps that had a secret"] += 1
 
     def check_end(self, run):
+        least, tokens = self.tokens[run.id], run.usage.input_tokens
+        is_right = least <= (tokens or 0) <= least + self.tokens_of_killed[run.id] and tokens != 0
+        require(is_right, "wrong usage", f"{run.id} has {tokens} tokens, and printed {least}")
+        self.counts["usages added up"] += bool(least)
         if run.status == "succeeded" and run.params:
             require(run.params == {"flavour": self.flavours[run.id]}, "wrong parameter", run.id)
             require(run.params["flavour"] == "x" or run.id in self.stamped, "step left out", run.id)

@@ -18,8 +18,10 @@ def check(name, **keys):
     return step(name, "test", run=script("test", f"{name}-VERSION"), **keys)
 
 
-IMPLEMENT = step("implement", "work", run=script("agent"))
-DOCUMENT = step("document", "work", run=script("agent", "c.txt:end"))
+IMPLEMENT = step("implement", "work", run=script("agent"), agent="opencode")
+#: When this one crashes, it is tried again on what it wrote.
+PATIENT = IMPLEMENT | {"run": "RETRIED=1 " + script("agent"), "retries": 9, "backoff": "1ms"}
+DOCUMENT = step("document", "work", run=script("agent", "c.txt:end"), agent="opencode")
 FORMAT = step("format", "work", run=script("format"), allowEmpty=True)
 PLAN = step("plan", "work", run=script("plan"))
 COMPILE = step("compile", "work", run=script("build"))
@@ -46,11 +48,11 @@ REBASE = {"rebase": True}
 PULL_REQUEST = LAND | {"branch": "foundry/{run}", "mergedInto": "main"}
 
 PLAIN = {
-    "reviewed": [IMPLEMENT, TEST, REVIEW, LAND, NOTIFY],
+    "reviewed": [PATIENT, TEST, REVIEW, LAND, NOTIFY],
     "unattended": [IMPLEMENT, TEST, LAND_IN_CI, RELEASE],
     "formatted": [IMPLEMENT, FORMAT, TEST, LAND_IN_CI],
-    "documented": [IMPLEMENT, DOCUMENT, FORMAT, TEST, REVIEW, LAND],
-    "signed": [IMPLEMENT, TEST, SIGN_OFF, LAND, RELEASE],
+    "documented": [PATIENT, DOCUMENT, FORMAT, TEST, REVIEW, LAND],
+    "signed": [PATIENT, TEST, SIGN_OFF, LAND, RELEASE],
     "publish-then-land": [IMPLEMENT, BUILD, PUBLISH, LAND_IN_CI],
     "publish-then-review": [IMPLEMENT, FORMAT, BUILD, PUBLISH, step("review", "checkpoint"), LAND],
     "land-then-publish": [IMPLEMENT, BUILD, REVIEW, LAND, PUBLISH],
@@ -59,7 +61,7 @@ PLAIN = {
     "plan-first": [PLAN, PLAN_REVIEW, IMPLEMENT, TEST, REVIEW, LAND | {"signoff": True}],
     "test-first": [BARE_TEST, IMPLEMENT, LAND_IN_CI],
     "review-first": [BARE_REVIEW, IMPLEMENT, TEST, LAND_IN_CI],
-    "work-test-work": [IMPLEMENT, TEST, DOCUMENT, LAND_IN_CI],
+    "work-test-work": [PATIENT, TEST, DOCUMENT, LAND_IN_CI],
     "compile-then-publish": [
         IMPLEMENT,
         COMPILE,
@@ -67,18 +69,18 @@ PLAIN = {
         LAND_IN_CI,
         PUBLISH | {"from": "compile/built"},
     ],
-    "pack-then-ship": [IMPLEMENT, COMPILE, PACK, TEST, LAND_IN_CI, SHIP],
+    "pack-then-ship": [PATIENT, COMPILE, PACK, TEST, LAND_IN_CI, SHIP],
     "pack-then-publish": [IMPLEMENT, COMPILE, PACK, LAND_IN_CI, PUBLISH | {"from": "pack/built"}],
 }
 #: A history with one of these begins with a few runs that are ready to land.
 QUEUED = {
-    "carried": [IMPLEMENT, RETRIED, CARRY, LAND, NOTIFY],
+    "carried": [PATIENT, RETRIED, CARRY, LAND, NOTIFY],
     "carried-signed": [IMPLEMENT, TEST, CARRY | {"signed": True}, LAND | REBASE, RELEASE],
-    "pull-request": [IMPLEMENT, TEST, CARRY, PULL_REQUEST, NOTIFY],
+    "pull-request": [PATIENT, TEST, CARRY, PULL_REQUEST, NOTIFY],
     "by-paths": [IMPLEMENT, OF_A, OF_B | {"retries": 1}, CARRY, LAND | {"signoff": True}],
     "carried-then-publish": [IMPLEMENT, CARRY, BUILD, LAND_IN_CI, PUBLISH],
-    "rebased-then-ship": [IMPLEMENT, COMPILE, PACK, RETRIED, LAND_IN_CI | REBASE, SHIP],
-    "not-carried": [IMPLEMENT, TEST, REVIEW, LAND | REBASE, RELEASE],
+    "rebased-then-ship": [PATIENT, COMPILE, PACK, RETRIED, LAND_IN_CI | REBASE, SHIP],
+    "not-carried": [PATIENT, TEST, REVIEW, LAND | REBASE, RELEASE],
     "notify-then-queue": [IMPLEMENT, RETRIED, CARRY, NOTIFY, LAND | REBASE],
     "rebased-pull-request": [IMPLEMENT, OF_A, RETRIED, PULL_REQUEST | REBASE, RELEASE],
     "built-before-review": [IMPLEMENT, BUILD, CARRY, LAND, PUBLISH],
@@ -87,7 +89,7 @@ QUEUED = {
 #: A history with one of these also has keys of `once`, and may move to another host.
 TEAM = {
     "flavoured": [IMPLEMENT, COMPILE, PACK, TEST, LAND_IN_CI, SHIP, STAMP],
-    "two-sign": [IMPLEMENT, TEST, TWO_SIGN, LAND, RELEASE | {"retries": 1}, STAMP],
+    "two-sign": [PATIENT, TEST, TWO_SIGN, LAND, RELEASE | {"retries": 1}, STAMP],
     "two-sign-carried": [IMPLEMENT, TEST, TWO_SIGN | {"carry": True}, LAND | REBASE, NOTIFY],
 }
 FILL_THE_QUEUE = (*QUEUED, "two-sign-carried")

@@ -11,13 +11,13 @@ from typing import Any, Literal
 import click
 from click.shell_completion import CompletionItem, ShellComplete
 
+from foundry_git.agents import AGENTS
 from foundry_git.base.errors import FoundryError, Usage
 from foundry_git.base.text import did_you_mean, one_line
 from foundry_git.cli.invocation import Invocation, command, say
 from foundry_git.cli.options import option
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.state import State
-from foundry_git.setup.agents import AGENTS
 
 
 @command("init", '--agent claude --test "make check"', "--team")

@@ -71,7 +71,7 @@ def run(context: Context, step: Work) -> None:
             context.fail(step, error, attempt.store_log())
             return
         sent_back, detail, is_finished = list[Fact](), "it has a question", False
-        if isinstance(fact, WorkRetried):
+        if is_retried := isinstance(fact, WorkRetried):
             retry = context.head.steps[step.name].retries + 1
             detail = f"{fact.failure}; retry {retry} of {step.retries} follows"
         elif is_finished := isinstance(fact, WorkFinished):
@@ -81,9 +81,10 @@ def run(context: Context, step: Work) -> None:
         seq = context.session.append(fact, *sent_back).head.seq
         if work.is_in_candidate:  # otherwise it is saved as the workspace is left
             attempt.workspace.work_seq = seq if is_finished else 0
-            context.runs.ledger.set_flag(context.run_id, UNFINISHED, "")
+            if not is_retried:
+                context.runs.ledger.set_flag(context.run_id, UNFINISHED, "")
             attempt.workspace.end_attempt(fact.candidate, save_outputs=not is_finished)
-        context.reporter.step_ended(step.name, ok=not isinstance(fact, WorkRetried), detail=detail)
+        context.reporter.step_ended(step.name, ok=not is_retried, detail=detail)
     if context.head.steps[step.name].due_at:
         with suppress(RemoteUnavailable):  # it only lets other clones see the wait
             context.session.flush_and_push()

@@ -6,6 +6,10 @@ stamp=$story-$GIT_FOUNDRY_RUN-$GIT_FOUNDRY_STEP-$GIT_FOUNDRY_ATTEMPT
 feedback=
 while read -r line || [ -n "$line" ]; do feedback="$feedback $line"; done <"$GIT_FOUNDRY_FEEDBACK"
 
+tokens=$((${#stamp} + ${#seen}))
+echo '{"type": "step_finish", "part": {"tokens": {"input": '$tokens'}}}'
+log used $tokens
+
 # Passes each line of a file to a function, which calls `keep` for what is to stay.
 rewrite() {
     kept=
@@ -34,7 +38,11 @@ settle() {
 case $feedback in *'holds the value of a secret'*) rm -f settings && exit ;; esac
 if trouble agent-pops-stash; then try_without_edits; fi
 if trouble agent-crashes; then
-    echo "half-done-$stamp" >>a.txt
+    if [ -n "${RETRIED-}" ]; then
+        append "$story.txt" "line-$stamp-before-a-retry" && log retried
+    else
+        echo "half-done-$stamp" >>a.txt
+    fi
     exit 1
 fi
 if trouble agent-asks; then
