@@ -276,7 +276,7 @@ def as_markdown(review: RunReview) -> str:
     if review.isolation_text:
         text += f"Isolation: {words(review.isolation_text, 1000)}\n\n"
     if review.run.usage.text:
-        text += f"Usage: {words(review.run.usage.text)}\n\n"
+        text += f"Usage: {code(review.run.usage.text)}\n\n"
     if review.signers_text:
         text += f"Signatures: {words(review.signers_text, 1000)}\n\n"
     if review.checkpoint and review.checkpoint.message.strip():

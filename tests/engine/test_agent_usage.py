@@ -62,7 +62,7 @@ def test_every_view_and_clone_has_the_usage_after_a_landing_prune_and_archive(pr
         ["review", "r"],
         ["report", "r", "--format", "markdown"],
     ):
-        assert text in project.foundry(*view).stdout.replace("\\", ""), view
+        assert text in project.foundry(*view).stdout, view
     project.foundry("report", "r", "-o", page)
     assert text in page.read_text() and "<b>Hello" not in page.read_text()
     assert project.json("fork", "r", "--id", "f", status=3)["usage"]["costUsd"] is None
