@@ -1,9 +1,10 @@
 """`Store`: the runs and artifacts of one repository, for Python programs."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from foundry_git.api.arguments import checked, names, with_checked_methods
@@ -36,15 +37,16 @@ from foundry_git.review.status import inbox, list_runs, read_run, summarise
 from foundry_git.review.values import LogChunk, OutputFile, Review, Revision, Run
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.scheduler import resume
-from foundry_git.scheduler.detach import land_detached, resume_all_detached, resume_detached
-from foundry_git.scheduler.land import land
-from foundry_git.scheduler.land_preview import preview
+from foundry_git.scheduler.detach import check_stoppable, detach
+from foundry_git.scheduler.land import preview
+from foundry_git.scheduler.loop import Scheduler, Task
 from foundry_git.sharing.fetch import fetch
 from foundry_git.sharing.move_runs import move_runs
 from foundry_git.sharing.open_run import keep_local, open_run
 from foundry_git.sharing.share import share
 from foundry_git.sharing.team import asking_team, drop_remote_flags
 from foundry_git.steering import artifacts, decide
+from foundry_git.steering.backlog import seal_each
 from foundry_git.steering.fork import fork
 from foundry_git.steering.hand_edits import amend, checkout
 from foundry_git.steering.intervene import cancel, rebase, reply, resolve_effect
@@ -102,6 +104,11 @@ class _DriveOptions(Where, total=False):
     runners: Sequence[str]
     trust: Sequence[str]
     detach: bool
+
+
+class _ManyOptions(_DriveOptions, total=False):
+    jobs: int | None
+    watch: bool | Event
 
 
 class _ResumeOptions(_DriveOptions, total=False):
@@ -207,36 +214,39 @@ class Store:
 
         With `detach`, a process of its own does that, and this returns once the lease is held.
         """
-        how, detach = _drive(**options)
-        if detach:
-            resume_detached(self._runs, run_id, how, _WARNINGS)
+        how, detached = _drive(**options)
+        if detached:
+            detach(self._runs, run_id, how, _WARNINGS)
             return self.get_run(run_id, local=True)
         return self._summary(resume.resume(self._runs, run_id, how, _WARNINGS))
 
-    def resume_all(self, *, rebase: bool = False, **options: Unpack[_DriveOptions]) -> Outcomes:
-        """Resume every run that is ready. Each id gives the run, or the error that stopped it."""
-        how, detach = _drive(rebase=rebase, **options)
-        if detach:
-            return self._here(resume_all_detached(self._runs, how, _WARNINGS).run_ids)
-        return self._outcomes(resume.resume_all(self._runs, how, _WARNINGS))
+    def seal_each(self, files: Sequence[Path | str], **options: Unpack[_SealOptions]) -> list[Run]:
+        """Seal a run for each file, named after it, or return the one that is there."""
+        paths = [Path(files)] if isinstance(files, str | Path) else list(map(Path, files))
+        states = seal_each(self._runs, paths, StartRequest(**options), _WARNINGS)
+        return list(map(self._summary, states))
+
+    def resume_all(
+        self, run_ids: Sequence[str] = (), *, rebase: bool = False, **options: Unpack[_ManyOptions]
+    ) -> Outcomes:
+        """Resume every run that is ready, or those of `run_ids`, the oldest first.
+
+        Each id gives the run, or the error that stopped it. With `watch`, this goes on until that
+        event is set, or with True until it is interrupted.
+        """
+        for run_id in names(run_ids):
+            self.get_run(run_id, remote=options.get("remote"), local=options.get("local", False))
+        return self._schedule(names(run_ids), only_landing=False, rebase=rebase, **options)
 
     def land(
-        self,
-        run_ids: Sequence[str] = (),
-        *,
-        jobs: int | None = None,
-        dry_run: bool = False,
-        **options: Unpack[_DriveOptions],
+        self, run_ids: Sequence[str] = (), *, dry_run: bool = False, **options: Unpack[_ManyOptions]
     ) -> Outcomes:
         """Land those runs, or all that are approved. Each id gives the run, or its error."""
-        how, detach = _drive(**options)
-        if dry_run:
-            fates = preview(self._runs, names(run_ids), how, _WARNINGS)
-            return {fate.state.head.id: self._summary(fate.state) for fate in fates}
-        if detach:
-            job = land_detached(self._runs, names(run_ids), how, _WARNINGS, jobs=jobs)
-            return self._here(job.run_ids)
-        return self._outcomes(land(self._runs, names(run_ids), how, _WARNINGS, jobs=jobs).items())
+        if not dry_run:
+            return self._schedule(names(run_ids), only_landing=True, **options)
+        given: dict[str, Any] = {k: v for k, v in options.items() if k not in ("jobs", "watch")}
+        fates = preview(self._runs, names(run_ids), _drive(**given)[0], _WARNINGS)
+        return {fate.state.head.id: self._summary(fate.state) for fate in fates}
 
     # Decisions. Each is recorded, and runs no step.
 
@@ -491,17 +501,27 @@ class Store:
             keep_local(self._runs, run_id, remote)
         return remote
 
-    def _outcomes(self, errors: Iterable[tuple[str, FoundryError | None]]) -> Outcomes:
+    def _schedule(
+        self,
+        run_ids: tuple[str, ...],
+        *,
+        only_landing: bool,
+        jobs: int | None = None,
+        watch: bool | Event = False,
+        **options: Any,
+    ) -> Outcomes:
+        task, (how, detached) = Task(run_ids, only_landing, jobs), _drive(**options)
+        check_stoppable(watch=bool(watch), detached=detached)
+        if detached:  # it may have yet to fetch some of them
+            found = map(self._runs.find, detach(self._runs, task, how, _WARNINGS).run_ids)
+            return {state.head.id: self._summary(state) for state in found if state}
+        stop = watch if isinstance(watch, Event) else Event() if watch else None
+        errors = Scheduler(self._runs, task, how, _WARNINGS).run(stop).items()
         tidy = partial(drop_remote_flags, self._repo)
         return {name: tidy(e) if e else self.get_run(name, local=True) for name, e in errors}
 
     def _summary(self, state: State) -> Run:
         return summarise(self._runs, state)
-
-    def _here(self, run_ids: Sequence[str]) -> Outcomes:
-        """Return the runs that are here: a detached controller may have yet to fetch others."""
-        states = filter(None, map(self._runs.find, run_ids))
-        return {state.head.id: self._summary(state) for state in states}
 
 
 def _drive(

@@ -8,6 +8,7 @@ GIB = 1024 * MIB
 
 CONFIG_BYTES = 256 * KIB
 STORY_BYTES = 1 * MIB
+BACKLOG_FILES = 5000
 MESSAGE_BYTES = 64 * KIB
 DATA_BYTES = 1 * MIB  # event data, an effect's result, a caller's plan
 EVENT_BYTES = 8 * MIB  # one stored line; escaping can make a result six times as long

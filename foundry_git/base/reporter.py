@@ -29,7 +29,7 @@ class Reporter:
         """Report on long work of Foundry's own, which ends when `done` reaches `total`."""
 
     def line(self, places: Sequence[tuple[str, str]]) -> None:
-        """Report the landing queue as it is now: each run, with what it is doing."""
+        """Report the runs that the scheduler has in hand, each with what it is doing."""
 
     def note(self, text: str) -> None:
         pass
@@ -64,6 +64,24 @@ class ReporterOfOne(Reporter):
 
     def warning(self, text: str) -> None:
         self._to.warning(f"{self._run_id}: {text}")
+
+
+class WithoutRepeats(Reporter):
+    """Passes on progress, and each warning that was not given in this round or the one before."""
+
+    def __init__(self, to: Reporter) -> None:
+        self._to, self._said, self._said_before = to, set[str](), set[str]()
+
+    def next_round(self) -> None:
+        self._said, self._said_before = set(), self._said
+
+    def progress(self, what: str, done: int, total: int) -> None:
+        self._to.progress(what, done, total)
+
+    def warning(self, text: str) -> None:
+        if text not in self._said and text not in self._said_before:
+            self._to.warning(text)
+        self._said.add(text)
 
 
 def watched(reporter: Reporter, what: str, chunks: Iterable[bytes], total: int) -> Iterator[bytes]:

@@ -41,8 +41,8 @@ def run_text(now: Situation, *, in_full: bool = False) -> str:
     if head.request:
         lines += [f"look: git foundry review {head.id}"]
     if now.needs == "parent":
-        lines += [f"look: git foundry status {now.after}"]
-    if now.needs == "edit" or (in_full and not head.request):
+        lines += [f"look: git foundry status {now.behind or now.after}"]
+    if now.needs == "edit" or now.behind or (in_full and not head.request):
         lines += [f"{label}: {command}" for label, command in now.other_ways.items()]
     if now.command:
         lines += [f"next: {now.command}"]

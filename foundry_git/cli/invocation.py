@@ -113,10 +113,17 @@ class Invocation:
             drop_remote_flags(self.repo, error)
         return {"error": {"code": error.code, "message": error.message, "hint": error.hint}}
 
-    def run_fields(self, run_id: str | None) -> dict[str, Any]:
-        with suppress(FoundryError, OSError):  # the store may be what has failed
+    def find(self, run_id: str | None) -> State | None:
+        """Return the run, live or archived, if it can be read. The store may be what has failed."""
+        with suppress(FoundryError, OSError):
             if run_id and self.runs.ledger_path.exists():
-                return self.run_json(self.runs.ledger.state(run_id))
+                return self.runs.locate(run_id).state()
+        return None
+
+    def run_fields(self, run_id: str | None) -> dict[str, Any]:
+        with suppress(FoundryError, OSError):
+            if state := self.find(run_id):
+                return self.run_json(state)
         return {}
 
     def close(self) -> None:

@@ -121,7 +121,8 @@ starting = remote(
 overlay = option("--overlay FILE|NAME", "Adjust the profile with this overlay.")
 
 sealing = together(
-    click.argument("story", required=False),
+    click.argument("words", metavar="[STORY]", nargs=-1),
+    option("--each", "Take files in place of STORY: one run for each, named after it."),
     option("--story-file F", "Read the story from a file; - for stdin."),
     run_id,
     option("--profile P", "The profile to follow (default: default)."),
@@ -139,6 +140,7 @@ runners = option(
     multiple=True,
     default=[DEFAULT_RUNNER],
 )
+watch = option("--watch", "Go on looking for runs until stopped.")
 trust = option(
     "--trust BRANCH",
     "Run fetched plans based on this branch, not on the default one.",

@@ -99,7 +99,7 @@ def drive(
                 reporter.warning(f"the run's workspaces could not be removed: {error}")
 
 
-def run_until_blocked(context: Context) -> Fact:
+def run_until_blocked(context: Context, *, until: Callable[[], bool] = lambda: False) -> Fact:
     """Drive the run until it ends or must wait. This is the `Strategy` outside the queue."""
     session, state, objects = context.session, context.state, context.repo.objects
     if context.head.waits.prediction:
@@ -113,7 +113,25 @@ def run_until_blocked(context: Context) -> Fact:
         context.follow_parent()
     if context.choices.rebase and context.choices.keep_rebasing and not always_rebases(state):
         session.append(ev.ALWAYS_REBASE)
-    return advance(context, rebase=context.choices.rebase or always_rebases(state))
+    may_rebase = context.choices.rebase or always_rebases(state)
+    if may_rebase:
+        _start_from_the_tip(context)
+    return advance(context, rebase=may_rebase, until=until)
+
+
+def _start_from_the_tip(context: Context) -> None:
+    """Move a run that has done no work yet to its target's tip, so that it has no conflict."""
+    head, (verb, steps) = context.head, next_action(context.plan, context.head)
+    is_fresh = head.candidate == head.base and not any(s.attempts for s in head.steps.values())
+    is_due = verb == "run" and steps[0].runner in context.choices.runners
+    if is_fresh and is_due and not (head.waits.parent or rebase_refusal(context.state)):
+        tip = context.target.tip()
+        if (
+            tip != head.base
+            and context.plan.steps_of(Work)
+            and context.target.holds(head.base, tip)
+        ):
+            context.rebase(tip)
 
 
 def _recover(context: Context) -> None:

@@ -20,6 +20,7 @@ from foundry_git.base.errors import FormatTooNew, RefConflict
 from foundry_git.base.ids import Digest, Oid, short
 from foundry_git.base.text import some_of
 from foundry_git.git.repo import Repo
+from foundry_git.landing.overlap import Overlaps
 from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.plan.candidate import rebase_refusal
 from foundry_git.plan.head import Head, fork_command
@@ -73,6 +74,7 @@ class Surroundings(NamedTuple):
     branches_with: Callable[[Oid], list[str]] = lambda commit: []
     find: Callable[[str], State | None] = lambda run_id: None
     forks: Callable[[], Iterable[Head]] = lambda: ()  # the earliest first
+    holder_of: Callable[[State], str | None] = lambda state: None
 
     @classmethod
     def here(cls, runs: Runs) -> Self:
@@ -85,6 +87,7 @@ class Surroundings(NamedTuple):
             partial(_branches_with, repo),
             runs.find,
             runs.forks,
+            Overlaps(runs).holder_of,
         )
 
     @classmethod
@@ -112,6 +115,7 @@ class Situation(Struct, kw_only=True):
     problem: ProblemSummary | None  # why it is failed or blocked
     after: str | None  # the run that it builds on, or that landed before it
     next: Next = Next()
+    behind: str | None = None  # the run whose repair or new approval comes before its own
     is_detached: bool = False  # it has a need, and a detached controller has yet to come to it
 
     @property
@@ -151,6 +155,8 @@ class Situation(Struct, kw_only=True):
             return self.status
         if self.needs == "edit":
             return "waiting for its author to amend it"
+        if self.behind:
+            return f"waiting for run {self.behind} to land, which changes the same file"
         if self.needs == "parent":
             return f"waiting for {awaited_run(self.state)}"
         if self.needs == "resume" and self.next.button == "land":
@@ -220,6 +226,8 @@ class Situation(Struct, kw_only=True):
         head = self.state.head
         if head.request:
             return {"reject": reject_command(head.id, head.request.digest)}
+        if self.behind:
+            return {"to repair it now": f"{self.command} {head.id}"}
         if self.needs == "edit":
             return {"to give it to the agent instead": resume_command(self.state)}
         if approved := self.approval_to_withdraw:
@@ -300,6 +308,8 @@ def situation_of(state: State, around: Surroundings) -> Situation:
         # Nothing is written to a run when the one that it waits for lands or ends, so look at both.
         with suppress(FormatTooNew):
             _allow_for_awaited_run(now, around)
+    elif now.next.button == "land" and (behind := around.holder_of(state)):
+        now.behind, now.next = behind, Next("parent", "git foundry land")
     return now
 
 

@@ -8,24 +8,26 @@ import os
 import pickle
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 from foundry_git.base import processes
-from foundry_git.base.errors import FoundryError, Hint, Interrupted
+from foundry_git.base.errors import FoundryError, Hint, Interrupted, Usage
 from foundry_git.base.reporter import Reporter
 from foundry_git.runs.runs import Runs
+from foundry_git.scheduler.loop import Task
 from foundry_git.scheduler.resume import Drive
 
 _CONTROLLER = "foundry_git.scheduler.detached_controller"
 
 
 class Job(NamedTuple):
-    verb: Literal["resume", "resume-all", "land"]
-    run_ids: tuple[str, ...]
+    what: str | Task  # one run's id, or a task for the scheduler
     how: Drive
-    jobs: int | None = None
+
+    @property
+    def run_ids(self) -> tuple[str, ...]:
+        return (self.what,) if isinstance(self.what, str) else self.what.run_ids
 
 
 class Detached(NamedTuple):
@@ -38,29 +40,20 @@ class Message(NamedTuple):
     value: Any
 
 
-def resume_detached(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> Detached:
-    """Return once the run's lease is held, and a remote that decides for the run knows it."""
-    return _start(runs, Job("resume", (run_id,), how), reporter)
+def check_stoppable(*, watch: bool, detached: bool) -> None:
+    if watch and detached:
+        raise Usage(
+            "--watch goes on until it is stopped, so it does not go with --detach",
+            "run it in a terminal of its own, or under a service manager",
+        )
 
 
-def resume_all_detached(runs: Runs, how: Drive, reporter: Reporter) -> Detached:
-    """Return once the first lease is held."""
-    return _start(runs, Job("resume-all", (), how), reporter)
+def detach(runs: Runs, what: str | Task, how: Drive, reporter: Reporter) -> Detached:
+    """Return once the first lease is held, and a remote that decides for its run knows of it.
 
-
-def land_detached(
-    runs: Runs,
-    run_ids: Sequence[str],
-    how: Drive,
-    reporter: Reporter,
-    *,
-    jobs: int | None = None,
-) -> Detached:
-    """Return once the first lease is held. If none can be, the first run's error is raised."""
-    return _start(runs, Job("land", tuple(run_ids), how, jobs), reporter)
-
-
-def _start(runs: Runs, job: Job, reporter: Reporter) -> Detached:
+    If none can be, the first run's error is raised.
+    """
+    job = Job(what, how)
     repo, env, path = runs.repo, dict(os.environ), runs.repo.git.cwd.absolute()
     if repo.checkout and repo.git.options:  # it was found through these, which may be relative
         env |= {"GIT_DIR": str(repo.git_dir), "GIT_WORK_TREE": str(repo.checkout)}

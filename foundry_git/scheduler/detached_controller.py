@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -19,8 +19,8 @@ from foundry_git.review import notify
 from foundry_git.review.history import controller_log
 from foundry_git.runs.runs import Runs
 from foundry_git.scheduler.detach import Detached, Job, Message
-from foundry_git.scheduler.land import land
-from foundry_git.scheduler.resume import resume, resume_all
+from foundry_git.scheduler.loop import Outcomes, Scheduler
+from foundry_git.scheduler.resume import follow
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -71,6 +71,7 @@ class _Caller(Reporter):
 
     def finished(self, run_id: str, error: FoundryError | None) -> None:
         with self._turn:
+            self.lined_up[:] = [name for name in self.lined_up if name != run_id]
             if error and run_id in self._logs:
                 hints = "".join(f"\nhint: {line}" for line in error.hint.splitlines())
                 self._log(run_id, f"error[{error.code}]: {error.message}{hints}")
@@ -93,31 +94,22 @@ class _Caller(Reporter):
             file.write(f"{time.strftime('%F %T')} {text}\n".encode(errors="backslashreplace"))
 
 
-def _drive(runs: Runs, job: Job, caller: _Caller) -> Iterator[tuple[str, FoundryError | None]]:
-    if job.verb == "resume":
-        resume(runs, job.run_ids[0], job.how, caller)
-        yield job.run_ids[0], None
-    elif job.verb == "resume-all":
-        yield from resume_all(runs, job.how, caller)
-    else:
-        tell = caller.lined_up.extend
-        yield from land(runs, job.run_ids, job.how, caller, jobs=job.jobs, on_lined_up=tell).items()
-
-
 def _work(path: Path, job: Job, caller: _Caller) -> None:
     repo = Repo(path)
     repo.warn, caller.home = caller.warning, repo.home
-    run_ids, errors = [], []
+    outcomes: Outcomes = dict.fromkeys(job.run_ids)
     with closing(notify.attach(Runs(repo))) as runs:
-        for run_id, error in _drive(runs, job, caller):
-            run_ids.append(run_id)
-            if error and caller.is_waiting:
-                errors.append(error)
-                if len(job.run_ids) != 1:
-                    caller.warning(f"{run_id}: {error.message}")
-            caller.finished(run_id, error)
-    done = Message("answer", Detached(run_ids, is_running=False))
-    caller.answer(Message("error", errors[0]) if errors else done)
+        if isinstance(job.what, str):
+            follow(runs, job.what, job.how, caller)
+        else:
+            scheduler = Scheduler(runs, job.what, job.how, caller)
+            scheduler.on_lined_up, scheduler.on_stop = caller.lined_up.extend, caller.finished
+            outcomes = scheduler.run()
+    errors = {run_id: error for run_id, error in outcomes.items() if error}
+    for run_id, error in errors.items() if caller.is_waiting and len(job.run_ids) != 1 else ():
+        caller.warning(f"{run_id}: {error.message}")
+    done = Message("answer", Detached(list(outcomes), is_running=False))
+    caller.answer(Message("error", next(iter(errors.values()))) if errors else done)
 
 
 def _stop(*_: object) -> None:

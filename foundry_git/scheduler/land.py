@@ -1,41 +1,35 @@
-"""`land`: landing the approved runs in order, each on the tree that it was tested on."""
+"""Finding the runs to drive, and `land --dry-run`: what the queue would do with them."""
 
-import os
-from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from contextvars import copy_context
-from functools import partial
+from collections.abc import Hashable, Iterable, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 from foundry_git.base.errors import (
-    Fenced,
-    FormatTooNew,
-    FoundryError,
-    GateFailed,
     Hint,
-    Interrupted,
-    LeaseHeld,
     RemoteUnavailable,
     Usage,
-    error_types,
 )
-from foundry_git.base.files import disk_errors
-from foundry_git.base.processes import wait_for_all
-from foundry_git.base.reporter import Reporter, ReporterOfOne
-from foundry_git.engine.context import Context
-from foundry_git.git.remote import Remote
+from foundry_git.base.ids import Oid
+from foundry_git.base.reporter import Reporter
+from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.remote_refs import remembering
+from foundry_git.git.repo import FOUNDRY_IDENTITY
+from foundry_git.landing.rebase import forecast, target_of
+from foundry_git.landing.stack import find_parent
 from foundry_git.plan.kinds.land import target_branch
-from foundry_git.plan.kinds.test import Test
-from foundry_git.plan.queue import in_landing_order, is_queued, queue_step
+from foundry_git.plan.queue import (
+    in_landing_order,
+    is_on_its_target,
+    is_queued,
+    needs_repair,
+    queue_step,
+)
 from foundry_git.plan.state import State, next_action
-from foundry_git.review.situation import RETRIED_BY_LAND, Surroundings, situation_of
-from foundry_git.runs.runs import Runs, refuse_inside_step
-from foundry_git.scheduler.queue import repair, take_turn
-from foundry_git.scheduler.queue_line import Position, QueueLine
-from foundry_git.scheduler.resume import Drive, carry_on, check_outcome, due_runs, shared_if_asked
-from foundry_git.sharing import sync
+from foundry_git.review.situation import Surroundings, situation, situation_of
+from foundry_git.runs.runs import Runs
+from foundry_git.scheduler.resume import Drive
+from foundry_git.sharing.branches import Branch
+from foundry_git.sharing.listing import ask_remotes
 from foundry_git.sharing.remotes import (
     branches_of,
     deciding_remote,
@@ -44,61 +38,52 @@ from foundry_git.sharing.remotes import (
     recorded_remote,
 )
 from foundry_git.sharing.team import team_remote
-from foundry_git.store import leases
-from foundry_git.store.events import Fact
-
-MOST_JOBS = 64
-#: How often one command takes a run through a repair, if the target keeps setting it back.
-_MOST_REPAIRS = 5
-
-#: By run: the error that stopped it, if one did. Those that landed come first, in that order.
-Landings = dict[str, FoundryError | None]
-_LineStrategy = Callable[[QueueLine, Position, Context], Fact]
 
 
-@remembering()
-def land(
-    runs: Runs,
-    run_ids: Sequence[str],
-    how: Drive,
-    reporter: Reporter,
-    *,
-    jobs: int | None,
-    on_lined_up: Callable[[list[str]], None] = lambda run_ids: None,
-) -> Landings:
-    """Drive the named runs, or all that are queued, until each has landed or needs someone."""
-    refuse_inside_step(runs.repo, "land runs")
-    how.check_allowed(runs.repo)
-    lined_up = queues(runs, run_ids, how, reporter)
-    on_lined_up([state.head.id for queue in lined_up for state in queue])
-    jobs = min(os.cpu_count() or 1, MOST_JOBS) if jobs is None else jobs
-    if not 1 <= jobs <= MOST_JOBS:
-        raise Usage(f"jobs cannot be {jobs}", f"choose from 1 to {MOST_JOBS}")
-    landings: Landings = {}
-    for queue in lined_up:
-        landings |= _TargetQueue(runs, how, reporter, jobs, named=bool(run_ids)).land(queue)
-    return landings
+def open_states(
+    runs: Runs, how: Drive, reporter: Reporter
+) -> tuple[list[State], RemoteUnavailable | None, bool]:
+    """Ask the remotes, and return the runs that can go on, the earliest first.
+
+    Also return the error of a remote that cannot be reached, in which case shared runs are left
+    out; and whether any remote was asked.
+    """
+    listing = ask_remotes(runs, reporter, how.remote, local=how.local, to_act=True)
+    too_new, there = runs.too_new(), listing.on_remote or ()
+    for fault in too_new.values():
+        reporter.warning(f"{fault.message}; it is left out")
+    heads = [
+        head
+        for head in reversed(runs.open_heads())
+        if (listing.covers(head.id) if how.remote is None else head.id in there)
+        and head.id not in too_new
+        and not (head.remote and (how.local or listing.unreachable))
+    ]
+    has_asked = listing.on_remote is not None or any(head.remote for head in heads)
+    return list(map(runs.ledger.state_of, heads)), listing.unreachable, has_asked
 
 
-def queues(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -> list[list[State]]:
-    """Return the runs to land, in order, in one list for each target."""
-    if run_ids:
-        if not how.local:
-            _look_ahead(runs, run_ids, how)
-        states = [how.open(runs, name).state for name in dict.fromkeys(run_ids)]
-        for state in states:
-            if queue_step(state.plan) is None:
-                raise Usage(
-                    f"run {state.head.id} has no land step that moves its target; nothing was done",
-                    Hint(command=f"git foundry status {state.head.id}"),
-                )
-    else:
-        states = due_runs(runs, how, reporter, lambda state: is_due(runs, state, how))
-    by_target: dict[object, list[State]] = {}
-    for state in in_landing_order(states):
+def named_for_landing(runs: Runs, run_ids: Sequence[str], how: Drive) -> list[State]:
+    """Return those runs, up to date. Raise if one has no place in a queue."""
+    if not how.local:
+        _look_ahead(runs, run_ids, how)
+    states = [how.open(runs, name).state for name in dict.fromkeys(run_ids)]
+    for state in states:
+        if queue_step(state.plan) is None:
+            raise Usage(
+                f"run {state.head.id} has no land step that moves its target; nothing was done",
+                Hint(command=f"git foundry status {state.head.id}"),
+            )
+    return states
+
+
+def by_target(states: Iterable[State], how: Drive) -> dict[Hashable, list[State]]:
+    """Return the runs for each branch, in the order in which they land."""
+    found: dict[Hashable, list[State]] = {}
+    for state in in_landing_order(list(states)):
         where = None if how.remote else state.head.remote
-        by_target.setdefault((where, target_branch(state.plan)), []).append(state)
-    return list(by_target.values())
+        found.setdefault((where, target_branch(state.plan)), []).append(state)
+    return found
 
 
 def _look_ahead(runs: Runs, run_ids: Sequence[str], how: Drive) -> None:
@@ -113,156 +98,72 @@ def _look_ahead(runs: Runs, run_ids: Sequence[str], how: Drive) -> None:
         look_ahead(remote, list(found), *branches_of(remote, known))
 
 
-def is_due(runs: Runs, state: State, how: Drive) -> bool:
-    return situation_of(state, Surroundings.leases_only(runs.repo)).is_ready_to_land(how.runners)
-
-
-def still_queued(runs: Runs, how: Drive) -> list[State]:
+def still_queued(runs: Runs) -> list[State]:
     """Return the queued runs whose next step is another runner's, or under another's lease."""
     states = map(runs.ledger.state_of, runs.open_heads())
     return [s for s in states if is_queued(s) and next_action(s.plan, s.head).verb == "run"]
 
 
-def _may_test_early(state: State) -> bool:
-    """Tell whether its tests may run although its approval may just have been withdrawn."""
-    return not any(step.secrets for step in state.plan.steps_of(Test))
+class Fate(NamedTuple):
+    state: State
+    words: str
+    would_land: bool
 
 
-class _TargetQueue:
-    """The runs of one target. They land in a line; those that step out are repaired, and rejoin."""
+@remembering()
+def preview(runs: Runs, run_ids: Sequence[str], how: Drive, reporter: Reporter) -> list[Fate]:
+    """List the runs in their order, with what would become of each."""
+    found, around = [], Surroundings.leases_only(runs.repo)
+    if run_ids:
+        states = named_for_landing(runs, run_ids, how)
+    else:
+        states, unreachable, _ = open_states(runs, how, reporter)
+        states = [s for s in states if situation_of(s, around).is_ready_to_land(how.runners)]
+        if unreachable and not states:
+            raise unreachable
+    for queue in by_target(states, how).values():
+        head, remote = queue[0].head, named_remote(runs.repo, how.remote)
+        if head.remote and remote is None:
+            remote = deciding_remote(runs.repo, head, None)
+        branch = target_of(runs.repo, remote, queue[0].plan)
+        top, ahead = branch.tip(), list[str]()
+        for state in queue:
+            what, tree = _fate(runs, how, branch, state, top, ahead)
+            if not run_ids and (now := situation(runs, state)).behind:
+                what, tree = f"is left alone: {now.headline}", None
+            found.append(Fate(state, what, bool(tree) or state.head.is_fixed))
+            if top and tree:
+                when = datetime.fromtimestamp(0, UTC)
+                top = runs.repo.objects.write_commit(
+                    tree, [top], "Preview\n", author=FOUNDRY_IDENTITY, when=when
+                )
+                ahead.append(state.head.id)
+    return found
 
-    def __init__(
-        self, runs: Runs, how: Drive, reporter: Reporter, jobs: int, *, named: bool
-    ) -> None:
-        self._runs, self._how, self._reporter = runs, how, reporter
-        self._jobs, self._named = jobs, named
-        self._landings: Landings = {}
-        self._states: dict[str, State] = {}
-        self._fatal: BaseException | None = None
 
-    def land(self, queue: list[State]) -> Landings:
-        self._states = {state.head.id: state for state in queue}
-        self._landings = dict.fromkeys(self._states)
-        repairs, deferred = Counter[str](), list[str]()
-        lining_up = list(self._states)
-        landed: list[str] = []  # a run that steps out lands after those that were behind it
-        while lining_up or deferred:
-            self._drive_together(lining_up, take_turn)
-            heads = filter(None, map(self._runs.ledger.find_head, lining_up))
-            landed += [head.id for head in heads if head.landed]
-            stepped_out = [
-                name
-                for name in self._states
-                if name in {*lining_up, *deferred} and self._is_open(name)
-            ]
-            repairing, deferred = self._split_by_overlap(
-                [n for n in stepped_out if repairs[n] < _MOST_REPAIRS]
-            )
-            repairs.update(repairing)
-            self._drive_together(repairing, repair)
-            lining_up = self._able_to_land(repairing)
-        return {
-            name: self._landings[name] for name in landed if name in self._landings
-        } | self._landings
-
-    def _is_open(self, run_id: str) -> bool:
-        state = self._states[run_id]
-        is_sound = run_id in self._landings and self._landings[run_id] is None
-        return is_sound and not state.head.landed and is_due(self._runs, state, self._how)
-
-    def _split_by_overlap(self, run_ids: list[str]) -> tuple[list[str], list[str]]:
-        """Split runs into those to repair now, and those that one of these would set back again."""
-        now: list[str] = []
-        later: list[str] = []
-        taken: set[str] = set()
-        for run_id in run_ids:
-            head = self._states[run_id].head
-            paths = self._runs.repo.changed_paths(head.base, head.candidate)
-            if not taken.isdisjoint(paths) or (
-                head.waits.parent and head.waits.parent.run in now + later
-            ):
-                later.append(run_id)
-            else:
-                now.append(run_id)
-                taken.update(paths)
-        return now, later
-
-    def _able_to_land(self, run_ids: list[str]) -> list[str]:
-        """Leave out the runs that are still on a parent, which is not in the next line."""
-        return [n for n in run_ids if self._is_open(n) and not self._states[n].head.waits.parent]
-
-    def _drive_together(self, run_ids: list[str], strategy: _LineStrategy) -> None:
-        """Drive each run in a thread of its own, `jobs` at a time."""
-        line = QueueLine(run_ids, self._reporter)
-        line.is_tentative = all(_may_test_early(self._states[name]) for name in run_ids)
-        try:
-            with ThreadPoolExecutor(self._jobs) as pool:
-                try:
-                    drive_one = partial(self._drive, line, strategy)
-                    # Each thread shares what this command remembers of the remote.
-                    drives = (partial(copy_context().run, drive_one, p) for p in line.positions)
-                    wait_for_all(list(map(pool.submit, drives)))
-                except BaseException:
-                    line.stop()
-                    raise
-            if self._fatal:
-                raise self._fatal
-        except BaseException:
-            with suppress(FoundryError):  # the next `land` sends them
-                self._send_ended(line)
-            raise
-        self._send_ended(line)
-
-    def _send_ended(self, line: QueueLine) -> None:
-        """Push the ends of the last runs that landed. A run that lost is another's to finish."""
-        for head in line.ended:
-            if sync.accepted_seq(self._runs, head.id) < head.seq:
-                remote = deciding_remote(self._runs.repo, head, self._how.remote)
-                sync.push(self._runs, remote, head)
-
-    def _drive(self, line: QueueLine, strategy: _LineStrategy, position: Position) -> None:
-        run_id, how = position.run_id, self._how
-        reporter = ReporterOfOne(run_id, self._reporter)
-        try:
-            line.check_going()
-            opened = shared_if_asked(how.open(self._runs, run_id), how)
-            self._states[run_id] = opened.state
-            if is_due(self._runs, opened.state, how):  # another worker may have had it meanwhile
-                with disk_errors():
-                    self._states[run_id] = carry_on(
-                        opened, how, reporter, partial(strategy, line, position)
-                    )
-                return
-            if not leases.is_live(self._runs.repo, opened.state.head.lease):
-                opened.flush()  # a kill may have kept its end from the remote
-            if self._named:
-                check_outcome(self._runs.repo, opened.state)
-                problem = opened.state.head.blocked_by
-                if problem and problem.code not in RETRIED_BY_LAND:
-                    raise error_types().get(problem.code, GateFailed)(problem.message, problem.hint)
-        except (LeaseHeld, Fenced, FormatTooNew) as taken:
-            self._add_what_happened(run_id, taken)
-            reporter.note(f"skipped: {taken.message}")
-            if self._named:
-                self._landings[run_id] = taken
-            else:
-                del self._landings[run_id]
-        except (Interrupted, RemoteUnavailable) as error:  # each of the others would meet it too
-            self._stop(line, error)
-        except FoundryError as error:
-            self._landings[run_id] = error
-        except BaseException as error:
-            self._stop(line, error)
-        finally:
-            line.end(position)
-
-    def _add_what_happened(self, run_id: str, lost: FoundryError) -> None:
-        """Say what another clone has done, if that was to withdraw the approval or end the run."""
-        state = None if isinstance(lost, FormatTooNew) else self._runs.find(run_id)
-        if state and not (state.head.lease or state.head.landed):
-            why = situation_of(state, Surroundings.leases_only(self._runs.repo)).why
-            lost.message = f"run {run_id} was not landed, as another clone got there first; {why}"
-
-    def _stop(self, line: QueueLine, error: BaseException) -> None:
-        self._fatal = self._fatal or error
-        line.stop()
+def _fate(
+    runs: Runs, how: Drive, branch: Branch, state: State, top: Oid | None, ahead: list[str]
+) -> tuple[str, Oid | None]:
+    """Say what would become of the run, and return the tree that it would land."""
+    head = state.head
+    now = situation(runs, state)
+    if now.lease:
+        return "is left alone: another controller has it", None
+    if not now.is_ready_to_land(how.runners):
+        then = f"; next: {now.command}" if now.command else ""
+        return f"is left alone: {now.status}{then}", None
+    if head.is_fixed:
+        return "is finished: it has begun to land", None
+    if top is None:
+        return f"stops: {branch} is gone", None
+    if needs_repair(state):
+        return "steps out: it is being repaired", None
+    if head.waits.parent and head.waits.parent.run not in ahead:
+        parent = find_parent(runs, branch.remote, head.waits.parent.run)
+        if not (parent and is_on_its_target(parent)):
+            return f"steps out: run {head.waits.parent.run} has not landed", None
+    tree, obstacle = forecast(runs, state, top)
+    if obstacle:
+        return f"steps out: {obstacle}", None
+    where = f"after {ahead[-1]}" if ahead else f"on {branch}"
+    return f"lands {where}" + ("" if tree == head.tree else ", once it is tested there"), tree

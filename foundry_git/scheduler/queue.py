@@ -1,11 +1,14 @@
-"""One run's way through the queue: tested ahead while it waits, then landed on that tree."""
+"""What a job of the scheduler does with its run: work on it, take it through a line, or repair it.
+
+In a line, a run is tested ahead while it waits, and then landed on that tree.
+"""
 
 from functools import cache
 
 from foundry_git.base.errors import Interrupted
 from foundry_git.base.ids import Oid
-from foundry_git.engine.context import Context
-from foundry_git.engine.driver import MOST_REBASES, advance
+from foundry_git.engine.context import Choices, Context
+from foundry_git.engine.driver import MOST_REBASES, advance, run_until_blocked
 from foundry_git.engine.steps.land import TargetMoved
 from foundry_git.engine.supervisor_client import Supervisors
 from foundry_git.landing.candidate_commit import make_candidate, wording_of
@@ -16,18 +19,41 @@ from foundry_git.lineage.protected_paths import protected_changes
 from foundry_git.lineage.signatures import signers_of
 from foundry_git.plan.candidate import rebase_refusal
 from foundry_git.plan.kinds.checkpoint import reviews_before_landing
-from foundry_git.plan.kinds.land import land_step
+from foundry_git.plan.kinds.land import always_rebases, land_step
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import Step
 from foundry_git.plan.queue import (
     BasePredicted,
     is_on_its_target,
+    is_queued,
     needs_repair,
     steps_after_landing,
 )
-from foundry_git.plan.state import has_work_left, next_action
+from foundry_git.plan.state import State, has_work_left, next_action
 from foundry_git.scheduler.queue_line import Offer, Position, QueueLine
 from foundry_git.store.events import Fact, RunStopped
+
+
+def is_for_the_queue(state: State, choices: Choices) -> bool:
+    """Return whether the run is ready for the queue, and has leave to be rebased there."""
+    may_rebase = choices.rebase or always_rebases(state)
+    return may_rebase and is_queued(state) and not state.head.is_fixed
+
+
+def go_alone(line: QueueLine, position: Position, context: Context) -> Fact:
+    """Drive the run until it must wait, or can join the queue."""
+    position.interrupt = context.supervisors.interrupt
+    line.check_going()
+
+    def can_join_the_queue() -> bool:
+        line.check_going()
+        verb, steps = next_action(context.plan, context.head)
+        line.decide(position, None, None, f"at {steps[0].name}" if steps else "ending")
+        is_to_land = verb == "run" and steps[0] == land_step(context.plan)
+        is_ours = is_to_land and steps[0].runner in context.choices.runners
+        return is_ours and is_for_the_queue(context.state, context.choices)
+
+    return run_until_blocked(context, until=can_join_the_queue)
 
 
 def take_turn(line: QueueLine, position: Position, context: Context) -> Fact:

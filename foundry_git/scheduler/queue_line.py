@@ -1,4 +1,4 @@
-"""The order of the runs that one `land` command is driving, and what each is to be tested on.
+"""The order of the runs that are in one line, and what each is to be tested on.
 
 Each run has a thread. This is all that they share.
 """
@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from foundry_git.base.errors import Interrupted
 from foundry_git.base.ids import Oid
-from foundry_git.base.reporter import Reporter
 from foundry_git.plan.head import Head
 
 
@@ -39,13 +38,13 @@ class Position:
 
 
 class QueueLine:
-    def __init__(self, run_ids: Sequence[str], reporter: Reporter) -> None:
+    def __init__(self, run_ids: Sequence[str], on_change: Callable[[], None]) -> None:
         self.positions = [Position(run_id) for run_id in run_ids]
         self._to_land = list(self.positions)
         self._landed: list[Position] = []
         self._last: Offer | None = None  # that has landed
-        self._changed, self._reporter = threading.Condition(), reporter
-        self._is_stopped = False
+        self._changed, self._on_change = threading.Condition(), on_change
+        self.is_stopped = False
         #: For `Session.join_queue`.
         self.ended: list[Head] = []
         self.is_tentative = False
@@ -85,6 +84,9 @@ class QueueLine:
             self._landed.append(position)
             self._last, position.doing = offer, "landed"
 
+    def landed_ids(self) -> list[str]:
+        return [position.run_id for position in self._landed]
+
     def leave(self, position: Position) -> None:
         """Take the run out of this line. Nothing happens if it has landed or left already."""
         with self._changing():
@@ -99,21 +101,19 @@ class QueueLine:
 
     def stop(self) -> None:
         with self._changing():
-            self._is_stopped = True
+            self.is_stopped = True
             for position in self.positions:
                 position.interrupt()
 
     def check_going(self) -> None:
-        if self._is_stopped:
-            raise Interrupted(
-                "the queue was stopped; what was recorded is kept", "git foundry land"
-            )
+        if self.is_stopped:
+            raise Interrupted("stopped; what was recorded is kept", "run the command again")
 
     def _is_first(self, position: Position) -> bool:
         return self._to_land[0] is position
 
     def _wait(self, condition: Callable[[], object]) -> None:
-        self._changed.wait_for(lambda: self._is_stopped or condition())
+        self._changed.wait_for(lambda: self.is_stopped or condition())
         self.check_going()
 
     @contextmanager
@@ -129,6 +129,4 @@ class QueueLine:
                     position.interrupt()
                 top = (position.offer or top) if position.is_decided else None
             self._changed.notify_all()
-            self._reporter.line(
-                [(one.run_id, one.doing) for one in self.positions if not one.is_over]
-            )
+            self._on_change()

@@ -1,16 +1,14 @@
-"""Resuming one run, or every run that is ready."""
+"""Driving one run, by itself or as a job of the scheduler."""
 
-import random
-from collections.abc import Callable, Iterator
+import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from foundry_git.base import errors
 from foundry_git.base.errors import (
     Fenced,
-    FormatTooNew,
     FoundryError,
     Hint,
-    Interrupted,
     LeaseHeld,
     NoChange,
     RemoteUnavailable,
@@ -39,14 +37,14 @@ from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import PROFILES_PATH
 from foundry_git.plan.state import State, next_action
 from foundry_git.review.situation import Surroundings, needs_resolving, situation_of
-from foundry_git.review.status import all_states
 from foundry_git.runs.runs import Runs, refuse_inside_step
-from foundry_git.sharing.listing import ask_remotes
-from foundry_git.sharing.open_run import Opened, keep_local, open_run, send_ended, when_free
+from foundry_git.sharing.open_run import Opened, keep_local, open_run, when_free
 from foundry_git.sharing.share import share
 from foundry_git.sharing.team import check_one_place
 from foundry_git.store import leases
 from foundry_git.store.state import in_doubt
+
+_FOLLOWS_S = 24 * 3600.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,55 +104,18 @@ def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
     return when_free(runs, run_id, attempt, wait_s=how.wait_s, reporter=reporter)
 
 
-def resume_all(
-    runs: Runs, how: Drive, reporter: Reporter
-) -> Iterator[tuple[str, FoundryError | None]]:
-    """Resume each run that is ready. Yield its id, and the error that stopped it if one did."""
-    repo = runs.repo
-    how.check_allowed(repo)
-    around = Surroundings.leases_only(repo)
-
-    def is_due(state: State) -> bool:
-        return situation_of(state, around).is_ready(how.runners, rebase=how.rebase)
-
-    with remembering():
-        ready = [state.head.id for state in due_runs(runs, how, reporter, is_due)]
-        random.shuffle(ready)  # so that workers which start together seldom reach for the same run
-        for run_id in ready:
-            try:
-                opened = how.open(runs, run_id)
-                if is_due(opened.state):  # another worker may have had it meanwhile
-                    reporter.note(f"resuming {run_id}")
-                    if carry_on(opened, how, reporter).head.seq != opened.state.head.seq:
-                        yield run_id, None
-            except (LeaseHeld, Fenced, FormatTooNew, RunRemoved) as taken:
-                reporter.note(f"skipped: {taken.message}")
-            except Interrupted:
-                raise
-            except FoundryError as error:
-                yield run_id, error
-                if isinstance(error, RemoteUnavailable):
-                    return  # each of the others would wait out the same retries
-
-
-def due_runs(
-    runs: Runs, how: Drive, reporter: Reporter, is_due: Callable[[State], bool]
-) -> list[State]:
-    """Ask the remotes, and return the runs that are due, the latest first.
-
-    If a remote cannot be reached, only unshared runs are, and with none of those it is an error.
-    """
-    listing = ask_remotes(runs, reporter, how.remote, local=how.local, to_act=True)
-    states = list(all_states(runs, listing, only_there=bool(how.remote)))
-    for fault in runs.too_new().values():
-        reporter.warning(f"{fault.message}; it is left out")
-    if how.local or listing.unreachable:
-        states = [state for state in states if not state.head.remote]
-    send_ended(runs, states, reporter)
-    due = list(filter(is_due, states))
-    if listing.unreachable and not due:
-        raise listing.unreachable
-    return due
+def follow(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> None:
+    """Resume the run. For as long as it cannot start before its parent has a candidate, wait."""
+    deadline, pause_s = time.monotonic() + _FOLLOWS_S, 0.25
+    head = resume(runs, run_id, how, reporter).head
+    while head.can_go_on and head.waits.parent and head.waits.parent.stage == "working":
+        reporter.lease_held(run_id, lambda: None)  # a detached controller answers its caller
+        time.sleep(pause_s)
+        if time.monotonic() > deadline or not runs.ledger_path.exists():
+            return
+        pause_s = min(2 * pause_s, 60.0 if head.remote else 2.0)
+        with suppress(LeaseHeld, RemoteUnavailable):
+            head = resume(runs, run_id, replace(how, takeover=False), reporter).head
 
 
 def shared_if_asked(opened: Opened, how: Drive) -> Opened:
@@ -165,22 +126,21 @@ def shared_if_asked(opened: Opened, how: Drive) -> Opened:
 
 
 def carry_on(
-    opened: Opened, how: Drive, reporter: Reporter, queue: Strategy | None = None
+    opened: Opened, how: Drive, reporter: Reporter, strategy: Strategy = run_until_blocked
 ) -> State:
-    """Drive the run until it is blocked, or by the queue's strategy for it."""
+    """Drive the run by that strategy, if there is anything to record."""
     runs, state, _ = opened
     run_id = state.head.id
     if state.head.can_go_on and not how.takeover:
         leases.check_free(runs.repo, state.head)
     read_snapshot(runs.repo, state)
-    if queue or _is_worth_a_lease(opened, how):
+    if how.in_queue or _is_worth_a_lease(opened, how):
         trust = how.trust(opened)
         verb, steps = next_action(state.plan, state.head)
         trust.check(state, steps if verb == "run" and steps[0].runner in how.runners else ())
-        choices = replace(how, in_queue=bool(queue))
         try:
             session = opened.acquire_lease(takeover=how.takeover, ttl_s=how.ttl_s)
-            drive(session, trust, reporter, choices, queue or run_until_blocked)
+            drive(session, trust, reporter, how, strategy)
         except Fenced:
             if runs.ledger.head(run_id).outcome != "cancelled":
                 raise

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from foundry_git.base.errors import (
@@ -99,14 +99,15 @@ def keep_local(runs: Runs, run_id: str, remote_name: str | None) -> None:
     skip_look(runs, state)
 
 
-def send_ended(runs: Runs, states: Iterable[State], reporter: Reporter) -> None:
+def send_ended(runs: Runs, reporter: Reporter) -> None:
     """Push each run whose controller has left events that its remote lacks, as after a kill."""
-    for state in (state for state in states if state.head.remote and not state.head.lease):
-        if 0 < sync.accepted_seq(runs, state.head.id) < state.head.seq:
-            try:
+    for run_id in sync.accepted_tips(runs):
+        try:
+            state = runs.ledger.find(run_id)
+            if state and not state.head.lease and sync.accepted_seq(runs, run_id) < state.head.seq:
                 Opened(runs, state, deciding_remote(runs.repo, state.head, None)).flush()
-            except FoundryError as error:
-                reporter.warning(f"run {state.head.id} was not sent: {error.message}")
+        except FoundryError as error:
+            reporter.warning(f"run {run_id} was not sent: {error.message}")
 
 
 def with_token(runs: Runs, run_id: str, token: int) -> Session:

@@ -123,41 +123,50 @@ class RunStarter(ABC):
         self.remote = named_remote(runs.repo, request.remote)
         #: The values of those inputs that are no part of the plan.
         self.given: dict[str, object] = {"parent": request.parent, "--after": request.after}
+        self._checked: tuple[State | NewRun, Draft] | None = None
 
-    def start(self) -> State:
-        """Return the run, new or not. If the request names a remote, the run is there too."""
+    def check(self) -> None:
+        """Find the run or prepare it, and raise if the request is refused. This records no run."""
         runs, request = self.runs, self.request
         if request.remote is None and self.remote:  # only a remote that is named moves a run
             is_elsewhere = team.has_other_home(runs, request.run_id, self.remote.name)
             self.remote = None if is_elsewhere else self.remote
         if self.remote:
             named = [] if request.run_id is None else [check_name("run id", request.run_id)]
-            look_ahead(self.remote, named, NOTICE_REF, *self.likely_branches(self.remote))
+            look_ahead(self.remote, named, *self.likely_refs(self.remote))
         if known := find_run(runs, request.run_id, self.remote, self.inputs):
             if request.local:
                 team.check_is_local(known.head)
-            state, draft = known, self.redraft(known)
+            self._checked = known, (draft := self.redraft(known))
+            _check_inputs(known, self._wanted(draft))
         else:
             new = self.prepare()
             self._refuse_secrets(new.draft)
-            state, draft = self.seal(new), new.draft
-        wanted = _plan_inputs(draft.plan) | self.given
-        state = _join(
-            runs,
-            state,
-            {name: wanted.get(name) for name in self.inputs},
-            self.remote,
-            has_random_id=request.run_id is None,
-        )
+            self._checked = new, new.draft
+
+    def _wanted(self, draft: Draft) -> dict[str, object]:
+        every = _plan_inputs(draft.plan) | self.given
+        return {name: every.get(name) for name in self.inputs}
+
+    def start(self) -> State:
+        """Return the run, new or not. If the request names a remote, the run is there too."""
+        if self._checked is None:
+            self.check()
+        assert self._checked is not None
+        runs, request, (found, draft) = self.runs, self.request, self._checked
+        state = self.seal(found) if isinstance(found, NewRun) else found
+        _check_inputs(state, self._wanted(draft))  # another may have got the id meanwhile
+        if self.remote:
+            state = _join(runs, state, self.inputs, self.remote, is_random=request.run_id is None)
         # No remote has an id that was just made up. But a fork of a team's project needs --local.
         if request.local or (request.run_id is None and not self._may_need_local(state)):
             skip_look(runs, state)
-        self.after_joining(state, draft, is_new=known is None)
+        self.after_joining(state, draft, is_new=isinstance(found, NewRun))
         return state
 
-    def likely_branches(self, remote: Remote) -> list[str]:
-        """List the branches that the start will ask the remote for, so that one fetch has them."""
-        return []
+    def likely_refs(self, remote: Remote) -> list[str]:
+        """List the other refs that the start will ask for, so that one fetch has them."""
+        return [NOTICE_REF]
 
     def _may_need_local(self, state: State) -> bool:
         has_effects = not state.head.remote and state.plan.steps_of(Effect)
@@ -243,17 +252,10 @@ def find_run(
         raise RunExists(gone.message, *gone.hints) from gone
 
 
-def _join(
-    runs: Runs,
-    state: State,
-    wanted: dict[str, object],
-    remote: Remote | None,
-    *,
-    has_random_id: bool,
-) -> State:
-    """Return the run, shared through `remote` if there is one. Raise if its inputs are others."""
-    run_id, inputs = state.head.id, partial(_inputs, tuple(wanted))
-    if differing := [name for name, value in inputs(state).items() if wanted[name] != value]:
+def _check_inputs(state: State, wanted: dict[str, object]) -> None:
+    """Raise unless the run was started from those inputs."""
+    run_id, inputs = state.head.id, _inputs(tuple(wanted), state)
+    if differing := [name for name, value in inputs.items() if wanted[name] != value]:
         resume = f"git foundry resume {run_id}"
         hints = [Hint("choose another id")]
         if differing in (["base"], ["branch"]):  # a second run would repeat its effects
@@ -269,11 +271,18 @@ def _join(
             f"run {run_id} exists, with another {' and '.join(differing)} ({sealed})",
             *hints,
         )
-    if remote and isinstance(state, ArchivedState):
+
+
+def _join(
+    runs: Runs, state: State, same: tuple[str, ...], remote: Remote, *, is_random: bool
+) -> State:
+    """Have the remote accept the run, or take its twin from there. Return the one that counts."""
+    run_id = state.head.id
+    if isinstance(state, ArchivedState):
         _check_archived_there(runs, state, remote)
-    elif remote and not sync.was_accepted(runs, run_id):
+    elif not sync.was_accepted(runs, run_id):
         with suppress(RunRemoved):  # its twin has finished meanwhile
-            _share_or_join(runs, run_id, remote, inputs, has_random_id)
+            _share_or_join(runs, run_id, remote, partial(_inputs, same), is_random)
         state = runs.locate(run_id).state()
     return state
 

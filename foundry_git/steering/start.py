@@ -43,6 +43,7 @@ from foundry_git.runs.runs import Runs, facts_in
 from foundry_git.secrets.secrets import refuse_secrets
 from foundry_git.sharing import team
 from foundry_git.sharing.branches import Branch, default_branch
+from foundry_git.sharing.moved_hosts import NOTICE_REF
 from foundry_git.sharing.open_run import Opened, open_run
 from foundry_git.sharing.revisions import revisions_on
 from foundry_git.sharing.share import not_shared
@@ -57,17 +58,18 @@ from foundry_git.store.state import SnapshotFile
 @remembering()
 def seal(runs: Runs, request: StartRequest, reporter: Reporter) -> State:
     """Seal a new run, or find the one that has this id and was sealed from the same inputs."""
-    kind: type[ProfileStarter] = _AtCommit
-    if request.source is not None:
-        kind = _FromCommits
-    elif request.after is not None:
-        kind = _AfterRun
-    starter = kind(runs, request, reporter)
+    starter = starter_for(runs, request, reporter)
     state = starter.start()
     if starter.message not in (None, state.head.work.message):
         how = reword_command(state.head)
         reporter.warning(f"run {state.head.id} exists, and keeps its message; to change it: {how}")
     return state
+
+
+def starter_for(runs: Runs, request: StartRequest, reporter: Reporter) -> "ProfileStarter":
+    if request.source is not None:
+        return _FromCommits(runs, request, reporter)
+    return (_AtCommit if request.after is None else _AfterRun)(runs, request, reporter)
 
 
 class StartPoint(NamedTuple):
@@ -102,9 +104,9 @@ class ProfileStarter(RunStarter):
         self.profile, self.params = request.profile, Given.of(request.params)
         self._warned = set[str]()
 
-    def likely_branches(self, remote: Remote) -> list[str]:
+    def likely_refs(self, remote: Remote) -> list[str]:
         checked_out = self.repo.branch_of(self.base or "HEAD")
-        return [*remote.usual_refs(), *([HEADS + checked_out] if checked_out else [])]
+        return [NOTICE_REF, *remote.usual_refs(), *([HEADS + checked_out] if checked_out else [])]
 
     def redraft(self, known: State) -> Draft:
         draft = self.draft_at(known.plan.sealed_base, known.plan.start_branch)

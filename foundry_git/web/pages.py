@@ -24,7 +24,8 @@ from foundry_git.review.situation import situation
 from foundry_git.review.text import inline, log_text, with_remarks
 from foundry_git.review.timeline import Asked, TimelineEntry
 from foundry_git.runs.runs import Runs
-from foundry_git.scheduler.detach import land_detached, resume_detached
+from foundry_git.scheduler.detach import detach
+from foundry_git.scheduler.loop import Task
 from foundry_git.scheduler.resume import Drive
 from foundry_git.sharing.open_run import keep_local, open_run
 from foundry_git.steering import decide
@@ -211,7 +212,7 @@ def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
             _check_shown(runs, run_id, shown)  # it may since have come to wait for its author
             if action == "rebase":
                 rebase(runs, run_id, remote=None, reporter=notice)
-            is_running = resume_detached(runs, run_id, Drive(), notice).is_running
+            is_running = detach(runs, run_id, Drive(), notice).is_running
             notice.text = "Resumed." if is_running else "It has nothing to do yet."
             return notice
         case "land":
@@ -224,9 +225,9 @@ def act_on_run(runs: Runs, run_id: str, form: Mapping[str, str]) -> Notice:
     button = None if action == "approve-only" else situation(runs, state).next.button
     try:
         if button == "land":
-            land_detached(runs, [run_id], Drive(), notice)
+            detach(runs, Task((run_id,), only_landing=True), Drive(), notice)
         elif button == "resume":
-            resume_detached(runs, run_id, Drive(), notice)
+            detach(runs, run_id, Drive(), notice)
     except FoundryError as error:
         notice.error = error
     return notice
@@ -237,7 +238,7 @@ def land_runs(runs: Runs, run_ids: Sequence[str]) -> Notice:
     if not run_ids:
         raise Usage("no run was named", Hint(command="git foundry land"))
     notice = Notice()
-    started = land_detached(runs, run_ids, Drive(), notice)
+    started = detach(runs, Task(tuple(run_ids), only_landing=True), Drive(), notice)
     taken = count(len(run_ids), "run")
     notice.text = f"Landing {taken}." if started.is_running else "Nothing can land yet."
     return notice

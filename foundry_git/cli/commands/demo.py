@@ -103,7 +103,7 @@ def _fill_inbox(demo: "_Demo") -> None:
 
 
 def _serve(call: Invocation, demo: "_Demo", root: Path, *, open_browser: bool) -> None:
-    from foundry_git.scheduler.detach import resume_detached
+    from foundry_git.scheduler.detach import detach
     from foundry_git.scheduler.resume import Drive
     from foundry_git.web.server import serve
 
@@ -119,7 +119,7 @@ def _serve(call: Invocation, demo: "_Demo", root: Path, *, open_browser: bool) -
     os.chdir(root)
     try:
         demo.show("seal", "Try the parser on odd input", "--id", "fuzz", output=False)
-        resume_detached(call.runs, "fuzz", Drive(), call.reporter)
+        detach(call.runs, "fuzz", Drive(), call.reporter)
         serve(call.runs, open_browser=open_browser, announce=announce, browser_env=users)
     finally:
         demo.cancel_running()  # their workspaces are about to be removed

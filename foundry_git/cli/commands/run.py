@@ -1,40 +1,42 @@
 """`run`, `seal`, `fork`, `resume` and `land`: starting runs, and carrying them on."""
 
-import shlex
+from dataclasses import replace
 from itertools import compress
-from textwrap import indent
+from pathlib import Path
 from typing import Any
 
 import click
 
 from foundry_git.base import limits
-from foundry_git.base.errors import FoundryError, Hint, Usage
+from foundry_git.base.errors import Hint, Usage
 from foundry_git.base.files import read_input
 from foundry_git.base.ids import short
-from foundry_git.base.text import count, decode, one_line, some_of
+from foundry_git.base.text import decode, one_line
 from foundry_git.cli import options
-from foundry_git.cli.display import run_text, table
-from foundry_git.cli.driving import WAITING, drive, show_detached
-from foundry_git.cli.invocation import Invocation, command, error_text
+from foundry_git.cli.display import list_text, table
+from foundry_git.cli.driving import drive, nothing_to_land, schedule
+from foundry_git.cli.invocation import Invocation, command
 from foundry_git.cli.options import option
 from foundry_git.git.remote_refs import remembering
-from foundry_git.plan.state import State, next_action
-from foundry_git.review.situation import situation
-from foundry_git.scheduler.detach import land_detached, resume_all_detached
-from foundry_git.scheduler.land import land, still_queued
-from foundry_git.scheduler.land_preview import preview
-from foundry_git.scheduler.resume import Drive, resume_all
-from foundry_git.sharing.team import team_remote
+from foundry_git.plan.state import State
+from foundry_git.review.status import summarise
+from foundry_git.scheduler.land import preview
+from foundry_git.scheduler.loop import Task
+from foundry_git.scheduler.resume import Drive
+from foundry_git.steering.backlog import seal_each
 from foundry_git.steering.fork import fork
 from foundry_git.steering.sealing import StartRequest
 from foundry_git.steering.start import seal
 
 
-@command("run", '"Fix the overflow in the parser" --id fix-overflow')
+@command(
+    "run", '"Fix the overflow in the parser" --id fix-overflow', "--each backlog/*.md --jobs 3"
+)
 @options.sealing
 @options.params
+@option("--jobs N", "With --each: runs to drive at once (default: 1).", type=int)
 @options.driving
-def run_command(call: Invocation, waiting_ok: bool, **given: Any) -> int:
+def run_command(call: Invocation, waiting_ok: bool, jobs: int | None, **given: Any) -> int:
     """Take a story through the steps of a profile.
 
     The run starts from the last commit, in a workspace of its own; a shared run that lands starts
@@ -43,8 +45,15 @@ def run_command(call: Invocation, waiting_ok: bool, **given: Any) -> int:
     """
     how = _take_driving_options(given)
     how.check_allowed(call.repo)  # before anything is sealed
+    task = Task(jobs=jobs)
+    if jobs is not None and not given["each"]:
+        raise Usage("--jobs goes with --each", Hint(command="git foundry run --each backlog/*.md"))
     with remembering():
-        head = _seal(call, **given).head
+        states = _seal(call, **given)
+        if given["each"]:
+            task = replace(task, run_ids=tuple(state.head.id for state in states))
+            return schedule(call, task, how, waiting_ok=waiting_ok)
+        head = states[0].head
         call.reporter.note(f"run {head.id}: plan {short(head.plan_digest)} on {short(head.base)}")
         return drive(call, head.id, how, waiting_ok=waiting_ok, is_start=True)
 
@@ -54,7 +63,12 @@ def run_command(call: Invocation, waiting_ok: bool, **given: Any) -> int:
 @options.params
 def seal_command(call: Invocation, **given: Any) -> None:
     """Create a run, as `run` does, but start no step."""
-    call.show_run(_seal(call, **given))
+    states = _seal(call, **given)
+    if given["each"]:
+        found = [summarise(call.runs, state) for state in states]
+        call.result(found, list_text(found), "next: git foundry resume --all")
+    else:
+        call.show_run(states[0])
 
 
 @command("fork", "fix-overflow --replace", "fix-overflow --step implement")
@@ -87,21 +101,29 @@ def _take_driving_options(given: dict[str, Any]) -> Drive:
     return Drive(remote=given["remote"], keep_rebasing=True, **driving)
 
 
-def _seal(call: Invocation, story: str | None, story_file: str | None, **given: Any) -> State:
-    if story is not None and story_file is not None:
+def _seal(
+    call: Invocation, words: tuple[str, ...], each: bool, story_file: str | None, **given: Any
+) -> list[State]:
+    if each and story_file is None:
+        return seal_each(call.runs, list(map(Path, words)), StartRequest(**given), call.reporter)
+    if each or len(words) + (story_file is not None) > 1:
         raise Usage(
-            "give one story: as text, or with --story-file",
+            "give one story: as text in quotes, or with --story-file",
             Hint(command='git foundry run "what to do"'),
+            Hint("for a run for each of several files", "git foundry run --each FILE..."),
         )
+    story = words[0] if words else None
     if story_file is not None:
         path = "/dev/stdin" if story_file == "-" else story_file
         story = decode(read_input(path, limits.STORY_BYTES), story_file)
-    return seal(call.runs, StartRequest(story=story, **given), call.reporter)
+    return [seal(call.runs, StartRequest(story=story, **given), call.reporter)]
 
 
 @command("resume", "fix-overflow", "--all --runner ci")
 @options.optional_run
 @option("--all", "Resume every run that is idle and needs no person.", to="every")
+@option("--jobs N", "With --all: runs to drive at once (default: 1).", type=int)
+@options.watch
 @options.remote(
     "The Git remote that the run is shared on.",
     "Take no shared run, and start effects whatever a remote has.",
@@ -118,38 +140,24 @@ def resume_command(
     """Carry a run on from where it stopped. This never approves anything."""
     if (run is not None) == every:
         raise Usage("name one run, or pass --all", Hint("to see the runs", "git foundry inbox"))
+    jobs, watch = given.pop("jobs"), given.pop("watch")
     how = Drive(**given)
     if run is not None:
+        if jobs is not None or watch:
+            hint = Hint(command="git foundry resume --all " + ("--watch" if watch else "--jobs N"))
+            raise Usage("--jobs and --watch go with --all", hint)
         return drive(call, run, how, waiting_ok=waiting_ok)
     flags = ("--takeover", "--wait DURATION", "--out-of-order")
     for flag in compress(flags, (how.takeover, how.wait_s, how.out_of_order)):
         hint = Hint("name the run", f"git foundry resume RUN {flag}")
         raise Usage(f"{flag.split()[0]} is for one run, and does not go with --all", hint)
-    return _drive_all(call, how, waiting_ok=waiting_ok)
-
-
-def _drive_all(call: Invocation, how: Drive, *, waiting_ok: bool) -> int:
-    if call.detach:
-        job = resume_all_detached(call.runs, how, call.reporter)
-        return show_detached(call, job, "resuming", "no run is ready", waiting_ok=waiting_ok)
-    items, lines, failed, waiting = [], [], 0, False
-    for run_id, error in resume_all(call.runs, how, call.reporter):
-        items.append(fields := _outcome_fields(call, run_id, error))
-        lines.append(f"{run_id}: {fields.get('status', 'not read')}")
-        if error:
-            call.reporter.note(f"{run_id}: {error_text(error).splitlines()[0]}")
-            lines += [f"  {line}" for line in error_text(error).splitlines()]
-            failed = failed or error.exit_status
-        elif fields.get("next"):
-            lines.append(f"  next: {fields['next']}")
-            waiting = True
-    call.result(items, "\n".join(lines) or "no run is ready")
-    return failed or (WAITING if waiting and not waiting_ok else 0)
+    return schedule(call, Task(jobs=jobs), how, waiting_ok=waiting_ok, watch=watch)
 
 
 @command("land", "--jobs 4", "--runner ci")
 @click.argument("run_ids", metavar="[RUN]...", nargs=-1)
 @option("--jobs N", "Runs to test at once (default: one for each core).", type=int)
+@options.watch
 @options.remote("Land the runs that are shared on this Git remote.", "Take no shared run.")
 @options.runners
 @option("--dry-run", "Show the order, and which runs could not land.")
@@ -163,55 +171,13 @@ def land_command(call: Invocation, run_ids: tuple[str, ...], jobs: int | None, *
     Each lands on the exact tree that it was tested on. One that fails or has a conflict is set
     aside for repair, and the others go on. This never approves anything.
     """
-    dry_run, waiting_ok = given.pop("dry_run"), given.pop("waiting_ok")
+    dry_run, waiting_ok, watch = (given.pop(name) for name in ("dry_run", "waiting_ok", "watch"))
     how = Drive(**given)
     if dry_run:
         fates = preview(call.runs, run_ids, how, call.reporter)
         rows = [(fate.state.head.id, one_line(fate.words)) for fate in fates]
         fields = [call.run_json(fate.state, wouldLand=fate.would_land) for fate in fates]
-        call.result(fields, table(rows) or _nothing(call, how))
+        call.result(fields, table(rows) or nothing_to_land(call, how))
         return 0
-    if call.detach:
-        job = land_detached(call.runs, run_ids, how, call.reporter, jobs=jobs)
-        idle = "" if job.run_ids else _nothing(call, how)
-        return show_detached(call, job, "landing", idle, waiting_ok=waiting_ok)
-    landings = land(call.runs, run_ids, how, call.reporter, jobs=jobs)
-    items, landed, others = [], [], []
-    for run_id, error in landings.items():
-        items.append(_outcome_fields(call, run_id, error))
-        state = call.runs.find(run_id)
-        if state and state.head.landed:
-            landed.append((run_id, short(state.head.candidate), one_line(state.head.title)))
-        if error:
-            others.append(f"{run_id}: {items[-1].get('status', 'not read')}")
-            others.append(indent(error_text(error), "  "))
-        elif state and not state.head.outcome:
-            headline, _, rest = run_text(situation(call.runs, state)).partition("\n")
-            others += [headline, indent(rest, "  ")]
-    summary = [f"{len(landed)} of {count(len(landings), 'run')} landed", table(landed, "  ")]
-    call.result(items, *([*summary, *others] if landings else [_nothing(call, how)]))
-    if error := next(filter(None, landings.values()), None):
-        return error.exit_status
-    return 0 if waiting_ok or len(landed) == len(landings) else WAITING
-
-
-def _outcome_fields(call: Invocation, run_id: str, error: FoundryError | None) -> dict[str, Any]:
-    return {"id": run_id} | call.run_fields(run_id) | (call.error_fields(error) if error else {})
-
-
-def _nothing(call: Invocation, how: Drive) -> str:
-    queued = still_queued(call.runs, how)
-    if held := [state.head.id for state in queued if state.head.lease]:
-        return (
-            f"nothing was landed: another controller has {some_of(held)}\n"
-            f"if it has died: git foundry resume {held[0]} --takeover"
-        )
-    awaited = {next_action(s.plan, s.head).steps[0].runner for s in queued} - set(how.runners)
-    if not awaited:
-        return "no approved run is waiting to land"
-    words = [word for runner in sorted({*how.runners, *awaited}) for word in ("--runner", runner)]
-    words += ["--remote", how.remote] if how.remote and how.remote != team_remote(call.repo) else []
-    return (
-        "no approved run is waiting to land, for these runners\n"
-        f"next: git foundry land {shlex.join(words)}"
-    )
+    task = Task(run_ids, only_landing=True, jobs=jobs)
+    return schedule(call, task, how, waiting_ok=waiting_ok, watch=watch)
