@@ -37,9 +37,10 @@ from foundry_git.review.status import inbox, list_runs, read_run, summarise
 from foundry_git.review.values import LogChunk, OutputFile, Review, Revision, Run
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.scheduler import resume
+from foundry_git.scheduler.agenda import Task
 from foundry_git.scheduler.detach import check_stoppable, detach
 from foundry_git.scheduler.land import preview
-from foundry_git.scheduler.loop import Scheduler, Task
+from foundry_git.scheduler.loop import Scheduler
 from foundry_git.sharing.fetch import fetch
 from foundry_git.sharing.move_runs import move_runs
 from foundry_git.sharing.open_run import keep_local, open_run
@@ -80,21 +81,25 @@ class _OnceOptions(EffectOptions, Where, total=False):
     wait_s: float
 
 
-class _StartOptions(Where, total=False):
-    run_id: str | None
+class _PlanOptions(Where, total=False):
     profile: str | None
     overlay: Path | str | None
     params: Mapping[str, str] | None
 
 
-class _SealOptions(_StartOptions, total=False):
+class _EachOptions(_PlanOptions, total=False):
     base: str | None
-    source: str | None
-    message: str | None
     after: str | None
 
 
-class _ForkOptions(_StartOptions, total=False):
+class _SealOptions(_EachOptions, total=False):
+    run_id: str | None
+    source: str | None
+    message: str | None
+
+
+class _ForkOptions(_PlanOptions, total=False):
+    run_id: str | None
     step: str | None
     replace: bool
     repeat_effects: bool
@@ -220,7 +225,7 @@ class Store:
             return self.get_run(run_id, local=True)
         return self._summary(resume.resume(self._runs, run_id, how, _WARNINGS))
 
-    def seal_each(self, files: Sequence[Path | str], **options: Unpack[_SealOptions]) -> list[Run]:
+    def seal_each(self, files: Sequence[Path | str], **options: Unpack[_EachOptions]) -> list[Run]:
         """Seal a run for each file, named after it, or return the one that is there."""
         paths = [Path(files)] if isinstance(files, str | Path) else list(map(Path, files))
         states = seal_each(self._runs, paths, StartRequest(**options), _WARNINGS)

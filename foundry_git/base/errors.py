@@ -31,6 +31,9 @@ class FoundryError(Exception):
         self.message = message
         self.hints = [Hint(one) if isinstance(one, str) else one for one in (hint, *more) if one]
 
+    def __str__(self) -> str:
+        return self.message  # which may have been masked or added to
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle without `__init__`, whose arguments differ among subclasses."""
         return Exception.__new__, (type(self), self.message), vars(self)

@@ -16,9 +16,10 @@ from foundry_git.cli.invocation import Invocation, error_text, to_json, write
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.state import State, next_action
 from foundry_git.review.situation import situation
+from foundry_git.scheduler.agenda import Task
 from foundry_git.scheduler.detach import check_stoppable, detach
 from foundry_git.scheduler.land import still_queued
-from foundry_git.scheduler.loop import Outcomes, Scheduler, Task
+from foundry_git.scheduler.loop import Outcomes, Scheduler
 from foundry_git.scheduler.resume import Drive, resume
 from foundry_git.sharing.team import team_remote
 

@@ -105,7 +105,6 @@ def once(
             session.release(done, RunFinished("succeeded"))
     except FoundryError as error:
         error.message += f"\nthe {work.noun} has run, and succeeded"
-        error.args = (error.message,)
         error.hints = [*error.hints, _how_to_record(runs, session.run_id)]
         raise
     return Outcome(session.state, done.result, ran=True)

@@ -15,7 +15,7 @@ from foundry_git.base import processes
 from foundry_git.base.errors import FoundryError, Hint, Interrupted, Usage
 from foundry_git.base.reporter import Reporter
 from foundry_git.runs.runs import Runs
-from foundry_git.scheduler.loop import Task
+from foundry_git.scheduler.agenda import Task
 from foundry_git.scheduler.resume import Drive
 
 _CONTROLLER = "foundry_git.scheduler.detached_controller"

@@ -70,7 +70,6 @@ class Session(Writer[Head, State]):
                     f"{rejection.by} has rejected run {head.id} meanwhile, so it went no further: "
                     + one_line(rejection.message)[:200]
                 )
-                error.args = (error.message,)
 
     def join_queue(self, ended: list[Head], *, is_tentative: bool) -> None:
         """Share pushes with the other runs of a queue, so that a landing takes one connection.

@@ -24,8 +24,8 @@ from foundry_git.review.situation import situation
 from foundry_git.review.text import inline, log_text, with_remarks
 from foundry_git.review.timeline import Asked, TimelineEntry
 from foundry_git.runs.runs import Runs
+from foundry_git.scheduler.agenda import Task
 from foundry_git.scheduler.detach import detach
-from foundry_git.scheduler.loop import Task
 from foundry_git.scheduler.resume import Drive
 from foundry_git.sharing.open_run import keep_local, open_run
 from foundry_git.steering import decide

@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.bench import (
     archive,
     back_ends,
+    backlog,
     growth,
     inbox,
     many_runs,
@@ -41,6 +42,8 @@ CASES = {
     "approvals": queue.approvals,
     "jobs": queue.jobs,
     "line": queue.line,
+    "backlog-jobs": backlog.jobs,
+    "backlog-stories": backlog.stories,
     "warm": workspaces.warm,
     "warm-8k": workspaces.warm_8k,
     "setup-files": workspaces.setup_files,
@@ -52,6 +55,7 @@ CASES = {
 _ALONE = (
     archive.__name__,
     back_ends.__name__,
+    backlog.__name__,
     inbox.__name__,
     page.__name__,
     queue.__name__,

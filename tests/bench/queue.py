@@ -1,4 +1,4 @@
-"""The landing queue: what it asks of people and agents, how it scales, and what it pushes."""
+"""The landing queue: what it asks of people and agents, and how it scales."""
 
 import json
 

@@ -192,6 +192,21 @@ def land_from_both(world, jobs, push):
     _call_off_pushes(world)
 
 
+@action(
+    lambda world: 2 * min(len(world.open_runs()), 3) ** 2,
+    killable=LANDING_FAILPOINTS,
+    jobs=JOBS,
+    workers=["a", "a", "a b", "b a"],
+    rebase=[False, True],
+)
+def resume_all(world, jobs, workers, rebase):
+    """Have one or two workers do whatever is ready. Two work on the remote's runs."""
+    clones = workers.split()
+    flags = ["--rebase"] * rebase + ["--remote", "origin"] * (len(clones) > 1)
+    world.at_once(clones, "resume", "--all", "--jobs", str(jobs), *RUNNERS, *flags)
+    world.counts["races"] += len(clones) > 1
+
+
 def _call_off_pushes(world):
     for trouble in world.folder.glob("trouble-push-*"):
         trouble.unlink()

@@ -114,7 +114,7 @@ class World:
         self.belongings.check()
         for clone, outcome in zip(clones, outcomes, strict=True):
             self._hear(clone, args, outcome)
-        is_killed, is_queue = outcomes[0].code == "killed", args[0] == "land"
+        is_killed, is_queue = outcomes[0].code == "killed", _is_for_many(args)
         self.oracle.read_log(acknowledged=not is_killed, ahead=is_queue)
         self._judge(clones, is_queue)
         return outcomes
@@ -124,7 +124,7 @@ class World:
         self.transcript.append(f"    {clone}$ git foundry {' '.join(args)} -> {said}")
         self.counts["kills that fired"] += outcome.code == "killed"
         errors = [(outcome.code, outcome.message)]
-        if args[0] == "land":
+        if _is_for_many(args):
             self.counts.update({what: outcome.notes.count(words) for what, words in _NOTES.items()})
             for one in outcome.result or ():
                 error = one.get("error", {})
@@ -378,3 +378,7 @@ class World:
             with Store.open(self.repos[self._unchecked.pop()].path) as store:
                 problems = store.fsck().problems
             require(not problems, "fsck", problems)
+
+
+def _is_for_many(args):
+    return args[0] == "land" or args[:2] == ("resume", "--all")

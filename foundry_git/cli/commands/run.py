@@ -20,8 +20,8 @@ from foundry_git.cli.options import option
 from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.state import State
 from foundry_git.review.status import summarise
+from foundry_git.scheduler.agenda import Task
 from foundry_git.scheduler.land import preview
-from foundry_git.scheduler.loop import Task
 from foundry_git.scheduler.resume import Drive
 from foundry_git.steering.backlog import seal_each
 from foundry_git.steering.fork import fork
