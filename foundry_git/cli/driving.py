@@ -13,6 +13,7 @@ from foundry_git.base.ids import short
 from foundry_git.base.text import count, one_line, some_of
 from foundry_git.cli.display import run_text, table
 from foundry_git.cli.invocation import Invocation, error_text, to_json, write
+from foundry_git.plan.head import AgentUsage
 from foundry_git.plan.keys import DEFAULT_RUNNER
 from foundry_git.plan.state import State, next_action
 from foundry_git.review.situation import situation
@@ -93,6 +94,8 @@ def schedule(
         state = states.get(name)
         if error or not (task.only_landing and state and state.head.outcome):
             lines.append(_outcome_text(call, name, error))
+    if used := AgentUsage.total(state.head.usage for state in states.values()).text:
+        lines.append(f"{count(len(states), 'run')} used {used}")
     call.result(_items(call, outcomes), *lines)
     if error := next(filter(None, outcomes.values()), None):
         return error.exit_status
@@ -113,6 +116,7 @@ def _outcome_text(call: Invocation, run_id: str, error: FoundryError | None) -> 
     headline, rest = f"{run_id}: not read", ""
     if state:
         headline, _, rest = run_text(situation(call.runs, state)).partition("\n")
+        headline += f" ({used})" if (used := state.head.usage.text) else ""
     if error:
         call.error_fields(error)
     return "\n".join(filter(None, (headline, indent(error_text(error) if error else rest, "  "))))
