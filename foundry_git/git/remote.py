@@ -1,39 +1,31 @@
-"""A Git remote, reached through the user's own `git` so that their credentials just work."""
+"""A Git remote: fetching its refs by name, and moving them by compare-and-set."""
 
 import os
 import re
-import subprocess
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property
 
 from foundry_git.base import failpoints, files, locks
 from foundry_git.base.errors import (
-    ConfigInvalid,
-    Hint,
-    NotFound,
     RemoteDeclined,
     RemoteUnavailable,
-    StoreBusy,
     Usage,
 )
 from foundry_git.base.ids import Oid
-from foundry_git.base.text import did_you_mean, parse_duration, some_of
-from foundry_git.git import remote_refs, settings
-from foundry_git.git.addresses import identities_of, identity_of
-from foundry_git.git.bounded import NO_ANSWER, has_terminal, run_bounded
+from foundry_git.base.text import some_of
+from foundry_git.git import remote_refs, transport
+from foundry_git.git.bounded import NO_ANSWER
 from foundry_git.git.bulk import Move
-from foundry_git.git.command import failure, said
+from foundry_git.git.command import said
 from foundry_git.git.remote_refs import HEAD, HEADS, KnownRefs
 from foundry_git.git.repo import Repo, default_branch_name
-from foundry_git.git.stale_locks import REF_LOCKS
+from foundry_git.git.transport import CREDENTIAL, PUSH_ADDRESS, Done, Transport
 
 #: How much history a shallow clone takes with a ref that is new to it.
 FIRST_DEPTH = 16
 ALL_HISTORY = 2**31 - 1
-_PAUSES_S = (0.0, 0.5, 2.0)  # before each try
 _DEEPENINGS = ("--deepen=8", "--deepen=64", "--deepen=1024", "--unshallow")
 _FETCH_FLAGS = (
     *("--quiet", "--no-tags", "--no-prune-tags", "--refmap=", "--no-write-fetch-head"),
@@ -48,24 +40,9 @@ _REFUSED = re.compile(
     r"\[remote rejected\]|error: 403|Authentication failed|[Pp]ermission.*denied|not allowed"
     r"|could not read (Username|Password)"
 )
-_OTHER_FORMAT = re.compile(r"mismatched algorithms|not support this repository's hash algorithm")
-_RATE_LIMITED = re.compile(
-    rb"(?im)(?:returned error:|HTTP) 429|^remote:.*(?:rate limit|too many requests)"
-)
-_BACKOFF_S = (2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
-#: By remote: when it may be asked again, after it has limited the rate. Every thread heeds this.
-_resting_until: dict[str, float] = {}
-_CREDENTIAL = re.compile(r"(?<=://)\S*@")
-#: A stand-in for the address that pushes go to. Git would apply `insteadOf` to that one again.
-_PUSH_ADDRESS = "foundry-push-address:"
 _REFS_AT_ONCE = 100
-#: For a question that can go unanswered. It leaves time to type a passphrase.
-_OPTIONAL_TIMEOUT_S = 30.0
-_LOCKED_HERE = re.compile(r"(?m)^(?:fatal|error): .*Unable to create '(.*\.lock)': File exists")
 #: Of the arguments that name the refs of one push. macOS allows a command 1 MiB.
 _PUSH_BYTES = 640 * 1024
-
-Done = subprocess.CompletedProcess[bytes]
 
 
 def named_remote(repo: Repo, name: str | None) -> "Remote | None":
@@ -85,60 +62,8 @@ def remote_at(repo: Repo, address: str) -> "Remote | None":
     return next((one for one in usable_remotes(repo) if any(map(one.is_at, wanted))), None)
 
 
-class Remote:
+class Remote(Transport):
     """The repository that `git push NAME` writes to. It is read there too."""
-
-    def __init__(self, repo: Repo, name: str, *, address: str | None = None) -> None:
-        """Find the remote.
-
-        With `address`, it need not be one of the clone's, and `name` is only a label.
-        """
-        self.repo, self.name, self._address = repo, name, address
-        if address is None:
-            self._urls = _push_urls(repo, name)
-        else:
-            self._urls = [repo.git.text("ls-remote", "--get-url", "--", address)]
-        if len({identity_of(url, repo.git.cwd) for url in self._urls}) > 1:
-            raise Usage(
-                f"remote {name} pushes to {len(self._urls)} addresses, "
-                "and only one can decide for a run",
-                Hint("add a remote with one address", "git remote add NAME URL"),
-            )
-        self._stated = repo.settings.get(f"remote.{name}.foundryidentity", "")
-        self.timeout_s = _timeout_s(repo)
-
-    @cached_property
-    def identities(self) -> tuple[str, ...]:
-        if "://" in self._stated or "@" in self._stated:  # an address may hold a credential
-            return (identity_of(self._stated, self.repo.git.cwd),)
-        return (self._stated,) if self._stated else identities_of(self.repo, self._urls[0])
-
-    @property
-    def identity(self) -> str:
-        """What a run that is shared here records."""
-        return self.identities[0]
-
-    def is_at(self, identity: str | None) -> bool:
-        return identity in self.identities
-
-    @cached_property
-    def _source(self) -> str:
-        """What to read from. A mirror that lags would hide what has been pushed."""
-        if self._address is not None:
-            return _PUSH_ADDRESS
-        url = self.repo.git.text("remote", "get-url", "--", self.name)
-        is_same = self._stated or url in self._urls
-        if is_same or any(map(self.is_at, identities_of(self.repo, url))):
-            return self.name
-        return _PUSH_ADDRESS
-
-    def tracking(self, ref: str) -> str:
-        """Return where a fetched copy of `ref` is kept.
-
-        The user's `fetch --prune` does not reach it.
-        """
-        rest = ref.removeprefix("refs/foundry/").removeprefix("refs/")
-        return f"refs/foundry/remotes/{self.name}/{rest}"
 
     def list_refs(self, *, only_branches: bool = False) -> dict[str, Oid]:
         """List its refs without fetching them. A forge may have thousands, so prefer `look`."""
@@ -307,7 +232,7 @@ class Remote:
         )
         if done is None or done.returncode == 0:
             return None
-        complaint = _CREDENTIAL.sub("", said(done.stdout + b"\n" + done.stderr))
+        complaint = CREDENTIAL.sub("", said(done.stdout + b"\n" + done.stderr))
         return RemoteDeclined(
             f"the pre-push hook declined the push of {ref}; it was not moved: {complaint}",
             "mend what it reports, then run this again; it sees a copy of HEAD, not your edits",
@@ -324,7 +249,7 @@ class Remote:
         flags += ["push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no"]
         flags += ["--atomic", "--no-verify"] if atomic else ["--no-verify"]
         flags += [f"--force-with-lease={ref}:{old or ''}" for ref, (old, _) in moves.items()]
-        target = self.name if self._address is None else _PUSH_ADDRESS
+        target = self.name if self._address is None else PUSH_ADDRESS
         specs = (f"{new or ''}:{ref}" for ref, (_, new) in moves.items())
         with known.lock:
             failpoints.reach("push.before")
@@ -340,14 +265,14 @@ class Remote:
         self, moves: dict[str, Move], *, may_negotiate: bool = False
     ) -> dict[str, Oid | None]:
         found: dict[str, Oid | None] = {}
-        for pause_s in _PAUSES_S:
+        for pause_s in transport.PAUSES_S:
             time.sleep(pause_s)
             done = self._push_once(moves, may_negotiate=may_negotiate)
             if done.returncode == 0:
                 return found | {ref: move.new for ref, move in moves.items()}
             # What came before this warning is about the negotiation, which is optional.
             stderr = done.stderr.rpartition(b"proceeding anyway with push")[2]
-            complaint = _CREDENTIAL.sub("", said(stderr + b"\n" + done.stdout))
+            complaint = CREDENTIAL.sub("", said(stderr + b"\n" + done.stdout))
             self._check_object_format(complaint)
             try:
                 # A failure can hide a push that landed.
@@ -376,20 +301,6 @@ class Remote:
             + complaint,
             self._connection_hint,
         )
-
-    @property
-    def _connection_hint(self) -> str:
-        where = self.name if self._source == self.name else _CREDENTIAL.sub("", self._urls[0])
-        return f"check the connection (git ls-remote {where}), then run the command again"
-
-    def _check_object_format(self, complaint: str) -> None:
-        if _OTHER_FORMAT.search(complaint):
-            ours = self.repo.git.text("rev-parse", "--show-object-format")
-            raise RemoteDeclined(
-                f"this repository has {ours} objects and {self.name} has another kind, "
-                "so Git can send nothing between them",
-                Hint("use a remote that was made with", f"git init --bare --object-format={ours}"),
-            )
 
     def _download(
         self, known: KnownRefs, patterns: list[str], depth: int | None, *, optional: bool = False
@@ -455,100 +366,6 @@ class Remote:
             with history_kept(self.repo) if may_cut else nullcontext():
                 yield
             failpoints.reach("fetch.after")
-
-    def _insist(
-        self, *args: str, stdin: bytes = b"", env: Mapping[str, str] = {}, optional: bool = False
-    ) -> Done:
-        has_depth = any(arg.startswith("--depth=") for arg in args)
-        for pause_s in _PAUSES_S:
-            time.sleep(pause_s)
-            done = self._run(args, stdin, env, optional=optional)
-            # With a depth, a fetch that matches no ref exits with 1, and says nothing.
-            if done.returncode == 0 or (has_depth and (done.returncode, done.stderr) == (1, b"")):
-                return done
-            self._check_object_format(said(done.stderr))
-            if optional or done.stderr.startswith(NO_ANSWER):
-                break
-        if locked := _LOCKED_HERE.search(os.fsdecode(done.stderr)):
-            raise StoreBusy(
-                f"another Git process has locked {locked[1]}, so nothing was fetched",
-                f"try again; if no Git process is running, remove {locked[1]}",
-            )
-        raise RemoteUnavailable(
-            f"cannot read from {self.name}: {_CREDENTIAL.sub('', said(done.stderr))}",
-            self._connection_hint,
-        )
-
-    def _run(
-        self,
-        args: Sequence[str],
-        stdin: bytes = b"",
-        env: Mapping[str, str] = {},
-        *,
-        optional: bool = False,
-    ) -> Done:
-        """Back off while the forge limits the rate. A compare-and-set is safe to send again."""
-        if optional:
-            return self._run_once(args, stdin, env, min(self.timeout_s, _OPTIONAL_TIMEOUT_S))
-        for pause_s in (*_BACKOFF_S, None):
-            time.sleep(max(0.0, _resting_until.get(self.identity, 0.0) - time.monotonic()))
-            done = self._run_once(args, stdin, env, self.timeout_s)
-            if done.returncode == 0 or not _RATE_LIMITED.search(done.stderr):
-                return done
-            if pause_s:
-                self.repo.warn(f"{self.name} limits the rate of requests; waiting {pause_s:g} s")
-                _resting_until[self.identity] = time.monotonic() + pause_s
-        raise RemoteUnavailable(
-            f"{self.name} goes on limiting the rate: {_CREDENTIAL.sub('', said(done.stderr))}",
-            "wait some minutes, then run the command again",
-        )
-
-    def _run_once(
-        self, args: Sequence[str], stdin: bytes, env: Mapping[str, str], timeout_s: float
-    ) -> Done:
-        """Run it so that a kill leaves none of its locks here for good."""
-        unattended = not has_terminal()
-        if unattended:
-            env = {**env, "GIT_TERMINAL_PROMPT": "0", "GCM_INTERACTIVE": "never"}
-        if _PUSH_ADDRESS in args:
-            rule = [(f"url.{self._urls[0]}.insteadOf", _PUSH_ADDRESS)]
-            env = {**env, **settings.as_variables(rule)}
-        git = self.repo.git._replace(env=env).with_config(f"remote.{self.name}.mirror=false")
-        own = ["shallow.lock", f"{self.tracking('')}**/*.lock"]
-        if args[0] != "fetch":  # a push of a branch moves the user's tracking ref
-            own = [f"refs/remotes/{self.name}/**/*.lock"]
-        with self.repo.refs.stale_locks.watching(*REF_LOCKS, *own) as watched:
-            done = run_bounded(git, args, stdin, timeout_s=timeout_s, unattended=unattended)
-            is_late = done.stderr.startswith(NO_ANSWER)
-            watched.was_killed = is_late or not 0 <= done.returncode <= 129
-        if is_late:
-            done.stderr += b" (foundry.remoteTimeout)"
-        return done
-
-
-def _timeout_s(repo: Repo) -> float:
-    try:
-        if timeout_s := parse_duration(repo.settings.get("foundry.remotetimeout", "10m")):
-            return timeout_s
-        why = "it must be above zero"
-    except Usage as cause:
-        why = cause.message
-    raise ConfigInvalid(
-        f"foundry.remoteTimeout: {why}", Hint(command="git config foundry.remoteTimeout 10m")
-    )
-
-
-def _push_urls(repo: Repo, name: str) -> list[str]:
-    """List a remote's addresses for pushing, after `pushurl`, `insteadOf` and `pushInsteadOf`."""
-    done = repo.git.attempt("remote", "get-url", "--push", "--all", "--", name)
-    if done.returncode not in (0, 2):  # 2: no such remote
-        raise failure("remote", done.stderr)
-    if done.returncode or name.startswith("-"):
-        raise NotFound(
-            f"this repository has no remote named {_CREDENTIAL.sub('', name)!r}",
-            did_you_mean(name, repo.remote_names()) + "add one with: git remote add NAME URL",
-        )
-    return os.fsdecode(done.stdout).splitlines()
 
 
 @contextmanager

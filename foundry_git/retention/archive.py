@@ -28,7 +28,7 @@ from foundry_git.review.status import who_is_me
 from foundry_git.runs.local_data import EDITED, logs_dir
 from foundry_git.runs.runs import Runs, facts_in, refuse_inside_step
 from foundry_git.sharing.remotes import RunCopy
-from foundry_git.sharing.retire import drop_refs, retire, run_of
+from foundry_git.sharing.sync import drop_refs, retire, run_of
 from foundry_git.sharing.team import check_one_place
 from foundry_git.store import locations
 from foundry_git.store.events import revision_named_by

@@ -40,7 +40,7 @@ from foundry_git.runs.local_data import EDITED, EDITED_KIND, SAVED_KIND, logs_di
 from foundry_git.runs.runs import Runs, facts_in, refuse_inside_step
 from foundry_git.sharing import moved_hosts
 from foundry_git.sharing.remotes import deciding_remote, default_remote
-from foundry_git.sharing.retire import drop_refs, refs_of
+from foundry_git.sharing.sync import drop_refs, refs_of
 from foundry_git.steering.hand_edits import last_checkout
 from foundry_git.store import locations
 from foundry_git.store.database import LEDGER_NAME, Database, check_pages

@@ -13,6 +13,8 @@ ACCEPTED = "accepted"
 OWN_ID = "own-id"
 #: The remote that a run was sealed for, in case its first push does not get through.
 TO_SHARE = "to-share"
+#: Of no run, and followed by a remote's name: a digest of its archive as a list last checked it.
+ARCHIVE_SEEN = "archive-seen "
 #: Set while a run is here only because a list brought it. It is then not the "latest" run.
 LISTED = "listed"
 #: The folder that `checkout` last made for the run.

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from foundry_git.archive.host import Host
+from foundry_git.archive.shards import ARCHIVE_REFS
 from foundry_git.base.errors import (
     FormatTooNew,
     FoundryError,
@@ -18,11 +19,12 @@ from foundry_git.base.errors import (
     RunRemoved,
     SchemaTooNew,
 )
+from foundry_git.base.ids import digest_of
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.remote import Remote
 from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.state import State
-from foundry_git.runs.local_data import LISTED
+from foundry_git.runs.local_data import ARCHIVE_SEEN, LISTED
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import sync
 from foundry_git.sharing.moved_hosts import HostMoved
@@ -32,9 +34,9 @@ from foundry_git.sharing.remotes import (
     default_remote,
     remote_with_identity,
 )
-from foundry_git.sharing.retire import retire
 from foundry_git.sharing.revisions import RemoteRevisions
 from foundry_git.sharing.share import named_revisions
+from foundry_git.sharing.sync import retire
 from foundry_git.store import leases
 
 # What is wrong with one run on a remote, and must not hide the others.
@@ -57,10 +59,6 @@ def fetch(
     if run_id is None:
         remote = default_remote(runs.repo, remote_name)
         run_ids, faults = take_runs(runs, remote, None, reporter)
-        # That passes over unchanged journals, but a forgotten run's may have been pushed back.
-        (archive := Host(runs.repo, remote)).read(run_ids, again=False)
-        _retire_archived(runs, archive, run_ids, run_ids, reporter)
-        run_ids = [taken for taken in run_ids if runs.find(taken)]
         for too_new in runs.too_new().values():
             reporter.warning(f"{too_new.message}; it is left out")
         _warn_of(faults[1:], reporter)
@@ -163,9 +161,16 @@ def take_runs(
     changed = [name for name, tip in tips.items() if accepted.get(name) != tip]
     absent = [name for name in (accepted if run_ids is None else run_ids) if name not in tips]
     absent = [n for n in absent if (state := _find(runs, n)) and remote.is_at(state.head.remote)]
-    archive.read([*changed, *absent], again=False)
-    _retire_archived(runs, archive, [*changed, *absent], tips, reporter)
-    found.run_ids.extend(tips.keys() - changed)
+    # A forgotten run's journal may have been pushed back unchanged, so news in the archive counts.
+    flag, shards = ARCHIVE_SEEN + remote.name, runs.repo.list_refs(remote.tracking(ARCHIVE_REFS))
+    state_of_archive = digest_of(repr(shards).encode()) if shards else ""
+    has_news = run_ids is None and accepted and runs.ledger.flag("", flag) != state_of_archive
+    suspects = [*(tips if has_news else changed), *absent]
+    archive.read(suspects, again=False)
+    gone = _retire_archived(runs, archive, suspects, tips, reporter)
+    if has_news:
+        runs.ledger.set_flag("", flag, state_of_archive)
+    found.run_ids.extend(tips.keys() - changed - gone)
     for number, name in enumerate([*changed, *absent], 1):
         try:
             known = runs.find(name)
@@ -199,7 +204,7 @@ def _find(runs: Runs, run_id: str) -> State | None:
 
 def _retire_archived(
     runs: Runs, archive: Host, run_ids: Iterable[str], journals: Collection[str], reporter: Reporter
-) -> None:
+) -> set[str]:
     gone = []
     for head in (state.head for name in run_ids if (state := _find(runs, name))):
         try:
@@ -210,8 +215,7 @@ def _retire_archived(
         is_ours = archive.remote and archive.remote.is_at(head.remote)
         if entry and is_ours and entry.row.origin == head.origin:
             gone += [(head, entry)] if entry.row.is_forgotten or head.id not in journals else []
-    if gone:
-        retire(runs, gone)
+    return retire(runs, gone) if gone else set()
 
 
 def _warn_of(faults: Iterable[FoundryError], reporter: Reporter) -> None:

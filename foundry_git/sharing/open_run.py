@@ -21,9 +21,8 @@ from foundry_git.plan.state import State
 from foundry_git.runs.local_data import LISTED
 from foundry_git.runs.runs import Runs, refuse_inside_step
 from foundry_git.sharing import sync
-from foundry_git.sharing.remote_ids import skip_look
 from foundry_git.sharing.remotes import branches_of, deciding_remote, default_remote, look_ahead
-from foundry_git.sharing.session import Session
+from foundry_git.sharing.session import Session, skip_look
 from foundry_git.sharing.team import check_is_local, check_one_place, team_remote
 from foundry_git.store import locations
 from foundry_git.store.events import Fact, LeaseAcquired, LeaseReleased, LeaseRenewed

@@ -1,10 +1,11 @@
 """Runs that a Git remote decides for. Its copy of the journal moves only by compare-and-set."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 
 from foundry_git.archive.host import Host
-from foundry_git.archive.shards import ARCHIVE_REFS, REMOTES, supersedes
+from foundry_git.archive.shards import ARCHIVE_REFS, REMOTES, Archived, supersedes
 from foundry_git.base import failpoints, locks
 from foundry_git.base.errors import (
     FormatTooNew,
@@ -17,7 +18,7 @@ from foundry_git.base.errors import (
     StoreBusy,
 )
 from foundry_git.base.ids import Oid
-from foundry_git.git.bulk import Move
+from foundry_git.git.bulk import Move, delete_refs
 from foundry_git.git.refs import RefMoved
 from foundry_git.git.remote import Remote
 from foundry_git.git.remote_refs import forget_remotes, remembering
@@ -30,8 +31,7 @@ from foundry_git.runs.local_data import ACCEPTED
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import moved_hosts
 from foundry_git.sharing.remotes import check_shared, fetch_journal, look_ahead, recorded_remote
-from foundry_git.sharing.retire import retire
-from foundry_git.store import locations
+from foundry_git.store import leases, locations
 from foundry_git.store.journal import Batch, Journal, keep_as_orphan, local_journal, stub_oid
 from foundry_git.store.ledger import TOO_NEW
 from foundry_git.store.reconcile import flush_journal, import_journal, reconcile_run, shared_prefix
@@ -343,3 +343,48 @@ def _one_at_a_time(remote: Remote, run_id: str) -> AbstractContextManager[int]:
     path = remote.repo.locks_dir / f"{run_id}.share"
     timeout_s = remote.timeout_s + locks.BUSY_TIMEOUT_S  # the holder may be in a slow transfer
     return locks.exclusive(path, f"exchanging run {run_id}", timeout_s=timeout_s)
+
+
+# Taking runs out of this clone, once an archive holds them or their tombstones.
+
+
+_FETCHED = re.compile(rf"{REMOTES}(?:-copied|.+/runs)/([^/]+)")
+
+
+def retire(runs: Runs, copies: Iterable[tuple[Head, Archived]]) -> set[str]:
+    """Drop this clone's copies of runs that a remote has archived. Returns those that went.
+
+    Events that the archive lacks are kept as an orphan: the remote's word destroys nothing here.
+    """
+    repo, copies = runs.repo, list(copies)
+    for head, found in copies:
+        if not found.holds(head.seq, head.digest):
+            keep_as_orphan(repo, head.id, flush_journal(repo, runs.ledger, head.id).oid)
+        if head.lease:
+            leases.fence(repo, head.lease.nonce)
+    gone = runs.ledger.remove({head.id: head.digest for head, _ in copies})
+    drop_refs(repo, gone)
+    return gone
+
+
+def refs_of(repo: Repo, run_ids: Collection[str]) -> dict[str, Oid]:
+    """Return the refs of those runs: journals, pins and fetched copies."""
+    prefixes = [locations.RUNS, locations.PINS, REMOTES]
+    listed, stub = repo.list_refs(*prefixes) if run_ids else {}, stub_oid(repo.formats)
+    return {
+        ref: tip
+        for ref, tip in listed.items()
+        if run_of(ref) in run_ids and not (tip == stub and ref.startswith(locations.RUNS))
+    }
+
+
+def drop_refs(repo: Repo, run_ids: Collection[str]) -> None:
+    delete_refs(repo, refs_of(repo, run_ids))
+
+
+def run_of(ref: str) -> str | None:
+    if ref.startswith(locations.PINS):
+        return ref.removeprefix(locations.PINS).rpartition(".")[0]
+    if ref.startswith(REMOTES):
+        return found[1] if (found := _FETCHED.fullmatch(ref)) else None
+    return ref.split("/")[3]

@@ -34,12 +34,11 @@ from foundry_git.runs.runs import Runs
 from foundry_git.secrets.secrets import refuse_typed_secrets
 from foundry_git.sharing import sync, team
 from foundry_git.sharing.moved_hosts import NOTICE_REF
-from foundry_git.sharing.remote_ids import skip_look
 from foundry_git.sharing.remotes import deciding_remote, look_ahead
 from foundry_git.sharing.revisions import revisions_on
-from foundry_git.sharing.share import share, share_archived
+from foundry_git.sharing.session import skip_look
+from foundry_git.sharing.share import check_pushed, share, share_archived
 from foundry_git.sharing.sync import Inputs
-from foundry_git.sharing.unpushed_history import check_pushed
 from foundry_git.store.events import Fact, RevisionLink
 from foundry_git.store.ledger import TRUSTED_PLAN
 from foundry_git.store.runs import Sealing

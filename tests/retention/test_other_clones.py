@@ -99,7 +99,8 @@ def test_fetch_hides_a_forgotten_run_that_was_archived_here_or_pushed_back(world
     assert refusal("NOT_FOUND", laptop.call, "get_run", "job").is_forgotten
     stale.git("push", "-q", "origin", "refs/foundry/runs/job")
     for clone in (world.clone(), stale):
-        assert clone.call("fetch") == clone.call("list_runs") == []
+        assert clone.call("list_runs", remote="origin") == clone.call("fetch") == []
+        assert clone.call("list_runs") == []
 
 
 def test_a_team_maintains_its_runs_from_any_clone_with_no_flag(world):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from foundry_git.git import remote
+from foundry_git.git import transport
 from tests.sharing.support import Network, World
 
 
@@ -11,7 +11,7 @@ def world(tmp_path, monkeypatch):
     made = World(tmp_path / "world")
     monkeypatch.setenv("EFFECTS", str(made.effects_file))
     monkeypatch.setenv("XDG_CACHE_HOME", str(made.path / "cache"))
-    monkeypatch.setattr(remote, "_PAUSES_S", (0,) * len(remote._PAUSES_S))
+    monkeypatch.setattr(transport, "PAUSES_S", (0,) * len(transport.PAUSES_S))
     return made
 
 

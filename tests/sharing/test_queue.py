@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from foundry_git.git import remote
+from foundry_git.git import transport
 from tests.engine.support import LAND, Driver, lines
 from tests.helpers import FULL
 from tests.scheduler.queue_support import (
@@ -61,7 +61,7 @@ def test_two_queues_in_two_clones_land_each_run_once(world, background, round_):
 
 @pytest.mark.slow
 def test_a_forge_that_limits_the_rate_is_waited_for(world, monkeypatch):
-    monkeypatch.setattr(remote, "_BACKOFF_S", (0.01, 0.02, 0.04))
+    monkeypatch.setattr(transport, "_BACKOFF_S", (0.01, 0.02, 0.04))
     queue(world, "ab")
     world.hook("pre-receive", f'for n in 1 2 3; do mkdir "$WORLD/$n" && {{ {LIMIT}; }}; done; true')
     assert land(world.laptop, remote="origin") == dict.fromkeys("ab", "succeeded")
@@ -71,7 +71,7 @@ def test_a_forge_that_limits_the_rate_is_waited_for(world, monkeypatch):
 
 @pytest.mark.slow
 def test_a_limit_that_lasts_stops_the_queue_and_loses_nothing(world, monkeypatch):
-    monkeypatch.setattr(remote, "_BACKOFF_S", (0.01, 0.02))
+    monkeypatch.setattr(transport, "_BACKOFF_S", (0.01, 0.02))
     queue(world, "abc")
     hook = world.hook("pre-receive", f'echo >> "$WORLD/asked"; {LIMIT}')
     error = Driver(world.laptop).refused(
