@@ -136,7 +136,7 @@ def test_a_fresh_clone_trusts_a_base_only_through_the_run_that_it_comes_from(pro
     assert start(project, "b", ON_A, after="a").status().shared_through
     project.commit({"unreviewed": ""})
     project.git("push", "-q", "origin", "main:unprotected")
-    start(project, "c", remote="origin")
+    start(project, "c", remote="origin", base="main")
     ci = origin.clone("ci", "--depth=1")
     assert statuses(Driver(ci, "b").resume(runners=("ci",)))["test"] == ("succeeded", 1)
     assert ci.error("run", "touch d", "--after", "c")["code"] == "UNTRUSTED_PLAN"

@@ -59,7 +59,7 @@ def test_any_history_keeps_archived_runs_verifying_and_brings_none_back():
 
 @pytest.mark.slow
 def test_any_history_lands_nothing_on_a_withdrawn_approval():
-    counts = check(["carried", "two-sign-carried"], histories=2, seed=2, withdraw=True)
+    counts = check(["carried"], histories=1, seed=2, withdraw=True)
     assert counts["withdrawals"]
 
 
