@@ -12,7 +12,7 @@ from foundry_git.plan import keys
 from foundry_git.plan.keys import Name, Place, Shape, checked, key
 from foundry_git.plan.kinds import KINDS
 from foundry_git.plan.kinds.test import Attempts, Parallel
-from foundry_git.plan.kinds.work import Prompt
+from foundry_git.plan.kinds.work import Agent, Prompt
 
 MOST_PARAMS = 50
 _MAIN = ("main", "master")
@@ -159,6 +159,7 @@ class StepChange(Shape, frozen=True, kw_only=True):
     """What an overlay changes in one of the profile's steps."""
 
     run: keys.Run | None = None
+    agent: Agent | None = None
     prompt: Prompt | None = None
     env: keys.Env | None = None
     timeout: keys.Timeout | None = None

@@ -106,8 +106,9 @@ def _syntax_error(text: str, cause: str, place: Place) -> ConfigInvalid:
 S = TypeVar("S", bound=Shape)
 
 OVERLAY_RULE = (
-    "an overlay can change a work step's run, prompt and env, any timeout, and the attempts of a "
-    "test that has a repair, and can add [[tests]] without secrets; change the rest in the profile"
+    "an overlay can change a work step's run, agent, prompt and env, any timeout, and the attempts "
+    "of a test that has a repair, and can add [[tests]] without secrets; change the rest in the "
+    "profile"
 )
 _WORDS: dict[type, str] = {
     str: "text in quotes",

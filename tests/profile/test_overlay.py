@@ -24,13 +24,15 @@ def test_an_overlay_changes_what_it_names_and_nothing_else():
     history = History(profiles(WORK | {"env": {"A": "1", "B": "1"}}, *STORY[1:]), {"p.md": b"Hi"})
     work, test, *middle, effect = history.resolve().plan.steps
     changes = {
-        "implement": {"run": "other", "prompt": "p.md", "env": {"B": "2"}},
+        "implement": {"run": "other", "agent": "codex", "prompt": "p.md", "env": {"B": "2"}},
         "test": {"attempts": 5},
         "release": {"timeout": "2h"},
     }
     plan = history.resolve({"steps": changes}).plan
     assert plan.steps == (
-        replace(work, run="other", prompt="p.md", env={"A": "1", "B": "2"}, overlaid=True),
+        replace(
+            work, run="other", agent="codex", prompt="p.md", env={"A": "1", "B": "2"}, overlaid=True
+        ),
         replace(test, attempts=5),
         *middle,
         replace(effect, timeout_s=7200),

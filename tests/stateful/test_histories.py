@@ -20,7 +20,8 @@ def check(names, histories, seed, kind="plain", **options):
 
 @pytest.mark.slow
 def test_any_history_lands_only_checked_work_loses_none_and_can_be_finished():
-    assert check(PLAIN, histories=8, seed=2)["landings"]
+    counts = check(PLAIN, histories=8, seed=2)
+    assert counts["landings"] and counts["usages added up"]
 
 
 @pytest.mark.slow
@@ -61,6 +62,21 @@ def test_any_history_keeps_archived_runs_verifying_and_brings_none_back():
 def test_any_history_lands_nothing_on_a_withdrawn_approval():
     counts = check(["carried"], histories=1, seed=2, withdraw=True)
     assert counts["withdrawals"]
+
+
+@pytest.mark.slow
+def test_a_history_with_retried_work_that_is_signed_shared_rebased_and_stacked_on():
+    crashing = START | {"mishap": "agent-crashes", "place": "a shared"}
+    actions = [
+        ("set_profile", {"profile": "signed"}),
+        ("start", crashing),
+        ("start", crashing | {"edits": "b.txt:end", "flags": ["--after", "r1"]}),
+        ("commit", {"file": "c.txt", "where": "end"}),
+    ]
+    with scratch() as root:
+        history = replay(root, actions)
+    assert not history.failure, str(history)
+    assert history.counts()["retries of work"] == history.counts()["usages added up"] == 2
 
 
 @pytest.mark.slow

@@ -33,6 +33,10 @@ _CUT_SHORT = (
     "$GIT_FOUNDRY_OUT is empty again."
 )
 
+Agent = Annotated[
+    AgentName,
+    key("The command prints this agent's JSON stream: progress, tokens and cost.", '"claude"'),
+]
 Prompt = Annotated[
     keys.Path,
     key("A committed file whose text comes before the story on stdin.", '"docs/prompt.md"'),
@@ -49,10 +53,7 @@ class WorkKeys(CommandKeys, frozen=True, kw_only=True, tag="work"):
     briefing: Annotated[
         bool, key("Tell the command on stdin how to ask a question and to word the commit.", "true")
     ] = False
-    agent: Annotated[
-        AgentName | None,
-        key("The command prints this agent's JSON stream: progress, tokens and cost.", '"claude"'),
-    ] = None
+    agent: Agent | None = None
     retries: Annotated[Retries, key("Extra tries after the command ends in an error.", "2")] = 0
     backoff: Backoff | None = None
 
@@ -67,7 +68,7 @@ class Work(CommandStep, frozen=True):
     backoff_s: float = 0.0
 
     keys = WorkKeys
-    overlay_keys = ("run", "prompt", "env", "timeout")
+    overlay_keys = ("run", "agent", "prompt", "env", "timeout")
     changes_candidate = True
     is_gated = False
     awaits = "await-answer"

@@ -1,0 +1,12 @@
+"""The page shows an agent's words as text, what it has used, and when it is tried again."""
+
+from tests.engine.test_agent_usage import GIVES_UP, SAYS, claude
+from tests.engine.test_work_retries import stop_in_the_backoff
+
+
+def test_the_page_has_the_words_the_usage_and_the_retry(driver, served, monkeypatch):
+    stop_in_the_backoff(driver, monkeypatch, claude(f"{SAYS}; {GIVES_UP}", retries=1, backoff="1h"))
+    words = served.get("runs", "r").words
+    assert "Usage$0.50" in words and "Retry at" in words
+    log = served.get("runs", "r", "logs", "work", 1).text
+    assert "&lt;b&gt;Hello&lt;/b&gt;\nerror: rate limit" in log
