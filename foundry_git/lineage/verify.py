@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import TYPE_CHECKING, Literal, get_args
 
 from msgspec.structs import replace
@@ -243,9 +243,8 @@ class _Verifier:
 
     def _deepening(self) -> Iterator[bool]:
         if self._remote and self._repo.shallow_commits() and self._branches.default:
-            yield from (
-                True for _ in islice(self._remote.deepening(self._branches.default), 1, None)
-            )
+            # Finding the default branch may itself have brought more history.
+            yield from (True for _ in self._remote.deepening(self._branches.default))
 
 
 def judge(

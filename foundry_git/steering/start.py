@@ -270,8 +270,9 @@ class _AtCommit(ProfileStarter):
     def after_joining(self, state: State, draft: Draft, *, is_new: bool) -> None:
         run_id, digest, base = state.head.id, state.head.plan_digest, state.plan.sealed_base
         if self._is_own_choice and state.plan == draft.plan:  # this clone would have sealed it too
-            self.runs.ledger.set_flag(run_id, TRUSTED_PLAN, digest)
-            self.runs.ledger.set_flag(run_id, trusted_base(digest, base), "sealed")
+            if state.head.remote:  # on any other, the flag would say that it was sealed here
+                self.runs.ledger.set_flag(run_id, TRUSTED_PLAN, digest)
+                self.runs.ledger.set_flag(run_id, trusted_base(digest, base), "sealed")
         elif base != self._commit and not land_step(state.plan):
             self.reporter.warning(
                 f"run {run_id} exists, and is for {short(base)}, not {short(self._commit)}; "

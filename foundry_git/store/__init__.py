@@ -2,12 +2,14 @@
 
 The events are kept twice. The *ledger*, a SQLite file, is the commit point. The *journal*, a chain
 of Git commits, is a copy that can travel and outlive the ledger. The store knows nothing of what a
-plan means: a layer above says that, by a subclass of `fold.Fold`.
+plan means: a layer above says that, by a subclass of `fold.Fold`. The ledger and its lock files are
+in *Foundry Home*, by default `.git/foundry`. A run may have an *arbiter*, such as a Git remote,
+that must accept its journal before outside work starts; the first writer to reach it wins.
 
 Read it in this order:
 
     state, events       what a run is, and what may happen to it
-    fold                the one function that accepts or refuses an event
+    fold                the one function that accepts or refuses an event, and a stale token
     ledger, database    the commit point
     journal, locations  the copy in Git, and the names of its refs
     reconcile           flushing to the journal, and mending one copy from the other

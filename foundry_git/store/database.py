@@ -149,7 +149,7 @@ class Database:
         """Commit everything inside to the disk, or none of it.
 
         One that is not `synced` survives a kill, and a power cut once a synced one follows it.
-        It gives its number, which is the next in order only if nobody has written since the last.
+        It yields a number, which is the last one plus one only if no other connection has written.
         """
         with self._turn:
             try:

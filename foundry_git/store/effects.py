@@ -154,7 +154,7 @@ class Start:
         else:
             why = "; its probe could not tell" if self._has_probe else ""
             raise in_doubt(self._writer.head, key, why)
-        return Write(facts, self._idempotent)  # losing those only repeats what may be repeated
+        return Write(facts, self._idempotent)  # an idempotent one needs no sync
 
     def outcome(self, write: Write) -> str | None:
         """Given how recording those events went, return the result, or None if work may start."""

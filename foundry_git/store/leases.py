@@ -31,7 +31,7 @@ from foundry_git.store.state import AnyState, CoreHead, Lease
 LOCAL_TTL_S = 60.0
 _SHORTEST_TTL_S = 0.05
 CLEANUP_WAIT_S = 10.0  # for a supervisor that is still ending its processes
-# A lease's file starts with one of these. They have one length, so a fence spoils nothing after it.
+# A lease's file starts with one of these. They are equally long, so a fence keeps the JSON intact.
 _HELD, _FENCED = b"held  \n", b"fenced\n"
 
 

@@ -75,7 +75,7 @@ class _Current:
     state: Any  # with the tail folded in. Its `completed` are only those of the tail
     stored: bytes  # the head as the ledger holds it
     stored_seq: int
-    #: The transaction that wrote `state`, if one did. The very next can use it without a check.
+    #: The transaction that wrote `state`, if one did. The next transaction need not load it again.
     written_in: int = -1
     #: Every key that was ever completed, if a replay has told us. Any other needs no look-up.
     keys: set[str] | None = None

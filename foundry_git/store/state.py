@@ -159,7 +159,7 @@ def ended(head: CoreHead) -> Usage:
     return Usage(message, head.new_run_hint())
 
 
-#: In place of a lease's nonce, in the reservation of an effect that is in doubt only for a copy.
+#: A reservation's nonce, if the effect never started here but the store's original may have run it.
 NEVER_STARTED = ""
 
 

@@ -109,11 +109,15 @@ class Writer(Generic[H, S]):
         check_token(self.head, token)
         assert self.head.lease is not None
         self.token, self.lease, self._urgent_seq = token, self.head.lease, self.head.seq
-        for nonce in self.head.overtaken:
+        self._fence(self.head.overtaken)
+        return self
+
+    def _fence(self, nonces: Sequence[str]) -> None:
+        """Have the commands of those leases ended."""
+        for nonce in nonces:
             leases.fence(self.repo, nonce)
             if leases.is_dead(self.repo, nonce):
                 leases.forget(self.repo, self.head, nonce)
-        return self
 
     def acquire(
         self,
@@ -128,7 +132,8 @@ class Writer(Generic[H, S]):
 
         A `locked` lease lasts as long as this process, and renews itself. With an arbiter it counts
         only after `flush_and_push`, so that it can travel with the events that follow it.
-        If the fold refuses the facts `along_with` it, nobody is overtaken.
+        Facts `along_with` it, such as a withdrawn approval, go in the same transaction. If the fold
+        refuses them, nobody is overtaken.
         """
         ledger, chosen_for = self.runs.ledger, self.head.arbiter
         ledger.database.check_writable()
@@ -139,6 +144,7 @@ class Writer(Generic[H, S]):
                 leases.check_free(self.repo, self.head)
                 self.runs.check_not_suspect(self.run_id)
             fact = LeaseAcquired(holder, new_nonce(), ttl_s, _in(ttl_s), locked, batching)
+            before = self.head
             with suppress(_Raced):
                 self._record_lease(fact, along_with, chosen_for, takeover=takeover)
                 break
@@ -147,6 +153,8 @@ class Writer(Generic[H, S]):
         self.recovering, self.batching = bool(self.head.overtaken), batching and locked
         try:
             self.borrow(self.head.token)
+            if along_with and before.lease:  # those facts have cleared the list of the overtaken
+                self._fence([*before.overtaken, before.lease.nonce])
             if ledger.flag(self.run_id, SUSPECT):
                 # The journal may lack effects, and a person has answered for that with --takeover.
                 # That answer does not cover a store that is a copy as well.
@@ -362,7 +370,7 @@ class Writer(Generic[H, S]):
                 self.renew()
                 pause_s = self.lease.ttl_s / 3
             except (Fenced, LeaseHeld):
-                with self._writing:  # a release refuses a late renewal too, but stops no command
+                with self._writing:  # a renewal also fails after our own release: stop nothing
                     if not self._released.is_set():
                         leases.fence(self.repo, self.lease.nonce)
                 return

@@ -51,7 +51,8 @@ def test_a_withdrawal_takes_the_run_from_a_controller_that_is_testing(world, is_
     run = world.approved(*STEPS[:3], smoke, LAND)
     clone = world.laptop if is_same_clone else world.clone()
     # The step stands for a person at another terminal.
-    script.write_text(f"unset GIT_FOUNDRY_INSIDE; {rejecting(clone, run.request.digest)}")
+    then = "sleep 600" if is_same_clone else "true"  # in the same clone, the step is ended
+    script.write_text(f"unset GIT_FOUNDRY_INSIDE; {rejecting(clone, run.request.digest)}; {then}")
     with pytest.raises(errors.Fenced, match="has rejected run fix meanwhile"):
         world.laptop.resume_ci()
     assert world.tip(MAIN) == run.base
