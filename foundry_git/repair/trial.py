@@ -83,7 +83,7 @@ def try_profile(runs: Runs, reporter: Reporter) -> Iterator[Check]:
                 yield Check(step.name, "problem", f"it needs {some_of(missing)}", hint)
             else:
                 yield from (checks := trial.test(step))
-                if checks[0].name == "setup":  # each of the others would wait for it to fail
+                if checks[0].name != step.name:  # each of the others would wait for setup to fail
                     return
 
 
@@ -171,6 +171,7 @@ class _Trial(Context):
         super().__init__(session, Trust(runs, None), self._heard, Choices())
         self.supervisors, self.story = Supervisors(session, is_leased=False), _STORY
         self.workspaces.prefix = f"{self.run_id}-"
+        self._named = set[str]()  # the paths that Git does not ignore
         self.learn_secrets()
 
     def test(self, step: Test) -> list[Check]:
@@ -179,7 +180,7 @@ class _Trial(Context):
         with Attempt(self, step, "check-1") as attempt:
             try:
                 attempt.check_out()
-                name, what = step.name, f"the run of the step {step.name!r}"
+                name, what = step.name, f"the step {step.name!r}"
                 self.reporter.note(f"{name}: started")
                 if failure := attempt.run(step.run).failure:
                     raise StepFailed(failure)
@@ -187,7 +188,7 @@ class _Trial(Context):
                 self.head.steps[name].outputs = attempt.store_outputs()
                 checks = [Check(name, "ok", "passed"), *self._not_ignored(attempt)]
             except (StepFailed, LimitExceeded) as error:
-                hint = f"edit {what} in {PROFILES_PATH}; of your other files, commit what it needs"
+                hint = f"edit {what} in {PROFILES_PATH}, or commit the files that it lacks"
                 checks = [Check(name, "problem", self.secrets.masked(error.message), hint)]
                 tail = files.tail_of(attempt.log.path, _SHOWN_BYTES)
                 text = b"".join(after_setup(lambda: [tail])).decode(errors="replace")
@@ -198,7 +199,9 @@ class _Trial(Context):
 
     def _not_ignored(self, attempt: Attempt) -> Iterator[Check]:
         flags = ("--others", "--exclude-standard", "--directory", "--no-empty-directory")
-        if paths := attempt.workspace.worktree.git.fields("ls-files", "-z", *flags):
+        found = attempt.workspace.worktree.git.fields("ls-files", "-z", *flags)
+        if paths := [path for path in found if path not in self._named]:
+            self._named.update(paths)
             detail = f"it or setup leaves files that Git does not ignore: {some_of(paths)}"
             hint = "add them to .gitignore, or an agent that runs the tests may commit them"
             yield Check(attempt.step.name, "warning", self.secrets.masked(detail), hint)

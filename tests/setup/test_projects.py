@@ -11,6 +11,7 @@ from tests.setup.test_starter_profile import GROUPS, PYPROJECT, shell, stand_in,
 POETRY = "[tool.poetry]\nname = 'My-App'\n"
 OPTIONAL = "[tool.poetry.group.qa]\noptional = true\ndependencies.pytest = '*'\n"
 HOOKS = {".pre-commit-config.yaml": "repos: []"}
+BUILT = {"build": "tsc", "test": "uvu"}
 TOX = "[testenv]\ndeps =\n  mock>=4  # why\n  py38: old\n  -r{toxinidir}/x\n  pytest\n"
 
 
@@ -62,6 +63,9 @@ PNPM_WORKSPACE = workspace(workspaces=None) | {
         (workspace('echo "Error: no test specified" && exit 1'), "npm", "edit line"),
         (package(scripts={"test": "echo later; exit 0"}), "npm", "edit line"),
         (package(scripts={"test": "echo start && jest"}), "npm", "npm run test"),
+        (package(scripts=BUILT) | {"test/a.js": "import '../dist/a'"}, "npm", "build\nnpm run"),
+        (package(scripts=BUILT, main="dist/a") | {"tests/a.ts": "import '..'"}, "npm", "run build"),
+        (package(scripts=BUILT) | {"test/a.js": "import '..'"}, "npm", '"\nnpm run test'),
         ({"pom.xml": ""}, "Maven", "\nmvn --batch-mode"),
         ({"pom.xml": "", "mvnw": ""}, "Maven", "bash mvnw"),
         ({"settings.gradle.kts": ""}, "Gradle", "gradle --no-daemon"),

@@ -33,6 +33,8 @@ def completed(folder: Folder, project: Project, *, test_workspaces: str) -> Proj
     top, members = folder.json("package.json"), _workspaces(folder)
     test = test_workspaces if any(map(_has_tests, members.values())) else None
     test = f"{project.needs} run test" if _has_tests(top) else test
+    if test and _tests_need_a_build(folder, top, members):
+        test = f"{project.needs} run build\n{test}"
     manifests = {"package.json": top} | members
     builds = (name for name, one in manifests.items() if _builds(one, project.needs == "npm"))
     return project._replace(
@@ -49,6 +51,19 @@ def completed(folder: Folder, project: Project, *, test_workspaces: str) -> Proj
 def _has_tests(manifest: Table) -> bool:
     script = table(manifest, "scripts").get("test")
     return isinstance(script, str) and not _TESTS_NOTHING.fullmatch(script)
+
+
+def _tests_need_a_build(folder: Folder, top: Table, members: dict[str, Table]) -> bool:
+    """Tell whether tests import from `dist`, which no script makes before them."""
+    scripts = table(top, "scripts")
+    earlier = [scripts.get(name) for name in ("prepare", "pretest", "test")]
+    if "build" not in scripts or "build" in str(earlier):
+        return False
+    if any("dist/" in str([one.get("main"), one.get("exports")]) for one in members.values()):
+        return True
+    imports = r"\.\./dist\b" + (r"""|['"]\.\./?['"]""" if "dist/" in str(top.get("main")) else "")
+    tests = (path.relative_to(folder.path) for path in folder.path.glob("test*/*.*[jt]s"))
+    return any(re.search(imports, folder.text(str(path))) for path in tests)
 
 
 def _builds(manifest: Table, links_folders: bool) -> bool:
