@@ -78,7 +78,6 @@ class Secrets:
     def mask_error(self, error: FoundryError) -> None:
         """Mask its message and its advice. The commands in its hints must stay as they are."""
         error.message = self.masked(error.message)
-        error.args = (error.message,)
         error.hints = [Hint(self.masked(reason), command) for reason, command in error.hints]
 
     def held_by(self, chunks: Iterable[bytes], base: Oid) -> list[str]:

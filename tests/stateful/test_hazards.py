@@ -34,7 +34,7 @@ NO_SH_E = Supervisors, "run", without_sh_e
 #: By fault: the guard and what takes its place, a history that needs it, and what is then found.
 FAULTS = {
     "a declared secret is printed": (
-        (Secrets, "masker", lambda _: masking.Masker([])),
+        (Secrets, "masker", lambda _, **__: masking.Masker([])),
         [SHARED],
         "secret pushed",
     ),
