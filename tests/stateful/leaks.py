@@ -7,11 +7,12 @@ from urllib.parse import unquote_to_bytes
 from tests.stateful.violation import require
 
 #: The shell of every command has these. An effect lists the first, and another profile the
-#: second. Only its name shows that the third is a secret.
+#: second. Only its name shows that the third is a secret. Each differs from its URL form at
+#: both ends, or the masking of a value's ends would hide that form too.
 SECRETS = {
-    "SHIPPING": 'made+up/"shipping"7f3a9c1e',
-    "ELSEWHERE": 'made+up/"elsewhere"5b8d2f40',
-    "SERVICE_TOKEN": 'made+up/"service"c6e1a973',
+    "SHIPPING": 'made+up/"shipping"7f3a+9c1e',
+    "ELSEWHERE": 'made+up/"elsewhere"5b8d+2f40',
+    "SERVICE_TOKEN": 'made+up/"service"c6e1+a973',
 }
 
 
