@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from itertools import takewhile
 from pathlib import Path
 
+from foundry_git.agents import AGENTS
 from foundry_git.base import codec, files
 from foundry_git.base.errors import LimitExceeded, StepFailed
 from foundry_git.base.ids import Oid, digest_of, short
@@ -109,7 +110,7 @@ def _agent(step: Work) -> Iterator[Check]:
         yield Check(step.name, "problem", "it has no agent", unset[1])
         return
     first = re.match(r"\s*([\w-]+)(?:\s|$)(?!\s*\()", step.run)
-    known = re.search(r"(?:^|[|'] )(claude|codex|gemini|opencode|aider) ", step.run, re.MULTILINE)
+    known = re.search(rf"(?m)(?:^|[|'] )({'|'.join(AGENTS)}) ", step.run)
     program = (known or first or ("", ""))[1]
     if step.runner != DEFAULT_RUNNER or program in ("", *_SHELL_WORDS):
         return
@@ -193,7 +194,8 @@ class _Trial(Context):
                 tail = files.tail_of(attempt.log.path, _SHOWN_BYTES)
                 text = b"".join(after_setup(lambda: [tail])).decode(errors="replace")
                 checks[0].output = "\n".join(without_colours(text).splitlines()[-_SHOWN_LINES:])
-        checks += [Check(name, "warning", text) for text in self._heard.warnings]
+        for text in self._heard.warnings:
+            checks.append(Check(name, "warning", text.removeprefix(f"{step.name}: ")))
         self._heard.warnings.clear()
         return checks
 

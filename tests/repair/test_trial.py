@@ -5,6 +5,7 @@ import os
 import pytest
 
 from foundry_git import Store
+from foundry_git.agents import AGENTS
 from foundry_git.git.repo import Repo
 from foundry_git.workspace.pool import workspaces_dir
 from tests.engine.support import check, effect, work
@@ -123,6 +124,14 @@ def test_the_agent_is_looked_for(project, tmp_path, monkeypatch, command, status
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
     project.profile(work(command))
     assert [status for name, status in tried(project)[0] if name == "work"] == statuses
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_each_agent_that_init_writes_is_looked_for_by_its_own_name(project, name):
+    project.profile(work(AGENTS[name].run, env={"PATH": "/nowhere"}))
+    with Store.open(project.path) as store:
+        found = [one.detail for one in store.doctor(try_profile=True) if one.name == "work"]
+    assert found == [f"{name} is not on PATH"]
 
 
 def test_with_no_profile_the_error_names_init(project):
