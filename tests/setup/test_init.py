@@ -27,8 +27,9 @@ def test_the_printed_commands_lead_from_a_subfolder_to_a_landing(project):
     project.write({"app.txt": "staged\n"})
     project.git("add", "app.txt")
     inner = project.path / "a b"
-    wrote, commit, then = project.foundry("init", "--test", "true", cwd=inner).stdout.splitlines()
-    assert (wrote, then) == (f"wrote {PROFILE} (make)", 'then: git foundry run "what to do"')
+    wrote, commit, *then = project.foundry("init", "--test", "true", cwd=inner).stdout.splitlines()
+    assert wrote == f"wrote {PROFILE} (make)"
+    assert then == ["then: git foundry doctor --try", 'then: git foundry run "what to do"']
     subprocess.run(commit.removeprefix("next: "), shell=True, cwd=inner, check=True)
     assert project.git("show", "--name-only", "--format=") == PROFILE
     done = project.foundry("run", "Write it", "--id", "r", cwd=inner, status=3)
