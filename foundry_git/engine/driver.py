@@ -265,7 +265,8 @@ def _landing_will_show_news(context: Context) -> bool:
     remote = context.session.remote
     if not (remote and context.session.is_tentative and remote.knows(HEAD)):
         return False
-    return remote.default_branch() == context.target.name
+    will_push = context.head.candidate != context.head.base
+    return will_push and remote.default_branch() == context.target.name
 
 
 def _require_secrets(context: Context, step: Step) -> None:

@@ -17,7 +17,7 @@ from foundry_git.base.ids import Oid
 from foundry_git.base.text import some_of
 from foundry_git.git import remote_refs, transport
 from foundry_git.git.bounded import NO_ANSWER
-from foundry_git.git.bulk import Move
+from foundry_git.git.bulk import Move, delete_refs
 from foundry_git.git.command import said
 from foundry_git.git.remote_refs import HEAD, HEADS, KnownRefs
 from foundry_git.git.repo import Repo, default_branch_name
@@ -40,6 +40,7 @@ _REFUSED = re.compile(
     r"\[remote rejected\]|error: 403|Authentication failed|[Pp]ermission.*denied|not allowed"
     r"|could not read (Username|Password)"
 )
+_IN_THE_WAY = re.compile(r"exists; cannot create '(\S+)'")
 _REFS_AT_ONCE = 100
 #: Of the arguments that name the refs of one push. macOS allows a command 1 MiB.
 _PUSH_BYTES = 640 * 1024
@@ -244,7 +245,8 @@ class Remote(Transport):
         known = self._known
         # Git takes a tip that it has not fetched for no common history, and would send all of ours.
         # Negotiating costs a connection, so it is left out once a branch has been fetched.
-        negotiates = may_negotiate and not known.tips(known.branches())
+        with known.lock:
+            negotiates = may_negotiate and not known.tips(known.branches())
         flags = ["-c", "push.negotiate=true"] if negotiates else []
         flags += ["push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no"]
         flags += ["--atomic", "--no-verify"] if atomic else ["--no-verify"]
@@ -349,14 +351,35 @@ class Remote(Transport):
         specs = [f"+{start}*:{copy}*\n" for copy, start in starts.items()]
         specs += [f"^{glob}\n" for glob in remote_refs.longer_names(patterns)]
         args = ("fetch", *flags, "--stdin", self._source)
+        stdin = os.fsencode("".join(specs))
         with self._fetching(may_cut=may_cut):
-            self._insist(*args, stdin=os.fsencode("".join(specs)), env=env, optional=optional)
+            try:
+                self._insist(*args, stdin=stdin, env=env, optional=optional)
+            except RemoteUnavailable as error:
+                if not self._drop_copies_in_the_way(error.message):
+                    raise
+                self._insist(*args, stdin=stdin, env=env, optional=optional)
             copies = self.repo.list_refs(*starts)
         found = {starts[copy]: tip for copy, tip in copies.items() if copy in starts}
         for copy, start in starts.items():
             inside = (ref for ref in copies if ref.startswith(copy)) if start.endswith("/") else ()
             found |= {start + ref.removeprefix(copy): copies[ref] for ref in inside}
         return found
+
+    def _drop_copies_in_the_way(self, complaint: str) -> bool:
+        """Delete the copy of a branch `a` that has given way to `a/b` there, or the reverse.
+
+        A fetch prunes only the names that it asks for. Returns whether there was such a copy.
+        """
+        clashes = _IN_THE_WAY.findall(complaint)
+        stale = {
+            ref: tip
+            for ref, tip in (self.repo.list_refs(self.tracking("")) if clashes else {}).items()
+            if any(ref.startswith(f"{new}/") or new.startswith(f"{ref}/") for new in clashes)
+        }
+        if stale:
+            delete_refs(self.repo, stale)
+        return bool(stale)
 
     @contextmanager
     def _fetching(self, *, may_cut: bool) -> Iterator[None]:

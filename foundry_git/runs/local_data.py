@@ -15,7 +15,7 @@ OWN_ID = "own-id"
 TO_SHARE = "to-share"
 #: Of no run, and followed by a remote's name: a digest of its archive as a list last checked it.
 ARCHIVE_SEEN = "archive-seen "
-#: Set while a run is here only because a list brought it. It is then not the "latest" run.
+#: While a run is here only because a list brought it: the identity of the remote that was listed.
 LISTED = "listed"
 #: The folder that `checkout` last made for the run.
 CHECKOUT = "checkout"

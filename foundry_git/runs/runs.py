@@ -4,7 +4,7 @@ The archive is imported only by the methods that need it, so reading a status st
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ from foundry_git.base.ids import check_name
 from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
-from foundry_git.plan.plan import INSIDE_VARIABLE
+from foundry_git.plan.plan import EFFECT, INSIDE_VARIABLE, is_once
 from foundry_git.plan.state import ArchivedState, State
 from foundry_git.runs.local_data import LISTED
 from foundry_git.store import locations
@@ -46,10 +46,19 @@ class Runs(RunStore[Head, State]):
             run_id = latest.id if latest else None
         return super().get(run_id)
 
-    def only_listed(self) -> set[str]:
-        """Name the runs that a list has brought from a remote, and that nobody here has used."""
+    def only_listed(self, *, but_from: Collection[str] = ()) -> set[str]:
+        """Name the runs that a list has brought from a remote, and that nobody here has used.
+
+        Leave out those from a remote with one of the identities `but_from`.
+        """
         flags = self.ledger.flag_by_run(LISTED) if self.ledger_path.exists() else {}
-        return {run_id for run_id, flag in flags.items() if flag}
+        return {run_id for run_id, flag in flags.items() if flag and flag not in but_from}
+
+    def has_begun(self, head: Head) -> bool:
+        """Tell whether the run has done anything. A key of `once` that is free again has not."""
+        if head.started and is_once(self.ledger.state_of(head).plan):
+            return bool(head.outcome or head.reserved or self.ledger.completion(head.id, EFFECT))
+        return head.started
 
     def lines(self, state: State) -> Iterator[bytes]:
         """Return the run's stored events, from the ledger or the archive."""

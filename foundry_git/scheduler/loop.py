@@ -67,6 +67,7 @@ class Scheduler:
         self._worth_a_retry: set[str] = set()  # with --watch, after a pause
         self._skip = 0
         self._is_cut_off = self._is_shared = self._has_news = self._has_worked = False
+        self._may_be_unsent = not how.local  # a kill or an outage may have kept events back
 
     @remembering()
     def run(self, watch: threading.Event | None = None) -> Outcomes:
@@ -84,7 +85,18 @@ class Scheduler:
             for line in lines:
                 with suppress(FoundryError):  # the next command sends them
                     self._send_ended(line)
+        if not self._task.only_landing:
+            self._note_failures_elsewhere()
         return {name: self._outcomes.get(name) for name in self._landed} | self._outcomes
+
+    def _note_failures_elsewhere(self) -> None:
+        """Give its error to each named run that has ended badly under another worker."""
+        for state in filter(None, map(self._runs.find, self._task.run_ids)):
+            try:
+                if state.head.outcome and not self._outcomes[state.head.id]:
+                    check_outcome(self._runs.repo, state)
+            except FoundryError as error:
+                self._outcomes[state.head.id] = error
 
     def _loop(self, pool: ThreadPoolExecutor) -> None:
         self._plan(self._first_look())
@@ -98,7 +110,10 @@ class Scheduler:
             if self._running:
                 for future in wait(self._running, _WAKE_S, FIRST_COMPLETED).done:
                     self._end(future)
-            elif not self._has_news and (self._watch is None or self._watch.wait(_WAKE_S)):
+            elif self._watch is None:
+                if not self._has_news:
+                    return
+            elif self._watch.wait(0 if self._has_news else _WAKE_S):
                 return
             now = time.monotonic()
             if self._watch and now >= watch_at:
@@ -131,12 +146,11 @@ class Scheduler:
             self._agenda.regardless.update(head.id for head in stopped if not head.awaits_edit)
             return states
         if self._watch:
-            states = self._look()
-        else:
-            states, unreachable, _ = open_states(runs, how, self._of_looks)
-            self._is_cut_off = bool(unreachable)
-            if unreachable and not any(map(self._agenda.way_for, states)):
-                raise unreachable
+            return self._look()
+        states, unreachable, _ = open_states(runs, how, self._of_looks)
+        self._is_cut_off = bool(unreachable)
+        if unreachable and not any(map(self._agenda.way_for, states)):
+            raise unreachable
         if not (how.local or self._is_cut_off):
             send_ended(runs, self._reporter)
         return states
@@ -156,6 +170,8 @@ class Scheduler:
         self._is_shared |= self._is_cut_off
         if self._is_cut_off and self._how.remote is not None:
             return []
+        if self._watch and self._may_be_unsent and not self._is_cut_off:
+            self._may_be_unsent = not send_ended(runs, self._of_looks)
         return [state for state in states if not named or state.head.id in named]
 
     def _plan(self, states: list[State]) -> None:
@@ -218,6 +234,8 @@ class Scheduler:
             error = raised
         finally:
             job.line.end(job.position)
+            if job.way is take_turn and run_id not in job.line.landed_ids():
+                forget_remotes()  # no landing's push has shown what happened during its tests
         if opened is None or isinstance(error, _TAKEN):
             return False, error
         return self._runs.ledger.last_digest(run_id) != opened.state.head.digest, error
@@ -244,9 +262,13 @@ class Scheduler:
         self._agenda.regardless.discard(run_id)
         self._has_worked |= has_recorded and not error
         self._is_cut_off |= is_outage
-        if job.line.is_stopped or isinstance(error, errors.StoreBusy) or not has_recorded:
-            self._worth_a_retry.add(run_id)
+        self._may_be_unsent |= job.line.is_stopped and not self._how.local
         state = None if isinstance(error, errors.FormatTooNew) else self._runs.ledger.find(run_id)
+        # What a landed run waits for, such as a merge, changes with no event of its own.
+        waits_outside = state and state.head.landed and not (error or self._task.only_landing)
+        was_cut_short = job.line.is_stopped or isinstance(error, errors.StoreBusy)
+        if waits_outside or was_cut_short or not has_recorded:
+            self._worth_a_retry.add(run_id)
         has_failed = bool(error) or job.line.is_stopped
         goes_on = state and self._agenda.note_end(job, state, has_failed=has_failed)
         if isinstance(error, _TAKEN):
@@ -277,6 +299,7 @@ class Scheduler:
         except RemoteUnavailable as error:
             if not self._watch:
                 raise
+            self._may_be_unsent = True
             self._reporter.warning(error.message)
 
     def _send_ended(self, line: QueueLine) -> None:

@@ -181,7 +181,7 @@ def take_runs(
             if sync.sync(runs, remote, name, tip=tips.get(name), archive=archive):
                 found.run_ids.append(name)
                 if known is None:
-                    runs.ledger.set_flag(name, LISTED, "yes")
+                    runs.ledger.set_flag(name, LISTED, remote.identity)
         except RunRemoved:
             pass
         except NotFound as fault:  # it was never shared, which is no fault

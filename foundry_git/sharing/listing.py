@@ -41,7 +41,12 @@ def ask_remotes(
     A remote that cannot be reached is an error if it was named, or with `must_reach`.
     """
     name = chosen_remote(runs.repo, remote, local=local and remote is not None)
-    strangers = runs.only_listed() if name is None or remote is not None else set()
+    if name is None or remote is not None:
+        strangers = runs.only_listed()
+    else:
+        from foundry_git.git.remote import Remote
+
+        strangers = runs.only_listed(but_from=Remote(runs.repo, name).identities)
     unfinished = (head for head in runs.open_heads() if head.remote and head.id not in strangers)
     shared = [] if local else [runs.ledger.state_of(head) for head in unfinished]
     if local or (name is None and not shared):

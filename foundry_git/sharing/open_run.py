@@ -98,15 +98,21 @@ def keep_local(runs: Runs, run_id: str, remote_name: str | None) -> None:
     skip_look(runs, state)
 
 
-def send_ended(runs: Runs, reporter: Reporter) -> None:
-    """Push each run whose controller has left events that its remote lacks, as after a kill."""
+def send_ended(runs: Runs, reporter: Reporter) -> bool:
+    """Push each run whose controller has left events that its remote lacks, as after a kill.
+
+    Return False if a remote could not be reached.
+    """
+    has_reached = True
     for run_id in sync.accepted_tips(runs):
         try:
             state = runs.ledger.find(run_id)
             if state and not state.head.lease and sync.accepted_seq(runs, run_id) < state.head.seq:
                 Opened(runs, state, deciding_remote(runs.repo, state.head, None)).flush()
         except FoundryError as error:
+            has_reached &= not isinstance(error, RemoteUnavailable)
             reporter.warning(f"run {run_id} was not sent: {error.message}")
+    return has_reached
 
 
 def with_token(runs: Runs, run_id: str, token: int) -> Session:

@@ -22,6 +22,7 @@ from foundry_git.git.remote_refs import remembering
 from foundry_git.plan.events import check_not_closed
 from foundry_git.plan.head import Head
 from foundry_git.plan.kinds.effect import Effect
+from foundry_git.plan.kinds.land import Land
 from foundry_git.plan.plan import is_once
 from foundry_git.plan.state import State, resume_command
 from foundry_git.runs.local_data import OWN_ID
@@ -62,7 +63,10 @@ class _RemoteArbiter:
             return False
         ledger, sent = self._runs.ledger, sync.accepted_seq(self._runs, head.id)
         facts = [event.fact for event in ledger.events(head.id, after=sent, until=head.seq)]
-        return [type(fact) for fact in facts] == [EffectCompleted, RunFinished, LeaseReleased]
+        match facts:
+            case [EffectCompleted(key=key), RunFinished(), LeaseReleased()]:
+                return isinstance(ledger.state_of(head).plan.step(key), Land)
+        return False
 
 
 class Session(Writer[Head, State]):

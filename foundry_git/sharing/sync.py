@@ -284,8 +284,8 @@ def _may_have_acted(runs: Runs, head: Head) -> bool:
     """Tell whether the run may have done anything. A shared one cannot, until it is accepted."""
     if was_accepted(runs, head.id):
         return True
-    if not (head.started and head.remote):
-        return head.started
+    if not ((has_begun := runs.has_begun(head)) and head.remote):
+        return has_begun
     history = FOLD.history(head.id, runs.ledger.lines(head.id))
     return any(state.head.started for event, state in history if isinstance(event.fact, RunShared))
 

@@ -61,7 +61,7 @@ def has_other_home(runs: "Runs", run_id: str | None, remote: str) -> bool:
         return runs.locate(run_id).has_left
     if known.head.remote:
         return not Remote(runs.repo, remote).is_at(known.head.remote)
-    return known.head.started or runs.ledger.flag(run_id, TO_SHARE) != remote
+    return runs.has_begun(known.head) or runs.ledger.flag(run_id, TO_SHARE) != remote
 
 
 def asking_team(

@@ -10,10 +10,11 @@ import pytest
 from foundry_git import Store
 from foundry_git.base import errors
 from foundry_git.base.ids import is_name
+from foundry_git.git import transport
 from foundry_git.scheduler import loop
 from foundry_git.steering.backlog import run_id_for
 from tests.engine.support import Driver, lines
-from tests.helpers import step, wait_for
+from tests.helpers import Project, step, wait_for
 from tests.scheduler.queue_support import AGENT, CARRY, TEST, check_main, landed, start
 
 LAND = step("land", "land", rebase=True)
@@ -201,6 +202,74 @@ def test_a_watcher_outlasts_an_outage_and_prints_each_run_as_it_stops(
     assert statuses([json.loads(process.stdout.readline())]) == {"a": "succeeded"}
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
+
+
+@pytest.fixture
+def origin(project, tmp_path):
+    """Return a function that gives the project a remote, with what is committed by then."""
+
+    def add():
+        project.git("clone", "-q", "--bare", ".", tmp_path / "origin.git")
+        project.git("remote", "add", "origin", tmp_path / "origin.git")
+        return Project(tmp_path / "origin.git")
+
+    return add
+
+
+def test_a_watcher_notices_the_merge_of_a_pull_request_that_it_opened(project, world, watching):
+    project.profile(AGENT, step("land", "land", branch="foundry/{run}", mergedInto="main"))
+    Driver(project, "a").seal("touch a")
+    two_looks = watching(project, "resume_all")
+    with Store.open(project.path) as store:
+        wait_for(lambda: (run := store.get_run("a")).needs == "merge" and not run.lease)
+        two_looks()
+        before = project.git("for-each-ref")
+        two_looks()
+        assert project.git("for-each-ref") == before
+        project.git("merge", "-q", "foundry/a")
+        wait_for(lambda: store.get_run("a").status == "succeeded")
+
+
+def test_a_watcher_sends_what_an_outage_kept_back(project, world, watching, origin, monkeypatch):
+    monkeypatch.setattr(transport, "PAUSES_S", (0,))
+    project.profile(AGENT, CARRY)
+    server, away = origin(), world / "away"
+    Driver(project, "a").seal(f"touch a; mv {server.path} {away}", remote="origin")
+    two_looks, ref = watching(project, "resume_all"), "refs/foundry/runs/a"
+    with Store.open(project.path) as store:
+        wait_for(lambda: (run := store.get_run("a", local=True)).request and not run.lease)
+    two_looks()
+    two_looks()
+    away.rename(server.path)
+    wait_for(lambda: server.git("rev-parse", ref) == project.git("rev-parse", ref))
+
+
+def test_a_watcher_that_is_stopped_returns_although_runs_are_due(project, world, monkeypatch):
+    monkeypatch.setattr(loop, "_LOOKING_SHARE", 1e-9)
+    monkeypatch.setattr(loop, "_FIRST_PAUSE_S", 1e9)
+    project.profile(AGENT, CARRY, LAND)
+    for name in "abc":
+        Driver(project, name).seal(f"touch {name}")
+    stop, started = threading.Event(), loop.carry_on
+
+    def carry_on(opened, *args):
+        if opened.state.head.id == "b":
+            stop.set()
+        return started(opened, *args)
+
+    monkeypatch.setattr(loop, "carry_on", carry_on)
+    with Store.open(project.path) as store:
+        assert list(store.resume_all(watch=stop)) == ["a", "b"]
+
+
+def test_a_story_that_has_failed_in_another_clone_meanwhile_is_an_error(project, world, origin):
+    project.profile(AGENT, CARRY, LAND)
+    project.git("clone", "-q", origin().path, other := world / "other")
+    rival = f"(cd {other}; git foundry resume b --remote origin) || :"
+    files = backlog(world, a=f"touch a; {rival}", b="exit 1")
+    done = project.json("run", "--each", *files, "--remote", "origin", "--waiting-ok", status=1)
+    assert statuses(done) == {"a": "waiting", "b": "STEP_FAILED"}
+    assert lines(world / "calls") == ["a", "b"]
 
 
 @pytest.mark.slow

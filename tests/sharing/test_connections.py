@@ -137,6 +137,27 @@ def test_the_next_land_sends_the_end_that_a_kill_kept_back(world, wire):
     assert world.events()[-2]["type"] == "run.finished"
 
 
+def test_the_end_of_a_deploy_is_not_kept_back_for_the_next_runs_push(world, monkeypatch):
+    world.profile(WORK, TEST, REVIEW, LAND, step("deploy", "effect", run="true"))
+    for name in ("first", "second"):
+        world.laptop.accept(name, world.shared(run=name).request.digest)
+    last = f"git -C {world.server.path} show refs/foundry/runs/first:events.jsonl"
+    monkeypatch.setenv("MEANWHILE", f'{last} | grep -c run.finished >> "$EFFECTS" || true')
+    world.laptop.call("land", jobs=1)
+    assert world.effects() == ["1"]
+
+
+def test_what_was_known_before_a_test_that_led_to_no_landing_is_asked_again(
+    world, wire, monkeypatch
+):
+    approved(world, "fix")
+    world.push_to_main({"moved": "x\n"})
+    other = world.clone()
+    seal = f"cd {other.path}; git foundry seal Later --id later"
+    monkeypatch.setenv("MEANWHILE", f'[ "$GIT_FOUNDRY_RUN" = later ] || {{ {seal}; false; }}')
+    assert list(world.laptop.call("resume_all")) == ["fix", "later"]
+
+
 def test_a_decision_that_was_not_pushed_is_named_as_unseen(world, wire, network):
     world.laptop.call("seal", "Fix it", run_id="fix")
     request = world.laptop.call("resume", "fix").request.digest
@@ -161,6 +182,15 @@ def test_a_fetch_takes_just_the_refs_that_it_names_and_prunes_no_tag(world):
     assert remote.look("refs/heads/main", "refs/heads/absent") == {"refs/heads/main": tip}
     kept = laptop.git("for-each-ref", "--format=%(refname)", "refs/foundry", "refs/tags")
     assert kept.split() == ["refs/foundry/remotes/origin/heads/main", "refs/tags/mine"]
+
+
+def test_the_copy_of_a_deleted_branch_does_not_keep_one_with_a_clashing_name_away(world):
+    tip, remote = world.profile(WORK), Remote(Repo(world.laptop.path), "origin")
+    for names in (["release"], ["release/1", "release/2"], ["release"]):
+        for name in names:
+            world.server.git("branch", name, "main")
+            assert remote.fetch_branch(name) == tip
+        world.server.git("branch", "-D", *names)
 
 
 @pytest.mark.parametrize("protocol", ["0", "2"])

@@ -193,6 +193,34 @@ def test_a_run_whose_first_push_was_declined_is_shared_by_the_same_call(world):
     assert world.laptop.call("seal", "Fix it", run_id="fix").shared_through and world.tip()
 
 
+@pytest.mark.parametrize("first", ["the declined clone", "another"])
+def test_a_key_whose_first_push_was_declined_is_still_done_once_for_the_team(world, first):
+    commit_key(world)
+    hook, done = world.hook("pre-receive", "exit 1"), []
+    with refused("REMOTE_DECLINED"):
+        world.laptop.call("once", "migrate", lambda: done.append("declined"))
+    hook.unlink()
+    clones = [world.laptop, world.clone()]
+    for clone in reversed(clones) if first == "another" else clones:
+        clone.call("once", "migrate", lambda: done.append("done"))
+    assert done == ["done"]
+
+
+def test_a_list_of_another_remote_gives_the_teams_commands_none_of_its_runs(world):
+    commit_key(world)
+    laptop, fork = world.laptop, world.path / "fork.git"
+    other = world.clone()
+    laptop.git("clone", "-q", "--bare", world.url, fork)
+    for clone in (laptop, other):
+        clone.git("remote", "add", "fork", fork)
+    laptop.call("seal", "Theirs", run_id="theirs", remote="fork")
+    laptop.call("seal", "Ours", run_id="ours")
+    assert [run.id for run in other.call("list_runs", remote="fork")] == ["theirs"]
+    for local in (False, True):
+        assert [run.id for run in other.call("list_runs", local=local)] == ["ours"]
+    assert list(other.call("resume_all")) == ["ours"]
+
+
 def test_revisions_go_to_the_team_unless_the_name_is_this_clones(world):
     commit_key(world)
     laptop, file = world.laptop, world.laptop.path / "app.txt"
