@@ -71,10 +71,11 @@ def test_a_merge_into_a_rewritten_branch_is_found_and_verifies(project, driver):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [work, check])
 def test_what_was_published_before_a_rebase_is_not_attached_after_it(project, driver, kind):
-    project.profile(work(), kind(BUILD, "build"), PUBLISH, LAND)
+    project.profile(work(), kind(BUILD, "build") | {"runner": "ci"}, PUBLISH, LAND)
     driver.seal()
+    driver.resume()  # one that has done no work would start from the tip
     project.commit({"other.txt": "x\n"})
-    driver.resume(rebase=True)
+    driver.resume(rebase=True, runners=("default", "ci"))
 
     assert artifacts(project) == [] and "'publish' was done for tree" in driver.heard.warnings[0]
     assert "files is left out" in project.foundry("attest", "r").stderr

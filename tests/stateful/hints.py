@@ -120,7 +120,7 @@ def _obey(world, clone, text):
                 continue
             calls[0] = [verb, run, key, answer] if "|" in offered else calls[0]
         for args in calls:
-            outcome = world.decide(clone, *args)
+            outcome = (world.decide if args[1:] else world.foundry)(clone, *args)
             if outcome.code != "ok":
                 break
         break

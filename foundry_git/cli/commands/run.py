@@ -106,12 +106,12 @@ def _seal(
 ) -> list[State]:
     if each and story_file is None:
         return seal_each(call.runs, list(map(Path, words)), StartRequest(**given), call.reporter)
-    if each or len(words) + (story_file is not None) > 1:
-        raise Usage(
-            "give one story: as text in quotes, or with --story-file",
-            Hint(command='git foundry run "what to do"'),
-            Hint("for a run for each of several files", "git foundry run --each FILE..."),
-        )
+    if story_file is not None and (each or words):
+        hint = Hint(command='git foundry run "what to do"')
+        raise Usage("give one story: as text, or with --story-file", hint)
+    if len(words) > 1:
+        quotes = "put the story in quotes; for files of stories, add --each"
+        raise Usage(f"there are {len(words)} words where one story belongs", quotes)
     story = words[0] if words else None
     if story_file is not None:
         path = "/dev/stdin" if story_file == "-" else story_file
