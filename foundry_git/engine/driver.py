@@ -266,7 +266,8 @@ def _landing_will_show_news(context: Context) -> bool:
     if not (remote and context.session.is_tentative and remote.knows(HEAD)):
         return False
     will_push = context.head.candidate != context.head.base
-    return will_push and remote.default_branch() == context.target.name
+    is_target = remote.default_branch() == context.target.name
+    return will_push and is_target and context.trust.goes_by_the_default_branch
 
 
 def _require_secrets(context: Context, step: Step) -> None:

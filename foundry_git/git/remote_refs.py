@@ -85,6 +85,11 @@ def forget_remotes() -> None:
             known.forget()
 
 
+def start_afresh() -> None:
+    """Forget even what was asked, so that a command which lasts fetches no branch for ever."""
+    (_memory.get() or {}).clear()
+
+
 def is_branch(pattern: str) -> bool:
     return pattern == HEAD or pattern.startswith(HEADS)
 

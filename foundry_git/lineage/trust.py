@@ -34,6 +34,10 @@ class Trust:
         self._runs, self._repo, self._remote = runs, runs.repo, remote
         self._named, self._plan_digest = branches, plan_digest
 
+    @property
+    def goes_by_the_default_branch(self) -> bool:
+        return not self._named
+
     def check(self, state: State, steps: tuple[Step, ...]) -> None:
         """Refuse unless the plan, its bases and the commands of `steps` may run here."""
         head = state.head

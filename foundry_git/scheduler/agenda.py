@@ -82,8 +82,13 @@ class Agenda:
             return repair if state.head.id in self._stepped_out else take_turn
         return go_alone if is_ready else None
 
-    def plan(self, states: list[State], jobs: Collection[Job]) -> list[list[State]]:
-        """Fill `due`, and return the lines to start. `jobs` are under way, or in a line that is."""
+    def plan(
+        self, states: list[State], jobs: Collection[Job], *, is_all: bool
+    ) -> list[list[State]]:
+        """Return the lines to start. If those are all the runs, also fill `due`.
+
+        `jobs` are under way, or in a line that is.
+        """
         busy, how = {job.was.head.id for job in jobs}, self._how
         states = [state for state in states if state.head.id not in busy]
         ways = {state.head.id: self._untried_way_for(state) for state in states}
@@ -101,6 +106,8 @@ class Agenda:
             else:  # repairs begin once the rest of the line is through
                 stepped_out = [state for state in queue if ways[state.head.id] is repair]
                 repairs += overlaps.to_repair(stepped_out, repairing)
+        if not is_all:
+            return lines
         alone = (state for state in states if ways[state.head.id] is go_alone)
         self.due = deque((repair, state) for state in repairs)
         self.due += ((go_alone, s) for s in sorted(alone, key=lambda one: one.head.created_at))

@@ -20,7 +20,7 @@ from foundry_git.base import errors
 from foundry_git.base.errors import FoundryError, Interrupted, RemoteUnavailable
 from foundry_git.base.files import disk_errors
 from foundry_git.base.reporter import Reporter, ReporterOfOne, WithoutRepeats
-from foundry_git.git.remote_refs import forget_remotes, remembering
+from foundry_git.git.remote_refs import forget_remotes, remembering, start_afresh
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.state import State
 from foundry_git.review.situation import RETRIED_BY_LAND, situation
@@ -130,7 +130,7 @@ class Scheduler:
 
     def _start_afresh(self) -> None:
         """Forget what may have changed unseen: the remote, and whatever runs were waiting for."""
-        forget_remotes()
+        start_afresh()
         while self._worth_a_retry:
             self._agenda.left.pop(self._worth_a_retry.pop(), None)
         self._is_cut_off = self._has_worked = False
@@ -167,6 +167,8 @@ class Scheduler:
             self._of_looks.warning(error.message)
             states, unreachable = [], error
         self._is_cut_off |= bool(unreachable)
+        if unreachable and not self._watch:  # the command must not seem to have done them
+            self._outcomes |= {s.head.id: unreachable for _, s in self._agenda.due if s.head.remote}
         self._is_shared |= self._is_cut_off
         if self._is_cut_off and self._how.remote is not None:
             return []
@@ -174,10 +176,10 @@ class Scheduler:
             self._may_be_unsent = not send_ended(runs, self._of_looks)
         return [state for state in states if not named or state.head.id in named]
 
-    def _plan(self, states: list[State]) -> None:
+    def _plan(self, states: list[State], *, is_all: bool = True) -> None:
         agenda = self._agenda
         states = [state for state in states if not (self._is_cut_off and state.head.remote)]
-        for queue in agenda.plan(states, self._under_way()):
+        for queue in agenda.plan(states, self._under_way(), is_all=is_all):
             line = QueueLine([state.head.id for state in queue], self._show)
             # A test with secrets must not see a change whose approval has just been withdrawn.
             line.is_tentative = not any(t.secrets for s in queue for t in s.plan.steps_of(Test))
@@ -279,6 +281,8 @@ class Scheduler:
                 self.on_stop(run_id, error)
         if all(other.line is not job.line for other in self._under_way()):
             self._close(job.line)
+        if state and goes_on and job.way is go_alone:  # so that the next story starts on it
+            self._plan([state], is_all=False)
         self._show()
 
     def _lose(self, run_id: str, state: State | None, lost: FoundryError) -> None:

@@ -178,10 +178,10 @@ def take_runs(
                 continue
             if known and name in accepted and not remote.is_at(known.head.remote):
                 deciding_remote(runs.repo, known.head, remote.name)
+            if known is None:  # first, or a kill would make it one of this clone's own
+                runs.ledger.set_flag(name, LISTED, remote.identity)
             if sync.sync(runs, remote, name, tip=tips.get(name), archive=archive):
                 found.run_ids.append(name)
-                if known is None:
-                    runs.ledger.set_flag(name, LISTED, remote.identity)
         except RunRemoved:
             pass
         except NotFound as fault:  # it was never shared, which is no fault

@@ -29,7 +29,7 @@ from foundry_git.plan.kinds.land import target_branch
 from foundry_git.plan.kinds.publish import PredecessorSet, Publish
 from foundry_git.plan.plan import Plan, is_once
 from foundry_git.plan.state import ArchivedState, State
-from foundry_git.runs.local_data import TO_SHARE, trusted_base
+from foundry_git.runs.local_data import LISTED, TO_SHARE, trusted_base
 from foundry_git.runs.runs import Runs
 from foundry_git.secrets.secrets import refuse_typed_secrets
 from foundry_git.sharing import sync, team
@@ -212,6 +212,7 @@ def seal_new(runs: Runs, new: NewRun, remote: Remote | None) -> State:
     ]
     base, digest = draft.plan.sealed_base, draft.digest
     trust = {TRUSTED_PLAN: digest, trusted_base(digest, base): "sealed"}
+    flags = {LISTED: ""} | (trust if trusted else {}) | ({TO_SHARE: remote.name} if remote else {})
     sealing = Sealing(
         run_id,
         title=title_of(draft.files["story.md"].decode()),
@@ -219,7 +220,7 @@ def seal_new(runs: Runs, new: NewRun, remote: Remote | None) -> State:
         files={"plan.json": codec.encode(draft.plan), **draft.files},
         overlay_revision=draft.overlay_revision,
         facts=[*predecessors, *more],
-        flags=(trust if trusted else {}) | ({TO_SHARE: remote.name} if remote else {}),
+        flags=flags,
     )
     return runs.seal(sealing) or runs.get(run_id)
 

@@ -14,6 +14,7 @@ UNITS = {None: 1, "KiB": limits.KIB, "MiB": limits.MIB, "GiB": limits.GIB}
 #: How each row begins, and the constant that it states.
 ROWS = {
     "A story": "STORY_BYTES",
+    "Files for one": "BACKLOG_FILES",
     "`profiles.toml`": "CONFIG_BYTES",
     "Steps": "STEPS",
     "A command": "COMMAND_BYTES",

@@ -30,6 +30,8 @@ COUNTS = (
     "parents changed",
     "parents cancelled",
     "races",
+    "drains",
+    "drains by two workers",
     "pushes in the middle",
     "dry runs",
     "merges",
@@ -91,6 +93,7 @@ def main():
                 tidy=options.archive,
                 hazards=options.hazards,
                 withdraw=True,
+                workers=True,
             )
     for kind, count in kinds.most_common():
         print(f"{count} x {kind}")

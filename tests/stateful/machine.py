@@ -78,11 +78,13 @@ def explore(
     tidy=False,
     hazards=False,
     withdraw=False,
+    workers=False,
 ):
     """Make that many histories of the named profiles, and hand each to `report` at its end.
 
     With `tidy`, people archive and forget runs too. With `hazards`, steps are careless with
-    secrets, installs and the person's files. With `withdraw`, people withdraw approvals.
+    secrets, installs and the person's files. With `withdraw`, people withdraw approvals. With
+    `workers`, `resume --all` runs in one clone or in both.
     """
 
     numbers = count()
@@ -112,6 +114,8 @@ def explore(
                     self.history.do("sign_landings", {})
                 if withdraw:
                     self.history.do(withdrawals.have_second_thoughts.__name__, {})
+                if workers:
+                    self.history.do(queue_actions.hire_workers.__name__, {})
                 if tidy:
                     self.history.do(archive_actions.keep_the_store_small.__name__, {})
                 if profile in profiles.FILL_THE_QUEUE:

@@ -192,8 +192,13 @@ def land_from_both(world, jobs, push):
     _call_off_pushes(world)
 
 
+@action(0)
+def hire_workers(world):
+    world.has_workers = True
+
+
 @action(
-    lambda world: 2 * min(len(world.open_runs()), 3) ** 2,
+    lambda world: 3 * world.has_workers * min(len(world.open_runs()), 3) ** 2,
     killable=LANDING_FAILPOINTS,
     jobs=JOBS,
     workers=["a", "a", "a b", "b a"],
@@ -204,7 +209,7 @@ def resume_all(world, jobs, workers, rebase):
     clones = workers.split()
     flags = ["--rebase"] * rebase + ["--remote", "origin"] * (len(clones) > 1)
     world.at_once(clones, "resume", "--all", "--jobs", str(jobs), *RUNNERS, *flags)
-    world.counts["races"] += len(clones) > 1
+    world.counts["drains by two workers" if clones[1:] else "drains"] += 1
 
 
 def _call_off_pushes(world):

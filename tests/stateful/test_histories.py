@@ -65,6 +65,12 @@ def test_any_history_lands_nothing_on_a_withdrawn_approval():
 
 
 @pytest.mark.slow
+def test_any_history_keeps_those_promises_with_two_workers():
+    counts = check(["carried-signed", "rebased-then-ship"], histories=2, seed=2, workers=True)
+    assert counts["drains by two workers"] and counts["landings"]
+
+
+@pytest.mark.slow
 def test_a_history_with_retried_work_that_is_signed_shared_rebased_and_stacked_on():
     crashing = START | {"mishap": "agent-crashes", "place": "a shared"}
     actions = [

@@ -50,6 +50,7 @@ class World:
         self.failpoint = None  # for the next command
         self.signer = None  # of the next approval; by default, someone who has not signed
         self.approvals, self.has_second_thoughts = {}, False  # by run: the last request approved
+        self.has_workers = False
         self.starts = {}  # by run: the clone, and the command without its parameter
         self.is_team, self.keys = False, set()
         #: Runs that were archived or forgotten move from `runs` to `gone`.
