@@ -37,9 +37,11 @@ def _check_name(argument: str, value: object) -> None:
 def checked(method: Callable[P, T]) -> Callable[P, T]:
     """Wrap a method of `Store`, so that a bad name or a disk's error raises a `FoundryError`."""
     positional = method.__code__.co_varnames[: method.__code__.co_argcount]
+    signature = _spelled_out(inspect.signature(method))
 
     @wraps(method)
     def call(*args: P.args, **keys: P.kwargs) -> T:
+        signature.bind(*args, **keys)  # raises TypeError for an unknown keyword
         for argument, value in (*zip(positional, args, strict=False), *keys.items()):
             if argument not in _CONTENT:
                 _check_name(argument, value)
@@ -51,6 +53,7 @@ def checked(method: Callable[P, T]) -> Callable[P, T]:
                 drop_remote_flags(repo, error)
             raise
 
+    call.__signature__ = signature  # type: ignore[attr-defined]
     return call
 
 

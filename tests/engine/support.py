@@ -90,6 +90,11 @@ class Driver:
         self.seal()
         return self.resume()
 
+    def resume_with_a_late_rebase(self, **how):
+        """Do the work on the old base first. A run that has done none would start from the tip."""
+        refusal("REF_CONFLICT", self.resume, **how)
+        return self.resume(rebase=True, **how)
+
     refused = staticmethod(refusal)
 
     def stops(self, code, *steps, **keys):

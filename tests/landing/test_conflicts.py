@@ -32,7 +32,7 @@ def test_a_conflict_goes_to_the_step_that_made_it_and_later_work_repeats(project
     project.profile(plan, implement, work("true", "format", allowEmpty=True), check(), LAND)
     driver.seal()
     move_main(project, "sed -i 1s/.*/theirs/ app.txt")
-    run = driver.resume(rebase=True)
+    run = driver.resume_with_a_late_rebase()
 
     assert [statuses(run)[name][1] for name in ("plan", "work", "format")] == [1, 2, 2]
     assert "conflict with it in: app.txt\n" in (world / "work").read_text()

@@ -139,10 +139,12 @@ def test_a_pinned_overlay_is_shown_as_all_that_the_older_profile_does_otherwise(
 
 def test_a_plan_that_the_committed_profile_does_not_give_is_called_out(project, monkeypatch):
     project.profile(WORK, TEST, CHECKPOINT, LAND)
-    as_written, call = expansion.as_written, Invocation(json=False)
+    steps_of, call = expansion.steps_of, Invocation(json=False)
     with monkeypatch.context() as altered:  # as an altered copy of Foundry would seal it
         altered.chdir(project.path)
-        altered.setattr(expansion, "as_written", lambda keys: replace(as_written(keys), runner="x"))
+        altered.setattr(
+            expansion, "steps_of", lambda one: [replace(s, runner="x") for s in steps_of(one)]
+        )
         main._dispatch(call, ["seal", "Change it", "--id", "it"])
         call.close()
     review = review_of(project)
