@@ -31,6 +31,7 @@ from foundry_git.scheduler.queue import go_alone, take_turn
 from foundry_git.scheduler.queue_line import QueueLine
 from foundry_git.scheduler.resume import Drive, carry_on, check_outcome, shared_if_asked
 from foundry_git.sharing import sync
+from foundry_git.sharing.fetch import refresh
 from foundry_git.sharing.open_run import Opened, send_ended
 from foundry_git.sharing.remotes import deciding_remote
 from foundry_git.store import leases
@@ -86,8 +87,17 @@ class Scheduler:
                 with suppress(FoundryError):  # the next command sends them
                     self._send_ended(line)
         if not self._task.only_landing:
+            self._ask_after_taken_runs()
             self._note_failures_elsewhere()
         return {name: self._outcomes.get(name) for name in self._landed} | self._outcomes
+
+    def _ask_after_taken_runs(self) -> None:
+        """Fetch the named runs that another worker had when last seen, perhaps hours ago."""
+        named = filter(None, map(self._runs.find, self._task.run_ids))
+        taken = [state for state in named if state.head.remote and state.head.lease]
+        if taken and not (self._is_cut_off or self._how.local):
+            forget_remotes()
+            refresh(self._runs, self._reporter, taken)
 
     def _note_failures_elsewhere(self) -> None:
         """Give its error to each named run that has ended badly under another worker."""

@@ -272,6 +272,24 @@ def test_a_story_that_has_failed_in_another_clone_meanwhile_is_an_error(project,
     assert lines(world / "calls") == ["a", "b"]
 
 
+def test_the_summary_has_the_news_of_a_story_that_was_left_to_another_clone(
+    project, world, origin, background
+):
+    project.profile(AGENT, CARRY, LAND)
+    project.git("clone", "-q", origin().path, other := world / "other")
+    hold = 'touch {0}; until test -e "$WORLD/go-{0}"; do sleep 0.05; done'.format
+    words = ("--each", *backlog(world, a=hold("a"), b=hold("b")), "--remote", "origin")
+    project.foundry("seal", *words)
+    rival = background(Project(other), "resume", "a", "--remote", "origin")
+    wait_for(lambda: lines(world / "calls") == ["a"])
+    ours = background(project, "run", *words, "--json")
+    wait_for(lambda: lines(world / "calls") == ["a", "b"])
+    (world / "go-a").touch()
+    assert rival.wait(60) == 3
+    (world / "go-b").touch()
+    assert statuses(json.loads(ours.communicate(timeout=60)[0])) == {"a": "waiting", "b": "waiting"}
+
+
 @pytest.mark.slow
 def test_a_detached_child_starts_when_its_parent_has_a_candidate(project, world):
     project.profile(AGENT, CARRY, LAND)
