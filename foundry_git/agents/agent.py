@@ -7,9 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
+from msgspec.structs import astuple
+
 from foundry_git.base import limits
 from foundry_git.base.text import printable, without_colours
 from foundry_git.plan.head import AgentUsage
+from foundry_git.plan.kinds.work import MOST_USED
 
 LONGEST_LINE_BYTES = 8 * limits.MIB
 _BRIEF_CHARS = 200
@@ -36,10 +39,16 @@ class Agent:
         self.usage = AgentUsage()
         #: Why it gave up, in one line, unless it has got further since.
         self.error: str | None = None
+        #: Whether the model's last answer was to refuse its sign-in.
+        self.is_refused = False
 
     @staticmethod
     def check_sign_in(env: Mapping[str, str], writable: Sequence[str]) -> None:
         """Raise if a sandbox would hide or spoil its sign-in. `env` is the command's."""
+
+    def lacks_sign_in(self, exit_code: int | None) -> bool:
+        """Tell whether it has said plainly that it failed for want of a valid sign-in."""
+        return self.is_refused and exit_code is not None
 
     def read(self, line: Any) -> Iterator[str]:
         """Yield the words for one decoded line. Raise `ValueError` if its shape is unknown."""
@@ -109,7 +118,8 @@ class Agent:
         return f"error: {self.error}"
 
     def used(self, usage: AgentUsage) -> None:
-        self.usage = AgentUsage.total([self.usage, usage])
+        figures = astuple(AgentUsage.total([self.usage, usage]))
+        self.usage = AgentUsage(*(figure and min(figure, MOST_USED) for figure in figures))
 
 
 def reported(tokens_in: Sequence[Any], tokens_out: Sequence[Any], cost_usd: Any = 0) -> AgentUsage:

@@ -50,6 +50,7 @@ claude -p 'Make this change:' --output-format stream-json --verbose \\
     def read(self, line: Any) -> Iterator[str]:
         match line:
             case {"type": "assistant", "message": {"content": [*blocks]} as message}:
+                self.is_refused = line.get("error") == "authentication_failed"
                 # Each block of a message repeats its usage. It serves if no result ever comes.
                 if message.get("id") not in self._messages:
                     self._count(line, _usage_of(message), is_total=False)

@@ -25,8 +25,9 @@ codex exec --json --sandbox $mode --add-dir "$GIT_FOUNDRY_OUT" -"""
                 yield from self._completed(item)
             case {"type": "turn.completed", "usage": usage}:
                 self.used(reported([usage.get("input_tokens")], [usage.get("output_tokens")]))
-                self.error = None
+                self.error, self.is_refused = None, False
             case {"type": "turn.failed", "error": {"message": why}}:
+                self.is_refused = "status 401 Unauthorized" in str(why)
                 yield self.gave_up(why)
             case {"type": "error", "message": text}:  # it may yet reconnect
                 yield self.trouble(text)

@@ -11,6 +11,7 @@ from foundry_git.base.errors import SandboxUnavailable
 
 #: Where it finds a key without the keyring, below its home.
 _KEY_FILES = (".gemini/gemini-credentials.json", ".gemini/.env", ".env")
+_NOT_SIGNED_IN = 41  # its exit status
 
 
 class Gemini(Agent):
@@ -38,6 +39,9 @@ class Gemini(Agent):
                     "Gemini CLI keeps a key that was typed in the keyring, which the sandbox hides",
                     "set GEMINI_API_KEY, and resume the run",
                 )
+
+    def lacks_sign_in(self, exit_code: int | None) -> bool:
+        return exit_code == _NOT_SIGNED_IN
 
     def held_back(self) -> str:
         text, self._message = self._message, ""

@@ -36,9 +36,11 @@ OPENCODE_CONFIG_CONTENT='{
                 tokens_out = [tokens.get("output"), tokens.get("reasoning")]
                 self.used(reported(tokens_in, tokens_out, part.get("cost")))
                 if part.get("reason") in ("stop", "tool-calls"):
-                    self.error = None
+                    self.error, self.is_refused = None, False
             case {"type": "error", "error": error}:
-                yield self.gave_up(error.get("data", {}).get("message") or error.get("name"))
+                name, data = error.get("name"), error.get("data", {})
+                self.is_refused = name == "ProviderAuthError" or data.get("statusCode") == 401
+                yield self.gave_up(data.get("message") or name)
             case {"type": "step_start" | "reasoning"}:
                 pass
             case _:

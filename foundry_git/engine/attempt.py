@@ -72,6 +72,8 @@ class Attempt:
         self.feedback_file = self.workspace.scratch / "feedback"
         #: Why the command's last result in this attempt was not taken. It ends the feedback.
         self.refusal = ""
+        #: Whether the last command failed since its agent is not signed in.
+        self.is_signed_out = False
         #: More variables for the command, without their prefix.
         self.variables: dict[str, object] = {"ATTEMPT": self.number - 1}
         self._tear_down()  # if the last attempt's controller was killed before it
@@ -276,6 +278,11 @@ class Attempt:
         if reader and reader.error and ending.exit_code is not None:
             how = ending.failure or "its agent reported an error"
             ending = ending._replace(failure=f"{how}: {reader.error}")
+        self.is_signed_out = False
+        if reader and ending.failure and reader.lacks_sign_in(ending.exit_code):
+            assert isinstance(step, Work)
+            self.is_signed_out = True
+            ending = ending._replace(failure=f"{ending.failure}; sign in to {step.agent} first")
         return ending, said
 
     @contextmanager
@@ -360,9 +367,9 @@ class Attempt:
         if feedback.step:
             path = log_path(context.repo.home, context.run_id, feedback.step, feedback.attempt)
             if path.is_file() and path.stat().st_size:
-                chunks = outputs.after_setup(partial(files.chunks_of, path))
+                chunks = outputs.own_output(partial(files.chunks_of, path))
             elif feedback.log:
-                chunks = outputs.after_setup(partial(context.repo.objects.stream, feedback.log))
+                chunks = outputs.own_output(partial(context.repo.objects.stream, feedback.log))
         for chunk in chunks:
             size_bytes += len(chunk)
             yield chunk

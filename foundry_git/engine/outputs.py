@@ -26,6 +26,7 @@ from foundry_git.workspace.index import entry_finder
 
 MOST_NAMED = 100
 _SETUP_ENDED = b"\n==> setup succeeded; what follows is from the step <==\n"
+ON_THE_BASE = b"\n==> the same command on the base, to see whether it was there <==\n"
 # `git fsck`, and so a server, refuses trees in which these hold arbitrary data.
 _RESERVED_NAME = re.compile(
     r"(?:^|\\)(?:\.git(?:modules|attributes)?|(?:git|gitmod|gitatt|gi7eba|gi7d29)~\d)"
@@ -103,14 +104,25 @@ class Log:
         self.size_bytes += len(data)
 
 
-def after_setup(read: Callable[[], Iterable[bytes]]) -> Iterable[bytes]:
-    """Return the log that `read` gives, less the output of a `setup` that succeeded."""
-    chunks, seen = iter(read()), b""
+def own_output(read: Callable[[], Iterable[bytes]]) -> Iterable[bytes]:
+    """Return the log that `read` gives, less a `setup` that succeeded and what ran on the base."""
+    chunks, seen = _before(ON_THE_BASE, read()), b""
     for chunk in chunks:
         seen = seen[-len(_SETUP_ENDED) :] + chunk
         if _SETUP_ENDED in seen:
             return chain([seen.partition(_SETUP_ENDED)[2]], chunks)
-    return read()
+    return _before(ON_THE_BASE, read())
+
+
+def _before(mark: bytes, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    held = b""
+    for chunk in chunks:
+        held, found, _ = (held + chunk).partition(mark)
+        if found:
+            break
+        yield held[: -len(mark)]
+        held = held[-len(mark) :]
+    yield held
 
 
 def left_out_as_ignored(repo: Repo, head: Head) -> list[str]:

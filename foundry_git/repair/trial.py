@@ -22,7 +22,7 @@ from foundry_git.base.reporter import Reporter
 from foundry_git.base.text import some_of, without_colours
 from foundry_git.engine.attempt import Attempt
 from foundry_git.engine.context import Choices, Context
-from foundry_git.engine.outputs import after_setup
+from foundry_git.engine.outputs import own_output
 from foundry_git.engine.supervisor_client import Supervisors
 from foundry_git.git.repo import FOUNDRY_IDENTITY, Repo
 from foundry_git.lineage.trust import Trust
@@ -35,7 +35,7 @@ from foundry_git.plan.state import State
 from foundry_git.profile.params import Given
 from foundry_git.profile.resolve import resolve
 from foundry_git.repair.doctor import Check
-from foundry_git.runs.local_data import logs_dir
+from foundry_git.runs.local_data import logs_dir, new_trial_id
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.session import Session
 from foundry_git.store.events import FORMAT
@@ -127,7 +127,7 @@ class _Unrecorded(Session):
     def __init__(self, runs: Runs, plan: Plan) -> None:
         base, now, digest = plan.sealed_base, datetime.now(UTC), digest_of(codec.encode(plan))
         head = Head(
-            id=f"try-{os.urandom(4).hex()}",
+            id=new_trial_id(),
             title="",
             created_at=now,
             updated_at=now,
@@ -192,7 +192,7 @@ class _Trial(Context):
                 hint = f"edit {what} in {PROFILES_PATH}, or commit the files that it lacks"
                 checks = [Check(name, "problem", self.secrets.masked(error.message), hint)]
                 tail = files.tail_of(attempt.log.path, _SHOWN_BYTES)
-                text = b"".join(after_setup(lambda: [tail])).decode(errors="replace")
+                text = b"".join(own_output(lambda: [tail])).decode(errors="replace")
                 checks[0].output = "\n".join(without_colours(text).splitlines()[-_SHOWN_LINES:])
         for text in self._heard.warnings:
             checks.append(Check(name, "warning", text.removeprefix(f"{step.name}: ")))

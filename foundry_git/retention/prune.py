@@ -12,7 +12,7 @@ from foundry_git.base import files, locks
 from foundry_git.base.reporter import Reporter
 from foundry_git.plan.head import Head
 from foundry_git.retention.survey import Survey
-from foundry_git.runs.local_data import EDITED_KIND, SAVED_KIND, logs_dir
+from foundry_git.runs.local_data import EDITED_KIND, SAVED_KIND, is_trial_id, logs_dir
 from foundry_git.runs.runs import Runs, facts_in, refuse_inside_step
 from foundry_git.store import leases, locations
 from foundry_git.store.journal import local_journal
@@ -141,11 +141,23 @@ class _Pruner:
         done.saved += saved_work.places(repo, SAVED_KIND, over)
         if not done.dry_run:
             saved_work.remove(repo, SAVED_KIND, over)
-        for logs in sorted(one for one in logs_dir(repo.home, "").glob("*/") if one.name in over):
+        folders = sorted(logs_dir(repo.home, "").glob("*/"))
+        for logs in (one for one in folders if one.name in over or self._is_of_a_dead_trial(one)):
             with self._removing(logs):
                 if not done.dry_run:
                     files.remove_tree(logs)
                 done.logs.append(str(logs))
+
+    def _is_of_a_dead_trial(self, logs: Path) -> bool:
+        """Tell whether a `doctor --try` that was killed left them. A live one holds a workspace."""
+        name = logs.name
+        if not is_trial_id(name) or name in self._heads or name in self._unreadable:
+            return False
+        with suppress(FileNotFoundError):
+            if logs.stat().st_uid != os.geteuid():  # another user's workspaces cannot be seen
+                return False
+        slots = Workspaces(self._runs, _NO_RUN, self._reporter).every_slot()
+        return not any(one.last_run() == name and locks.is_held(one.lock_file) for one in slots)
 
     def prune_pins(self, pins: list[str]) -> None:
         refs, done, by_run = self._repo.refs, self.done, dict[str, dict[str, str]]()

@@ -1,5 +1,7 @@
 """Where this clone keeps what a run has beside its events: flags, saved work and logs."""
 
+import os
+import re
 from pathlib import Path
 from typing import Final, Literal
 
@@ -42,6 +44,15 @@ def saved_refs(kind: SavedKind) -> str:
 
 def saved_dir(home: Path, run_id: str, kind: SavedKind = SAVED_KIND) -> Path:
     return home / kind / run_id
+
+
+def new_trial_id() -> str:
+    """Return what stands for a run's id in the logs and workspaces of `doctor --try`."""
+    return f"try-{os.urandom(4).hex()}"
+
+
+def is_trial_id(name: str) -> bool:
+    return bool(re.fullmatch(r"try-[0-9a-f]{8}", name))
 
 
 def logs_dir(home: Path, run_id: str) -> Path:

@@ -227,9 +227,11 @@ def _inheritance(
             paths = tuple(map(storable, sorted(changed.get(name, ()))[:_PATHS_KEPT]))
             facts.append(WorkSkipped(name, done.outputs, done.made_for, paths))
     # What people asked for, and the work has not answered yet. Tests will speak for themselves.
-    for name in (name for name in work if step is None):
+    # A failed try or a question leaves half-done work, to be finished whatever step was named.
+    reasons = (None, "reply", "retry") if step is None else ("retry",)
+    for name in work:
         for one in head.steps[name].feedback:
-            if one.step is None and one.reason in (None, "reply", "retry"):
+            if one.step is None and one.reason in reasons:
                 facts += returning(plan, [name], "reply", one.text)
         if head.work.question and head.steps[name].status == "waiting":
             asked = f"You asked this, and have had no answer yet:\n{head.work.question}"

@@ -20,6 +20,7 @@ def prints(**line):
 SAYS = prints(type="assistant", message={"content": [{"type": "text", "text": "<b>Hello</b>"}]})
 USES = prints(type="result", total_cost_usd=0.25, usage={"input_tokens": 1000, "output_tokens": 7})
 GIVES_UP = prints(type="result", is_error=True, result="rate limit", total_cost_usd=0.5)
+REFUSED = prints(type="assistant", error="authentication_failed", message={"content": []})
 
 
 def claude(run, **keys):
@@ -30,6 +31,32 @@ def test_an_error_in_the_stream_fails_a_command_that_exits_0_and_its_cost_counts
     error = driver.stops("STEP_FAILED", claude(f"touch new; {GIVES_UP}", retries=1))
     assert error.message.endswith("its agent reported an error: rate limit")
     assert driver.status().usage == AgentUsage(cost_usd=1.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "run"),
+    [
+        ("claude", REFUSED),
+        ("codex", prints(type="turn.failed", error={"message": "status 401 Unauthorized: no"})),
+        ("gemini", "exit 41"),
+        ("opencode", prints(type="error", error={"name": "ProviderAuthError"})),
+        ("opencode", prints(type="error", error={"data": {"statusCode": 401}})),
+    ],
+)
+def test_an_agent_that_is_not_signed_in_is_not_retried(driver, name, run):
+    error = driver.stops("STEP_FAILED", work(f"{run}; exit 1", agent=name, retries=1))
+    assert f"sign in to {name}" in error.message and not driver.events("work.retried")
+
+
+def test_a_refused_sign_in_that_the_agent_got_past_is_forgotten(driver):
+    driver.stops("STEP_FAILED", claude(f"{REFUSED}; {SAYS}; {GIVES_UP}", retries=1))
+    assert driver.events("work.retried")
+
+
+def test_figures_that_add_up_to_too_much_fail_nothing(driver):
+    uses = prints(type="result", usage={"input_tokens": 10**10})
+    run = driver.run(claude(f"touch new; for _ in $(seq 300); do {uses}; done"))
+    assert run.status == "succeeded"
 
 
 def test_without_the_key_nothing_is_read(driver):

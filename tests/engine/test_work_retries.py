@@ -91,6 +91,28 @@ def test_the_work_so_far_survives_a_rebase_and_a_fork(project, driver, monkeypat
     assert driver.resume().request and (driver.changes(), pauses) == (["new"], [5])
 
 
+def test_a_retry_that_only_takes_back_the_failed_try_has_changed_nothing(driver):
+    undoes = work("rm scratch || { touch scratch; exit 1; }", retries=1)
+    driver.stops("NO_CHANGE", undoes, check(), LAND)
+    assert statuses(driver.status())["test"] == ("pending", 0)
+
+
+def test_a_fork_at_a_later_step_finishes_a_repair_that_was_cut_short(project, driver, monkeypatch):
+    run = "test -e half && exec touch whole; test -e new && touch half && exit 1; touch new"
+    steps = work(run, retries=1, backoff="5m"), check("test -e half", repair="work"), REVIEW
+    stop_in_the_backoff(driver, monkeypatch, *steps)
+    project.foundry("fork", "r", "--step", "test", "--id", "r2", status=3)
+    assert type(driver)(project, "r2").changes() == ["half", "new", "whole"]
+
+
+def test_a_fork_at_a_later_step_finishes_a_repair_that_asked_a_question(project, driver):
+    asks = "touch half && echo Why > FOUNDRY_QUESTION.md && exit"
+    run = f"test -e half && exec touch whole; test -e new && {asks}; touch new"
+    assert driver.run(work(run), check("test -e half", repair="work"), REVIEW).question
+    project.foundry("fork", "r", "--step", "test", "--id", "r2", status=3)
+    assert type(driver)(project, "r2").changes() == ["half", "new", "whole"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["kill", "ctrl-c", "cancel"])
 def test_a_backoff_can_be_stopped_and_another_clone_has_its_count(project, driver, how, pauses):

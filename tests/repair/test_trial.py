@@ -6,6 +6,7 @@ import pytest
 
 from foundry_git import Store
 from foundry_git.agents import AGENTS
+from foundry_git.base import locks
 from foundry_git.git.repo import Repo
 from foundry_git.workspace.pool import workspaces_dir
 from tests.engine.support import check, effect, work
@@ -60,6 +61,23 @@ def test_a_trial_neither_uses_nor_disturbs_what_runs_keep(project, world):
     tried(project)
     assert (world / "installs").read_text() == ".\n" * 2
     assert traces(project) == before
+
+
+def test_prune_removes_what_a_killed_trial_left_and_spares_a_live_one(project):
+    project.profile(check("echo begun; sleep 600"))
+    before, logs = traces(project)[1], project.path / ".git/foundry/logs"
+    with project.start("doctor", "--try") as trial, Store.open(project.path) as store:
+        assert any("test: started" in line for line in trial.stderr)
+        spared = store.prune()
+        trial.kill()
+        trial.communicate(timeout=60)
+        assert not spared.logs and not spared.workspaces
+        for _ in locks.retry_for(60):  # its supervisor ends a moment later
+            if store.prune().logs:
+                break
+        store.prune()  # it may have ended between the workspaces and the logs
+    assert not os.listdir(logs) and not workspaces_dir(Repo(project.path)).exists()
+    assert traces(project)[1] == before
 
 
 def test_a_failure_shows_the_end_of_its_log_and_exits_1(project):

@@ -70,6 +70,7 @@ PNPM_WORKSPACE = workspace(workspaces=None) | {
         ({"pom.xml": "", "mvnw": ""}, "Maven", "bash mvnw"),
         ({"settings.gradle.kts": ""}, "Gradle", "gradle --no-daemon"),
         ({"Makefile": "test:\n\ttrue\n", "test/a": ""}, "make", "make -B test"),
+        ({"Makefile": "test:\n\ttrue\n", "test": ""}, "make", "make -B test"),
         ({"Makefile": ".PHONY: a \\\n test\ntest:\n", "test/a": ""}, "make", "make test"),
         ({"Makefile": "test:\n", "package.json": "{}"}, "make", "npm install"),
     ],

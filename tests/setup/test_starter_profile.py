@@ -70,7 +70,7 @@ def stand_in(folder, name, script):
         ({"package.json": "[" * 100_000}, "npm", "edit line"),
         ({"Cargo.toml": CARGO, "package.json": "{}"}, "cargo", "cargo test"),
         ({"go.mod": "module app"}, "go", "go test ./..."),
-        ({"Makefile": "check test: all\n\ttrue\n"}, "make", "make test"),
+        ({"Makefile": "check test: all\n\ttrue\n"}, "make", "make -B test"),
         ({"Makefile": ".PHONY: test\ntest := 1\nall:\n\techo test: x\n"}, "unknown", "edit line"),
     ],
 )

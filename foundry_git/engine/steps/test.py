@@ -8,6 +8,7 @@ from foundry_git.base.ids import digest_of, short
 from foundry_git.base.text import storable
 from foundry_git.engine.attempt import Attempt
 from foundry_git.engine.context import Context
+from foundry_git.engine.outputs import ON_THE_BASE
 from foundry_git.engine.supervisor_client import NOT_RUNNABLE
 from foundry_git.lineage.evidence import may_skip
 from foundry_git.plan.head import fork_command
@@ -127,7 +128,7 @@ def _is_missing_on_the_base(
 
     if not is_missing(exit_code, 0):
         return False
-    attempt.log.write(b"\n==> the same command on the base, to see whether it was there <==\n")
+    attempt.log.write(ON_THE_BASE)
     try:
         attempt.check_out(commit=context.head.base)
         since_bytes = attempt.log.size_bytes

@@ -131,6 +131,8 @@ class _Work:
         if tree == head.tree and not (outputs or is_unfinished or may_idle):
             self._workspace.end_attempt(head.candidate)
             raise _no_change(self._context, self._step)
+        if not (outputs or is_unfinished) and self._only_takes_back_a_failed_try(tree):
+            raise _no_change(self._context, self._step)
         candidate = self._commit(tree) if tree != head.tree or self._wording else head.candidate
         made, log = (name, attempt.number, candidate, tree), attempt.store_log()
         if self._question:
@@ -154,6 +156,13 @@ class _Work:
         commit = session.pin(lambda: write(author=FOUNDRY_IDENTITY, when=datetime.now(UTC)))
         session.runs.ledger.set_flag(head.id, UNFINISHED, commit)
         return True
+
+    def _only_takes_back_a_failed_try(self, tree: Oid) -> bool:
+        head, done = self._head, self._head.steps[self._step.name]
+        if self._step.allow_empty or done.made_for or head.start.source:
+            return False
+        was_cut_short = any(one.reason == "retry" for one in done.feedback)
+        return was_cut_short and tree == self._context.repo.objects.commit(head.base).tree
 
     def _check_out(self) -> None:
         try:
@@ -207,8 +216,8 @@ class _Work:
         context, step, stdin = self._context, self._step, self._write_stdin()
         self._workspace.begin_attempt(f"{step.name}-{self._attempt.number}")
         exit_code, failure = self._attempt.run(step.run, stdin=stdin)
-        # A timeout, or a command that is missing, would only happen again.
-        may_retry = exit_code not in (None, *NOT_RUNNABLE)
+        # A timeout, a missing command or a refused sign-in would only happen again.
+        may_retry = exit_code not in (None, *NOT_RUNNABLE) and not self._attempt.is_signed_out
         may_retry &= self._head.steps[step.name].retries < step.retries
         # An agent that stops to ask may well exit with an error.
         path, has_exited = self._notes["QUESTION"], exit_code is not None and exit_code >= 0

@@ -11,6 +11,5 @@ def recognise(folder: Folder) -> Project | None:
     if not any("test" in targets.split() for targets, _ in rules):
         return None
     is_phony = any(".PHONY" in targets and "test" in rest.split() for targets, rest in rules)
-    # With a folder of that name, make would call the target up to date, and pass.
-    is_shadowed = (folder.path / "test").is_dir() and not is_phony
-    return Project("make", "make", "make -B test" if is_shadowed else "make test")
+    # With a file or folder of that name, which the work may add, make would pass with nothing run.
+    return Project("make", "make", "make test" if is_phony else "make -B test")
