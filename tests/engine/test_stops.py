@@ -22,7 +22,7 @@ def test_a_rebase_follows_the_branch_that_the_landing_moves(project, driver):
     project.git("branch", "stable")
     driver.seal()
     tip = project.commit({"other.txt": "theirs\n"})
-    run = driver.resume(rebase=True)
+    run = driver.resume_with_a_late_rebase()
 
     assert (run.base, run.candidate) == (tip, project.git("rev-parse", "main"))
 

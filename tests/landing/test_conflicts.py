@@ -94,7 +94,7 @@ def test_marks_never_land_and_the_work_so_far_is_kept(project, driver, world, ca
 
     assert (
         "conflict marks are left in"
-        in driver.refused("STEP_FAILED", driver.resume, rebase=True).message
+        in driver.refused("STEP_FAILED", driver.resume_with_a_late_rebase).message
     )
     assert project.git("rev-parse", "main") == tip
     driver.refused("GATE_FAILED", driver.gate)
@@ -162,7 +162,7 @@ def test_a_conflict_is_settled_before_the_steps_above_its_work_run_again(project
     project.profile(*first, agent("sed -i 1s/.*/mine/ app.txt", KEEP_BOTH), check(), LAND)
     driver.seal()
     move_main(project, "sed -i 1s/.*/theirs/ app.txt")
-    driver.resume(rebase=True)
+    driver.resume_with_a_late_rebase()
     assert (
         lines(project.path / "app.txt")[:2] == ["theirs", "mine"] and driver.verdict() == "verified"
     )
@@ -182,6 +182,9 @@ def test_a_mark_without_its_label_is_told_from_a_heading(project, driver, size, 
     driver.seal()
     move_main(project, "sed -i 1s/.*/theirs/ app.txt")
     if lands:
-        assert driver.resume(rebase=True).status == "succeeded"
+        assert driver.resume_with_a_late_rebase().status == "succeeded"
     else:
-        assert "app.txt (line " in driver.refused("STEP_FAILED", driver.resume, rebase=True).message
+        assert (
+            "app.txt (line "
+            in driver.refused("STEP_FAILED", driver.resume_with_a_late_rebase).message
+        )

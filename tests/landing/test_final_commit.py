@@ -38,7 +38,7 @@ def test_the_message_is_the_best_that_there_is_and_no_repair_displaces_it(
     project.profile(work(either), check("test -e b", repair="work"), LAND)
     driver.seal(LONG, message=flag)
     project.commit({"theirs.txt": "x"})
-    driver.resume(rebase=True)
+    driver.resume_with_a_late_rebase()
     assert (message(project), driver.verdict()) == (expected, "verified")
 
 
@@ -111,7 +111,7 @@ def test_the_key_is_asked_for_once_however_often_the_landing_is_tried(project, d
     project.commit({"theirs.txt": "x"})
     sign_with_ssh(project, world)
     project.write({"app.txt": "in the way\n"})
-    driver.refused("CHECKOUT_DIRTY", driver.resume, rebase=True)
+    driver.refused("CHECKOUT_DIRTY", driver.resume_with_a_late_rebase)
     project.git("restore", "app.txt")
     driver.resume()
 

@@ -28,10 +28,9 @@ def test_a_moved_target_keeps_the_work_and_rebase_tests_and_asks_again(project, 
 
 
 def test_the_rebase_flag_does_not_ask_about_a_candidate_that_cannot_land(project, driver):
-    project.profile(work(), check(), REVIEW, LAND)
-    driver.seal()
+    driver.run(work(), check(runner="ci"), REVIEW, LAND)
     tip = project.commit({"other.txt": ""})
-    run = driver.resume(rebase=True)
+    run = driver.resume(rebase=True, runners=("default", "ci"))
 
     assert (run.base, statuses(run)["review"]) == (tip, ("waiting", 1))
     assert driver.resume(rebase=True).request == run.request

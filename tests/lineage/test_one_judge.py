@@ -89,7 +89,7 @@ def test_a_build_is_repeated_if_the_rebase_comes_before_its_publication(project,
     project.profile(work(), kind(BUILD, "build"), LAND, PUBLISH)
     driver.seal()
     project.commit({"other.txt": "x\n"})
-    run = driver.resume(rebase=True)
+    run = driver.resume_with_a_late_rebase()
 
     assert (statuses(run)["work"][1], artifacts(project)) == (1, ["files"])
     assert "other.txt" in project.foundry("artifact", "get", "files").stdout

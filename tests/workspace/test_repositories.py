@@ -65,7 +65,7 @@ def test_a_shallow_partial_clone_can_rebase(origin):
     driver.seal()
     project.commit({"app.txt": "theirs\none\n"})
 
-    assert driver.resume(rebase=True).status == "succeeded"
+    assert driver.resume_with_a_late_rebase().status == "succeeded"
     assert driver.show("app.txt") == "theirs\none\nmore"
 
 
