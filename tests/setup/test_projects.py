@@ -61,6 +61,7 @@ PNPM_WORKSPACE = workspace(workspaces=None) | {
         (workspace(packageManager="yarn@4.1.0"), "Berry", "workspaces foreach"),
         (workspace(packageManager="bun@1.2.0"), "Bun", "--filter '*' test"),
         (workspace('echo "Error: no test specified" && exit 1'), "npm", "edit line"),
+        (workspace(workspaces=["packages/*", "!packages/a"]), "npm", "edit line"),
         (package(scripts={"test": "echo later; exit 0"}), "npm", "edit line"),
         (package(scripts={"test": "echo start && jest"}), "npm", "npm run test"),
         (package(scripts=BUILT) | {"test/a.js": "import '../dist/a'"}, "npm", "build\nnpm run"),

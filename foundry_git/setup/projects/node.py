@@ -85,9 +85,11 @@ def _workspaces(folder: Folder) -> dict[str, Table]:
     patterns = listed if isinstance(listed, list) else []
     if packages := _PNPM_PACKAGES.search(folder.text("pnpm-workspace.yaml")):
         patterns = re.findall(r"[\w.@*!][^\s,'\"\]]*", re.sub("#.*", "", packages[1]))
-    found = set[str]()
-    for pattern in patterns:
+    found, left_out = set[str](), set[str]()
+    for pattern in map(str, patterns):
         with suppress(ValueError, NotImplementedError, OSError):  # the manager will say why
-            paths = folder.path.glob(f"{pattern}/package.json")
-            found.update(str(path.relative_to(folder.path)) for path in paths)
-    return {name: folder.json(name) for name in sorted(found) if "node_modules/" not in name}
+            paths = folder.path.glob(f"{pattern.removeprefix('!')}/package.json")
+            names = (str(path.relative_to(folder.path)) for path in paths)
+            (left_out if pattern.startswith("!") else found).update(names)
+    members = (name for name in sorted(found - left_out) if "node_modules/" not in name)
+    return {name: folder.json(name) for name in members}
