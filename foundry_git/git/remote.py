@@ -199,7 +199,6 @@ class Remote(Transport):
         done = self._push_once(moves, atomic=True)
         if done.stderr.startswith(NO_ANSWER):
             raise self._unsettled(moves, said(done.stderr))
-        self._known.takes_atomic_pushes = b"does not support --atomic" not in done.stderr
         return done.returncode == 0
 
     def push_many(
@@ -257,7 +256,9 @@ class Remote(Transport):
             failpoints.reach("push.before")
             done = self._run([*flags, target, *specs])
             failpoints.reach("push.after")
-            if done.returncode:
+            if atomic and b"does not support --atomic" in done.stderr:
+                known.takes_atomic_pushes = False  # nothing was tried, so what is known still holds
+            elif done.returncode:
                 known.forget()
             else:
                 known.learn(moves, {ref: new for ref, (_, new) in moves.items() if new})

@@ -62,7 +62,7 @@ def test_zsh_completes_both_spellings_from_the_saved_file(sealed, isolated):
     with Terminal(["zsh", "-d"], sealed.path, env={"ZDOTDIR": str(isolated)}) as terminal:
         check_typing(terminal, TYPED)
         terminal.type("git foundry re\t")
-        terminal.expect("Reject the request")
+        terminal.expect("Reject a request")
     assert not (sealed.path / "ran").exists()
 
 

@@ -134,7 +134,8 @@ def test_no_failed_push_of_a_queue_lands_a_run_twice_or_unrecorded(
     ci = world.clone()
 
     def land():
-        assert not any(ci.call("land", remote="origin", runners=["ci"]).values())
+        outcomes = ci.call("land", remote="origin", runners=["ci"]).values()
+        assert all(one.status == "succeeded" for one in outcomes)
 
     for error in sweep(world, network, ("push", when, lasts), land):
         types = [event["type"] for event in world.events()]
