@@ -3,7 +3,6 @@
 `Objects` and `Refs` add the checks and the recovery, which are the same for both.
 """
 
-import hashlib
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -84,6 +83,8 @@ class Formats(NamedTuple):
 
     def hasher(self, kind: str, size_bytes: int) -> Any:
         """Return a hasher that gives an object's id, once it has been fed the object's bytes."""
+        import hashlib  # it loads OpenSSL, which reading a status does not need
+
         return hashlib.new(self.objects, f"{kind} {size_bytes}\0".encode(), usedforsecurity=False)
 
     def oid_of(self, kind: str, data: bytes) -> Oid:

@@ -1,7 +1,6 @@
 """`logs`, `events` and `plan`: what a run has recorded."""
 
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -137,6 +136,8 @@ def _attempts(runs: Runs, state: State) -> dict[tuple[str, int], Oid | None]:
 def report_file(repo: Repo, run_id: str) -> Path:
     """Choose a file for the run's report. It quotes the logs, so it goes whenever they do."""
     if not files.can_write(repo.home):
+        import tempfile
+
         return Path(tempfile.mkdtemp(prefix="git-foundry-")) / "report.html"
     files.make_folder(folder := logs_dir(repo.home, run_id))
     return folder / "report.html"

@@ -5,13 +5,12 @@ say so, and so every clone agrees on it without a record of what was sent.
 """
 
 import os
-import tempfile
 from contextlib import suppress
 from functools import partial
 
 import msgspec
 
-from foundry_git.base import limits, locks, processes
+from foundry_git.base import limits, locks
 from foundry_git.base.errors import FoundryError
 from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
@@ -116,6 +115,10 @@ def _environment(repo: Repo, state: State) -> dict[str, str]:
 
 def _start(repo: Repo, command: str, run: Run, env: dict[str, str]) -> None:
     """Start the command and return. Its input is a file, so that not even writing it can block."""
+    import tempfile
+
+    from foundry_git.base import processes
+
     path = repo.home / LOG_NAME
     with suppress(FileNotFoundError):
         if path.stat().st_size > _LOG_BYTES:

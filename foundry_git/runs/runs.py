@@ -52,7 +52,7 @@ class Runs(RunStore[Head, State]):
         Leave out those from a remote with one of the identities `but_from`.
         """
         flags = self.ledger.flag_by_run(LISTED) if self.ledger_path.exists() else {}
-        return {run_id for run_id, flag in flags.items() if flag and flag not in but_from}
+        return {run_id for run_id, flag in flags.items() if flag not in but_from}
 
     def has_begun(self, head: Head) -> bool:
         """Tell whether the run has done anything. A key of `once` that is free again has not."""

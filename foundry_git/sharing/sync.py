@@ -325,7 +325,7 @@ def _lost(remote: Remote, run_id: str, how: str) -> Integrity:
 def accepted_tips(runs: Runs) -> dict[str, str]:
     """Return, by run id, the last journal commit that each run's remote is known to have."""
     flags = runs.ledger.flag_by_run(ACCEPTED) if runs.ledger_path.exists() else {}
-    return {run_id: flag.partition(" ")[2] for run_id, flag in flags.items() if flag}
+    return {run_id: flag.partition(" ")[2] for run_id, flag in flags.items()}
 
 
 def _accepted(runs: Runs, run_id: str) -> tuple[int, Oid] | None:

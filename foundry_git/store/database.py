@@ -1,7 +1,6 @@
 """The SQLite file under the ledger: its schema, its settings and its transactions."""
 
 import os
-import shutil
 import threading
 import time
 import weakref
@@ -75,6 +74,8 @@ INSERT INTO endings SELECT number, CASE
     WHEN head ->> 'outcome' = 'failed' AND head ->> 'steps' IS NOT NULL THEN NULL
     ELSE coalesce(head ->> 'moved_at', head ->> 'updated_at')
 END FROM runs;
+
+CREATE INDEX IF NOT EXISTS marks_by_name ON marks (name) WHERE value != '';
 """
 #: Each takes a ledger to the next schema. A new ledger has schema 0.
 _MIGRATIONS = (_SCHEMA_1, _SCHEMA_2)
@@ -320,6 +321,8 @@ def check_pages(database: Database) -> None:
 
 def copy_ledger(path: Path, folder: Path) -> None:
     """Copy through SQLite where it can read the file, and otherwise byte for byte."""
+    import shutil
+
     copy = folder / path.name
     try:
         with closing(Database(path, read_only=True)) as database:

@@ -359,7 +359,9 @@ class Ledger(Generic[H, S]):
         return {name.removeprefix(prefix): value for name, value in rows}
 
     def flag_by_run(self, name: str) -> dict[str, str]:
-        return dict(self.database.rows("SELECT run, value FROM marks WHERE name = ?", name))
+        """Return the flag of each run that has it set. No other run is read."""
+        sql = "SELECT run, value FROM marks WHERE name = ? AND value != ''"
+        return dict(self.database.rows(sql, name))
 
     def set_flag(self, run_id: str, name: str, value: str) -> None:
         if self.flag(run_id, name) != value:
@@ -374,8 +376,7 @@ class Ledger(Generic[H, S]):
         return bool(self.flag(run_id, REMOVED))
 
     def removed_ids(self) -> set[str]:
-        sql = "SELECT run FROM marks WHERE name = ?"
-        return {run_id for (run_id,) in self.database.rows(sql, REMOVED)}
+        return set(self.flag_by_run(REMOVED))
 
     def witness_path(self, run_id: str) -> Path:
         return self.database.path.parent / "witnesses" / run_id

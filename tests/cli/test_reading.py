@@ -138,6 +138,7 @@ def test_status_and_list_load_no_heavy_library(waiting):
         trace = waiting.foundry(*args, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
         loaded = set(re.findall(r"\| +(\w+)", trace))
         assert "apsw" in loaded and not loaded & {"pygit2", "tomlkit", "rich"}
+        assert not loaded & {"hashlib", "logging", "shutil", "tempfile"}
 
 
 @pytest.mark.parametrize("name", ["inbox", "logs", "hooks", "lease"])
