@@ -3,7 +3,7 @@
 The events are kept twice. The *ledger*, a SQLite file, is the commit point. The *journal*, a chain
 of Git commits, is a copy that can travel and outlive the ledger. The store knows nothing of what a
 plan means: a layer above says that, by a subclass of `fold.Fold`. The ledger and its lock files are
-in *Foundry Home*, by default `.git/foundry`. A run may have an *arbiter*, such as a Git remote,
+in *Foundry Home*, by default `.git/foundry`. A run may have an *arbiter*, such as a Git server,
 that must accept its journal before outside work starts; the first writer to reach it wins.
 
 Read it in this order:

@@ -77,7 +77,8 @@ def test_the_version_is_the_package_s(project):
         ("resume --all --out-of-order", "name the run: git foundry resume RUN --out-of-order"),
     ],
 )
-def test_a_near_miss_gets_a_suggestion(typed, hint):
+def test_a_near_miss_gets_a_suggestion(project, monkeypatch, typed, hint):
+    monkeypatch.chdir(project.path)
     call = Invocation(json=False)
     with pytest.raises(Exception) as raised:
         main._dispatch(call, shlex.split(typed))

@@ -44,7 +44,7 @@ def test_it_is_sent_back_and_keeps_the_rest_of_its_work(driver, world, isolation
     assert not is_in_the_journal(driver.project)
 
 
-def test_a_clean_message_outlasts_the_return(driver):
+def test_a_clean_message_outlasts_the_return(driver, world):
     first = 'touch good; echo $TOKEN > leak; echo "Add good" > "$GIT_FOUNDRY_MESSAGE"'
     run = f"if test -e leak; then rm leak; else {first}; fi"
     candidate = driver.run(agent(run, secrets=["TOKEN"]), REVIEW).candidate

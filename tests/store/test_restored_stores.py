@@ -17,7 +17,7 @@ DEPLOY = effect('echo deploy >> "$WORLD/log"', name="deploy")
 ANNOUNCE = effect('echo announce >> "$WORLD/log"', name="announce")
 RESTORES = {
     "anew": "rm -rf project && cp -a backup project",
-    "over the files": "cp -a backup/. project/",
+    "over the files": "chmod -R u+w project && cp -a backup/. project/",
     "refs alone": "rm -rf project && git clone -q --mirror backup project",
 }
 
