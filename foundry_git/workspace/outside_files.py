@@ -18,7 +18,7 @@ _INCLUDE_FILE = ".worktreeinclude"
 _ENV_FILE = re.compile(r"\.env.*|.*\.env|\.dev\.vars|\.npmrc|\.pypirc")
 _ASSIGNMENT = re.compile(
     r"""(?:^|(?<=\ufeff))[ \t]*+(?:export[ \t]++)?([^\s=#\ufeff]++)[ \t]*+=[ \t]*+"""
-    r"""(?:"((?:[^"\\]|\\.)*+)"|'([^']*+)'|((?:[^\n#]|(?<!\s)#)*+)).*\n?""",
+    r"""(?:"((?>(?:[^"\\]|\\.)*))"|'([^']*+)'|((?>(?:[^\n#]|(?<!\s)#)*))).*\n?""",
     re.MULTILINE,
 )
 _NAME = r"[\w.@+-]*[\w@+-]"

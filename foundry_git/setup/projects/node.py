@@ -13,7 +13,7 @@ _LOCK_FILES = {
     "npm": ("package.json",),
 }
 _FILES = ("*package.json", "*.npmrc", ".nvmrc", ".node-version", "*.tgz", "*.patch", "patches/")
-_TESTS_NOTHING = re.compile(r"((echo\b[^&;|]*|exit \d|true|:)?[\s&;]*+)*+")
+_TESTS_NOTHING = re.compile(r"(?>((echo\b[^&;|]*|exit \d|true|:)?[\s&;]*+)*)")
 # YAML by sight: the key's own line, and those below it that start no other key.
 _PNPM_PACKAGES = re.compile(r"(?m)^packages *:(.*(\n(?!\w).*)*)")
 # Without CI, some test runners wait for changes, and some write snapshots.
