@@ -110,7 +110,7 @@ class Host:
     def patterns(self, run_ids: Collection[str] | None) -> list[str]:
         """Name the refs that hold those runs, or all runs, for one fetch."""
         journals = [locations.RUNS + name for name in (["*"] if run_ids is None else run_ids)]
-        if self.repo.shallow_commits():  # it takes a shard at depth 1, which is a fetch of its own
+        if self.repo.was_shallow:  # it takes a shard at depth 1, which is a fetch of its own
             return journals
         return [*journals, *([ARCHIVE_REFS + "*"] if run_ids is None else map(shard_ref, run_ids))]
 

@@ -261,6 +261,11 @@ class Repo:
         except FileNotFoundError:
             return set()
 
+    @cached_property
+    def was_shallow(self) -> bool:
+        """Tell whether it was shallow when first asked. One fetch can make a young clone whole."""
+        return bool(self.shallow_commits())
+
     def is_ancestor(self, ancestor: Oid, descendant: Oid) -> bool | None:
         """Tell whether `descendant` is or follows `ancestor`; None if history is missing."""
         if ancestor == descendant:

@@ -71,7 +71,7 @@ def ask_for_archive(runs: Runs, listing: Listing, remote: str | None) -> str | N
     """
     name = chosen_remote(runs.repo, remote)
     was_reached = listing.on_remote is not None and not listing.unreachable
-    if name and was_reached and runs.repo.shallow_commits():
+    if name and was_reached and runs.repo.was_shallow:
         from foundry_git.archive.host import Host
         from foundry_git.git.remote import Remote
 

@@ -278,3 +278,15 @@ def test_so_does_the_one_after_landing_though_others_have_pushed(world, wire):
     world.laptop.git("push", "-q", "origin", "main")
     # Any effect takes two: for its reservation, and for the gate after it.
     assert max(cost("first"), cost("second")) <= plain + 2 + 2
+
+
+def test_a_shallow_clone_takes_no_archive_though_its_first_fetch_makes_it_whole(world):
+    world.laptop.profile(WORK)
+    world.laptop.git("push", "-q", "origin", "main")
+    world.laptop.foundry("run", "Old", "--id", "old", "--remote", "origin")
+    world.laptop.foundry("archive", "old")
+    job, reader = world.clone("--depth=1"), world.clone("--depth=1")
+    job.foundry("resume", "--all", "--remote", "origin")
+    assert job.git("rev-parse", "--is-shallow-repository") == "false"
+    assert not job.git("for-each-ref", "refs/foundry/remotes/origin/archive")
+    assert "old" in reader.foundry("list", "--archived", "--remote", "origin").stdout
