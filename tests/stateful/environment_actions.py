@@ -71,6 +71,26 @@ def go_out_of_order(world, run, clone):
     command(world, "resume", run, clone, "--out-of-order", *RUNNERS)
 
 
+def _not_landed(world):
+    return [run.id for run in world.open_runs() if run.id not in landed(world)]
+
+
+@action(deploying(25), killable=DEPLOY_FAILPOINTS, one=_not_landed, other=runs(), clone=CLONES)
+def overtake(world, one, other, clone):
+    """One run is killed at the door. Another lands and is sent through, and then the first is."""
+    if not {one, other} <= world.runs.keys():  # a shortened history may lack them
+        return
+    last_kill, world.failpoint = world.failpoint, "environment.before:1"
+    command(world, "resume", one, clone, "--rebase", *RUNNERS)
+    for _ in range(2):
+        command(world, "resume", other, clone, "--rebase", "--out-of-order", *RUNNERS)
+        if world.runs[other].run.needs != "time":
+            break
+        wait_an_hour(world)
+    world.failpoint = last_kill
+    go_out_of_order(world, one, clone)
+
+
 @action(
     deploying(60),
     killable=True,

@@ -39,6 +39,21 @@ def test_any_history_of_deploys_has_one_run_at_a_time_in_an_environment_and_none
 
 
 @pytest.mark.slow
+def test_a_history_in_which_an_overtaken_run_is_sent_in_and_killed():
+    actions = [
+        ("set_profile", {"profile": "deployed-to-the-branch"}),
+        ("start", START | {"verb": "seal", "place": "a shared"}),
+        ("start", START | {"verb": "seal", "place": "a shared", "edits": "b.txt:end"}),
+        ("overtake", {"one": "r1", "other": "r2", "clone": "b", "kill": "environment.after:1"}),
+        ("go_out_of_order", IN_A),
+    ]
+    with scratch() as root:
+        history = replay(root, actions)
+    assert not history.failure, str(history)
+    assert history.counts()["entries out of order"] and history.counts()["kills that fired"] == 2
+
+
+@pytest.mark.slow
 def test_any_history_keeps_parameters_sealed_needs_every_signer_and_does_each_key_once():
     counts = check(TEAM, histories=len(TEAM), seed=2)
     for what in ("landings signed by two", "landings with a parameter", "keys settled", "moves"):
