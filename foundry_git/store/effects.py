@@ -122,6 +122,8 @@ class Start:
         if self._has_probe or earlier or not ledger.is_new_key(head.id, key):
             result = recorded(ledger, head.id, key, self._request)
             if result is not None:
+                if head.is_resumable:  # nothing replays it, so a later lease must have done this
+                    writer.check()
                 return result
         if earlier:
             check_request(head.id, key, earlier.request_digest, self._request)
