@@ -23,7 +23,6 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
 def main(channel: socket.socket) -> None:
-    channel.set_inheritable(False)
     if sys.platform == "linux":
         import ctypes
 
@@ -185,4 +184,7 @@ def processes() -> list[ProcessStat]:
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])))
+    # It has the number that it had in the controller, and `select` takes none above 1023.
+    with socket.socket(fileno=int(sys.argv[1])) as inherited:
+        renumbered = inherited.dup()  # no command inherits this one
+    main(renumbered)

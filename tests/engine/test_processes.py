@@ -1,15 +1,17 @@
 """No command outlives its attempt, and one controller drives a run at a time."""
 
 import os
+import resource
 import signal
 import sys
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
 
 import pytest
 
 from foundry_git.base import locks
-from tests.engine.support import LAND, check, effect, lines, statuses, work
+from tests.engine.support import LAND, Driver, check, effect, lines, statuses, work
 from tests.helpers import TIMEOUT_S, wait_for
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper and /proc")
@@ -298,3 +300,13 @@ def test_a_controller_woken_after_its_replacement_writes_nothing(driver, start, 
     assert status == 4 and "FENCED" in stderr
     assert (driver.events(), driver.project.git("for-each-ref")) == before
     assert driver.changes() == ["try2"]
+
+
+def test_a_program_with_thousands_of_open_files_can_drive_a_run(project):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+        for _ in range(1100):
+            stack.enter_context(open(os.devnull))
+        assert Driver(project).run(work("sleep 0.1; touch new")).status == "succeeded"
