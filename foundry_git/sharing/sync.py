@@ -25,8 +25,9 @@ from foundry_git.git.remote_refs import forget_remotes, remembering
 from foundry_git.git.repo import Repo
 from foundry_git.plan.fold import FOLD
 from foundry_git.plan.head import Head
+from foundry_git.plan.plan import is_once
 from foundry_git.plan.state import State
-from foundry_git.runs.local_data import ACCEPTED
+from foundry_git.runs.local_data import ACCEPTED, TO_SHARE
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing import moved_hosts
 from foundry_git.sharing.remotes import check_shared, fetch_journal, look_ahead, recorded_remote
@@ -226,7 +227,7 @@ def _check_archive(
     head = state.head
     if head.origin != found.row.origin:
         may_give_way = not (found.row.is_forgotten or _may_have_acted(runs, head))
-        if not (may_give_way and twin_by and twin_by(state) == twin_by(found.state())):
+        if not (may_give_way and _are_twins(runs, state, found.state(), twin_by)):
             raise RunExists(
                 f"the archive of {remote.name} has a different run with the id {run_id}",
                 "seal yours again under another --id",
@@ -248,7 +249,7 @@ def _try_to_take(
         ours = Journal(repo.objects, run_id, flush_journal(repo, runs.ledger, run_id).oid)
         common = shared_prefix(runs.ledger, theirs)
         accepted = accepted_seq(runs, run_id)
-        twin = twin_by is not None and twin_by(state) == twin_by(replayed)
+        twin = _are_twins(runs, state, replayed, twin_by)
         if common == 0 and (not twin or _may_have_acted(runs, state.head)):
             raise RunExists(
                 f"{remote.name} has a different run with the id {run_id}: "
@@ -277,6 +278,14 @@ def _try_to_take(
     except RefMoved:
         return False
     return True
+
+
+def _are_twins(runs: Runs, ours: State, theirs: State, twin_by: Inputs | None) -> bool:
+    """Tell whether two runs with one id stand for the same call."""
+    is_for_a_remote = ours.head.remote or runs.ledger.flag(ours.head.id, TO_SHARE)
+    if is_for_a_remote and is_once(ours.plan) and is_once(theirs.plan):
+        return True  # the id is a digest of the key
+    return twin_by is not None and twin_by(ours) == twin_by(theirs)
 
 
 def _may_have_acted(runs: Runs, head: Head) -> bool:

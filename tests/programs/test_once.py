@@ -290,6 +290,19 @@ def test_a_reservation_that_was_never_pushed_gives_way_when_it_loses_the_race(pr
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("command", ["fetch", "share --moved-from origin --remote new"])
+def test_it_also_gives_way_to_a_command_that_takes_every_run(project, world, command):
+    other, words = project.add_origin().clone("other"), shell(ACT, "--remote", "origin")
+    project.git("init", "-q", "--bare", world / "new.git")
+    project.git("remote", "add", "new", world / "new.git")
+    project.foundry(*words, env={"GIT_FOUNDRY_FAILPOINT": "push.before:1:kill"}, status=-9)
+    other.foundry(*words)
+    project.foundry(*command.split())
+    assert [run["status"] for run in project.json("list", "--local")] == ["succeeded"]
+    assert len(lines(world / "acts")) == 1
+
+
+@pytest.mark.slow
 def test_lease_acquire_waits_for_the_holder(project, store):
     with store.control(RUN):
         assert project.error("lease", "acquire", RUN, "--wait", "10ms")["code"] == "LEASE_HELD"
