@@ -76,6 +76,11 @@ def look(
     if remote and not (to_act or remote.knows(landing.branch.ref)):  # one fetch for all runs
         others = (one for one in runs.open_heads() if is_unmerged(one) and remote.is_at(one.remote))
         remote.look_ahead(*branches_of(remote, map(runs.ledger.state_of, others)))
+    # The branch may have been fetched before the journal, and another clone has driven the run
+    # in between. Its earlier tip would then pass for someone's push, and undo that work.
+    is_remembered = remote and to_act and remote.knows(landing.branch.ref)
+    if remote and is_remembered and landing.branch.tip() not in (None, landing.pushed.tip):
+        remote.look(landing.branch.ref, again=True)
     if pulls and known:
         pull = pulls.forge.get(known.number) if to_act else pulls.recent(known.number)
         return landing.by_forge(pull) or _on_the_forge(runs, state, landing, pulls, pull)

@@ -3,6 +3,9 @@
 import pytest
 
 from foundry_git import Store
+from foundry_git.git.remote import Remote
+from foundry_git.git.remote_refs import remembering
+from foundry_git.git.repo import Repo
 from tests.engine.support import LAND, Driver, check, effect, lines, statuses, work
 from tests.helpers import step
 
@@ -87,6 +90,17 @@ def test_a_review_reaches_the_agent_once_and_a_strangers_words_never(site, world
     assert run.changes() == ["a", "app.txt", "b", "c"] and lines(world / "calls") == ["r", "r"]
     told = (world / "told").read_text()
     assert "app.txt:2" in told and "evil" not in told
+
+
+def test_the_tip_from_before_another_clones_revision_is_not_taken_for_a_push(site):
+    run = propose(site)
+    site.comment(1, "author", "/foundry\n$ touch asked")
+    with remembering():  # as a worker does, which looks at every run before it drives any
+        Remote(Repo(site.project.path), "origin").fetch_branch("foundry/r")
+        resume_all(site.clone("other"))
+        revised = site.tip("foundry/r")
+        assert run.resume().candidate == revised
+    assert run.changes() == ["app.txt", "asked"] and not run.events("branch.moved")
 
 
 def test_a_generated_change_follows_its_target_and_takes_no_review(site, world):

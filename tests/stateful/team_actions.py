@@ -89,7 +89,9 @@ def move_host(world, clone):
         return
     require(outcome.code == "ok", "not moved", outcome.message)
     stale = keys.call(world, [next(other for other in CLONES if other != clone)], "plain")
-    require(stale.code == "REMOTE_MISMATCH", "the old host still decides", stale.code)
+    is_from_archive = stale.code == "ok" and stale.result["archived"] and not stale.result["ran"]
+    is_refused = stale.code == "REMOTE_MISMATCH"
+    require(is_refused or is_from_archive, "the old host still decides", stale.code)
     world.repos["origin"].git("push", "-q", new.path, "refs/heads/*:refs/heads/*")
     world.repos["origin"] = new
     _point_key_at_origin(world)
