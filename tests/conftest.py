@@ -20,7 +20,7 @@ from tests.forges.fixtures import (
     github_site,
     gitlab_site,
 )
-from tests.helpers import Project
+from tests.helpers import FULL, Project
 from tests.store.support import runs, spawn, store
 
 __all__ = ["runs", "spawn", "store"]
@@ -45,6 +45,8 @@ def pytest_configure(config):
     if config.args_source is config.ArgsSource.ARGS and not chose_markers:
         config.option.markexpr = ""
     _prefer_memory()
+    if FULL:  # a full sweep can take longer than `faulthandler_timeout`
+        config.pluginmanager.set_blocked("faulthandler")
 
 
 def _prefer_memory(folder="/dev/shm"):

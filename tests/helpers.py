@@ -48,6 +48,25 @@ def wait_for(condition, what="the condition"):
     return value
 
 
+class Process(subprocess.Popen):
+    """No wait for it is endless, and a test that fails or gives up does not leave it running."""
+
+    def communicate(self, input=None, timeout=TIMEOUT_S):
+        return super().communicate(input, timeout)
+
+    def wait(self, timeout=None):
+        try:
+            return super().wait(TIMEOUT_S if timeout is None else timeout)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            raise
+
+    def __exit__(self, kind, *rest):
+        if kind:
+            self.kill()
+        super().__exit__(kind, *rest)
+
+
 class Project:
     def __init__(self, path):
         self.path = Path(path)
@@ -110,7 +129,7 @@ class Project:
     def start(self, *args, env=None, cwd=None, **options):
         """Start `git-foundry` and return the process."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(
+        return Process(
             ["git-foundry", *map(str, args)],
             cwd=cwd or self.path,
             env={**os.environ, **(env or {})},
@@ -127,11 +146,7 @@ class Project:
             code, stdout, stderr = fork_server.run([*map(str, args)], cwd, env, TIMEOUT_S)
         else:
             with self.start(*args, **options) as process:
-                try:
-                    stdout, stderr = process.communicate(timeout=TIMEOUT_S)
-                except subprocess.TimeoutExpired:
-                    process.kill()
-                    raise
+                stdout, stderr = process.communicate()
             code = process.returncode
         assert "Traceback" not in stderr, stderr
         assert status in (None, code), f"exit {code}\n{stdout}{stderr}"

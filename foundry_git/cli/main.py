@@ -1,11 +1,9 @@
 """The `git-foundry` executable: the table of commands, and the one place that handles errors."""
 
-import math
 import os
 import re
 import signal
 import sys
-import time
 from contextlib import suppress
 from importlib import import_module
 from itertools import takewhile
@@ -13,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from foundry_git.base import interrupts
 from foundry_git.base.errors import FoundryError, Interrupted, Usage
 from foundry_git.base.reporter import as_foundry_error
 from foundry_git.base.text import did_you_mean
@@ -64,7 +63,7 @@ _MODULES = {
     "maintenance": ("doctor", "fsck", "rebuild", "prune", "archive", "forget"),
     "init": ("init", "schema", "completion"),
 }
-_ECHO_S = 0.5
+_ECHO_S = 0.5  # a Ctrl-C comes twice, since Git passes it on to us as well
 _CLOSED_PIPE = 128 + signal.SIGPIPE
 
 
@@ -136,17 +135,15 @@ def main() -> NoReturn:
         args = ["--all"] if not names and {"-a", "--all"} & {*args} else [*names, "-h"]
     # Known before parsing, so that a wrong call is reported as JSON too.
     call = Invocation(json="--json" in args)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _Interrupt.handle)
+    heeded = [one for one in interrupts.STOPS if signal.getsignal(one) is not signal.SIG_IGN]
+    interrupts.raise_on(heeded, quiet_s=_ECHO_S)  # under nohup, SIGHUP stays ignored
     try:
         status = _dispatch(call, args)
         sys.stdout.flush()
     except BrokenPipeError:
         status = _CLOSED_PIPE
     except (Exception, KeyboardInterrupt) as raised:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_IGN)
+        interrupts.ignore()
         error = _error_to_show(raised, call)
         status = error.exit_status
         with suppress(OSError):
@@ -155,18 +152,6 @@ def main() -> NoReturn:
     call.close()
     # Skip the interpreter's teardown: it takes longer than `status`, and complains of closed pipes.
     os._exit(status)
-
-
-class _Interrupt:
-    """Raises KeyboardInterrupt, but only once for a Ctrl-C that Git passes on to us as well."""
-
-    _last = -math.inf
-
-    @classmethod
-    def handle(cls, *_: object) -> None:
-        before, cls._last = cls._last, time.monotonic()
-        if cls._last - before > _ECHO_S:
-            raise KeyboardInterrupt
 
 
 def _fill_closed_streams() -> None:

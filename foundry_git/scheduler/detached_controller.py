@@ -1,8 +1,8 @@
 """The process that `detach` starts."""
 
+import math
 import os
 import pickle
-import signal
 import sys
 import threading
 import time
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from foundry_git.base import files, locks
+from foundry_git.base import files, interrupts, locks
 from foundry_git.base.errors import FoundryError, Interrupted
 from foundry_git.base.reporter import Reporter
 from foundry_git.git.repo import Repo
@@ -21,8 +21,6 @@ from foundry_git.runs.runs import Runs
 from foundry_git.scheduler.detach import Detached, Job, Message
 from foundry_git.scheduler.loop import Outcomes, Scheduler
 from foundry_git.scheduler.resume import follow
-
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class _Caller(Reporter):
@@ -112,18 +110,12 @@ def _work(path: Path, job: Job, caller: _Caller) -> None:
     caller.answer(Message("error", next(iter(errors.values()))) if errors else done)
 
 
-def _stop(*_: object) -> None:
-    for number in _STOPS:  # a second signal must not cut the stopping short
-        signal.signal(number, lambda *_: None)
-    raise KeyboardInterrupt
-
-
 def main() -> None:
     path, job = pickle.load(sys.stdin.buffer)
     caller = _Caller()
     try:
-        for number in _STOPS:
-            signal.signal(number, _stop)
+        # A second signal must not cut the stopping short.
+        interrupts.raise_on(interrupts.STOPS, quiet_s=math.inf)
         with files.disk_errors():
             _work(path, job, caller)
     except FoundryError as error:

@@ -1,7 +1,6 @@
 """One run at a time in an environment, and never an older commit, in one clone."""
 
 import json
-import threading
 
 import pytest
 
@@ -133,14 +132,10 @@ def test_watch_carries_a_run_on_once_the_holder_has_left(project, world):
     a, b = started(project, "a", "b")
     assert [a.resume().needs, b.resume().needs] == ["approval", "environment"]
     with project.start("resume", "--all", "--watch", "--json") as watcher:
-        timer = threading.Timer(60, watcher.kill)
-        timer.start()
-        try:
-            a.approve()
-            next(line for line in watcher.stdout if json.loads(line)["id"] == "b")
-        finally:
-            timer.cancel()
-            watcher.terminate()
+        a.approve()
+        next(line for line in watcher.stdout if json.loads(line)["id"] == "b")
+        watcher.terminate()
+        assert watcher.wait() == 130
     assert (b.status().needs, lines(world / "deployed")) == ("approval", ["a", "b"])
     assert call(project, "environments", "live")[1].approvers == (
         a.events("checkpoint.approved")[0]["data"]["by"],
