@@ -342,4 +342,5 @@ class Scheduler:
         for head in line.ended:
             if sync.accepted_seq(self._runs, head.id) < head.seq:
                 remote = deciding_remote(self._runs.repo, head, self._how.remote)
-                sync.push(self._runs, remote, head)
+                others = [one for one in line.ended if one.remote == head.remote]
+                sync.push(self._runs, remote, head, others=others)

@@ -2,13 +2,15 @@
 
 import os
 import subprocess
+import threading
 
 import pytest
 
 from foundry_git.base import errors
 from foundry_git.git.remote import Remote
 from foundry_git.git.repo import Repo
-from tests.helpers import step
+from foundry_git.scheduler import queue
+from tests.helpers import TIMEOUT_S, step
 from tests.outside_programs import script
 from tests.sharing.support import RUN_REF
 
@@ -35,9 +37,12 @@ class Wire:
         world.laptop.git("remote", "set-url", "origin", world.url)
 
     def count(self, clone, *args, status=0):
+        return self.during(lambda: clone.foundry(*args, status=status))
+
+    def during(self, action):
         self._calls.write_text("")
         self._sent.write_bytes(b"")
-        clone.foundry(*args, status=status)
+        action()
         return len(self._calls.read_text().split())
 
     def sent(self):
@@ -105,6 +110,22 @@ def test_ten_runs_land_in_one_connection_each(world, wire, atomic, connections):
     world.server.git("config", "receive.advertiseAtomic", atomic)
     assert wire.count(world.clone(), "land", "--jobs", "2") == connections
     assert landed(world) == [f"Story {name}" for name in names]
+    assert {world.events(name)[-2]["type"] for name in names} == {"run.finished"}
+
+
+@pytest.mark.slow
+def test_the_ends_of_runs_that_were_slow_to_finish_go_in_one_push(world, wire, monkeypatch):
+    names, after_landing = ["a", "b", "c"], queue._after_landing
+    all_landed = threading.Barrier(len(names), timeout=TIMEOUT_S)
+
+    def finish_late(*args):
+        all_landed.wait()
+        return after_landing(*args)
+
+    approved(world, *names)
+    monkeypatch.setattr(queue, "_after_landing", finish_late)
+    clone = world.clone()
+    assert wire.during(lambda: clone.call("land", jobs=3)) == len(names) + 2
     assert {world.events(name)[-2]["type"] for name in names} == {"run.finished"}
 
 
