@@ -47,8 +47,10 @@ def ask_remotes(
         from foundry_git.git.remote import Remote
 
         strangers = runs.only_listed(but_from=Remote(runs.repo, name).identities)
-    unfinished = (head for head in runs.open_heads() if head.remote and head.id not in strangers)
-    shared = [] if local else [runs.ledger.state_of(head) for head in unfinished]
+    unfinished = [] if local else [head for head in runs.open_heads() if head.remote]
+    # A stranger on the same remote counts too, since one of this clone's runs may wait for it.
+    asked = {head.remote for head in unfinished if head.id not in strangers}
+    shared = [runs.ledger.state_of(head) for head in unfinished if head.remote in asked]
     if local or (name is None and not shared):
         return Listing(None, strangers)
     from foundry_git.sharing.fetch import refresh

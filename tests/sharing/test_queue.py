@@ -95,3 +95,18 @@ def test_a_limit_that_lasts_stops_the_queue_and_loses_nothing(world, monkeypatch
     assert len(lines(world.path / "asked")) == 2 * 3  # to take the first run, and to give it back
     hook.unlink()
     assert land(world.laptop, remote="origin") == dict.fromkeys("abc", "succeeded")
+
+
+@pytest.mark.slow
+def test_a_run_does_not_wait_for_a_stale_copy_of_one_that_was_only_listed(world):
+    world.profile(AGENT, CARRY, LAND)
+    other = world.clone()
+    for clone, name in zip((world.laptop, world.laptop, other), "abc", strict=True):
+        start(clone, name, f"echo {name} >> app.txt", remote="origin")
+    assert land(world.laptop) == {"a": "succeeded", "b": "waiting"}
+    assert "c: waiting for run b" in other.foundry("land", "--remote", "origin", status=3).stdout
+    world.laptop.accept("b")
+    assert land(world.laptop) == {"b": "succeeded"}
+
+    assert "c: waiting for approval" in other.foundry("land", status=3).stdout
+    assert [run["id"] for run in other.json("list")] == ["c"]
