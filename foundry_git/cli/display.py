@@ -74,7 +74,8 @@ def status_text(run: Run, now: Situation, effects: int, orphans: Sequence[str]) 
     if run.shared_through:
         facts += [("shared", one_line(run.shared_through))]
     if run.lease:
-        facts += [("lease", f"{one_line(run.lease.holder)}, token {run.lease.token}")]
+        until = f"until {run.lease.expires_at.astimezone():%Y-%m-%d %H:%M:%S} unless renewed"
+        facts += [("lease", f"{one_line(run.lease.holder)}, token {run.lease.token}, {until}")]
     facts += [("usage", run.usage.text)] if run.usage.text else []
     facts += [("due at", f"{run.due_at.astimezone():%Y-%m-%d %H:%M:%S}")] if run.due_at else []
     if effects and not run.steps:

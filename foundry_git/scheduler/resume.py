@@ -1,5 +1,6 @@
 """Driving one run, by itself or as a job of the scheduler."""
 
+import shlex
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,7 +38,7 @@ from foundry_git.plan.kinds.land import (
 )
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.plan import PROFILES_PATH
-from foundry_git.plan.state import State, next_action
+from foundry_git.plan.state import State, next_action, runner_flag
 from foundry_git.plan.undo import undone_error
 from foundry_git.review.description import describe
 from foundry_git.review.situation import Surroundings, needs_resolving, situation_of
@@ -111,7 +112,14 @@ def resume(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:
             raise refusal
         return carry_on(shared_if_asked(opened, how), how, reporter)
 
-    return when_free(runs, run_id, attempt, wait_s=how.wait_s, reporter=reporter)
+    try:
+        return when_free(runs, run_id, attempt, wait_s=how.wait_s, reporter=reporter)
+    except LeaseHeld as held:  # the store gives its hints, and knows nothing of runners
+        if any(map(runner_flag, how.runners)):
+            bare = f"git foundry resume {run_id}"
+            typed = bare + "".join(f" --runner {shlex.quote(one)}" for one in sorted(how.runners))
+            held.hints = [Hint(why, command.replace(bare, typed)) for why, command in held.hints]
+        raise
 
 
 def cancel_with_undo(runs: Runs, run_id: str, how: Drive, reporter: Reporter) -> State:

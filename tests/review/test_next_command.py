@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.engine.support import LAND, REVIEW, check, effect, work
-from tests.helpers import Project, step
+from tests.helpers import Project, step, wait_for
 
 #: Fails the first time that it is run, as a network or a flaky test may.
 ONCE = 'test -e "$WORLD/$GIT_FOUNDRY_STEP" || { touch "$WORLD/$GIT_FOUNDRY_STEP"; exit 1; }'
@@ -124,3 +124,15 @@ def test_a_fresh_clone_is_told_how_to_follow_a_rewritten_branch(project, driver,
         "commits"
     ]
     assert commit["verdict"] == "verified"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runners", ["--runner ci", "--runner ci --runner default"])
+def test_the_hint_to_take_over_keeps_the_runners(project, driver, background, world, runners):
+    project.profile(work('touch "$WORLD/work"; sleep 600', runner="ci"))
+    driver.seal()
+    background(project, "resume", "r", "--runner", "ci")
+    wait_for((world / "work").exists)
+    assert "unless renewed" in project.foundry("status", "r").stdout
+    command = printed_command(project.shell(f"git foundry resume r {runners}"))
+    assert command == f"git foundry resume r {runners} --takeover"
