@@ -136,7 +136,7 @@ def start(world, edits, verb, place, source="agent", mishap=None, flags=()):
     """From a story, or from a person's branch that starts at `source`."""
     world.started += 1
     clone, *shared = place.split()
-    if clone == "b":
+    if clone == "b" and world.can_edit("b"):
         world.pull("b")
     story = f"s{world.started} {edits.replace('new', f's{world.started}')}"
     where = world.naming_origin(clone) if shared else ["--local"] * world.is_team

@@ -85,10 +85,10 @@ class World:
         loose = repo.path / ("" if name == "origin" else ".git") / "refs/heads/main"
         return loose.read_text().strip() if loose.exists() else repo.git("rev-parse", "main")
 
-    def can_edit(self):
+    def can_edit(self, clone="a"):
         """A landing that was cut short keeps the checkout locked until it is resumed."""
         locks = ("index.lock", "HEAD.lock", "refs/heads/main.lock", "reftable/tables.list.lock")
-        return not any((self.folder / "a/.git" / lock).exists() for lock in locks)
+        return not any((self.folder / clone / ".git" / lock).exists() for lock in locks)
 
     def sync(self):
         """A person pushes or pulls main. If both have moved, the remote's wins."""
