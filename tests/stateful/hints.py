@@ -34,7 +34,9 @@ def finish_every_run(world):
         going = tries[position] <= MOST_REPEATS and tries.total() <= MOST_TURNS
         require(going, "hints lead nowhere", f"{run.id} is {run.status}: {run.problem or run.next}")
         if tries[position] > 1 and _has_a_bug(world, run):  # no agent is going to mend it
-            _mend_by_hand(world, world.runs[run.id].home, run.id)
+            home = world.runs[run.id].home
+            if "has landed already" in _mend_by_hand(world, home, run.id).message:
+                world.foundry(home, "cancel", run.id)  # its profile has no test before landing
         else:
             follow(world, run.id)
 
