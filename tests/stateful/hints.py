@@ -101,10 +101,13 @@ def _is_lost(world, run):
 
 
 def _get_merged(world, clone, name):
-    """Ask the forge, and rebase what it will not take."""
+    """Ask the forge, and rebase what it will not take. Give up a change that the agent dropped."""
     if forge.merge(world, name, "squash"):
         return world.foundry(clone, "resume", name)
-    return world.foundry(clone, "rebase", name)
+    with Store.open(world.repos[clone].path) as store:
+        run, types = store.get_run(name), {event["type"] for event in store.events(name)}
+    was_dropped = run.candidate == run.base and "conflict.settled" in types
+    return world.foundry(clone, "cancel" if was_dropped else "rebase", name)
 
 
 def _look(world, name):

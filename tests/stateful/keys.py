@@ -39,4 +39,7 @@ def settle(world, clone, key):
         if hint := re.search(rf"git foundry (lease release .*|resolve .* {answer})", outcome.hint):
             world.foundry(clone, *shlex.split(hint[1]))
             world.counts["keys settled"] += 1
+        elif "--moved-from" in outcome.hint:  # a kill kept it from the old host
+            old = str(world.folder / "origin")
+            world.foundry(clone, "share", "--moved-from", old, "--remote", "origin")
     require(False, "hints lead nowhere", f"key {key}: {outcome.message}")
