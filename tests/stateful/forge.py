@@ -65,6 +65,8 @@ def push(world, run, what):
         if conflicts or repo.git("merge-base", tip, main) == main:
             return
         parents = ["-p", tip, "-p", main]
+        # If main then drops those commits, they are the branch's own, as with plain Git.
+        world.oracle.remove(run, world.oracle.lines(repo, tip) - world.oracle.lines(repo, tree))
     else:
         world.edits += 1
         line = f"line-{world.oracle.stories[run]}-pushed-{world.edits}"
