@@ -1,7 +1,6 @@
 """Keeping a pull request moving: opening it, and acting on its news. All of it needs the lease."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -182,8 +181,10 @@ def record_merge(session: Session, trust: Trust, reporter: Reporter, merge: Merg
         steps = change_checkpoints(state.plan, before=landing.step.name)
         facts += [CheckpointWithdrawn(one.name) for one in steps if head.has_succeeded(one.name)]
         again = "; its base differs, so approvals repeat" if steps else ""
-    with suppress(ProfileChanged):  # the merge has happened all the same; `verify` will say so
+    try:
         facts += recheck_plan(repo, state, landing.target, base)
+    except ProfileChanged:  # the merge has happened all the same; the gate keeps it from shipping
+        reporter.warning(f"{short(merged)} will not verify: the profile changed before its merge")
     session.append(*facts)
     reporter.note(f"the change is merged as {short(merged)}{again}")
     if state.plan.regenerate and base != head.base:

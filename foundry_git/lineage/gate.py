@@ -9,7 +9,13 @@ from foundry_git.base.ids import Digest, Oid, abbreviates, short
 from foundry_git.git.remote import Remote, named_remote
 from foundry_git.git.repo import Repo
 from foundry_git.lineage.commits import names_run
-from foundry_git.lineage.evidence import GatePass, MissingHistory, check_evidence, check_gate_pass
+from foundry_git.lineage.evidence import (
+    GatePass,
+    MissingHistory,
+    check_evidence,
+    check_gate_pass,
+    why_not_recomputed,
+)
 from foundry_git.lineage.protected_branches import (
     Policies,
     ProtectedBranches,
@@ -24,6 +30,7 @@ from foundry_git.plan.kinds.checkpoint import Checkpoint, approve_command
 from foundry_git.plan.kinds.land import Land, target_branch
 from foundry_git.plan.kinds.test import Test
 from foundry_git.plan.state import State, next_gated, resume_command
+from foundry_git.profile.resolve import same_profile
 from foundry_git.runs.runs import Runs
 from foundry_git.sharing.branches import Branch
 from foundry_git.sharing.open_run import open_run
@@ -39,10 +46,22 @@ def check_gate(
     check_approvals(repo, remote, state, before, trusted)
     # One that is in doubt has been let through, and must still be able to ask its probe.
     step = state.plan.step(before) if before and before not in state.head.reserved else None
-    if remote and step and step.acts_outside and not isinstance(step, Land):
-        check_still_enough(repo, state, step.name, trusted())
+    if step and step.acts_outside and not isinstance(step, Land):
+        if remote:
+            check_still_enough(repo, state, step.name, trusted())
+        _check_merged_under_its_profile(repo, state)
     if remote:
         _check_on_remote(repo, remote, state, before)
+
+
+def _check_merged_under_its_profile(repo: Repo, state: State) -> None:
+    """Raise if a forge has merged the change onto a newer profile, whose steps it has not had."""
+    plan, base = state.plan, state.head.base
+    if not state.head.landing.is_merged or plan.baseline_ref:
+        return
+    is_same = same_profile(repo, plan.profile or "", state.plan_base, base)
+    if not is_same and (why := why_not_recomputed(repo, state, base)):
+        raise profile_changed(state, f"profile {plan.profile!r} changed before its merge ({why})")
 
 
 def check_approvals(

@@ -294,6 +294,25 @@ def test_a_change_that_a_review_has_taken_back_releases_nothing(site, world):
     assert site.tip("foundry/r") == site.tip("main") and not (world / "released").exists()
 
 
+@pytest.mark.parametrize("is_stricter", [True, False])
+def test_a_merge_onto_a_stricter_profile_ships_only_under_that_profile(site, world, is_stricter):
+    run, audit = propose(site), check('touch "$WORLD/audited"', "audit")
+    spelled_out = TEST | {"retries": 0}
+    site.project.profile(AGENT, spelled_out, *[audit] * is_stricter, PROPOSE, RELEASE)
+    site.project.git("push", "-q", "origin", "main")
+    site.merge(1, "squash")
+    if is_stricter:
+        for _ in range(2):
+            assert "changed before its merge" in run.refused("PROFILE_CHANGED", run.resume).message
+        assert not (world / "released").exists()
+        assert run.status().next == "git foundry fork r --replace"
+        assert site.project.json("fork", "r", "--replace")["status"] == "succeeded"
+    else:
+        assert run.resume().status == "succeeded"
+    assert (world / "audited").exists() is is_stricter
+    assert lines(world / "released") == [site.tip("main")]
+
+
 def test_a_profile_that_changed_during_a_revision_is_not_taken_for_a_push(site):
     run = propose(site)
     site.project.foundry("reply", "r", "-m", "$ touch late")

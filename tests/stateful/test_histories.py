@@ -172,6 +172,15 @@ FOUND = {
             ("fork", IN_A | {"flags": "--repeat-effects", "step": 4}),
         ],
     ),
+    "a merge onto a newer profile shipped under the old one": (
+        "followed",
+        [
+            ("start", START | {"place": "a shared"}),
+            ("change_test", {}),
+            ("push_to_pull_request", {"run": "r1", "what": "main"}),
+            ("merge_pull_request", {"run": "r1", "way": "rebase"}),
+        ],
+    ),
     "going back lost a person's message": (
         "pack-then-ship",
         [("start", START), ("reword", IN_A), ("fork", IN_A | {"flags": "--replace", "step": 1})],
