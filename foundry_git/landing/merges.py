@@ -195,7 +195,8 @@ def _is_its_branch(repo: Repo, head: Head, tip: Oid) -> bool:
     return any(head.id in commit.runs and head.plan_digest in commit.plans for commit in commits)
 
 
-def _merge_of(repo: Repo, remote: Remote | None, state: State) -> Merge | None:
+def merge_of(repo: Repo, remote: Remote | None, state: State) -> Merge | None:
+    """Return the merge that the run has yet to record. Without the forge's word, Git decides."""
     if not is_unmerged(state.head):
         return None
     landing, known = Landing(repo, remote, state), state.head.landing.pull
@@ -206,17 +207,14 @@ def _merge_of(repo: Repo, remote: Remote | None, state: State) -> Merge | None:
 
 
 def find_merge(repo: Repo, remote: Remote | None, state: State) -> Oid | None:
-    """Return the commit that the run's branch is merged as, if that is certain. Write nothing.
-
-    If the forge cannot be asked, Git alone decides.
-    """
-    merge = _merge_of(repo, remote, state)
+    """Return the commit that the run's branch is merged as, if that is certain. Write nothing."""
+    merge = merge_of(repo, remote, state)
     return merge.commit if merge and not merge.doubt else None
 
 
 def check_not_merged(repo: Repo, remote: Remote | None, state: State) -> None:
     """Raise if the run's pull request is merged. Call this before its candidate changes."""
-    if merge := _merge_of(repo, remote, state):
+    if merge := merge_of(repo, remote, state):
         raise Usage(
             f"the change of run {state.head.id} is merged as {short(merge.commit)}, so its "
             "candidate stays as it is",

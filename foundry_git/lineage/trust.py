@@ -127,6 +127,8 @@ class Trust:
         if all(branch.name != likely for branch in self._branches):
             trusting = f"{resume} --trust {shlex.quote(likely or 'BRANCH')}"
             hints.append(Hint("or, if you trust a branch that has it", trusting))
+        if head.landing.is_merged:  # too late for a rebase
+            hints.append(Hint("or, to give it up", f"git foundry cancel {head.id}"))
         trusted = " or ".join(map(str, self._branches))
         message = f"run {head.id} sits on {short(base)}, which is not on {trusted}"
         raise UntrustedPlan(f"{message}; nothing was run", *hints)

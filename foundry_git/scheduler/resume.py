@@ -25,6 +25,7 @@ from foundry_git.git.remote import Remote
 from foundry_git.git.remote_refs import remembering
 from foundry_git.git.repo import Repo
 from foundry_git.landing.environments import wait_at
+from foundry_git.landing.merges import merge_of
 from foundry_git.landing.news import look, moves_a_stopped_run
 from foundry_git.landing.stack import has_parent_moved
 from foundry_git.lineage.evidence import read_snapshot
@@ -161,7 +162,7 @@ def carry_on(
     opened: Opened, how: Drive, reporter: Reporter, strategy: Strategy = run_until_blocked
 ) -> State:
     """Drive the run by that strategy, if there is anything to record."""
-    runs, state, _ = opened
+    runs, state, remote = opened
     run_id = state.head.id
     if state.head.can_go_on and not how.takeover:
         leases.check_free(runs.repo, state.head)
@@ -169,7 +170,12 @@ def carry_on(
     if (how.in_queue and not state.head.waits.environment) or _is_worth_a_lease(opened, how):
         trust = how.trust(opened)
         verb, steps = next_action(state.plan, state.head)
-        trust.check(state, steps if verb == "run" and steps[0].runner in how.runners else ())
+        try:
+            trust.check(state, steps if verb == "run" and steps[0].runner in how.runners else ())
+        except errors.UntrustedPlan:
+            # A merge gives the run another base, and the check is made again before each step.
+            if not merge_of(runs.repo, remote, state):
+                raise
         try:
             session = opened.acquire_lease(takeover=how.takeover, ttl_s=how.ttl_s)
             drive(session, trust, reporter, how, strategy, partial(describe, runs))

@@ -313,6 +313,38 @@ def test_a_merge_onto_a_stricter_profile_ships_only_under_that_profile(site, wor
     assert lines(world / "released") == [site.tip("main")]
 
 
+@pytest.mark.parametrize("dropped", ["sealed base", "later base", "profile"])
+def test_another_clone_takes_up_a_merge_made_after_main_dropped_the_base(site, world, dropped):
+    project, steps = site.project, (AGENT, TEST, PROPOSE, RELEASE)
+    project.profile(*steps)
+    project.git("push", "-q", "origin", "main")
+    kept = site.tip("main")
+    if dropped == "later base":
+        propose(site)
+    if dropped == "profile":
+        project.profile(*steps, effect('touch "$WORLD/released"', "dropped"))
+    project.commit({"dropped.txt": "x\n"})
+    project.git("push", "-q", "origin", "main")
+    if dropped == "later base":
+        project.foundry("rebase", "r")
+        Driver(project, "r").resume()
+    else:
+        propose(site)
+    project.git("reset", "-q", "--hard", kept)
+    project.git("push", "-q", "--force", "origin", "main")
+    other = Driver(site.clone("other"), "r")
+    other.refused("UNTRUSTED_PLAN", lambda: other.resume(remote="origin"))
+    site.merge(1, "squash")
+    if dropped == "profile":  # the merge is on record, but its plan is not that of its new base
+        refusal = other.refused("UNTRUSTED_PLAN", other.resume)
+        assert "foundry rebase" not in refusal.hint and not (world / "released").exists()
+        assert refusal.hint.endswith("git foundry cancel r")
+        assert other.project.json("cancel", "r")["status"] == "cancelled"
+    else:
+        assert other.resume().status == "succeeded"
+        assert lines(world / "released") == [site.tip("main")]
+
+
 def test_a_profile_that_changed_during_a_revision_is_not_taken_for_a_push(site):
     run = propose(site)
     site.project.foundry("reply", "r", "-m", "$ touch late")

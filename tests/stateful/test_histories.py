@@ -181,6 +181,17 @@ FOUND = {
             ("merge_pull_request", {"run": "r1", "way": "rebase"}),
         ],
     ),
+    "a merge after main dropped the base left no way on": (
+        "followed",
+        [
+            ("start", START | {"place": "b shared"}),
+            ("commit", {"file": "b.txt", "where": "title"}),
+            ("rebase", IN_A),
+            ("resume", IN_A | {"flags": ""}),
+            ("reset", {}),
+            ("merge_pull_request", {"run": "r1", "way": "squash"}),
+        ],
+    ),
     "going back lost a person's message": (
         "pack-then-ship",
         [("start", START), ("reword", IN_A), ("fork", IN_A | {"flags": "--replace", "step": 1})],
