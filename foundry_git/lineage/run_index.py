@@ -92,9 +92,8 @@ class RunIndex:
         if run_id in self._arriving:
             yield self._arriving[run_id]
         self.prefetch([run_id])
-        with suppress(*_UNREADABLE):
-            if (found := self._host.get(run_id)) and found.row.is_forgotten:
-                return
+        if self.has_tombstone(run_id):
+            return
         stored = (self.repo.refs.read(prefix + run_id) for prefix in self._journal_prefixes)
         read: list[Oid] = []
         for tip in chain([self._fetched.get(run_id)], stored):
@@ -104,6 +103,12 @@ class RunIndex:
                 yield tip
                 read += [tip] if (run_id, tip) in self._read else []
         yield from (one.shard.tip for one in self._archived(run_id) if not one.row.is_forgotten)
+
+    def has_tombstone(self, run_id: str) -> bool:
+        """Tell whether the host has forgotten the run. Then no copy of it here counts."""
+        with suppress(*_UNREADABLE):
+            return bool((found := self._host.get(run_id)) and found.row.is_forgotten)
+        return False
 
     def is_forgotten(self, run_id: str) -> bool:
         with suppress(*_UNREADABLE):

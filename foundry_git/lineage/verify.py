@@ -300,7 +300,8 @@ class _Case:
 
     def _search(self) -> Finding:
         similar = self.index.resembling(self.commit) if self.commit.parents else iter(())
-        found = _best(self._against(hint.run_id, hint.tip) for hint in similar)
+        known = (hint for hint in similar if not self.index.has_tombstone(hint.run_id))
+        found = _best(self._against(hint.run_id, hint.tip) for hint in known)
         if found and found.verdict == "broken":  # it made no claim, so it has broken none
             why = f"it resembles run {found.run}, which does not support it: {found.reason}"
             return self._finding("unclaimed", None, why)

@@ -90,6 +90,18 @@ def test_the_inbox_leaves_out_a_stale_copy_when_it_asks_the_remote(world, verb):
 
 
 @pytest.mark.slow
+def test_a_stale_copy_of_a_forgotten_run_supports_no_commit(world):
+    set_up(world)
+    finish(world)
+    laptop = world.laptop
+    squashed = laptop.git("commit-tree", "-p", "HEAD~", "-m", "No trailers", "HEAD^{tree}")
+    assert verdict(laptop, squashed, remote="origin") == "verified"
+    world.clone().call("forget", "fix")
+    assert verdict(laptop, squashed, remote="origin") == "unclaimed"
+    assert verdict(laptop, remote="origin") == "unknown"
+
+
+@pytest.mark.slow
 def test_fetch_hides_a_forgotten_run_that_was_archived_here_or_pushed_back(world):
     world.profile(TEST)
     laptop, stale = world.laptop, world.clone()
