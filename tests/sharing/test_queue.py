@@ -47,8 +47,10 @@ def test_two_queues_in_two_clones_land_each_run_once(world, background, round_):
         pushed.git("push", "-q", check=False)
     for worker in workers:
         stdout, stderr = worker.communicate()
-        assert worker.returncode == 0, stdout + stderr
-        assert isinstance(json.loads(stdout), list)
+        assert worker.returncode in (0, 3), stdout + stderr
+        # Both may push the same commit, and the run's holder may have yet to record that.
+        is_with_the_other = any(run["lease"] for run in json.loads(stdout))
+        assert worker.returncode == 0 or is_with_the_other, stdout + stderr
     assert sorted(landed(world.server)) == list("abcdef")
     # A worker leaves a run whose deploy has to wait for one that the other worker holds.
     land(world.laptop, remote="origin")
