@@ -30,7 +30,7 @@ class GiteaSite(Site):
         self.url = f"http://author:{token}@127.0.0.1:{server.port}/{self.owner}/app.git"
         project.git("remote", "add", "origin", self.url)
         project.git("push", "-q", "-u", "origin", "main")
-        wait_for(lambda: not server.get(self.path)["empty"], "Gitea to see the push")
+        server.wait_for_first_push(self.path)
         self.sign_in("author")
 
     def add_team(self, name, access, *members, **units):

@@ -107,6 +107,7 @@ def test_a_person_s_repository_on_gitea_needs_only_the_documented_scopes(gitea_s
         server.send("PUT", f"{site.path}/collaborators/{who}", permission=access)
     site.project.git("remote", "set-url", "origin", server.url(site.owner))
     site.project.git("push", "-q", "origin", "main")
+    server.wait_for_first_push(site.path)
     scopes = ["write:repository", "read:issue", "read:organization", "read:user"]
     monkeypatch.setenv("GITEA_TOKEN", server.account("author").new_token(scopes))
     monkeypatch.setenv("GITEA_INSTANCE_URL", f"http://127.0.0.1:{server.port}")

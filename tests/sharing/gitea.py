@@ -104,6 +104,10 @@ class Gitea:
     def post(self, path, **body):
         return self.send("POST", path, **body)
 
+    def wait_for_first_push(self, path):
+        """Gitea notes a push in the background. Until then, it answers 404 about pull requests."""
+        wait_for(lambda: not self.get(path)["empty"], "Gitea to see the push")
+
     def is_up(self):
         with suppress(ConnectionError):
             return self.request("GET", "/version")[0] == 200

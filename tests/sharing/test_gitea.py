@@ -42,6 +42,7 @@ def test_a_change_reaches_a_protected_main_by_squash_and_ci_releases_it_once(
         {".foundry/profiles.toml": tomlkit.dumps({"generation": 2, "profiles": profiles})}
     )
     laptop.git("push", "-q", "origin", "main")
+    forge.wait_for_first_push("/repos/dev/app")
     forge.post("/repos/dev/app/branch_protections", rule_name="main", enable_push=False)
 
     laptop.foundry("run", "Fix it", "--id", "fix", "--remote", "origin", status=3)
@@ -100,6 +101,7 @@ def test_one_pull_request_follows_a_rebase_and_repairs_and_keeps_a_stranger_s_co
         return run
 
     laptop.foundry("resume", "fix", status=3)
+    forge.wait_for_first_push("/repos/dev/app")
     forge.post("/repos/dev/app/pulls", title="Fix it", head="foundry/fix", base="main")
     shown.append(run.candidate)
 
