@@ -96,7 +96,8 @@ class Scheduler:
         if not self._task.only_landing:
             self._ask_after_taken_runs()
             self._note_failures_elsewhere()
-        return {name: self._outcomes.get(name) for name in self._landed} | self._outcomes
+        # A run that landed in a line has no outcome here if it proved to be another worker's.
+        return {name: None for name in self._landed if name in self._outcomes} | self._outcomes
 
     def _ask_after_taken_runs(self) -> None:
         """Fetch the named runs that another worker had when last seen, perhaps hours ago."""

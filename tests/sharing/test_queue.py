@@ -7,6 +7,7 @@ import pytest
 from foundry_git.base.errors import GateFailed
 from foundry_git.engine import driver
 from foundry_git.git import transport
+from foundry_git.git.remote_refs import forget_remotes
 from tests.engine.support import LAND, Driver, lines
 from tests.helpers import FULL
 from tests.scheduler.queue_support import (
@@ -47,10 +48,8 @@ def test_two_queues_in_two_clones_land_each_run_once(world, background, round_):
         pushed.git("push", "-q", check=False)
     for worker in workers:
         stdout, stderr = worker.communicate()
-        assert worker.returncode in (0, 3), stdout + stderr
-        # Both may push the same commit, and the run's holder may have yet to record that.
-        is_with_the_other = any(run["lease"] for run in json.loads(stdout))
-        assert worker.returncode == 0 or is_with_the_other, stdout + stderr
+        assert worker.returncode == 0, stdout + stderr
+        assert isinstance(json.loads(stdout), list)
     assert sorted(landed(world.server)) == list("abcdef")
     # A worker leaves a run whose deploy has to wait for one that the other worker holds.
     land(world.laptop, remote="origin")
@@ -72,6 +71,26 @@ def test_what_a_stale_copy_of_a_run_meets_is_not_reported_as_the_runs_fault(worl
     queue(world, "a", DEPLOY)
     monkeypatch.setattr(driver, "check_gate", land_elsewhere_and_refuse)
     assert land(world.clone(), remote="origin") == {}  # it is skipped
+    assert lines(world.path / "deployed") == landed(world.server) == ["a"]
+
+
+@pytest.mark.slow
+def test_a_run_is_left_to_a_worker_that_has_pushed_the_same_commit_and_not_yet_said_so(
+    world, monkeypatch
+):
+    def land_elsewhere_first(*arguments):
+        kill = {"GIT_FOUNDRY_FAILPOINT": "push.after:1:kill"}
+        world.laptop.foundry("land", "--remote", "origin", env=kill, status=-9)
+        assert landed(world.server) == ["a"]
+        forget_remotes()
+        return check_gate(*arguments)
+
+    queue(world, "a", DEPLOY)
+    check_gate = driver.check_gate
+    monkeypatch.setattr(driver, "check_gate", land_elsewhere_first)
+    assert land(world.clone(), remote="origin") == {}  # it is skipped
+    monkeypatch.setattr(driver, "check_gate", check_gate)
+    assert land(world.laptop, remote="origin") == {"a": "succeeded"}
     assert lines(world.path / "deployed") == landed(world.server) == ["a"]
 
 
