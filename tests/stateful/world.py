@@ -172,8 +172,7 @@ class World:
             self._check_hazards(clones)
         landed = self._find_landings(clones, by_queue=is_queue)
         self._find_pull_requests()
-        for clone in clones:
-            self._find_publications(clone)
+        self._judge_publications(clones)
         self.oracle.check_shipments()
         self._check_kept_paths()
         every = self.runs | self.gone
@@ -300,9 +299,16 @@ class World:
         self.counts["forks"] += fork in self.runs
         return outcome
 
-    def _find_publications(self, clone):
+    def _judge_publications(self, clones):
+        """Take them in the order of the revisions, whichever clone made each."""
+        new = [one for clone in set(clones) for one in self._new_publications(clone)]
+        for _, run, commits in sorted(new, reverse=True):
+            self.oracle.act(run, "publish", commits[:2])
+            self.oracle.environments.publish(self.runs[run], self.steps_of(run), commits)
+
+    def _new_publications(self, clone):
         """A publish step keeps no log, so read what it stored."""
-        repo, new = self.repos[clone], []
+        repo = self.repos[clone]
         for run in (known.run for known in self.runs.values() if known.seen_in == clone):
             done = [step.name for step in run.steps if step.status == "succeeded"]
             if "publish" not in done or (run.id, "publish") in self.oracle.acted:
@@ -316,10 +322,7 @@ class World:
                     tree = repo.git("rev-parse", f"{run.candidate}^{{tree}}")
                     self.oracle.shipped.append((run.id, path.read_text().strip(), tree))
             commits = repo.git("rev-list", "--first-parent", revision.commit).split()
-            new.append((revisions.index(revision), run.id, commits))
-        for _, run, commits in sorted(new, reverse=True):
-            self.oracle.act(run, "publish", commits[:2])
-            self.oracle.environments.publish(self.runs[run], self.steps_of(run), commits)
+            yield revisions.index(revision), run.id, commits
 
     def _look(self, clone):
         """Returns the runs that have just ended."""
