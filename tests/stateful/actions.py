@@ -145,7 +145,7 @@ def start(world, edits, verb, place, source="agent", mishap=None, flags=()):
     if source == "agent" and '"work"' not in (world.folder / clone / profiles.PATH).read_text():
         source = "main"
     if source != "agent":
-        world.oracle.by_hand.add(world.oracle.stories[run])
+        world.oracle.unscripted.add(world.oracle.stories[run])
         flags += ["--from", _branch(world, clone, run, story, source)]
     if mishap:
         trouble(world, mishap)

@@ -6,6 +6,7 @@ from collections import Counter
 
 from foundry_git import Store
 from foundry_git.base.errors import NotFound
+from tests.helpers import Project
 from tests.stateful import clock, forge, keys, profiles
 from tests.stateful.commands import Outcome
 from tests.stateful.violation import require
@@ -54,7 +55,10 @@ def _mend_by_hand(world, clone, name):
         outcome = world.decide(clone, "checkout", name, f"../edit-{world.edits}")
     if outcome.code != "ok":
         return outcome
-    world.checkouts[name, clone].mend()
+    edit, base = world.checkouts[name, clone], world.runs[name].run.base
+    edit.mend()
+    # The run that this one builds on may have that file, and then to remove it is to change it.
+    Project(edit.folder).git("checkout", base, "--", profiles.PROTECTED, check=False)
     return world.decide(clone, "amend", name, "--resume")
 
 
@@ -118,6 +122,8 @@ def _look(world, name):
             _fetch(world, known, remote)
         except NotFound as error:  # its first push was cut short
             _obey(world, known.home, error.hint)
+            if "git foundry share" not in error.hint:
+                keys.move_if_stranded(world, known.home, world.foundry(known.home, "share", name))
             _fetch(world, known, remote)
     return known.run
 

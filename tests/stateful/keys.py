@@ -39,7 +39,12 @@ def settle(world, clone, key):
         if hint := re.search(rf"git foundry (lease release .*|resolve .* {answer})", outcome.hint):
             world.foundry(clone, *shlex.split(hint[1]))
             world.counts["keys settled"] += 1
-        elif "--moved-from" in outcome.hint:  # a kill kept it from the old host
-            old = str(world.folder / "origin")
-            world.foundry(clone, "share", "--moved-from", old, "--remote", "origin")
+        move_if_stranded(world, clone, outcome)
     require(False, "hints lead nowhere", f"key {key}: {outcome.message}")
+
+
+def move_if_stranded(world, clone, outcome):
+    """A kill has kept a run or a key from the old host, and so it missed the move."""
+    if "--moved-from" in outcome.hint:
+        old = str(world.folder / "origin")
+        world.foundry(clone, "share", "--moved-from", old, "--remote", "origin")

@@ -35,7 +35,7 @@ class Oracle:
         self.signs_landings = False
         self.tokens, self.tokens_of_killed = Counter(), Counter()  # by run, as its agents printed
         self.acted = []  # (run, step), in that order, less those undone. An undo is "STEP:undo"
-        self.by_hand = set()  # the stories that a person has begun or amended
+        self.unscripted = set()  # stories with work that regenerating would lose
         self.may_repeat = set()  # (run, step), on a person's word
         self.repeating_forks = set()  # those made with --repeat-effects
         self.shipped = []  # not yet judged: (run, the tree it was built from, the run's tree)
@@ -208,7 +208,9 @@ class Oracle:
         """A run's own branch has moved. It is held to all that a landing is."""
         base = repo.git("rev-parse", f"{commit}~")
         if commit not in self.on_main:  # or the run has nothing left to land
-            require(base in self.on_main, "shipped from a base that has not landed", commit)
+            is_merged = not repo.git("rev-list", "-1", base, "^main")  # as a second parent
+            has_landed = base in self.on_main or is_merged
+            require(has_landed, "shipped from a base that has not landed", commit)
             self.check_commit(repo, commit, base)
 
     def check_merge(self, repo, run, commit, *, is_empty):
@@ -242,7 +244,7 @@ class Oracle:
             require("\ngpgsig" in repo.git("cat-file", "commit", commit), "commit unsigned", run)
         if any(step.get("signoff") for step in change.steps):
             require(body.count("\nSigned-off-by: ") == 1, "not signed off once", f"{run}: {body}")
-        if "regenerate = true" in change.profile and story not in self.by_hand:
+        if "regenerate = true" in change.profile and story not in self.unscripted:
             self._check_regenerated(repo, run, commit, change)
         self.counts += self.evidence.check(repo, run, change)
         return run, change

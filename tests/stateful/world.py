@@ -269,7 +269,7 @@ class World:
         """It takes the clone's last checkout, with -m too. It may go on to land, so tell first."""
         oracle, edit = self.oracle, self.checkouts.get((name, clone), Edit(None))
         oracle.remove(name, edit.removed)
-        oracle.by_hand.add(oracle.stories[name])
+        oracle.unscripted.add(oracle.stories[name])
         new = edit.added - oracle.removed[oracle.stories[name]] - oracle.finished[name]
         oracle.finished[name] |= new
         if "-m" in flags:
@@ -290,6 +290,9 @@ class World:
         fork, steps = f"f{self.forked}", [step.name for step in self.runs[name].run.steps]
         again = steps[steps.index(_value("--step", flags)) :] if "--step" in flags else []
         self.oracle.fork(name, fork, again)
+        parent = self.runs[name].run
+        if profiles.BUMP["name"] not in steps and parent.candidate != parent.base:
+            self.oracle.unscripted.add(self.oracle.stories[name])
         given = _value("--param", flags).partition("=")[2] if "--param" in flags else None
         inherited = self.oracle.flavours[name] if self.runs[name].run.params else "x"
         self.oracle.flavours[fork] = given or inherited
