@@ -176,6 +176,7 @@ class Environments:
                 or is_now.status in ENDS
                 or any(one.run == other and one.verb == "failed" for one in notes)
                 or any(step.kind == "publish" for step in is_now.steps)  # which logs nothing
+                or (place.newest and commit in place.newest)  # a run with no change took it there
                 or (place.newest and place.newest.isdisjoint(note.line[note.line.index(commit) :]))
             )
             require(is_excused, "overtaken", f"{note.run} began {note.step} before {other}")
